@@ -1,0 +1,1 @@
+//! 8-bit optimizers and mixed precision for Burn

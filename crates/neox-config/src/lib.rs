@@ -1,0 +1,1 @@
+//! GPT-NeoX YAML as one checked, typed description of a run

@@ -1,0 +1,1 @@
+//! GPT-NeoX's tokenizers, .bin/.idx files and sample order

@@ -1,0 +1,1 @@
+//! The GPT-NeoX model as Burn modules

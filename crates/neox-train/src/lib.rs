@@ -1,0 +1,1 @@
+//! The GPT-NeoX training loop, checkpoints and metrics
