@@ -1,0 +1,106 @@
+//! The crate's one error type.
+
+use std::fmt::Display;
+use std::io;
+use std::path::{Path, PathBuf};
+
+/// A result whose error is this crate's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong. `Display` gives the whole message, so no variant has a `source`.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The operating system refused to read or write a file.
+    #[error("cannot {action} {}: {cause}", path.display())]
+    Io {
+        /// The verb that failed, such as "read".
+        action: &'static str,
+        /// The file or folder.
+        path: PathBuf,
+        /// The system's reason.
+        cause: io::Error,
+    },
+    /// A file does not hold what it should.
+    #[error("{}: {cause}", path.display())]
+    File {
+        /// The file, or the prefix of a pair.
+        path: PathBuf,
+        /// What is wrong with it.
+        cause: String,
+    },
+    /// One line of a text file is at fault.
+    #[error("{}, line {line}: {cause}", path.display())]
+    Line {
+        /// The file.
+        path: PathBuf,
+        /// Counted from 1.
+        line: u64,
+        /// What is wrong with the line.
+        cause: String,
+    },
+    /// Samples were asked of a range that holds no documents.
+    #[error(
+        "{}: this part of the split gets none of the {documents} documents; \
+         give it a larger share in `split`, or use more documents",
+        prefix.display()
+    )]
+    EmptyRange {
+        /// The corpus.
+        prefix: PathBuf,
+        /// Documents in the whole corpus.
+        documents: usize,
+    },
+    /// The hub says that the repository, the revision or the file does not exist.
+    #[error("{file} was not found on {endpoint}; check the name and the revision")]
+    NotOnHub {
+        /// File, repository and revision, in words.
+        file: String,
+        /// The hub that was asked.
+        endpoint: String,
+    },
+    /// A file could not be had from the hub for another reason.
+    #[error("cannot get {file} from the Hugging Face hub: {cause}")]
+    Download {
+        /// File, repository and revision, in words.
+        file: String,
+        /// What happened, and what to do about it.
+        cause: String,
+    },
+    /// An argument or an environment variable is out of range.
+    #[error("{0}")]
+    Invalid(String),
+}
+
+impl Error {
+    pub(crate) fn reading(path: &Path) -> impl Fn(io::Error) -> Self {
+        Self::io("read", path)
+    }
+
+    pub(crate) fn writing(path: &Path) -> impl Fn(io::Error) -> Self {
+        Self::io("write", path)
+    }
+
+    pub(crate) fn io(action: &'static str, path: &Path) -> impl Fn(io::Error) -> Self {
+        move |cause| Self::Io {
+            action,
+            path: path.to_owned(),
+            cause,
+        }
+    }
+
+    pub(crate) fn file(path: &Path, cause: impl Display) -> Self {
+        Self::File {
+            path: path.to_owned(),
+            cause: cause.to_string(),
+        }
+    }
+
+    pub(crate) fn line(path: &Path, line: u64, cause: impl Display) -> Self {
+        Self::Line {
+            path: path.to_owned(),
+            line,
+            cause: cause.to_string(),
+        }
+    }
+}

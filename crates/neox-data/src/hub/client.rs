@@ -1,0 +1,178 @@
+//! The hub's HTTP protocol.
+
+use std::io::Read;
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use ureq::http::{Method, Request, Response, Uri};
+use ureq::tls::{RootCerts, TlsConfig};
+use ureq::{Agent, Body, Proxy};
+
+use super::settings::Settings;
+use super::{HubFile, is_commit, is_plain_name};
+use crate::{Error, Result};
+
+const MAX_REDIRECTS: usize = 10;
+const ESCAPED_IN_REVISION: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
+const ESCAPED_IN_NAME: &AsciiSet = &ESCAPED_IN_REVISION.remove(b'/');
+
+/// What the hub says of a file. `commit` and `etag` are safe as file names.
+pub(super) struct Metadata {
+    pub commit: String,
+    pub etag: String,
+    pub size: Option<u64>,
+}
+
+pub(super) struct Client {
+    agent: Agent,
+    endpoint: String,
+    token: Option<String>,
+}
+
+impl Client {
+    pub(super) fn new(settings: &Settings, proxy: Option<Proxy>) -> Self {
+        let timeout = Some(settings.timeout);
+        let config = Agent::config_builder()
+            .tls_config(
+                TlsConfig::builder()
+                    .root_certs(RootCerts::PlatformVerifier)
+                    .build(),
+            )
+            .proxy(proxy)
+            .user_agent(concat!("neox8/", env!("CARGO_PKG_VERSION")))
+            // Sizes and checksums are those of the file itself.
+            .accept_encoding("identity")
+            .http_status_as_error(false)
+            // Followed by hand: a redirect carries the metadata, and may lead off the hub.
+            .max_redirects(0)
+            .timeout_resolve(timeout)
+            .timeout_connect(timeout)
+            .timeout_per_read(timeout)
+            .timeout_per_write(timeout)
+            .build();
+        Self {
+            agent: config.into(),
+            endpoint: settings.endpoint.clone(),
+            token: settings.token.clone(),
+        }
+    }
+
+    pub(super) fn metadata(&self, file: &HubFile) -> Result<Metadata> {
+        // A large file's tag and size are on the redirect to its storage, not on the file.
+        let is_linked = |response: &Response<Body>| header(response, "x-linked-etag").is_some();
+        let response = self.follow(Method::HEAD, file, file.revision, is_linked)?;
+        let (etag, size) = if is_linked(&response) {
+            ("x-linked-etag", "x-linked-size")
+        } else {
+            ("etag", "content-length")
+        };
+        let commit = header(&response, "x-repo-commit").filter(|commit| is_commit(commit));
+        let etag = header(&response, etag)
+            .map(|etag| etag.trim_start_matches("W/").trim_matches('"'))
+            .filter(|etag| is_plain_name(etag));
+        let (commit, etag) = commit.zip(etag).ok_or_else(|| {
+            file.failed(format!(
+                "{} named no commit and tag, as a hub does; check HF_ENDPOINT and any proxy",
+                self.endpoint
+            ))
+        })?;
+        let size = header(&response, size).and_then(|size| size.parse().ok());
+        Ok(Metadata {
+            commit: commit.to_owned(),
+            etag: etag.to_owned(),
+            size,
+        })
+    }
+
+    /// The file at `commit`, since its branch may have moved since `metadata`.
+    pub(super) fn content(&self, file: &HubFile, commit: &str) -> Result<impl Read + use<>> {
+        Ok(self
+            .follow(Method::GET, file, commit, |_| false)?
+            .into_body()
+            .into_reader())
+    }
+
+    /// Follows redirects up to a success, or up to one that `is_enough`.
+    fn follow(
+        &self,
+        method: Method,
+        file: &HubFile,
+        revision: &str,
+        is_enough: impl Fn(&Response<Body>) -> bool,
+    ) -> Result<Response<Body>> {
+        let first: Uri = format!(
+            "{}/{}/resolve/{}/{}",
+            self.endpoint,
+            file.repo,
+            utf8_percent_encode(revision, ESCAPED_IN_REVISION),
+            utf8_percent_encode(file.name, ESCAPED_IN_NAME),
+        )
+        .parse()
+        .map_err(|error| file.failed(error))?;
+
+        let mut address = first.clone();
+        for _ in 0..=MAX_REDIRECTS {
+            let on_hub =
+                address.scheme() == first.scheme() && address.authority() == first.authority();
+            let mut request = Request::builder().method(&method).uri(&address);
+            if let Some(token) = self.token.as_ref().filter(|_| on_hub) {
+                request = request.header("authorization", format!("Bearer {token}"));
+            }
+            let request = request
+                .body(())
+                .map_err(|_| file.failed("the token is not one line of text"))?;
+            let response = self.agent.run(request).map_err(|error| {
+                let host = address.host().unwrap_or_default();
+                file.failed(format!("{host} cannot be reached ({error})"))
+            })?;
+
+            let status = response.status();
+            if status.is_success() || (status.is_redirection() && is_enough(&response)) {
+                return Ok(response);
+            }
+            if !status.is_redirection() {
+                return Err(self.refusal(file, &response));
+            }
+            address = header(&response, "location")
+                .and_then(|location| resolve(&address, location))
+                .ok_or_else(|| file.failed("a redirect has no usable address"))?;
+        }
+        Err(file.failed(format!("there were more than {MAX_REDIRECTS} redirects")))
+    }
+
+    fn refusal(&self, file: &HubFile, response: &Response<Body>) -> Error {
+        let status = response.status();
+        let advice = match (status.as_u16(), &self.token) {
+            (404, _) => {
+                return Error::NotOnHub {
+                    file: file.to_string(),
+                    endpoint: self.endpoint.clone(),
+                };
+            }
+            // The hub answers a misspelt name so too, not to reveal private models.
+            (401 | 403, None) => {
+                "check the name, and set HF_TOKEN if the model is private or gated"
+            }
+            (401 | 403, Some(_)) => "check the name, and that your token gives access to the model",
+            _ => "try again later",
+        };
+        file.failed(format!("the answer was {status}; {advice}"))
+    }
+}
+
+fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {
+    response.headers().get(name)?.to_str().ok()
+}
+
+/// The address that a `Location` header names: a whole one, or a path from the root.
+fn resolve(base: &Uri, location: &str) -> Option<Uri> {
+    let (scheme, authority) = (base.scheme_str()?, base.authority()?);
+    let address = match location.as_bytes() {
+        [b'/', b'/', ..] => format!("{scheme}:{location}"),
+        [b'/', ..] => format!("{scheme}://{authority}{location}"),
+        _ => location.to_owned(),
+    };
+    address
+        .parse()
+        .ok()
+        .filter(|address: &Uri| address.scheme().is_some())
+}

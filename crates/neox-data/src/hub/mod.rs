@@ -1,0 +1,182 @@
+//! Files from the Hugging Face hub, through the cache that its Python library uses.
+
+mod cache;
+mod client;
+#[cfg(test)]
+mod mock;
+mod settings;
+#[cfg(test)]
+mod tests;
+
+use std::io::{Read, Write};
+use std::path::{Path, PathBuf};
+use std::{env, fmt};
+
+use sha2::{Digest, Sha256};
+
+use crate::files::PartialFile;
+use crate::progress::byte_bar;
+use crate::{Error, Result};
+use cache::RepoCache;
+use client::{Client, Metadata};
+use settings::Settings;
+
+/// A connection to the Hugging Face hub, or to a mirror, and its cache on disk.
+pub struct Hub {
+    client: Client,
+    cache: PathBuf,
+    offline: bool,
+}
+
+impl Hub {
+    /// Takes its settings from the variables that the Python library reads: `HF_ENDPOINT`,
+    /// `HF_TOKEN`, `HF_TOKEN_PATH`, `HF_HOME`, `HF_HUB_CACHE`, `HF_HUB_OFFLINE` and
+    /// `HF_HUB_DOWNLOAD_TIMEOUT`. It uses the system's certificates and the usual proxy variables.
+    pub fn from_env() -> Result<Self> {
+        let settings = Settings::read(|name| env::var_os(name))?;
+        Ok(Self::new(settings, ureq::Proxy::try_from_env()))
+    }
+
+    fn new(settings: Settings, proxy: Option<ureq::Proxy>) -> Self {
+        let client = Client::new(&settings, proxy);
+        Self {
+            client,
+            cache: settings.cache,
+            offline: settings.offline,
+        }
+    }
+
+    /// The local path of file `name` in model `repo` at `revision`: a branch, a tag or a commit.
+    ///
+    /// It is downloaded unless the cache has its current content. If the hub cannot be asked, the
+    /// cached copy serves, and a line on stderr says so. A file that the hub does not have gives
+    /// [`Error::NotOnHub`].
+    pub fn file(&self, repo: &str, revision: &str, name: &str) -> Result<PathBuf> {
+        let file = HubFile::new(repo, revision, name)?;
+        let cache = RepoCache::new(&self.cache, repo);
+        let cached = cache.find(revision, name);
+        if self.offline || (is_commit(revision) && cached.is_some()) {
+            return cached.ok_or_else(|| {
+                file.failed(format!(
+                    "HF_HUB_OFFLINE is set, and {} lacks it",
+                    self.cache.display()
+                ))
+            });
+        }
+
+        let metadata = match (self.client.metadata(&file), cached) {
+            (Err(Error::Download { cause, .. }), Some(cached)) => {
+                eprintln!("using the cached {file}: {cause}");
+                return Ok(cached);
+            }
+            (metadata, _) => metadata?,
+        };
+        let snapshot = cache.snapshot(&metadata.commit, name);
+        if !snapshot.is_file() {
+            let blob = cache.blob(&metadata.etag);
+            if !blob.is_file() {
+                self.download(&file, &metadata, &blob)?;
+            }
+            cache.link(&metadata.commit, name, &metadata.etag)?;
+        }
+        cache.record_revision(revision, &metadata.commit)?;
+        Ok(snapshot)
+    }
+
+    fn download(&self, file: &HubFile, metadata: &Metadata, blob: &Path) -> Result<()> {
+        let partial = PartialFile::create(blob.to_owned())?;
+        let mut output = partial.handle()?;
+        let progress = byte_bar(file.name.to_owned(), metadata.size);
+        let mut body = progress.wrap_read(self.client.content(file, &metadata.commit)?);
+        let (mut digest, mut size) = (Sha256::new(), 0);
+        let mut buffer = vec![0; 256 << 10];
+        loop {
+            let read = body
+                .read(&mut buffer)
+                .map_err(|error| file.failed(format!("the download broke off: {error}")))?;
+            if read == 0 {
+                break;
+            }
+            output
+                .write_all(&buffer[..read])
+                .map_err(Error::writing(blob))?;
+            digest.update(&buffer[..read]);
+            size += read as u64;
+        }
+        if let Some(expected) = metadata.size.filter(|&expected| expected != size) {
+            return Err(file.failed(format!("got {size} bytes in place of {expected}")));
+        }
+        // The tag of a large file is its SHA-256.
+        if is_hex(&metadata.etag, 64) && format!("{:x}", digest.finalize()) != metadata.etag {
+            return Err(file.failed("the download does not match its checksum"));
+        }
+        partial.commit()
+    }
+}
+
+/// A file on the hub, whose names are safe to use as paths in the cache.
+struct HubFile<'a> {
+    repo: &'a str,
+    revision: &'a str,
+    name: &'a str,
+}
+
+impl<'a> HubFile<'a> {
+    fn new(repo: &'a str, revision: &'a str, name: &'a str) -> Result<Self> {
+        if repo.split('/').count() > 2 || !repo.split('/').all(is_plain_name) {
+            let cause = format!("{repo:?} is not a hub name such as EleutherAI/pythia-70m");
+            return Err(Error::Invalid(cause));
+        }
+        for (what, path) in [("revision", revision), ("file name", name)] {
+            if !path.split('/').all(stays_in_folder) {
+                return Err(Error::Invalid(format!(
+                    "{path:?} is not a {what} on the hub"
+                )));
+            }
+        }
+        Ok(Self {
+            repo,
+            revision,
+            name,
+        })
+    }
+
+    fn failed(&self, cause: impl fmt::Display) -> Error {
+        Error::Download {
+            file: self.to_string(),
+            cause: cause.to_string(),
+        }
+    }
+}
+
+impl fmt::Display for HubFile<'_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(
+            formatter,
+            "{} of {}@{}",
+            self.name, self.repo, self.revision
+        )
+    }
+}
+
+fn stays_in_folder(component: &str) -> bool {
+    !matches!(component, "" | "." | "..") && !component.contains(['\\', ':'])
+}
+
+fn is_plain_name(name: &str) -> bool {
+    stays_in_folder(name)
+        && name
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+}
+
+fn is_commit(revision: &str) -> bool {
+    is_hex(revision, 40)
+}
+
+fn is_hex(text: &str, digits: usize) -> bool {
+    text.len() == digits
+        && text
+            .bytes()
+            .all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+}

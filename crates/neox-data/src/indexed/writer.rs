@@ -1,0 +1,94 @@
+//! Writing a `.bin`/`.idx` pair.
+
+use std::fs::File;
+use std::io::{self, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
+use std::path::Path;
+
+use super::layout::{HEADER_LEN, Header, IdType, pair_paths};
+use crate::files::{self, PartialFile};
+use crate::{Error, Result};
+
+/// Streams documents into a pair, in memory that does not grow with their number.
+pub(crate) struct PairWriter {
+    data: BufWriter<File>,
+    index: BufWriter<File>,
+    data_file: PartialFile,
+    index_file: PartialFile,
+    header: Header,
+}
+
+impl PairWriter {
+    /// Starts a pair for ids below `vocab_size`. One already at `prefix` stays until `commit`.
+    pub(crate) fn create(prefix: &Path, vocab_size: usize) -> Result<Self> {
+        let [data_path, index_path] = pair_paths(prefix);
+        let data_file = PartialFile::create(data_path)?;
+        let index_file = PartialFile::create(index_path)?;
+        let mut index = BufWriter::new(index_file.handle()?);
+        // The header stays blank until the end, so an unfinished index is never taken for one.
+        index
+            .write_all(&[0; HEADER_LEN])
+            .map_err(Error::writing(index_file.target()))?;
+        Ok(Self {
+            data: BufWriter::with_capacity(1 << 20, data_file.handle()?),
+            index,
+            data_file,
+            index_file,
+            header: Header {
+                id_type: IdType::for_vocabulary(vocab_size),
+                documents: 0,
+            },
+        })
+    }
+
+    pub(crate) fn push(&mut self, document: &[u32]) -> Result<()> {
+        let length = i32::try_from(document.len()).map_err(|_| {
+            Error::file(
+                self.index_file.target(),
+                "a document is too long for the format",
+            )
+        })?;
+        let width = self.header.id_type.width();
+        document
+            .iter()
+            .try_for_each(|&id| self.data.write_all(&u64::from(id).to_le_bytes()[..width]))
+            .map_err(Error::writing(self.data_file.target()))?;
+        self.header.documents += 1;
+        self.index
+            .write_all(&length.to_le_bytes())
+            .map_err(Error::writing(self.index_file.target()))
+    }
+
+    /// Completes both files and gives them their names.
+    pub(crate) fn commit(mut self) -> Result<()> {
+        self.data
+            .flush()
+            .map_err(Error::writing(self.data_file.target()))?;
+        let lengths = self.index_file.reopen()?;
+        complete_index(&mut self.index, lengths, self.header)
+            .map_err(Error::writing(self.index_file.target()))?;
+        // The old index goes first and the new one comes last: an index never meets other data.
+        files::remove_if_present(self.index_file.target())?;
+        self.data_file.commit()?;
+        self.index_file.commit()
+    }
+}
+
+/// Appends the two arrays that follow from the lengths, reading those back, and sets the header.
+fn complete_index(index: &mut BufWriter<File>, lengths: File, header: Header) -> io::Result<()> {
+    index.flush()?;
+    let mut lengths = BufReader::new(lengths);
+    lengths.seek(SeekFrom::Start(HEADER_LEN as u64))?;
+    let mut offset = 0_u64;
+    for _ in 0..header.documents {
+        index.write_all(&offset.to_le_bytes())?;
+        let mut length = [0; 4];
+        lengths.read_exact(&mut length)?;
+        offset += u64::from(u32::from_le_bytes(length)) * header.id_type.width() as u64;
+    }
+    for boundary in 0..=header.documents {
+        index.write_all(&boundary.to_le_bytes())?;
+    }
+    index.rewind()?;
+    index.write_all(&header.to_bytes())?;
+    index.flush()
+}

@@ -1,0 +1,13 @@
+//! The progress bar of tokenising and of downloads.
+
+use indicatif::{ProgressBar, ProgressStyle};
+
+/// A bar over `total` bytes. It draws on stderr if that is a terminal, and clears when dropped.
+pub(crate) fn byte_bar(label: String, total: Option<u64>) -> ProgressBar {
+    let template = "{prefix} {wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left";
+    let style = ProgressStyle::with_template(template).expect("the template is well formed");
+    total
+        .map_or_else(ProgressBar::no_length, ProgressBar::new)
+        .with_style(style)
+        .with_prefix(label)
+}

@@ -1,0 +1,133 @@
+//! Text to token ids and back.
+
+mod gpt2;
+mod trained;
+
+use std::path::Path;
+
+use sha2::{Digest, Sha256};
+
+use crate::{Error, Hub, Result, text};
+use trained::Trained;
+
+/// GPT-NeoX's `CharLevelTokenizer` reports twice the ids that it gives.
+const BYTE_VOCAB_SIZE: usize = 512;
+const BYTE_EOD: u32 = 0;
+
+/// UTF-8 bytes, or any tokenizer that the `tokenizers` library loads.
+pub struct Tokenizer(Kind);
+
+enum Kind {
+    Bytes,
+    Trained(Box<Trained>),
+}
+
+impl Tokenizer {
+    /// GPT-NeoX's `CharLevelTokenizer`: an id a byte, a vocabulary of 512, and 0 to end a document.
+    pub fn bytes() -> Self {
+        Self(Kind::Bytes)
+    }
+
+    /// GPT-2's byte-level BPE, from its `vocab.json` and `merges.txt`.
+    pub fn from_gpt2_files(vocab: &Path, merges: &Path) -> Result<Self> {
+        Self::from_json(&gpt2::to_tokenizer_json(vocab, merges)?, vocab)
+    }
+
+    /// A `tokenizer.json`. Any truncation or padding that it sets is switched off.
+    pub fn from_json_file(path: &Path) -> Result<Self> {
+        Self::from_json(&text::read_to_string(path)?, path)
+    }
+
+    /// The `tokenizer.json` of a model on the Hugging Face hub, named `owner/model` or
+    /// `owner/model@revision`. [`Hub::from_env`] lists the settings.
+    pub fn from_hub(name: &str) -> Result<Self> {
+        let (repo, revision) = name.split_once('@').unwrap_or((name, "main"));
+        Self::from_json_file(&Hub::from_env()?.file(repo, revision, "tokenizer.json")?)
+    }
+
+    fn from_json(json: &str, origin: &Path) -> Result<Self> {
+        let trained = Trained::parse(json).map_err(|cause| Error::file(origin, cause))?;
+        Ok(Self(Kind::Trained(Box::new(trained))))
+    }
+
+    /// The ids of `text`, with no end-of-document token added. As in GPT-NeoX, a tokenizer that
+    /// starts every text with a token of its own does so here.
+    pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        match &self.0 {
+            Kind::Bytes => Ok(text.bytes().map(u32::from).collect()),
+            Kind::Trained(trained) => match trained.pipeline.encode_fast(text, true) {
+                Ok(encoding) => Ok(encoding.get_ids().to_vec()),
+                Err(error) => Err(Error::Invalid(format!("cannot tokenise the text: {error}"))),
+            },
+        }
+    }
+
+    /// The text of `ids`, special tokens included. What is not UTF-8 becomes U+FFFD, and an id
+    /// outside the vocabulary is an error.
+    pub fn decode(&self, ids: &[u32]) -> Result<String> {
+        let size = self.vocab_size();
+        if let Some(id) = ids.iter().find(|&&id| id as usize >= size) {
+            let cause = format!("token id {id} is outside the tokenizer's {size} entries");
+            return Err(Error::Invalid(cause));
+        }
+        match &self.0 {
+            Kind::Bytes => {
+                // Ids from 256 up stand for no byte, and 0xff is never UTF-8.
+                let bytes: Vec<u8> = ids
+                    .iter()
+                    .map(|&id| id.try_into().unwrap_or(0xff))
+                    .collect();
+                Ok(String::from_utf8_lossy(&bytes).into_owned())
+            }
+            Kind::Trained(trained) => trained
+                .pipeline
+                .decode(ids, false)
+                .map_err(|error| Error::Invalid(format!("cannot decode the tokens: {error}"))),
+        }
+    }
+
+    /// One more than the largest id, added tokens included, before any padding of the model's.
+    pub fn vocab_size(&self) -> usize {
+        match &self.0 {
+            Kind::Bytes => BYTE_VOCAB_SIZE,
+            Kind::Trained(trained) => trained.vocab_size,
+        }
+    }
+
+    /// The id that ends a document: that of the first of `<|endoftext|>`, `<|end_of_text|>` and
+    /// `</s>` that the vocabulary has.
+    pub fn eod(&self) -> u32 {
+        match &self.0 {
+            Kind::Bytes => BYTE_EOD,
+            Kind::Trained(trained) => trained.eod,
+        }
+    }
+
+    /// A hex digest of the vocabulary and the rules, whatever the file's name or spacing.
+    pub fn fingerprint(&self) -> String {
+        let definition = match &self.0 {
+            Kind::Bytes => "bytes",
+            Kind::Trained(trained) => &trained.json,
+        };
+        format!("{:x}", Sha256::digest(definition))
+    }
+
+    /// A `tokenizer.json` that loads as this tokenizer, with the same fingerprint. The byte
+    /// tokenizer has none.
+    pub fn to_json(&self) -> Result<Option<String>> {
+        Ok(match &self.0 {
+            Kind::Bytes => None,
+            Kind::Trained(trained) => Some(trained.json.clone()),
+        })
+    }
+}
+
+impl std::fmt::Debug for Tokenizer {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter
+            .debug_struct("Tokenizer")
+            .field("vocab_size", &self.vocab_size())
+            .field("eod", &self.eod())
+            .finish_non_exhaustive()
+    }
+}
