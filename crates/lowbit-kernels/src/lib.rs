@@ -1,1 +1,45 @@
-//! Fused training operations as Burn backend extensions
+//! Fused training operations as Burn backend extensions.
+//!
+//! Every operation takes FP32, FP16 or BF16 tensors of any layout, computes in FP32, and rounds
+//! once on the way out. A folder holds one kernel: `mod.rs` has its trait and its tensor
+//! function, `host.rs` the vectorised, threaded code for Flex, and `cube.rs` the code for every
+//! CubeCL runtime. [`linear`], [`causal_attention`], [`linear_cross_entropy`] and [`embedding`]
+//! are composed once from those kernels, with hand-written backward passes.
+//!
+//! An operation that works in place does so only when nothing else refers to the tensor, and
+//! works on a copy otherwise.
+
+mod adam;
+mod attention;
+mod autodiff;
+mod blockwise;
+mod cross_entropy;
+#[cfg(feature = "cubecl")]
+mod cube;
+mod elementwise;
+mod embedding;
+mod gelu;
+mod host;
+mod linear;
+mod loss_head;
+mod matmul;
+mod norm;
+mod random;
+mod reduce;
+mod rotary;
+mod softmax;
+
+pub use adam::{AdamMoments, AdamStep, adam_step};
+pub use attention::{AttentionTiles, causal_attention};
+pub use autodiff::backward_from;
+pub use blockwise::{BLOCK_SIZE, DynamicMap, Quantized, dequantize, quantize};
+pub use elementwise::{accumulate, add, convert, dropout};
+pub use embedding::embedding;
+pub use gelu::{Gelu, gelu};
+pub use linear::linear;
+pub use loss_head::linear_cross_entropy;
+pub use matmul::{matmul, matmul_accumulate};
+pub use norm::layer_norm;
+pub use random::{Dropout, RandomKey};
+pub use reduce::{column_sums, sum_of_squares};
+pub use rotary::{RotaryTable, rotary};

@@ -1,0 +1,81 @@
+//! Walks over a module's float parameters by path, such as `layers.0.mlp.weight`.
+//!
+//! Paths, unlike Burn's parameter ids, are the same in every process.
+
+use burn::module::{Module, ModuleMapper, ModuleVisitor, Param};
+use burn::tensor::Tensor;
+
+/// Looks at each float parameter, for [`visit_parameters`].
+pub trait ParameterVisitor {
+    /// Called once for each place where a parameter stands.
+    fn visit<const D: usize>(&mut self, path: &str, param: &Param<Tensor<D>>);
+}
+
+/// Replaces each float parameter, for [`map_parameters`].
+pub trait ParameterMapper {
+    /// Called once for each place where a parameter stands.
+    fn map<const D: usize>(&mut self, path: &str, param: Param<Tensor<D>>) -> Param<Tensor<D>>;
+}
+
+/// Shows `visitor` the float parameters of `module`, in the order of their fields.
+pub fn visit_parameters(module: &impl Module, visitor: &mut impl ParameterVisitor) {
+    module.visit(&mut WithPath { path: Vec::new(), inner: visitor });
+}
+
+/// Passes the float parameters of `module` through `mapper`, in the order of their fields.
+pub fn map_parameters<M: Module>(module: M, mapper: &mut impl ParameterMapper) -> M {
+    module.map(&mut WithPath { path: Vec::new(), inner: mapper })
+}
+
+struct WithPath<'a, T> {
+    path: Vec<String>,
+    inner: &'a mut T,
+}
+
+impl<T: ParameterVisitor> ModuleVisitor for WithPath<'_, T> {
+    fn enter_module(&mut self, name: &str, _container: &str) {
+        self.path.push(name.to_owned());
+    }
+
+    fn exit_module(&mut self, _name: &str, _container: &str) {
+        self.path.pop();
+    }
+
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        self.inner.visit(&self.path.join("."), param);
+    }
+}
+
+impl<T: ParameterMapper> ModuleMapper for WithPath<'_, T> {
+    fn enter_module(&mut self, name: &str, _container: &str) {
+        self.path.push(name.to_owned());
+    }
+
+    fn exit_module(&mut self, _name: &str, _container: &str) {
+        self.path.pop();
+    }
+
+    fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        self.inner.map(&self.path.join("."), param)
+    }
+}
+
+/// Changes a parameter's value outside autodiff, and puts it back as the leaf that it was.
+///
+/// `change` gets the only handle to the value, unless the module has been cloned.
+pub(crate) fn replace_value<const D: usize>(
+    param: Param<Tensor<D>>,
+    change: impl FnOnce(Tensor<D>) -> Tensor<D>,
+) -> Param<Tensor<D>> {
+    param.map(|value| {
+        let (device, trainable) = (value.device(), value.is_require_grad());
+        let value = change(value.inner());
+        match device.gradient_checkpointing_strategy() {
+            Some(strategy) => value
+                .autodiff()
+                .with_gradient_checkpointing_strategy(strategy)
+                .set_require_grad(trainable),
+            None => value,
+        }
+    })
+}

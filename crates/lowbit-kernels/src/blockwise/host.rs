@@ -1,0 +1,68 @@
+use burn::backend::Flex;
+use burn::tensor::DType;
+use burn_flex::FlexTensor;
+use rayon::prelude::*;
+
+use super::map::{LARGEST, SMALLEST};
+use super::{BLOCK_SIZE, BlockwiseKernels, DynamicMap};
+use crate::host::{Floats, Rows, TASK, by_rows, dense, empty_like, slice_mut, vectorized};
+
+const MAGNITUDE: u32 = 0x7fff_ffff;
+
+#[inline(always)]
+pub fn decode(map: DynamicMap, codes: &[u8], scale: f32, values: &mut [f32]) {
+    let table = map.values();
+    for (value, &code) in values.iter_mut().zip(codes) {
+        *value = table[usize::from(code)] * scale;
+    }
+}
+
+/// Writes one block's codes, and returns its scale.
+#[inline(always)]
+pub fn encode(map: DynamicMap, values: &[f32], codes: &mut [u8]) -> f32 {
+    // Compared as integers, a NaN is the largest magnitude of all.
+    let scale =
+        f32::from_bits(values.iter().fold(0, |max, value| max.max(value.to_bits() & MAGNITUDE)));
+    // The reciprocal of a subnormal may be infinite.
+    let inverse = if scale >= f32::MIN_POSITIVE { 1.0 / scale } else { 0.0 };
+    let (ranks, zero) = (&map.codec().ranks, map.zero());
+    for (code, &value) in codes.iter_mut().zip(values) {
+        let bits = ((value * inverse).to_bits() & MAGNITUDE).clamp(SMALLEST, LARGEST) - SMALLEST;
+        let rank = ranks[(bits >> 16) as usize].wrapping_add(bits) >> 16;
+        *code = if value < 0.0 { zero.saturating_sub(rank) } else { zero.wrapping_add(rank) } as u8;
+    }
+    scale
+}
+
+impl BlockwiseKernels for Flex {
+    fn encode_blocks(x: FlexTensor, map: DynamicMap) -> (FlexTensor, FlexTensor) {
+        let x = dense(x);
+        let x = Floats::of(&x);
+        let mut codes = FlexTensor::empty([x.len()].into(), DType::U8);
+        let mut scales = FlexTensor::empty([x.len().div_ceil(BLOCK_SIZE)].into(), DType::F32);
+        let blocks =
+            slice_mut(&mut codes).par_chunks_mut(BLOCK_SIZE).zip(slice_mut::<f32>(&mut scales));
+        blocks.enumerate().with_min_len(TASK / BLOCK_SIZE).for_each(|(block, (codes, scale))| {
+            let values = &mut [0.0; BLOCK_SIZE][..codes.len()];
+            x.widen(block * BLOCK_SIZE, values);
+            *scale = vectorized(
+                #[inline(always)]
+                || encode(map, values, codes),
+            );
+        });
+        (codes, scales)
+    }
+
+    fn decode_blocks(codes: FlexTensor, scales: FlexTensor, map: DynamicMap) -> FlexTensor {
+        let (mut output, codes, scales) =
+            (empty_like(&codes, DType::F32), dense(codes), dense(scales));
+        let codes: &[u8] = codes.as_slice().expect("codes are dense U8");
+        let scales: &[f32] = scales.as_slice().expect("scales are dense F32");
+        by_rows(
+            [Rows::write(&mut output, BLOCK_SIZE)],
+            #[inline(always)]
+            |block, [values], _| decode(map, &codes[block * BLOCK_SIZE..], scales[block], values),
+        );
+        output
+    }
+}

@@ -1,0 +1,116 @@
+//! Slices of FP32, FP16 or BF16 that are read and written as FP32.
+
+use burn::tensor::DType;
+use burn_flex::FlexTensor;
+use bytemuck::{cast_slice, cast_slice_mut};
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+
+use super::vectorized;
+
+fn unsupported(dtype: DType) -> ! {
+    panic!("lowbit-kernels takes FP32, FP16 and BF16 tensors, not {dtype:?}")
+}
+
+fn dense_range(tensor: &FlexTensor) -> std::ops::Range<usize> {
+    let (start, end) = tensor.layout().contiguous_offsets().expect("the tensor was made dense");
+    start * tensor.dtype().size()..end * tensor.dtype().size()
+}
+
+#[derive(Clone, Copy)]
+pub struct Floats<'a> {
+    bytes: &'a [u8],
+    dtype: DType,
+}
+
+impl<'a> Floats<'a> {
+    /// The elements of a dense tensor.
+    pub fn of(tensor: &'a FlexTensor) -> Self {
+        Self { bytes: &tensor.bytes()[dense_range(tensor)], dtype: tensor.dtype() }
+    }
+
+    /// The whole buffer under a view, to be indexed by the view's strides.
+    pub fn storage(tensor: &'a FlexTensor) -> Self {
+        Self { bytes: tensor.bytes(), dtype: tensor.dtype() }
+    }
+
+    pub fn len(&self) -> usize {
+        self.bytes.len() / self.dtype.size()
+    }
+
+    /// Fills `out` with the elements from `start` on.
+    pub fn widen(&self, start: usize, out: &mut [f32]) {
+        let size = self.dtype.size();
+        let bytes = &self.bytes[start * size..(start + out.len()) * size];
+        match self.dtype {
+            DType::F32 => out.copy_from_slice(cast_slice(bytes)),
+            DType::F16 => cast_slice::<_, f16>(bytes).convert_to_f32_slice(out),
+            DType::BF16 => vectorized(
+                #[inline(always)]
+                || {
+                    for (out, &bits) in out.iter_mut().zip(cast_slice::<_, u16>(bytes)) {
+                        *out = f32::from_bits(u32::from(bits) << 16);
+                    }
+                },
+            ),
+            other => unsupported(other),
+        }
+    }
+
+    pub fn to_vec(self) -> Vec<f32> {
+        let mut values = vec![0.0; self.len()];
+        self.widen(0, &mut values);
+        values
+    }
+}
+
+pub struct FloatsMut<'a> {
+    bytes: &'a mut [u8],
+    dtype: DType,
+}
+
+impl<'a> FloatsMut<'a> {
+    /// The elements of a dense tensor. Flex first copies a buffer that is shared.
+    pub fn of(tensor: &'a mut FlexTensor) -> Self {
+        let (range, dtype) = (dense_range(tensor), tensor.dtype());
+        let bytes: &mut [u8] = match dtype {
+            DType::F32 => cast_slice_mut(tensor.storage_mut::<f32>()),
+            DType::F16 => cast_slice_mut(tensor.storage_mut::<f16>()),
+            DType::BF16 => cast_slice_mut(tensor.storage_mut::<bf16>()),
+            other => unsupported(other),
+        };
+        Self { bytes: &mut bytes[range], dtype }
+    }
+
+    pub fn len(&self) -> usize {
+        self.bytes.len() / self.dtype.size()
+    }
+
+    pub fn chunks(self, length: usize) -> impl Iterator<Item = Self> {
+        let dtype = self.dtype;
+        self.bytes.chunks_mut(length * dtype.size()).map(move |bytes| Self { bytes, dtype })
+    }
+
+    pub fn widen(&self, start: usize, out: &mut [f32]) {
+        Floats { bytes: self.bytes, dtype: self.dtype }.widen(start, out);
+    }
+
+    /// Stores `values` from `start` on, rounded to the nearest.
+    pub fn narrow(&mut self, start: usize, values: &[f32]) {
+        let size = self.dtype.size();
+        let bytes = &mut self.bytes[start * size..(start + values.len()) * size];
+        match self.dtype {
+            DType::F32 => cast_slice_mut(bytes).copy_from_slice(values),
+            DType::F16 => cast_slice_mut::<_, f16>(bytes).convert_from_f32_slice(values),
+            DType::BF16 => vectorized(
+                #[inline(always)]
+                || {
+                    for (out, &value) in cast_slice_mut::<_, bf16>(bytes).iter_mut().zip(values) {
+                        *out = bf16::from_f32(value);
+                    }
+                },
+            ),
+            other => unsupported(other),
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! The output projection and its loss, a chunk of tokens at a time.
+
+use burn::tensor::{DType, Int, Tensor};
+
+use crate::autodiff::{raw, with_backward};
+use crate::cross_entropy::cross_entropy;
+use crate::elementwise::scale;
+use crate::{matmul, matmul_accumulate};
+
+/// The logits' gradient is formed before the loss scale is known, and unscaled it would round to
+/// zero in FP16. But softmax − one-hot lies in [−1, 1], so this gain cannot overflow, and it
+/// keeps probabilities down to 2e-12. The true factor is applied to the FP32 sums at the end.
+const GAIN: f32 = 32768.0;
+
+/// The mean cross-entropy of the logits x · weightᵀ against `targets`, as FP32 of shape `[1]`.
+///
+/// `x` is `[tokens, hidden]` and `weight` is `[classes, hidden]`. Logits are FP32 and exist for
+/// `chunk` tokens at a time. When an input is tracked, each chunk's gradients are taken on the
+/// spot, so the backward pass recomputes nothing. A target that names no class gives NaN.
+pub fn linear_cross_entropy(
+    x: Tensor<2>,
+    weight: Tensor<2>,
+    targets: Tensor<1, Int>,
+    chunk: usize,
+) -> Tensor<1> {
+    let (tokens, dtype) = (x.dims()[0], x.dtype());
+    assert_eq!(targets.dims(), [tokens], "each token has one target");
+    assert!(tokens > 0 && chunk > 0, "a mean needs at least one token");
+    let tracked = [&x, &weight].iter().any(|input| input.is_autodiff() && input.is_tracked());
+    let inputs = [x.clone().into_dispatch(), weight.clone().into_dispatch()];
+    let (x, weight, targets) = (x.inner(), weight.inner(), targets.inner());
+
+    let (mut losses, mut grad_x, mut grad_weight) = (Vec::new(), Vec::new(), None);
+    for first in (0..tokens).step_by(chunk) {
+        let count = chunk.min(tokens - first);
+        let rows = x.clone().narrow(0, first, count);
+        let logits = matmul(rows.clone(), weight.clone().transpose(), DType::F32);
+        let (loss, grad) =
+            cross_entropy(logits, targets.clone().narrow(0, first, count), GAIN, dtype);
+        losses.push(loss);
+        if tracked {
+            grad_x.push(matmul(grad.clone(), weight.clone(), DType::F32));
+            grad_weight = Some(match grad_weight {
+                None => matmul(grad.transpose(), rows, DType::F32),
+                Some(total) => matmul_accumulate(total, grad.transpose(), rows),
+            });
+        }
+    }
+
+    let loss = Tensor::cat(losses, 0).mean();
+    let Some(grad_weight) = grad_weight else {
+        return loss;
+    };
+    with_backward(loss, inputs, move |grad| {
+        let factor = grad / (GAIN * tokens as f32);
+        [Tensor::cat(grad_x, 0), grad_weight].map(|sums| raw(scale(sums, factor.clone(), dtype)))
+    })
+}

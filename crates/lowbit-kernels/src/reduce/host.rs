@@ -1,0 +1,51 @@
+use burn::backend::Flex;
+use burn::tensor::TensorData;
+use burn_flex::FlexTensor;
+use rayon::prelude::*;
+
+use super::ReduceKernels;
+use crate::host::{Floats, STRIP, TASK, dense, math, vectorized};
+
+/// Rows per task of a column sum.
+const BAND: usize = 128;
+
+impl ReduceKernels for Flex {
+    fn sum_columns(x: FlexTensor) -> FlexTensor {
+        let ([rows, columns], x) = (x.layout().shape().dims(), dense(x));
+        let x = Floats::of(&x);
+        let band_sums = |first: usize| {
+            let (mut sums, mut values) = (vec![0.0; columns], vec![0.0; columns]);
+            for row in first..rows.min(first + BAND) {
+                x.widen(row * columns, &mut values);
+                math::add(&mut sums, &values);
+            }
+            sums
+        };
+        let bands: Vec<_> = (0..rows).into_par_iter().step_by(BAND).map(band_sums).collect();
+        let mut totals = vec![0.0; columns];
+        for sums in &bands {
+            math::add(&mut totals, sums);
+        }
+        FlexTensor::from_data(TensorData::new(totals, [columns]))
+    }
+
+    fn sum_squares(x: FlexTensor) -> FlexTensor {
+        let x = dense(x);
+        let x = Floats::of(&x);
+        let task_sum = |first: usize| {
+            let (mut sum, mut values) = (0.0, [0.0; STRIP]);
+            for start in (first..x.len().min(first + TASK)).step_by(STRIP) {
+                let values = &mut values[..STRIP.min(x.len() - start)];
+                x.widen(start, values);
+                sum += f64::from(vectorized(
+                    #[inline(always)]
+                    || math::dot(values, values),
+                ));
+            }
+            sum
+        };
+        // Collected before they are added: rayon's own sum groups terms by who stole what.
+        let sums: Vec<f64> = (0..x.len()).into_par_iter().step_by(TASK).map(task_sum).collect();
+        FlexTensor::from_data(TensorData::new(vec![sums.iter().sum::<f64>() as f32], [1]))
+    }
+}

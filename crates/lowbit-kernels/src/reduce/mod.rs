@@ -1,0 +1,34 @@
+//! FP32 sums of 16-bit tensors, in a fixed order and with no FP32 copy of the input.
+
+#[cfg(feature = "cubecl")]
+mod cube;
+mod host;
+
+#[cfg(feature = "cubecl")]
+use burn::backend::fusion::custom::TensorSpec;
+use burn::backend::tensor::FloatTensor;
+use burn::backend::{Backend, Dispatch, backend_extension};
+use burn::tensor::Tensor;
+
+use crate::autodiff::raw;
+
+#[backend_extension(Flex, Cube: cfg(feature = "cubecl"), Fusion: cfg(feature = "cubecl"))]
+trait ReduceKernels: Backend {
+    #[fusion(meta = |x| TensorSpec::new([x.shape[1]].into(), burn::tensor::DType::F32))]
+    fn sum_columns(x: FloatTensor<Self>) -> FloatTensor<Self>;
+
+    #[fusion(meta = |_| TensorSpec::new([1].into(), burn::tensor::DType::F32))]
+    fn sum_squares(x: FloatTensor<Self>) -> FloatTensor<Self>;
+}
+
+/// The FP32 sum down each column of `[rows, columns]`. Not differentiable.
+pub fn column_sums(x: Tensor<2>) -> Tensor<1> {
+    Tensor::from_dispatch(Dispatch::sum_columns(raw(x)))
+}
+
+/// The FP32 sum of every element's square, of shape `[1]`. Not differentiable.
+///
+/// One infinity or NaN anywhere makes it non-finite, so it doubles as the overflow check.
+pub fn sum_of_squares<const D: usize>(x: Tensor<D>) -> Tensor<1> {
+    Tensor::from_dispatch(Dispatch::sum_squares(raw(x)))
+}

@@ -1,0 +1,64 @@
+//! Causal softmax over one tile of attention scores.
+
+#[cfg(feature = "cubecl")]
+mod cube;
+mod host;
+
+#[cfg(feature = "cubecl")]
+use burn::backend::fusion::custom::TensorSpec;
+use burn::backend::tensor::FloatTensor;
+use burn::backend::{Backend, Dispatch, backend_extension};
+use burn::tensor::{DType, Tensor};
+
+use crate::Dropout;
+use crate::autodiff::raw;
+
+/// Where a tile of FP32 scores, `[samples, heads, queries, keys]`, lies in the whole.
+///
+/// Its queries are the last of its keys, so each row holds all that the query may see.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct ScoreTile {
+    /// Multiplies the scores.
+    pub scale: f32,
+    /// The mask's row is (sample · heads + head) · positions + query, and its column the key.
+    pub dropout: Dropout,
+    /// sample · heads, for the tile's first sample.
+    pub first_head: usize,
+    /// The length of the whole sequence.
+    pub positions: usize,
+    /// The type of the results.
+    pub dtype: DType,
+}
+
+#[backend_extension(Flex, Cube: cfg(feature = "cubecl"), Fusion: cfg(feature = "cubecl"))]
+trait SoftmaxKernels: Backend {
+    #[fusion(meta = |scores, tile| TensorSpec::new(scores.shape.clone(), tile.dtype))]
+    fn causal_softmax(scores: FloatTensor<Self>, tile: ScoreTile) -> FloatTensor<Self>;
+
+    #[fusion(meta = |scores, _, tile| {
+        let spec = TensorSpec::new(scores.shape.clone(), tile.dtype);
+        (spec.clone(), spec)
+    })]
+    fn causal_softmax_gradient(
+        scores: FloatTensor<Self>,
+        grad: FloatTensor<Self>,
+        tile: ScoreTile,
+    ) -> (FloatTensor<Self>, FloatTensor<Self>);
+}
+
+impl ScoreTile {
+    /// The attention weights, after dropout.
+    pub fn weights(self, scores: Tensor<4>) -> Tensor<4> {
+        Tensor::from_dispatch(Dispatch::causal_softmax(raw(scores), self))
+    }
+
+    /// The weights again, and the scores' gradient given the weights' FP32 gradient.
+    pub fn weights_and_gradient(
+        self,
+        scores: Tensor<4>,
+        grad: Tensor<4>,
+    ) -> (Tensor<4>, Tensor<4>) {
+        let (weights, grad) = Dispatch::causal_softmax_gradient(raw(scores), raw(grad), self);
+        (Tensor::from_dispatch(weights), Tensor::from_dispatch(grad))
+    }
+}

@@ -1,0 +1,80 @@
+//! The training pass, taken backward a group of blocks at a time.
+//!
+//! Burn's backward pass holds its graph's lock, so layers cannot be recomputed from inside it.
+//! Each group therefore gets a graph of its own. That also lets a group's gradients go into the
+//! running sums, and its activations be freed, before the next group starts.
+
+use burn::module::Module;
+use burn::tensor::Tensor;
+use burn_lowbit::GradientSums;
+use lowbit_kernels::{RandomKey, backward_from};
+
+use crate::block::{Block, Context};
+use crate::{GptNeox, TokenBatch};
+
+/// A group of blocks that has run forward.
+struct Stage<'a> {
+    blocks: &'a [Block],
+    input: Tensor<2>,
+    /// The output with its graph, unless the group is to be recomputed.
+    output: Option<Tensor<2>>,
+}
+
+/// The same values, as the start of a new graph.
+fn leaf(x: Tensor<2>) -> Tensor<2> {
+    x.inner().autodiff().require_grad()
+}
+
+fn run(blocks: &[Block], input: &Tensor<2>, context: Context) -> Tensor<2> {
+    blocks.iter().fold(input.clone(), |x, block| block.forward(x, context))
+}
+
+impl GptNeox {
+    /// Runs one micro batch forward and backward, and adds its loss and gradients to `sums`.
+    ///
+    /// With `recompute_layers`, only the input of each group of that many blocks is kept, and the
+    /// group runs forward a second time when its turn comes. The gradients are the same either
+    /// way, bit for bit, dropout included.
+    pub fn accumulate_gradients(
+        &self,
+        batch: &TokenBatch,
+        noise: RandomKey,
+        recompute_layers: Option<usize>,
+        sums: &mut GradientSums,
+    ) {
+        let context = self.context(&batch.inputs, Some(noise));
+        let embedded = self.embed(&batch.inputs, context);
+        let mut x = leaf(embedded.clone());
+        let mut stages = Vec::new();
+        for blocks in self.layers.chunks(recompute_layers.unwrap_or(1).max(1)) {
+            let output = match recompute_layers {
+                None => run(blocks, &x, context),
+                Some(_) => blocks
+                    .iter()
+                    .fold(x.clone().inner(), |x, block| block.valid().forward(x, context)),
+            };
+            let input = std::mem::replace(&mut x, leaf(output.clone()));
+            stages.push(Stage {
+                blocks,
+                input,
+                output: recompute_layers.is_none().then_some(output),
+            });
+        }
+
+        let mut gradients = sums.scale_loss(self.head_loss(x.clone(), &batch.targets)).backward();
+        sums.collect(self, &mut gradients);
+        let mut grad = x.grad_remove(&mut gradients).expect("the loss depends on the last block");
+        for Stage { blocks, input, output } in stages.into_iter().rev() {
+            let output = output.unwrap_or_else(|| run(blocks, &input, context));
+            let mut gradients = backward_from(output, grad);
+            for block in blocks {
+                sums.collect(block, &mut gradients);
+            }
+            grad = input.grad_remove(&mut gradients).expect("a block depends on its input");
+        }
+        // Frozen embeddings leave nothing to differentiate.
+        if embedded.is_tracked() {
+            sums.collect(self, &mut backward_from(embedded, grad));
+        }
+    }
+}
