@@ -18,9 +18,7 @@ const PAIR_PREFIX: &str = "data_text_document";
 
 /// The tokens of the text at `path`, from the cache, which is filled first if need be.
 pub(crate) fn tokenized(path: &Path, tokenizer: &Tokenizer, root: Option<&Path>) -> Result<Corpus> {
-    let folder = root
-        .map_or_else(default_root, |root| Ok(root.to_owned()))?
-        .join("tokenized");
+    let folder = root.map_or_else(default_root, |root| Ok(root.to_owned()))?.join("tokenized");
     let key = entry_key(path, tokenizer)?;
     let entry = folder.join(&key);
     let prefix = entry.join(PAIR_PREFIX);
@@ -45,10 +43,7 @@ pub(crate) fn tokenized(path: &Path, tokenizer: &Tokenizer, root: Option<&Path>)
     };
     preprocess.run(tokenizer)?;
     if entry_key(path, tokenizer)? != key {
-        return Err(Error::file(
-            path,
-            "the file changed while it was being tokenised",
-        ));
+        return Err(Error::file(path, "the file changed while it was being tokenised"));
     }
     // Another process may have finished the same entry first, and its tokens are the same.
     if let Err(error) = fs::rename(partial.path(), &entry)
@@ -71,10 +66,7 @@ fn entry_key(path: &Path, tokenizer: &Tokenizer) -> Result<String> {
     // The name decides the format, and so the same bytes can be two corpora.
     let format = Source::inspect(path)?.format;
     let mut digest = Sha256::new();
-    digest.update(format!(
-        "{RULES_VERSION} {format:?} {} ",
-        tokenizer.fingerprint()
-    ));
+    digest.update(format!("{RULES_VERSION} {format:?} {} ", tokenizer.fingerprint()));
     io::copy(&mut files::open(path)?.0, &mut digest).map_err(Error::reading(path))?;
     Ok(format!("{:x}", digest.finalize()))
 }

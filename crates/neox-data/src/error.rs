@@ -82,25 +82,14 @@ impl Error {
     }
 
     pub(crate) fn io(action: &'static str, path: &Path) -> impl Fn(io::Error) -> Self {
-        move |cause| Self::Io {
-            action,
-            path: path.to_owned(),
-            cause,
-        }
+        move |cause| Self::Io { action, path: path.to_owned(), cause }
     }
 
     pub(crate) fn file(path: &Path, cause: impl Display) -> Self {
-        Self::File {
-            path: path.to_owned(),
-            cause: cause.to_string(),
-        }
+        Self::File { path: path.to_owned(), cause: cause.to_string() }
     }
 
     pub(crate) fn line(path: &Path, line: u64, cause: impl Display) -> Self {
-        Self::Line {
-            path: path.to_owned(),
-            line,
-            cause: cause.to_string(),
-        }
+        Self::Line { path: path.to_owned(), line, cause: cause.to_string() }
     }
 }

@@ -21,15 +21,9 @@ pub(crate) fn open(path: &Path) -> Result<(File, u64)> {
         return Err(Error::file(path, "this is a folder, not a file"));
     }
     if !metadata.is_file() {
-        return Err(Error::file(
-            path,
-            "this is a pipe or a device; save it as a file first",
-        ));
+        return Err(Error::file(path, "this is a pipe or a device; save it as a file first"));
     }
-    Ok((
-        File::open(path).map_err(Error::reading(path))?,
-        metadata.len(),
-    ))
+    Ok((File::open(path).map_err(Error::reading(path))?, metadata.len()))
 }
 
 pub(crate) fn create_folder(path: &Path) -> Result<()> {
@@ -64,10 +58,7 @@ impl PartialFile {
 
     /// A handle to write through.
     pub(crate) fn handle(&self) -> Result<File> {
-        self.file
-            .as_file()
-            .try_clone()
-            .map_err(Error::writing(&self.target))
+        self.file.as_file().try_clone().map_err(Error::writing(&self.target))
     }
 
     /// A handle with a position of its own, at the start.
@@ -83,9 +74,7 @@ impl PartialFile {
     pub(crate) fn commit(self) -> Result<()> {
         let failed = Error::writing(&self.target);
         self.file.as_file().sync_all().map_err(&failed)?;
-        self.file
-            .persist(&self.target)
-            .map_err(|error| failed(error.error))?;
+        self.file.persist(&self.target).map_err(|error| failed(error.error))?;
         Ok(())
     }
 }

@@ -68,11 +68,8 @@ impl Preprocess {
     /// ones, only once all the input has been tokenised.
     pub fn run(&self, tokenizer: &Tokenizer) -> Result<Vec<Written>> {
         self.check()?;
-        let sources: Vec<_> = self
-            .inputs
-            .iter()
-            .map(|path| Source::inspect(path))
-            .collect::<Result<_>>()?;
+        let sources: Vec<_> =
+            self.inputs.iter().map(|path| Source::inspect(path)).collect::<Result<_>>()?;
         let mut outputs: Vec<_> = self
             .keys
             .iter()
@@ -80,18 +77,10 @@ impl Preprocess {
             .map(|prefix| Output::create(prefix, tokenizer))
             .collect::<Result<_>>()?;
 
-        self.thread_pool()?
-            .install(|| self.tokenize(&sources, tokenizer, &mut outputs))?;
+        self.thread_pool()?.install(|| self.tokenize(&sources, tokenizer, &mut outputs))?;
 
-        if let Some(empty) = outputs
-            .iter()
-            .position(|output| output.written.documents == 0)
-        {
-            let inputs: Vec<_> = self
-                .inputs
-                .iter()
-                .map(|path| path.to_string_lossy())
-                .collect();
+        if let Some(empty) = outputs.iter().position(|output| output.written.documents == 0) {
+            let inputs: Vec<_> = self.inputs.iter().map(|path| path.to_string_lossy()).collect();
             let cause = match outputs[empty].written.skipped {
                 0 => "there is no text".to_owned(),
                 all => format!("{:?} is empty in all {all} documents", self.keys[empty]),
@@ -114,9 +103,7 @@ impl Preprocess {
         }
         for (position, key) in self.keys.iter().enumerate() {
             if key.contains(is_separator) {
-                return refuse(&format!(
-                    "the JSON key {key:?} cannot be part of a file name"
-                ));
+                return refuse(&format!("the JSON key {key:?} cannot be part of a file name"));
             }
             if self.keys[..position].contains(key) {
                 return refuse(&format!("the JSON key {key:?} is given twice"));
@@ -169,9 +156,7 @@ impl Preprocess {
             if text.is_empty() {
                 return Ok(Vec::new());
             }
-            let mut ids = tokenizer
-                .encode(text)
-                .map_err(|error| record.error(error))?;
+            let mut ids = tokenizer.encode(text).map_err(|error| record.error(error))?;
             if self.append_eod && !ids.is_empty() {
                 ids.push(tokenizer.eod());
             }
@@ -190,15 +175,7 @@ struct Output {
 impl Output {
     fn create(prefix: PathBuf, tokenizer: &Tokenizer) -> Result<Self> {
         let writer = PairWriter::create(&prefix, tokenizer.vocab_size())?;
-        Ok(Self {
-            writer,
-            written: Written {
-                prefix,
-                documents: 0,
-                tokens: 0,
-                skipped: 0,
-            },
-        })
+        Ok(Self { writer, written: Written { prefix, documents: 0, tokens: 0, skipped: 0 } })
     }
 
     fn push(&mut self, document: &[u32]) -> Result<()> {

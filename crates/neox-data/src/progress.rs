@@ -6,8 +6,5 @@ use indicatif::{ProgressBar, ProgressStyle};
 pub(crate) fn byte_bar(label: String, total: Option<u64>) -> ProgressBar {
     let template = "{prefix} {wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left";
     let style = ProgressStyle::with_template(template).expect("the template is well formed");
-    total
-        .map_or_else(ProgressBar::no_length, ProgressBar::new)
-        .with_style(style)
-        .with_prefix(label)
+    total.map_or_else(ProgressBar::no_length, ProgressBar::new).with_style(style).with_prefix(label)
 }

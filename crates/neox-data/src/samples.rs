@@ -70,14 +70,7 @@ impl Samples {
                 start
             })
             .collect();
-        Ok(Self {
-            corpus,
-            order,
-            first_document,
-            stream,
-            milestones,
-            windows,
-        })
+        Ok(Self { corpus, order, first_document, stream, milestones, windows })
     }
 
     /// The length that GPT-NeoX reports: one less than the windows in the stream, and so at worst
@@ -118,10 +111,7 @@ impl Samples {
     }
 
     fn too_few(&self, request: String) -> Error {
-        let cause = format!(
-            "{request}: the order has {}, counted from 0",
-            self.available()
-        );
+        let cause = format!("{request}: the order has {}, counted from 0", self.available());
         Error::file(self.corpus.prefix(), cause)
     }
 
@@ -144,10 +134,7 @@ impl Samples {
     fn read_window(&self, window: u32, ids: &mut Vec<u32>) -> Result<()> {
         let seq_length = self.order.seq_length as u64;
         let start = u64::from(window) * seq_length;
-        let milestone = self
-            .milestones
-            .partition_point(|&position| position <= start)
-            - 1;
+        let milestone = self.milestones.partition_point(|&position| position <= start) - 1;
         let mut skip = start - self.milestones[milestone];
         let mut missing = seq_length + 1;
         for &document in &self.stream[milestone * MILESTONE_SPACING..] {
@@ -158,12 +145,7 @@ impl Samples {
                 continue;
             }
             let taken = missing.min(length - skip);
-            self.corpus.read(
-                document,
-                skip..skip + taken,
-                self.order.vocab_size as u64,
-                ids,
-            )?;
+            self.corpus.read(document, skip..skip + taken, self.order.vocab_size as u64, ids)?;
             skip = 0;
             missing -= taken;
             if missing == 0 {
@@ -178,17 +160,12 @@ impl Samples {
 fn order_lengths(
     corpus: &Corpus,
     documents: &Range<usize>,
-    SampleOrder {
-        wanted, seq_length, ..
-    }: SampleOrder,
+    SampleOrder { wanted, seq_length, .. }: SampleOrder,
 ) -> Result<(usize, usize)> {
     let refuse = |cause: String| Err(Error::file(corpus.prefix(), cause));
     let in_corpus = corpus.documents();
     if documents.is_empty() {
-        return Err(Error::EmptyRange {
-            prefix: corpus.prefix().to_owned(),
-            documents: in_corpus,
-        });
+        return Err(Error::EmptyRange { prefix: corpus.prefix().to_owned(), documents: in_corpus });
     }
     if documents.end > in_corpus {
         return refuse(format!(
@@ -200,10 +177,7 @@ fn order_lengths(
             "seq_length is {seq_length}, but must be at least 1 and below {MAX_BATCH_TOKENS}"
         )));
     }
-    let tokens: u64 = documents
-        .clone()
-        .map(|document| corpus.document_len(document))
-        .sum();
+    let tokens: u64 = documents.clone().map(|document| corpus.document_len(document)).sum();
     if tokens == 0 {
         return refuse(format!("documents {documents:?} hold no tokens"));
     }
@@ -227,9 +201,7 @@ fn order_lengths(
 fn cycle(period: usize, len: usize) -> Result<Vec<u32>> {
     let mut entries = Vec::new();
     entries.try_reserve_exact(len).map_err(|_| {
-        Error::Invalid(format!(
-            "there is not enough memory for a sample order of {len} entries"
-        ))
+        Error::Invalid(format!("there is not enough memory for a sample order of {len} entries"))
     })?;
     entries.extend((0..period as u32).cycle().take(len));
     Ok(entries)

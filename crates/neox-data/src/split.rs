@@ -8,13 +8,7 @@ use std::ops::Range;
 /// absorbs the rounding error. A range may be empty. A share that is negative or not finite counts
 /// as zero, and if all do, every range is empty.
 pub fn split(documents: usize, shares: [f64; 3]) -> [Range<usize>; 3] {
-    let shares = shares.map(|share| {
-        if share.is_finite() {
-            share.max(0.0)
-        } else {
-            0.0
-        }
-    });
+    let shares = shares.map(|share| if share.is_finite() { share.max(0.0) } else { 0.0 });
     let total: f64 = shares.iter().sum();
     if total == 0.0 {
         return [0..0, 0..0, 0..0];
@@ -23,11 +17,7 @@ pub fn split(documents: usize, shares: [f64; 3]) -> [Range<usize>; 3] {
     // Upstream shifts every boundary until the last meets the end, which is to count from the end.
     let test_start = documents.saturating_sub(count(shares[2]));
     let valid_start = test_start.saturating_sub(count(shares[1]));
-    [
-        0..valid_start,
-        valid_start..test_start,
-        test_start..documents,
-    ]
+    [0..valid_start, valid_start..test_start, test_start..documents]
 }
 
 #[cfg(test)]

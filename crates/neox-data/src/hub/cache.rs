@@ -65,9 +65,7 @@ impl RepoCache {
             return Ok(());
         }
         let file = PartialFile::create(self.reference(revision))?;
-        file.handle()?
-            .write_all(commit.as_bytes())
-            .map_err(Error::writing(file.target()))?;
+        file.handle()?.write_all(commit.as_bytes()).map_err(Error::writing(file.target()))?;
         file.commit()
     }
 

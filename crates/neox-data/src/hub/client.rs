@@ -32,11 +32,7 @@ impl Client {
     pub(super) fn new(settings: &Settings, proxy: Option<Proxy>) -> Self {
         let timeout = Some(settings.timeout);
         let config = Agent::config_builder()
-            .tls_config(
-                TlsConfig::builder()
-                    .root_certs(RootCerts::PlatformVerifier)
-                    .build(),
-            )
+            .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
             .proxy(proxy)
             .user_agent(concat!("neox8/", env!("CARGO_PKG_VERSION")))
             // Sizes and checksums are those of the file itself.
@@ -76,19 +72,12 @@ impl Client {
             ))
         })?;
         let size = header(&response, size).and_then(|size| size.parse().ok());
-        Ok(Metadata {
-            commit: commit.to_owned(),
-            etag: etag.to_owned(),
-            size,
-        })
+        Ok(Metadata { commit: commit.to_owned(), etag: etag.to_owned(), size })
     }
 
     /// The file at `commit`, since its branch may have moved since `metadata`.
     pub(super) fn content(&self, file: &HubFile, commit: &str) -> Result<impl Read + use<>> {
-        Ok(self
-            .follow(Method::GET, file, commit, |_| false)?
-            .into_body()
-            .into_reader())
+        Ok(self.follow(Method::GET, file, commit, |_| false)?.into_body().into_reader())
     }
 
     /// Follows redirects up to a success, or up to one that `is_enough`.
@@ -117,9 +106,8 @@ impl Client {
             if let Some(token) = self.token.as_ref().filter(|_| on_hub) {
                 request = request.header("authorization", format!("Bearer {token}"));
             }
-            let request = request
-                .body(())
-                .map_err(|_| file.failed("the token is not one line of text"))?;
+            let request =
+                request.body(()).map_err(|_| file.failed("the token is not one line of text"))?;
             let response = self.agent.run(request).map_err(|error| {
                 let host = address.host().unwrap_or_default();
                 file.failed(format!("{host} cannot be reached ({error})"))
@@ -143,10 +131,7 @@ impl Client {
         let status = response.status();
         let advice = match (status.as_u16(), &self.token) {
             (404, _) => {
-                return Error::NotOnHub {
-                    file: file.to_string(),
-                    endpoint: self.endpoint.clone(),
-                };
+                return Error::NotOnHub { file: file.to_string(), endpoint: self.endpoint.clone() };
             }
             // The hub answers a misspelt name so too, not to reveal private models.
             (401 | 403, None) => {
@@ -171,8 +156,5 @@ fn resolve(base: &Uri, location: &str) -> Option<Uri> {
         [b'/', ..] => format!("{scheme}://{authority}{location}"),
         _ => location.to_owned(),
     };
-    address
-        .parse()
-        .ok()
-        .filter(|address: &Uri| address.scheme().is_some())
+    address.parse().ok().filter(|address: &Uri| address.scheme().is_some())
 }

@@ -25,10 +25,7 @@ pub(super) struct Reply {
 
 impl Reply {
     pub fn status(status: u16) -> Self {
-        Self {
-            status,
-            ..Self::default()
-        }
+        Self { status, ..Self::default() }
     }
 
     pub fn header(mut self, name: &'static str, value: impl ToString) -> Self {
@@ -55,9 +52,7 @@ impl Server {
                 let request = read_request(&stream);
                 log.lock().unwrap().push(request.clone());
                 let reply = answer(&request);
-                stream
-                    .write_all(render(&request, &reply).as_bytes())
-                    .unwrap();
+                stream.write_all(render(&request, &reply).as_bytes()).unwrap();
                 if reply.stalls {
                     stalled.push(stream);
                 }
@@ -71,10 +66,7 @@ impl Server {
     }
 
     pub fn methods(&self) -> Vec<String> {
-        self.requests()
-            .into_iter()
-            .map(|request| request.method)
-            .collect()
+        self.requests().into_iter().map(|request| request.method).collect()
     }
 }
 
@@ -82,9 +74,7 @@ fn read_request(stream: &TcpStream) -> Request {
     let lines = BufReader::new(stream).lines().map(Result::unwrap);
     let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
     let start: Vec<_> = head[0].split(' ').collect();
-    let authorization = head
-        .iter()
-        .find_map(|line| line.strip_prefix("authorization: "));
+    let authorization = head.iter().find_map(|line| line.strip_prefix("authorization: "));
     Request {
         method: start[0].to_owned(),
         path: start[1].to_owned(),
@@ -98,14 +88,6 @@ fn render(request: &Request, reply: &Reply) -> String {
     for (name, value) in &reply.headers {
         text += &format!("{name}: {value}\r\n");
     }
-    let sent = if request.method == "HEAD" {
-        0
-    } else {
-        reply.cut_at.unwrap_or(body.len())
-    };
-    format!(
-        "{text}content-length: {}\r\n\r\n{}",
-        body.len(),
-        &body[..sent]
-    )
+    let sent = if request.method == "HEAD" { 0 } else { reply.cut_at.unwrap_or(body.len()) };
+    format!("{text}content-length: {}\r\n\r\n{}", body.len(), &body[..sent])
 }

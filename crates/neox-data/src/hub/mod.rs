@@ -39,11 +39,7 @@ impl Hub {
 
     fn new(settings: Settings, proxy: Option<ureq::Proxy>) -> Self {
         let client = Client::new(&settings, proxy);
-        Self {
-            client,
-            cache: settings.cache,
-            offline: settings.offline,
-        }
+        Self { client, cache: settings.cache, offline: settings.offline }
     }
 
     /// The local path of file `name` in model `repo` at `revision`: a branch, a tag or a commit.
@@ -57,10 +53,7 @@ impl Hub {
         let cached = cache.find(revision, name);
         if self.offline || (is_commit(revision) && cached.is_some()) {
             return cached.ok_or_else(|| {
-                file.failed(format!(
-                    "HF_HUB_OFFLINE is set, and {} lacks it",
-                    self.cache.display()
-                ))
+                file.failed(format!("HF_HUB_OFFLINE is set, and {} lacks it", self.cache.display()))
             });
         }
 
@@ -97,9 +90,7 @@ impl Hub {
             if read == 0 {
                 break;
             }
-            output
-                .write_all(&buffer[..read])
-                .map_err(Error::writing(blob))?;
+            output.write_all(&buffer[..read]).map_err(Error::writing(blob))?;
             digest.update(&buffer[..read]);
             size += read as u64;
         }
@@ -129,33 +120,20 @@ impl<'a> HubFile<'a> {
         }
         for (what, path) in [("revision", revision), ("file name", name)] {
             if !path.split('/').all(stays_in_folder) {
-                return Err(Error::Invalid(format!(
-                    "{path:?} is not a {what} on the hub"
-                )));
+                return Err(Error::Invalid(format!("{path:?} is not a {what} on the hub")));
             }
         }
-        Ok(Self {
-            repo,
-            revision,
-            name,
-        })
+        Ok(Self { repo, revision, name })
     }
 
     fn failed(&self, cause: impl fmt::Display) -> Error {
-        Error::Download {
-            file: self.to_string(),
-            cause: cause.to_string(),
-        }
+        Error::Download { file: self.to_string(), cause: cause.to_string() }
     }
 }
 
 impl fmt::Display for HubFile<'_> {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        write!(
-            formatter,
-            "{} of {}@{}",
-            self.name, self.repo, self.revision
-        )
+        write!(formatter, "{} of {}@{}", self.name, self.repo, self.revision)
     }
 }
 
@@ -164,10 +142,7 @@ fn stays_in_folder(component: &str) -> bool {
 }
 
 fn is_plain_name(name: &str) -> bool {
-    stays_in_folder(name)
-        && name
-            .chars()
-            .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    stays_in_folder(name) && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
 }
 
 fn is_commit(revision: &str) -> bool {
@@ -175,8 +150,5 @@ fn is_commit(revision: &str) -> bool {
 }
 
 fn is_hex(text: &str, digits: usize) -> bool {
-    text.len() == digits
-        && text
-            .bytes()
-            .all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+    text.len() == digits && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }

@@ -40,10 +40,7 @@ impl Settings {
         let cache = path("HF_HUB_CACHE")
             .or_else(|| in_home("hub"))
             .ok_or_else(|| Error::Invalid("this user has no home folder; set HF_HOME".into()))?;
-        let token = match (
-            text("HF_TOKEN"),
-            path("HF_TOKEN_PATH").or_else(|| in_home("token")),
-        ) {
+        let token = match (text("HF_TOKEN"), path("HF_TOKEN_PATH").or_else(|| in_home("token"))) {
             (None, Some(file)) => read_token(&file)?,
             (token, _) => token,
         };

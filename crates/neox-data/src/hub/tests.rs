@@ -13,25 +13,18 @@ const REPO_FOLDER: &str = "hub/models--owner--model";
 
 fn settings(variables: &[(&str, &str)]) -> Result<Settings> {
     Settings::read(|name| {
-        variables
-            .iter()
-            .find(|(key, _)| *key == name)
-            .map(|(_, value)| value.into())
+        variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.into())
     })
 }
 
 /// A hub that sees nothing of the real environment.
 fn hub(server: &Server, home: &TempDir, more: &[(&str, &str)]) -> Hub {
-    let base = [
-        ("HF_ENDPOINT", &*server.address),
-        ("HF_HOME", home.path().to_str().unwrap()),
-    ];
+    let base = [("HF_ENDPOINT", &*server.address), ("HF_HOME", home.path().to_str().unwrap())];
     Hub::new(settings(&[&base, more].concat()).unwrap(), None)
 }
 
 fn fetch(hub: &Hub) -> Result<String> {
-    hub.file("owner/model", "main", "config.json")
-        .map(|path| fs::read_to_string(path).unwrap())
+    hub.file("owner/model", "main", "config.json").map(|path| fs::read_to_string(path).unwrap())
 }
 
 fn failure(hub: &Hub) -> String {
@@ -39,12 +32,9 @@ fn failure(hub: &Hub) -> String {
 }
 
 fn small_file(commit: &str, body: &'static str) -> Reply {
-    Reply {
-        body,
-        ..Reply::status(200)
-    }
-    .header("x-repo-commit", commit)
-    .header("etag", format!("W/\"tag-{body}\""))
+    Reply { body, ..Reply::status(200) }
+        .header("x-repo-commit", commit)
+        .header("etag", format!("W/\"tag-{body}\""))
 }
 
 /// A hub that sends requests for a large file on to `storage`.
@@ -53,10 +43,7 @@ fn hub_in_front_of(storage: &Server, content: &'static str) -> Server {
     Server::start(move |_| {
         Reply::status(302)
             .header("x-repo-commit", COMMIT)
-            .header(
-                "x-linked-etag",
-                format!("\"{:x}\"", Sha256::digest(content)),
-            )
+            .header("x-linked-etag", format!("\"{:x}\"", Sha256::digest(content)))
             .header("x-linked-size", content.len())
             .header("location", &location)
     })
@@ -74,21 +61,15 @@ fn changing_hub(later: fn() -> Reply) -> (Server, Arc<AtomicBool>) {
 }
 
 fn blobs(home: &TempDir) -> usize {
-    fs::read_dir(home.path().join(REPO_FOLDER).join("blobs"))
-        .unwrap()
-        .count()
+    fs::read_dir(home.path().join(REPO_FOLDER).join("blobs")).unwrap().count()
 }
 
 #[test]
 fn a_file_is_downloaded_once_into_the_standard_layout() {
-    let (server, home) = (
-        Server::start(|_| small_file(COMMIT, "one")),
-        tempdir().unwrap(),
-    );
+    let (server, home) = (Server::start(|_| small_file(COMMIT, "one")), tempdir().unwrap());
     let hub = hub(&server, &home, &[]);
     for _ in 0..2 {
-        hub.file("owner/model", "refs/pr/1", "sub/a b.json")
-            .unwrap();
+        hub.file("owner/model", "refs/pr/1", "sub/a b.json").unwrap();
     }
     let read = |path: &str| fs::read_to_string(home.path().join(REPO_FOLDER).join(path)).unwrap();
     assert_eq!(read("refs/refs/pr/1"), COMMIT);
@@ -96,14 +77,8 @@ fn a_file_is_downloaded_once_into_the_standard_layout() {
     assert_eq!(read(&format!("snapshots/{COMMIT}/sub/a b.json")), "one");
     assert_eq!(server.methods(), ["HEAD", "GET", "HEAD"]);
     let requests = server.requests();
-    assert_eq!(
-        requests[0].path,
-        "/owner/model/resolve/refs%2Fpr%2F1/sub/a%20b.json"
-    );
-    assert_eq!(
-        requests[1].path,
-        format!("/owner/model/resolve/{COMMIT}/sub/a%20b.json")
-    );
+    assert_eq!(requests[0].path, "/owner/model/resolve/refs%2Fpr%2F1/sub/a%20b.json");
+    assert_eq!(requests[1].path, format!("/owner/model/resolve/{COMMIT}/sub/a%20b.json"));
 }
 
 #[test]
@@ -147,10 +122,7 @@ fn the_cache_serves_while_the_hub_is_down() {
 
 #[test]
 fn a_deleted_blob_is_downloaded_again() {
-    let (server, home) = (
-        Server::start(|_| small_file(COMMIT, "one")),
-        tempdir().unwrap(),
-    );
+    let (server, home) = (Server::start(|_| small_file(COMMIT, "one")), tempdir().unwrap());
     let hub = hub(&server, &home, &[]);
     fetch(&hub).unwrap();
     fs::remove_file(home.path().join(REPO_FOLDER).join("blobs/tag-one")).unwrap();
@@ -159,21 +131,11 @@ fn a_deleted_blob_is_downloaded_again() {
 
 #[test]
 fn the_token_goes_to_the_hub_and_not_on_to_storage() {
-    let storage = Server::start(|_| Reply {
-        body: "weights",
-        ..Reply::status(200)
-    });
+    let storage = Server::start(|_| Reply { body: "weights", ..Reply::status(200) });
     let (server, home) = (hub_in_front_of(&storage, "weights"), tempdir().unwrap());
-    assert_eq!(
-        fetch(&hub(&server, &home, &[("HF_TOKEN", "mock")])).unwrap(),
-        "weights"
-    );
+    assert_eq!(fetch(&hub(&server, &home, &[("HF_TOKEN", "mock")])).unwrap(), "weights");
     let tokens = |server: &Server| -> Vec<_> {
-        server
-            .requests()
-            .into_iter()
-            .map(|request| request.authorization)
-            .collect()
+        server.requests().into_iter().map(|request| request.authorization).collect()
     };
     assert_eq!(tokens(&server), vec![Some("Bearer mock".to_owned()); 2]);
     assert_eq!(tokens(&storage), [None]);
@@ -199,28 +161,17 @@ fn a_missing_file_has_its_own_error() {
     let (server, home) = (Server::start(|_| Reply::status(404)), tempdir().unwrap());
     let error = fetch(&hub(&server, &home, &[])).unwrap_err();
     assert!(matches!(error, Error::NotOnHub { .. }));
-    assert!(
-        error
-            .to_string()
-            .starts_with("config.json of owner/model@main was not found")
-    );
+    assert!(error.to_string().starts_with("config.json of owner/model@main was not found"));
 }
 
 #[test]
 fn a_download_that_breaks_off_or_stalls_leaves_nothing() {
     for stalls in [false, true] {
-        let server = Server::start(move |_| Reply {
-            cut_at: Some(2),
-            stalls,
-            ..small_file(COMMIT, "one")
-        });
+        let server =
+            Server::start(move |_| Reply { cut_at: Some(2), stalls, ..small_file(COMMIT, "one") });
         let home = tempdir().unwrap();
         let timeout = if stalls { "2" } else { "60" };
-        let message = failure(&hub(
-            &server,
-            &home,
-            &[("HF_HUB_DOWNLOAD_TIMEOUT", timeout)],
-        ));
+        let message = failure(&hub(&server, &home, &[("HF_HUB_DOWNLOAD_TIMEOUT", timeout)]));
         assert!(message.contains("the download broke off"), "{message}");
         assert_eq!(blobs(&home), 0);
     }
@@ -229,10 +180,7 @@ fn a_download_that_breaks_off_or_stalls_leaves_nothing() {
 #[test]
 fn a_download_of_the_wrong_size_or_content_leaves_nothing() {
     for (body, cause) in [("weight", "6 bytes in place of 7"), ("weighty", "checksum")] {
-        let storage = Server::start(move |_| Reply {
-            body,
-            ..Reply::status(200)
-        });
+        let storage = Server::start(move |_| Reply { body, ..Reply::status(200) });
         let (server, home) = (hub_in_front_of(&storage, "weights"), tempdir().unwrap());
         assert!(failure(&hub(&server, &home, &[])).contains(cause));
         assert_eq!(blobs(&home), 0);
@@ -245,10 +193,7 @@ fn a_server_that_is_no_hub_is_an_error() {
         (|| Reply::status(200), "check HF_ENDPOINT"),
         (|| small_file("../elsewhere", "one"), "check HF_ENDPOINT"),
         (|| small_file(COMMIT, "/../elsewhere"), "check HF_ENDPOINT"),
-        (
-            || Reply::status(302).header("location", "/again"),
-            "more than 10 redirects",
-        ),
+        (|| Reply::status(302).header("location", "/again"), "more than 10 redirects"),
     ];
     for (reply, cause) in cases {
         let (server, home) = (Server::start(move |_| reply()), tempdir().unwrap());
@@ -259,10 +204,7 @@ fn a_server_that_is_no_hub_is_an_error() {
 
 #[test]
 fn names_that_would_leave_the_cache_are_refused_unasked() {
-    let (server, home) = (
-        Server::start(|_| small_file(COMMIT, "one")),
-        tempdir().unwrap(),
-    );
+    let (server, home) = (Server::start(|_| small_file(COMMIT, "one")), tempdir().unwrap());
     let hub = hub(&server, &home, &[]);
     for [repo, revision, name] in [
         ["../model", "main", "a"],
@@ -272,10 +214,7 @@ fn names_that_would_leave_the_cache_are_refused_unasked() {
         ["owner/model", "main", "../a"],
         ["owner/model", "main", "/a"],
     ] {
-        assert!(matches!(
-            hub.file(repo, revision, name),
-            Err(Error::Invalid(_))
-        ));
+        assert!(matches!(hub.file(repo, revision, name), Err(Error::Invalid(_))));
     }
     assert!(server.requests().is_empty());
 }
@@ -284,27 +223,18 @@ fn names_that_would_leave_the_cache_are_refused_unasked() {
 fn the_more_specific_variable_wins() {
     let folder = tempdir().unwrap();
     let [cache, home, xdg] = ["cache", "home", "xdg"].map(|name| folder.path().join(name));
-    let variables = [
-        ("HF_HUB_CACHE", &cache),
-        ("HF_HOME", &home),
-        ("XDG_CACHE_HOME", &xdg),
-    ]
-    .map(|(name, path)| (name, path.to_str().unwrap()));
+    let variables = [("HF_HUB_CACHE", &cache), ("HF_HOME", &home), ("XDG_CACHE_HOME", &xdg)]
+        .map(|(name, path)| (name, path.to_str().unwrap()));
     assert_eq!(settings(&variables).unwrap().cache, cache);
     assert_eq!(settings(&variables[1..]).unwrap().cache, home.join("hub"));
-    assert_eq!(
-        settings(&variables[2..]).unwrap().cache,
-        xdg.join("huggingface/hub")
-    );
+    assert_eq!(settings(&variables[2..]).unwrap().cache, xdg.join("huggingface/hub"));
 }
 
 #[test]
 fn a_bad_variable_is_named() {
     let home = tempdir().unwrap();
     for bad in [("HF_ENDPOINT", "mirror"), ("HF_HUB_DOWNLOAD_TIMEOUT", "-1")] {
-        let error = settings(&[bad, ("HF_HOME", home.path().to_str().unwrap())])
-            .err()
-            .unwrap();
+        let error = settings(&[bad, ("HF_HOME", home.path().to_str().unwrap())]).err().unwrap();
         assert!(error.to_string().starts_with(bad.0));
     }
 }

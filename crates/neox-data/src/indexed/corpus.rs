@@ -36,24 +36,12 @@ impl Corpus {
         let index = map(&index_path)?;
         let header = Header::parse(&index).map_err(|cause| Error::file(&index_path, cause))?;
         let (id_type, documents) = (header.id_type, header.documents as usize);
-        let corpus = Self {
-            prefix,
-            data: map(&data_path)?,
-            index,
-            id_type,
-            documents,
-        };
+        let corpus = Self { prefix, data: map(&data_path)?, index, id_type, documents };
 
-        let needed = corpus
-            .indexed_bytes()
-            .map_err(|cause| Error::file(&index_path, cause))?;
+        let needed = corpus.indexed_bytes().map_err(|cause| Error::file(&index_path, cause))?;
         let found = corpus.data.len() as u64;
         if found != needed {
-            let fault = if found < needed {
-                "truncated"
-            } else {
-                "too long"
-            };
+            let fault = if found < needed { "truncated" } else { "too long" };
             let cause = format!(
                 "{fault}, or from another pair: {} describes {needed} bytes, but the file has \
                  {found}",
@@ -117,10 +105,7 @@ impl Corpus {
         let mut digest = Sha256::new();
         for file in [&self.index, &self.data] {
             digest.update((file.len() as u64).to_le_bytes());
-            let stride = file
-                .len()
-                .div_ceil(FINGERPRINT_BLOCKS)
-                .max(FINGERPRINT_BLOCK_LEN);
+            let stride = file.len().div_ceil(FINGERPRINT_BLOCKS).max(FINGERPRINT_BLOCK_LEN);
             for stretch in file.chunks(stride) {
                 digest.update(&stretch[..stretch.len().min(FINGERPRINT_BLOCK_LEN)]);
             }
@@ -168,10 +153,7 @@ impl Corpus {
     }
 
     fn document_offset(&self, document: usize) -> u64 {
-        u64::from_le_bytes(bytes_at(
-            &self.index,
-            HEADER_LEN + 4 * self.documents + 8 * document,
-        ))
+        u64::from_le_bytes(bytes_at(&self.index, HEADER_LEN + 4 * self.documents + 8 * document))
     }
 
     /// Checks that the documents lie back to back, which is what keeps `read` in bounds, and
@@ -180,9 +162,7 @@ impl Corpus {
         (0..self.documents).try_fold(0_u64, |end, document| {
             let (offset, length) = (self.document_offset(document), self.document_len(document));
             if i32::try_from(length).is_err() {
-                return Err(format!(
-                    "damaged: document {document} has a negative length"
-                ));
+                return Err(format!("damaged: document {document} has a negative length"));
             }
             if offset != end {
                 return Err(format!(
@@ -203,8 +183,7 @@ fn map(path: &Path) -> Result<Mmap> {
 }
 
 fn has_pair_extension(path: &Path) -> bool {
-    path.extension()
-        .is_some_and(|extension| extension == "bin" || extension == "idx")
+    path.extension().is_some_and(|extension| extension == "bin" || extension == "idx")
 }
 
 fn without_pair_extension(path: &Path) -> PathBuf {

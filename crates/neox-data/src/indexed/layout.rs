@@ -101,18 +101,12 @@ impl Header {
         let number = |offset| u64::from_le_bytes(bytes_at(index, offset));
         let (version, documents, boundaries) = (number(9), number(18), number(26));
         if version != VERSION {
-            return Err(format!(
-                "the index has version {version}, and only {VERSION} is known"
-            ));
+            return Err(format!("the index has version {version}, and only {VERSION} is known"));
         }
         let id_type = IdType::from_code(index[17])?;
         let needed = HEADER_LEN as u128 + 12 * u128::from(documents) + 8 * u128::from(boundaries);
         if needed != found as u128 {
-            let fault = if needed > found as u128 {
-                "truncated"
-            } else {
-                "damaged"
-            };
+            let fault = if needed > found as u128 { "truncated" } else { "damaged" };
             return Err(format!(
                 "{fault}: its {documents} documents take {needed} bytes, but the file has {found}"
             ));

@@ -25,27 +25,19 @@ impl PairWriter {
         let index_file = PartialFile::create(index_path)?;
         let mut index = BufWriter::new(index_file.handle()?);
         // The header stays blank until the end, so an unfinished index is never taken for one.
-        index
-            .write_all(&[0; HEADER_LEN])
-            .map_err(Error::writing(index_file.target()))?;
+        index.write_all(&[0; HEADER_LEN]).map_err(Error::writing(index_file.target()))?;
         Ok(Self {
             data: BufWriter::with_capacity(1 << 20, data_file.handle()?),
             index,
             data_file,
             index_file,
-            header: Header {
-                id_type: IdType::for_vocabulary(vocab_size),
-                documents: 0,
-            },
+            header: Header { id_type: IdType::for_vocabulary(vocab_size), documents: 0 },
         })
     }
 
     pub(crate) fn push(&mut self, document: &[u32]) -> Result<()> {
         let length = i32::try_from(document.len()).map_err(|_| {
-            Error::file(
-                self.index_file.target(),
-                "a document is too long for the format",
-            )
+            Error::file(self.index_file.target(), "a document is too long for the format")
         })?;
         let width = self.header.id_type.width();
         document
@@ -60,9 +52,7 @@ impl PairWriter {
 
     /// Completes both files and gives them their names.
     pub(crate) fn commit(mut self) -> Result<()> {
-        self.data
-            .flush()
-            .map_err(Error::writing(self.data_file.target()))?;
+        self.data.flush().map_err(Error::writing(self.data_file.target()))?;
         let lengths = self.index_file.reopen()?;
         complete_index(&mut self.index, lengths, self.header)
             .map_err(Error::writing(self.index_file.target()))?;

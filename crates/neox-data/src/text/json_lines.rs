@@ -21,11 +21,7 @@ pub(super) fn lines<'a>(
         line += 1;
         let mut bytes = Vec::new();
         let mut limited = Read::take(&mut text, MAX_LINE_LEN as u64 + 1);
-        if limited
-            .read_until(b'\n', &mut bytes)
-            .map_err(Error::reading(source.path))?
-            == 0
-        {
+        if limited.read_until(b'\n', &mut bytes).map_err(Error::reading(source.path))? == 0 {
             return Ok(None);
         }
         if bytes.len() > MAX_LINE_LEN {
@@ -33,11 +29,7 @@ pub(super) fn lines<'a>(
             return Err(Error::line(source.path, line, cause));
         }
         if !bytes.trim_ascii().is_empty() {
-            return Ok(Some(Record {
-                source,
-                line,
-                bytes,
-            }));
+            return Ok(Some(Record { source, line, bytes }));
         }
     };
     std::iter::from_fn(move || next().transpose())
@@ -59,10 +51,7 @@ pub(super) fn fields(line: &str, keys: &[String]) -> Result<Vec<String>, String>
     let field = |key: &String| match object.get(key) {
         Some(Value::String(text)) => Ok(text.clone()),
         Some(Value::Null) => Ok(String::new()),
-        Some(other) => Err(format!(
-            "the field {key:?} is {}, not a string",
-            kind(other)
-        )),
+        Some(other) => Err(format!("the field {key:?} is {}, not a string", kind(other))),
         None => Err(format!(
             "there is no field {key:?}, only {:?}; \
              `preprocess` takes another with --jsonl-keys",

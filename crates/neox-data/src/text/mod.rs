@@ -32,11 +32,7 @@ impl<'a> Source<'a> {
     /// Checks that `path` can be read, and finds its format.
     pub(crate) fn inspect(path: &'a Path) -> Result<Self> {
         let (_, bytes) = files::open(path)?;
-        let extension = path
-            .extension()
-            .unwrap_or_default()
-            .to_string_lossy()
-            .to_lowercase();
+        let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
         let format = match extension.as_str() {
             "jsonl" | "ndjson" | "json" => Format::JsonLines,
             "txt" => Format::Plain,
@@ -49,11 +45,7 @@ impl<'a> Source<'a> {
             _ if starts_with_json_object(path)? => Format::JsonLines,
             _ => Format::Plain,
         };
-        Ok(Self {
-            path,
-            format,
-            bytes,
-        })
+        Ok(Self { path, format, bytes })
     }
 }
 
@@ -87,24 +79,14 @@ impl Record<'_> {
     fn as_text(&self) -> Result<&str> {
         let fault_at = |position: usize, fault: &str| {
             let line = self.line + count_lines(&self.bytes[..position]);
-            Error::line(
-                self.source.path,
-                line,
-                format!("{fault}; save the file as UTF-8 text"),
-            )
+            Error::line(self.source.path, line, format!("{fault}; save the file as UTF-8 text"))
         };
         let text = str::from_utf8(&self.bytes).map_err(|error| {
             let position = error.valid_up_to();
-            fault_at(
-                position,
-                &format!("byte {:#04x} is not UTF-8", self.bytes[position]),
-            )
+            fault_at(position, &format!("byte {:#04x} is not UTF-8", self.bytes[position]))
         })?;
         match text.find('\0') {
-            Some(position) => Err(fault_at(
-                position,
-                "a zero byte, as in binary data or UTF-16",
-            )),
+            Some(position) => Err(fault_at(position, "a zero byte, as in binary data or UTF-16")),
             None => Ok(text),
         }
     }
@@ -118,26 +100,22 @@ pub(crate) fn records<'a>(
     progress: &'a ProgressBar,
 ) -> Result<Records<'a>> {
     let piece_len = plain::piece_len(sources)?;
-    Ok(Box::new(sources.iter().flat_map(
-        move |source| -> Records<'a> {
-            let text = match files::open(source.path) {
-                Ok((file, _)) => decoded(progress.wrap_read(file)),
-                Err(error) => return Box::new(std::iter::once(Err(error))),
-            };
-            match source.format {
-                Format::JsonLines => Box::new(json_lines::lines(source, text)),
-                Format::Plain => Box::new(plain::pieces(source, text, piece_len)),
-            }
-        },
-    )))
+    Ok(Box::new(sources.iter().flat_map(move |source| -> Records<'a> {
+        let text = match files::open(source.path) {
+            Ok((file, _)) => decoded(progress.wrap_read(file)),
+            Err(error) => return Box::new(std::iter::once(Err(error))),
+        };
+        match source.format {
+            Format::JsonLines => Box::new(json_lines::lines(source, text)),
+            Format::Plain => Box::new(plain::pieces(source, text, piece_len)),
+        }
+    })))
 }
 
 /// Reads a whole small file, less its byte-order mark, with `\n` line ends.
 pub(crate) fn read_to_string(path: &Path) -> Result<String> {
     let mut text = String::new();
-    open_decoded(path)?
-        .read_to_string(&mut text)
-        .map_err(Error::reading(path))?;
+    open_decoded(path)?.read_to_string(&mut text).map_err(Error::reading(path))?;
     Ok(text)
 }
 
@@ -148,19 +126,13 @@ fn open_decoded(path: &Path) -> Result<impl BufRead + use<>> {
 /// Follows and drops a byte-order mark, and makes line ends `\n`. Bad UTF-8 passes through, to be
 /// reported with its line.
 fn decoded<R: Read>(raw: R) -> impl BufRead {
-    let text = DecodeReaderBytesBuilder::new()
-        .utf8_passthru(true)
-        .strip_bom(true)
-        .build(raw);
+    let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(raw);
     BufReader::with_capacity(64 << 10, UnixNewlines::new(text))
 }
 
 fn starts_with_json_object(path: &Path) -> Result<bool> {
     let mut start = Vec::new();
-    open_decoded(path)?
-        .take(256)
-        .read_to_end(&mut start)
-        .map_err(Error::reading(path))?;
+    open_decoded(path)?.take(256).read_to_end(&mut start).map_err(Error::reading(path))?;
     start.retain(|byte| !byte.is_ascii_whitespace());
     Ok(start.starts_with(b"{\""))
 }

@@ -10,10 +10,7 @@ pub(super) struct UnixNewlines<R> {
 
 impl<R> UnixNewlines<R> {
     pub(super) fn new(inner: R) -> Self {
-        Self {
-            inner,
-            after_return: false,
-        }
+        Self { inner, after_return: false }
     }
 }
 

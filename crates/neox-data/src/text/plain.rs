@@ -20,10 +20,7 @@ const MAX_PIECE_LEN: u64 = 64 << 10;
 pub(super) fn piece_len(sources: &[Source]) -> Result<usize> {
     // Decoded text is measured, not files, so that line ends and encoding do not move the cuts.
     let mut total = 0;
-    for source in sources
-        .iter()
-        .filter(|source| source.format == Format::Plain)
-    {
+    for source in sources.iter().filter(|source| source.format == Format::Plain) {
         let mut text = open_decoded(source.path)?.take(PIECES_WANTED * MAX_PIECE_LEN - total);
         total += io::copy(&mut text, &mut io::sink()).map_err(Error::reading(source.path))?;
     }
@@ -43,25 +40,18 @@ pub(super) fn pieces<'a>(
         if let Err(error) = text.by_ref().take(missing as u64).read_to_end(&mut pending) {
             return Some(Err(Error::reading(source.path)(error)));
         }
-        let end = if pending.len() > piece_len {
-            best_cut(&pending)
-        } else {
-            pending.len()
-        };
+        let end = if pending.len() > piece_len { best_cut(&pending) } else { pending.len() };
         let bytes: Vec<u8> = pending.drain(..end).collect();
         let line = next_line;
         next_line += count_lines(&bytes);
-        (end > 0).then_some(Ok(Record {
-            source,
-            line,
-            bytes,
-        }))
+        (end > 0).then_some(Ok(Record { source, line, bytes }))
     })
 }
 
 /// The last cut of the best kind in the second half of `window`, before its last byte.
 fn best_cut(window: &[u8]) -> usize {
-    let kinds: [fn(&[u8], &[u8]) -> bool; 4] = [
+    type Kind = fn(before: &[u8], after: &[u8]) -> bool;
+    let kinds: [Kind; 4] = [
         |before, _| before.ends_with(b"\n\n"),
         |before, _| before.ends_with(b"\n"),
         // Before the space, since tokenizers join it to the word that follows.
@@ -69,11 +59,8 @@ fn best_cut(window: &[u8]) -> usize {
         |_, after| !is_continuation_byte(after[0]),
     ];
     let last = window.len() - 1;
-    let last_cut = |kind: fn(&[u8], &[u8]) -> bool| {
-        (last / 2..=last)
-            .rev()
-            .find(|&cut| kind(&window[..cut], &window[cut..]))
-    };
+    let last_cut =
+        |kind: Kind| (last / 2..=last).rev().find(|&cut| kind(&window[..cut], &window[cut..]));
     // Only bytes that are not UTF-8 have no cut at all, and they are refused later.
     kinds.into_iter().find_map(last_cut).unwrap_or(last)
 }
@@ -87,11 +74,7 @@ mod tests {
     use super::*;
 
     fn cut(text: &str, piece_len: usize) -> Vec<String> {
-        let source = Source {
-            path: "book.txt".as_ref(),
-            format: Format::Plain,
-            bytes: 0,
-        };
+        let source = Source { path: "book.txt".as_ref(), format: Format::Plain, bytes: 0 };
         pieces(&source, text.as_bytes(), piece_len)
             .map(|piece| String::from_utf8(piece.unwrap().bytes).unwrap())
             .collect()

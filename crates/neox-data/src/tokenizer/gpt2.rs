@@ -20,10 +20,7 @@ pub(super) fn to_tokenizer_json(vocab_path: &Path, merges_path: &Path) -> Result
             Error::file(vocab_path, cause)
         })?;
     let Some(&end_of_text) = vocab.get(END_OF_TEXT) else {
-        return Err(Error::file(
-            vocab_path,
-            format!("the vocabulary has no {END_OF_TEXT}"),
-        ));
+        return Err(Error::file(vocab_path, format!("the vocabulary has no {END_OF_TEXT}")));
     };
 
     let merges_text = text::read_to_string(merges_path)?;
@@ -38,10 +35,7 @@ pub(super) fn to_tokenizer_json(vocab_path: &Path, merges_path: &Path) -> Result
         };
         for token in [left, right, &[left, right].concat()] {
             if !vocab.contains_key(token) {
-                return refuse(format!(
-                    "the token {token:?} is not in {}",
-                    vocab_path.display()
-                ));
+                return refuse(format!("the token {token:?} is not in {}", vocab_path.display()));
             }
         }
         merges.push([left, right]);

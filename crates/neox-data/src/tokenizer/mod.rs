@@ -73,10 +73,7 @@ impl Tokenizer {
         match &self.0 {
             Kind::Bytes => {
                 // Ids from 256 up stand for no byte, and 0xff is never UTF-8.
-                let bytes: Vec<u8> = ids
-                    .iter()
-                    .map(|&id| id.try_into().unwrap_or(0xff))
-                    .collect();
+                let bytes: Vec<u8> = ids.iter().map(|&id| id.try_into().unwrap_or(0xff)).collect();
                 Ok(String::from_utf8_lossy(&bytes).into_owned())
             }
             Kind::Trained(trained) => trained

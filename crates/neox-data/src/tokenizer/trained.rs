@@ -22,33 +22,18 @@ impl Trained {
         let unusable = |error| format!("this is not a usable tokenizer.json: {error}");
         let mut pipeline = tokenizers::Tokenizer::from_bytes(json).map_err(unusable)?;
         // Both are meant for batches at inference, and would cut or fill documents.
-        pipeline
-            .with_padding(None)
-            .with_truncation(None)
-            .map_err(unusable)?;
+        pipeline.with_padding(None).with_truncation(None).map_err(unusable)?;
 
         let largest = pipeline.get_vocab(true).into_values().max().unwrap_or(0) as usize;
         if largest >= MAX_VOCAB_SIZE {
-            return Err(format!(
-                "token id {largest} is over the limit of {MAX_VOCAB_SIZE} ids"
-            ));
+            return Err(format!("token id {largest} is over the limit of {MAX_VOCAB_SIZE} ids"));
         }
-        let eod = EOD_TOKENS
-            .iter()
-            .find_map(|token| pipeline.token_to_id(token))
-            .ok_or_else(|| {
-                format!(
-                    "there is no end-of-document token: none of {}",
-                    EOD_TOKENS.join(", ")
-                )
+        let eod =
+            EOD_TOKENS.iter().find_map(|token| pipeline.token_to_id(token)).ok_or_else(|| {
+                format!("there is no end-of-document token: none of {}", EOD_TOKENS.join(", "))
             })?;
         let json = pipeline.to_string(false).map_err(unusable)?;
-        Ok(Self {
-            pipeline,
-            json,
-            vocab_size: largest + 1,
-            eod,
-        })
+        Ok(Self { pipeline, json, vocab_size: largest + 1, eod })
     }
 }
 
@@ -63,14 +48,10 @@ fn check_model(json: &str) -> Result<(), String> {
                     (a GPT-2 vocab.json needs its merges.txt, as merge_file)"
             .into());
     }
-    let prefix_len = model["continuing_subword_prefix"]
-        .as_str()
-        .map_or(0, str::len);
+    let prefix_len = model["continuing_subword_prefix"].as_str().map_or(0, str::len);
     for merge in model["merges"].as_array().into_iter().flatten() {
         let halves = match merge.as_str() {
-            Some(line) => line
-                .split_once(' ')
-                .filter(|_| !line.starts_with("#version")),
+            Some(line) => line.split_once(' ').filter(|_| !line.starts_with("#version")),
             None => merge[0].as_str().zip(merge[1].as_str()),
         };
         // The library reports a merge of any other shape itself.
@@ -79,9 +60,7 @@ fn check_model(json: &str) -> Result<(), String> {
         };
         let merged = right.get(prefix_len..).map(|right| [left, right].concat());
         if merged.is_none_or(|token| model["vocab"].get(token).is_none()) {
-            return Err(format!(
-                "the merge {merge} gives a token that is not in the vocabulary"
-            ));
+            return Err(format!("the merge {merge} gives a token that is not in the vocabulary"));
         }
     }
     Ok(())

@@ -31,12 +31,7 @@ fn an_edit_that_keeps_size_and_time_is_noticed() {
     let modified = fs::metadata(&path).unwrap().modified().unwrap();
     assert_eq!(texts(&open(&scratch, &path).unwrap()), ["one\0"]);
     scratch.write("a.txt", "two");
-    fs::File::options()
-        .write(true)
-        .open(&path)
-        .unwrap()
-        .set_modified(modified)
-        .unwrap();
+    fs::File::options().write(true).open(&path).unwrap().set_modified(modified).unwrap();
     assert_eq!(texts(&open(&scratch, &path).unwrap()), ["two\0"]);
 }
 
@@ -56,10 +51,7 @@ fn another_tokenizer_or_format_gets_its_own_entry() {
 fn a_damaged_entry_is_made_again() {
     let scratch = Scratch::new();
     let path = scratch.write("a.txt", "one");
-    let data = open(&scratch, &path)
-        .unwrap()
-        .prefix()
-        .with_extension("bin");
+    let data = open(&scratch, &path).unwrap().prefix().with_extension("bin");
     fs::remove_file(data).unwrap();
     assert_eq!(texts(&open(&scratch, &path).unwrap()), ["one\0"]);
 }
@@ -67,10 +59,7 @@ fn a_damaged_entry_is_made_again() {
 #[test]
 fn a_failure_leaves_no_entry() {
     let scratch = Scratch::new();
-    assert_refused(
-        open(&scratch, &scratch.write("a.jsonl", "{")),
-        &["a.jsonl, line 1"],
-    );
+    assert_refused(open(&scratch, &scratch.write("a.jsonl", "{")), &["a.jsonl, line 1"]);
     assert!(scratch.list("cache/tokenized").is_empty());
 }
 
@@ -82,34 +71,20 @@ fn runs_that_start_together_share_one_entry() {
         let runs = [(); 4].map(|()| scope.spawn(|| open(&scratch, &path).unwrap().fingerprint()));
         runs.map(|run| run.join().unwrap()).into()
     });
-    assert_eq!(
-        fingerprints,
-        vec![open(&scratch, &path).unwrap().fingerprint(); 4]
-    );
+    assert_eq!(fingerprints, vec![open(&scratch, &path).unwrap().fingerprint(); 4]);
     assert_eq!(scratch.list("cache/tokenized").len(), 1);
 }
 
 #[test]
 fn plain_text_of_any_shape_fills_the_usual_split_and_loses_nothing() {
-    for unit in [
-        "A line.\nAnd its paragraph.\n\n",
-        "One line.\n",
-        "words ",
-        "語",
-    ] {
+    for unit in ["A line.\nAnd its paragraph.\n\n", "One line.\n", "words ", "語"] {
         let scratch = Scratch::new();
         let text = unit.repeat(300_000 / unit.len());
         let corpus = open(&scratch, &scratch.write("book", &text)).unwrap();
         let parts = split(corpus.documents(), [969.0, 30.0, 1.0]);
-        assert!(
-            parts.iter().all(|part| !part.is_empty()),
-            "{unit:?}: {parts:?}"
-        );
+        assert!(parts.iter().all(|part| !part.is_empty()), "{unit:?}: {parts:?}");
         let pieces = texts(&corpus);
-        let joined: String = pieces
-            .iter()
-            .map(|piece| piece.strip_suffix('\0').unwrap())
-            .collect();
+        let joined: String = pieces.iter().map(|piece| piece.strip_suffix('\0').unwrap()).collect();
         assert!(joined == text, "{unit:?}");
     }
 }

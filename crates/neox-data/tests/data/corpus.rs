@@ -36,12 +36,7 @@ fn every_integer_type_is_read_up_to_its_largest_id() {
 #[test]
 fn an_id_that_no_tokenizer_gives_does_not_wrap() {
     let scratch = Scratch::new();
-    for (id_type, id) in [
-        ((2, 1), -1),
-        ((3, 2), -2),
-        ((4, 4), -100),
-        ((5, 8), 1 << 32),
-    ] {
+    for (id_type, id) in [((2, 1), -1), ((3, 2), -2), ((4, 4), -100), ((5, 8), 1 << 32)] {
         let corpus = Corpus::open(&scratch.pair("c", id_type, &[vec![id]])).unwrap();
         assert_refused(corpus.document(0), &["c.bin", &format!("token id {id},")]);
     }
@@ -72,16 +67,8 @@ fn a_file_over_4_gib_is_read_at_its_end() {
     let corpus = std::sync::Arc::new(Corpus::open(&scratch.path("big")).unwrap());
     assert_eq!(corpus.tokens(), before_last + 2);
     assert_eq!(corpus.document(2).unwrap(), [0x0201, 0x0403]);
-    let order = neox_data::SampleOrder {
-        wanted: 1,
-        seq_length: 1,
-        seed: 1,
-        vocab_size: 2000,
-    };
-    assert_eq!(
-        Samples::new(corpus, 2..3, order).unwrap().get(0).unwrap(),
-        [0x0201, 0x0403]
-    );
+    let order = neox_data::SampleOrder { wanted: 1, seq_length: 1, seed: 1, vocab_size: 2000 };
+    assert_eq!(Samples::new(corpus, 2..3, order).unwrap().get(0).unwrap(), [0x0201, 0x0403]);
 }
 
 #[test]
@@ -138,10 +125,7 @@ fn the_data_of_another_pair_is_refused() {
     let scratch = Scratch::new();
     let prefix = three_documents(&scratch);
     scratch.write("c.bin", [0; 12]);
-    assert_refused(
-        Corpus::open(&prefix),
-        &["c.bin: too long", "describes 10 bytes"],
-    );
+    assert_refused(Corpus::open(&prefix), &["c.bin: too long", "describes 10 bytes"]);
 }
 
 #[test]
@@ -149,24 +133,16 @@ fn what_is_missing_is_named() {
     let scratch = Scratch::new();
     let open = |name| Corpus::open_or_tokenize(&scratch.path(name), &Tokenizer::bytes(), None);
     scratch.pair("c_text_document", U16, &[vec![1]]);
-    assert_refused(
-        open("c"),
-        &["no such file", "did you mean", "c_text_document?"],
-    );
+    assert_refused(open("c"), &["no such file", "did you mean", "c_text_document?"]);
     fs::remove_file(scratch.path("c_text_document.bin")).unwrap();
-    assert_refused(
-        open("c_text_document"),
-        &["cannot read", "c_text_document.bin"],
-    );
+    assert_refused(open("c_text_document"), &["cannot read", "c_text_document.bin"]);
 }
 
 #[test]
 fn the_fingerprint_follows_tokens_and_boundaries_but_not_the_name() {
     let scratch = Scratch::new();
     let of = |name, documents: &[Vec<i64>]| {
-        Corpus::open(&scratch.pair(name, U16, documents))
-            .unwrap()
-            .fingerprint()
+        Corpus::open(&scratch.pair(name, U16, documents)).unwrap().fingerprint()
     };
     let original = of("a", &[vec![1, 2], vec![3]]);
     assert_eq!(original, of("b", &[vec![1, 2], vec![3]]));

@@ -17,9 +17,7 @@ fn job(scratch: &Scratch, inputs: &[PathBuf]) -> Preprocess {
 }
 
 fn first_output(job: &Preprocess) -> Result<Vec<String>> {
-    Ok(texts(&Corpus::open(
-        &job.run(&Tokenizer::bytes())?[0].prefix,
-    )?))
+    Ok(texts(&Corpus::open(&job.run(&Tokenizer::bytes())?[0].prefix)?))
 }
 
 fn documents_of(name: &str, content: impl AsRef<[u8]>) -> Result<Vec<String>> {
@@ -43,22 +41,11 @@ fn saved_elsewhere(text: &str) -> [Vec<u8>; 5] {
 fn the_pair_has_upstreams_bytes_and_empty_texts_are_counted() {
     let scratch = Scratch::new();
     let lines = "{\"text\": \"ab\"}\n{\"text\": \"\"}\n{\"text\": null}\n{\"text\": \"c\"}\n";
-    let job = Preprocess {
-        append_eod: true,
-        ..job(&scratch, &[scratch.write("a.jsonl", lines)])
-    };
+    let job = Preprocess { append_eod: true, ..job(&scratch, &[scratch.write("a.jsonl", lines)]) };
     let prefix = scratch.path("out/c_text_document");
-    let expected = Written {
-        prefix,
-        documents: 2,
-        tokens: 5,
-        skipped: 2,
-    };
+    let expected = Written { prefix, documents: 2, tokens: 5, skipped: 2 };
     assert_eq!(job.run(&Tokenizer::bytes()).unwrap(), [expected]);
-    assert_eq!(
-        scratch.list("out"),
-        ["c_text_document.bin", "c_text_document.idx"]
-    );
+    assert_eq!(scratch.list("out"), ["c_text_document.bin", "c_text_document.idx"]);
     let read = |name| fs::read(scratch.path(name)).unwrap();
     assert_eq!(read("out/c_text_document.bin"), b"a\0b\0\0\0c\0\0\0");
     assert_eq!(read("out/c_text_document.idx"), index(U16, &[3, 2]));
@@ -74,14 +61,9 @@ fn ids_take_four_bytes_from_a_vocabulary_of_65500() {
             .collect();
         let model = json!({"model": {"type": "WordLevel", "vocab": vocab, "unk_token": "</s>"}});
         let tokenizer = Tokenizer::from_json_file(&scratch.write("t.json", model.to_string()));
-        job(&scratch, &[scratch.write("a.txt", "65498")])
-            .run(&tokenizer.unwrap())
-            .unwrap();
+        job(&scratch, &[scratch.write("a.txt", "65498")]).run(&tokenizer.unwrap()).unwrap();
         let read = |name| fs::read(scratch.path(name)).unwrap();
-        assert_eq!(
-            read("out/c_text_document.bin"),
-            65_498_u32.to_le_bytes()[..id_type.1]
-        );
+        assert_eq!(read("out/c_text_document.bin"), 65_498_u32.to_le_bytes()[..id_type.1]);
         assert_eq!(read("out/c_text_document.idx"), index(id_type, &[1]));
     }
 }
@@ -90,10 +72,7 @@ fn ids_take_four_bytes_from_a_vocabulary_of_65500() {
 fn each_key_selects_its_field() {
     let scratch = Scratch::new();
     let input = scratch.write("a.jsonl", r#"{"text": "no", "title": "T", "body": "B"}"#);
-    let job = Preprocess {
-        keys: vec!["body".into(), "title".into()],
-        ..job(&scratch, &[input])
-    };
+    let job = Preprocess { keys: vec!["body".into(), "title".into()], ..job(&scratch, &[input]) };
     job.run(&Tokenizer::bytes()).unwrap();
     for (name, text) in [("out/c_body_document", "B"), ("out/c_title_document", "T")] {
         assert_eq!(texts(&Corpus::open(&scratch.path(name)).unwrap()), [text]);
@@ -107,20 +86,12 @@ fn documents_keep_their_order_over_files_batches_and_workers() {
     // The padding makes several batches out of few tokens.
     let padding = " ".repeat(3000);
     let file = |name, texts: &[String]| {
-        let lines = texts
-            .iter()
-            .map(|text| format!("{{\"text\": \"{text}\"{padding}}}\n"));
+        let lines = texts.iter().map(|text| format!("{{\"text\": \"{text}\"{padding}}}\n"));
         scratch.write(name, lines.collect::<String>())
     };
-    let inputs = [
-        file("b.jsonl", &expected[..1000]),
-        file("a.jsonl", &expected[1000..]),
-    ];
+    let inputs = [file("b.jsonl", &expected[..1000]), file("a.jsonl", &expected[1000..])];
     for workers in [Some(1), Some(usize::MAX), None] {
-        let job = Preprocess {
-            workers,
-            ..job(&scratch, &inputs)
-        };
+        let job = Preprocess { workers, ..job(&scratch, &inputs) };
         assert_eq!(first_output(&job).unwrap(), expected);
     }
 }
@@ -132,10 +103,7 @@ fn json_lines_as_people_save_them_read_as_the_clean_file() {
         format!("\n{}", CLEAN.replace('\n', " \n\n \t\n")),
         CLEAN.replace("{\"", "\u{feff}{\""),
     ];
-    for content in saved_elsewhere(CLEAN)
-        .into_iter()
-        .chain(untidy.map(Vec::from))
-    {
+    for content in saved_elsewhere(CLEAN).into_iter().chain(untidy.map(Vec::from)) {
         for name in ["a.jsonl", "A.JSON", "a.jsonl.00"] {
             assert_eq!(documents_of(name, &content).unwrap(), ["café\n", "two"]);
         }
@@ -166,29 +134,20 @@ fn a_bad_line_is_named_with_its_cause() {
     ];
     for (line, cause) in cases {
         let content = [CLEAN.as_bytes(), b"\n", line, b"\nalso bad\n"].concat();
-        assert_refused(
-            documents_of("a.jsonl", content),
-            &["a.jsonl, line 4:", cause],
-        );
+        assert_refused(documents_of("a.jsonl", content), &["a.jsonl, line 4:", cause]);
     }
 }
 
 #[test]
 fn plain_text_that_is_not_utf8_is_refused_at_its_line() {
     let content = ["A line.\n".repeat(500).as_bytes(), b"caf\xe9\n"].concat();
-    assert_refused(
-        documents_of("a.txt", content),
-        &["a.txt, line 501:", "0xe9"],
-    );
+    assert_refused(documents_of("a.txt", content), &["a.txt, line 501:", "0xe9"]);
 }
 
 #[test]
 fn input_without_documents_is_refused() {
     assert_refused(documents_of("a.txt", ""), &["a.txt: there is no text"]);
-    assert_refused(
-        documents_of("a.jsonl", r#"{"text": ""}"#),
-        &["a.jsonl", "empty in all 1"],
-    );
+    assert_refused(documents_of("a.jsonl", r#"{"text": ""}"#), &["a.jsonl", "empty in all 1"]);
     assert_refused(documents_of("a.jsonl.zst", "("), &["a.jsonl.zst", "unpack"]);
 }
 
@@ -199,39 +158,12 @@ fn a_bad_job_is_refused_before_anything_is_written() {
     let good = || job(&scratch, std::slice::from_ref(&input));
     for (job, cause) in [
         (job(&scratch, &[]), "no input"),
-        (
-            job(&scratch, &[input.clone(), scratch.path("gone.jsonl")]),
-            "gone.jsonl",
-        ),
+        (job(&scratch, &[input.clone(), scratch.path("gone.jsonl")]), "gone.jsonl"),
         (job(&scratch, &[scratch.path("")]), "a folder"),
-        (
-            Preprocess {
-                workers: Some(0),
-                ..good()
-            },
-            "workers",
-        ),
-        (
-            Preprocess {
-                keys: vec![],
-                ..good()
-            },
-            "no JSON key",
-        ),
-        (
-            Preprocess {
-                keys: vec!["text".into(); 2],
-                ..good()
-            },
-            "twice",
-        ),
-        (
-            Preprocess {
-                keys: vec!["a/b".into()],
-                ..good()
-            },
-            "file name",
-        ),
+        (Preprocess { workers: Some(0), ..good() }, "workers"),
+        (Preprocess { keys: vec![], ..good() }, "no JSON key"),
+        (Preprocess { keys: vec!["text".into(); 2], ..good() }, "twice"),
+        (Preprocess { keys: vec!["a/b".into()], ..good() }, "file name"),
     ] {
         assert_refused(job.run(&Tokenizer::bytes()), &[cause]);
     }
@@ -245,22 +177,14 @@ fn a_failed_run_leaves_only_the_earlier_output() {
     let prefix = job.run(&Tokenizer::bytes()).unwrap().remove(0).prefix;
     scratch.write("a.jsonl", "{\"text\": \"new\"}\nbad\n");
     assert_refused(job.run(&Tokenizer::bytes()), &["line 2"]);
-    assert_eq!(
-        scratch.list("out"),
-        ["c_text_document.bin", "c_text_document.idx"]
-    );
+    assert_eq!(scratch.list("out"), ["c_text_document.bin", "c_text_document.idx"]);
     assert_eq!(texts(&Corpus::open(&prefix).unwrap()), ["café\n", "two"]);
 }
 
 #[test]
 fn outputs_are_as_readable_as_any_new_file() {
     let scratch = Scratch::new();
-    job(&scratch, &[scratch.write("a.jsonl", CLEAN)])
-        .run(&Tokenizer::bytes())
-        .unwrap();
+    job(&scratch, &[scratch.write("a.jsonl", CLEAN)]).run(&Tokenizer::bytes()).unwrap();
     let permissions = |name| fs::metadata(scratch.path(name)).unwrap().permissions();
-    assert_eq!(
-        permissions("out/c_text_document.bin"),
-        permissions("a.jsonl")
-    );
+    assert_eq!(permissions("out/c_text_document.bin"), permissions("a.jsonl"));
 }

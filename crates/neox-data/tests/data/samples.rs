@@ -7,29 +7,17 @@ use serde_json::{from_value, json};
 use crate::support::{Scratch, U16, assert_refused};
 
 fn order(wanted: u64, seq_length: usize) -> SampleOrder {
-    SampleOrder {
-        wanted,
-        seq_length,
-        seed: 1234,
-        vocab_size: 1000,
-    }
+    SampleOrder { wanted, seq_length, seed: 1234, vocab_size: 1000 }
 }
 
 /// Samples over documents of these lengths, whose tokens count up from 0.
 fn samples(lengths: &[usize], documents: Range<usize>, order: SampleOrder) -> Result<Samples> {
     let mut ids = 0..;
-    let all: Vec<Vec<i64>> = lengths
-        .iter()
-        .map(|&len| ids.by_ref().take(len).collect())
-        .collect();
+    let all: Vec<Vec<i64>> = lengths.iter().map(|&len| ids.by_ref().take(len).collect()).collect();
     let scratch = Scratch::new();
     let corpus = Corpus::open(&scratch.pair("c", U16, &all))?;
     let samples = Samples::new(Arc::new(corpus), documents, order);
-    assert_eq!(
-        scratch.list(""),
-        ["c.bin", "c.idx"],
-        "no index is cached beside the data"
-    );
+    assert_eq!(scratch.list(""), ["c.bin", "c.idx"], "no index is cached beside the data");
     samples
 }
 
@@ -46,14 +34,9 @@ fn every_sample_matches_a_numpy_reference() {
         let lengths: Vec<usize> = from_value(case["lengths"].clone()).unwrap();
         let [start, end, wanted, seq_length, seed] =
             ["start", "end", "wanted", "seq_length", "seed"].map(|key| case[key].as_u64().unwrap());
-        let order = SampleOrder {
-            seed: seed as u32,
-            ..order(wanted, seq_length as usize)
-        };
+        let order = SampleOrder { seed: seed as u32, ..order(wanted, seq_length as usize) };
         let samples = samples(&lengths, start as usize..end as usize, order).unwrap();
-        let all: Vec<_> = (0..samples.len())
-            .map(|index| samples.get(index).unwrap())
-            .collect();
+        let all: Vec<_> = (0..samples.len()).map(|index| samples.get(index).unwrap()).collect();
         assert_eq!(json!(all), case["samples"]);
     }
 }
@@ -62,11 +45,7 @@ fn every_sample_matches_a_numpy_reference() {
 fn batches_drop_the_remainder_and_repeat() {
     let samples = samples(&[25], 0..1, order(8, 2)).unwrap();
     assert_eq!(samples.len(), 11);
-    let run = |range: Range<u64>| {
-        range
-            .flat_map(|i| samples.get(i).unwrap())
-            .collect::<Vec<_>>()
-    };
+    let run = |range: Range<u64>| range.flat_map(|i| samples.get(i).unwrap()).collect::<Vec<_>>();
     assert_eq!(samples.batch(0, 4).unwrap(), run(0..4));
     assert_eq!(samples.batch(1, 4).unwrap(), run(4..8));
     assert_eq!(samples.batch(2, 4).unwrap(), run(0..4));
@@ -101,33 +80,16 @@ fn a_full_run_of_the_125m_model_fits_over_a_small_corpus() {
     let samples = samples(&[1000], 0..1, order(1_280_000, 2048)).unwrap();
     assert_eq!(samples.len(), 1_279_999);
     let last = samples.get(1_279_999).unwrap();
-    assert_eq!(
-        last,
-        (0..2049)
-            .map(|step| (last[0] + step) % 1000)
-            .collect::<Vec<_>>()
-    );
+    assert_eq!(last, (0..2049).map(|step| (last[0] + step) % 1000).collect::<Vec<_>>());
 }
 
 #[test]
 fn a_token_beyond_the_vocabulary_names_its_file_and_document() {
     let with = |vocab_size| {
-        samples(
-            &[5, 3],
-            1..2,
-            SampleOrder {
-                vocab_size,
-                ..order(1, 2)
-            },
-        )
-        .unwrap()
-        .get(0)
+        samples(&[5, 3], 1..2, SampleOrder { vocab_size, ..order(1, 2) }).unwrap().get(0)
     };
     assert_eq!(with(8).unwrap(), [5, 6, 7]);
-    assert_refused(
-        with(7),
-        &["c.bin", "document 1 holds token id 7", "has 7 entries"],
-    );
+    assert_refused(with(7), &["c.bin", "document 1 holds token id 7", "has 7 entries"]);
 }
 
 #[test]
@@ -142,14 +104,8 @@ fn absurd_requests_are_refused_without_an_allocation() {
     assert_refused(refusal(&[5, 0], 1..2, order(1, 2)), &["no tokens"]);
     assert_refused(refusal(&[5], 0..1, order(1, 0)), &["seq_length is 0"]);
     assert_refused(refusal(&[5], 0..1, order(1, usize::MAX)), &["seq_length"]);
-    assert_refused(
-        refusal(&[5], 0..1, order(u64::MAX, 1 << 27)),
-        &["train_iters"],
-    );
-    assert_refused(
-        refusal(&[1], 0..1, order(1 << 20, 2048)),
-        &["2147483649 epochs"],
-    );
+    assert_refused(refusal(&[5], 0..1, order(u64::MAX, 1 << 27)), &["train_iters"]);
+    assert_refused(refusal(&[1], 0..1, order(1 << 20, 2048)), &["2147483649 epochs"]);
     let long = samples(&[1000], 0..1, order(300, 1 << 20)).unwrap();
     assert_refused(long.batch(0, 300), &["over the limit"]);
 }

@@ -31,13 +31,8 @@ impl Scratch {
     /// Writes `<name>.bin` and `<name>.idx`, and gives their prefix.
     pub fn pair(&self, name: &str, id_type: IdType, documents: &[Vec<i64>]) -> PathBuf {
         let ids = documents.iter().flatten();
-        let data: Vec<u8> = ids
-            .flat_map(|id| id.to_le_bytes()[..id_type.1].to_vec())
-            .collect();
-        let lengths: Vec<_> = documents
-            .iter()
-            .map(|document| document.len() as i32)
-            .collect();
+        let data: Vec<u8> = ids.flat_map(|id| id.to_le_bytes()[..id_type.1].to_vec()).collect();
+        let lengths: Vec<_> = documents.iter().map(|document| document.len() as i32).collect();
         self.write(&format!("{name}.bin"), data);
         self.write(&format!("{name}.idx"), index(id_type, &lengths));
         self.path(name)
@@ -46,9 +41,8 @@ impl Scratch {
     /// The sorted names in one of its folders.
     pub fn list(&self, folder: &str) -> Vec<String> {
         let entries = fs::read_dir(self.path(folder)).unwrap();
-        let mut names: Vec<_> = entries
-            .map(|entry| entry.unwrap().file_name().into_string().unwrap())
-            .collect();
+        let mut names: Vec<_> =
+            entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
         names.sort();
         names
     }
@@ -71,9 +65,7 @@ pub fn index((code, width): IdType, lengths: &[i32]) -> Vec<u8> {
 }
 
 pub fn documents(corpus: &Corpus) -> Vec<Vec<u32>> {
-    (0..corpus.documents())
-        .map(|index| corpus.document(index).unwrap())
-        .collect()
+    (0..corpus.documents()).map(|index| corpus.document(index).unwrap()).collect()
 }
 
 /// The documents of a corpus made with the byte tokenizer.

@@ -8,10 +8,7 @@ const MERGES: &str = "#version: 0.2\na b\nĠ ab\n";
 
 fn gpt2(vocab: &str, merges: &str) -> Result<Tokenizer> {
     let scratch = Scratch::new();
-    Tokenizer::from_gpt2_files(
-        &scratch.write("vocab.json", vocab),
-        &scratch.write("m.txt", merges),
-    )
+    Tokenizer::from_gpt2_files(&scratch.write("vocab.json", vocab), &scratch.write("m.txt", merges))
 }
 
 pub fn tiny_gpt2() -> Tokenizer {
@@ -32,16 +29,10 @@ fn edited(edit: impl FnOnce(&mut Value)) -> Result<Tokenizer> {
 #[test]
 fn bytes_are_their_own_ids() {
     let bytes = Tokenizer::bytes();
-    assert_eq!(
-        (bytes.vocab_size(), bytes.eod(), bytes.to_json().unwrap()),
-        (512, 0, None)
-    );
+    assert_eq!((bytes.vocab_size(), bytes.eod(), bytes.to_json().unwrap()), (512, 0, None));
     assert_eq!(bytes.encode("é\n").unwrap(), [0xc3, 0xa9, 10]);
     assert_eq!(bytes.decode(&[0xc3, 0xa9, 10]).unwrap(), "é\n");
-    assert_eq!(
-        bytes.decode(&[0xc3, 97, 256 + 97]).unwrap(),
-        "\u{fffd}a\u{fffd}"
-    );
+    assert_eq!(bytes.decode(&[0xc3, 97, 256 + 97]).unwrap(), "\u{fffd}a\u{fffd}");
     assert_refused(bytes.decode(&[512]), &["token id 512"]);
 }
 
@@ -59,12 +50,7 @@ fn gpt2_files_merge_bytes_and_decode_back() {
 fn the_fingerprint_follows_the_rules_and_not_the_way_they_were_saved() {
     let original = tiny_gpt2().fingerprint();
     let from_windows = format!("\u{feff}{}\r\n", MERGES.replace('\n', "\r\n"));
-    assert_eq!(
-        gpt2(&format!("\u{feff}{VOCAB}"), &from_windows)
-            .unwrap()
-            .fingerprint(),
-        original
-    );
+    assert_eq!(gpt2(&format!("\u{feff}{VOCAB}"), &from_windows).unwrap().fingerprint(), original);
     assert_eq!(edited(|_| {}).unwrap().fingerprint(), original);
     assert_ne!(gpt2(VOCAB, "a b").unwrap().fingerprint(), original);
     assert_ne!(Tokenizer::bytes().fingerprint(), original);
@@ -85,22 +71,10 @@ fn truncation_and_padding_do_not_touch_documents() {
 
 #[test]
 fn bad_gpt2_files_are_named_with_their_cause() {
-    assert_refused(
-        gpt2(MERGES, VOCAB),
-        &["vocab.json", "not a GPT-2 vocabulary"],
-    );
-    assert_refused(
-        gpt2(r#"{"a": 0}"#, MERGES),
-        &["vocab.json", "<|endoftext|>"],
-    );
-    assert_refused(
-        gpt2(VOCAB, "#version: 0.2\na b\nb\n"),
-        &["m.txt, line 3", "two tokens"],
-    );
-    assert_refused(
-        gpt2(VOCAB, "a b\nb a\n"),
-        &["m.txt, line 2", "\"ba\" is not in"],
-    );
+    assert_refused(gpt2(MERGES, VOCAB), &["vocab.json", "not a GPT-2 vocabulary"]);
+    assert_refused(gpt2(r#"{"a": 0}"#, MERGES), &["vocab.json", "<|endoftext|>"]);
+    assert_refused(gpt2(VOCAB, "#version: 0.2\na b\nb\n"), &["m.txt, line 3", "two tokens"]);
+    assert_refused(gpt2(VOCAB, "a b\nb a\n"), &["m.txt, line 2", "\"ba\" is not in"]);
     assert_refused(gpt2(VOCAB, ""), &["m.txt", "no merges"]);
 }
 
@@ -108,10 +82,7 @@ fn bad_gpt2_files_are_named_with_their_cause() {
 fn a_bad_tokenizer_json_is_named_with_its_cause() {
     assert_refused(load("{"), &["t.json", "not JSON"]);
     assert_refused(load(VOCAB), &["t.json", "merges.txt"]);
-    assert_refused(
-        load(r#"{"model": {"type": "Other"}}"#),
-        &["t.json", "not a usable"],
-    );
+    assert_refused(load(r#"{"model": {"type": "Other"}}"#), &["t.json", "not a usable"]);
     let unending = r#"{"model": {"type": "BPE", "vocab": {"a": 0}, "merges": []}}"#;
     assert_refused(load(unending), &["t.json", "no end-of-document token"]);
     let long_merge = edited(|json| json["model"]["merges"] = json!([["<|endoftext|>", "a"]]));

@@ -53,11 +53,7 @@ fn samples_come_in_gpt_neoxs_order() {
     let expected = reference["samples"].as_object().unwrap();
     assert!(!expected.is_empty());
     for (index, ids) in expected {
-        assert_eq!(
-            &json!(samples.get(index.parse().unwrap()).unwrap()),
-            ids,
-            "sample {index}"
-        );
+        assert_eq!(&json!(samples.get(index.parse().unwrap()).unwrap()), ids, "sample {index}");
     }
 }
 
