@@ -1,1 +1,46 @@
-//! GPT-NeoX YAML as one checked, typed description of a run
+//! GPT-NeoX YAML as one checked, typed description of a run.
+//!
+//! [`Config`] merges files and command-line overrides, and remembers where each key came from.
+//! [`Config::run`] checks every key and resolves defaults and derived values into a [`Run`].
+//!
+//! ```
+//! use neox_config::{Config, Sources};
+//!
+//! let yaml = "
+//! num_layers: 2
+//! hidden_size: 64
+//! num_attention_heads: 4
+//! seq_length: 128
+//! max_position_embeddings: 128
+//! optimizer: {type: Adam, params: {lr: 1e-3}}
+//! train_micro_batch_size_per_gpu: 4
+//! train_iters: 100
+//! ";
+//! let sources = Sources {
+//!     set: vec!["train_batch_size=32".into()],
+//!     data: Some("corpus.txt".into()),
+//!     tokenizer: Some("bytes".into()),
+//!     ..Sources::default()
+//! };
+//! let run = Config::load_text("tiny.yml", yaml, &sources)?.run()?;
+//! assert_eq!(run.batch.accumulation, 8);
+//! # Ok::<(), neox_config::Error>(())
+//! ```
+
+mod config;
+mod error;
+mod keys;
+mod overrides;
+mod reader;
+mod resolve;
+mod run;
+mod schedule;
+mod tokenizer;
+mod yaml;
+
+pub use config::{Config, Sources};
+pub use error::Error;
+pub use run::{
+    Activation, Batch, Checkpoints, Data, Decay, Init, LossScale, Model, Optimizer, OptimizerState,
+    Positions, Precision, Run, Schedule, ScheduleChange, Steps, Tokenizer,
+};

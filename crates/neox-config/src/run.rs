@@ -33,6 +33,18 @@ pub struct Run {
     pub notes: Vec<String>,
 }
 
+impl Run {
+    /// How many samples the training, validation and test sets are built for. The sample order
+    /// depends on these counts, so they are upstream's.
+    pub fn samples_wanted(&self) -> [u64; 3] {
+        let steps = &self.steps;
+        let validations = (steps.train / steps.eval_interval).saturating_add(1);
+        let valid_batches = validations.saturating_mul(steps.eval_batches);
+        [steps.train, valid_batches, steps.eval_batches]
+            .map(|batches| batches.saturating_mul(self.batch.global() as u64))
+    }
+}
+
 /// The shape of a GPT-NeoX network, less the vocabulary, which follows the tokenizer.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Model {
@@ -166,7 +178,7 @@ pub struct Optimizer {
     pub clip_norm: Option<f64>,
     /// How the moments are stored.
     pub state: OptimizerState,
-    /// Whether micro batches' gradients are summed in FP32 and not in the model's format.
+    /// Whether micro batches' gradients are summed in FP32; if not, in the model's 16 bits.
     pub fp32_gradients: bool,
 }
 
@@ -285,6 +297,15 @@ pub struct Checkpoints {
     pub keep_last: Option<usize>,
     /// What to do when a checkpoint's schedule differs from the config's.
     pub on_schedule_change: ScheduleChange,
+}
+
+impl Checkpoints {
+    /// Whether the schedule saves once `step` steps are done; never without a `save` folder.
+    /// The save after the last step comes on top of this.
+    pub fn is_due(&self, step: u64) -> bool {
+        let on_interval = step > 0 && self.interval.is_some_and(|n| step.is_multiple_of(n));
+        self.save.is_some() && (on_interval || self.extra_steps.contains(&step))
+    }
 }
 
 /// What to do when a checkpoint's schedule differs from the config's.

@@ -1,0 +1,223 @@
+//! Merged keys, and where each came from.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use serde_json::{Map, Value};
+
+use crate::{Error, Run, overrides, resolve, yaml};
+
+/// What a config is made from. Files apply first, then the three flags, then `set`.
+#[derive(Clone, Debug, Default)]
+pub struct Sources {
+    /// YAML or JSON files, merged in order. `.yml` may be left off.
+    pub files: Vec<PathBuf>,
+    /// The folder that relative `files` are looked up in.
+    pub conf_dir: Option<PathBuf>,
+    /// `KEY=VALUE` overrides, with dotted keys and YAML values. `null` unsets a key.
+    pub set: Vec<String>,
+    /// Replaces every data path and weight of the files.
+    pub data: Option<PathBuf>,
+    /// Replaces the tokenizer keys of the files; see [`Tokenizer::from_arg`](crate::Tokenizer::from_arg).
+    pub tokenizer: Option<String>,
+    /// Sets `save`, `load`, `log_dir` and `tensorboard_dir`.
+    pub out: Option<PathBuf>,
+}
+
+/// Merged GPT-NeoX keys. They are checked by [`Config::run`], not on loading.
+#[derive(Clone, Debug, Default)]
+pub struct Config {
+    values: Map<String, Value>,
+    /// By dotted key. A nested key without an entry came with its block.
+    sources: BTreeMap<String, Source>,
+    files: Vec<String>,
+    merge_notes: Vec<String>,
+}
+
+/// What set a key.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Source {
+    File(String),
+    Flag(&'static str),
+    Set,
+}
+
+impl Source {
+    pub(crate) fn describe(&self, key: &str) -> String {
+        match self {
+            Self::File(file) => format!("`{key}` in {file}"),
+            Self::Flag(flag) => (*flag).to_owned(),
+            Self::Set => format!("--set {key}"),
+        }
+    }
+
+    pub(crate) fn error(&self, key: &str, problem: impl Into<String>) -> Error {
+        Error::Key {
+            key: key.to_owned(),
+            origin: self.describe(key),
+            problem: problem.into(),
+        }
+    }
+}
+
+impl Config {
+    /// Reads and merges the files, then applies the overrides.
+    pub fn load(sources: &Sources) -> Result<Self, Error> {
+        Self::default().extend(sources)
+    }
+
+    /// As [`Config::load`], with `yaml` as a first file that messages call `name`.
+    pub fn load_text(name: &str, yaml: &str, sources: &Sources) -> Result<Self, Error> {
+        let mut config = Self::default();
+        config.merge(name, yaml)?;
+        config.extend(sources)
+    }
+
+    /// Checks every key and resolves the run. Data and tokenizer files are not opened.
+    pub fn run(&self) -> Result<Run, Error> {
+        resolve::run(self)
+    }
+
+    /// The merged keys, overrides included: a config that resolves to the same run.
+    pub fn to_json(&self) -> Value {
+        Value::Object(self.values.clone())
+    }
+
+    /// Names a dotted key as the user set it, for the start of a message:
+    /// ``"`data_path` in local_setup.yml"``, `"--set data_path"` or `"--data"`.
+    pub fn origin(&self, key: &str) -> String {
+        match self.source(key) {
+            Some(source) => source.describe(key),
+            None => format!("`{key}` (not set in {})", self.files()),
+        }
+    }
+
+    fn extend(mut self, sources: &Sources) -> Result<Self, Error> {
+        for file in &sources.files {
+            let path = locate(sources.conf_dir.as_deref(), file);
+            self.merge(&path.display().to_string(), &yaml::read_file(&path)?)?;
+        }
+        overrides::apply(&mut self, sources)?;
+        Ok(self)
+    }
+
+    fn merge(&mut self, file: &str, text: &str) -> Result<(), Error> {
+        let source = Source::File(file.to_owned());
+        for (spelling, value) in yaml::parse_keys(file, text)? {
+            let key = spelling.replace('-', "_");
+            if let (Some(old), Some(earlier)) = (self.values.get(&key), self.sources.get(&key)) {
+                let first = earlier.describe(&key);
+                // Upstream looks for a repeat before it replaces dashes, and its Pythia overlay
+                // relies on that to override a key.
+                if spelling == key || *earlier == source {
+                    let problem = format!("repeats {first}; remove one, or override it with --set");
+                    return Err(source.error(&key, problem));
+                }
+                if *old != value {
+                    let note = format!("{} overrides {first}", source.describe(&spelling));
+                    self.merge_notes.push(note);
+                }
+            }
+            self.sources.insert(key.clone(), source.clone());
+            self.values.insert(key, value);
+        }
+        self.files.push(file.to_owned());
+        Ok(())
+    }
+
+    pub(crate) fn values(&self) -> &Map<String, Value> {
+        &self.values
+    }
+
+    pub(crate) fn merge_notes(&self) -> &[String] {
+        &self.merge_notes
+    }
+
+    /// The value of a dotted key, even if that is null.
+    fn entry(&self, key: &str) -> Option<&Value> {
+        self.values.get(key).or_else(|| {
+            let (top, nested) = key.split_once('.')?;
+            let top = self.values.get(top)?;
+            nested
+                .split('.')
+                .try_fold(top, |block, name| block.get(name))
+        })
+    }
+
+    /// The value of a dotted key. Null counts as unset.
+    pub(crate) fn get(&self, key: &str) -> Option<&Value> {
+        self.entry(key).filter(|value| !value.is_null())
+    }
+
+    pub(crate) fn source(&self, key: &str) -> Option<&Source> {
+        self.entry(key)?;
+        std::iter::successors(Some(key), |key| Some(key.rsplit_once('.')?.0))
+            .find_map(|key| self.sources.get(key))
+    }
+
+    /// Sets a dotted key, making the blocks that lead to it.
+    pub(crate) fn set(&mut self, key: &str, value: Value, source: &Source) -> Result<(), Error> {
+        let mut block = &mut self.values;
+        let mut start = 0;
+        for (dot, _) in key.match_indices('.') {
+            let inner = block.entry(&key[start..dot]).or_insert(Value::Null);
+            if inner.is_null() {
+                *inner = Value::Object(Map::new());
+                self.sources.insert(key[..dot].to_owned(), source.clone());
+            }
+            block = inner.as_object_mut().ok_or_else(|| {
+                source.error(key, format!("`{}` is not a block of keys", &key[..dot]))
+            })?;
+            start = dot + 1;
+        }
+        block.insert(key[start..].to_owned(), value);
+        let inside = format!("{key}.");
+        self.sources.retain(|other, _| !other.starts_with(&inside));
+        self.sources.insert(key.to_owned(), source.clone());
+        Ok(())
+    }
+
+    /// Removes a dotted key, and says whether it was there.
+    pub(crate) fn unset(&mut self, key: &str) -> bool {
+        let mut names = key.split('.');
+        let last = names.next_back().unwrap_or(key);
+        names
+            .try_fold(&mut self.values, |block, name| {
+                block.get_mut(name)?.as_object_mut()
+            })
+            .and_then(|block| block.shift_remove(last))
+            .is_some()
+    }
+
+    pub(crate) fn error(&self, key: &str, problem: impl Into<String>) -> Error {
+        Error::Key {
+            key: key.to_owned(),
+            origin: self.origin(key),
+            problem: problem.into(),
+        }
+    }
+
+    /// The files that were read, for messages about what none of them holds.
+    pub(crate) fn files(&self) -> String {
+        if self.files.is_empty() {
+            "the config".to_owned()
+        } else {
+            self.files.join(", ")
+        }
+    }
+}
+
+/// Adds `.yml` as upstream does, unless only the name as given exists.
+fn locate(conf_dir: Option<&Path>, file: &Path) -> PathBuf {
+    let given = conf_dir.map_or_else(|| file.to_owned(), |dir| dir.join(file));
+    let extension = given.extension().and_then(|extension| extension.to_str());
+    if matches!(extension, Some("yml" | "yaml" | "json")) {
+        return given;
+    }
+    let completed = given.with_added_extension("yml");
+    if given.exists() && !completed.exists() {
+        given
+    } else {
+        completed
+    }
+}

@@ -1,0 +1,69 @@
+use std::{io, path::PathBuf};
+
+/// Why a config cannot be used. `Display` gives the whole message; there is no chain of sources.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A file could not be read as text.
+    #[error("cannot read the config {}: {cause}", path.display())]
+    Read {
+        /// The path that was tried.
+        path: PathBuf,
+        /// What went wrong.
+        cause: io::Error,
+    },
+    /// A file or an argument is malformed.
+    #[error("{place}: {problem}")]
+    Syntax {
+        /// The file, or the flag.
+        place: String,
+        /// What is wrong, with line and column where there are any.
+        problem: String,
+    },
+    /// A key is unknown, repeated or unsupported, or its value is wrong.
+    #[error("{origin}: {problem}")]
+    Key {
+        /// The key, with dots between nested names.
+        key: String,
+        /// The key and where it was set, as [`Config::origin`](crate::Config::origin) gives it.
+        origin: String,
+        /// What is wrong.
+        problem: String,
+    },
+    /// A key that has no default is not set.
+    #[error("`{key}` is needed, but is not set in {files}")]
+    Missing {
+        /// The key, with dots between nested names.
+        key: String,
+        /// The files that were read.
+        files: String,
+    },
+    /// Neither data nor a tokenizer is named.
+    #[error(
+        "no data and no tokenizer in {files}: pass --data (text, JSON Lines or a .bin/.idx prefix) \
+         and --tokenizer (a hub name, a tokenizer.json or `bytes`), \
+         or set `data_path` and `vocab_file`"
+    )]
+    NoDataOrTokenizer {
+        /// The files that were read.
+        files: String,
+    },
+    /// No data is named.
+    #[error(
+        "no data in {files}: pass --data (text, JSON Lines or a .bin/.idx prefix), \
+         or set `data_path`"
+    )]
+    NoData {
+        /// The files that were read.
+        files: String,
+    },
+    /// No tokenizer is named.
+    #[error(
+        "no tokenizer in {files}: pass --tokenizer (a hub name, a tokenizer.json or `bytes`), \
+         or set `vocab_file`"
+    )]
+    NoTokenizer {
+        /// The files that were read.
+        files: String,
+    },
+}

@@ -1,0 +1,220 @@
+//! What becomes of each key: every one that a config holds is found in the table or is an error.
+
+mod table;
+
+use serde_json::{Map, Value};
+
+use crate::yaml::quote;
+use crate::{Config, Error};
+use table::KEYS;
+
+/// What neox8 does with a key. Values in the table are written as in YAML, without quotes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Status {
+    /// Read, and checked, in `resolve`.
+    Honoured,
+    /// Holds keys that have rows of their own.
+    Block,
+    /// Cannot change the maths, whatever it holds.
+    NoEffect,
+    /// These values say what neox8 does anyway; any other is refused.
+    Only(&'static [&'static str]),
+    /// Refused when set, with this reason.
+    Refused(&'static str),
+    /// Upstream obeys the first field's key and not this one. It may repeat that key's value or
+    /// hold the second field, its default.
+    Shadows(&'static str, &'static str),
+    /// Upstream refuses it too; the key given here does its job.
+    Retired(&'static str),
+}
+
+pub(crate) fn status(key: &str) -> Option<Status> {
+    KEYS.iter()
+        .find_map(|&(name, status)| (name == key).then_some(status))
+}
+
+/// Whether a dotted key leads into a block whose contents do not matter.
+pub(crate) fn is_inside_ignored(key: &str) -> bool {
+    key.match_indices('.')
+        .any(|(dot, _)| status(&key[..dot]) == Some(Status::NoEffect))
+}
+
+/// The keys that list data sets or their weights.
+pub(crate) fn data_lists() -> impl Iterator<Item = &'static str> {
+    KEYS.iter()
+        .map(|&(key, _)| key)
+        .filter(|key| key.ends_with("_data_paths") || key.ends_with("_data_weights"))
+}
+
+/// Refuses the first key that is unknown or unsupported. Otherwise returns, in the config's order,
+/// the keys that have an effect only if `resolve` goes on to read them.
+pub(crate) fn check(config: &Config) -> Result<Vec<String>, Error> {
+    let mut pending = Vec::new();
+    check_block(config, "", config.values(), &mut pending)?;
+    Ok(pending)
+}
+
+fn check_block(
+    config: &Config,
+    prefix: &str,
+    block: &Map<String, Value>,
+    pending: &mut Vec<String>,
+) -> Result<(), Error> {
+    for (name, value) in block {
+        let key = format!("{prefix}{name}");
+        if name.contains('.') {
+            // It could match a row of the table, yet never be read.
+            let holder = prefix.strip_suffix('.').unwrap_or(name);
+            let problem = format!("`{name}` must be written as nested blocks, without dots");
+            return Err(config.error(holder, problem));
+        }
+        let refuse = |problem: String| Err(config.error(&key, problem));
+        match status(&key) {
+            None => return refuse(unknown(&key)),
+            Some(_) if value.is_null() => {}
+            Some(Status::Honoured | Status::NoEffect) => pending.push(key),
+            Some(Status::Block) => match value {
+                Value::Object(inner) => check_block(config, &format!("{key}."), inner, pending)?,
+                _ => return refuse(format!("expected a block of keys, found {}", quote(value))),
+            },
+            Some(Status::Only(accepted)) => {
+                if !accepted.iter().any(|text| spells(text, value)) {
+                    return refuse(unsupported(value, accepted));
+                }
+            }
+            Some(Status::Refused(reason)) => return refuse(format!("not supported; {reason}")),
+            Some(Status::Shadows(real, default)) => {
+                let repeats = config
+                    .get(real)
+                    .is_some_and(|real| spells(real.as_str().unwrap_or(&real.to_string()), value));
+                if !repeats && !spells(default, value) {
+                    return refuse(format!("GPT-NeoX ignores this key; use `{real}`"));
+                }
+                pending.push(key);
+            }
+            Some(Status::Retired(successor)) => {
+                return refuse(format!(
+                    "GPT-NeoX does not take this key; use `{successor}`"
+                ));
+            }
+        }
+    }
+    Ok(())
+}
+
+fn spells(text: &str, value: &Value) -> bool {
+    match value {
+        Value::Bool(flag) => text.parse() == Ok(*flag),
+        Value::Number(number) => text.parse().ok() == number.as_f64(),
+        Value::String(word) => text.eq_ignore_ascii_case(word),
+        Value::Null | Value::Array(_) | Value::Object(_) => false,
+    }
+}
+
+/// The message for a value outside a closed list.
+pub(crate) fn unsupported(value: &Value, accepted: &[&str]) -> String {
+    let list = match accepted {
+        [rest @ .., last] if !rest.is_empty() => format!("{} or {last}", rest.join(", ")),
+        _ => format!("only {}", accepted.concat()),
+    };
+    format!("{} is not supported; neox8 takes {list}", quote(value))
+}
+
+/// The message for a key that is not in the table.
+pub(crate) fn unknown(key: &str) -> String {
+    let typed = key.to_lowercase().replace('-', "_");
+    let misplaced = |known: &str| last_name(known) == last_name(&typed);
+    let distance = |known: &str| 1.0 - strsim::normalized_damerau_levenshtein(&typed, known);
+    let nearest = KEYS.iter().min_by(|(a, _), (b, _)| {
+        // The right name in the wrong block is a better guess than any respelling.
+        (misplaced(b).cmp(&misplaced(a))).then(distance(a).total_cmp(&distance(b)))
+    });
+    match nearest {
+        Some((_, Status::Retired(key) | Status::Shadows(key, _)) | (key, _)) => {
+            format!("unknown key; the nearest valid one is `{key}`")
+        }
+        None => "unknown key".to_owned(),
+    }
+}
+
+fn last_name(key: &str) -> &str {
+    key.rsplit_once('.').map_or(key, |(_, name)| name)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::{BTreeMap, BTreeSet};
+
+    use super::*;
+
+    #[test]
+    fn no_key_has_two_rows() {
+        let mut seen = BTreeSet::new();
+        for (key, _) in KEYS {
+            assert!(seen.insert(key), "{key}");
+        }
+    }
+
+    #[test]
+    fn rows_point_only_to_keys_that_work() {
+        for &(key, row) in KEYS {
+            if let Some((parent, _)) = key.rsplit_once('.') {
+                assert_eq!(status(parent), Some(Status::Block), "{key}");
+            }
+            if let Status::Retired(other) | Status::Shadows(other, _) = row {
+                let works = matches!(
+                    status(other),
+                    Some(Status::Honoured | Status::NoEffect | Status::Only(_))
+                );
+                assert!(works, "{key} points to {other}");
+            }
+        }
+    }
+
+    #[test]
+    fn every_upstream_key_has_a_row() {
+        let upstream = include_str!("../../tests/fixtures/upstream_keys.txt");
+        let lacking: Vec<_> = upstream
+            .lines()
+            .filter(|key| matches!(status(key), None | Some(Status::Retired(_))))
+            .collect();
+        assert_eq!(lacking, [""; 0]);
+        assert!(upstream.lines().count() > 300);
+    }
+
+    /// Under each heading of "Keys", the manual names keys in backticks: in the first column of a
+    /// table, or in the second where the first is a topic.
+    #[test]
+    fn the_manual_gives_each_key_its_status() {
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/compatibility.md");
+        let manual = std::fs::read_to_string(path).unwrap();
+        let mut documented = BTreeMap::new();
+        for section in manual
+            .split_once("\n## Keys")
+            .unwrap()
+            .1
+            .split("\n### ")
+            .skip(1)
+        {
+            let heading = section.lines().next().unwrap();
+            let rows = section.lines().take_while(|line| !line.starts_with("## "));
+            for row in rows.filter(|line| line.starts_with('|')) {
+                let cell = row.split('|').find(|cell| cell.contains('`')).unwrap_or("");
+                documented.extend(cell.split('`').skip(1).step_by(2).map(|key| (key, heading)));
+            }
+        }
+        for &(key, status) in KEYS {
+            let heading = match status {
+                Status::Block => None,
+                Status::Honoured => Some("Honoured"),
+                Status::NoEffect => Some("Without effect"),
+                Status::Only(_) => Some("Accepted at one setting"),
+                Status::Refused(_) => Some("Refused"),
+                Status::Shadows(..) => Some("Ignored upstream"),
+                Status::Retired(_) => Some("Retired"),
+            };
+            assert_eq!(documented.remove(key), heading, "{key}");
+        }
+        assert_eq!(documented, BTreeMap::new());
+    }
+}

@@ -1,0 +1,79 @@
+//! The command line's changes to the merged files. Each becomes ordinary keys.
+
+use std::path::Path;
+
+use serde_json::Value;
+
+use crate::config::Source;
+use crate::{Config, Error, Sources, Tokenizer, keys, yaml};
+
+pub(crate) fn apply(config: &mut Config, sources: &Sources) -> Result<(), Error> {
+    if let Some(data) = &sources.data {
+        for key in keys::data_lists() {
+            config.unset(key);
+        }
+        set_path(config, "data_path", data, "--data")?;
+    }
+    if let Some(tokenizer) = &sources.tokenizer {
+        set_tokenizer(config, &Tokenizer::from_arg(tokenizer))?;
+    }
+    if let Some(out) = &sources.out {
+        for key in ["save", "load", "log_dir", "tensorboard_dir"] {
+            set_path(config, key, out, "--out")?;
+        }
+    }
+    sources
+        .set
+        .iter()
+        .try_for_each(|assignment| assign(config, assignment))
+}
+
+fn set_path(config: &mut Config, key: &str, path: &Path, flag: &'static str) -> Result<(), Error> {
+    let source = Source::Flag(flag);
+    // Checkpoints store the config as JSON, which holds only Unicode.
+    let text = path
+        .to_str()
+        .ok_or_else(|| source.error(key, format!("{} is not a UTF-8 path", path.display())))?;
+    config.set(key, text.into(), &source)
+}
+
+fn set_tokenizer(config: &mut Config, tokenizer: &Tokenizer) -> Result<(), Error> {
+    const FLAG: &str = "--tokenizer";
+    let (kind, files) = tokenizer.to_upstream();
+    config.set("tokenizer_type", kind.into(), &Source::Flag(FLAG))?;
+    for (key, file) in ["vocab_file", "merge_file"].into_iter().zip(files) {
+        config.unset(key);
+        if let Some(file) = file {
+            set_path(config, key, file, FLAG)?;
+        }
+    }
+    Ok(())
+}
+
+fn assign(config: &mut Config, assignment: &str) -> Result<(), Error> {
+    let place = format!("--set {assignment}");
+    let Some((key, text)) = assignment
+        .split_once('=')
+        .map(|(key, text)| (key.trim(), text.trim()))
+        .filter(|(key, text)| !text.is_empty() && !key.split('.').any(str::is_empty))
+    else {
+        let problem = "expected KEY=VALUE, or KEY=null to unset a key".to_owned();
+        return Err(Error::Syntax { place, problem });
+    };
+    // As in files, only a top-level name may be dashed.
+    let (top, nested) = key.split_at(key.find('.').unwrap_or(key.len()));
+    let key = top.replace('-', "_") + nested;
+
+    let value = yaml::parse_value(&place, text)?;
+    // Unsetting an unknown key that a file holds is how such a file is made usable.
+    if value.is_null() && config.unset(&key) {
+        return Ok(());
+    }
+    if keys::status(&key).is_none() && !keys::is_inside_ignored(&key) {
+        return Err(Source::Set.error(&key, keys::unknown(&key)));
+    }
+    match value {
+        Value::Null => Ok(()),
+        value => config.set(&key, value, &Source::Set),
+    }
+}

@@ -1,0 +1,207 @@
+//! Typed, range-checked access to keys. It records what was read, so that a key which a run never
+//! consults is reported and cannot be dropped silently.
+
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+
+use serde_json::Value;
+
+use crate::keys::{self, Status};
+use crate::yaml::quote;
+use crate::{Config, Error};
+
+/// The largest size of one dimension, so that it fits the 32-bit indices of kernels and data files.
+pub(crate) const MAX_SIZE: u64 = i32::MAX as u64;
+
+/// The numbers that a key may hold. All of them must also fit a 32-bit float.
+#[derive(Clone, Copy)]
+pub(crate) enum Bounds {
+    Positive,
+    NonNegative,
+    Fraction,
+    BelowOne,
+}
+
+impl Bounds {
+    /// Judges the number as kernels will see it: 1e-60 is 0 there, and 1 - 1e-9 is 1.
+    fn admit(self, value: &Value) -> Option<f64> {
+        let number = value.as_f64()?;
+        let narrow = number as f32;
+        let inside = match self {
+            Self::Positive => narrow > 0.0,
+            Self::NonNegative => true,
+            Self::Fraction => number <= 1.0,
+            Self::BelowOne => narrow < 1.0,
+        };
+        (inside && number >= 0.0 && narrow.is_finite()).then_some(number)
+    }
+
+    fn describe(self) -> &'static str {
+        match self {
+            Self::Positive => "an FP32 number above 0",
+            Self::NonNegative => "an FP32 number of at least 0",
+            Self::Fraction => "a fraction from 0 to 1",
+            Self::BelowOne => "a number of at least 0 and below 1",
+        }
+    }
+}
+
+pub(crate) struct Reader<'a> {
+    pub(crate) config: &'a Config,
+    /// The keys that are set and have had no effect so far.
+    unread: Vec<String>,
+}
+
+impl<'a> Reader<'a> {
+    /// Fails if the config holds a key that the table refuses or lacks.
+    pub(crate) fn new(config: &'a Config) -> Result<Self, Error> {
+        let unread = keys::check(config)?;
+        Ok(Self { config, unread })
+    }
+
+    pub(crate) fn into_unread(self) -> Vec<String> {
+        self.unread
+    }
+
+    pub(crate) fn value(&mut self, key: &str) -> Option<&'a Value> {
+        debug_assert_eq!(keys::status(key), Some(Status::Honoured), "{key}");
+        self.unread.retain(|other| other != key);
+        self.config.get(key)
+    }
+
+    /// Runs `read` for its checks. Unless `effective`, the keys that it reads still count as unread.
+    pub(crate) fn effective_if<T>(
+        &mut self,
+        effective: bool,
+        read: impl FnOnce(&mut Self) -> T,
+    ) -> T {
+        let before = (!effective).then(|| self.unread.clone());
+        let result = read(self);
+        if let Some(before) = before {
+            self.unread = before;
+        }
+        result
+    }
+
+    /// Reads a key through `convert`, which returns `None` for anything but what is `expected`.
+    pub(crate) fn parse<T>(
+        &mut self,
+        key: &str,
+        expected: &str,
+        convert: impl FnOnce(&'a Value) -> Option<T>,
+    ) -> Result<Option<T>, Error> {
+        let Some(value) = self.value(key) else {
+            return Ok(None);
+        };
+        match convert(value) {
+            Some(converted) => Ok(Some(converted)),
+            None => Err(self.error(key, format!("expected {expected}, found {}", quote(value)))),
+        }
+    }
+
+    /// Every switch is off by default.
+    pub(crate) fn flag(&mut self, key: &str) -> Result<bool, Error> {
+        Ok(self.parse(key, "true or false", Value::as_bool)? == Some(true))
+    }
+
+    pub(crate) fn whole(
+        &mut self,
+        key: &str,
+        range: RangeInclusive<u64>,
+    ) -> Result<Option<u64>, Error> {
+        let expected = match (range.start(), range.end()) {
+            (low, &u64::MAX) => format!("a whole number of at least {low}"),
+            (low, high) => format!("a whole number from {low} to {high}"),
+        };
+        self.parse(key, &expected, |value| {
+            as_whole(value).filter(|n| range.contains(n))
+        })
+    }
+
+    pub(crate) fn u32(
+        &mut self,
+        key: &str,
+        range: RangeInclusive<u32>,
+    ) -> Result<Option<u32>, Error> {
+        let (low, high) = range.into_inner();
+        Ok(self.whole(key, low.into()..=high.into())?.map(|n| n as u32))
+    }
+
+    /// A number of steps, at least 1.
+    pub(crate) fn count(&mut self, key: &str) -> Result<Option<u64>, Error> {
+        self.whole(key, 1..=u64::MAX)
+    }
+
+    /// A dimension, from 1 to [`MAX_SIZE`].
+    pub(crate) fn size(&mut self, key: &str) -> Result<Option<usize>, Error> {
+        Ok(self.whole(key, 1..=MAX_SIZE)?.map(|n| n as usize))
+    }
+
+    pub(crate) fn required_size(&mut self, key: &str) -> Result<usize, Error> {
+        self.size(key)?.ok_or_else(|| self.missing(key))
+    }
+
+    pub(crate) fn number(&mut self, key: &str, bounds: Bounds) -> Result<Option<f64>, Error> {
+        self.parse(key, bounds.describe(), |value| bounds.admit(value))
+    }
+
+    pub(crate) fn pair(&mut self, key: &str, bounds: Bounds) -> Result<Option<[f64; 2]>, Error> {
+        let expected = format!("a list of two, each {}", bounds.describe());
+        self.parse(key, &expected, |value| match value.as_array()?.as_slice() {
+            [first, second] => Some([bounds.admit(first)?, bounds.admit(second)?]),
+            _ => None,
+        })
+    }
+
+    pub(crate) fn path(&mut self, key: &str) -> Result<Option<PathBuf>, Error> {
+        self.parse(key, "a path", |value| {
+            value
+                .as_str()
+                .filter(|text| !text.is_empty())
+                .map(PathBuf::from)
+        })
+    }
+
+    pub(crate) fn choice<T: Copy>(
+        &mut self,
+        key: &str,
+        options: &[(&str, T)],
+    ) -> Result<Option<T>, Error> {
+        self.value(key)
+            .map(|value| choose(value, options).map_err(|problem| self.error(key, problem)))
+            .transpose()
+    }
+
+    pub(crate) fn error(&self, key: &str, problem: impl Into<String>) -> Error {
+        self.config.error(key, problem)
+    }
+
+    pub(crate) fn missing(&self, key: &str) -> Error {
+        Error::Missing {
+            key: key.to_owned(),
+            files: self.config.files(),
+        }
+    }
+}
+
+/// Looks a name up in any case, or says which names there are.
+pub(crate) fn choose<T: Copy>(value: &Value, options: &[(&str, T)]) -> Result<T, String> {
+    let found = value.as_str().and_then(|text| {
+        options
+            .iter()
+            .find(|(name, _)| name.eq_ignore_ascii_case(text))
+    });
+    found.map(|&(_, choice)| choice).ok_or_else(|| {
+        let names: Vec<_> = options.iter().map(|&(name, _)| name).collect();
+        keys::unsupported(value, &names)
+    })
+}
+
+/// An integer, or a float such as `1e5` that is exactly one.
+pub(crate) fn as_whole(value: &Value) -> Option<u64> {
+    const EXACT: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
+    value.as_u64().or_else(|| {
+        let number = value.as_f64()?;
+        (number.fract() == 0.0 && (0.0..=EXACT).contains(&number)).then_some(number as u64)
+    })
+}

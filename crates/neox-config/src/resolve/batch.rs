@@ -1,0 +1,128 @@
+//! Batch arithmetic, with the config's cluster folded onto one device.
+
+use crate::reader::{MAX_SIZE, Reader};
+use crate::{Batch, Error, Model, Steps};
+
+const TOTAL: &str = "train_batch_size";
+const MICRO: &str = "train_micro_batch_size_per_gpu";
+const GAS: &str = "gradient_accumulation_steps";
+
+/// The cluster that a config was written for. Each width is at least 1.
+pub(super) struct Parallelism {
+    pipe: u64,
+    pub(super) model: u64,
+    data: u64,
+    pub(super) zero_stage: u64,
+}
+
+impl Parallelism {
+    pub(super) fn read(keys: &mut Reader) -> Result<Self, Error> {
+        let pipe = keys
+            .whole("pipe_parallel_size", 0..=MAX_SIZE)?
+            .unwrap_or(1)
+            .max(1);
+        let model = keys
+            .whole("model_parallel_size", 0..=MAX_SIZE)?
+            .unwrap_or(1)
+            .max(1);
+        let replica = pipe * model;
+        let gpus = keys
+            .whole("global_num_gpus", 1..=MAX_SIZE)?
+            .unwrap_or(replica);
+        if !gpus.is_multiple_of(replica) {
+            let problem = format!(
+                "{gpus} is not a multiple of `pipe_parallel_size` x `model_parallel_size` = {pipe} x {model}"
+            );
+            return Err(keys.error("global_num_gpus", problem));
+        }
+        let zero_stage = keys.whole("zero_optimization.stage", 0..=3)?.unwrap_or(0);
+        Ok(Self {
+            pipe,
+            model,
+            data: gpus / replica,
+            zero_stage,
+        })
+    }
+
+    /// Says what the config asks for that one device does not have.
+    pub(super) fn note(&self) -> Option<String> {
+        let Self {
+            pipe,
+            model,
+            data,
+            zero_stage,
+        } = *self;
+        let asked: Vec<_> = [
+            (pipe > 1).then(|| format!("{pipe} pipeline stages (`pipe_parallel_size`)")),
+            (model > 1).then(|| format!("{model} model-parallel ranks (`model_parallel_size`)")),
+            (data > 1)
+                .then(|| format!("{data} data-parallel ranks (`global_num_gpus`), taken in turn")),
+            (zero_stage > 0)
+                .then(|| format!("ZeRO stage {zero_stage} (`zero_optimization.stage`)")),
+        ]
+        .into_iter()
+        .flatten()
+        .collect();
+        (!asked.is_empty())
+            .then(|| format!("one device runs the same maths as {}", asked.join("; ")))
+    }
+}
+
+pub(super) fn read(
+    keys: &mut Reader,
+    parallelism: &Parallelism,
+    model: &Model,
+) -> Result<Batch, Error> {
+    let seq_length = keys.required_size("seq_length")?;
+    if seq_length > model.max_positions {
+        let limit = keys.config.origin("max_position_embeddings");
+        let problem = format!(
+            "{seq_length} is more than {}, from {limit}",
+            model.max_positions
+        );
+        return Err(keys.error("seq_length", problem));
+    }
+
+    let [total, micro, gas] = [TOTAL, MICRO, GAS].map(|key| keys.whole(key, 1..=MAX_SIZE));
+    let (total, micro, gas, ranks) = (total?, micro?, gas?, parallelism.data);
+    // A quotient that is not whole is rounded here and refused below.
+    let (micro, gas) = match (total, micro, gas) {
+        (Some(total), Some(micro), None) => (micro, total.div_ceil(micro * ranks)),
+        (_, Some(micro), gas) => (micro, gas.unwrap_or(1)),
+        (Some(total), None, gas) => {
+            let gas = gas.unwrap_or(1);
+            (total.div_ceil(gas * ranks), gas)
+        }
+        (None, None, _) => return Err(keys.missing(MICRO)),
+    };
+    let samples = micro.saturating_mul(gas * ranks);
+    let product = format!("`{MICRO}` x `{GAS}` x data-parallel ranks = {micro} x {gas} x {ranks}");
+    if let Some(total) = total.filter(|&total| total != samples) {
+        return Err(keys.error(TOTAL, format!("{total} does not equal {product}")));
+    }
+    if samples > MAX_SIZE {
+        return Err(keys.error(
+            MICRO,
+            format!("{product} is above {MAX_SIZE} samples a step"),
+        ));
+    }
+    Ok(Batch {
+        micro: micro as usize,
+        accumulation: (gas * ranks) as usize,
+        seq_length,
+    })
+}
+
+/// Makes sure that the tokens of all training steps, and of all validations, can be counted.
+pub(super) fn check_token_counts(keys: &Reader, batch: &Batch, steps: &Steps) -> Result<(), Error> {
+    let per_batch = batch.global() as u64 * batch.seq_length as u64;
+    let most_batches = i64::MAX as u64 / per_batch;
+    let problem = format!("asks for more than 2^63 tokens, at {per_batch} a batch");
+    if steps.train > most_batches {
+        return Err(keys.error("train_iters", problem));
+    }
+    if steps.eval_batches > most_batches / (steps.train / steps.eval_interval + 1) {
+        return Err(keys.error("eval_iters", problem));
+    }
+    Ok(())
+}

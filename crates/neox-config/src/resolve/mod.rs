@@ -1,0 +1,108 @@
+//! From checked keys to a [`Run`]: defaults, derived values and the rules between keys.
+
+mod batch;
+mod checkpoints;
+mod data;
+mod model;
+mod optimizer;
+mod precision;
+
+use crate::config::Source;
+use crate::reader::Reader;
+use crate::{Config, Error, Positions, Run, Steps};
+use batch::Parallelism;
+
+pub(crate) fn run(config: &Config) -> Result<Run, Error> {
+    // First, so that another architecture is refused by its name and not by one of its details.
+    model::check_layer_kinds(config)?;
+    let mut reader = Reader::new(config)?;
+    let keys = &mut reader;
+
+    let parallelism = Parallelism::read(keys)?;
+    let model = model::read(keys, &parallelism)?;
+    let batch = batch::read(keys, &parallelism, &model)?;
+    let steps = steps(keys)?;
+    let precision = precision::read(keys)?;
+    let fp32_gradients = precision::fp32_gradients(keys, precision, parallelism.zero_stage)?;
+    let optimizer = optimizer::read(keys, fp32_gradients)?;
+    let schedule = optimizer::schedule(keys, steps.train)?;
+    let checkpoints = checkpoints::read(keys, steps.train)?;
+    let log_dir = keys.path("log_dir")?.or_else(|| checkpoints.save.clone());
+    let seed = keys.u32("seed", 0..=u32::MAX)?.unwrap_or(1234);
+    let recompute_layers = recompute_layers(keys)?;
+    batch::check_token_counts(keys, &batch, &steps)?;
+
+    let mut notes = config.merge_notes().to_vec();
+    notes.extend(parallelism.note());
+    if model.positions == Positions::Learned && keys.flag("use_bnb_optimizer")? {
+        notes.push(
+            "learned positions use a plain table; with `use_bnb_optimizer`, GPT-NeoX would use \
+             bitsandbytes' StableEmbedding"
+                .to_owned(),
+        );
+    }
+
+    // Last, so that a config can be checked whole before there is data for it.
+    let data = data::read(keys)?;
+    notes.extend(summary(config, reader.into_unread()));
+
+    Ok(Run {
+        model,
+        precision,
+        optimizer,
+        schedule,
+        batch,
+        data,
+        steps,
+        checkpoints,
+        log_dir,
+        seed,
+        recompute_layers,
+        notes,
+    })
+}
+
+fn steps(keys: &mut Reader) -> Result<Steps, Error> {
+    Ok(Steps {
+        train: keys
+            .count("train_iters")?
+            .ok_or_else(|| keys.missing("train_iters"))?,
+        exit_interval: keys
+            .whole("exit_interval", 0..=u64::MAX)?
+            .filter(|&n| n > 0),
+        eval_interval: keys.count("eval_interval")?.unwrap_or(1000),
+        eval_batches: keys.whole("eval_iters", 0..=u64::MAX)?.unwrap_or(100),
+        log_interval: keys.count("log_interval")?.unwrap_or(100),
+    })
+}
+
+fn recompute_layers(keys: &mut Reader) -> Result<Option<usize>, Error> {
+    let recompute = keys.flag("checkpoint_activations")?;
+    let group = keys.effective_if(recompute, |keys| keys.size("checkpoint_num_layers"))?;
+    Ok(recompute.then_some(group.unwrap_or(1)))
+}
+
+/// One line that names every key without effect, those of one block as `block.{a, b}`.
+fn summary(config: &Config, mut unread: Vec<String>) -> Option<String> {
+    unread.retain(|key| !matches!(config.source(key), Some(Source::Flag(_))));
+    let names: Vec<_> = unread
+        .iter()
+        .map(|key| key.rsplit_once('.').unwrap_or(("", key)))
+        .collect();
+    let groups: Vec<_> = names
+        .chunk_by(|(a, _), (b, _)| a == b)
+        .map(|group| {
+            let list = group
+                .iter()
+                .map(|&(_, name)| name)
+                .collect::<Vec<_>>()
+                .join(", ");
+            match (group[0].0, group.len()) {
+                ("", _) => list,
+                (block, 1) => format!("{block}.{list}"),
+                (block, _) => format!("{block}.{{{list}}}"),
+            }
+        })
+        .collect();
+    (!groups.is_empty()).then(|| format!("keys without effect on this run: {}", groups.join(", ")))
+}

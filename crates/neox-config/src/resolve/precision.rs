@@ -1,0 +1,86 @@
+//! The number format and the loss scale.
+
+use crate::reader::{Bounds, Reader};
+use crate::{Error, LossScale, Precision};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Format {
+    Fp32,
+    Fp16,
+    Bf16,
+}
+
+pub(super) fn read(keys: &mut Reader) -> Result<Precision, Error> {
+    let formats = [
+        ("fp16", Format::Fp16),
+        ("bfloat16", Format::Bf16),
+        ("fp32", Format::Fp32),
+    ];
+    let mut chosen = keys
+        .choice("precision", &formats)?
+        .map(|format| ("precision", format));
+    for (switch, format) in [
+        ("fp16.enabled", Format::Fp16),
+        ("bf16.enabled", Format::Bf16),
+    ] {
+        if !keys.flag(switch)? {
+            continue;
+        }
+        let (key, earlier) = *chosen.get_or_insert((switch, format));
+        if earlier != format {
+            let other = keys.config.origin(switch);
+            let problem = format!(
+                "contradicts {other}; turn that off with --set {switch}=false, or change this"
+            );
+            return Err(keys.error(key, problem));
+        }
+    }
+    Ok(match chosen {
+        None | Some((_, Format::Fp32)) => Precision::Fp32,
+        Some((_, Format::Fp16)) => Precision::Fp16(loss_scale(keys)?),
+        Some((_, Format::Bf16)) => Precision::Bf16,
+    })
+}
+
+fn loss_scale(keys: &mut Reader) -> Result<LossScale, Error> {
+    let fixed = keys.number("fp16.loss_scale", Bounds::NonNegative)?;
+    if let Some(scale) = fixed.filter(|&scale| scale > 0.0) {
+        return Ok(LossScale::Static(scale));
+    }
+    // 2^127 is the largest power of two in FP32.
+    let power = keys.u32("fp16.initial_scale_power", 0..=127)?.unwrap_or(16);
+    let initial = (1u128 << power) as f64;
+    let minimum = keys
+        .number("fp16.min_loss_scale", Bounds::Positive)?
+        .unwrap_or(1.0);
+    if minimum > initial {
+        let origin = keys.config.origin("fp16.initial_scale_power");
+        let problem = format!("{minimum} is above the first scale, 2^{power}, from {origin}");
+        return Err(keys.error("fp16.min_loss_scale", problem));
+    }
+    Ok(LossScale::Dynamic {
+        initial,
+        window: keys
+            .u32("fp16.loss_scale_window", 1..=u32::MAX)?
+            .unwrap_or(1000),
+        hysteresis: keys.u32("fp16.hysteresis", 1..=u32::MAX)?.unwrap_or(2),
+        consecutive_hysteresis: keys.flag("fp16.consecutive_hysteresis")?,
+        minimum,
+    })
+}
+
+/// Gradients are summed in the model's format or in FP32. The default is DeepSpeed's.
+pub(super) fn fp32_gradients(
+    keys: &mut Reader,
+    precision: Precision,
+    zero_stage: u64,
+) -> Result<bool, Error> {
+    let (options, default): (&[_], _) = match precision {
+        Precision::Fp32 => (&[("fp32", true)], true),
+        Precision::Fp16(_) => (&[("fp16", false), ("fp32", true)], false),
+        Precision::Bf16 => (&[("bf16", false), ("fp32", true)], zero_stage == 0),
+    };
+    Ok(keys
+        .choice("data_types.grad_accum_dtype", options)?
+        .unwrap_or(default))
+}

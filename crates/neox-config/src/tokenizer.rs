@@ -1,0 +1,119 @@
+//! The two ways to name a tokenizer: one argument, or upstream's type and files.
+
+use std::path::{Path, PathBuf};
+
+use crate::config::Source;
+use crate::reader::choose;
+use crate::{Error, Tokenizer};
+
+const JSON_NAME: &str = "tokenizer.json";
+
+/// The values of `tokenizer_type` that are supported.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Kind {
+    #[default]
+    Gpt2,
+    Json,
+    Pretrained,
+    Bytes,
+}
+
+impl Kind {
+    pub(crate) fn names() -> [(&'static str, Self); 4] {
+        [Self::Gpt2, Self::Json, Self::Pretrained, Self::Bytes].map(|kind| (kind.name(), kind))
+    }
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Gpt2 => "GPT2BPETokenizer",
+            Self::Json => "HFTokenizer",
+            Self::Pretrained => "HFGPT2Tokenizer",
+            Self::Bytes => "CharLevelTokenizer",
+        }
+    }
+
+    pub(crate) fn with_files(
+        self,
+        vocab: Option<PathBuf>,
+        merges: Option<PathBuf>,
+    ) -> Result<Tokenizer, Lacking> {
+        Ok(match self {
+            Self::Gpt2 => Tokenizer::Gpt2 {
+                vocab: vocab.ok_or(Lacking::Vocab)?,
+                merges: merges.ok_or(Lacking::Merges)?,
+            },
+            Self::Json => Tokenizer::Json(vocab.ok_or(Lacking::Vocab)?),
+            // Upstream hands `vocab_file` to transformers' `from_pretrained`.
+            Self::Pretrained => match vocab {
+                Some(name) => Tokenizer::from_arg(&name.to_string_lossy()),
+                None => Tokenizer::Hub("gpt2".to_owned()),
+            },
+            Self::Bytes => Tokenizer::Bytes,
+        })
+    }
+}
+
+/// A file that a kind of tokenizer needs and was not given.
+pub(crate) enum Lacking {
+    Vocab,
+    Merges,
+}
+
+impl Tokenizer {
+    /// Reads `--tokenizer`: `bytes`, a `tokenizer.json` or a folder that holds one, else a hub name.
+    ///
+    /// What is plainly a path is never taken for a hub name, so that a mistyped one is reported as a
+    /// missing file.
+    pub fn from_arg(arg: &str) -> Self {
+        let path = Path::new(arg);
+        let inside = path.join(JSON_NAME);
+        if arg == "bytes" {
+            Self::Bytes
+        } else if arg.is_empty() || path.is_file() {
+            Self::Json(path.to_owned())
+        } else if inside.is_file() || (looks_like_path(arg) && path.is_dir()) {
+            Self::Json(inside)
+        } else if looks_like_path(arg) {
+            Self::Json(path.to_owned())
+        } else {
+            Self::Hub(arg.to_owned())
+        }
+    }
+
+    /// Reads upstream's `--tokenizer-type`, `--vocab-file` and `--merge-file`; errors name those flags.
+    pub fn from_upstream(
+        tokenizer_type: &str,
+        vocab_file: Option<PathBuf>,
+        merge_file: Option<PathBuf>,
+    ) -> Result<Self, Error> {
+        let error = |problem| Source::Flag("--tokenizer-type").error("tokenizer_type", problem);
+        let kind = choose(&tokenizer_type.into(), &Kind::names()).map_err(error)?;
+        kind.with_files(vocab_file, merge_file).map_err(|lacking| {
+            let flag = match lacking {
+                Lacking::Vocab => "--vocab-file",
+                Lacking::Merges => "--merge-file",
+            };
+            error(format!("{} needs {flag}", kind.name()))
+        })
+    }
+
+    /// The `tokenizer_type`, `vocab_file` and `merge_file` that name this tokenizer.
+    pub(crate) fn to_upstream(&self) -> (&'static str, [Option<&Path>; 2]) {
+        let (kind, files) = match self {
+            Self::Gpt2 { vocab, merges } => (Kind::Gpt2, [Some(&**vocab), Some(&**merges)]),
+            Self::Json(path) => (Kind::Json, [Some(&**path), None]),
+            Self::Hub(name) => (Kind::Pretrained, [Some(Path::new(name)), None]),
+            Self::Bytes => (Kind::Bytes, [None, None]),
+        };
+        (kind.name(), files)
+    }
+}
+
+/// A hub name is `name` or `owner/name`.
+fn looks_like_path(arg: &str) -> bool {
+    arg.starts_with(['.', '/', '~'])
+        || arg.ends_with('/')
+        || arg.ends_with(".json")
+        || arg.contains('\\')
+        || arg.matches('/').count() > 1
+}
