@@ -18,7 +18,8 @@ pub struct Sources {
     pub set: Vec<String>,
     /// Replaces every data path and weight of the files.
     pub data: Option<PathBuf>,
-    /// Replaces the tokenizer keys of the files; see [`Tokenizer::from_arg`](crate::Tokenizer::from_arg).
+    /// Replaces the tokenizer keys of the files; see
+    /// [`Tokenizer::from_arg`](crate::Tokenizer::from_arg).
     pub tokenizer: Option<String>,
     /// Sets `save`, `load`, `log_dir` and `tensorboard_dir`.
     pub out: Option<PathBuf>,
@@ -52,11 +53,7 @@ impl Source {
     }
 
     pub(crate) fn error(&self, key: &str, problem: impl Into<String>) -> Error {
-        Error::Key {
-            key: key.to_owned(),
-            origin: self.describe(key),
-            problem: problem.into(),
-        }
+        Error::Key { key: key.to_owned(), origin: self.describe(key), problem: problem.into() }
     }
 }
 
@@ -138,9 +135,7 @@ impl Config {
         self.values.get(key).or_else(|| {
             let (top, nested) = key.split_once('.')?;
             let top = self.values.get(top)?;
-            nested
-                .split('.')
-                .try_fold(top, |block, name| block.get(name))
+            nested.split('.').try_fold(top, |block, name| block.get(name))
         })
     }
 
@@ -182,28 +177,18 @@ impl Config {
         let mut names = key.split('.');
         let last = names.next_back().unwrap_or(key);
         names
-            .try_fold(&mut self.values, |block, name| {
-                block.get_mut(name)?.as_object_mut()
-            })
+            .try_fold(&mut self.values, |block, name| block.get_mut(name)?.as_object_mut())
             .and_then(|block| block.shift_remove(last))
             .is_some()
     }
 
     pub(crate) fn error(&self, key: &str, problem: impl Into<String>) -> Error {
-        Error::Key {
-            key: key.to_owned(),
-            origin: self.origin(key),
-            problem: problem.into(),
-        }
+        Error::Key { key: key.to_owned(), origin: self.origin(key), problem: problem.into() }
     }
 
     /// The files that were read, for messages about what none of them holds.
     pub(crate) fn files(&self) -> String {
-        if self.files.is_empty() {
-            "the config".to_owned()
-        } else {
-            self.files.join(", ")
-        }
+        if self.files.is_empty() { "the config".to_owned() } else { self.files.join(", ") }
     }
 }
 
@@ -215,9 +200,5 @@ fn locate(conf_dir: Option<&Path>, file: &Path) -> PathBuf {
         return given;
     }
     let completed = given.with_added_extension("yml");
-    if given.exists() && !completed.exists() {
-        given
-    } else {
-        completed
-    }
+    if given.exists() && !completed.exists() { given } else { completed }
 }

@@ -22,10 +22,7 @@ pub(crate) fn apply(config: &mut Config, sources: &Sources) -> Result<(), Error>
             set_path(config, key, out, "--out")?;
         }
     }
-    sources
-        .set
-        .iter()
-        .try_for_each(|assignment| assign(config, assignment))
+    sources.set.iter().try_for_each(|assignment| assign(config, assignment))
 }
 
 fn set_path(config: &mut Config, key: &str, path: &Path, flag: &'static str) -> Result<(), Error> {
@@ -69,7 +66,7 @@ fn assign(config: &mut Config, assignment: &str) -> Result<(), Error> {
     if value.is_null() && config.unset(&key) {
         return Ok(());
     }
-    if keys::status(&key).is_none() && !keys::is_inside_ignored(&key) {
+    if keys::status(&key).is_none() && !keys::is_inside_open_block(&key) {
         return Err(Source::Set.error(&key, keys::unknown(&key)));
     }
     match value {

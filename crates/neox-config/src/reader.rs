@@ -69,7 +69,7 @@ impl<'a> Reader<'a> {
         self.config.get(key)
     }
 
-    /// Runs `read` for its checks. Unless `effective`, the keys that it reads still count as unread.
+    /// Runs `read` for its checks. Unless `effective`, the keys it reads still count as unread.
     pub(crate) fn effective_if<T>(
         &mut self,
         effective: bool,
@@ -113,9 +113,7 @@ impl<'a> Reader<'a> {
             (low, &u64::MAX) => format!("a whole number of at least {low}"),
             (low, high) => format!("a whole number from {low} to {high}"),
         };
-        self.parse(key, &expected, |value| {
-            as_whole(value).filter(|n| range.contains(n))
-        })
+        self.parse(key, &expected, |value| as_whole(value).filter(|n| range.contains(n)))
     }
 
     pub(crate) fn u32(
@@ -155,10 +153,7 @@ impl<'a> Reader<'a> {
 
     pub(crate) fn path(&mut self, key: &str) -> Result<Option<PathBuf>, Error> {
         self.parse(key, "a path", |value| {
-            value
-                .as_str()
-                .filter(|text| !text.is_empty())
-                .map(PathBuf::from)
+            value.as_str().filter(|text| !text.is_empty()).map(PathBuf::from)
         })
     }
 
@@ -177,20 +172,15 @@ impl<'a> Reader<'a> {
     }
 
     pub(crate) fn missing(&self, key: &str) -> Error {
-        Error::Missing {
-            key: key.to_owned(),
-            files: self.config.files(),
-        }
+        Error::Missing { key: key.to_owned(), files: self.config.files() }
     }
 }
 
 /// Looks a name up in any case, or says which names there are.
 pub(crate) fn choose<T: Copy>(value: &Value, options: &[(&str, T)]) -> Result<T, String> {
-    let found = value.as_str().and_then(|text| {
-        options
-            .iter()
-            .find(|(name, _)| name.eq_ignore_ascii_case(text))
-    });
+    let found = value
+        .as_str()
+        .and_then(|text| options.iter().find(|(name, _)| name.eq_ignore_ascii_case(text)));
     found.map(|&(_, choice)| choice).ok_or_else(|| {
         let names: Vec<_> = options.iter().map(|&(name, _)| name).collect();
         keys::unsupported(value, &names)

@@ -18,11 +18,7 @@ impl Schedule {
             return (self.lr * done.max(1.0) / self.warmup_steps).min(self.lr);
         }
         let span = self.decay_steps as f64 - self.warmup_steps;
-        let progress = if span > 0.0 {
-            (done - self.warmup_steps) / span
-        } else {
-            f64::INFINITY
-        };
+        let progress = if span > 0.0 { (done - self.warmup_steps) / span } else { f64::INFINITY };
         let rate = match self.decay {
             Decay::Constant => self.lr,
             Decay::Linear => self.lr * (1.0 - progress.min(1.0)),
@@ -41,23 +37,14 @@ mod tests {
     use super::*;
 
     fn schedule(decay: Decay, warmup_steps: f64) -> Schedule {
-        Schedule {
-            lr: 1.0,
-            min_lr: 0.2,
-            warmup_steps,
-            decay_steps: 110,
-            decay,
-        }
+        Schedule { lr: 1.0, min_lr: 0.2, warmup_steps, decay_steps: 110, decay }
     }
 
     #[track_caller]
     fn assert_rates(schedule: Schedule, expected: &[(u64, f64)]) {
         for &(updates, rate) in expected {
             let actual = schedule.rate(updates);
-            assert!(
-                (actual - rate).abs() <= 1e-9 * rate,
-                "{actual} after {updates}, not {rate}"
-            );
+            assert!((actual - rate).abs() <= 1e-9 * rate, "{actual} after {updates}, not {rate}");
         }
     }
 
@@ -72,22 +59,13 @@ mod tests {
         };
         assert_rates(
             schedule,
-            &[
-                (0, 1.875e-7),
-                (1, 1.875e-7),
-                (2, 3.75e-7),
-                (3200, 6e-4),
-                (161_600, 3e-4),
-            ],
+            &[(0, 1.875e-7), (1, 1.875e-7), (2, 3.75e-7), (3200, 6e-4), (161_600, 3e-4)],
         );
     }
 
     #[test]
     fn the_warm_up_is_not_rounded_and_ignores_the_floor() {
-        assert_rates(
-            schedule(Decay::Constant, 12.5),
-            &[(1, 0.08), (12, 0.96), (13, 1.0)],
-        );
+        assert_rates(schedule(Decay::Constant, 12.5), &[(1, 0.08), (12, 0.96), (13, 1.0)]);
     }
 
     #[test]
@@ -97,18 +75,12 @@ mod tests {
 
     #[test]
     fn linear_decay_aims_at_zero_and_stops_at_the_floor() {
-        assert_rates(
-            schedule(Decay::Linear, 10.0),
-            &[(60, 0.5), (100, 0.2), (500, 0.2)],
-        );
+        assert_rates(schedule(Decay::Linear, 10.0), &[(60, 0.5), (100, 0.2), (500, 0.2)]);
     }
 
     #[test]
     fn cosine_decay_stays_at_its_floor() {
-        assert_rates(
-            schedule(Decay::Cosine, 10.0),
-            &[(60, 0.6), (110, 0.2), (210, 0.2)],
-        );
+        assert_rates(schedule(Decay::Cosine, 10.0), &[(60, 0.6), (110, 0.2), (210, 0.2)]);
     }
 
     #[test]
@@ -120,10 +92,7 @@ mod tests {
     #[test]
     fn a_warm_up_that_fills_the_schedule_ends_on_the_floor() {
         for decay in [Decay::Linear, Decay::Cosine, Decay::Exponential] {
-            assert_rates(
-                schedule(decay, 110.0),
-                &[(110, 1.0), (111, 0.2), (u64::MAX, 0.2)],
-            );
+            assert_rates(schedule(decay, 110.0), &[(110, 1.0), (111, 0.2), (u64::MAX, 0.2)]);
         }
     }
 }

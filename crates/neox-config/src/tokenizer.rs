@@ -60,10 +60,10 @@ pub(crate) enum Lacking {
 }
 
 impl Tokenizer {
-    /// Reads `--tokenizer`: `bytes`, a `tokenizer.json` or a folder that holds one, else a hub name.
+    /// Reads `--tokenizer`: `bytes`, a `tokenizer.json` or its folder, else a hub name.
     ///
-    /// What is plainly a path is never taken for a hub name, so that a mistyped one is reported as a
-    /// missing file.
+    /// What is plainly a path is never taken for a hub name, so that a mistyped one is reported as
+    /// a missing file.
     pub fn from_arg(arg: &str) -> Self {
         let path = Path::new(arg);
         let inside = path.join(JSON_NAME);
@@ -80,7 +80,8 @@ impl Tokenizer {
         }
     }
 
-    /// Reads upstream's `--tokenizer-type`, `--vocab-file` and `--merge-file`; errors name those flags.
+    /// Reads upstream's `--tokenizer-type`, `--vocab-file` and `--merge-file`.
+    /// Errors name those flags.
     pub fn from_upstream(
         tokenizer_type: &str,
         vocab_file: Option<PathBuf>,

@@ -13,22 +13,15 @@ use crate::Error;
 const MAX_FILE_MIB: usize = 4;
 
 pub(crate) fn read_file(path: &Path) -> Result<String, Error> {
-    read_text(path).map_err(|cause| Error::Read {
-        path: path.to_owned(),
-        cause,
-    })
+    read_text(path).map_err(|cause| Error::Read { path: path.to_owned(), cause })
 }
 
 fn read_text(path: &Path) -> io::Result<String> {
     let limit = MAX_FILE_MIB << 20;
     let mut bytes = Vec::new();
-    File::open(path)?
-        .take(limit as u64 + 1)
-        .read_to_end(&mut bytes)?;
+    File::open(path)?.take(limit as u64 + 1).read_to_end(&mut bytes)?;
     if bytes.len() > limit {
-        return Err(io::Error::other(format!(
-            "it is larger than {MAX_FILE_MIB} MiB"
-        )));
+        return Err(io::Error::other(format!("it is larger than {MAX_FILE_MIB} MiB")));
     }
     String::from_utf8(bytes).map_err(|error| {
         let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];

@@ -19,6 +19,8 @@ pub(crate) enum Status {
     NoEffect,
     /// These values say what neox8 does anyway; any other is refused.
     Only(&'static [&'static str]),
+    /// The block of a feature that neox8 lacks; refused unless it says `enabled: false`.
+    Disabled,
     /// Refused when set, with this reason.
     Refused(&'static str),
     /// Upstream obeys the first field's key and not this one. It may repeat that key's value or
@@ -29,14 +31,13 @@ pub(crate) enum Status {
 }
 
 pub(crate) fn status(key: &str) -> Option<Status> {
-    KEYS.iter()
-        .find_map(|&(name, status)| (name == key).then_some(status))
+    KEYS.iter().find_map(|&(name, status)| (name == key).then_some(status))
 }
 
-/// Whether a dotted key leads into a block whose contents do not matter.
-pub(crate) fn is_inside_ignored(key: &str) -> bool {
+/// Whether a dotted key leads into a block whose keys have no rows.
+pub(crate) fn is_inside_open_block(key: &str) -> bool {
     key.match_indices('.')
-        .any(|(dot, _)| status(&key[..dot]) == Some(Status::NoEffect))
+        .any(|(dot, _)| matches!(status(&key[..dot]), Some(Status::NoEffect | Status::Disabled)))
 }
 
 /// The keys that list data sets or their weights.
@@ -82,6 +83,12 @@ fn check_block(
                     return refuse(unsupported(value, accepted));
                 }
             }
+            Some(Status::Disabled) => {
+                let empty = value.as_object().is_some_and(Map::is_empty);
+                if !empty && value["enabled"] != false {
+                    return refuse("not supported; neox8 takes only `enabled: false`".to_owned());
+                }
+            }
             Some(Status::Refused(reason)) => return refuse(format!("not supported; {reason}")),
             Some(Status::Shadows(real, default)) => {
                 let repeats = config
@@ -93,9 +100,7 @@ fn check_block(
                 pending.push(key);
             }
             Some(Status::Retired(successor)) => {
-                return refuse(format!(
-                    "GPT-NeoX does not take this key; use `{successor}`"
-                ));
+                return refuse(format!("GPT-NeoX does not take this key; use `{successor}`"));
             }
         }
     }
@@ -182,20 +187,13 @@ mod tests {
         assert!(upstream.lines().count() > 300);
     }
 
-    /// Under each heading of "Keys", the manual names keys in backticks: in the first column of a
-    /// table, or in the second where the first is a topic.
+    /// Under each heading of "Keys", a table row names its keys in the first cell with backticks.
     #[test]
     fn the_manual_gives_each_key_its_status() {
         let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/compatibility.md");
         let manual = std::fs::read_to_string(path).unwrap();
         let mut documented = BTreeMap::new();
-        for section in manual
-            .split_once("\n## Keys")
-            .unwrap()
-            .1
-            .split("\n### ")
-            .skip(1)
-        {
+        for section in manual.split_once("\n## Keys").unwrap().1.split("\n### ").skip(1) {
             let heading = section.lines().next().unwrap();
             let rows = section.lines().take_while(|line| !line.starts_with("## "));
             for row in rows.filter(|line| line.starts_with('|')) {
@@ -208,7 +206,7 @@ mod tests {
                 Status::Block => None,
                 Status::Honoured => Some("Honoured"),
                 Status::NoEffect => Some("Without effect"),
-                Status::Only(_) => Some("Accepted at one setting"),
+                Status::Only(_) | Status::Disabled => Some("Accepted at one setting"),
                 Status::Refused(_) => Some("Refused"),
                 Status::Shadows(..) => Some("Ignored upstream"),
                 Status::Retired(_) => Some("Retired"),

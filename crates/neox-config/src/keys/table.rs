@@ -3,7 +3,7 @@
 //! To support a key, make its row `Honoured`, read it in `resolve`, and move it in
 //! docs/compatibility.md.
 
-use super::Status::{self, Block, Honoured, NoEffect, Only, Refused, Retired, Shadows};
+use super::Status::{self, Block, Disabled, Honoured, NoEffect, Only, Refused, Retired, Shadows};
 
 const ON: Status = Only(&["true"]);
 const OFF: Status = Only(&["false"]);
@@ -48,12 +48,7 @@ pub(super) const KEYS: &[(&str, Status)] = &[
     ("opt_pos_emb_offset", Only(&["0"])),
     ("sliding_window_width", Refused("attention sees the whole sequence")),
     ("num_unique_layers", Refused("layers do not share weights")),
-    ("soft_prompt_tuning", Block),
-    ("soft_prompt_tuning.enabled", OFF),
-    ("soft_prompt_tuning.n_tokens", NoEffect),
-    ("soft_prompt_tuning.num_tokens", NoEffect),
-    ("soft_prompt_tuning.init_string", NoEffect),
-    ("soft_prompt_tuning.init_range", NoEffect),
+    ("soft_prompt_tuning", Disabled),
 
     // Other architectures
     ("moe_num_experts", Only(&["1"])),
@@ -207,8 +202,7 @@ pub(super) const KEYS: &[(&str, Status)] = &[
     ("bf16.min_loss_scale", NoEffect),
     ("data_types", Block),
     ("data_types.grad_accum_dtype", Honoured),
-    ("amp", Block),
-    ("amp.enabled", OFF),
+    ("amp", Disabled),
     ("attention_softmax_in_fp32", NoEffect),
     ("apply_query_key_layer_scaling", NoEffect),
     ("fp16_lm_cross_entropy", NoEffect),
@@ -335,14 +329,10 @@ pub(super) const KEYS: &[(&str, Status)] = &[
     ("zero_optimization.zero_quantized_gradients", OFF),
 
     // Other DeepSpeed features
-    ("curriculum_learning", Block),
-    ("curriculum_learning.enabled", OFF),
-    ("data_efficiency", Block),
-    ("data_efficiency.enabled", OFF),
-    ("elasticity", Block),
-    ("elasticity.enabled", OFF),
-    ("autotuning", Block),
-    ("autotuning.enabled", OFF),
+    ("curriculum_learning", Disabled),
+    ("data_efficiency", Disabled),
+    ("elasticity", Disabled),
+    ("autotuning", Disabled),
     ("autotuning_run", Refused("the autotuner is DeepSpeed's")),
     ("compression_training", Refused("pruning and weight compression are DeepSpeed's")),
     ("deepspeed_extra_args", Block),
@@ -464,5 +454,6 @@ pub(super) const KEYS: &[(&str, Status)] = &[
     ("decay_lr_to", Retired("min_lr")),
     ("attention_type", Retired("num_kv_heads")),
     ("num_experts", Retired("moe_num_experts")),
-    ("zero_allow_untested_optimizer", Retired("deepspeed_extra_args.zero_allow_untested_optimizer")),
+    ("zero_allow_untested_optimizer",
+        Retired("deepspeed_extra_args.zero_allow_untested_optimizer")),
 ];

@@ -17,41 +17,24 @@ pub(super) struct Parallelism {
 
 impl Parallelism {
     pub(super) fn read(keys: &mut Reader) -> Result<Self, Error> {
-        let pipe = keys
-            .whole("pipe_parallel_size", 0..=MAX_SIZE)?
-            .unwrap_or(1)
-            .max(1);
-        let model = keys
-            .whole("model_parallel_size", 0..=MAX_SIZE)?
-            .unwrap_or(1)
-            .max(1);
+        let pipe = keys.whole("pipe_parallel_size", 0..=MAX_SIZE)?.unwrap_or(1).max(1);
+        let model = keys.whole("model_parallel_size", 0..=MAX_SIZE)?.unwrap_or(1).max(1);
         let replica = pipe * model;
-        let gpus = keys
-            .whole("global_num_gpus", 1..=MAX_SIZE)?
-            .unwrap_or(replica);
+        let gpus = keys.whole("global_num_gpus", 1..=MAX_SIZE)?.unwrap_or(replica);
         if !gpus.is_multiple_of(replica) {
             let problem = format!(
-                "{gpus} is not a multiple of `pipe_parallel_size` x `model_parallel_size` = {pipe} x {model}"
+                "{gpus} is not a multiple of `pipe_parallel_size` x `model_parallel_size` \
+                 = {pipe} x {model}"
             );
             return Err(keys.error("global_num_gpus", problem));
         }
         let zero_stage = keys.whole("zero_optimization.stage", 0..=3)?.unwrap_or(0);
-        Ok(Self {
-            pipe,
-            model,
-            data: gpus / replica,
-            zero_stage,
-        })
+        Ok(Self { pipe, model, data: gpus / replica, zero_stage })
     }
 
     /// Says what the config asks for that one device does not have.
     pub(super) fn note(&self) -> Option<String> {
-        let Self {
-            pipe,
-            model,
-            data,
-            zero_stage,
-        } = *self;
+        let Self { pipe, model, data, zero_stage } = *self;
         let asked: Vec<_> = [
             (pipe > 1).then(|| format!("{pipe} pipeline stages (`pipe_parallel_size`)")),
             (model > 1).then(|| format!("{model} model-parallel ranks (`model_parallel_size`)")),
@@ -76,22 +59,27 @@ pub(super) fn read(
     let seq_length = keys.required_size("seq_length")?;
     if seq_length > model.max_positions {
         let limit = keys.config.origin("max_position_embeddings");
-        let problem = format!(
-            "{seq_length} is more than {}, from {limit}",
-            model.max_positions
-        );
+        let problem = format!("{seq_length} is more than {}, from {limit}", model.max_positions);
         return Err(keys.error("seq_length", problem));
     }
 
     let [total, micro, gas] = [TOTAL, MICRO, GAS].map(|key| keys.whole(key, 1..=MAX_SIZE));
     let (total, micro, gas, ranks) = (total?, micro?, gas?, parallelism.data);
-    // A quotient that is not whole is rounded here and refused below.
+    let divide = |total: u64, key: &str, size: u64| {
+        if total.is_multiple_of(size * ranks) {
+            return Ok(total / (size * ranks));
+        }
+        let problem = format!(
+            "{total} is not a multiple of `{key}` x data-parallel ranks = {size} x {ranks}"
+        );
+        Err(keys.error(TOTAL, problem))
+    };
     let (micro, gas) = match (total, micro, gas) {
-        (Some(total), Some(micro), None) => (micro, total.div_ceil(micro * ranks)),
+        (Some(total), Some(micro), None) => (micro, divide(total, MICRO, micro)?),
         (_, Some(micro), gas) => (micro, gas.unwrap_or(1)),
         (Some(total), None, gas) => {
             let gas = gas.unwrap_or(1);
-            (total.div_ceil(gas * ranks), gas)
+            (divide(total, GAS, gas)?, gas)
         }
         (None, None, _) => return Err(keys.missing(MICRO)),
     };
@@ -101,16 +89,9 @@ pub(super) fn read(
         return Err(keys.error(TOTAL, format!("{total} does not equal {product}")));
     }
     if samples > MAX_SIZE {
-        return Err(keys.error(
-            MICRO,
-            format!("{product} is above {MAX_SIZE} samples a step"),
-        ));
+        return Err(keys.error(MICRO, format!("{product} is above {MAX_SIZE} samples a step")));
     }
-    Ok(Batch {
-        micro: micro as usize,
-        accumulation: (gas * ranks) as usize,
-        seq_length,
-    })
+    Ok(Batch { micro: micro as usize, accumulation: (gas * ranks) as usize, seq_length })
 }
 
 /// Makes sure that the tokens of all training steps, and of all validations, can be counted.

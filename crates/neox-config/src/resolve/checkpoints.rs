@@ -28,14 +28,7 @@ pub(super) fn read(keys: &mut Reader, train_steps: u64) -> Result<Checkpoints, E
         extra_steps.sort_unstable();
         extra_steps.dedup();
         let keep_last = keys.size("keep_last_n_checkpoints")?;
-        Ok(Checkpoints {
-            save,
-            load,
-            interval,
-            extra_steps,
-            keep_last,
-            on_schedule_change,
-        })
+        Ok(Checkpoints { save, load, interval, extra_steps, keep_last, on_schedule_change })
     })
 }
 
@@ -56,10 +49,7 @@ fn powers(keys: &mut Reader, train_steps: u64) -> Result<Vec<u64>, Error> {
         .take(MAX_POWERS)
         .collect();
     if steps.len() == MAX_POWERS {
-        return Err(keys.error(
-            FACTOR,
-            format!("{factor} is too close to 1 for a log scale"),
-        ));
+        return Err(keys.error(FACTOR, format!("{factor} is too close to 1 for a log scale")));
     }
     Ok(steps)
 }

@@ -8,16 +8,10 @@ use crate::{Data, Error, Tokenizer};
 
 pub(super) fn read(keys: &mut Reader) -> Result<Data, Error> {
     let expected = r#"up to three shares such as "969,30,1", the first above 0"#;
-    let split = keys
-        .parse("split", expected, split)?
-        .unwrap_or([969.0, 30.0, 1.0]);
+    let split = keys.parse("split", expected, split)?.unwrap_or([969.0, 30.0, 1.0]);
     let files = keys.config.files();
     match (keys.path("data_path")?, tokenizer(keys)?) {
-        (Some(path), Some(tokenizer)) => Ok(Data {
-            path,
-            split,
-            tokenizer,
-        }),
+        (Some(path), Some(tokenizer)) => Ok(Data { path, split, tokenizer }),
         (Some(_), None) => Err(Error::NoTokenizer { files }),
         (None, Some(_)) => Err(Error::NoData { files }),
         (None, None) => Err(Error::NoDataOrTokenizer { files }),
@@ -40,9 +34,7 @@ fn split(value: &Value) -> Option<[f64; 3]> {
 }
 
 fn tokenizer(keys: &mut Reader) -> Result<Option<Tokenizer>, Error> {
-    let kind = keys
-        .choice("tokenizer_type", &Kind::names())?
-        .unwrap_or_default();
+    let kind = keys.choice("tokenizer_type", &Kind::names())?.unwrap_or_default();
     let vocab = keys.effective_if(kind != Kind::Bytes, |keys| keys.path("vocab_file"))?;
     let merges = keys.effective_if(kind == Kind::Gpt2, |keys| keys.path("merge_file"))?;
     match kind.with_files(vocab, merges) {
@@ -50,7 +42,8 @@ fn tokenizer(keys: &mut Reader) -> Result<Option<Tokenizer>, Error> {
         Err(Lacking::Vocab) => Ok(None),
         Err(Lacking::Merges) => Err(keys.error(
             "vocab_file",
-            "GPT2BPETokenizer needs `merge_file` too; for a tokenizer.json, set `tokenizer_type` to HFTokenizer",
+            "GPT2BPETokenizer needs `merge_file` too; for a tokenizer.json, \
+             set `tokenizer_type` to HFTokenizer",
         )),
     }
 }

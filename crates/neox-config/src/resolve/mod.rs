@@ -64,12 +64,8 @@ pub(crate) fn run(config: &Config) -> Result<Run, Error> {
 
 fn steps(keys: &mut Reader) -> Result<Steps, Error> {
     Ok(Steps {
-        train: keys
-            .count("train_iters")?
-            .ok_or_else(|| keys.missing("train_iters"))?,
-        exit_interval: keys
-            .whole("exit_interval", 0..=u64::MAX)?
-            .filter(|&n| n > 0),
+        train: keys.count("train_iters")?.ok_or_else(|| keys.missing("train_iters"))?,
+        exit_interval: keys.whole("exit_interval", 0..=u64::MAX)?.filter(|&n| n > 0),
         eval_interval: keys.count("eval_interval")?.unwrap_or(1000),
         eval_batches: keys.whole("eval_iters", 0..=u64::MAX)?.unwrap_or(100),
         log_interval: keys.count("log_interval")?.unwrap_or(100),
@@ -85,18 +81,12 @@ fn recompute_layers(keys: &mut Reader) -> Result<Option<usize>, Error> {
 /// One line that names every key without effect, those of one block as `block.{a, b}`.
 fn summary(config: &Config, mut unread: Vec<String>) -> Option<String> {
     unread.retain(|key| !matches!(config.source(key), Some(Source::Flag(_))));
-    let names: Vec<_> = unread
-        .iter()
-        .map(|key| key.rsplit_once('.').unwrap_or(("", key)))
-        .collect();
+    let names: Vec<_> =
+        unread.iter().map(|key| key.rsplit_once('.').unwrap_or(("", key))).collect();
     let groups: Vec<_> = names
         .chunk_by(|(a, _), (b, _)| a == b)
         .map(|group| {
-            let list = group
-                .iter()
-                .map(|&(_, name)| name)
-                .collect::<Vec<_>>()
-                .join(", ");
+            let list = group.iter().map(|&(_, name)| name).collect::<Vec<_>>().join(", ");
             match (group[0].0, group.len()) {
                 ("", _) => list,
                 (block, 1) => format!("{block}.{list}"),

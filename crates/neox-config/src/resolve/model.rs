@@ -31,23 +31,11 @@ pub(super) fn read(keys: &mut Reader, parallelism: &Parallelism) -> Result<Model
         } else {
             Activation::Gelu
         },
-        norm_epsilon: keys
-            .number("layernorm_epsilon", Bounds::Positive)?
-            .unwrap_or(1e-5),
-        hidden_dropout: keys
-            .number("hidden_dropout", Bounds::BelowOne)?
-            .unwrap_or(0.0),
-        attention_dropout: keys
-            .number("attention_dropout", Bounds::BelowOne)?
-            .unwrap_or(0.0),
+        norm_epsilon: keys.number("layernorm_epsilon", Bounds::Positive)?.unwrap_or(1e-5),
+        hidden_dropout: keys.number("hidden_dropout", Bounds::BelowOne)?.unwrap_or(0.0),
+        attention_dropout: keys.number("attention_dropout", Bounds::BelowOne)?.unwrap_or(0.0),
         init: init(keys, "init_method", Method::Normal, layers, hidden)?,
-        output_init: init(
-            keys,
-            "output_layer_init_method",
-            Method::ScaledNormal,
-            layers,
-            hidden,
-        )?,
+        output_init: init(keys, "output_layer_init_method", Method::ScaledNormal, layers, hidden)?,
     };
     let per_layer = hidden as u128 * (4 * hidden as u128 + 2 * model.intermediate as u128);
     if layers as u128 * per_layer > MAX_PARAMETERS {
@@ -69,10 +57,7 @@ pub(super) fn check_layer_kinds(config: &Config) -> Result<(), Error> {
     };
     let kinds = layer_kinds(value).ok_or_else(|| {
         let example = r#"[[["global"], "all"]]"#;
-        config.error(
-            KEY,
-            format!("expected a list such as {example}, found {}", quote(value)),
-        )
+        config.error(KEY, format!("expected a list such as {example}, found {}", quote(value)))
     })?;
     kinds
         .into_iter()
@@ -99,18 +84,14 @@ fn layer_kinds(value: &Value) -> Option<Vec<&Value>> {
 fn heads(keys: &mut Reader, hidden: usize) -> Result<usize, Error> {
     let heads = keys.required_size("num_attention_heads")?;
     if !hidden.is_multiple_of(heads) {
-        let problem = format!(
-            "{heads} does not divide {hidden}, from {}",
-            keys.config.origin("hidden_size")
-        );
+        let problem =
+            format!("{heads} does not divide {hidden}, from {}", keys.config.origin("hidden_size"));
         return Err(keys.error("num_attention_heads", problem));
     }
-    if keys
-        .size("num_kv_heads")?
-        .is_some_and(|kv_heads| kv_heads != heads)
-    {
+    if keys.size("num_kv_heads")?.is_some_and(|kv_heads| kv_heads != heads) {
         let problem = format!(
-            "grouped-query attention is not supported; neox8 takes only {heads}, as `num_attention_heads`"
+            "grouped-query attention is not supported; neox8 takes only {heads}, \
+             as `num_attention_heads`"
         );
         return Err(keys.error("num_kv_heads", problem));
     }
@@ -122,10 +103,8 @@ fn intermediate(keys: &mut Reader, hidden: usize) -> Result<usize, Error> {
     let factor = keys.number("expansion_factor", Bounds::Positive)?;
     let (key, width) = match (size, factor) {
         (Some(_), Some(_)) => {
-            let problem = format!(
-                "cannot be combined with {}",
-                keys.config.origin("intermediate_size")
-            );
+            let problem =
+                format!("cannot be combined with {}", keys.config.origin("intermediate_size"));
             return Err(keys.error("expansion_factor", problem));
         }
         (Some(size), None) => ("intermediate_size", size as u64),
@@ -159,11 +138,7 @@ fn positions(keys: &mut Reader, head_size: usize) -> Result<Positions, Error> {
         Rotary,
         None,
     }
-    let kinds = [
-        ("learned", Kind::Learned),
-        ("rotary", Kind::Rotary),
-        ("none", Kind::None),
-    ];
+    let kinds = [("learned", Kind::Learned), ("rotary", Kind::Rotary), ("none", Kind::None)];
     match keys.choice("pos_emb", &kinds)?.unwrap_or(Kind::Learned) {
         Kind::Learned => Ok(Positions::Learned),
         Kind::Rotary => rotary(keys, head_size),
@@ -172,9 +147,7 @@ fn positions(keys: &mut Reader, head_size: usize) -> Result<Positions, Error> {
 }
 
 fn rotary(keys: &mut Reader, head_size: usize) -> Result<Positions, Error> {
-    let base = keys
-        .number("rotary_emb_base", Bounds::Positive)?
-        .unwrap_or(10_000.0);
+    let base = keys.number("rotary_emb_base", Bounds::Positive)?.unwrap_or(10_000.0);
     let share = keys.number("rotary_pct", Bounds::Fraction)?.unwrap_or(1.0);
     let dims = (head_size as f64 * share) as usize;
     if dims == 0 || !dims.is_multiple_of(2) {
@@ -203,10 +176,7 @@ enum Method {
 const METHODS: &[(&str, Method)] = &[
     ("normal", Method::Normal),
     ("scaled_normal", Method::ScaledNormal),
-    (
-        "single_residual_scaled_normal",
-        Method::SingleResidualScaledNormal,
-    ),
+    ("single_residual_scaled_normal", Method::SingleResidualScaledNormal),
     ("small_init", Method::Small),
     ("wang_init", Method::Wang),
     ("xavier_uniform", Method::XavierUniform),
@@ -225,26 +195,18 @@ fn init(
     let (layers, hidden) = (layers as f64, hidden as f64);
     let method = keys.choice(key, METHODS)?.unwrap_or(default);
     let mut std_over = |divisor: f64| {
-        let std = keys
-            .number("init_method_std", Bounds::Positive)?
-            .unwrap_or(0.02);
+        let std = keys.number("init_method_std", Bounds::Positive)?.unwrap_or(0.02);
         Ok::<_, Error>(Init::Normal { std: std / divisor })
     };
     Ok(match method {
         Method::Normal => std_over(1.0)?,
         Method::ScaledNormal => std_over((2.0 * layers).sqrt())?,
         Method::SingleResidualScaledNormal => std_over(layers.sqrt())?,
-        Method::Small => Init::Normal {
-            std: (2.0 / (5.0 * hidden)).sqrt(),
-        },
-        Method::Wang => Init::Normal {
-            std: 2.0 / layers / hidden.sqrt(),
-        },
+        Method::Small => Init::Normal { std: (2.0 / (5.0 * hidden)).sqrt() },
+        Method::Wang => Init::Normal { std: 2.0 / layers / hidden.sqrt() },
         Method::XavierUniform => Init::XavierUniform,
         Method::XavierNormal => Init::XavierNormal,
         Method::Orthogonal => Init::Orthogonal { gain: 1.0 },
-        Method::ScaledOrthogonal => Init::Orthogonal {
-            gain: (2.0 / layers).sqrt(),
-        },
+        Method::ScaledOrthogonal => Init::Orthogonal { gain: (2.0 / layers).sqrt() },
     })
 }

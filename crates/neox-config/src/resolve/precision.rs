@@ -11,18 +11,9 @@ enum Format {
 }
 
 pub(super) fn read(keys: &mut Reader) -> Result<Precision, Error> {
-    let formats = [
-        ("fp16", Format::Fp16),
-        ("bfloat16", Format::Bf16),
-        ("fp32", Format::Fp32),
-    ];
-    let mut chosen = keys
-        .choice("precision", &formats)?
-        .map(|format| ("precision", format));
-    for (switch, format) in [
-        ("fp16.enabled", Format::Fp16),
-        ("bf16.enabled", Format::Bf16),
-    ] {
+    let formats = [("fp16", Format::Fp16), ("bfloat16", Format::Bf16), ("fp32", Format::Fp32)];
+    let mut chosen = keys.choice("precision", &formats)?.map(|format| ("precision", format));
+    for (switch, format) in [("fp16.enabled", Format::Fp16), ("bf16.enabled", Format::Bf16)] {
         if !keys.flag(switch)? {
             continue;
         }
@@ -50,9 +41,7 @@ fn loss_scale(keys: &mut Reader) -> Result<LossScale, Error> {
     // 2^127 is the largest power of two in FP32.
     let power = keys.u32("fp16.initial_scale_power", 0..=127)?.unwrap_or(16);
     let initial = (1u128 << power) as f64;
-    let minimum = keys
-        .number("fp16.min_loss_scale", Bounds::Positive)?
-        .unwrap_or(1.0);
+    let minimum = keys.number("fp16.min_loss_scale", Bounds::Positive)?.unwrap_or(1.0);
     if minimum > initial {
         let origin = keys.config.origin("fp16.initial_scale_power");
         let problem = format!("{minimum} is above the first scale, 2^{power}, from {origin}");
@@ -60,9 +49,7 @@ fn loss_scale(keys: &mut Reader) -> Result<LossScale, Error> {
     }
     Ok(LossScale::Dynamic {
         initial,
-        window: keys
-            .u32("fp16.loss_scale_window", 1..=u32::MAX)?
-            .unwrap_or(1000),
+        window: keys.u32("fp16.loss_scale_window", 1..=u32::MAX)?.unwrap_or(1000),
         hysteresis: keys.u32("fp16.hysteresis", 1..=u32::MAX)?.unwrap_or(2),
         consecutive_hysteresis: keys.flag("fp16.consecutive_hysteresis")?,
         minimum,
@@ -80,7 +67,5 @@ pub(super) fn fp32_gradients(
         Precision::Fp16(_) => (&[("fp16", false), ("fp32", true)], false),
         Precision::Bf16 => (&[("bf16", false), ("fp32", true)], zero_stage == 0),
     };
-    Ok(keys
-        .choice("data_types.grad_accum_dtype", options)?
-        .unwrap_or(default))
+    Ok(keys.choice("data_types.grad_accum_dtype", options)?.unwrap_or(default))
 }

@@ -1,0 +1,172 @@
+//! Bad configs get one error that names file, key and cause.
+
+use neox_config::{Error, Sources};
+
+use crate::{assert_error, flags, resolve};
+
+/// Each line of YAML is refused with its key, its file and the cause.
+#[track_caller]
+fn assert_refused(cases: &[(&str, &str, &str)]) {
+    for (line, key, cause) in cases {
+        assert_error(resolve(line, &flags("")), &[&format!("`{key}` in tiny.yml: "), cause]);
+    }
+}
+
+#[test]
+fn an_unknown_key_gets_the_nearest_spelling() {
+    assert_refused(&[
+        ("weight_dcay: 0", "weight_dcay", "`weight_decay`"),
+        ("Seed: null", "Seed", "`seed`"),
+        ("fp16: {loss-scale: 1}", "fp16.loss-scale", "`fp16.loss_scale`"),
+        ("fp16: {histeresis: 1}", "fp16.histeresis", "`fp16.hysteresis`"),
+        ("betas: [0.9, 0.9]", "betas", "`optimizer.params.betas`"),
+        ("save_intervals: 5", "save_intervals", "`checkpoint_factor`"),
+        ("quantization: {stat: 8bit}", "quantization.stat", "`quantization.state`"),
+        (
+            "deepspeed_extra_args: {gradient_clipping: 2}",
+            "deepspeed_extra_args.gradient_clipping",
+            "`gradient_clipping`",
+        ),
+        ("fp16.enabled: true", "fp16.enabled", "nested"),
+    ]);
+}
+
+#[test]
+fn a_retired_or_ignored_key_names_the_one_to_use() {
+    assert_refused(&[
+        ("gas: 4", "gas", "use `gradient_accumulation_steps`"),
+        ("save-interval: 4", "save_interval", "use `checkpoint_factor`"),
+        ("lr: 0.5", "lr", "use `optimizer.params.lr`"),
+        ("clip_grad: 2", "clip_grad", "use `gradient_clipping`"),
+    ]);
+}
+
+#[test]
+fn what_a_run_cannot_express_is_refused_by_name() {
+    assert_refused(&[
+        ("norm: rmsnorm", "norm", "\"rmsnorm\" is not supported"),
+        ("activation: swiglu", "activation", "only gelu"),
+        ("pos_emb: alibi", "pos_emb", "learned, rotary or none"),
+        ("num_kv_heads: 2", "num_kv_heads", "grouped-query"),
+        ("norm: rmsnorm\nattention_config: [[[mamba], 2]]", "attention_config", "mamba"),
+        ("attention_config: [global, local]", "attention_config", "local"),
+        ("moe_num_experts: 8", "moe_num_experts", "only 1"),
+        ("finetune: true", "finetune", "only false"),
+        ("train_epochs: 1", "train_epochs", "`train_iters`"),
+        ("amp: {enabled: true}", "amp", "not supported"),
+        ("amp: true", "amp", "not supported"),
+    ]);
+    assert_error(resolve("", &flags("optimizer.type=Lion")), &["--set optimizer.type", "Lion"]);
+    assert_error(
+        resolve("train_data_paths: [a]", &Sources::default()),
+        &["`train_data_paths`", "--data"],
+    );
+}
+
+#[test]
+fn values_of_the_wrong_kind_are_quoted() {
+    assert_refused(&[
+        ("warmup: .nan", "warmup", "found \".nan\""),
+        ("weight_decay: .inf", "weight_decay", "found \".inf\""),
+        ("seed: 1.5", "seed", "whole number"),
+        ("gpt_j_residual: 1", "gpt_j_residual", "true or false"),
+        ("fp16: true", "fp16", "block of keys"),
+        ("save: ''", "save", "a path"),
+        ("extra_save_iters: [1, -1]", "extra_save_iters", "[1,-1]"),
+        ("attention_config: [[flash, 2]]", "attention_config", "a list such as"),
+    ]);
+}
+
+/// The last assignment of each case is the one to blame.
+#[test]
+fn values_out_of_range_or_in_conflict_blame_their_key() {
+    for set in [
+        "num_layers=0",
+        "hidden_size=-64",
+        "hidden_size=1e23",
+        "num_attention_heads=5",
+        "seq_length=33",
+        "train_iters=0",
+        "eval_interval=0",
+        "log_interval=0",
+        "keep_last_n_checkpoints=0",
+        "seed=4294967296",
+        "hidden_dropout=1",
+        "attention_dropout=-0.1",
+        "layernorm_epsilon=1e-60",
+        "warmup=500",
+        "min_lr=0.02",
+        "gradient_clipping=-1",
+        "optimizer.params.lr=1e300",
+        "optimizer.params.eps=0",
+        "optimizer.params.betas=[0.9,1]",
+        "optimizer.params.betas=[0.9]",
+        "optimizer.params.weight_decay=0.1",
+        "quantization.state=4bit",
+        "pos_emb=rotary rotary_pct=0.2",
+        "pos_emb=rotary rotary_pct=0",
+        "expansion_factor=0.001",
+        "intermediate_size=8 expansion_factor=2",
+        "precision=fp16 fp16.initial_scale_power=128",
+        "precision=fp16 fp16.hysteresis=0",
+        "precision=fp16 fp16.loss_scale_window=0",
+        "precision=fp16 fp16.min_loss_scale=1e5",
+        "precision=fp16 data_types.grad_accum_dtype=bf16",
+        "fp16.enabled=true precision=fp32",
+        "bf16.enabled=true fp16.enabled=true",
+        "zero_optimization.stage=4",
+        "train_batch_size=6",
+        "train_batch_size=2",
+        "gradient_accumulation_steps=1 train_batch_size=8",
+        "model_parallel_size=2 global_num_gpus=3",
+        "split=0,1,1",
+        "split=1,1,1,1",
+        "split=1,nan",
+        "split=1,inf",
+        "checkpoint_factor=1.5",
+        "checkpoint_scale=log checkpoint_factor=1",
+        "checkpoint_scale=log checkpoint_factor=1.000000000001",
+        "override_lr_scheduler=true use_checkpoint_lr_scheduler=true",
+        "num_layers=2e9 intermediate_size=1 hidden_size=2e9",
+        "expansion_factor=1e30",
+        "model_parallel_size=2e9 make_vocab_size_divisible_by=2e9",
+        "global_num_gpus=2e9 gradient_accumulation_steps=2e9 train_micro_batch_size_per_gpu=2e9",
+        "train_iters=18446744073709551615",
+        "eval_iters=18446744073709551615",
+    ] {
+        let blamed = set.rsplit(' ').next().unwrap().split('=').next().unwrap();
+        match resolve("", &flags(set)) {
+            Err(Error::Key { key, origin, .. }) => {
+                assert_eq!((&*key, origin), (blamed, format!("--set {blamed}")), "{set}");
+            }
+            other => panic!("{set} gave {other:?}"),
+        }
+    }
+}
+
+#[test]
+fn a_missing_key_is_named_with_the_files() {
+    for key in
+        ["num_layers", "seq_length", "optimizer", "train_iters", "train_micro_batch_size_per_gpu"]
+    {
+        assert_error(resolve("", &flags(&format!("{key}=null"))), &[key, "tiny.yml"]);
+    }
+}
+
+#[test]
+fn missing_data_names_the_flags_but_comes_last() {
+    let bare = Sources::default();
+    assert_error(resolve("", &bare), &["tiny.yml", "--data", "--tokenizer"]);
+    assert_error(resolve("tokenizer_type: HFTokenizer", &bare), &["--data", "--tokenizer"]);
+    assert_error(resolve("data_path: a", &bare), &["no tokenizer in tiny.yml", "--tokenizer"]);
+    assert_error(
+        resolve("tokenizer_type: CharLevelTokenizer", &bare),
+        &["no data in tiny.yml", "--data"],
+    );
+    assert_error(
+        resolve("vocab_file: v.json", &bare),
+        &["`vocab_file` in tiny.yml", "`merge_file`"],
+    );
+    assert_error(resolve("split: x", &bare), &["`split` in tiny.yml"]);
+    assert_error(resolve("seed: -1", &bare), &["`seed` in tiny.yml"]);
+}

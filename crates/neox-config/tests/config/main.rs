@@ -1,0 +1,53 @@
+//! neox-config through its public API.
+
+mod errors;
+mod files;
+mod overrides;
+mod resolution;
+mod shipped;
+
+use neox_config::{Config, Error, Run, Sources};
+
+/// The least that resolves, given data and a tokenizer.
+const TINY: &str = "\
+num_layers: 2
+hidden_size: 64
+num_attention_heads: 4
+seq_length: 32
+max_position_embeddings: 32
+optimizer: {type: Adam, params: {lr: 0.01}}
+train_micro_batch_size_per_gpu: 4
+train_iters: 100
+";
+
+/// Data, a tokenizer, and the `--set` arguments that `set` lists between spaces.
+fn flags(set: &str) -> Sources {
+    Sources {
+        set: set.split_whitespace().map(str::to_owned).collect(),
+        data: Some("corpus.txt".into()),
+        tokenizer: Some("bytes".into()),
+        ..Sources::default()
+    }
+}
+
+/// [`TINY`] with further lines.
+fn load(lines: &str, sources: &Sources) -> Result<Config, Error> {
+    Config::load_text("tiny.yml", &format!("{TINY}{lines}"), sources)
+}
+
+fn resolve(lines: &str, sources: &Sources) -> Result<Run, Error> {
+    load(lines, sources)?.run()
+}
+
+#[track_caller]
+fn run_with(set: &str) -> Run {
+    resolve("", &flags(set)).unwrap()
+}
+
+#[track_caller]
+fn assert_error<T: std::fmt::Debug>(result: Result<T, Error>, parts: &[&str]) {
+    let message = result.expect_err(&parts.join(" ")).to_string();
+    for part in parts {
+        assert!(message.contains(part), "{part:?} is not in {message:?}");
+    }
+}

@@ -1,0 +1,288 @@
+//! Defaults and derived values.
+
+use neox_config::{
+    Activation, Batch, Checkpoints, Data, Decay, Init, LossScale, Model, Optimizer, OptimizerState,
+    Positions, Precision, Run, Schedule, ScheduleChange, Steps, Tokenizer,
+};
+
+use crate::{flags, resolve, run_with};
+
+#[test]
+fn defaults_are_upstreams() {
+    let expected = Run {
+        model: Model {
+            layers: 2,
+            hidden: 64,
+            heads: 4,
+            intermediate: 256,
+            max_positions: 32,
+            vocab_multiple: 128,
+            positions: Positions::Learned,
+            parallel_residual: false,
+            tied_head: true,
+            activation: Activation::Gelu,
+            norm_epsilon: 1e-5,
+            hidden_dropout: 0.0,
+            attention_dropout: 0.0,
+            init: Init::Normal { std: 0.02 },
+            output_init: Init::Normal { std: 0.01 },
+        },
+        precision: Precision::Fp32,
+        optimizer: Optimizer {
+            betas: [0.9, 0.999],
+            epsilon: 1e-8,
+            weight_decay: 0.1,
+            clip_norm: Some(1.0),
+            state: OptimizerState::Bits32,
+            fp32_gradients: true,
+        },
+        schedule: Schedule {
+            lr: 0.01,
+            min_lr: 0.0,
+            warmup_steps: 1.0,
+            decay_steps: 100,
+            decay: Decay::Linear,
+        },
+        batch: Batch { micro: 4, accumulation: 1, seq_length: 32 },
+        data: Data {
+            path: "corpus.txt".into(),
+            split: [969.0, 30.0, 1.0],
+            tokenizer: Tokenizer::Bytes,
+        },
+        steps: Steps {
+            train: 100,
+            exit_interval: None,
+            eval_interval: 1000,
+            eval_batches: 100,
+            log_interval: 100,
+        },
+        checkpoints: Checkpoints {
+            save: None,
+            load: None,
+            interval: None,
+            extra_steps: vec![],
+            keep_last: None,
+            on_schedule_change: ScheduleChange::Refuse,
+        },
+        log_dir: None,
+        seed: 1234,
+        recompute_layers: None,
+        notes: vec![],
+    };
+    assert_eq!(run_with(""), expected);
+}
+
+#[test]
+fn model_keys_reach_the_model() {
+    let run = run_with(
+        "pos_emb=rotary rotary_pct=0.3 rotary_emb_base=1e6 gpt_j_residual=true no_weight_tying=true \
+         bias_gelu_fusion=true layernorm_epsilon=1e-6 hidden_dropout=0.1 attention_dropout=0.2 \
+         expansion_factor=2.7 mlp_multiple_of=32 make_vocab_size_divisible_by=8 model_parallel_size=2 \
+         num_kv_heads=4 attention_config=[[[flash,global],all]] max_position_embeddings=48",
+    );
+    let expected = Model {
+        intermediate: 192,
+        max_positions: 48,
+        vocab_multiple: 16,
+        positions: Positions::Rotary { dims: 4, base: 1e6 },
+        parallel_residual: true,
+        tied_head: false,
+        activation: Activation::GeluTanh,
+        norm_epsilon: 1e-6,
+        hidden_dropout: 0.1,
+        attention_dropout: 0.2,
+        ..run_with("").model
+    };
+    assert_eq!(run.model, expected);
+    assert_eq!(run_with("intermediate_size=100").model.intermediate, 100);
+}
+
+#[test]
+fn init_methods_fold_in_depth_and_width() {
+    let normal = |std| Init::Normal { std };
+    for (name, layers, hidden, expected) in [
+        ("normal", 8, 64, normal(0.5)),
+        ("scaled_normal", 8, 64, normal(0.125)),
+        ("single_residual_scaled_normal", 4, 64, normal(0.25)),
+        ("small_init", 8, 40, normal(0.1)),
+        ("wang_init", 8, 64, normal(0.031_25)),
+        ("xavier_uniform", 8, 64, Init::XavierUniform),
+        ("xavier_normal", 8, 64, Init::XavierNormal),
+        ("orthogonal", 8, 64, Init::Orthogonal { gain: 1.0 }),
+        ("scaled_orthogonal", 8, 64, Init::Orthogonal { gain: 0.5 }),
+    ] {
+        let set = format!(
+            "init_method={name} num_layers={layers} hidden_size={hidden} init_method_std=0.5"
+        );
+        assert_eq!(run_with(&set).model.init, expected, "{name}");
+    }
+}
+
+#[test]
+fn the_missing_batch_size_is_derived() {
+    const NO_MICRO: &str = "train_micro_batch_size_per_gpu=null";
+    for (set, expected) in [
+        ("gradient_accumulation_steps=3".to_owned(), (4, 3)),
+        ("train_batch_size=24".to_owned(), (4, 6)),
+        ("train_batch_size=24 gradient_accumulation_steps=6".to_owned(), (4, 6)),
+        (format!("train_batch_size=24 {NO_MICRO}"), (24, 1)),
+        (format!("train_batch_size=24 gradient_accumulation_steps=3 {NO_MICRO}"), (8, 3)),
+        (format!("train_batch_size=24 global_num_gpus=2 {NO_MICRO}"), (12, 2)),
+        ("train_batch_size=24 global_num_gpus=2".to_owned(), (4, 6)),
+    ] {
+        let batch = run_with(&set).batch;
+        assert_eq!((batch.micro, batch.accumulation), expected, "{set}");
+    }
+}
+
+#[test]
+fn only_data_parallel_ranks_add_to_the_batch() {
+    let cluster = "pipe_parallel_size=4 model_parallel_size=2 gradient_accumulation_steps=5";
+    assert_eq!(run_with(cluster).batch.accumulation, 5);
+    let run = run_with(&format!("{cluster} global_num_gpus=24"));
+    assert_eq!((run.batch.accumulation, run.model.vocab_multiple), (15, 256));
+    for part in ["4 pipeline stages", "2 model-parallel", "3 data-parallel"] {
+        assert!(run.notes[0].contains(part), "{:?}", run.notes);
+    }
+}
+
+#[test]
+fn samples_wanted_count_the_closing_validation() {
+    let run = run_with("eval_interval=30 eval_iters=5 gradient_accumulation_steps=2");
+    assert_eq!(run.samples_wanted(), [800, 160, 40]);
+}
+
+#[test]
+fn precision_follows_the_key_or_an_enabled_block() {
+    let dynamic = Precision::Fp16(LossScale::Dynamic {
+        initial: 65536.0,
+        window: 1000,
+        hysteresis: 2,
+        consecutive_hysteresis: false,
+        minimum: 1.0,
+    });
+    let tuned = Precision::Fp16(LossScale::Dynamic {
+        initial: 16.0,
+        window: 3,
+        hysteresis: 5,
+        consecutive_hysteresis: true,
+        minimum: 0.5,
+    });
+    for (set, expected) in [
+        ("bf16.enabled=true", Precision::Bf16),
+        ("precision=bfloat16", Precision::Bf16),
+        ("fp16.enabled=false", Precision::Fp32),
+        ("precision=fp16", dynamic),
+        ("fp16.enabled=true fp16.loss_scale=0 fp16.type=bfloat16", dynamic),
+        ("precision=fp16 fp16.loss_scale=128", Precision::Fp16(LossScale::Static(128.0))),
+        (
+            "precision=fp16 fp16.initial_scale_power=4 fp16.loss_scale_window=3 fp16.hysteresis=5 \
+             fp16.consecutive_hysteresis=true fp16.min_loss_scale=0.5",
+            tuned,
+        ),
+    ] {
+        assert_eq!(run_with(set).precision, expected, "{set}");
+    }
+}
+
+#[test]
+fn gradients_are_summed_in_deepspeeds_format() {
+    for (set, fp32) in [
+        ("precision=fp16", false),
+        ("precision=fp16 data_types.grad_accum_dtype=fp32", true),
+        ("precision=bfloat16", true),
+        ("precision=bfloat16 zero_optimization.stage=1", false),
+        ("precision=bfloat16 data_types.grad_accum_dtype=bf16", false),
+    ] {
+        assert_eq!(run_with(set).optimizer.fp32_gradients, fp32, "{set}");
+    }
+}
+
+#[test]
+fn quantization_wins_over_use_bnb_optimizer() {
+    for (set, state) in [
+        ("use_bnb_optimizer=true", OptimizerState::Bits8),
+        ("use_bnb_optimizer=true quantization.state=32bit", OptimizerState::Bits32),
+        ("use_bnb_optimizer=false quantization.state=8bit", OptimizerState::Bits8),
+    ] {
+        assert_eq!(run_with(set).optimizer.state, state, "{set}");
+    }
+}
+
+#[test]
+fn zero_turns_clipping_off() {
+    assert_eq!(run_with("gradient_clipping=0").optimizer.clip_norm, None);
+    assert_eq!(run_with("gradient_clipping=0.5").optimizer.clip_norm, Some(0.5));
+}
+
+#[test]
+fn the_schedule_spans_iters_or_a_fraction_or_the_run() {
+    for (set, expected) in [
+        ("lr_decay_iters=50 lr_decay_fraction=0.1", (50, 12.5)),
+        ("lr_decay_fraction=0.109", (10, 2.5)),
+        ("lr_decay_iters=0", (1, 0.25)),
+    ] {
+        let schedule = run_with(&format!("warmup=0.25 {set}")).schedule;
+        assert_eq!((schedule.decay_steps, schedule.warmup_steps), expected, "{set}");
+    }
+}
+
+#[test]
+fn checkpoints_fall_due_on_their_schedule() {
+    let due = |set| {
+        let checkpoints = run_with(set).checkpoints;
+        (0..=100).filter(|&step| checkpoints.is_due(step)).collect::<Vec<_>>()
+    };
+    assert_eq!(due("save=out checkpoint_factor=40"), [40, 80]);
+    assert_eq!(due("save=out checkpoint_factor=40 extra_save_iters=[7,0]"), [0, 7, 40, 80]);
+    assert_eq!(due("save=out checkpoint_scale=log checkpoint_factor=2.5"), [1, 2, 6, 15, 39, 97]);
+    assert_eq!(due("save=out"), [0; 0]);
+    assert_eq!(due("checkpoint_factor=40"), [0; 0]);
+
+    let log = run_with("checkpoint_scale=log checkpoint_factor=10 extra_save_iters=[50,10]");
+    assert_eq!(log.checkpoints.extra_steps, [1, 10, 50, 100]);
+}
+
+#[test]
+fn run_control_keys_reach_the_run() {
+    let run = run_with(
+        "save=out load=in override_lr_scheduler=true exit_interval=1e3 checkpoint_activations=true checkpoint_num_layers=2",
+    );
+    assert_eq!(run.log_dir, Some("out".into()));
+    assert_eq!(run.checkpoints.on_schedule_change, ScheduleChange::UseConfig);
+    assert_eq!((run.steps.exit_interval, run.recompute_layers), (Some(1000), Some(2)));
+    let run = run_with("use_checkpoint_lr_scheduler=true");
+    assert_eq!(run.checkpoints.on_schedule_change, ScheduleChange::UseCheckpoint);
+}
+
+#[test]
+fn a_split_is_padded_with_zeros() {
+    assert_eq!(run_with("split=8/1.5").data.split, [8.0, 1.5, 0.0]);
+    assert_eq!(run_with("split=100").data.split, [100.0, 0.0, 0.0]);
+}
+
+#[test]
+fn one_line_names_every_key_without_effect() {
+    let lines = "
+tensorboard_dir: board
+rotary_pct: 0.5
+checkpoint_factor: 10
+lr: 0.01
+clip_grad: 1.0
+norm: layernorm
+finetune: false
+amp: {enabled: false, opt_level: O1}
+zero_optimization: {stage: 0, overlap_comm: true, reduce_scatter: true}
+fp16: {hysteresis: 3}
+use_wandb: null
+";
+    let expected = "keys without effect on this run: tensorboard_dir, rotary_pct, checkpoint_factor, \
+                    lr, clip_grad, zero_optimization.{overlap_comm, reduce_scatter}, fp16.hysteresis";
+    assert_eq!(resolve(lines, &flags("")).unwrap().notes, [expected]);
+}
+
+#[test]
+fn the_missing_stable_embedding_is_noted() {
+    assert!(run_with("use_bnb_optimizer=true").notes[0].contains("StableEmbedding"));
+    assert_eq!(run_with("use_bnb_optimizer=true pos_emb=none").notes, [""; 0]);
+}
