@@ -8,8 +8,10 @@ mod block;
 mod init;
 mod layers;
 mod model;
+mod sampling;
 mod tokens;
 
 pub use lowbit_kernels::RandomKey;
 pub use model::{GptNeox, parameter_count};
+pub use sampling::Sampling;
 pub use tokens::TokenBatch;

@@ -1,1 +1,27 @@
-//! The GPT-NeoX training loop, checkpoints and metrics
+//! Trains a GPT-NeoX model from a checked config: the loop, checkpoints and metrics.
+//!
+//! [`Job`] is the whole run. [`Trainer`] is its core, a model and its optimizer, for callers with
+//! a loop of their own.
+
+mod checkpoint;
+mod data;
+mod device;
+mod error;
+mod event;
+mod job;
+mod learner;
+mod log;
+mod memory;
+mod metrics;
+mod progress;
+mod session;
+mod trainer;
+
+pub use data::{open_tokenizer, training_sample};
+pub use device::DeviceChoice;
+pub use error::Error;
+pub use event::{Evaluation, Event, Split, StepRecord};
+pub use job::{Job, Trained};
+pub use log::UpstreamLog;
+pub use memory::{StateBytes, peak_resident_bytes};
+pub use trainer::Trainer;

@@ -1,4 +1,5 @@
-use super::{AdamKernels, Moments, Rule, RuleLaunch, Weights, update};
+use super::rule::{Rule, RuleLaunch, update};
+use super::{AdamKernels, Moments, Weights};
 use crate::DynamicMap;
 use crate::blockwise::BLOCK_SIZE;
 use crate::blockwise::cube::{decode, encode, position, table};

@@ -2,7 +2,8 @@ use burn::backend::Flex;
 use burn_flex::FlexTensor;
 use rayon::prelude::*;
 
-use super::{AdamKernels, Moments, Rule, Weights, update};
+use super::rule::{Rule, update};
+use super::{AdamKernels, Moments, Weights};
 use crate::DynamicMap::{Signed, Unsigned};
 use crate::blockwise::BLOCK_SIZE;
 use crate::blockwise::host::{decode, encode};

@@ -1,17 +1,29 @@
+use std::f32::consts::FRAC_1_SQRT_2;
+
 use super::{CUBIC, DENSITY_PEAK, Gelu, GeluKernels, LINEAR};
 use crate::cube::*;
 
-/// Φ(x), or the tanh form's stand-in for it, and its derivative.
+/// Φ(x) and its derivative.
+#[cube]
+fn normal_gate(x: f32) -> (f32, f32) {
+    let erf: f32 = Erf::erf(x * FRAC_1_SQRT_2);
+    (0.5f32 + 0.5f32 * erf, f32::exp(x * x * -0.5f32) * DENSITY_PEAK)
+}
+
+/// The tanh form's stand-in for Φ(x), and its derivative.
+#[cube]
+fn sigmoid_gate(x: f32) -> (f32, f32) {
+    let decay = f32::exp(-f32::abs(x) * (x * x * CUBIC + LINEAR));
+    let upper = 1.0f32 / (decay + 1.0f32);
+    let lower = decay * upper;
+    (select(x < 0.0f32, lower, upper), upper * lower * (x * x * CUBIC * 3.0f32 + LINEAR))
+}
+
 #[cube]
 fn gate(x: f32, #[comptime] form: Gelu) -> (f32, f32) {
-    if comptime![form == Gelu::Erf] {
-        let density = DENSITY_PEAK * f32::exp(-0.5 * x * x);
-        (0.5 + 0.5 * Erf::erf(x * std::f32::consts::FRAC_1_SQRT_2), density)
-    } else {
-        let decay = f32::exp(-f32::abs(x) * (LINEAR + CUBIC * x * x));
-        let upper = 1.0 / (1.0 + decay);
-        let lower = decay * upper;
-        (select(x < 0.0, lower, upper), upper * lower * (LINEAR + 3.0 * CUBIC * x * x))
+    match form {
+        Gelu::Erf => normal_gate(x),
+        Gelu::Tanh => sigmoid_gate(x),
     }
 }
 

@@ -1,0 +1,197 @@
+//! `manifest.json`: what a checkpoint holds, and whether a run may continue from it.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader};
+use std::path::Path;
+
+use burn_lowbit::{BLOCK_SIZE, Counters};
+use neox_config::{Batch, Config, Model, OptimizerState, Precision, Run, Schedule, ScheduleChange};
+use serde::{Deserialize, Serialize};
+
+use super::Checkpoint;
+use crate::Error;
+use crate::data::RunData;
+
+pub(super) const FORMAT_VERSION: u32 = 1;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Manifest {
+    pub format_version: u32,
+    pub step: u64,
+    pub skips_in_a_row: u32,
+    #[serde(flatten)]
+    pub description: Description,
+    pub files: BTreeMap<String, Checksum>,
+    pub optimizer: Counters,
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Checksum {
+    bytes: u64,
+    crc32: u32,
+}
+
+impl Checksum {
+    pub fn of(path: &Path) -> io::Result<Self> {
+        let mut reader = BufReader::with_capacity(1 << 20, File::open(path)?);
+        let (mut hasher, mut bytes) = (crc32fast::Hasher::new(), 0);
+        loop {
+            let piece = reader.fill_buf()?;
+            let length = piece.len();
+            if length == 0 {
+                return Ok(Self { bytes, crc32: hasher.finalize() });
+            }
+            hasher.update(piece);
+            bytes += length as u64;
+            reader.consume(length);
+        }
+    }
+}
+
+/// The settings that a checkpoint's numbers depend on.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Description {
+    weight_format: String,
+    state_format: String,
+    block_size: usize,
+    model: Model,
+    pub vocab: usize,
+    tokenizer_fingerprint: String,
+    pub schedule: Schedule,
+    batch: Batch,
+    seed: u32,
+    data_fingerprint: String,
+    split: [f64; 3],
+    /// The order of samples depends on how many there are.
+    training_samples: u64,
+}
+
+impl Description {
+    pub fn new(run: &Run, data: &RunData) -> Self {
+        let weight_format = match run.precision {
+            Precision::Fp32 => "fp32",
+            Precision::Fp16(_) => "fp16+master",
+            Precision::Bf16 => "bf16+master",
+        };
+        let state_format = match run.optimizer.state {
+            OptimizerState::Bits32 => "float32",
+            OptimizerState::Bits8 => "dynamic8",
+        };
+        Self {
+            weight_format: weight_format.to_owned(),
+            state_format: state_format.to_owned(),
+            block_size: BLOCK_SIZE,
+            model: run.model.clone(),
+            vocab: run.model.padded_vocab(data.tokenizer.vocab_size()),
+            tokenizer_fingerprint: data.tokenizer.fingerprint(),
+            schedule: run.schedule,
+            batch: run.batch,
+            seed: run.seed,
+            data_fingerprint: data.corpus.fingerprint(),
+            split: run.data.split,
+            training_samples: data.train.len(),
+        }
+    }
+
+    /// Compares this run with the one that wrote `checkpoint`. A change that would give its
+    /// numbers another meaning is refused by key; the others come back as notes.
+    pub fn reconcile(
+        &mut self,
+        checkpoint: &Checkpoint,
+        on_schedule_change: ScheduleChange,
+        config: &Config,
+    ) -> Result<Vec<String>, Error> {
+        let (saved, folder) = (&checkpoint.manifest.description, checkpoint.folder.display());
+        if saved.block_size != self.block_size {
+            let problem = format!(
+                "its blocks hold {} values, and ours {}",
+                saved.block_size, self.block_size
+            );
+            return Err(Error::checkpoint(&checkpoint.folder, problem));
+        }
+        if saved.tokenizer_fingerprint != self.tokenizer_fingerprint {
+            let problem = format!("{folder} was trained with another tokenizer");
+            return Err(Error::input(config.origin("vocab_file"), problem));
+        }
+        for ((key, now), (_, then)) in self.fixed_settings().into_iter().zip(saved.fixed_settings())
+        {
+            if now != then {
+                let problem = format!(
+                    "this run has {now}, but {folder} has {then}; restore it, or use another folder"
+                );
+                return Err(Error::input(config.origin(key), problem));
+            }
+        }
+
+        let mut notes = Vec::new();
+        if self.schedule != saved.schedule {
+            let (now, then) = (describe(&self.schedule), describe(&saved.schedule));
+            match on_schedule_change {
+                ScheduleChange::Refuse => {
+                    let problem = format!(
+                        "the learning rate schedule is now ({now}), but {folder} has ({then}); \
+                         set `override_lr_scheduler` or `use_checkpoint_lr_scheduler` to true to choose"
+                    );
+                    return Err(Error::input(
+                        config.origin(changed_key(&self.schedule, &saved.schedule)),
+                        problem,
+                    ));
+                }
+                ScheduleChange::UseConfig => {
+                    notes.push(format!("the learning rate schedule changes to ({now})"))
+                }
+                ScheduleChange::UseCheckpoint => {
+                    notes.push(format!("keeping the checkpoint's learning rate schedule ({then})"));
+                    self.schedule = saved.schedule;
+                }
+            }
+        }
+        let reordering = [
+            (self.data_fingerprint != saved.data_fingerprint, "the data"),
+            (self.split != saved.split, "`split`"),
+            (self.seed != saved.seed, "`seed`"),
+            (self.batch != saved.batch, "the batch"),
+            (self.training_samples != saved.training_samples, "the number of samples"),
+        ];
+        if let Some((_, what)) = reordering.iter().find(|(changed, _)| *changed) {
+            notes.push(format!("{what} changed since the checkpoint, so samples come in another order and may repeat"));
+        }
+        Ok(notes)
+    }
+
+    /// What a resumed run may not change, each with the key that decides it.
+    fn fixed_settings(&self) -> [(&'static str, String); 13] {
+        let model = &self.model;
+        [
+            ("precision", format!("{} weights", self.weight_format)),
+            ("use_bnb_optimizer", format!("{} optimizer state", self.state_format)),
+            ("num_layers", format!("{} layers", model.layers)),
+            ("hidden_size", format!("hidden size {}", model.hidden)),
+            ("num_attention_heads", format!("{} heads", model.heads)),
+            ("intermediate_size", format!("MLP width {}", model.intermediate)),
+            ("max_position_embeddings", format!("{} positions", model.max_positions)),
+            ("make_vocab_size_divisible_by", format!("{} embedding rows", self.vocab)),
+            ("pos_emb", format!("positions {:?}", model.positions)),
+            ("gpt_j_residual", format!("parallel residual {}", model.parallel_residual)),
+            ("no_weight_tying", format!("tied head {}", model.tied_head)),
+            ("bias_gelu_fusion", format!("activation {:?}", model.activation)),
+            ("layernorm_epsilon", format!("norm epsilon {:e}", model.norm_epsilon)),
+        ]
+    }
+}
+
+fn describe(schedule: &Schedule) -> String {
+    let Schedule { lr, min_lr, warmup_steps, decay_steps, decay } = schedule;
+    format!("lr {lr}, warm-up {warmup_steps} steps, {decay:?} to {min_lr} at step {decay_steps}")
+}
+
+fn changed_key(now: &Schedule, then: &Schedule) -> &'static str {
+    let keys = [
+        (now.lr != then.lr, "optimizer"),
+        (now.min_lr != then.min_lr, "min_lr"),
+        (now.decay != then.decay, "lr_decay_style"),
+        (now.decay_steps != then.decay_steps, "train_iters"),
+    ];
+    keys.iter().find(|(changed, _)| *changed).map_or("warmup", |(_, key)| key)
+}

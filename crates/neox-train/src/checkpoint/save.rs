@@ -1,0 +1,160 @@
+//! Writes a checkpoint aside, syncs it, and only then gives it its name.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use burn::module::Param;
+use burn::tensor::Tensor;
+use burn_lowbit::{ParameterVisitor, visit_parameters};
+use neox_config::Checkpoints;
+use neox_data::Tokenizer;
+
+use super::manifest::{Checksum, Description, FORMAT_VERSION, Manifest};
+use super::tensors::{self, Deferred};
+use super::{LATEST, MANIFEST, MODEL, OPTIMIZER, PREFIX, step_folders};
+use crate::{Error, Trainer};
+
+pub(crate) struct Saver {
+    root: PathBuf,
+    keep_last: Option<usize>,
+    description: Description,
+    /// The files that are the same in every checkpoint.
+    texts: Vec<(&'static str, String)>,
+}
+
+impl Saver {
+    /// `None` when the run has no `save` folder.
+    pub fn new(
+        settings: &Checkpoints,
+        description: Description,
+        config: &serde_json::Value,
+        tokenizer: &Tokenizer,
+    ) -> Result<Option<Self>, Error> {
+        let Some(root) = settings.save.clone() else {
+            return Ok(None);
+        };
+        let tokenizer =
+            tokenizer.to_json().map_err(|error| Error::input("the tokenizer", error))?;
+        let mut texts = vec![("neox_config.json", format!("{config:#}\n"))];
+        texts.extend(tokenizer.map(|json| ("tokenizer.json", json)));
+        Ok(Some(Self { root, keep_last: settings.keep_last, description, texts }))
+    }
+
+    /// Saves, points `latest` at the new checkpoint, prunes old ones, and returns its folder.
+    pub fn save(
+        &self,
+        trainer: &Trainer,
+        step: u64,
+        skips_in_a_row: u32,
+    ) -> Result<PathBuf, Error> {
+        let name = format!("{PREFIX}{step}");
+        let (folder, draft) = (self.root.join(&name), self.root.join("checkpoint.partial"));
+        let publish = || {
+            remove_if_present(&draft)?;
+            fs::create_dir(&draft)?;
+            self.write(&draft, trainer, step, skips_in_a_row)?;
+            // Present only if this run went back to an earlier checkpoint and has caught up.
+            if is_ours(&folder) {
+                fs::remove_dir_all(&folder)?;
+            }
+            fs::rename(&draft, &folder)?;
+            let pointer = self.root.join("latest.partial");
+            fs::write(&pointer, &name)?;
+            sync_file(&pointer)?;
+            fs::rename(pointer, self.root.join(LATEST))?;
+            sync_folder(&self.root)
+        };
+        if let Err(cause) = publish() {
+            // On a full disk, the draft is what filled it. The first error is the one to report.
+            let _ = remove_if_present(&draft);
+            return Err(Error::Write { path: folder, cause });
+        }
+        self.prune(step)?;
+        Ok(folder)
+    }
+
+    fn write(
+        &self,
+        draft: &Path,
+        trainer: &Trainer,
+        step: u64,
+        skips_in_a_row: u32,
+    ) -> io::Result<()> {
+        let mut weights = Weights(Vec::new());
+        visit_parameters(&trainer.model, &mut weights);
+        tensors::write(&draft.join(MODEL), weights.0)?;
+        let state = trainer.optimizer.state_tensors().map(|(name, tensor)| {
+            let (dtype, shape) = (tensor.dtype(), vec![tensor.num_elements()]);
+            (name, Deferred { dtype, shape, fetch: Box::new(move || tensor.to_data()) })
+        });
+        tensors::write(&draft.join(OPTIMIZER), state.collect())?;
+        for (name, text) in &self.texts {
+            fs::write(draft.join(name), text)?;
+        }
+
+        let mut files = BTreeMap::new();
+        for name in [MODEL, OPTIMIZER].into_iter().chain(self.texts.iter().map(|(name, _)| *name)) {
+            sync_file(&draft.join(name))?;
+            files.insert(name.to_owned(), Checksum::of(&draft.join(name))?);
+        }
+        let (description, optimizer) = (self.description.clone(), trainer.optimizer.counters());
+        let manifest = Manifest {
+            format_version: FORMAT_VERSION,
+            step,
+            skips_in_a_row,
+            description,
+            files,
+            optimizer,
+        };
+        fs::write(draft.join(MANIFEST), serde_json::to_string_pretty(&manifest)? + "\n")?;
+        // safetensors writes through a temporary file, which only its owner may read.
+        let usual = fs::metadata(draft.join(MANIFEST))?.permissions();
+        for name in [MODEL, OPTIMIZER] {
+            fs::set_permissions(draft.join(name), usual.clone())?;
+        }
+        sync_file(&draft.join(MANIFEST))?;
+        sync_folder(draft)
+    }
+
+    fn prune(&self, newest: u64) -> Result<(), Error> {
+        let ours = step_folders(&self.root)
+            .into_iter()
+            .filter(|(step, folder)| *step <= newest && is_ours(folder));
+        for (_, folder) in ours.rev().skip(self.keep_last.unwrap_or(usize::MAX).max(1)) {
+            fs::remove_dir_all(&folder).map_err(Error::writing(&folder))?;
+        }
+        Ok(())
+    }
+}
+
+struct Weights(Vec<(String, Deferred)>);
+
+impl ParameterVisitor for Weights {
+    fn visit<const D: usize>(&mut self, path: &str, param: &Param<Tensor<D>>) {
+        let weight = param.val();
+        let (dtype, shape) = (weight.dtype(), weight.dims().to_vec());
+        self.0.push((
+            path.to_owned(),
+            Deferred { dtype, shape, fetch: Box::new(move || weight.to_data()) },
+        ));
+    }
+}
+
+fn is_ours(folder: &Path) -> bool {
+    folder.join(MANIFEST).is_file()
+}
+
+fn remove_if_present(folder: &Path) -> io::Result<()> {
+    if folder.exists() { fs::remove_dir_all(folder) } else { Ok(()) }
+}
+
+fn sync_file(path: &Path) -> io::Result<()> {
+    File::options().write(true).open(path)?.sync_all()
+}
+
+/// Makes new names durable. Only Unix can open a folder for that.
+fn sync_folder(path: &Path) -> io::Result<()> {
+    if cfg!(unix) { File::open(path)?.sync_all() } else { Ok(()) }
+}

@@ -1,0 +1,122 @@
+//! Chooses the device. No other part of the trainer names a backend.
+
+use std::fmt;
+use std::str::FromStr;
+
+use burn::tensor::Device;
+
+use crate::Error;
+
+/// A value of `--device`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum DeviceChoice {
+    /// The best device that is built in and present: CUDA, a Vulkan GPU, or else the CPU.
+    #[default]
+    Auto,
+    /// Burn's Flex backend with the host kernels.
+    Cpu,
+    /// An NVIDIA GPU, by index.
+    Cuda(usize),
+    /// The default Vulkan device, which may be a software driver.
+    Vulkan,
+    /// CubeCL's CPU runtime, which runs the GPU kernels. It is slow, and meant for tests.
+    CubeCpu,
+}
+
+impl FromStr for DeviceChoice {
+    type Err = String;
+
+    fn from_str(name: &str) -> Result<Self, String> {
+        match name {
+            "auto" => Ok(Self::Auto),
+            "cpu" => Ok(Self::Cpu),
+            "cuda" => Ok(Self::Cuda(0)),
+            "vulkan" => Ok(Self::Vulkan),
+            "cube-cpu" => Ok(Self::CubeCpu),
+            _ => name
+                .strip_prefix("cuda:")
+                .and_then(|index| index.parse().ok())
+                .map(Self::Cuda)
+                .ok_or_else(|| "expected auto, cpu, cuda, cuda:N, vulkan or cube-cpu".to_owned()),
+        }
+    }
+}
+
+impl fmt::Display for DeviceChoice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Auto => f.write_str("auto"),
+            Self::Cpu => f.write_str("cpu"),
+            Self::Cuda(index) => write!(f, "cuda:{index}"),
+            Self::Vulkan => f.write_str("vulkan"),
+            Self::CubeCpu => f.write_str("cube-cpu"),
+        }
+    }
+}
+
+impl DeviceChoice {
+    /// The device, and the choice that `Auto` came to.
+    pub fn open(self) -> Result<(Self, Device), Error> {
+        let device = match self {
+            Self::Auto => {
+                let gpu = cuda(0).map(|device| (Self::Cuda(0), device));
+                let gpu = gpu.or_else(|_| vulkan(false).map(|device| (Self::Vulkan, device)));
+                return Ok(gpu.unwrap_or_else(|_| (Self::Cpu, Device::flex())));
+            }
+            Self::Cpu => Ok(Device::flex()),
+            Self::Cuda(index) => cuda(index),
+            Self::Vulkan => vulkan(true),
+            Self::CubeCpu => cube_cpu(),
+        };
+        device
+            .map(|device| (self, device))
+            .map_err(|problem| Error::input(format!("--device {self}"), problem))
+    }
+
+    pub(crate) fn uses_host_memory(self) -> bool {
+        matches!(self, Self::Cpu | Self::CubeCpu)
+    }
+}
+
+#[cfg(not(all(feature = "cuda", feature = "vulkan", feature = "cube-cpu")))]
+fn not_built_in(feature: &str) -> Result<Device, String> {
+    Err(format!("this build does not have that backend; build with `--features {feature}`"))
+}
+
+#[cfg(feature = "cuda")]
+fn cuda(index: usize) -> Result<Device, String> {
+    match Device::enumerate(burn::tensor::DeviceType::Cuda).len() {
+        0 => Err("found no NVIDIA GPU with a working driver".to_owned()),
+        count if index >= count => Err(format!("the last GPU here is cuda:{}", count - 1)),
+        _ => Ok(Device::cuda(index)),
+    }
+}
+
+#[cfg(not(feature = "cuda"))]
+fn cuda(_index: usize) -> Result<Device, String> {
+    not_built_in("cuda")
+}
+
+#[cfg(feature = "vulkan")]
+fn vulkan(allow_software: bool) -> Result<Device, String> {
+    use burn::tensor::{DeviceKind, DeviceType};
+    let software = Device::vulkan(DeviceKind::Cpu);
+    let devices = Device::enumerate(DeviceType::Vulkan);
+    if devices.iter().any(|device| allow_software || *device != software) {
+        Ok(Device::vulkan(DeviceKind::DefaultDevice))
+    } else {
+        Err("found no device with a Vulkan driver".to_owned())
+    }
+}
+
+#[cfg(not(feature = "vulkan"))]
+fn vulkan(_allow_software: bool) -> Result<Device, String> {
+    not_built_in("vulkan")
+}
+
+fn cube_cpu() -> Result<Device, String> {
+    #[cfg(feature = "cube-cpu")]
+    return Ok(Device::cpu());
+    #[cfg(not(feature = "cube-cpu"))]
+    not_built_in("cube-cpu")
+}

@@ -1,0 +1,85 @@
+use std::io;
+use std::path::{Path, PathBuf};
+
+/// Why a run could not start, or stopped.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The config does not describe a run.
+    #[error(transparent)]
+    Config(#[from] neox_config::Error),
+    /// What a key or flag names cannot be used.
+    #[error("{origin}: {problem}")]
+    Input {
+        /// The key and its file, or the flag.
+        origin: String,
+        /// What is wrong.
+        problem: String,
+    },
+    /// A checkpoint is damaged, or is not ours.
+    #[error("cannot resume from {}: {problem}", path.display())]
+    Checkpoint {
+        /// The file or folder at fault.
+        path: PathBuf,
+        /// What is wrong with it.
+        problem: String,
+    },
+    /// A sample could not be read.
+    #[error("{0}")]
+    Sample(String),
+    /// A checkpoint or the metrics could not be written.
+    #[error("cannot write {}: {cause}", path.display())]
+    Write {
+        /// The file or folder.
+        path: PathBuf,
+        /// The system's error.
+        cause: io::Error,
+    },
+    /// Gradients keep overflowing, and a smaller loss scale cannot help.
+    #[error(
+        "training diverged at step {step}: the gradient of `{parameter}` is not finite ({skipped} skipped in a row, loss scale {loss_scale}); checkpoints are untouched"
+    )]
+    Diverged {
+        /// The last step tried.
+        step: u64,
+        /// The first parameter whose gradient was not finite.
+        parameter: String,
+        /// Steps skipped in a row.
+        skipped: u32,
+        /// The last scale tried.
+        loss_scale: f64,
+    },
+    /// The optimizer or its device failed.
+    #[error(transparent)]
+    Optimizer(#[from] burn_lowbit::Error),
+    /// Burn's event thread failed.
+    #[error("reporting progress failed: {0}")]
+    Progress(String),
+}
+
+impl Error {
+    /// Whether the user's files or flags are at fault, and not the run itself.
+    pub fn is_bad_input(&self) -> bool {
+        use burn_lowbit::Error::{Setting, UnsupportedType};
+        match self {
+            Self::Config(_) | Self::Input { .. } | Self::Checkpoint { .. } | Self::Sample(_) => {
+                true
+            }
+            Self::Optimizer(error) => matches!(error, Setting { .. } | UnsupportedType(_)),
+            Self::Write { .. } | Self::Diverged { .. } | Self::Progress(_) => false,
+        }
+    }
+
+    pub(crate) fn input(origin: impl Into<String>, problem: impl ToString) -> Self {
+        Self::Input { origin: origin.into(), problem: problem.to_string() }
+    }
+
+    pub(crate) fn checkpoint(path: &Path, problem: impl ToString) -> Self {
+        Self::Checkpoint { path: path.to_owned(), problem: problem.to_string() }
+    }
+
+    /// For `map_err`.
+    pub(crate) fn writing(path: &Path) -> impl Fn(io::Error) -> Self {
+        |cause| Self::Write { path: path.to_owned(), cause }
+    }
+}

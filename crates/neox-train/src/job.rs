@@ -1,0 +1,188 @@
+//! A run from its config to its trained model. All that can be checked is checked first.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use burn::tensor::Device;
+use indicatif::HumanCount;
+use neox_config::{Config, OptimizerState, Precision, Run};
+use neox_data::Tokenizer;
+
+use crate::checkpoint::{self, Checkpoint, Description, Saver};
+use crate::data::{Batches, RunData};
+use crate::memory::{PeakMemory, check_fits};
+use crate::metrics::Metrics;
+use crate::session::Session;
+use crate::trainer::optimizer_config;
+use crate::{DeviceChoice, Error, Event, Trainer, learner, progress};
+
+/// A run that has passed its checks, with its data open and its model not yet built.
+pub struct Job {
+    run: Run,
+    data: RunData,
+    description: Description,
+    config_json: serde_json::Value,
+    choice: DeviceChoice,
+    device: Device,
+    resume: Option<Checkpoint>,
+    notes: Vec<String>,
+}
+
+/// What a run leaves in memory.
+pub struct Trained {
+    /// The model and optimizer after the last step.
+    pub trainer: Trainer,
+    /// The tokenizer of its data.
+    pub tokenizer: Tokenizer,
+}
+
+impl Job {
+    /// Checks the config, the device, the folders, the data and the checkpoint to resume from.
+    pub fn prepare(config: &Config, device: DeviceChoice) -> Result<Self, Error> {
+        let mut run = config.run()?;
+        let (choice, device) = device.open()?;
+        let settings = optimizer_config(&run);
+        settings.adam.build().map_err(|error| Error::input(config.origin("optimizer"), error))?;
+        if !device.supports_dtype(settings.precision.dtype()) {
+            let problem = format!(
+                "it cannot compute in {:?}; choose another `precision`",
+                settings.precision.dtype()
+            );
+            return Err(Error::input(format!("--device {choice}"), problem));
+        }
+        let fits = |run: &Run, vocab| {
+            check_fits(run, vocab, choice.uses_host_memory())
+                .map_err(|problem| Error::input(config.origin("hidden_size"), problem))
+        };
+        // Once without the vocabulary, so as not to tokenise a corpus for a hopeless run.
+        fits(&run, 0)?;
+
+        let resume = run.checkpoints.load.as_deref().map(Checkpoint::newest).transpose()?.flatten();
+        let data = RunData::open(config, &run)?;
+        let mut description = Description::new(&run, &data);
+        fits(&run, description.vocab)?;
+
+        let mut notes = [run.notes.clone(), data.notes.clone()].concat();
+        if let Some(checkpoint) = &resume {
+            notes.extend(description.reconcile(
+                checkpoint,
+                run.checkpoints.on_schedule_change,
+                config,
+            )?);
+            run.schedule = description.schedule;
+        }
+        for (key, folder) in [("save", &run.checkpoints.save), ("log_dir", &run.log_dir)] {
+            if let Some(folder) = folder {
+                check_writable(folder).map_err(|error| Error::input(config.origin(key), error))?;
+            }
+        }
+        match &run.checkpoints.save {
+            Some(save) => checkpoint::check_not_foreign(save, resume.as_ref())
+                .map_err(|problem| Error::input(config.origin("save"), problem))?,
+            None => notes.push("the model will not be saved: give --out or set `save`".to_owned()),
+        }
+        Ok(Self {
+            run,
+            data,
+            description,
+            config_json: config.to_json(),
+            choice,
+            device,
+            resume,
+            notes,
+        })
+    }
+
+    /// The run's description.
+    pub fn run(&self) -> &Run {
+        &self.run
+    }
+
+    /// The rows of the model's token table, padding included.
+    pub fn vocab(&self) -> usize {
+        self.description.vocab
+    }
+
+    /// Builds or restores the model and trains it, telling `observer` what happens. On a
+    /// terminal, standard error also gets a progress bar.
+    pub fn train(self, mut observer: impl FnMut(Event) + Send + 'static) -> Result<Trained, Error> {
+        let mut note = |text| observer(Event::Note(text));
+        self.summary().into_iter().chain(self.notes).for_each(&mut note);
+        let Self { run, data, description, config_json, choice, device, resume, .. } = self;
+
+        let mut trainer = Trainer::new(&run, description.vocab, &device)?;
+        if let Some(checkpoint) = &resume {
+            trainer = checkpoint.restore(trainer)?;
+            note(format!("resumed from {}", checkpoint.folder.display()));
+        }
+        let (step, skips_in_a_row) = resume.as_ref().map_or((0, 0), Checkpoint::position);
+        if step >= run.steps.train && resume.is_some() {
+            note(format!("all {step} steps are done; raise `train_iters` to go on"));
+        }
+        let (metrics, superseded) = match &run.log_dir {
+            Some(folder) => Metrics::open(folder, step)?,
+            None => (Metrics::discard(), None),
+        };
+        if let Some(path) = superseded {
+            note(format!("moved the metrics after step {step} to {}", path.display()));
+        }
+
+        let batches = |samples, steps| Arc::new(Batches::new(samples, run.batch, steps, &device));
+        let validations = run.steps.train / run.steps.eval_interval + 1;
+        let train = batches(Some(data.train), run.steps.train);
+        let valid = batches(data.valid, validations * run.steps.eval_batches);
+        let resumed_in_place =
+            |save: &Path| resume.as_ref().is_some_and(|checkpoint| checkpoint.is_in(save));
+        let session = Session {
+            step,
+            skips_in_a_row,
+            test: batches(data.test, run.steps.eval_batches),
+            saver: Saver::new(&run.checkpoints, description, &config_json, &data.tokenizer)?,
+            saved_step: run
+                .checkpoints
+                .save
+                .as_deref()
+                .is_some_and(resumed_in_place)
+                .then_some(step),
+            metrics,
+            memory: PeakMemory::new((!choice.uses_host_memory()).then(|| device.clone())),
+            bar: progress::bar(step, run.steps.train),
+            observer: Box::new(observer),
+            run,
+        };
+        let trainer = learner::launch(session, trainer, train, valid)?;
+        Ok(Trained { trainer, tokenizer: data.tokenizer })
+    }
+
+    fn summary(&self) -> [String; 2] {
+        let Run { model, batch, precision, optimizer, steps, .. } = &self.run;
+        let parameters = HumanCount(neox_model::parameter_count(model, self.vocab()) as u64);
+        let precision = match precision {
+            Precision::Fp32 => "FP32",
+            Precision::Fp16(_) => "FP16",
+            Precision::Bf16 => "BF16",
+        };
+        let bits = if optimizer.state == OptimizerState::Bits8 { 8 } else { 32 };
+        let corpus = &self.data.corpus;
+        [
+            format!(
+                "{parameters} parameters in {precision} with {bits}-bit Adam, on {}",
+                self.choice
+            ),
+            format!(
+                "{} steps of {} x {} tokens, from {} tokens in {} documents",
+                HumanCount(steps.train),
+                batch.global(),
+                batch.seq_length,
+                HumanCount(corpus.tokens()),
+                HumanCount(corpus.documents() as u64),
+            ),
+        ]
+    }
+}
+
+/// Finds an unwritable folder now, and not at the first checkpoint.
+fn check_writable(folder: &Path) -> Result<(), Error> {
+    let probe = std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
+    probe.map(drop).map_err(Error::writing(folder))
+}

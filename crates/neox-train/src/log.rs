@@ -1,0 +1,172 @@
+//! GPT-NeoX's log lines, field for field, so that scripts which read them keep working.
+
+use std::time::Duration;
+
+use neox_config::{Precision, Run};
+
+use crate::{Evaluation, Split, StepRecord};
+
+/// Turns steps into a line every `log_interval`, and one at the last step.
+#[derive(Clone, Debug)]
+pub struct UpstreamLog {
+    log_interval: u64,
+    train_steps: u64,
+    samples_per_step: usize,
+    flops_per_step: f64,
+    shows_loss_scale: bool,
+    interval: Interval,
+}
+
+/// Totals since the last line.
+#[derive(Clone, Debug, Default)]
+struct Interval {
+    steps: u32,
+    skipped: u32,
+    nan: u32,
+    loss: f64,
+    elapsed: Duration,
+}
+
+impl UpstreamLog {
+    /// The log of a run whose token table has `vocab` rows.
+    pub fn new(run: &Run, vocab: usize) -> Self {
+        let [batch, length, layers, hidden, vocab] =
+            [run.batch.global(), run.batch.seq_length, run.model.layers, run.model.hidden, vocab]
+                .map(|n| n as f64);
+        let passes = if run.recompute_layers.is_some() { 4.0 } else { 3.0 };
+        // Upstream's estimate. It counts masked attention scores, which we never compute.
+        let extras = length / (6.0 * hidden) + vocab / (16.0 * layers * hidden);
+        Self {
+            log_interval: run.steps.log_interval,
+            train_steps: run.steps.train,
+            samples_per_step: run.batch.global(),
+            flops_per_step: 24.0
+                * passes
+                * batch
+                * length
+                * layers
+                * hidden
+                * hidden
+                * (1.0 + extras),
+            shows_loss_scale: matches!(run.precision, Precision::Fp16(_)),
+            interval: Interval::default(),
+        }
+    }
+
+    /// Takes in a step, and returns a line if one is due.
+    pub fn step(&mut self, record: &StepRecord) -> Option<String> {
+        self.interval.steps += 1;
+        self.interval.elapsed += record.elapsed;
+        self.interval.skipped += u32::from(record.skipped);
+        self.interval.nan += u32::from(record.skipped && !record.loss.is_finite());
+        self.interval.loss += if record.skipped { 0.0 } else { record.loss };
+        if !record.step.is_multiple_of(self.log_interval) && record.step != self.train_steps {
+            return None;
+        }
+
+        let Interval { steps, skipped, nan, loss, elapsed } = std::mem::take(&mut self.interval);
+        let seconds = elapsed.as_secs_f64() / f64::from(steps);
+        let mut fields = vec![
+            format!("samples/sec: {:.3}", self.samples_per_step as f64 / seconds),
+            format!("iteration {:8}/{:8}", record.step, self.train_steps),
+            format!("elapsed time per iteration (ms): {:.1}", seconds * 1e3),
+            format!("learning rate: {}", scientific(record.next_lr, 3)),
+            format!("approx flops per GPU: {}", flops(self.flops_per_step / seconds)),
+            format!("lm_loss: {}", scientific(loss / f64::from(steps - skipped), 6)),
+        ];
+        if self.shows_loss_scale {
+            fields.push(format!("loss scale: {:.1}", record.next_loss_scale));
+        }
+        fields.push(format!("number of skipped iterations: {skipped:3}"));
+        fields.push(format!("number of nan iterations: {nan:3}"));
+        Some(format!(" {} |", fields.join(" | ")))
+    }
+
+    /// An evaluation's line, between two rules.
+    pub fn evaluation(evaluation: &Evaluation) -> String {
+        let occasion = match (evaluation.split, evaluation.at_end) {
+            (Split::Valid, false) => format!("validation results at iteration {}", evaluation.step),
+            (Split::Valid, true) => {
+                "validation results at the end of training for val data".to_owned()
+            }
+            (Split::Test, _) => "test results at the end of training for test data".to_owned(),
+        };
+        let [loss, perplexity] =
+            [evaluation.loss, evaluation.loss.exp()].map(|value| scientific(value, 6));
+        let line =
+            format!(" {occasion} | lm_loss value: {loss} | lm_loss_ppl value: {perplexity} | ");
+        let rule = "-".repeat(line.len() + 1);
+        format!("{rule}\n{line}\n{rule}")
+    }
+}
+
+/// C's `%.*E`: a signed exponent of at least two digits.
+fn scientific(value: f64, decimals: usize) -> String {
+    let plain = format!("{value:.decimals$E}");
+    match plain
+        .split_once('E')
+        .and_then(|(digits, power)| Some((digits, power.parse::<i32>().ok()?)))
+    {
+        Some((digits, power)) => format!("{digits}E{power:+03}"),
+        None => plain.to_uppercase(),
+    }
+}
+
+fn flops(rate: f64) -> String {
+    let prefixes = ["", "K", "M", "G", "T", "P", "E"];
+    let thousands = ((rate.log10() / 3.0) as usize).min(prefixes.len() - 1);
+    format!("{:.1}{}FLOPS", rate / 1000f64.powi(thousands as i32), prefixes[thousands])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_line_averages_the_unskipped_steps_and_then_resets() {
+        let mut log = UpstreamLog {
+            log_interval: 3,
+            train_steps: 4,
+            samples_per_step: 4,
+            flops_per_step: 6.2e12,
+            shows_loss_scale: true,
+            interval: Interval::default(),
+        };
+        let mut step = |step, loss, skipped| {
+            let (elapsed, next_lr, next_loss_scale) = (Duration::from_millis(500), 6e-4, 32768.0);
+            log.step(&StepRecord {
+                step,
+                loss,
+                skipped,
+                elapsed,
+                next_lr,
+                next_loss_scale,
+                ..StepRecord::default()
+            })
+        };
+        assert_eq!([step(1, 11.0, false), step(2, f64::NAN, true)], [None, None]);
+        assert_eq!(
+            step(3, 10.0, false).unwrap(),
+            " samples/sec: 8.000 | iteration        3/       4 | elapsed time per iteration (ms): 500.0 | \
+             learning rate: 6.000E-04 | approx flops per GPU: 12.4TFLOPS | lm_loss: 1.050000E+01 | \
+             loss scale: 32768.0 | number of skipped iterations:   1 | number of nan iterations:   1 |"
+        );
+        let last = step(4, 9.0, false).unwrap();
+        assert!(
+            last.contains("9.000000E+00") && last.contains("skipped iterations:   0"),
+            "{last}"
+        );
+    }
+
+    #[test]
+    fn an_evaluation_has_loss_and_perplexity() {
+        let text = UpstreamLog::evaluation(&Evaluation {
+            step: 7,
+            split: Split::Valid,
+            loss: 1.0,
+            at_end: false,
+        });
+        let expected = " validation results at iteration 7 | lm_loss value: 1.000000E+00 | lm_loss_ppl value: 2.718282E+00 | ";
+        assert_eq!(text.lines().nth(1), Some(expected));
+    }
+}

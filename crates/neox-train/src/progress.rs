@@ -1,0 +1,144 @@
+//! The progress bar, as a renderer of Burn's training events.
+
+use std::sync::Arc;
+
+use burn::tensor::TensorReadError;
+use burn::train::LearnerSummary;
+use burn::train::logger::{EvaluationProgressLogger, MetricLogger, TrainingProgressLogger};
+use burn::train::metric::store::{EpochSummary, MetricsUpdate, Split};
+use burn::train::metric::{
+    Adaptor, Metric, MetricDefinition, MetricMetadata, MetricName, NumericEntry, SerializedEntry,
+};
+use burn::train::renderer::{
+    EvaluationName, MetricState, MetricsRenderer, MetricsRendererEvaluation,
+    MetricsRendererTraining,
+};
+use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
+
+use crate::StepRecord;
+
+/// A bar on standard error, which draws nothing unless that is a terminal.
+pub(crate) fn bar(done: u64, steps: u64) -> ProgressBar {
+    let style =
+        ProgressStyle::with_template("{bar:20} {pos}/{len} {eta:>3} left  {prefix}{wide_msg}");
+    let bar = ProgressBar::new(steps)
+        .with_style(style.expect("the template is valid"))
+        .with_position(done);
+    bar.reset_eta();
+    bar
+}
+
+impl Adaptor<StepRecord> for StepRecord {
+    fn adapt(&self) -> StepRecord {
+        self.clone()
+    }
+}
+
+/// The figures that stand beside the bar.
+#[derive(Clone, Default)]
+pub(crate) struct Status(String);
+
+impl Metric for Status {
+    type Input = StepRecord;
+
+    fn name(&self) -> MetricName {
+        Arc::new("Status".to_owned())
+    }
+
+    fn update(
+        &mut self,
+        record: &StepRecord,
+        _: &MetricMetadata,
+    ) -> Result<SerializedEntry, TensorReadError> {
+        let StepRecord { loss, loss_scale, tokens_per_s, peak_bytes, .. } = *record;
+        self.0 = format!(
+            "loss {loss:.3}  scale {loss_scale}  {tokens_per_s:.0} tok/s  {}",
+            HumanBytes(peak_bytes)
+        );
+        self.compute()
+    }
+
+    fn compute(&mut self) -> Result<SerializedEntry, TensorReadError> {
+        Ok(SerializedEntry::new(self.0.clone(), self.0.clone()))
+    }
+
+    fn clear(&mut self) {
+        self.0.clear();
+    }
+}
+
+pub(crate) struct BarRenderer(pub ProgressBar);
+
+impl MetricsRendererTraining for BarRenderer {
+    fn update_train(&mut self, state: MetricState) {
+        let (MetricState::Generic(entry) | MetricState::Numeric(entry, _)) = state;
+        self.0.set_message(entry.serialized_entry.formatted);
+    }
+
+    fn update_valid(&mut self, _: MetricState) {}
+
+    fn on_train_end(
+        &mut self,
+        _: Option<LearnerSummary>,
+    ) -> Result<(), Box<dyn std::error::Error>> {
+        Ok(())
+    }
+}
+
+impl TrainingProgressLogger for BarRenderer {
+    fn update_split(&mut self, steps: usize) {
+        self.0.set_position(steps as u64);
+    }
+
+    fn end(&mut self) {
+        self.0.finish_and_clear();
+    }
+
+    // A run is one split of one epoch.
+    fn start(&mut self, _: usize, _: usize, _: Option<usize>, _: Option<&str>) {}
+    fn update_epoch(&mut self, _: usize) {}
+    fn start_split(&mut self, _: &str, _: usize) {}
+    fn end_split(&mut self) {}
+    fn log_event_training(&mut self, _: String) {}
+}
+
+impl MetricsRenderer for BarRenderer {
+    fn manual_close(&mut self) {
+        self.0.finish_and_clear();
+    }
+
+    fn register_metric(&mut self, _: MetricDefinition) {}
+}
+
+// Burn asks every renderer to serve its separate evaluator too, which we never start.
+impl MetricsRendererEvaluation for BarRenderer {
+    fn update_test(&mut self, _: EvaluationName, _: MetricState) {}
+}
+
+impl EvaluationProgressLogger for BarRenderer {
+    fn start_global_progress(&mut self, _: usize) {}
+    fn start_test(&mut self, _: &str, _: usize) {}
+    fn update_test_progress(&mut self, _: usize) {}
+    fn end_test(&mut self) {}
+    fn end_global_progress(&mut self) {}
+    fn log_event_evaluation(&mut self, _: String) {}
+}
+
+/// Keeps Burn from writing its per-epoch log files. `metrics.jsonl` is written in step with the
+/// loop instead, where a failure can stop the run.
+pub(crate) struct NoEpochLogs;
+
+impl MetricLogger for NoEpochLogs {
+    fn log(&mut self, _: MetricsUpdate, _: usize, _: &Split) {}
+    fn log_metric_definition(&mut self, _: MetricDefinition) {}
+    fn log_epoch_summary(&mut self, _: EpochSummary) {}
+
+    fn read_numeric(
+        &mut self,
+        name: &str,
+        _: usize,
+        _: &Split,
+    ) -> Result<Vec<NumericEntry>, String> {
+        Err(format!("{name} is not kept by epoch"))
+    }
+}

@@ -1,0 +1,72 @@
+//! `neox8 demo`: the whole training path, on the project's own docs and source.
+
+use std::fs;
+use std::path::PathBuf;
+
+use indicatif::HumanBytes;
+use neox_config::{Config, Sources};
+use neox_data::{Preprocess, Tokenizer};
+use neox_model::{RandomKey, Sampling};
+use neox_train::{DeviceChoice, Event, Job, Trained};
+
+use crate::output::{Failure, note, result};
+
+const CONFIG: &str = include_str!("../../../configs/demo.yml");
+const TEXT: &str = include_str!(concat!(env!("OUT_DIR"), "/demo.txt"));
+const PROMPT: &str = "/// The ";
+const SAMPLE_BYTES: usize = 320;
+
+pub fn run(out: Option<PathBuf>, device: DeviceChoice) -> Result<(), Failure> {
+    let in_scratch = |error| Failure::Run(format!("cannot write a temporary file: {error}"));
+    let scratch = tempfile::tempdir().map_err(in_scratch)?;
+    let text = scratch.path().join("demo.txt");
+    fs::write(&text, TEXT).map_err(in_scratch)?;
+    let preprocess = Preprocess {
+        inputs: vec![text],
+        output_prefix: scratch.path().join("demo"),
+        ..Preprocess::default()
+    };
+    let data = preprocess.run(&Tokenizer::bytes())?.pop().map(|written| written.prefix);
+
+    let sources = Sources { data, out, ..Sources::default() };
+    let job = Job::prepare(&Config::load_text("the demo's config", CONFIG, &sources)?, device)?;
+    note("Training a byte-level GPT-NeoX on neox8's own documentation and source.");
+    let (interval, mut losses) = (job.run().steps.log_interval, Vec::new());
+    let Trained { trainer, tokenizer } = job.train(move |event| match event {
+        Event::Note(text) => note(text),
+        Event::Step(record) => {
+            losses.push(record.loss);
+            if record.step == 1 || record.step.is_multiple_of(interval) {
+                let count = losses.len() as f64;
+                result(format_args!(
+                    "step {:4}  loss {:.3}",
+                    record.step,
+                    losses.drain(..).sum::<f64>() / count
+                ));
+            }
+        }
+        Event::Evaluation(evaluation) => {
+            result(format_args!("loss on held-out text: {:.3}", evaluation.loss))
+        }
+    })?;
+
+    let bytes = trainer.state_bytes();
+    result(format_args!(
+        "\nAdam's state takes {} in 8 bits against {} in 32 bits, which saves {} ({:.0}%).",
+        HumanBytes(bytes.actual),
+        HumanBytes(bytes.at_32_bits),
+        HumanBytes(bytes.at_32_bits - bytes.actual),
+        100.0 * (1.0 - bytes.actual as f64 / bytes.at_32_bits as f64),
+    ));
+
+    let mut tokens = tokenizer.encode(PROMPT)?;
+    // ASCII only: a model this young cannot yet spell UTF-8.
+    let sampling = Sampling { temperature: 0.6, id_limit: 127, key: RandomKey::new(0) };
+    trainer
+        .model
+        .sample(&mut tokens, SAMPLE_BYTES, sampling)
+        .map_err(|error| Failure::Run(error.to_string()))?;
+    let sample = tokenizer.decode(&tokens)?.replace(|c: char| c.is_control() && c != '\n', " ");
+    result(format_args!("\nA sample, after the prompt {PROMPT:?}:\n\n{sample}"));
+    Ok(())
+}

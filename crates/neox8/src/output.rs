@@ -1,0 +1,58 @@
+//! Results go to standard output; notes and errors to standard error.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+/// A reader that has gone away, such as `head`, is no reason to end a run.
+pub fn result(text: impl Display) {
+    let _ = writeln!(io::stdout(), "{text}");
+}
+
+pub fn note(text: impl Display) {
+    let _ = writeln!(io::stderr(), "{text}");
+}
+
+/// Why a command ended early.
+pub enum Failure {
+    /// The user's files or flags are at fault.
+    BadInput(String),
+    /// The work itself failed.
+    Run(String),
+}
+
+impl Failure {
+    pub fn report(self) -> ExitCode {
+        let (message, code) = match self {
+            Self::BadInput(message) => (message, 2),
+            Self::Run(message) => (message, 1),
+        };
+        note(format_args!("error: {message}"));
+        ExitCode::from(code)
+    }
+}
+
+impl From<neox_config::Error> for Failure {
+    fn from(error: neox_config::Error) -> Self {
+        Self::BadInput(error.to_string())
+    }
+}
+
+impl From<neox_data::Error> for Failure {
+    fn from(error: neox_data::Error) -> Self {
+        match error {
+            neox_data::Error::Io { action: "write", .. } => Self::Run(error.to_string()),
+            _ => Self::BadInput(error.to_string()),
+        }
+    }
+}
+
+impl From<neox_train::Error> for Failure {
+    fn from(error: neox_train::Error) -> Self {
+        if error.is_bad_input() {
+            Self::BadInput(error.to_string())
+        } else {
+            Self::Run(error.to_string())
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! Parity with bitsandbytes, from `fixtures/make_bitsandbytes.py`.
+
+use burn::optim::Optimizer;
+use burn::tensor::DType;
+use burn_lowbit::{AdamConfig, DynamicMap, StateFormat, quantize};
+
+use crate::blockwise::codes;
+use crate::support::*;
+
+on_every_backend!(quantize_gives_its_codes, adam_follows_its_steps);
+
+#[test]
+fn both_maps_are_equal_bit_for_bit() {
+    let fixture = fixture("bitsandbytes");
+    for (name, map) in [("signed_map", DynamicMap::Signed), ("unsigned_map", DynamicMap::Unsigned)]
+    {
+        let expected: Vec<u32> = floats(&fixture[name]).into_iter().map(f32::to_bits).collect();
+        assert_eq!(map.values().map(f32::to_bits)[..], expected);
+    }
+}
+
+fn quantize_gives_its_codes(target: &Target) {
+    let fixture = fixture("bitsandbytes");
+    let start = floats(&fixture["start"]);
+    let quantized =
+        quantize(tensor(&start, [start.len()], DType::F32, &target.device), DynamicMap::Signed);
+    let scales = values(&quantized.scales);
+    assert_eq!(scales, floats(&fixture["start_scales"]));
+    for (i, (ours, theirs)) in
+        codes(&quantized).into_iter().zip(fixture["start_codes"].iter::<u8>()).enumerate()
+    {
+        // Its CPU code first moves a value by up to 1 / 65535, so its pick may be that much worse
+        // on each side.
+        let miss = |code: u8| {
+            (DynamicMap::Signed.values()[usize::from(code)] - start[i] / scales[i / 256]).abs()
+        };
+        assert!((0.0..=2.0 / 65535.0).contains(&(miss(theirs) - miss(ours))), "element {i}");
+    }
+}
+
+fn adam_follows_its_steps(target: &Target) {
+    let fixture = fixture("bitsandbytes");
+    let start = floats(&fixture["start"]);
+    let grads: Vec<f32> =
+        floats(&fixture["gradients"]).iter().map(|byte| (byte - 128.0) / 64.0).collect();
+    let flat = |data: &[f32]| tensor(data, [data.len()], DType::F32, &target.device);
+    let distance =
+        |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| (a - b).powi(2)).sum::<f32>().sqrt();
+
+    for (name, format) in [("8bit", StateFormat::Dynamic8), ("32bit", StateFormat::Float32)] {
+        let adam = AdamConfig::new().with_weight_decay(0.1).with_state(format).build().unwrap();
+        let (mut weight, mut state) = (flat(&start), None);
+        for (step, grad) in grads.chunks(start.len()).enumerate() {
+            (weight, state) = adam.step(1e-2, weight, flat(grad), state);
+            if step == 0 {
+                assert_close(
+                    &values(&weight),
+                    &floats(&fixture[&format!("{name}_step1")]),
+                    1e-6,
+                    name,
+                );
+            }
+        }
+        let (ours, theirs) = (values(&weight), floats(&fixture[&format!("{name}_step10")]));
+        if format == StateFormat::Float32 {
+            assert_close(&ours, &theirs, 1e-6, name);
+            continue;
+        }
+        // The grid of its CPU code flips a few codes. We must be far nearer to its 8-bit steps
+        // than those are to its 32-bit ones.
+        let (gap, moved) = (distance(&ours, &theirs), distance(&theirs, &start));
+        let quantization = distance(&theirs, &floats(&fixture["32bit_step10"]));
+        println!(
+            "gap {:e}, quantisation {:e}, of the distance moved",
+            gap / moved,
+            quantization / moved
+        );
+        assert!(gap <= 2e-3 * moved && gap <= quantization / 5.0);
+    }
+}

@@ -1,0 +1,299 @@
+//! Each fused operation, forward and backward, against the same maths in plain Burn operations
+//! on FP64.
+
+use burn::tensor::activation::{log_softmax, softmax};
+use burn::tensor::{DType, Device, Int, Tensor, TensorData};
+use lowbit_kernels::*;
+
+use crate::support::*;
+
+on_every_backend!(
+    matmul_sums_in_fp32_and_rounds_once,
+    matmul_reads_views_across_tile_edges,
+    matmul_accumulates_into_leading_rows,
+    linear_matches_reference,
+    layer_norm_matches_reference,
+    gelu_matches_reference,
+    residual_with_dropout_matches_reference,
+    embedding_sums_frequent_tokens_in_fp32,
+    rotary_matches_reference,
+    rotary_angles_keep_fp32_precision,
+    attention_matches_reference_at_any_tiling,
+    attention_survives_scores_beyond_fp16,
+    loss_head_matches_reference_at_any_chunking,
+    loss_head_keeps_gradients_of_rare_tokens,
+    loss_head_gives_nan_for_an_unknown_class,
+    sum_of_squares_sees_every_element,
+);
+
+/// Runs `fused` on the target and `plain` in FP64, on the same seeded matrices, and compares the
+/// outputs and every input's gradient. The fused side reads views with padded rows.
+fn check<const N: usize>(
+    target: &Target,
+    shapes: [[usize; 2]; N],
+    fused: impl Fn([Tensor<2>; N]) -> Tensor<2>,
+    plain: impl Fn([Tensor<2>; N]) -> Tensor<2>,
+) {
+    let run = |function: &dyn Fn([Tensor<2>; N]) -> Tensor<2>, dtype, device: &Device| {
+        let inputs: [Tensor<2>; N] = std::array::from_fn(|i| {
+            let [rows, columns] = shapes[i];
+            let padded = random([rows, columns + 3], i as u64, dtype, device);
+            padded.narrow(1, 0, columns).autodiff().require_grad()
+        });
+        let output = function(inputs.clone());
+        let mut results = vec![values(&output)];
+        let grad = random(output.dims(), 99, output.dtype(), device);
+        let gradients = backward_from(output, grad);
+        results.extend(inputs.iter().map(|input| values(&input.grad(&gradients).unwrap())));
+        results
+    };
+    let expected = run(&plain, DType::F64, &Device::flex());
+    for &dtype in target.dtypes {
+        for (i, (actual, expected)) in
+            run(&fused, dtype, &target.device).iter().zip(&expected).enumerate()
+        {
+            assert_close(actual, expected, tolerance(dtype), &format!("{dtype:?} result {i}"));
+        }
+    }
+}
+
+fn constant<const D: usize>(values: Vec<f32>, shape: [usize; D], like: &Tensor<2>) -> Tensor<D> {
+    tensor(&values, shape, like.dtype(), &like.device())
+}
+
+fn ids(values: &[i32], like: &Tensor<2>) -> Tensor<1, Int> {
+    Tensor::from_data(TensorData::from(values), &like.device())
+}
+
+fn mask(dropout: Dropout, rows: u32, columns: u32) -> Vec<f32> {
+    (0..rows * columns).map(|i| dropout.factor(i / columns, i % columns)).collect()
+}
+
+fn matmul_sums_in_fp32_and_rounds_once(target: &Target) {
+    // Past 2048, adding 1 in FP16 changes nothing.
+    let ones = |shape| Tensor::<2>::ones(shape, (&target.device, DType::F16));
+    assert_eq!(values(&matmul(ones([2, 4096]), ones([4096, 2]), DType::F16)), [4096.0; 4]);
+    let large = matmul(ones([2, 64]) * 100, ones([64, 2]) * 100, DType::F32);
+    assert_eq!(values(&large), [640_000.0; 4]);
+}
+
+fn matmul_reads_views_across_tile_edges(target: &Target) {
+    for [m, k, n] in [[1, 1, 1], [7, 530, 17], [531, 9, 401]] {
+        for transposed in [[false, false], [false, true], [true, false], [true, true]] {
+            let operands = |dtype, device: &Device| {
+                [(0, m, k), (1, k, n)].map(|(i, rows, columns)| match transposed[i] {
+                    true => random([2, columns, rows], i as u64, dtype, device).transpose(),
+                    false => random([2, rows, columns + 1], i as u64, dtype, device)
+                        .narrow(2, 1, columns),
+                })
+            };
+            let [lhs, rhs] = operands(DType::F64, &Device::flex());
+            let expected = values(&lhs.matmul(rhs));
+            let [lhs, rhs] = operands(DType::F16, &target.device);
+            // The inputs' grid makes every FP32 sum exact.
+            assert!(
+                values(&matmul(lhs, rhs, DType::F32)) == expected,
+                "{m}x{k}x{n} {transposed:?}"
+            );
+        }
+    }
+}
+
+fn matmul_accumulates_into_leading_rows(target: &Target) {
+    let ones = |shape, dtype| Tensor::<3>::ones(shape, (&target.device, dtype));
+    let total = ones([2, 3, 2], DType::F32);
+    let sum =
+        matmul_accumulate(total.clone(), ones([2, 2, 4], DType::F16), ones([2, 4, 2], DType::F16));
+    assert_eq!(values(&sum), [5.0, 5.0, 5.0, 5.0, 1.0, 1.0].repeat(2));
+    assert_eq!(values(&total), [1.0; 12], "a shared total is not overwritten");
+}
+
+fn linear_matches_reference(target: &Target) {
+    check(
+        target,
+        [[133, 20], [37, 20], [1, 37]],
+        |[x, weight, bias]| linear(x, weight, bias.reshape([37])),
+        |[x, weight, bias]| x.matmul(weight.transpose()) + bias,
+    );
+}
+
+fn layer_norm_matches_reference(target: &Target) {
+    check(
+        target,
+        [[70, 45], [1, 45], [1, 45]],
+        |[x, gain, bias]| layer_norm(x, gain.reshape([45]), bias.reshape([45]), 0.01),
+        |[x, gain, bias]| {
+            let centred = x.clone() - x.mean_dim(1);
+            centred.clone() / (centred.square().mean_dim(1) + 0.01).sqrt() * gain + bias
+        },
+    );
+}
+
+fn gelu_matches_reference(target: &Target) {
+    let erf = |x: Tensor<2>| x.clone() * ((x / 2f64.sqrt()).erf() + 1) / 2;
+    let tanh = |x: Tensor<2>| {
+        let inner =
+            (x.clone() + x.clone().powi_scalar(3) * 0.044715) * (2.0 / std::f64::consts::PI).sqrt();
+        x * (inner.tanh() + 1) / 2
+    };
+    check(target, [[3, 700]], |[x]| gelu(x * 4, Gelu::Erf), |[x]| erf(x * 4));
+    check(target, [[3, 700]], |[x]| gelu(x * 4, Gelu::Tanh), |[x]| tanh(x * 4));
+}
+
+fn residual_with_dropout_matches_reference(target: &Target) {
+    let noise = Dropout::new(0.25, RandomKey::new(7));
+    check(
+        target,
+        [[40, 33], [40, 33]],
+        |[x, branch]| add(x, dropout(branch, noise)),
+        |[x, branch]| constant(mask(noise, 40, 33), [40, 33], &x) * branch + x,
+    );
+}
+
+#[test]
+fn dropout_masks_have_their_rate_and_are_independent() {
+    let key = RandomKey::new(1);
+    let [a, b] = [0, 1].map(|i| mask(Dropout::new(0.25, key.child(i)), 500, 500));
+    let both_dropped = |x: &[f32], y: &[f32]| {
+        x.iter().zip(y).filter(|&(x, y)| x + y == 0.0).count() as f32 / 250_000.0
+    };
+    assert!((both_dropped(&a, &a) - 0.25).abs() < 0.003);
+    for other in [&b[..], &a[1..], &a[500..]] {
+        assert!((both_dropped(&a, other) - 0.0625).abs() < 0.002);
+    }
+    assert!((a.iter().map(|&x| f64::from(x)).sum::<f64>() / 250_000.0 - 1.0).abs() < 0.004);
+}
+
+fn embedding_sums_frequent_tokens_in_fp32(target: &Target) {
+    let tokens = [3, 0, 3, 4, 3];
+    let lookup = |[table]: [Tensor<2>; 1]| table.clone().select(0, ids(&tokens, &table));
+    check(target, [[6, 5]], |[table]| embedding(table.clone(), ids(&tokens, &table)), lookup);
+
+    let table = Tensor::<2>::zeros([2, 1], (&target.device, DType::F16)).autodiff().require_grad();
+    let rows = embedding(table.clone(), ids(&[1; 4096], &table));
+    let gradients = backward_from(rows, Tensor::ones([4096, 1], (&target.device, DType::F16)));
+    assert_eq!(values(&table.grad(&gradients).unwrap()), [0.0, 4096.0]);
+}
+
+fn rotary_matches_reference(target: &Target) {
+    // 2 samples, 5 positions, 3 heads of size 6, of which 4 dimensions turn.
+    let table = RotaryTable::new(8, 4, 100.0, &target.device);
+    let plain = |[x]: [Tensor<2>; 1]| {
+        let angles = constant(
+            (0..5).flat_map(|p| [p as f32, p as f32 / 10.0]).collect(),
+            [1, 5, 1, 1, 2],
+            &x,
+        );
+        let (cos, sin) = (angles.clone().cos(), angles.sin());
+        let x = x.reshape([2, 5, 3, 3, 6]);
+        let [a, b, rest] = [0, 2, 4].map(|first| x.clone().narrow(3, 0, 2).narrow(4, first, 2));
+        let turned = [a.clone() * cos.clone() - b.clone() * sin.clone(), b * cos + a * sin, rest];
+        Tensor::cat(vec![Tensor::cat(turned.into(), 4), x.narrow(3, 2, 1)], 3).reshape([10, 54])
+    };
+    check(
+        target,
+        [[10, 54]],
+        |[x]| rotary(x.reshape([2, 5, 3, 18]), &table).reshape([10, 54]),
+        plain,
+    );
+}
+
+fn rotary_angles_keep_fp32_precision(target: &Target) {
+    let table = RotaryTable::new(1858, 32, 10_000.0, &target.device);
+    let mut qkv = vec![0.0; 1858 * 96];
+    qkv[1857 * 96 + 1] = 1.0;
+    let turned =
+        values(&rotary(tensor(&qkv, [1, 1858, 1, 96], DType::F16, &target.device), &table));
+    let query = &turned[1857 * 96..];
+    assert_close(
+        &[query[1], query[17]],
+        &[1044.268f32.cos(), 1044.268f32.sin()],
+        1e-3,
+        "cosine and sine",
+    );
+}
+
+fn attention_matches_reference_at_any_tiling(target: &Target) {
+    // 3 samples, 11 positions, 2 heads of size 4.
+    let tilings = [(4, 1, 0.0), (4, 200, 0.25), (128, 1 << 20, 0.25)];
+    for (queries, scores, probability) in tilings {
+        let (tiles, noise) =
+            (AttentionTiles { queries, scores }, Dropout::new(probability, RandomKey::new(3)));
+        let plain = |[x]: [Tensor<2>; 1]| {
+            let future = (0..121).map(|i| if i % 11 > i / 11 { -1e30 } else { 0.0 }).collect();
+            let (future, kept) = (
+                constant(future, [1, 1, 11, 11], &x),
+                constant(mask(noise, 66, 11), [3, 2, 11, 11], &x),
+            );
+            let [q, k, v] = [0, 4, 8].map(|first| {
+                (x.clone() * 2).reshape([3, 11, 2, 12]).swap_dims(1, 2).narrow(3, first, 4)
+            });
+            let weights = softmax(q.matmul(k.transpose()) / 2 + future, 3) * kept;
+            weights.matmul(v).swap_dims(1, 2).reshape([33, 8])
+        };
+        let fused = |[x]: [Tensor<2>; 1]| {
+            causal_attention((x * 2).reshape([3, 11, 2, 12]), noise, tiles).reshape([33, 8])
+        };
+        check(target, [[33, 24]], fused, plain);
+    }
+}
+
+fn attention_survives_scores_beyond_fp16(target: &Target) {
+    let device = &target.device;
+    let value = random([1, 8, 1, 64], 0, DType::F16, device);
+    let large = Tensor::full([1, 8, 1, 128], 100, (device, DType::F16));
+    let qkv = Tensor::cat(vec![large, value.clone()], 3).autodiff().require_grad();
+    let output = causal_attention(qkv.clone(), Dropout::NONE, AttentionTiles::default());
+    // Equal scores: the last position gets the mean of all values.
+    let mean = values(&value.cast(DType::F32).mean_dim(1));
+    assert_close(&values(&output)[7 * 64..], &mean, tolerance(DType::F16), "output");
+    let gradients = backward_from(output, random([1, 8, 1, 64], 1, DType::F16, device));
+    assert!(values(&qkv.grad(&gradients).unwrap()).iter().all(|grad| grad.is_finite()));
+}
+
+fn loss_head_matches_reference_at_any_chunking(target: &Target) {
+    let targets = [0, 49, 7, 7, 20, 3, 48];
+    let plain = |[x, weight]: [Tensor<2>; 2]| {
+        let picks = ids(&targets, &x).reshape([7, 1]);
+        -log_softmax(x.matmul(weight.transpose()), 1).gather(1, picks).mean().reshape([1, 1])
+    };
+    for chunk in [3, 100] {
+        let fused = |[x, weight]: [Tensor<2>; 2]| {
+            let targets = ids(&targets, &x);
+            linear_cross_entropy(x, weight, targets, chunk).reshape([1, 1])
+        };
+        check(target, [[7, 12], [50, 12]], fused, plain);
+    }
+}
+
+fn loss_head_keeps_gradients_of_rare_tokens(target: &Target) {
+    // The second class has probability e^-20 = 2e-9, which is zero in FP16.
+    let x = tensor(&[1.0], [1, 1], DType::F16, &target.device).autodiff();
+    let weight = tensor(&[20.0, 0.0], [2, 1], DType::F16, &target.device).autodiff().require_grad();
+    let loss = linear_cross_entropy(x, weight.clone(), ids(&[0], &weight), 1);
+    let grad = values(&weight.grad(&(loss * 65536).backward()).unwrap());
+    assert_close(&grad[1..], &[65536.0 * (-20f32).exp()], 2e-3, "the rare class's gradient");
+}
+
+fn loss_head_gives_nan_for_an_unknown_class(target: &Target) {
+    let x = random([2, 3], 0, DType::F32, &target.device);
+    for class in [2, -1] {
+        let loss = linear_cross_entropy(x.clone(), x.clone(), ids(&[0, class], &x), 2);
+        assert!(values(&loss)[0].is_nan());
+    }
+}
+
+fn sum_of_squares_sees_every_element(target: &Target) {
+    for &dtype in target.dtypes {
+        for len in [1, 4097, 300_001] {
+            // Squares that overflow FP16.
+            let mut data: Vec<f32> = noise(len, 5).iter().map(|x| x * 1024.0).collect();
+            let expected = data.iter().map(|&x| f64::from(x * x)).sum::<f64>() as f32;
+            let sum =
+                |data: &[f32]| values(&sum_of_squares(tensor(data, [len], dtype, &target.device)));
+            assert_close(&sum(&data), &[expected], 1e-5, "sum");
+            data[len - 1] = f32::NAN;
+            assert!(sum(&data)[0].is_nan());
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! What the model promises beyond parity: recomputation, dropout, learned positions.
+
+use burn::module::{Module, Param};
+use burn::tensor::{Device, Tensor};
+use burn_lowbit::*;
+use neox_config::{Activation, Init, Model, Positions};
+use neox_model::{GptNeox, RandomKey, TokenBatch, parameter_count};
+
+use crate::support::*;
+
+on_every_backend!(recomputation_changes_no_bit);
+
+pub fn tiny_model() -> Model {
+    Model {
+        layers: 2,
+        hidden: 16,
+        heads: 2,
+        intermediate: 40,
+        max_positions: 12,
+        vocab_multiple: 64,
+        positions: Positions::Rotary { dims: 8, base: 10_000.0 },
+        parallel_residual: false,
+        tied_head: false,
+        activation: Activation::Gelu,
+        norm_epsilon: 1e-5,
+        hidden_dropout: 0.0,
+        attention_dropout: 0.0,
+        init: Init::Normal { std: 0.2 },
+        output_init: Init::Normal { std: 0.1 },
+    }
+}
+
+/// Gathers every parameter's value, or its gradient.
+struct Gather<'a>(Option<&'a GradientSums>, Vec<(String, Vec<f32>)>);
+
+impl ParameterVisitor for Gather<'_> {
+    fn visit<const D: usize>(&mut self, path: &str, param: &Param<Tensor<D>>) {
+        let tensor = self.0.map_or(param.val(), |sums| sums.unscaled(param).unwrap());
+        self.1.push((path.to_owned(), values(&tensor)));
+    }
+}
+
+fn gather(model: &GptNeox, sums: Option<&GradientSums>) -> Vec<(String, Vec<f32>)> {
+    let mut gather = Gather(sums, Vec::new());
+    visit_parameters(model, &mut gather);
+    gather.1
+}
+
+pub fn weights(model: &GptNeox) -> Vec<(String, Vec<f32>)> {
+    gather(model, None)
+}
+
+pub fn gradients(model: &GptNeox, sums: &GradientSums) -> Vec<(String, Vec<f32>)> {
+    gather(model, Some(sums))
+}
+
+fn build(
+    config: &Model,
+    precision: Precision,
+    device: &Device,
+) -> (GptNeox, MixedPrecision, TokenBatch) {
+    let model = GptNeox::new(config, 64, RandomKey::new(1), &device.clone().autodiff());
+    let (model, optimizer) =
+        MixedPrecisionConfig::new(precision, AdamConfig::new()).init(model).unwrap();
+    let tokens: Vec<u32> = (0..39).map(|i| i * i % 61).collect();
+    (model, optimizer, TokenBatch::new(&tokens, 12, device))
+}
+
+fn noisy_model() -> Model {
+    Model {
+        layers: 3,
+        hidden_dropout: 0.1,
+        attention_dropout: 0.2,
+        positions: Positions::Learned,
+        tied_head: true,
+        ..tiny_model()
+    }
+}
+
+fn recomputation_changes_no_bit(target: &Target) {
+    let (model, optimizer, batch) = build(&noisy_model(), Precision::Fp16, &target.device);
+    let run = |seed, recompute| {
+        let mut sums = optimizer.begin_step(1);
+        model.accumulate_gradients(&batch, RandomKey::new(seed), recompute, &mut sums);
+        gradients(&model, &sums)
+    };
+    let expected = run(5, None);
+    assert!(run(5, Some(1)) == expected);
+    assert!(run(5, Some(2)) == expected);
+    assert!(run(6, None) != expected, "another key draws other masks");
+}
+
+#[test]
+fn the_staged_backward_pass_equals_one_graph() {
+    let (model, optimizer, batch) = build(&noisy_model(), Precision::Fp32, &Device::flex());
+    let (mut staged, mut whole) = (optimizer.begin_step(1), optimizer.begin_step(1));
+    model.accumulate_gradients(&batch, RandomKey::new(5), Some(2), &mut staged);
+    whole.backward(&model, model.loss(&batch, Some(RandomKey::new(5))));
+    for ((path, staged), (_, whole)) in
+        gradients(&model, &staged).iter().zip(gradients(&model, &whole))
+    {
+        assert_close(staged, &whole, 1e-6, path);
+    }
+}
+
+#[test]
+fn each_kind_of_dropout_acts_only_with_a_key() {
+    let loss = |hidden_dropout, attention_dropout, noise| {
+        let config = Model { hidden_dropout, attention_dropout, ..tiny_model() };
+        let (model, _, batch) = build(&config, Precision::Fp32, &Device::flex());
+        values(&model.loss(&batch, noise))[0]
+    };
+    let (plain, key) = (loss(0.0, 0.0, None), Some(RandomKey::new(1)));
+    assert_eq!([loss(0.5, 0.5, None), loss(0.0, 0.0, key)], [plain; 2]);
+    assert!((loss(0.5, 0.0, key) - plain).abs() > 1e-4);
+    assert!((loss(0.0, 0.5, key) - plain).abs() > 1e-4);
+}
+
+#[test]
+fn learned_positions_tell_equal_tokens_apart_in_every_sample() {
+    for positions in [Positions::None, Positions::Learned] {
+        let (model, ..) =
+            build(&Model { positions, ..tiny_model() }, Precision::Fp32, &Device::flex());
+        let logits = values(&model.logits(&TokenBatch::new(&[7; 6], 2, &Device::flex()).inputs));
+        assert_eq!(logits[..128], logits[128..]);
+        assert_eq!(
+            relative_error(&logits[..64], &logits[64..128]) > 1e-3,
+            positions == Positions::Learned
+        );
+        assert_close(
+            &values(&model.next_token_logits(&[7, 7])),
+            &logits[64..128],
+            1e-6,
+            "next token",
+        );
+    }
+}
+
+#[test]
+fn parameter_count_is_that_of_the_built_model() {
+    for config in [tiny_model(), noisy_model()] {
+        let model = GptNeox::new(&config, 64, RandomKey::new(1), &Device::flex());
+        assert_eq!(parameter_count(&config, 64), model.num_params() as u128);
+    }
+}
+
+#[test]
+fn output_layers_have_their_own_init() {
+    let (model, ..) = build(&tiny_model(), Precision::Fp32, &Device::flex());
+    for (path, values) in weights(&model) {
+        let spread = (values.iter().map(|x| x * x).sum::<f32>() / values.len() as f32).sqrt();
+        let expected = match path.rsplit('.').take(2).collect::<Vec<_>>()[..] {
+            ["bias", _] => 0.0,
+            [_, layer] if layer.contains("norm") => 1.0,
+            [_, "dense" | "dense_4h_to_h"] => 0.1,
+            _ => 0.2,
+        };
+        assert!((spread - expected).abs() <= 0.15 * expected, "{path}: {spread}");
+    }
+}

@@ -1,0 +1,132 @@
+//! Backends, seeded inputs and comparisons.
+
+use std::collections::HashMap;
+
+use burn::tensor::{DType, Device, Tensor, TensorData};
+use lowbit_kernels::RandomKey;
+
+/// A device under test. One that is built in and then missing fails its tests.
+pub struct Target {
+    pub device: Device,
+    /// The float types that it must handle.
+    pub dtypes: &'static [DType],
+}
+
+pub const ALL_TYPES: &[DType] = &[DType::F32, DType::F16, DType::BF16];
+
+/// Turns each function of a [`Target`] into one test per backend.
+macro_rules! on_every_backend {
+    ($($test:ident),+ $(,)?) => {$(
+        mod $test {
+            use burn::tensor::Device;
+
+            use crate::support::{ALL_TYPES, Target};
+
+            #[test]
+            fn flex() {
+                super::$test(&Target { device: Device::flex(), dtypes: ALL_TYPES });
+            }
+
+            #[cfg(feature = "cube-cpu")]
+            #[test]
+            fn cube_cpu() {
+                super::$test(&Target { device: Device::cpu(), dtypes: ALL_TYPES });
+            }
+
+            /// Few Vulkan drivers have BF16.
+            #[cfg(feature = "vulkan")]
+            #[test]
+            fn vulkan() {
+                let device = Device::vulkan(Default::default());
+                super::$test(&Target { device, dtypes: &ALL_TYPES[..2] });
+            }
+
+            #[cfg(feature = "cuda")]
+            #[test]
+            #[ignore = "needs an NVIDIA GPU"]
+            fn cuda() {
+                super::$test(&Target { device: Device::cuda(0), dtypes: ALL_TYPES });
+            }
+        }
+    )+};
+}
+
+/// Uniform in [-1, 1), on a grid that FP16 and BF16 both hold exactly.
+pub fn noise(len: usize, seed: u64) -> Vec<f32> {
+    let key = RandomKey::new(seed);
+    (0..len as u64).map(|i| (key.bits(i) % 256) as f32 / 128.0 - 1.0).collect()
+}
+
+pub fn tensor<const D: usize>(
+    values: &[f32],
+    shape: [usize; D],
+    dtype: DType,
+    device: &Device,
+) -> Tensor<D> {
+    Tensor::from_data(TensorData::new(values.to_vec(), shape), (device, dtype))
+}
+
+pub fn random<const D: usize>(
+    shape: [usize; D],
+    seed: u64,
+    dtype: DType,
+    device: &Device,
+) -> Tensor<D> {
+    tensor(&noise(shape.iter().product(), seed), shape, dtype, device)
+}
+
+pub fn values<const D: usize>(tensor: &Tensor<D>) -> Vec<f32> {
+    tensor.clone().try_into_vec_as().unwrap()
+}
+
+/// The bound for a result that has been rounded to `dtype` a few times.
+pub fn tolerance(dtype: DType) -> f32 {
+    match dtype {
+        DType::F16 => 1.5e-3,
+        DType::BF16 => 1.2e-2,
+        _ => 1e-5,
+    }
+}
+
+/// The largest difference, as a share of the largest expected magnitude. NaN if any value is.
+pub fn relative_error(actual: &[f32], expected: &[f32]) -> f32 {
+    assert_eq!(actual.len(), expected.len());
+    let largest = |values: &mut dyn Iterator<Item = f32>| {
+        values.map(f32::abs).max_by(f32::total_cmp).unwrap()
+    };
+    let difference = largest(&mut actual.iter().zip(expected).map(|(a, b)| a - b));
+    if difference == 0.0 { 0.0 } else { difference / largest(&mut expected.iter().copied()) }
+}
+
+#[track_caller]
+pub fn assert_close(actual: &[f32], expected: &[f32], bound: f32, what: &str) {
+    let error = relative_error(actual, expected);
+    assert!(error <= bound, "{what}: relative error {error:e} is over {bound:e}");
+}
+
+/// The tensors of a file under `fixtures/`.
+pub fn fixture(name: &str) -> HashMap<String, TensorData> {
+    let bytes =
+        std::fs::read(format!("{}/fixtures/{name}.safetensors", env!("CARGO_MANIFEST_DIR")))
+            .unwrap();
+    let file = safetensors::SafeTensors::deserialize(&bytes).unwrap();
+    let data = |view: safetensors::tensor::TensorView| {
+        let dtype = match view.dtype() {
+            safetensors::Dtype::U8 => DType::U8,
+            safetensors::Dtype::I32 => DType::I32,
+            _ => DType::F32,
+        };
+        TensorData::from_bytes_vec(view.data().to_vec(), view.shape().to_vec(), dtype)
+    };
+    file.iter().map(|(name, view)| (name.to_owned(), data(view))).collect()
+}
+
+pub fn floats(data: &TensorData) -> Vec<f32> {
+    data.iter().collect()
+}
+
+#[test]
+fn a_nan_fails_a_comparison() {
+    assert!(relative_error(&[1.0, f32::NAN, 1.0], &[1.0; 3]).is_nan());
+    assert!(relative_error(&[1.0; 2], &[-f32::NAN, 1.0]).is_nan());
+}

@@ -1,0 +1,107 @@
+//! Parity with transformers' `GPTNeoXForCausalLM`, from `fixtures/make_transformers.py`.
+//!
+//! Errors are the largest difference in a tensor over that tensor's largest magnitude.
+
+use std::collections::HashMap;
+
+use burn::module::Param;
+use burn::tensor::{DType, Tensor, TensorData};
+use burn_lowbit::*;
+use neox_config::{Activation, Model, Positions};
+use neox_model::{GptNeox, RandomKey, TokenBatch};
+
+use crate::model::{gradients, tiny_model, weights};
+use crate::support::*;
+
+on_every_backend!(fp32_is_within_1e_4, fp16_is_within_its_rounding);
+
+fn variants() -> [(&'static str, Model); 2] {
+    let parallel = Model {
+        parallel_residual: true,
+        activation: Activation::GeluTanh,
+        positions: Positions::Rotary { dims: 4, base: 10_000.0 },
+        tied_head: true,
+        ..tiny_model()
+    };
+    [("transformers_sequential", tiny_model()), ("transformers_parallel", parallel)]
+}
+
+struct Load<'a>(&'a HashMap<String, TensorData>);
+
+impl ParameterMapper for Load<'_> {
+    fn map<const D: usize>(&mut self, path: &str, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        let data = self.0[&format!("start.{path}")].clone();
+        assert_eq!(*data.shape(), param.shape(), "{path}");
+        param.map(|old| Tensor::from_data(data, (&old.device(), DType::F32)).require_grad())
+    }
+}
+
+struct Bounds {
+    logits: f32,
+    gradients: f32,
+    losses: f32,
+    norms: f32,
+    final_weights: f32,
+}
+
+fn compare(target: &Target, precision: Precision, bounds: Bounds) {
+    for (name, config) in variants() {
+        let fixture = fixture(name);
+        let check = |what: &str, ours: Vec<(String, Vec<f32>)>, bound: f32| {
+            assert_eq!(ours.len(), fixture.keys().filter(|key| key.starts_with(what)).count());
+            let errors = ours.iter().map(|(path, ours)| {
+                (relative_error(ours, &floats(&fixture[&format!("{what}{path}")])), path)
+            });
+            let (error, path) = errors.max_by(|a, b| a.0.abs().total_cmp(&b.0.abs())).unwrap();
+            println!("{name} {precision:?} {what}{path}: {error:.1e}");
+            assert!(error <= bound, "{name} {what}{path}: {error:e} is over {bound:e}");
+        };
+        let whole = |values| vec![(String::new(), values)];
+
+        let model = GptNeox::new(&config, 64, RandomKey::new(0), &target.device.clone().autodiff());
+        let adam = AdamConfig::new()
+            .with_beta_2(0.95)
+            .with_epsilon(1e-5)
+            .with_weight_decay(0.1)
+            .with_state(StateFormat::Float32);
+        let (mut model, mut optimizer) = MixedPrecisionConfig::new(precision, adam)
+            .with_clip_norm(Some(0.5))
+            .init(map_parameters(model, &mut Load(&fixture)))
+            .unwrap();
+
+        let tokens: Vec<u32> = fixture["tokens"].iter().collect();
+        let (mut losses, mut norms) = (Vec::new(), Vec::new());
+        for (step, tokens) in tokens.chunks(3 * 13).enumerate() {
+            let batch = TokenBatch::new(tokens, 12, &target.device);
+            let mut sums = optimizer.begin_step(1);
+            model.accumulate_gradients(&batch, RandomKey::new(0), Some(1), &mut sums);
+            if step == 0 {
+                check("logits", whole(values(&model.logits(&batch.inputs))), bounds.logits);
+                check("grad.", gradients(&model, &sums), bounds.gradients);
+            }
+            let report;
+            (model, report) = optimizer.step(1e-2, model, sums).unwrap();
+            let StepOutcome::Applied { gradient_norm, copied: 0 } = report.outcome else {
+                panic!("step {step} was not applied in place: {report:?}");
+            };
+            losses.push(report.loss as f32);
+            norms.push(gradient_norm as f32);
+        }
+        check("losses", whole(losses), bounds.losses);
+        check("norms", whole(norms), bounds.norms);
+        check("end.", weights(&model), bounds.final_weights);
+    }
+}
+
+fn fp32_is_within_1e_4(target: &Target) {
+    // The losses are near 5, so this keeps their absolute error under 1e-4 too.
+    let bounds =
+        Bounds { logits: 2e-5, gradients: 1e-4, losses: 2e-5, norms: 1e-4, final_weights: 1e-4 };
+    compare(target, Precision::Fp32, bounds);
+}
+
+fn fp16_is_within_its_rounding(target: &Target) {
+    let bounds =
+        Bounds { logits: 2e-3, gradients: 4e-3, losses: 2e-4, norms: 2e-3, final_weights: 5e-2 };
+    compare(target, Precision::Fp16, bounds);
+}
