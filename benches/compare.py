@@ -10,7 +10,7 @@ from pathlib import Path
 PEER = [sys.executable, str(Path(__file__).with_name("peer.py"))]
 OURS = "neox8, FP16, 8-bit Adam"
 TRAINERS = {
-    OURS: ["cargo", "run", "--release", "--quiet", "--bin", "step-benchmark"],
+    OURS: ["cargo", "bench", "--quiet", "--bench", "step"],
     "PyTorch, FP32, bitsandbytes AdamW8bit": [*PEER, "bitsandbytes"],
     "PyTorch, FP32, fused AdamW": [*PEER, "fused"],
 }

@@ -21,7 +21,8 @@ fn gather(path: &Path, text: &mut String) -> io::Result<()> {
         entries.sort();
         entries.iter().try_for_each(|entry| gather(entry, text))?;
     } else if path.extension().is_some_and(|extension| extension == "md" || extension == "rs") {
-        text.push_str(&fs::read_to_string(path)?);
+        // Without indentation, which a small model would spend its minute on.
+        text.extend(fs::read_to_string(path)?.lines().flat_map(|line| [line.trim_start(), "\n"]));
     }
     Ok(())
 }

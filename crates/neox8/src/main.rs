@@ -13,6 +13,10 @@ use neox_train::{Event, Job, UpstreamLog};
 use args::{Cli, Command, ConfigArgs};
 use output::{Failure, note, result};
 
+/// A step frees and allocates hundreds of megabytes, which glibc would map afresh each time.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Demo { out, device } => demo::run(out, device),

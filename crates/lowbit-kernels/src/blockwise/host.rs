@@ -26,9 +26,18 @@ pub fn encode(map: DynamicMap, values: &[f32], codes: &mut [u8]) -> f32 {
     // The reciprocal of a subnormal may be infinite.
     let inverse = if scale >= f32::MIN_POSITIVE { 1.0 / scale } else { 0.0 };
     let (ranks, zero) = (&map.codec().ranks, map.zero());
-    for (code, &value) in codes.iter_mut().zip(values) {
-        let bits = ((value * inverse).to_bits() & MAGNITUDE).clamp(SMALLEST, LARGEST) - SMALLEST;
-        let rank = ranks[(bits >> 16) as usize].wrapping_add(bits) >> 16;
+    // Three loops, so that the look-ups do not keep the arithmetic around them from vectorising.
+    let (bits, entries) =
+        (&mut [0; BLOCK_SIZE][..values.len()], &mut [0; BLOCK_SIZE][..values.len()]);
+    for (bits, value) in bits.iter_mut().zip(values) {
+        *bits = ((value * inverse).to_bits() & MAGNITUDE).clamp(SMALLEST, LARGEST) - SMALLEST;
+    }
+    for (entry, bits) in entries.iter_mut().zip(&*bits) {
+        *entry = ranks[(bits >> 16) as usize % ranks.len()];
+    }
+    for (((code, &value), &bits), entry) in codes.iter_mut().zip(values).zip(&*bits).zip(&*entries)
+    {
+        let rank = entry.wrapping_add(bits) >> 16;
         *code = if value < 0.0 { zero.saturating_sub(rank) } else { zero.wrapping_add(rank) } as u8;
     }
     scale

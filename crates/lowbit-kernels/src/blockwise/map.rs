@@ -41,7 +41,8 @@ impl DynamicMap {
 pub(crate) const SMALLEST: u32 = 103 << 23;
 /// The bits of 1.
 pub(crate) const LARGEST: u32 = 127 << 23;
-const BUCKETS: usize = ((LARGEST - SMALLEST) >> 16) as usize + 1;
+/// Rounded up to a power of two, so that a mask can stand in for the index check.
+const BUCKETS: usize = (((LARGEST - SMALLEST) >> 16) as usize + 1).next_power_of_two();
 
 pub(crate) struct Codec {
     pub values: [f32; 256],

@@ -12,6 +12,26 @@ fn unsupported(dtype: DType) -> ! {
     panic!("lowbit-kernels takes FP32, FP16 and BF16 tensors, not {dtype:?}")
 }
 
+fn widen_f16(halves: &[f16], floats: &mut [f32]) {
+    let done = cfg_select! {
+        target_arch = "x86_64" => super::f16c::widen(halves, floats),
+        _ => 0,
+    };
+    if done < floats.len() {
+        halves[done..].convert_to_f32_slice(&mut floats[done..]);
+    }
+}
+
+fn narrow_f16(floats: &[f32], halves: &mut [f16]) {
+    let done = cfg_select! {
+        target_arch = "x86_64" => super::f16c::narrow(floats, halves),
+        _ => 0,
+    };
+    if done < floats.len() {
+        halves[done..].convert_from_f32_slice(&floats[done..]);
+    }
+}
+
 fn dense_range(tensor: &FlexTensor) -> std::ops::Range<usize> {
     let (start, end) = tensor.layout().contiguous_offsets().expect("the tensor was made dense");
     start * tensor.dtype().size()..end * tensor.dtype().size()
@@ -44,7 +64,7 @@ impl<'a> Floats<'a> {
         let bytes = &self.bytes[start * size..(start + out.len()) * size];
         match self.dtype {
             DType::F32 => out.copy_from_slice(cast_slice(bytes)),
-            DType::F16 => cast_slice::<_, f16>(bytes).convert_to_f32_slice(out),
+            DType::F16 => widen_f16(cast_slice(bytes), out),
             DType::BF16 => vectorized(
                 #[inline(always)]
                 || {
@@ -54,6 +74,21 @@ impl<'a> Floats<'a> {
                 },
             ),
             other => unsupported(other),
+        }
+    }
+
+    /// Asks the cache for `len` elements from `start` on, if they exist.
+    #[inline]
+    pub fn prefetch(&self, start: usize, len: usize) {
+        let size = self.dtype.size();
+        let bytes = self.bytes.get(start * size..(start + len) * size).unwrap_or_default();
+        for _line in bytes.chunks(64) {
+            // SAFETY: every x86-64 CPU has SSE, and a prefetch neither reads nor writes.
+            #[cfg(target_arch = "x86_64")]
+            unsafe {
+                use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+                _mm_prefetch::<_MM_HINT_T1>(_line.as_ptr().cast());
+            }
         }
     }
 
@@ -101,7 +136,7 @@ impl<'a> FloatsMut<'a> {
         let bytes = &mut self.bytes[start * size..(start + values.len()) * size];
         match self.dtype {
             DType::F32 => cast_slice_mut(bytes).copy_from_slice(values),
-            DType::F16 => cast_slice_mut::<_, f16>(bytes).convert_from_f32_slice(values),
+            DType::F16 => narrow_f16(values, cast_slice_mut(bytes)),
             DType::BF16 => vectorized(
                 #[inline(always)]
                 || {

@@ -1,5 +1,7 @@
 //! What the host kernels share: access to Flex's buffers, threads, and vector arithmetic.
 
+#[cfg(target_arch = "x86_64")]
+mod f16c;
 mod floats;
 pub mod math;
 

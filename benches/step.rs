@@ -8,6 +8,10 @@ use neox_config::{Config, Sources};
 use neox_model::{RandomKey, TokenBatch};
 use neox_train::{DeviceChoice, Trainer, peak_resident_bytes};
 
+/// As in the `neox8` binary.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 const VOCAB: usize = 50_304;
 const TOKENS: usize = 1024;
 const TIMED_STEPS: usize = 3;
@@ -20,9 +24,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         tokenizer: Some("bytes".to_owned()),
         ..Sources::default()
     };
-    let run =
-        Config::load_text("bnb_125M.yml", include_str!("../../configs/bnb_125M.yml"), &sources)?
-            .run()?;
+    let run = Config::load_text("bnb_125M.yml", include_str!("../configs/bnb_125M.yml"), &sources)?
+        .run()?;
     let (_, device) = DeviceChoice::Cpu.open()?;
     let mut trainer = Trainer::new(&run, VOCAB, &device)?;
 

@@ -1,0 +1,30 @@
+//! Table look-up whose gradient is summed in FP32.
+
+#[cfg(feature = "cubecl")]
+mod cube;
+mod host;
+
+use burn::backend::tensor::{FloatTensor, IntTensor};
+use burn::backend::{Backend, Dispatch, backend_extension};
+use burn::tensor::{Int, IntDType, Shape, Tensor};
+
+use crate::autodiff::{raw, with_backward};
+
+#[backend_extension(Flex, Cube: cfg(feature = "cubecl"), Fusion: cfg(feature = "cubecl"))]
+trait EmbeddingKernels: Backend {
+    /// A table in which each row is the sum of the rows of `grad` that have its id.
+    #[fusion(dtype = grad, shape = table.clone())]
+    fn sum_by_id(grad: FloatTensor<Self>, ids: IntTensor<Self>, table: Shape) -> FloatTensor<Self>;
+}
+
+/// The rows of `table` that `ids` names.
+///
+/// Burn's own embedding adds up a token's gradients in the table's type. In FP16 a frequent
+/// token's sum soon grows too coarse to take another term.
+pub fn embedding(table: Tensor<2>, ids: Tensor<1, Int>) -> Tensor<2> {
+    let (shape, ids) = (table.shape(), ids.inner().cast(IntDType::I32));
+    let output = table.clone().inner().select(0, ids.clone());
+    with_backward(output, [table.into_dispatch()], |grad| {
+        [Dispatch::sum_by_id(raw(grad), raw(ids), shape)]
+    })
+}

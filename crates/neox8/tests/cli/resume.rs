@@ -1,0 +1,100 @@
+use std::fs;
+
+use crate::{Project, assert_names, finish};
+
+/// A scale that overflows at first and doubles often, so that the scaler's state matters.
+const RESTLESS: &str = "--set fp16.initial_scale_power=18 --set fp16.loss_scale_window=3";
+
+#[test]
+fn ten_steps_and_ten_more_equal_twenty_bit_for_bit() {
+    let project = Project::new();
+    project.run(&format!("train tiny.yml --out whole {RESTLESS}"));
+    project.run(&format!("train tiny.yml --out halves {RESTLESS} --set exit_interval=10"));
+    assert_eq!(project.read("halves/latest"), b"global_step10");
+    // The second half also runs on another number of threads.
+    let mut second = project.command(&format!("train tiny.yml --out halves {RESTLESS}"));
+    assert_names(
+        &finish(second.env("RAYON_NUM_THREADS", "5"), 0).stderr,
+        &["resumed from", "global_step10"],
+    );
+
+    let metrics = project.metrics("whole");
+    assert_eq!(project.metrics("halves"), metrics);
+    let late_skips =
+        metrics.iter().filter(|row| row["skipped"] == true && row["step"].as_u64() > Some(10));
+    assert!((1..8).contains(&late_skips.count()), "the second half has both kinds of step");
+    let file = |run: &str, name: &str| project.read(&format!("{run}/global_step20/{name}"));
+    for name in ["model.safetensors", "optimizer.safetensors"] {
+        assert!(file("whole", name) == file("halves", name), "{name}");
+    }
+    let counters = |run| {
+        serde_json::from_slice::<serde_json::Value>(&file(run, "manifest.json")).unwrap()["optimizer"].take()
+    };
+    assert!(counters("whole")["scaler"]["scale"].is_number());
+    assert_eq!(counters("whole"), counters("halves"));
+}
+
+#[test]
+fn steps_trained_twice_are_in_the_metrics_once() {
+    let project = Project::new();
+    let train = "train tiny.yml --out run --set train_iters=7 --set checkpoint_factor=5";
+    project.run(train);
+    let expected = project.metrics("run");
+    // As if killed in the middle of a row, before the last save.
+    project.write("run/latest", "global_step5\n");
+    project.write(
+        "run/metrics.jsonl",
+        [&project.read("run/metrics.jsonl")[..], b"{\"step\": 8, \"lo"].concat(),
+    );
+    project.run(train);
+    assert_eq!(project.metrics("run"), expected);
+    assert!(project.read("run/metrics.superseded-1.jsonl").starts_with(b"{\"step\":6,"));
+
+    assert_names(&project.run(train).stderr, &["all 7 steps are done"]);
+    assert_eq!(project.metrics("run"), expected);
+}
+
+#[test]
+fn a_changed_config_is_refused_by_key_or_reported() {
+    let project = Project::new();
+    let train = "train tiny.yml --out run --set eval_iters=0 --set exit_interval=1";
+    project.run(train);
+    let refusals = [
+        ("--set hidden_size=32", "hidden_size"),
+        ("--set use_bnb_optimizer=false", "dynamic8"),
+        ("--set fp16=null", "fp16+master"),
+        ("--set min_lr=1e-4", "override_lr_scheduler"),
+    ];
+    for (change, word) in refusals {
+        assert_names(&project.error(&format!("{train} {change}"), 2), &[word, "global_step1"]);
+    }
+    assert_names(&project.run(&format!("{train} --set seed=7")).stderr, &["`seed` changed"]);
+    let halved = "--set optimizer.params.lr=5e-3";
+    project.run(&format!("{train} {halved} --set use_checkpoint_lr_scheduler=true"));
+    project.run(&format!("{train} {halved} --set override_lr_scheduler=true"));
+    let rates = project.column("run", "lr");
+    assert!(rates[2] == 1e-2 && rates[3] < 5e-3, "{rates:?}");
+}
+
+#[test]
+fn a_damaged_or_foreign_checkpoint_is_refused_and_left_alone() {
+    let project = Project::new();
+    let train = "train tiny.yml --out run --set train_iters=1 --set eval_iters=0";
+    project.run(train);
+    assert_names(
+        &project.error(&format!("{train} --set load=null"), 2),
+        &["global_step1 is from another run"],
+    );
+
+    let state = "run/global_step1/optimizer.safetensors";
+    let mut bytes = project.read(state);
+    *bytes.last_mut().unwrap() ^= 1;
+    project.write(state, &bytes);
+    assert_names(&project.error(train, 2), &["optimizer.safetensors", "checksum"]);
+    assert!(project.read(state) == bytes);
+
+    project.write("run/global_step1/manifest.json", r#"{"format_version": 99}"#);
+    assert_names(&project.error(train, 2), &["manifest.json", "version is 99"]);
+    fs::remove_file(project.path("run/global_step1/manifest.json")).unwrap();
+    assert_names(&project.error(train, 2), &["DeepSpeed"]);
+}

@@ -1,0 +1,156 @@
+use crate::{Project, assert_names};
+
+#[test]
+fn a_run_learns_logs_evaluates_and_saves() {
+    let project = Project::new();
+    let printed = project.run(
+        "train -f tiny.yml --out run --set checkpoint_factor=4 --set keep_last_n_checkpoints=2",
+    );
+    assert_names(&printed.stderr, &["FP16 with 8-bit Adam, on cpu"]);
+    assert_eq!(printed.stdout.matches(" samples/sec: ").count(), 4);
+    assert_names(
+        &printed.stdout,
+        &[
+            "iteration       20/      20",
+            "results at iteration 15",
+            "for val data",
+            "for test data",
+        ],
+    );
+
+    let losses = project.column("run", "loss");
+    assert_eq!(losses.len(), 20);
+    assert!((losses[0] - 512f64.ln()).abs() < 0.2 && losses[19] < 3.0, "{losses:?}");
+    let valid = project.column("run", "valid_loss");
+    assert!(valid.len() == 4 && valid[3] < valid[0], "{valid:?}");
+    assert_eq!(project.column("run", "test_loss").len(), 1);
+
+    assert_eq!(project.read("run/latest"), b"global_step20");
+    let mut names: Vec<_> =
+        project.path("run").read_dir().unwrap().map(|entry| entry.unwrap().file_name()).collect();
+    names.sort();
+    assert_eq!(names, ["global_step16", "global_step20", "latest", "metrics.jsonl"]);
+}
+
+#[test]
+fn every_precision_and_state_format_trains_alike() {
+    let project = Project::new();
+    let losses = |name: &str, settings: &str| {
+        project.run(&format!(
+            "train tiny.yml --out {name} --set train_iters=6 --set eval_iters=0 {settings}"
+        ));
+        project.column(name, "loss")
+    };
+    let expected = losses("fp32", "--set fp16=null --set use_bnb_optimizer=false");
+    for (name, settings) in [("fp16", ""), ("bf16", "--set fp16=null --set precision=bfloat16")] {
+        let actual = losses(name, settings);
+        assert!(
+            actual != expected && actual.iter().zip(&expected).all(|(a, b)| (a - b).abs() < 0.02),
+            "{actual:?} {expected:?}"
+        );
+    }
+}
+
+#[test]
+fn accumulation_equals_one_larger_batch() {
+    let project = Project::new();
+    let plain = "--set fp16=null --set hidden_dropout=0 --set attention_dropout=0 --set train_iters=3 --set eval_iters=0";
+    project.run(&format!("train tiny.yml --out split {plain}"));
+    project.run(&format!("train tiny.yml --out whole {plain} --set gradient_accumulation_steps=1 --set train_micro_batch_size_per_gpu=4"));
+    for key in ["loss", "grad_norm"] {
+        let (split, whole) = (project.column("split", key), project.column("whole", key));
+        assert!(
+            split.len() == 3 && split.iter().zip(&whole).all(|(a, b)| (a / b - 1.0).abs() < 1e-4),
+            "{split:?} {whole:?}"
+        );
+    }
+}
+
+#[test]
+fn a_skipped_step_is_logged_and_the_schedule_waits() {
+    let project = Project::new();
+    let settings = "--set fp16.initial_scale_power=22 --set train_iters=12 --set eval_iters=0";
+    let printed = project.run(&format!("train tiny.yml --out skips {settings}"));
+    assert_names(&printed.stderr, &["step 1 skipped: the gradient of `"]);
+    assert_names(&printed.stdout, &["number of skipped iterations:   5"]);
+    assert_eq!(
+        project.column("skips", "loss_scale")[..4],
+        [22, 22, 21, 20].map(|power| 2f64.powi(power))
+    );
+
+    project.run("train tiny.yml --out clean --set train_iters=12 --set eval_iters=0");
+    let rows = project.metrics("skips");
+    let applied: Vec<f64> = rows
+        .iter()
+        .filter(|row| row["skipped"] == false)
+        .map(|row| row["lr"].as_f64().unwrap())
+        .collect();
+    assert!(applied.len() >= 3);
+    assert_eq!(applied, project.column("clean", "lr")[..applied.len()]);
+    assert!(rows.iter().all(|row| row["grad_norm"].is_null() == (row["skipped"] == true)));
+}
+
+#[test]
+fn divergence_stops_the_run_and_keeps_the_checkpoint() {
+    let project = Project::new();
+    // The first update throws the weights out of FP16's range.
+    let settings = "--set optimizer.params.lr=1e6 --set extra_save_iters=[0]";
+    let message = project.error(&format!("train tiny.yml --out run {settings}"), 1);
+    assert_names(&message, &["diverged", "`embed_in.weight`", "loss scale 1)"]);
+    assert_eq!(project.read("run/latest"), b"global_step0");
+}
+
+#[test]
+fn preprocessed_files_give_the_samples_of_their_text() {
+    let project = Project::new();
+    let printed = project.run("preprocess --input corpus.jsonl --output-prefix data/c --tokenizer-type CharLevelTokenizer --append-eod --workers 2");
+    assert_names(&printed.stdout, &["c_text_document", "200 documents"]);
+    let sample = project.run("samples tiny.yml --index 3").stdout;
+    assert_eq!(serde_json::from_str::<Vec<u32>>(&sample).unwrap().len(), 17);
+    assert_eq!(
+        project.run("samples tiny.yml --index 3 --data data/c_text_document").stdout,
+        sample
+    );
+}
+
+#[test]
+#[ignore = "takes a few minutes"]
+fn the_demo_learns_and_writes_a_sample() {
+    let project = Project::new();
+    let printed = project.run("demo --out run");
+    assert_names(&printed.stdout, &["step    1  loss 6.", "(74%)", "A sample"]);
+    assert!(project.column("run", "valid_loss")[0] < 2.2);
+}
+
+/// Trains on `device`, and resumes on the host, beside a run that never leaves the host.
+#[cfg(any(feature = "cube-cpu", feature = "vulkan", feature = "cuda"))]
+fn follows_the_host(device: &str) {
+    let project = Project::new();
+    project.run("train tiny.yml --out host --set train_iters=8");
+    project.run(&format!(
+        "train tiny.yml --out moved --set train_iters=8 --set exit_interval=6 --device {device}"
+    ));
+    project.run("train tiny.yml --out moved --set train_iters=8");
+    let (host, moved) = (project.column("host", "loss"), project.column("moved", "loss"));
+    assert!(moved.len() == 8 && moved[5] < moved[0] - 1.5, "{moved:?}");
+    assert!(host.iter().zip(&moved).all(|(a, b)| (a - b).abs() < 5e-3), "{host:?} {moved:?}");
+}
+
+#[cfg(feature = "cube-cpu")]
+#[test]
+fn a_model_trains_on_cube_cpu() {
+    follows_the_host("cube-cpu");
+}
+
+#[cfg(feature = "vulkan")]
+#[test]
+fn a_model_trains_on_vulkan() {
+    follows_the_host("vulkan");
+}
+
+#[cfg(feature = "cuda")]
+#[test]
+#[ignore = "needs an NVIDIA GPU"]
+fn a_model_trains_on_cuda() {
+    follows_the_host("cuda");
+}
