@@ -73,7 +73,13 @@ fn reference(format: StateFormat, weights: &[f32], grads: &[Vec<f32>]) -> Vec<f3
 fn steps_match_a_plain_reference_at_every_size(target: &Target) {
     for format in FORMATS {
         for len in [1, 255, 257, 4095, 4097] {
-            let (start, grads) = (noise(len, 0), [1, 2, 3].map(|seed| noise(len, seed)));
+            // With 127/128 as every block's largest, no gradient lies exactly between two codes.
+            let largest = 127.0 / 128.0;
+            let untied =
+                |(i, g): (usize, f32)| if i % BLOCK_SIZE == 0 { largest } else { g.max(-largest) };
+            let grads: [Vec<f32>; 3] = [1, 2, 3]
+                .map(|seed| noise(len, seed).into_iter().enumerate().map(untied).collect());
+            let start = noise(len, 0);
             let expected = reference(format, &start, &grads);
             for &dtype in target.dtypes {
                 let flat = |data: &Vec<f32>| tensor(data, [len], dtype, &target.device);

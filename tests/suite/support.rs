@@ -27,10 +27,11 @@ macro_rules! on_every_backend {
                 super::$test(&Target { device: Device::flex(), dtypes: ALL_TYPES });
             }
 
+            /// Its JIT cannot round to BF16 without a helper that only newer C runtimes have.
             #[cfg(feature = "cube-cpu")]
             #[test]
             fn cube_cpu() {
-                super::$test(&Target { device: Device::cpu(), dtypes: ALL_TYPES });
+                super::$test(&Target { device: Device::cpu(), dtypes: &ALL_TYPES[..2] });
             }
 
             /// Few Vulkan drivers have BF16.

@@ -102,6 +102,6 @@ fn fp32_is_within_1e_4(target: &Target) {
 
 fn fp16_is_within_its_rounding(target: &Target) {
     let bounds =
-        Bounds { logits: 2e-3, gradients: 4e-3, losses: 2e-4, norms: 2e-3, final_weights: 5e-2 };
+        Bounds { logits: 2e-3, gradients: 4e-3, losses: 2e-4, norms: 2e-3, final_weights: 2.5e-2 };
     compare(target, Precision::Fp16, bounds);
 }

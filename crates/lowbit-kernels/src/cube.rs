@@ -28,14 +28,9 @@ impl Grid {
         Self::new(items, 1, tensors)
     }
 
-    /// One team for each of `items`: adjacent units of one plane on a GPU, and a single unit on
-    /// a device without planes, such as the CPU runtime.
+    /// One team for each of `items`.
     pub fn teams(items: usize, tensors: &[&CubeTensor]) -> Self {
-        let client = &tensors[0].client;
-        // The smallest plane, since a driver may pick any size in its range.
-        let plane = client.properties().hardware.plane_size_min as usize;
-        let has_planes = client.features().plane.contains(Plane::Ops);
-        Self::new(items, if has_planes { plane } else { 1 }, tensors)
+        Self::new(items, team_size(&tensors[0].client), tensors)
     }
 
     fn new(items: usize, team: usize, tensors: &[&CubeTensor]) -> Self {
@@ -45,6 +40,14 @@ impl Grid {
         let address = tensors.iter().map(|tensor| tensor.required_address_type()).max();
         Self { client, count, dim, address: address.unwrap_or_default(), team }
     }
+}
+
+/// A team is adjacent units of one plane on a GPU, and a single unit on a device without planes,
+/// such as the CPU runtime.
+pub fn team_size(client: &Client) -> usize {
+    // The smallest plane, since a driver may pick any size in its range.
+    let plane = client.properties().hardware.plane_size_min as usize;
+    if client.features().plane.contains(Plane::Ops) { plane } else { 1 }
 }
 
 pub fn element(tensor: &CubeTensor) -> ElemType {

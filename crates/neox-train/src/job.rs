@@ -43,7 +43,7 @@ impl Job {
         let (choice, device) = device.open()?;
         let settings = optimizer_config(&run);
         settings.adam.build().map_err(|error| Error::input(config.origin("optimizer"), error))?;
-        if !device.supports_dtype(settings.precision.dtype()) {
+        if !choice.supports(&device, settings.precision.dtype()) {
             let problem = format!(
                 "it cannot compute in {:?}; choose another `precision`",
                 settings.precision.dtype()

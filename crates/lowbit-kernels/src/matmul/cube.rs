@@ -1,20 +1,69 @@
 use burn::backend::TensorMetadata;
 use burn::backend::ops::FloatTensorOps;
-use burn::tensor::{DType, Slice};
+use burn::tensor::DType;
 use burn_cubecl::kernel::matmul::{MatmulStrategy, matmul};
 
-use super::MatmulKernels;
-use crate::cube::{CubeBackend, CubeTensor, len};
+use super::{MatmulKernels, product_shape};
+use crate::cube::*;
 use crate::elementwise::ElementwiseKernels;
+
+/// One unit per result.
+#[cube(launch, address_type = "dynamic")]
+fn direct_kernel<X: Float, O: Float>(
+    lhs: &Tensor<X>,
+    rhs: &Tensor<X>,
+    mut output: LinearViewMut<'_, O>,
+    #[comptime] rank: usize,
+    #[define(X, O)] _types: [ElemType; 2],
+) {
+    if !output.is_in_bounds(ABSOLUTE_POS) {
+        terminate!();
+    }
+    let (rows, columns) = (lhs.shape(rank - 2), rhs.shape(rank - 1));
+    let mut left = ABSOLUTE_POS / columns % rows * lhs.stride(rank - 2);
+    let mut right = ABSOLUTE_POS % columns * rhs.stride(rank - 1);
+    let mut batch = ABSOLUTE_POS / (rows * columns);
+    #[unroll]
+    for outward in 0..rank - 2 {
+        let axis = rank - 3 - outward;
+        left += batch % lhs.shape(axis) * lhs.stride(axis);
+        right += batch % lhs.shape(axis) * rhs.stride(axis);
+        batch /= lhs.shape(axis);
+    }
+    let mut sum = 0.0f32;
+    for step in 0..lhs.shape(rank - 1) {
+        let a = f32::cast_from(lhs[left + step * lhs.stride(rank - 1)]);
+        sum += a * f32::cast_from(rhs[right + step * rhs.stride(rank - 2)]);
+    }
+    output.write(ABSOLUTE_POS, O::cast_from(sum));
+}
+
+fn direct_product(lhs: CubeTensor, rhs: CubeTensor, dtype: DType) -> CubeTensor {
+    let output = empty(&lhs, product_shape(&lhs.shape(), &rhs.shape()), dtype);
+    let grid = Grid::units(len(&output), &[&lhs, &rhs, &output]);
+    let (rank, types) = (lhs.rank(), [element(&lhs), element(&output)]);
+    direct_kernel::launch(
+        &grid.client,
+        grid.count,
+        grid.dim,
+        grid.address,
+        lhs.into_tensor_arg(),
+        rhs.into_tensor_arg(),
+        view(&output),
+        rank,
+        types,
+    );
+    output
+}
 
 impl MatmulKernels for CubeBackend {
     fn product(lhs: CubeTensor, rhs: CubeTensor, dtype: DType) -> CubeTensor {
-        // The CPU runtime takes minutes to tune one shape, and has no tensor cores to choose.
-        let strategy = match lhs.client.properties().hardware.num_cpu_cores {
-            Some(_) => MatmulStrategy::Cube,
-            None => MatmulStrategy::default(),
-        };
-        matmul(lhs, rhs, None, strategy, dtype)
+        // On the CPU runtime, Burn's kernels take minutes to tune, and its default one asks for
+        // more shared memory than there is.
+        if lhs.client.properties().hardware.num_cpu_cores.is_some() {
+            return direct_product(lhs, rhs, dtype);
+        }
+        matmul(lhs, rhs, None, MatmulStrategy::default(), dtype)
             .unwrap_or_else(|error| panic!("this device has no kernel for the product: {error:?}"))
     }
 
@@ -30,7 +79,8 @@ impl MatmulKernels for CubeBackend {
         if product.shape() == total.shape() {
             return Self::add_into(total, product);
         }
-        let leading: Vec<Slice> = product.shape().iter().map(|&size| (0..size).into()).collect();
+        let leading: Vec<burn::tensor::Slice> =
+            product.shape().iter().map(|&size| (0..size).into()).collect();
         let sum = Self::add_into(product, Self::float_slice(total.clone(), &leading));
         let sum = Self::float_cast(sum, total.dtype.into());
         Self::float_slice_assign(total, &leading, sum)

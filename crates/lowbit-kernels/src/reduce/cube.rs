@@ -4,10 +4,8 @@ use burn_cubecl::ops::reshape;
 use super::ReduceKernels;
 use crate::cube::*;
 
-/// Rows that one unit adds up.
+/// Terms that one unit adds up in a row. Longer runs would lose precision.
 const BAND: usize = 64;
-/// Elements whose squares one team adds up.
-const RUN: usize = 4096;
 
 /// One unit per column of each band, so that neighbouring units read neighbouring elements.
 #[cube(launch, address_type = "dynamic")]
@@ -41,7 +39,11 @@ fn run_squares_kernel<X: Float>(
         terminate!();
     }
     let mut sum = 0.0f32;
-    for i in range_stepped(run * RUN + ABSOLUTE_POS % team, min(x.shape(), (run + 1) * RUN), team) {
+    for i in range_stepped(
+        run * BAND * team + ABSOLUTE_POS % team,
+        min(x.shape(), (run + 1) * BAND * team),
+        team,
+    ) {
         let value = f32::cast_from(x.read(i));
         sum += value * value;
     }
@@ -74,7 +76,7 @@ impl ReduceKernels for CubeBackend {
     }
 
     fn sum_squares(x: CubeTensor) -> CubeTensor {
-        let sums = empty(&x, [len(&x).div_ceil(RUN).max(1), 1], DType::F32);
+        let sums = empty(&x, [len(&x).div_ceil(BAND * team_size(&x.client)).max(1), 1], DType::F32);
         let grid = Grid::teams(len(&sums), &[&x]);
         run_squares_kernel::launch(
             &grid.client,

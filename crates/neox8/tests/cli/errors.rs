@@ -50,3 +50,10 @@ fn ftfy_is_refused_and_not_ignored() {
     let line = "preprocess --input corpus.jsonl --output-prefix c --tokenizer bytes --ftfy";
     assert_names(&Project::new().error(line, 2), &["--ftfy"]);
 }
+
+#[test]
+fn bf16_on_cube_cpu_is_refused() {
+    let line = "train tiny.yml --device cube-cpu --set fp16=null --set precision=bfloat16";
+    let cause = if cfg!(feature = "cube-cpu") { "BF16" } else { "--features cube-cpu" };
+    assert_names(&Project::new().error(line, 2), &["--device cube-cpu", cause]);
+}
