@@ -47,7 +47,14 @@ impl Grid {
 pub fn team_size(client: &Client) -> usize {
     // The smallest plane, since a driver may pick any size in its range.
     let plane = client.properties().hardware.plane_size_min as usize;
-    if client.features().plane.contains(Plane::Ops) { plane } else { 1 }
+    // CubeCL does not vouch for a software driver's planes. They shuffle correctly, though, and
+    // are the only way to test teams without a GPU.
+    if client.features().plane.contains(Plane::Ops) || is_software(client) { plane } else { 1 }
+}
+
+/// Whether the device is CubeCL's CPU runtime or a software Vulkan driver.
+pub fn is_software(client: &Client) -> bool {
+    client.properties().identity.physical.is_none()
 }
 
 pub fn element(tensor: &CubeTensor) -> ElemType {
@@ -126,4 +133,23 @@ pub fn max_and_exp_sum(
         sum += f32::exp((values.read(start + i) - max) * scale);
     }
     (max, team_sum(sum, team))
+}
+
+#[cfg(all(test, feature = "vulkan"))]
+mod tests {
+    use burn::backend::ops::FloatTensorOps;
+
+    use super::*;
+
+    /// Otherwise no test would run a reduction across units.
+    #[test]
+    fn vulkan_has_teams_of_several_units() {
+        let burn::backend::DispatchDevice::Cube(device) =
+            burn::tensor::Device::vulkan(Default::default()).as_dispatch().clone()
+        else {
+            panic!("Vulkan is a CubeCL runtime");
+        };
+        let tensor = CubeBackend::float_empty([1].into(), &device, burn::tensor::FloatDType::F32);
+        assert!(team_size(&tensor.client) >= 4);
+    }
 }

@@ -8,12 +8,20 @@ use super::{BLOCK_SIZE, BlockwiseKernels, DynamicMap};
 use crate::host::{Floats, Rows, TASK, by_rows, dense, empty_like, slice_mut, vectorized};
 
 const MAGNITUDE: u32 = 0x7fff_ffff;
+const TOP_HALF: usize = cfg!(target_endian = "little") as usize;
 
 #[inline(always)]
 pub fn decode(map: DynamicMap, codes: &[u8], scale: f32, values: &mut [f32]) {
     let table = map.values();
-    for (value, &code) in values.iter_mut().zip(codes) {
-        *value = table[usize::from(code)] * scale;
+    let value = |code: u8| table[usize::from(code)] * scale;
+    let ((codes, code_tail), (values, value_tail)) =
+        (codes[..values.len()].as_chunks::<8>(), values.as_chunks_mut::<8>());
+    // Eight at a time, so that the products and the stores are vectors.
+    for (values, codes) in values.iter_mut().zip(codes) {
+        *values = std::array::from_fn(|i| value(codes[i]));
+    }
+    for (out, &code) in value_tail.iter_mut().zip(code_tail) {
+        *out = value(code);
     }
 }
 
@@ -27,18 +35,17 @@ pub fn encode(map: DynamicMap, values: &[f32], codes: &mut [u8]) -> f32 {
     let inverse = if scale >= f32::MIN_POSITIVE { 1.0 / scale } else { 0.0 };
     let (ranks, zero) = (&map.codec().ranks, map.zero());
     // Three loops, so that the look-ups do not keep the arithmetic around them from vectorising.
-    let (bits, entries) =
-        (&mut [0; BLOCK_SIZE][..values.len()], &mut [0; BLOCK_SIZE][..values.len()]);
+    let (mut bits, mut entries) = ([0u32; BLOCK_SIZE], [0u32; BLOCK_SIZE]);
     for (bits, value) in bits.iter_mut().zip(values) {
         *bits = ((value * inverse).to_bits() & MAGNITUDE).clamp(SMALLEST, LARGEST) - SMALLEST;
     }
-    for (entry, bits) in entries.iter_mut().zip(&*bits) {
-        *entry = ranks[(bits >> 16) as usize % ranks.len()];
+    // Loading the top halves is faster than shifting vectors and taking them apart.
+    for (entry, halves) in entries.iter_mut().zip(bytemuck::cast_slice::<_, [u16; 2]>(&bits)) {
+        *entry = ranks[usize::from(halves[TOP_HALF]) % ranks.len()];
     }
-    for (((code, &value), &bits), entry) in codes.iter_mut().zip(values).zip(&*bits).zip(&*entries)
-    {
-        let rank = entry.wrapping_add(bits) >> 16;
-        *code = if value < 0.0 { zero.saturating_sub(rank) } else { zero.wrapping_add(rank) } as u8;
+    for (((code, &value), &bits), entry) in codes.iter_mut().zip(values).zip(&bits).zip(&entries) {
+        let rank = (entry.wrapping_add(bits) >> 16) as i32;
+        *code = (zero as i32 + if value < 0.0 { -rank } else { rank }).max(0) as u8;
     }
     scale
 }

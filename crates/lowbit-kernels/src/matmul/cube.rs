@@ -58,9 +58,9 @@ fn direct_product(lhs: CubeTensor, rhs: CubeTensor, dtype: DType) -> CubeTensor 
 
 impl MatmulKernels for CubeBackend {
     fn product(lhs: CubeTensor, rhs: CubeTensor, dtype: DType) -> CubeTensor {
-        // On the CPU runtime, Burn's kernels take minutes to tune, and its default one asks for
-        // more shared memory than there is.
-        if lhs.client.properties().hardware.num_cpu_cores.is_some() {
+        // Burn's kernels are for real GPUs. On the CPU runtime they take minutes to tune or ask
+        // for too much shared memory, and one of them crashes Mesa's software driver.
+        if is_software(&lhs.client) {
             return direct_product(lhs, rhs, dtype);
         }
         matmul(lhs, rhs, None, MatmulStrategy::default(), dtype)
