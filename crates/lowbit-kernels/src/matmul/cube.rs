@@ -59,7 +59,7 @@ fn direct_product(lhs: CubeTensor, rhs: CubeTensor, dtype: DType) -> CubeTensor 
 impl MatmulKernels for CubeBackend {
     fn product(lhs: CubeTensor, rhs: CubeTensor, dtype: DType) -> CubeTensor {
         // Burn's kernels are for real GPUs. On the CPU runtime they take minutes to tune or ask
-        // for too much shared memory, and one of them crashes Mesa's software driver.
+        // for too much shared memory, and they crash Mesa's software driver.
         if is_software(&lhs.client) {
             return direct_product(lhs, rhs, dtype);
         }
