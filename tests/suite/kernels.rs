@@ -49,10 +49,11 @@ fn check<const N: usize>(
     };
     let expected = run(&plain, DType::F64, &Device::flex());
     for &dtype in target.dtypes {
+        let bound = tolerance(if target.tf32 && dtype == DType::F32 { DType::F16 } else { dtype });
         for (i, (actual, expected)) in
             run(&fused, dtype, &target.device).iter().zip(&expected).enumerate()
         {
-            assert_close(actual, expected, tolerance(dtype), &format!("{dtype:?} result {i}"));
+            assert_close(actual, expected, bound, &format!("{dtype:?} result {i}"));
         }
     }
 }

@@ -10,6 +10,8 @@ pub struct Target {
     pub device: Device,
     /// The float types that it must handle.
     pub dtypes: &'static [DType],
+    /// Whether FP32 products may run on tensor cores as TF32, which is as coarse as FP16.
+    pub tf32: bool,
 }
 
 pub const ALL_TYPES: &[DType] = &[DType::F32, DType::F16, DType::BF16];
@@ -24,14 +26,14 @@ macro_rules! on_every_backend {
 
             #[test]
             fn flex() {
-                super::$test(&Target { device: Device::flex(), dtypes: ALL_TYPES });
+                super::$test(&Target { device: Device::flex(), dtypes: ALL_TYPES, tf32: false });
             }
 
             /// Its JIT cannot round to BF16 without a helper that only newer C runtimes have.
             #[cfg(feature = "cube-cpu")]
             #[test]
             fn cube_cpu() {
-                super::$test(&Target { device: Device::cpu(), dtypes: &ALL_TYPES[..2] });
+                super::$test(&Target { device: Device::cpu(), dtypes: &ALL_TYPES[..2], tf32: false });
             }
 
             /// Few Vulkan drivers have BF16.
@@ -39,14 +41,14 @@ macro_rules! on_every_backend {
             #[test]
             fn vulkan() {
                 let device = Device::vulkan(Default::default());
-                super::$test(&Target { device, dtypes: &ALL_TYPES[..2] });
+                super::$test(&Target { device, dtypes: &ALL_TYPES[..2], tf32: false });
             }
 
             #[cfg(feature = "cuda")]
             #[test]
             #[ignore = "needs an NVIDIA GPU"]
             fn cuda() {
-                super::$test(&Target { device: Device::cuda(0), dtypes: ALL_TYPES });
+                super::$test(&Target { device: Device::cuda(0), dtypes: ALL_TYPES, tf32: true });
             }
         }
     )+};

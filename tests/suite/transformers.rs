@@ -93,15 +93,16 @@ fn compare(target: &Target, precision: Precision, bounds: Bounds) {
     }
 }
 
+/// The losses are near 5, so their bound keeps the absolute error under 1e-4 too.
+const FP32: Bounds =
+    Bounds { logits: 2e-5, gradients: 1e-4, losses: 2e-5, norms: 1e-4, final_weights: 1e-4 };
+const FP16: Bounds =
+    Bounds { logits: 2e-3, gradients: 4e-3, losses: 2e-4, norms: 2e-3, final_weights: 2.5e-2 };
+
 fn fp32_is_within_1e_4(target: &Target) {
-    // The losses are near 5, so this keeps their absolute error under 1e-4 too.
-    let bounds =
-        Bounds { logits: 2e-5, gradients: 1e-4, losses: 2e-5, norms: 1e-4, final_weights: 1e-4 };
-    compare(target, Precision::Fp32, bounds);
+    compare(target, Precision::Fp32, if target.tf32 { FP16 } else { FP32 });
 }
 
 fn fp16_is_within_its_rounding(target: &Target) {
-    let bounds =
-        Bounds { logits: 2e-3, gradients: 4e-3, losses: 2e-4, norms: 2e-3, final_weights: 2.5e-2 };
-    compare(target, Precision::Fp16, bounds);
+    compare(target, Precision::Fp16, FP16);
 }

@@ -106,11 +106,12 @@ impl LossScaler {
         self.state
     }
 
-    /// Carries on from a saved state. A fixed scaler keeps its configured scale.
+    /// Carries on from a saved state. A fixed scaler keeps its configured scale, and a dynamic
+    /// one stays at or above its minimum.
     pub fn restore(&mut self, state: LossScalerState) -> Result<(), Error> {
         require("scale", state.scale, state.scale > 0.0, "positive")?;
         if self.config.dynamic {
-            self.state = state;
+            self.state = LossScalerState { scale: state.scale.max(self.config.minimum), ..state };
         }
         Ok(())
     }
@@ -159,6 +160,13 @@ mod tests {
     #[test]
     fn a_fixed_scale_never_moves() {
         assert_eq!(trace(LossScalerConfig::fixed(128.0).with_window(1), "XX.."), [128.0; 4]);
+    }
+
+    #[test]
+    fn a_restored_scale_respects_the_minimum() {
+        let mut scaler = LossScalerConfig::new().with_minimum(4.0).init().unwrap();
+        scaler.restore(LossScalerConfig::fixed(1.0).init().unwrap().state()).unwrap();
+        assert_eq!(scaler.scale(), 4.0);
     }
 
     #[test]

@@ -89,9 +89,19 @@ pub fn view(tensor: &CubeTensor) -> cubecl::std::tensor::layout::linear::LinearV
     tensor.clone().into_linear_view()
 }
 
+/// CUDA shuffles only among the units that are active, and after a loop of uneven length nothing
+/// promises that all are.
+#[cube]
+fn gather(#[comptime] team: usize) {
+    if comptime![team > 1] {
+        sync_plane();
+    }
+}
+
 /// The sum over a team, in each of its units.
 #[cube]
 pub fn team_sum(value: f32, #[comptime] team: usize) -> f32 {
+    gather(team);
     let mut total = value;
     #[unroll]
     for round in 0..comptime![team.ilog2()] {
@@ -103,6 +113,7 @@ pub fn team_sum(value: f32, #[comptime] team: usize) -> f32 {
 /// The maximum over a team, in each of its units.
 #[cube]
 pub fn team_max<N: Numeric>(value: N, #[comptime] team: usize) -> N {
+    gather(team);
     let mut largest = value;
     #[unroll]
     for round in 0..comptime![team.ilog2()] {

@@ -190,7 +190,7 @@ fn order_lengths(
         return refuse(format!(
             "{wanted} samples of {seq_length} tokens take {epochs} epochs over {} documents, and \
              their order would be over the limit of {MAX_ORDER_ENTRIES} entries; \
-             lower train_iters or the batch size",
+             lower train_iters, eval_iters or the batch size",
             documents.len()
         ));
     }

@@ -65,7 +65,15 @@ impl RunData {
                 seed: run.seed,
                 vocab_size: run.model.padded_vocab(tokenizer.vocab_size()),
             };
-            Samples::new(corpus.clone(), ranges[part].clone(), order).map(Arc::new).map_err(in_data)
+            Samples::new(corpus.clone(), ranges[part].clone(), order).map(Arc::new).map_err(
+                |error| {
+                    let key = if part == 0 { "train_iters" } else { "eval_iters" };
+                    match error {
+                        neox_data::Error::Invalid(_) => Error::input(config.origin(key), error),
+                        _ => in_data(error),
+                    }
+                },
+            )
         };
         let leaves_none =
             |name| format!("leaves none of the {} documents for {name}", corpus.documents());

@@ -1,6 +1,8 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use crate::Split;
+
 /// Why a run could not start, or stopped.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -37,7 +39,7 @@ pub enum Error {
     },
     /// Gradients keep overflowing, and a smaller loss scale cannot help.
     #[error(
-        "training diverged at step {step}: the gradient of `{parameter}` is not finite ({skipped} skipped in a row, loss scale {loss_scale}); checkpoints are untouched"
+        "training diverged at step {step}: the gradient of `{parameter}` is not finite ({skipped} skipped in a row, loss scale {loss_scale})"
     )]
     Diverged {
         /// The last step tried.
@@ -48,6 +50,14 @@ pub enum Error {
         skipped: u32,
         /// The last scale tried.
         loss_scale: f64,
+    },
+    /// The last update broke the model.
+    #[error("training diverged: the {split} loss after step {step} is not finite")]
+    NonFiniteResult {
+        /// The last step.
+        step: u64,
+        /// The data that showed it.
+        split: Split,
     },
     /// The optimizer or its device failed.
     #[error(transparent)]
@@ -66,7 +76,10 @@ impl Error {
                 true
             }
             Self::Optimizer(error) => matches!(error, Setting { .. } | UnsupportedType(_)),
-            Self::Write { .. } | Self::Diverged { .. } | Self::Progress(_) => false,
+            Self::Write { .. }
+            | Self::Diverged { .. }
+            | Self::NonFiniteResult { .. }
+            | Self::Progress(_) => false,
         }
     }
 

@@ -1,5 +1,6 @@
 //! What a run tells its caller.
 
+use std::fmt;
 use std::time::Duration;
 
 use serde::Serialize;
@@ -52,6 +53,15 @@ pub enum Split {
     Valid,
     /// Evaluated at the end.
     Test,
+}
+
+impl fmt::Display for Split {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Valid => "validation",
+            Self::Test => "test",
+        })
+    }
 }
 
 /// The loss on held-out data.

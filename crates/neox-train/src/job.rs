@@ -52,12 +52,19 @@ impl Job {
         }
         let fits = |run: &Run, vocab| {
             check_fits(run, vocab, choice.uses_host_memory())
-                .map_err(|problem| Error::input(config.origin("hidden_size"), problem))
+                .map_err(|(key, problem)| Error::input(config.origin(key), problem))
         };
         // Once without the vocabulary, so as not to tokenise a corpus for a hopeless run.
         fits(&run, 0)?;
 
         let resume = run.checkpoints.load.as_deref().map(Checkpoint::newest).transpose()?.flatten();
+        // With one folder for both, finding nothing to load is how every run begins.
+        if let (None, Some(load)) = (&resume, &run.checkpoints.load)
+            && run.checkpoints.save.as_ref() != Some(load)
+        {
+            let problem = format!("{} holds no checkpoint", load.display());
+            return Err(Error::input(config.origin("load"), problem));
+        }
         let data = RunData::open(config, &run)?;
         let mut description = Description::new(&run, &data);
         fits(&run, description.vocab)?;
@@ -117,7 +124,13 @@ impl Job {
         }
         let (step, skips_in_a_row) = resume.as_ref().map_or((0, 0), Checkpoint::position);
         if step >= run.steps.train && resume.is_some() {
-            note(format!("all {step} steps are done; raise `train_iters` to go on"));
+            note(format!(
+                "all {step} steps are done; to go on, raise `train_iters` and set `override_lr_scheduler=true`"
+            ));
+        } else if resume.is_some() && run.schedule.rate(trainer.optimizer.updates()) == 0.0 {
+            note(
+                "the learning rate has decayed to 0, so further steps change no weight".to_owned(),
+            );
         }
         let (metrics, superseded) = match &run.log_dir {
             Some(folder) => Metrics::open(folder, step)?,
@@ -158,6 +171,9 @@ impl Job {
         let Run { model, batch, precision, optimizer, steps, .. } = &self.run;
         let parameters = HumanCount(neox_model::parameter_count(model, self.vocab()) as u64);
         let precision = match precision {
+            Precision::Fp32 if matches!(self.choice, DeviceChoice::Cuda(_)) => {
+                "FP32 (products may be TF32)"
+            }
             Precision::Fp32 => "FP32",
             Precision::Fp16(_) => "FP16",
             Precision::Bf16 => "BF16",

@@ -25,3 +25,8 @@ pub use job::{Job, Trained};
 pub use log::UpstreamLog;
 pub use memory::{StateBytes, peak_resident_bytes};
 pub use trainer::Trainer;
+
+/// The first of `name(1)`, `name(2)` and so on that does not exist.
+fn unused_path(name: impl Fn(u64) -> std::path::PathBuf) -> std::path::PathBuf {
+    (1..=u64::MAX).map(name).find(|path| !path.exists()).expect("a folder is finite")
+}

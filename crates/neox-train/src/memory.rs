@@ -3,7 +3,7 @@
 use burn::module::Module;
 use burn::tensor::Device;
 use indicatif::HumanBytes;
-use neox_config::{OptimizerState, Precision, Run};
+use neox_config::{Model, OptimizerState, Positions, Precision, Run};
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
 use crate::Trainer;
@@ -65,38 +65,63 @@ impl PeakMemory {
     }
 }
 
-/// Refuses a run that cannot fit in the host's memory, before the system kills it.
+/// Refuses a run that cannot fit in the host's memory, before the system kills it. The error
+/// comes with the key behind the largest share.
 ///
 /// The need is a lower bound, so passing is no promise. A run on a GPU needs host memory only
 /// for the tensor that is being initialised.
-pub(crate) fn check_fits(run: &Run, vocab: usize, on_host: bool) -> Result<(), String> {
+pub(crate) fn check_fits(
+    run: &Run,
+    vocab: usize,
+    on_host: bool,
+) -> Result<(), (&'static str, String)> {
     let model = &run.model;
-    let element = if run.precision == Precision::Fp32 { 4.0 } else { 2.0 };
-    let moments = if run.optimizer.state == OptimizerState::Bits8 { 2.0 } else { 8.0 };
-    // Weight, gradient and master come to 8 bytes in every precision.
-    let state = neox_model::parameter_count(model, vocab) as f64 * (8.0 + moments);
-    let per_block = 8.0 * model.hidden as f64 + 2.0 * model.intermediate as f64;
-    let live_blocks = run.recompute_layers.unwrap_or(model.layers).min(model.layers);
-    let per_token = model.layers as f64 * model.hidden as f64
-        + live_blocks as f64 * (per_block - model.hidden as f64);
-    let activations = run.batch.micro as f64 * run.batch.seq_length as f64 * per_token * element;
-    let largest_table = 4.0 * model.hidden as f64 * vocab.max(model.max_positions) as f64;
-    let needed = if on_host { (state + activations).max(largest_table) } else { largest_table };
+    let [layers, hidden, inner] =
+        [model.layers, model.hidden, model.intermediate].map(|n| n as f64);
+    let position_width = match model.positions {
+        Positions::None => 0.0,
+        Positions::Learned => hidden,
+        Positions::Rotary { dims, .. } => dims as f64,
+    };
+    let mut shares = vec![(
+        "max_position_embeddings",
+        "positions",
+        4.0 * position_width * model.max_positions as f64,
+    )];
+    if on_host {
+        // Weight, gradient and master come to 8 bytes in every precision.
+        let per_parameter = if run.optimizer.state == OptimizerState::Bits8 { 10.0 } else { 16.0 };
+        let without_positions = Model { positions: Positions::None, ..model.clone() };
+        let parameters = neox_model::parameter_count(&without_positions, vocab) as f64;
+        shares.push(("hidden_size", "the model and optimizer", parameters * per_parameter));
+
+        let live_blocks = run.recompute_layers.map_or(layers, |count| layers.min(count as f64));
+        let per_token = layers * hidden + live_blocks * (6.0 * hidden + 2.0 * inner);
+        let element = if run.precision == Precision::Fp32 { 4.0 } else { 2.0 };
+        let tokens = run.batch.micro as f64 * run.batch.seq_length as f64;
+        shares.push((
+            "train_micro_batch_size_per_gpu",
+            "activations",
+            tokens * per_token * element,
+        ));
+    } else {
+        shares.push(("hidden_size", "one matrix", 4.0 * hidden * inner.max(vocab as f64)));
+    }
 
     let mut system = System::new();
     system.refresh_memory();
     let memory = system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory);
     let available = memory + system.total_swap();
+    let needed: f64 = shares.iter().map(|(.., bytes)| bytes).sum();
     // A system that reports nothing gives no ground for a refusal.
     if memory == 0 || needed <= available as f64 {
         return Ok(());
     }
-    Err(format!(
-        "this run needs at least {} ({} for the model and optimizer, {} for activations), and this machine has {}; \
-         choose a smaller model or `train_micro_batch_size_per_gpu`, or set `checkpoint_activations` and `use_bnb_optimizer`",
-        HumanBytes(needed as u64),
-        HumanBytes(state as u64),
-        HumanBytes(activations as u64),
-        HumanBytes(available),
-    ))
+    shares.sort_by(|a, b| b.2.total_cmp(&a.2));
+    let (key, purpose, largest) = shares[0];
+    let [needed, largest, available] = [needed as u64, largest as u64, available].map(HumanBytes);
+    let problem = format!(
+        "this run needs at least {needed}, {largest} of it for {purpose}, and this machine has {available}"
+    );
+    Err((key, problem))
 }

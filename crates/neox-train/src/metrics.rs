@@ -102,9 +102,7 @@ fn scan(file: &File, step: u64) -> io::Result<(u64, Vec<(Split, f64)>)> {
 }
 
 fn move_tail(file: &mut File, kept: u64, folder: &Path) -> io::Result<PathBuf> {
-    let mut names =
-        (1u64..).map(|number| folder.join(format!("metrics.superseded-{number}.jsonl")));
-    let path = names.find(|path| !path.exists()).expect("a folder is finite");
+    let path = crate::unused_path(|n| folder.join(format!("metrics.superseded-{n}.jsonl")));
     file.seek(SeekFrom::Start(kept))?;
     io::copy(file, &mut File::create_new(&path)?)?;
     file.set_len(kept)?;

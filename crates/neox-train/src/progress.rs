@@ -1,6 +1,8 @@
 //! The progress bar, as a renderer of Burn's training events.
 
+use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use burn::tensor::TensorReadError;
 use burn::train::LearnerSummary;
@@ -13,18 +15,25 @@ use burn::train::renderer::{
     EvaluationName, MetricState, MetricsRenderer, MetricsRendererEvaluation,
     MetricsRendererTraining,
 };
-use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
+use indicatif::{HumanBytes, HumanDuration, ProgressBar, ProgressState, ProgressStyle};
 
 use crate::StepRecord;
 
 /// A bar on standard error, which draws nothing unless that is a terminal.
 pub(crate) fn bar(done: u64, steps: u64) -> ProgressBar {
-    let style =
-        ProgressStyle::with_template("{bar:20} {pos}/{len} {eta:>3} left  {prefix}{wide_msg}");
-    let bar = ProgressBar::new(steps)
-        .with_style(style.expect("the template is valid"))
-        .with_position(done);
+    // The bar itself gives way on a narrow terminal, and the figures stay.
+    let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} {prefix}{msg} {left}")
+        .expect("the template is valid")
+        .with_key("left", move |state: &ProgressState, out: &mut dyn fmt::Write| {
+            let _ = match state.pos() > done {
+                true => write!(out, "{:#} left", HumanDuration(state.eta())),
+                false => write!(out, "first step, {:#} so far", HumanDuration(state.elapsed())),
+            };
+        });
+    let bar = ProgressBar::new(steps).with_style(style).with_position(done);
     bar.reset_eta();
+    // One step of a large model can take minutes.
+    bar.enable_steady_tick(Duration::from_millis(250));
     bar
 }
 
@@ -52,7 +61,7 @@ impl Metric for Status {
     ) -> Result<SerializedEntry, TensorReadError> {
         let StepRecord { loss, loss_scale, tokens_per_s, peak_bytes, .. } = *record;
         self.0 = format!(
-            "loss {loss:.3}  scale {loss_scale}  {tokens_per_s:.0} tok/s  {}",
+            "loss {loss:.3}, scale {loss_scale}, {tokens_per_s:.0} tok/s, {},",
             HumanBytes(peak_bytes)
         );
         self.compute()

@@ -6,7 +6,7 @@ use burn::module::Module;
 use burn::tensor::Tensor;
 use burn_lowbit::StepOutcome;
 use indicatif::ProgressBar;
-use neox_config::Run;
+use neox_config::{Run, Steps};
 use neox_model::TokenBatch;
 
 use crate::checkpoint::Saver;
@@ -44,31 +44,45 @@ impl Session {
         mut after_step: impl FnMut(StepRecord) -> bool,
     ) -> Result<Trainer, Error> {
         let (steps, first) = (self.run.steps, self.step);
-        let mut interrupted = false;
+        let (mut interrupted, mut loss_is_finite) = (false, true);
         // A resumed run enters here too, in case it had died between saving and evaluating.
         loop {
-            let exits = self.step > first
-                && steps.exit_interval.is_some_and(|every| self.step.is_multiple_of(every));
+            let stops = interrupted || self.exits_at(self.step) && self.step > first;
             let last = self.step >= steps.train;
-            if last || exits || interrupted || self.run.checkpoints.is_due(self.step) {
+            // Weights whose loss is not finite are worth less than the checkpoint before them.
+            if loss_is_finite && (last || stops || self.run.checkpoints.is_due(self.step)) {
                 self.save(&trainer)?;
             }
+            if last || self.step > 0 && self.step.is_multiple_of(steps.eval_interval) {
+                self.evaluate(&trainer, Split::Valid, valid, last)?;
+            }
             if last {
-                self.evaluate(&trainer, Split::Valid, valid, true)?;
                 self.evaluate(&trainer, Split::Test, &self.test.clone(), true)?;
-                return Ok(trainer);
-            }
-            if self.step > 0 && self.step.is_multiple_of(steps.eval_interval) {
-                self.evaluate(&trainer, Split::Valid, valid, false)?;
-            }
-            if exits || interrupted {
+                if self.step > 0 && trainer.optimizer.updates() == 0 {
+                    self.emit(Event::Note(
+                        "every step was skipped, so the model is untrained".to_owned(),
+                    ));
+                }
+            } else if stops {
                 self.emit(Event::Note(format!("stopped at step {} of {}", self.step, steps.train)));
+            }
+            if last || stops {
+                self.prune()?;
                 return Ok(trainer);
             }
+
             let record;
             (trainer, record) = self.take_step(trainer, train)?;
+            loss_is_finite = record.loss.is_finite();
+            if loss_is_finite {
+                self.prune()?;
+            }
             interrupted = after_step(record);
         }
+    }
+
+    fn exits_at(&self, step: u64) -> bool {
+        self.run.steps.exit_interval.is_some_and(|every| step.is_multiple_of(every))
     }
 
     fn take_step(
@@ -119,7 +133,8 @@ impl Session {
             if record.skipped { self.skips_in_a_row.saturating_add(1) } else { 0 };
         if let Some(parameter) = overflow {
             let (step, skipped, loss_scale) = (self.step, self.skips_in_a_row, report.loss_scale);
-            if at_floor || skipped >= MAX_SKIPS_IN_A_ROW {
+            let ends_here = step >= self.run.steps.train || self.exits_at(step);
+            if at_floor || skipped >= MAX_SKIPS_IN_A_ROW || ends_here && !record.loss.is_finite() {
                 return Err(Error::Diverged { step, parameter, skipped, loss_scale });
             }
             let cause =
@@ -130,7 +145,7 @@ impl Session {
     }
 
     fn save(&mut self, trainer: &Trainer) -> Result<(), Error> {
-        if let Some(saver) = &self.saver
+        if let Some(saver) = &mut self.saver
             && self.saved_step != Some(self.step)
         {
             let folder = saver.save(trainer, self.step, self.skips_in_a_row)?;
@@ -138,6 +153,11 @@ impl Session {
             self.emit(Event::Note(format!("saved {}", folder.display())));
         }
         Ok(())
+    }
+
+    /// Old checkpoints go only once the newest has given a finite loss, or the run ends well.
+    fn prune(&mut self) -> Result<(), Error> {
+        self.saver.as_mut().map_or(Ok(()), Saver::prune)
     }
 
     fn evaluate(
@@ -150,32 +170,34 @@ impl Session {
         if data.num_items() == 0 {
             return Ok(());
         }
-        let loss = match self.metrics.evaluation(split) {
-            Some(recorded) => recorded,
-            None => {
-                // Each validation carries on where the one before it stopped.
-                let earlier = match split {
-                    Split::Valid => {
-                        self.step.min(self.run.steps.train).saturating_sub(1)
-                            / self.run.steps.eval_interval
-                    }
-                    Split::Test => 0,
-                };
-                let count = self.run.steps.eval_batches as usize * self.run.batch.accumulation;
-                let first = earlier as usize * count;
-                let loss = self.mean_loss(trainer, &data.slice(first, first + count))?;
-                self.metrics.record_evaluation(self.step, split, loss)?;
-                loss
-            }
+        if let Some(loss) = self.metrics.evaluation(split) {
+            let step = self.step;
+            self.emit(Event::Note(format!(
+                "the {split} loss at step {step} is on record: {loss:.6}"
+            )));
+            return Ok(());
+        }
+        // Each validation carries on where the one before it stopped.
+        let Steps { train, eval_interval, eval_batches, .. } = self.run.steps;
+        let earlier = match split {
+            Split::Valid => self.step.min(train).saturating_sub(1) / eval_interval,
+            Split::Test => 0,
         };
+        let count = eval_batches as usize * self.run.batch.accumulation;
+        let first = earlier as usize * count;
+        let loss = self.mean_loss(trainer, &data.slice(first, first + count))?;
+        self.metrics.record_evaluation(self.step, split, loss)?;
         self.emit(Event::Evaluation(Evaluation { step: self.step, split, loss, at_end }));
+        if at_end && !loss.is_finite() {
+            return Err(Error::NonFiniteResult { step: self.step, split });
+        }
         Ok(())
     }
 
     fn mean_loss(&self, trainer: &Trainer, data: &Loader) -> Result<f64, Error> {
         let (model, mut total) = (trainer.model.valid(), 0.0);
         for (batch, done) in data.iter().zip(0..) {
-            self.bar.set_prefix(format!("evaluating {done}/{}  ", data.num_items()));
+            self.bar.set_prefix(format!("eval {done}/{} ", data.num_items()));
             let loss: Tensor<1> = model.loss(&batch.map_err(unreadable)?, None);
             total += loss
                 .try_into_scalar::<f64>()

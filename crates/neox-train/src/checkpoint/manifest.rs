@@ -6,7 +6,9 @@ use std::io::{self, BufRead, BufReader};
 use std::path::Path;
 
 use burn_lowbit::{BLOCK_SIZE, Counters};
-use neox_config::{Batch, Config, Model, OptimizerState, Precision, Run, Schedule, ScheduleChange};
+use neox_config::{
+    Batch, Config, Model, OptimizerState, Positions, Precision, Run, Schedule, ScheduleChange,
+};
 use serde::{Deserialize, Serialize};
 
 use super::Checkpoint;
@@ -161,8 +163,13 @@ impl Description {
     }
 
     /// What a resumed run may not change, each with the key that decides it.
-    fn fixed_settings(&self) -> [(&'static str, String); 13] {
+    fn fixed_settings(&self) -> [(&'static str, String); 15] {
         let model = &self.model;
+        let (positions, dims, base) = match model.positions {
+            Positions::None => ("no", 0, 0.0),
+            Positions::Learned => ("learned", 0, 0.0),
+            Positions::Rotary { dims, base } => ("rotary", dims, base),
+        };
         [
             ("precision", format!("{} weights", self.weight_format)),
             ("use_bnb_optimizer", format!("{} optimizer state", self.state_format)),
@@ -172,7 +179,9 @@ impl Description {
             ("intermediate_size", format!("MLP width {}", model.intermediate)),
             ("max_position_embeddings", format!("{} positions", model.max_positions)),
             ("make_vocab_size_divisible_by", format!("{} embedding rows", self.vocab)),
-            ("pos_emb", format!("positions {:?}", model.positions)),
+            ("pos_emb", format!("{positions} position embeddings")),
+            ("rotary_pct", format!("{dims} rotary dimensions")),
+            ("rotary_emb_base", format!("rotary base {base}")),
             ("gpt_j_residual", format!("parallel residual {}", model.parallel_residual)),
             ("no_weight_tying", format!("tied head {}", model.tied_head)),
             ("bias_gelu_fusion", format!("activation {:?}", model.activation)),

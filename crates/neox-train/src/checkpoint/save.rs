@@ -22,6 +22,8 @@ pub(crate) struct Saver {
     description: Description,
     /// The files that are the same in every checkpoint.
     texts: Vec<(&'static str, String)>,
+    /// The step last saved, until the checkpoints before it are pruned.
+    unpruned: Option<u64>,
 }
 
 impl Saver {
@@ -39,12 +41,12 @@ impl Saver {
             tokenizer.to_json().map_err(|error| Error::input("the tokenizer", error))?;
         let mut texts = vec![("neox_config.json", format!("{config:#}\n"))];
         texts.extend(tokenizer.map(|json| ("tokenizer.json", json)));
-        Ok(Some(Self { root, keep_last: settings.keep_last, description, texts }))
+        Ok(Some(Self { root, keep_last: settings.keep_last, description, texts, unpruned: None }))
     }
 
-    /// Saves, points `latest` at the new checkpoint, prunes old ones, and returns its folder.
+    /// Saves, points `latest` at the new checkpoint, and returns its folder.
     pub fn save(
-        &self,
+        &mut self,
         trainer: &Trainer,
         step: u64,
         skips_in_a_row: u32,
@@ -56,8 +58,11 @@ impl Saver {
             fs::create_dir(&draft)?;
             self.write(&draft, trainer, step, skips_in_a_row)?;
             // Present only if this run went back to an earlier checkpoint and has caught up.
-            if is_ours(&folder) {
-                fs::remove_dir_all(&folder)?;
+            if folder.exists() {
+                fs::rename(
+                    &folder,
+                    crate::unused_path(|n| self.root.join(format!("{name}.superseded-{n}"))),
+                )?;
             }
             fs::rename(&draft, &folder)?;
             let pointer = self.root.join("latest.partial");
@@ -71,7 +76,7 @@ impl Saver {
             let _ = remove_if_present(&draft);
             return Err(Error::Write { path: folder, cause });
         }
-        self.prune(step)?;
+        self.unpruned = Some(step);
         Ok(folder)
     }
 
@@ -118,7 +123,11 @@ impl Saver {
         sync_folder(draft)
     }
 
-    fn prune(&self, newest: u64) -> Result<(), Error> {
+    /// Removes what `keep_last_n_checkpoints` does not keep, counting back from the last save.
+    pub fn prune(&mut self) -> Result<(), Error> {
+        let Some(newest) = self.unpruned.take() else {
+            return Ok(());
+        };
         let ours = step_folders(&self.root)
             .into_iter()
             .filter(|(step, folder)| *step <= newest && is_ours(folder));

@@ -9,7 +9,7 @@ fn bad_input_gets_one_error_that_names_its_source() {
     project.write("broken.yml", "{\"seed\": [1,");
     project.write("bad.jsonl", "{\"text\": \"fine\"}\n{\"text\": oops}\n");
     project.write("paths.yml", "vocab_file: gone.json");
-    let cases: [(&str, &[&str]); 13] = [
+    let cases: [(&str, &[&str]); 16] = [
         ("absent.yml", &["absent.yml"]),
         ("typo.yml", &["typo.yml", "weight_dekay", "weight_decay"]),
         ("range.yml", &["range.yml", "layernorm_epsilon"]),
@@ -21,7 +21,13 @@ fn bad_input_gets_one_error_that_names_its_source() {
         ("--data bad.jsonl", &["--data", "bad.jsonl", "2"]),
         ("--set split='0,1,1'", &["split"]),
         ("--set hidden_size=1048576", &["hidden_size", "needs at least"]),
-        ("--set save=tiny.yml/run", &["--set save", "tiny.yml/run"]),
+        ("--set save=tiny.yml/run --set load=null", &["--set save", "tiny.yml/run"]),
+        (
+            "--set max_position_embeddings=2000000000",
+            &["--set max_position_embeddings", "needs at least"],
+        ),
+        ("--set eval_iters=1000000000000", &["--set eval_iters"]),
+        ("--set load=elsewhere", &["--set load", "elsewhere"]),
         ("--device cuda:99", &["--device cuda:99"]),
     ];
     for (arguments, words) in cases {

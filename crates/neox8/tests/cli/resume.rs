@@ -50,7 +50,11 @@ fn steps_trained_twice_are_in_the_metrics_once() {
     assert_eq!(project.metrics("run"), expected);
     assert!(project.read("run/metrics.superseded-1.jsonl").starts_with(b"{\"step\":6,"));
 
-    assert_names(&project.run(train).stderr, &["all 7 steps are done"]);
+    assert!(project.path("run/global_step7.superseded-1/model.safetensors").is_file());
+
+    let again = project.run(train);
+    assert_names(&again.stderr, &["all 7 steps are done", "test loss at step 7 is on record"]);
+    assert_eq!(again.stdout, "");
     assert_eq!(project.metrics("run"), expected);
 }
 
@@ -61,6 +65,7 @@ fn a_changed_config_is_refused_by_key_or_reported() {
     project.run(train);
     let refusals = [
         ("--set hidden_size=32", "hidden_size"),
+        ("--set rotary_pct=0.5", "rotary_pct"),
         ("--set use_bnb_optimizer=false", "dynamic8"),
         ("--set fp16=null", "fp16+master"),
         ("--set min_lr=1e-4", "override_lr_scheduler"),

@@ -91,13 +91,18 @@ fn a_skipped_step_is_logged_and_the_schedule_waits() {
 }
 
 #[test]
-fn divergence_stops_the_run_and_keeps_the_checkpoint() {
-    let project = Project::new();
+fn divergence_fails_the_run_and_keeps_the_last_good_checkpoint() {
     // The first update throws the weights out of FP16's range.
-    let settings = "--set optimizer.params.lr=1e6 --set extra_save_iters=[0]";
-    let message = project.error(&format!("train tiny.yml --out run {settings}"), 1);
-    assert_names(&message, &["diverged", "`embed_in.weight`", "loss scale 1)"]);
-    assert_eq!(project.read("run/latest"), b"global_step0");
+    let train = "train tiny.yml --out run --set optimizer.params.lr=1e6 --set extra_save_iters=[0] \
+                 --set checkpoint_factor=1 --set keep_last_n_checkpoints=1";
+    let endings = [(20, "loss scale 1)"), (3, "`embed_in.weight`"), (1, "validation loss")];
+    for (steps, cause) in endings {
+        let project = Project::new();
+        let message = project.error(&format!("{train} --set train_iters={steps}"), 1);
+        assert_names(&message, &["diverged", cause]);
+        assert!(project.path("run/global_step0/model.safetensors").is_file());
+        assert!(!project.path("run/global_step2").exists());
+    }
 }
 
 #[test]
