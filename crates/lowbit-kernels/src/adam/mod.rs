@@ -33,6 +33,10 @@ pub struct AdamStep {
 
 /// Adam's running means of the gradient and of its square, flat.
 #[derive(Clone, Debug)]
+#[allow(
+    clippy::large_enum_variant,
+    reason = "one per parameter tensor, and the larger is the usual"
+)]
 pub enum AdamMoments {
     /// FP32 values.
     Float {

@@ -127,6 +127,13 @@ fn the_demo_learns_and_writes_a_sample() {
     assert!(project.column("run", "valid_loss")[0] < 2.2);
 }
 
+#[test]
+fn auto_settles_on_a_device_and_names_it() {
+    let printed = Project::new().run("train tiny.yml --set train_iters=1 --device auto");
+    let named = |device| printed.stderr.contains(&format!("Adam, on {device}\n"));
+    assert!(["cpu", "cuda:0", "vulkan"].into_iter().any(named), "{}", printed.stderr);
+}
+
 /// Trains on `device`, and resumes on the host, beside a run that never leaves the host.
 #[cfg(any(feature = "cube-cpu", feature = "vulkan", feature = "cuda"))]
 fn follows_the_host(device: &str) {
