@@ -70,6 +70,9 @@ pub enum Error {
     /// An argument or an environment variable is out of range.
     #[error("{0}")]
     Invalid(String),
+    /// The order of the samples that were asked for would be too large to hold.
+    #[error("{0}")]
+    TooManySamples(String),
 }
 
 impl Error {

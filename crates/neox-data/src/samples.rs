@@ -187,12 +187,12 @@ fn order_lengths(
     let windows = (epochs * tokens - 1) / stride;
     let stream = epochs.saturating_mul(documents.len() as u128);
     if stream.saturating_add(windows) > MAX_ORDER_ENTRIES {
-        return refuse(format!(
+        return Err(Error::TooManySamples(format!(
             "{wanted} samples of {seq_length} tokens take {epochs} epochs over {} documents, and \
              their order would be over the limit of {MAX_ORDER_ENTRIES} entries; \
              lower train_iters, eval_iters or the batch size",
             documents.len()
-        ));
+        )));
     }
     Ok((stream as usize, windows as usize))
 }
@@ -201,7 +201,9 @@ fn order_lengths(
 fn cycle(period: usize, len: usize) -> Result<Vec<u32>> {
     let mut entries = Vec::new();
     entries.try_reserve_exact(len).map_err(|_| {
-        Error::Invalid(format!("there is not enough memory for a sample order of {len} entries"))
+        Error::TooManySamples(format!(
+            "there is not enough memory for a sample order of {len} entries"
+        ))
     })?;
     entries.extend((0..period as u32).cycle().take(len));
     Ok(entries)

@@ -69,7 +69,9 @@ impl RunData {
                 |error| {
                     let key = if part == 0 { "train_iters" } else { "eval_iters" };
                     match error {
-                        neox_data::Error::Invalid(_) => Error::input(config.origin(key), error),
+                        neox_data::Error::TooManySamples(_) => {
+                            Error::input(config.origin(key), error)
+                        }
                         _ => in_data(error),
                     }
                 },

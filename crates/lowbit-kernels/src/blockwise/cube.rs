@@ -70,7 +70,7 @@ pub fn encode(
             codes.write(i, select(value < 0.0, zero - min(rank, zero), zero + rank) as u8);
         }
     }
-    if ABSOLUTE_POS % team == 0 {
+    if ABSOLUTE_POS.is_multiple_of(team) {
         scales.write(ABSOLUTE_POS / team, scale);
     }
 }

@@ -27,7 +27,7 @@ fn cross_entropy_kernel<O: Float>(
         let scaled = f32::exp(logits.read(start + class) - max) * (gain / sum);
         grad.write(start + class, O::cast_from(select(class == target, scaled - gain, scaled)));
     }
-    if ABSOLUTE_POS % team == 0 {
+    if ABSOLUTE_POS.is_multiple_of(team) {
         let mut loss = nan;
         if target < classes {
             loss = (max - logits.read(start + target)) + f32::ln(sum);

@@ -48,7 +48,7 @@ fn run_squares_kernel<X: Float>(
         sum += value * value;
     }
     let total = team_sum(sum, team);
-    if ABSOLUTE_POS % team == 0 {
+    if ABSOLUTE_POS.is_multiple_of(team) {
         sums.write(run, total);
     }
 }
