@@ -123,7 +123,7 @@ impl Job {
             note(format!("resumed from {}", checkpoint.folder.display()));
         }
         let (step, skips_in_a_row) = resume.as_ref().map_or((0, 0), Checkpoint::position);
-        if step >= run.steps.train && resume.is_some() {
+        if step >= run.steps.train {
             note(format!(
                 "all {step} steps are done; to go on, raise `train_iters` and set `override_lr_scheduler=true`"
             ));

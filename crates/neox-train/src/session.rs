@@ -58,7 +58,7 @@ impl Session {
             }
             if last {
                 self.evaluate(&trainer, Split::Test, &self.test.clone(), true)?;
-                if self.step > 0 && trainer.optimizer.updates() == 0 {
+                if trainer.optimizer.updates() == 0 {
                     self.emit(Event::Note(
                         "every step was skipped, so the model is untrained".to_owned(),
                     ));

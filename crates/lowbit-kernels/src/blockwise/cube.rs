@@ -7,11 +7,10 @@ use burn::backend::ops::IntTensorOps;
 use burn::tensor::{DType, TensorData};
 use burn_cubecl::CubeDevice;
 
-use super::map::{LARGEST, SMALLEST};
+use super::map::{LARGEST, MAGNITUDE, SMALLEST};
 use super::{BLOCK_SIZE, BlockwiseKernels, DynamicMap};
 use crate::cube::*;
 
-const MAGNITUDE: u32 = 0x7fff_ffff;
 /// Where the ranks start in a table.
 const RANKS: usize = 256;
 

@@ -3,11 +3,10 @@ use burn::tensor::DType;
 use burn_flex::FlexTensor;
 use rayon::prelude::*;
 
-use super::map::{LARGEST, SMALLEST};
+use super::map::{LARGEST, MAGNITUDE, SMALLEST};
 use super::{BLOCK_SIZE, BlockwiseKernels, DynamicMap};
 use crate::host::{Floats, Rows, TASK, by_rows, dense, empty_like, slice_mut, vectorized};
 
-const MAGNITUDE: u32 = 0x7fff_ffff;
 const TOP_HALF: usize = cfg!(target_endian = "little") as usize;
 
 #[inline(always)]

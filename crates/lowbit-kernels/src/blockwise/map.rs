@@ -37,6 +37,8 @@ impl DynamicMap {
     }
 }
 
+/// Every bit of a float but its sign.
+pub(crate) const MAGNITUDE: u32 = 0x7fff_ffff;
 /// The bits of 2⁻²⁴: every magnitude up to here is nearest to zero.
 pub(crate) const SMALLEST: u32 = 103 << 23;
 /// The bits of 1.

@@ -13,6 +13,11 @@ struct Tile {
 
 #[cube]
 impl Tile {
+    /// The softmax of one score, given its row's maximum and sum.
+    fn weight(&self, score: f32, max: f32, sum: f32) -> f32 {
+        f32::exp((score - max) * self.scale) / sum
+    }
+
     /// How many keys a row may see, and its row in the dropout mask.
     fn query(&self, row: usize) -> (usize, usize) {
         let position = self.keys - self.queries + row % self.queries;
@@ -39,7 +44,7 @@ fn softmax_kernel<O: Float>(
     for key in range_stepped(ABSOLUTE_POS % team, tile.keys, team) {
         let mut weight = 0.0f32;
         if key < visible {
-            weight = f32::exp((scores.read(start + key) - max) * tile.scale) / sum;
+            weight = tile.weight(scores.read(start + key), max, sum);
         }
         weights.write(start + key, O::cast_from(mask.apply(mask_row, key, weight)));
     }
@@ -65,7 +70,7 @@ fn softmax_gradient_kernel<O: Float>(
     let (max, sum) = max_and_exp_sum(&scores, start, visible, tile.scale, team);
     let mut dot = 0.0f32;
     for key in range_stepped(ABSOLUTE_POS % team, visible, team) {
-        let weight = f32::exp((scores.read(start + key) - max) * tile.scale) / sum;
+        let weight = tile.weight(scores.read(start + key), max, sum);
         dot += weight * mask.apply(mask_row, key, grad.read(start + key));
     }
     let mean = team_sum(dot, team);
@@ -73,7 +78,7 @@ fn softmax_gradient_kernel<O: Float>(
         let mut weight = 0.0f32;
         let mut result = 0.0f32;
         if key < visible {
-            weight = f32::exp((scores.read(start + key) - max) * tile.scale) / sum;
+            weight = tile.weight(scores.read(start + key), max, sum);
             result =
                 weight * (mask.apply(mask_row, key, grad.read(start + key)) - mean) * tile.scale;
         }
