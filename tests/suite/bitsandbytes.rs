@@ -1,10 +1,10 @@
 //! Parity with bitsandbytes, from `fixtures/make_bitsandbytes.py`.
 
-use burn::optim::Optimizer;
 use burn::tensor::DType;
-use burn_lowbit::{AdamConfig, DynamicMap, StateFormat, quantize};
+use burn_lowbit::{AdamWConfig, DynamicMap, LowbitConfig, StateFormat, quantize};
 
 use crate::blockwise::codes;
+use crate::rules::trajectory;
 use crate::support::*;
 
 on_every_backend!(quantize_gives_its_codes, adam_follows_its_steps);
@@ -43,32 +43,22 @@ fn adam_follows_its_steps(target: &Target) {
     let start = floats(&fixture["start"]);
     let grads: Vec<f32> =
         floats(&fixture["gradients"]).iter().map(|byte| (byte - 128.0) / 64.0).collect();
-    let flat = |data: &[f32]| tensor(data, [data.len()], DType::F32, &target.device);
     let distance =
         |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| (a - b).powi(2)).sum::<f32>().sqrt();
 
     for (name, format) in [("8bit", StateFormat::Dynamic8), ("32bit", StateFormat::Float32)] {
-        let adam = AdamConfig::new().with_weight_decay(0.1).with_state(format).build().unwrap();
-        let (mut weight, mut state) = (flat(&start), None);
-        for (step, grad) in grads.chunks(start.len()).enumerate() {
-            (weight, state) = adam.step(1e-2, weight, flat(grad), state);
-            if step == 0 {
-                assert_close(
-                    &values(&weight),
-                    &floats(&fixture[&format!("{name}_step1")]),
-                    1e-6,
-                    name,
-                );
-            }
-        }
-        let (ours, theirs) = (values(&weight), floats(&fixture[&format!("{name}_step10")]));
+        let config =
+            LowbitConfig::new(AdamWConfig::new().with_weight_decay(0.1)).with_state(format);
+        let steps = trajectory(&config, &start, &grads, &target.device);
+        assert_close(&steps[0], &floats(&fixture[&format!("{name}_step1")]), 1e-6, name);
+        let (ours, theirs) = (&steps[9], floats(&fixture[&format!("{name}_step10")]));
         if format == StateFormat::Float32 {
-            assert_close(&ours, &theirs, 1e-6, name);
+            assert_close(ours, &theirs, 1e-6, name);
             continue;
         }
         // The grid of its CPU code flips a few codes. We must be far nearer to its 8-bit steps
         // than those are to its 32-bit ones.
-        let (gap, moved) = (distance(&ours, &theirs), distance(&theirs, &start));
+        let (gap, moved) = (distance(ours, &theirs), distance(&theirs, &start));
         let quantization = distance(&theirs, &floats(&fixture["32bit_step10"]));
         println!(
             "gap {:e}, quantisation {:e}, of the distance moved",

@@ -5,8 +5,14 @@ mod support;
 
 mod bitsandbytes;
 mod blockwise;
+mod huge;
 mod kernels;
+mod learner;
 mod mixed_precision;
 mod model;
+mod modules;
 mod optimizer;
+mod reference;
+mod rules;
+mod saving;
 mod transformers;

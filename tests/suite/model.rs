@@ -21,6 +21,8 @@ pub fn tiny_model() -> Model {
         positions: Positions::Rotary { dims: 8, base: 10_000.0 },
         parallel_residual: false,
         tied_head: false,
+        stable_tokens: false,
+        stable_positions: false,
         activation: Activation::Gelu,
         norm_epsilon: 1e-5,
         hidden_dropout: 0.0,
@@ -54,14 +56,10 @@ pub fn gradients(model: &GptNeox, sums: &GradientSums) -> Vec<(String, Vec<f32>)
     gather(model, Some(sums))
 }
 
-fn build(
-    config: &Model,
-    precision: Precision,
-    device: &Device,
-) -> (GptNeox, MixedPrecision, TokenBatch) {
+fn build(config: &Model, precision: Precision, device: &Device) -> (GptNeox, Lowbit, TokenBatch) {
     let model = GptNeox::new(config, 64, RandomKey::new(1), &device.clone().autodiff());
     let (model, optimizer) =
-        MixedPrecisionConfig::new(precision, AdamConfig::new()).init(model).unwrap();
+        LowbitConfig::new(AdamConfig::new()).with_precision(precision).init(model).unwrap();
     let tokens: Vec<u32> = (0..39).map(|i| i * i % 61).collect();
     (model, optimizer, TokenBatch::new(&tokens, 12, device))
 }

@@ -1,114 +1,192 @@
-//! The fused Adam step, and its adapter for Burn's optimizer trait.
+//! The fused update: every rule, state format and weight format against a plain reference.
 
-use burn::module::Module;
-use burn::nn::LinearConfig;
-use burn::optim::{GradientsParams, Optimizer};
 use burn::tensor::{DType, Device, Tensor};
-use burn_lowbit::{AdamConfig, AdamState, BLOCK_SIZE, DynamicMap, StateFormat};
+use lowbit_kernels::{
+    Layout, ParameterState, RandomKey, Rule, StateFormat, Step, WeightFormat, optimizer_step,
+};
 
-use crate::blockwise::nearest;
+use crate::reference;
 use crate::support::*;
 
 on_every_backend!(
-    steps_match_a_plain_reference_at_every_size,
+    every_rule_follows_its_reference_in_every_state_format,
+    every_weight_format_follows_its_reference,
+    every_length_and_block_size_follows_its_reference,
     layout_does_not_change_a_step,
     decay_comes_before_the_update,
     a_step_leaves_clones_alone,
     weights_without_gradient_stay_put,
-    burns_records_resume_exactly,
+    a_weight_whose_gradient_turns_zero_comes_to_rest,
+    tiny_updates_add_up_in_every_weight_format,
+    a_weight_that_was_set_from_outside_counts,
 );
 
-const FORMATS: [StateFormat; 2] = [StateFormat::Float32, StateFormat::Dynamic8];
+pub const FORMATS: [StateFormat; 4] =
+    [StateFormat::Float32, StateFormat::Dynamic8, StateFormat::LogSpan8, StateFormat::LogSpan4];
 
-fn config(format: StateFormat) -> AdamConfig {
-    AdamConfig::new().with_state(format).with_min_quantized_len(0)
+const ADAM: Rule = Rule::Adam { betas: [0.9, 0.999], epsilon: 1e-8 };
+/// With an `epsilon` that matters beside the smaller of the test's gradients.
+const RULES: [Rule; 8] = [
+    Rule::Adam { betas: [0.9, 0.95], epsilon: 1e-3 },
+    Rule::AdEMAMix {
+        betas: [0.8, 0.95, 0.99],
+        alpha: 5.0,
+        epsilon: 1e-3,
+        alpha_warmup: 2,
+        beta_3_warmup: 3,
+    },
+    Rule::Lion { betas: [0.87, 0.97] },
+    Rule::Sgd { momentum: 0.9, nesterov: false },
+    Rule::Sgd { momentum: 0.9, nesterov: true },
+    Rule::Sgd { momentum: 0.0, nesterov: false },
+    Rule::RmsProp { alpha: 0.9, epsilon: 1e-3 },
+    Rule::Adagrad { epsilon: 1e-3 },
+];
+
+/// Every way in which `target` can store a weight.
+fn weight_formats(target: &Target) -> impl Iterator<Item = (DType, WeightFormat)> {
+    let formats = [WeightFormat::Master, WeightFormat::Corrected, WeightFormat::Stochastic];
+    let all = target.dtypes.iter().flat_map(move |&dtype| formats.map(|format| (dtype, format)));
+    all.filter(|&(dtype, format)| format.suits(dtype))
 }
 
-fn run<const D: usize>(
-    config: AdamConfig,
-    lr: f64,
+/// One parameter under one optimizer.
+#[derive(Clone)]
+struct Subject<const D: usize> {
     weight: Tensor<D>,
-    grads: impl IntoIterator<Item = Tensor<D>>,
-) -> (Tensor<D>, AdamState) {
-    let adam = config.build().unwrap();
-    let (weight, state) = grads
-        .into_iter()
-        .fold((weight, None), |(weight, state), grad| adam.step(lr, weight, grad, state));
-    (weight, state.unwrap())
+    state: ParameterState,
+    step: Step,
 }
 
-pub fn state_bytes(state: &AdamState) -> Vec<Vec<u8>> {
-    state.tensors().iter().map(|(_, tensor)| tensor.to_data().as_bytes().to_vec()).collect()
+#[derive(Clone, Copy, Debug)]
+struct Setup {
+    rule: Rule,
+    state: StateFormat,
+    weights: WeightFormat,
+    block_size: usize,
 }
 
-/// Textbook AdamW in FP64, with lr 0.01 and weight decay 0.1.
-fn reference(format: StateFormat, weights: &[f32], grads: &[Vec<f32>]) -> Vec<f32> {
-    let mut weights: Vec<f64> = weights.iter().map(|&x| x.into()).collect();
-    let (mut m, mut v) = (vec![0.0; weights.len()], vec![0.0; weights.len()]);
-    for (grad, t) in grads.iter().zip(1..) {
-        for (i, weight) in weights.iter_mut().enumerate() {
-            m[i] = 0.9 * m[i] + 0.1 * f64::from(grad[i]);
-            v[i] = 0.999 * v[i] + 0.001 * f64::from(grad[i]).powi(2);
-            let update =
-                m[i] / (1.0 - 0.9f64.powi(t)) / ((v[i] / (1.0 - 0.999f64.powi(t))).sqrt() + 1e-8);
-            *weight = *weight * (1.0 - 0.01 * 0.1) - 0.01 * update;
-        }
-        if format == StateFormat::Dynamic8 {
-            for (moment, map) in [(&mut m, DynamicMap::Signed), (&mut v, DynamicMap::Unsigned)] {
-                for block in moment.chunks_mut(BLOCK_SIZE) {
-                    let scale = block.iter().fold(f64::MIN_POSITIVE, |max, x| max.max(x.abs()));
-                    for x in block {
-                        *x = scale
-                            * f64::from(
-                                map.values()[usize::from(nearest(map, (*x / scale) as f32))],
-                            );
-                    }
-                }
+/// Small blocks make small kernels, which compile sooner.
+const DEFAULT: Setup = Setup {
+    rule: ADAM,
+    state: StateFormat::LogSpan8,
+    weights: WeightFormat::Master,
+    block_size: 64,
+};
+
+impl Setup {
+    fn start<const D: usize>(self, weight: Tensor<D>, lr: f64) -> Subject<D> {
+        let Self { rule, state, weights, block_size } = self;
+        let (len, dtype) = (weight.shape().num_elements(), weight.dtype());
+        let layout = Layout { len, dtype, moments: rule.moments(), state, block_size, weights };
+        let key = RandomKey::new(7);
+        let step =
+            Step { rule, lr, weight_decay: 0.0, l2: 0.0, gradient_factor: 1.0, count: 0, key };
+        Subject { state: ParameterState::new(layout, &weight), weight, step }
+    }
+}
+
+impl<const D: usize> Subject<D> {
+    fn run(self, grads: impl IntoIterator<Item = Tensor<D>>) -> Self {
+        grads.into_iter().fold(self, |Self { weight, state, mut step }, grad| {
+            step.count += 1;
+            let (weight, state) = optimizer_step(weight, grad, state, &step);
+            Self { weight, state, step }
+        })
+    }
+
+    fn precise(&self) -> Vec<f32> {
+        reference::weights(&self.weight, &self.state)
+    }
+
+    fn bytes(&self) -> Vec<Vec<u8>> {
+        let state = self.state.tensors().map(|(_, tensor)| tensor.to_data());
+        state.chain([self.weight.to_data()]).map(|data| data.as_bytes().to_vec()).collect()
+    }
+}
+
+/// Over eight octaves, and zero for every eleventh element.
+fn uneven(len: usize, seed: u64) -> Vec<f32> {
+    let scale =
+        |(i, x): (usize, f32)| if i % 11 == 5 { 0.0 } else { x / (1 << (i * 7 % 9)) as f32 };
+    noise(len, seed).into_iter().enumerate().map(scale).collect()
+}
+
+/// Takes three steps. Each starts the reference from what the state really held, so that rounding
+/// need not be simulated: the new weight and moments must just lie next to the exact ones.
+fn check_against_reference(target: &Target, setup: Setup, dtype: DType, len: usize) {
+    let what = format!("{setup:?} {dtype:?} {len}");
+    let mut subject = setup.start(tensor(&uneven(len, 0), [len], dtype, &target.device), 0.01);
+    subject.step = Step { weight_decay: 0.1, l2: 0.0317, gradient_factor: 0.3, ..subject.step };
+    for count in 1..=3 {
+        let (weights, before) = (subject.precise(), reference::stored(&subject.state));
+        let grad = uneven(len, count);
+        subject = subject.run([tensor(&grad, [len], dtype, &target.device)]);
+        let (moved, after) = (subject.precise(), reference::stored(&subject.state));
+        let rounded = values(&subject.weight);
+        let [old_offset, offset] = [count - 1, count].map(|n| reference::offset(setup.rule, n));
+        let last_place = match dtype {
+            DType::F16 => 2f64.powi(-10),
+            DType::BF16 => 2f64.powi(-7),
+            _ => 0.0,
+        };
+        for i in 0..len {
+            let old = reference::from_stored(&subject.state, before[i], old_offset);
+            let (weight, new) =
+                reference::update(&subject.step, weights[i].into(), grad[i].into(), old);
+            let gap = weight.abs().max(2f64.powi(-14)) * last_place;
+            let allowed = match setup.weights {
+                WeightFormat::Master => 0.0,
+                WeightFormat::Corrected if weight.abs() >= 2f64.powi(-14) => gap / 256.0,
+                _ => gap,
+            };
+            let slack = 2e-7 * (weight.abs() + 0.2);
+            let (ours, shown) = (f64::from(moved[i]), f64::from(rounded[i]));
+            assert!(
+                (ours - weight).abs() <= allowed + slack,
+                "{what}: {i} is {ours}, not {weight}"
+            );
+            assert!(
+                (shown - ours).abs() <= gap * 0.501,
+                "{what}: {i} is {ours}, but shows {shown}"
+            );
+
+            let exact = reference::to_stored(&subject.state, new, offset);
+            for (moment, (stored, exact)) in after[i].into_iter().zip(exact).enumerate() {
+                // A signed moment may be what is left of two terms that cancel.
+                let slack = 1e-5 * exact.abs() + if moment < 2 { 1e-7 } else { 0.0 };
+                let share = if setup.state == StateFormat::Dynamic8 { 0.5 } else { 1.0 };
+                let [below, above] = [stored.below, stored.above]
+                    .map(|next| stored.value + share * (next - stored.value));
+                let near = (below - slack..=above + slack).contains(&exact);
+                assert!(near, "{what}: moment {moment} of {i} is {stored:?}, for {exact}");
+                assert!(exact != 0.0 || stored.value == 0.0, "{what}: {i} has lost its zero");
             }
         }
     }
-    weights.iter().map(|&x| x as f32).collect()
 }
 
-fn steps_match_a_plain_reference_at_every_size(target: &Target) {
-    for format in FORMATS {
-        for len in [1, 255, 257, 4095, 4097] {
-            // With 127/128 as every block's largest, no gradient lies exactly between two codes.
-            let largest = 127.0 / 128.0;
-            let untied =
-                |(i, g): (usize, f32)| if i % BLOCK_SIZE == 0 { largest } else { g.max(-largest) };
-            let grads: [Vec<f32>; 3] = [1, 2, 3]
-                .map(|seed| noise(len, seed).into_iter().enumerate().map(untied).collect());
-            let start = noise(len, 0);
-            let expected = reference(format, &start, &grads);
-            for &dtype in target.dtypes {
-                let flat = |data: &Vec<f32>| tensor(data, [len], dtype, &target.device);
-                let (weight, state) = run(
-                    config(format).with_weight_decay(0.1),
-                    0.01,
-                    flat(&start),
-                    grads.iter().map(flat),
-                );
-                assert_eq!(state.format(), format);
-                let precise = match dtype {
-                    DType::F32 => values(&weight),
-                    _ => floats(&state.tensors()[0].1.to_data()),
-                };
-                assert_eq!(
-                    values(&weight),
-                    values(&flat(&precise)),
-                    "the weight is its master, rounded"
-                );
-                // A moment that lies on a midpoint may round either way, and move one weight.
-                let strays =
-                    precise.iter().zip(&expected).filter(|(a, b)| (*a - *b).abs() > 1e-6).count();
-                let what = format!("{format:?} {dtype:?} {len}");
-                assert!(
-                    strays <= if format == StateFormat::Dynamic8 { len / 500 } else { 0 },
-                    "{what}: {strays}"
-                );
-                assert_close(&precise, &expected, 2e-4, &what);
-            }
+fn every_rule_follows_its_reference_in_every_state_format(target: &Target) {
+    for rule in RULES {
+        for state in FORMATS {
+            check_against_reference(target, Setup { rule, state, ..DEFAULT }, DType::F32, 333);
+        }
+    }
+}
+
+fn every_weight_format_follows_its_reference(target: &Target) {
+    for (dtype, weights) in weight_formats(target) {
+        check_against_reference(target, Setup { rule: RULES[0], weights, ..DEFAULT }, dtype, 1500);
+    }
+}
+
+fn every_length_and_block_size_follows_its_reference(target: &Target) {
+    let [_, dynamic, eight, four] = FORMATS;
+    for (state, block_size) in [(eight, 256), (four, 32), (dynamic, 512), (eight, 1024)] {
+        let setup = Setup { rule: RULES[0], state, block_size, weights: WeightFormat::Corrected };
+        // The last is more than two of the host's tasks.
+        for len in [1, 255, 257, 4095, 4097, 66_001] {
+            check_against_reference(target, setup, DType::F16, len);
         }
     }
 }
@@ -122,50 +200,45 @@ fn layout_does_not_change_a_step(target: &Target) {
     let row_padded: View =
         |x| Tensor::cat(vec![x.clone(), x.clone() * 3], 1).narrow(1, 0, x.dims()[1]);
     let sliced: View = |x| {
-        Tensor::cat(vec![x.clone() * 3, x.clone(), x.clone() * 5], 0).narrow(
-            0,
-            x.dims()[0],
-            x.dims()[0],
-        )
+        let [rows, _] = x.dims();
+        Tensor::cat(vec![x.clone() * 3, x.clone(), x.clone() * 5], 0).narrow(0, rows, rows)
     };
-    for format in FORMATS {
-        for dtype in [DType::F32, DType::F16] {
-            for shape in [[1, 1], [15, 17], [257, 1], [63, 65], [17, 241]] {
-                let result = |view: View| {
-                    let input = |seed| view(random(shape, seed, dtype, &target.device));
-                    let (weight, state) = run(config(format), 0.01, input(0), [input(1), input(2)]);
-                    (values(&weight), state_bytes(&state))
-                };
-                let expected = result(|x| x);
-                for view in [transposed, row_padded, sliced] {
-                    assert!(result(view) == expected, "{format:?} {dtype:?} {shape:?}");
-                }
+    let setups = [
+        (DType::F32, Setup { state: StateFormat::Float32, ..DEFAULT }),
+        (DType::F16, Setup { state: StateFormat::Dynamic8, ..DEFAULT }),
+        (DType::F16, Setup { weights: WeightFormat::Corrected, ..DEFAULT }),
+    ];
+    for (dtype, setup) in setups {
+        for shape in [[1, 1], [15, 17], [257, 1], [63, 65], [17, 241]] {
+            let result = |view: View| {
+                let input = |seed| view(random(shape, seed, dtype, &target.device));
+                setup.start(input(0), 0.01).run([input(1), input(2)]).bytes()
+            };
+            let expected = result(|x| x);
+            for view in [transposed, row_padded, sliced] {
+                assert!(result(view) == expected, "{setup:?} {dtype:?} {shape:?}");
             }
         }
     }
 }
 
 fn decay_comes_before_the_update(target: &Target) {
-    for format in FORMATS {
+    for state in FORMATS {
         let ones = || Tensor::<1>::ones([300], (&target.device, DType::F32));
-        let (weight, _) = run(config(format).with_weight_decay(0.5), 0.1, ones(), [ones()]);
-        assert_close(&values(&weight), &[0.85; 300], 1e-6, "weights");
+        let mut subject = Setup { state, ..DEFAULT }.start(ones(), 0.1);
+        subject.step.weight_decay = 0.5;
+        assert_close(&subject.run([ones()]).precise(), &[0.85; 300], 1e-6, "weights");
     }
 }
 
 fn a_step_leaves_clones_alone(target: &Target) {
-    for format in FORMATS {
+    for weights in [WeightFormat::Master, WeightFormat::Corrected] {
         let input = |seed| random([600], seed, DType::F16, &target.device);
-        let (weight, state) = run(config(format), 0.1, input(0), [input(1)]);
-        let before = (values(&weight), state_bytes(&state));
-        let (moved, _) = config(format).build().unwrap().step(
-            0.1,
-            weight.clone(),
-            input(2),
-            Some(state.clone()),
-        );
-        assert!(values(&moved) != before.0);
-        assert!((values(&weight), state_bytes(&state)) == before);
+        let subject = Setup { weights, ..DEFAULT }.start(input(0), 0.1).run([input(1)]);
+        let before = subject.bytes();
+        let moved = subject.clone().run([input(2)]).bytes();
+        assert!(moved.iter().zip(&before).all(|(moved, before)| moved != before));
+        assert!(subject.bytes() == before);
     }
 }
 
@@ -175,55 +248,90 @@ fn a_host_step_reuses_the_weights_buffer() {
         weight.clone().try_into_primitive::<burn::backend::Flex>().unwrap().bytes().as_ptr()
     };
     let input = |seed| random([5000], seed, DType::F16, &Device::flex());
-    let weight = input(0);
-    let before = address(&weight);
-    assert_eq!(address(&run(AdamConfig::new(), 0.1, weight, [input(1)]).0), before);
+    let subject = DEFAULT.start(input(0), 0.1);
+    let before = address(&subject.weight);
+    assert_eq!(address(&subject.run([input(1)]).weight), before);
+}
+
+/// Of the first block only the odd weights are busy, and of the second none.
+fn is_busy(i: usize) -> bool {
+    i < 64 && i % 2 == 1
 }
 
 fn weights_without_gradient_stay_put(target: &Target) {
-    // Of the first block only the odd weights have gradients, and of the second none.
-    let grad = |seed| {
-        let data: Vec<f32> = noise(512, seed)
-            .iter()
-            .enumerate()
-            .map(|(i, &g)| if i < 256 && i % 2 == 1 { g } else { 0.0 })
-            .collect();
-        tensor(&data, [512], DType::F32, &target.device)
-    };
-    let start = Tensor::<1>::ones([512], (&target.device, DType::F32));
-    let (weight, _) = run(config(StateFormat::Dynamic8), 0.01, start, (0..50).map(grad));
-    for (i, value) in values(&weight).into_iter().enumerate() {
-        assert_eq!(value == 1.0, i >= 256 || i % 2 == 0, "weight {i}");
+    let rules =
+        RULES.into_iter().flat_map(|rule| FORMATS.map(|state| Setup { rule, state, ..DEFAULT }));
+    let weights =
+        weight_formats(target).map(|(dtype, weights)| (dtype, Setup { weights, ..DEFAULT }));
+    for (dtype, setup) in rules.map(|setup| (DType::F32, setup)).chain(weights) {
+        let grads = [1, 2, 3, 4, 5].map(|seed| {
+            let busy = |(i, g)| if is_busy(i) { g + 0.3 } else { 0.0 };
+            let grad: Vec<f32> = noise(128, seed).into_iter().enumerate().map(busy).collect();
+            tensor(&grad, [128], dtype, &target.device)
+        });
+        // Down to FP16's subnormals, and with corrections from a first step of plain decay.
+        let start: Vec<f32> = (0..128).map(|i| 0.9 * (-0.85f32).powi(i % 64) / 4.0).collect();
+        let mut subject = setup.start(tensor(&start, [128], dtype, &target.device), 0.01);
+        subject.step.weight_decay = 0.3;
+        subject = subject.run([grads[0].zeros_like()]);
+        subject.step.weight_decay = 0.0;
+        let before = [subject.precise(), values(&subject.weight)];
+        let subject = subject.run(grads.into_iter().cycle().take(500));
+        for (before, after) in before.iter().zip([subject.precise(), values(&subject.weight)]) {
+            for i in 0..128 {
+                assert_eq!(after[i] != before[i], is_busy(i), "{setup:?} {dtype:?}: weight {i}");
+            }
+        }
     }
 }
 
-fn burns_records_resume_exactly(target: &Target) {
-    let device = target.device.clone().autodiff();
-    let model = LinearConfig::new(64, 64).init(&device).fork(&device);
-    let step = |model: burn::nn::Linear, optimizer: &mut burn::optim::ModuleOptimizer, seed| {
-        let mut grads = GradientsParams::new();
-        grads.register(model.weight.id, random([64, 64], seed, DType::F32, &target.device));
-        grads.register(
-            model.bias.as_ref().unwrap().id,
-            random([64], seed, DType::F32, &target.device),
-        );
-        optimizer.step(0.01, model, grads)
-    };
-    let fresh = || AdamConfig::new().init().unwrap();
-    let mut optimizer = fresh();
-    let model = step(model, &mut optimizer, 1);
-    let mut resumed = fresh().from_bytes(optimizer.into_bytes().unwrap()).unwrap();
-    let next = |optimizer: &mut _| {
-        let model = step(model.clone(), optimizer, 2);
-        (values(&model.weight.val()), values(&model.bias.unwrap().val()))
-    };
-    let expected = next(&mut optimizer);
-    assert!(next(&mut resumed) == expected);
-    assert!(next(&mut fresh()) != expected, "the state matters");
+/// Rounded to the nearest, a small first moment would stay at its code for ever.
+fn a_weight_whose_gradient_turns_zero_comes_to_rest(target: &Target) {
+    for beta_2 in [0.95, 0.999] {
+        let distance = |state| {
+            let grad = |seed, silent: bool| {
+                let keep = |(i, g)| if silent && i % 2 == 0 { 0.0 } else { g };
+                let grad: Vec<f32> = noise(512, seed).into_iter().enumerate().map(keep).collect();
+                tensor(&grad, [512], DType::F32, &target.device)
+            };
+            let rule = Rule::Adam { betas: [0.9, beta_2], epsilon: 1e-8 };
+            let subject = Setup { rule, state, ..DEFAULT }.start(grad(0, false), 0.01);
+            let subject = subject.run((1..50).map(|seed| grad(seed, false)));
+            let before = subject.precise();
+            let after = subject.run((50..350).map(|seed| grad(seed, true))).precise();
+            before.iter().zip(after).step_by(2).map(|(a, b)| (a - b).abs()).sum::<f32>()
+        };
+        let ratio = distance(StateFormat::LogSpan8) / distance(StateFormat::Float32);
+        assert!((0.9..=1.1).contains(&ratio), "beta_2 {beta_2}: {ratio}");
+    }
 }
 
-#[test]
-fn small_tensors_keep_32_bit_state_by_default() {
-    let adam = AdamConfig::new().build().unwrap();
-    assert_eq!([4095, 4096].map(|len| adam.format_for(len)), FORMATS);
+fn tiny_updates_add_up_in_every_weight_format(target: &Target) {
+    // The second is a quarter of FP16's smallest step, and the third an eighth of a correction's.
+    // Both are powers of two, so that the FP32 arithmetic of the update loses nothing.
+    for (start, lr) in [(1.0, 1e-5), (0.0, 2f64.powi(-26)), (1.5, 2f64.powi(-21))] {
+        for (dtype, weights) in weight_formats(target) {
+            let ones = Tensor::<1>::ones([1024], (&target.device, dtype));
+            let subject = Setup { weights, ..DEFAULT }.start(ones.clone() * start, lr);
+            let subject = subject.run(std::iter::repeat_n(ones, 1000));
+            let mean = |x: Vec<f32>| x.into_iter().map(f64::from).sum::<f64>() / 1024.0;
+            let moved = (start - mean(subject.precise())) / (1000.0 * lr);
+            assert!((moved - 1.0).abs() <= 0.02, "{dtype:?} {weights:?} from {start}: {moved}");
+            if start == 1.0 && weights == WeightFormat::Stochastic {
+                assert!((mean(values(&subject.weight)) - 0.99).abs() <= 0.001);
+            }
+        }
+    }
+}
+
+fn a_weight_that_was_set_from_outside_counts(target: &Target) {
+    for (dtype, weights) in weight_formats(target) {
+        let input = |seed| random([300], seed, dtype, &target.device);
+        let mut subject = Setup { weights, ..DEFAULT }.start(input(0), 0.01).run([input(1)]);
+        // Pruning by a mask leaves zeros of both signs.
+        let set: Vec<f32> = (0..300).map(|i| [0.0, -0.0, 3.0][i % 3]).collect();
+        subject.weight = tensor(&set, [300], dtype, &target.device);
+        subject.step.lr = 0.0;
+        assert_eq!(values(&subject.run([input(2)]).weight), set, "{dtype:?} {weights:?}");
+    }
 }

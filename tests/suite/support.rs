@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use burn::tensor::{DType, Device, Tensor, TensorData};
+use burn_lowbit::Precision;
 use lowbit_kernels::RandomKey;
 
 /// A device under test. One that is built in and then missing fails its tests.
@@ -52,6 +53,13 @@ macro_rules! on_every_backend {
             }
         }
     )+};
+}
+
+pub fn precision(dtype: DType) -> Precision {
+    [Precision::Fp32, Precision::Fp16, Precision::Bf16]
+        .into_iter()
+        .find(|p| p.dtype() == dtype)
+        .unwrap()
 }
 
 /// Uniform in [-1, 1), on a grid that FP16 and BF16 both hold exactly.

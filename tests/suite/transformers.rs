@@ -59,12 +59,13 @@ fn compare(target: &Target, precision: Precision, bounds: Bounds) {
         let whole = |values| vec![(String::new(), values)];
 
         let model = GptNeox::new(&config, 64, RandomKey::new(0), &target.device.clone().autodiff());
-        let adam = AdamConfig::new()
-            .with_beta_2(0.95)
-            .with_epsilon(1e-5)
-            .with_weight_decay(0.1)
-            .with_state(StateFormat::Float32);
-        let (mut model, mut optimizer) = MixedPrecisionConfig::new(precision, adam)
+        let adam = AdamWConfig::new().with_beta_2(0.95).with_epsilon(1e-5).with_weight_decay(0.1);
+        let vectors = burn::module::ParamGroup::from_any_predicates(vec!["norm", "bias"]);
+        let (mut model, mut optimizer) = LowbitConfig::new(adam)
+            .with_precision(precision)
+            .with_state(StateFormat::Float32)
+            .with_weights(WeightFormat::Master)
+            .with_group(Group::new(vectors).with_weight_decay(Some(0.0)))
             .with_clip_norm(Some(0.5))
             .init(map_parameters(model, &mut Load(&fixture)))
             .unwrap();

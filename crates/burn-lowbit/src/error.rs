@@ -1,6 +1,9 @@
+use std::fmt;
+use std::path::PathBuf;
+
 use burn::tensor::DType;
 
-/// Why an optimizer could not be built, stepped or restored.
+/// Why an optimizer could not be built, stepped, saved or restored.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -14,22 +17,62 @@ pub enum Error {
         /// What it takes.
         expected: &'static str,
     },
+    /// The group at this index of [`groups`](crate::LowbitConfig::groups) would have no effect.
+    #[error("group {index} matches no parameter; their paths look like `{example}`")]
+    EmptyGroup {
+        /// Counted from 0.
+        index: usize,
+        /// The path of one of the module's parameters.
+        example: String,
+    },
+    /// burn-lowbit was built without kernels for this device.
+    #[error(
+        "burn-lowbit has no kernels for {0}: it runs on Flex, and on CubeCL with its feature `cuda`, `vulkan` or `cube-cpu`"
+    )]
+    UnsupportedDevice(String),
     /// The device cannot compute in the chosen precision.
     #[error("this device cannot compute in {0:?}")]
     UnsupportedType(DType),
-    /// State is missing, or does not fit the parameter that it is for.
+    /// A parameter cannot be trained as it is.
+    #[error("parameter `{path}` {problem}")]
+    Parameter {
+        /// Its path in the module.
+        path: String,
+        /// What is wrong with it.
+        problem: String,
+    },
+    /// Saved state is missing, or does not fit the optimizer that it was loaded into.
     #[error("optimizer state `{name}` {problem}")]
     State {
-        /// The parameter's path, and the part of its state if only that is at fault.
+        /// A parameter's path, one of its tensors, or `header`.
         name: String,
         /// What is wrong with it.
         problem: String,
     },
-    /// A step was asked for with no gradient at all.
+    /// There is nothing to train, or a step was asked for with no gradient at all.
     #[error(
         "no parameter has a gradient: is the module on an autodiff device, and was `backward` called?"
     )]
     NoGradients,
+    /// Calls came in an order or a combination that cannot work.
+    #[error("{0}")]
+    Misuse(String),
+    /// More steps in a row were skipped than [`max_skips`](crate::LowbitConfig::max_skips) allows.
+    #[error("the gradient of `{parameter}` is not finite, and {skips} steps in a row were skipped")]
+    Diverged {
+        /// The path of the first such parameter, in the last step.
+        parameter: String,
+        /// How many steps were skipped.
+        skips: u32,
+    },
+    /// A file could not be written or read.
+    #[error("{}: {problem}", path.display())]
+    File {
+        /// The file.
+        path: PathBuf,
+        /// What went wrong.
+        problem: String,
+    },
     /// The device failed to run a kernel or to return its result.
     #[error("the device failed: {0}")]
     Device(String),
@@ -39,14 +82,57 @@ impl Error {
     pub(crate) fn state(name: impl Into<String>, problem: impl Into<String>) -> Self {
         Self::State { name: name.into(), problem: problem.into() }
     }
+
+    pub(crate) fn parameter(path: &str, problem: impl Into<String>) -> Self {
+        Self::Parameter { path: path.to_owned(), problem: problem.into() }
+    }
 }
 
-/// Checks one setting. NaN and infinity never pass.
+/// An [`Error`] from a call that had taken the module, which it hands back. `?` drops the module.
+pub struct Failed<M> {
+    /// What went wrong.
+    pub error: Error,
+    /// The module, as its last good step left it.
+    pub module: Box<M>,
+}
+
+impl<M> Failed<M> {
+    pub(crate) fn new(error: Error, module: M) -> Self {
+        Self { error, module: Box::new(module) }
+    }
+}
+
+impl<M> From<Failed<M>> for Error {
+    fn from(failed: Failed<M>) -> Self {
+        failed.error
+    }
+}
+
+/// Leaves out the module, which would bury the error.
+impl<M> fmt::Debug for Failed<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Failed").field("error", &self.error).finish_non_exhaustive()
+    }
+}
+
+impl<M> fmt::Display for Failed<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<M> std::error::Error for Failed<M> {}
+
+/// Checks one setting, and returns it. NaN and infinity never pass.
 pub(crate) fn require(
     name: &'static str,
     value: f64,
     holds: bool,
     expected: &'static str,
-) -> Result<(), Error> {
-    if holds && value.is_finite() { Ok(()) } else { Err(Error::Setting { name, value, expected }) }
+) -> Result<f64, Error> {
+    if holds && value.is_finite() {
+        Ok(value)
+    } else {
+        Err(Error::Setting { name, value, expected })
+    }
 }

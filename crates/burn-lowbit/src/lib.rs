@@ -1,46 +1,67 @@
-//! 8-bit Adam and mixed precision for any Burn module.
+//! 8-bit and 4-bit optimizers and mixed precision for any Burn module.
 //!
-//! [`AdamConfig::init`] gives an ordinary Burn optimizer whose state takes two bytes a parameter
-//! in place of eight. [`MixedPrecision`] goes further: FP16 or BF16 compute over FP32 master
-//! weights, with loss scaling, skipped steps, gradient accumulation and clipping by global norm.
+//! A [`LowbitConfig`] joins an update rule ([`AdamWConfig`], [`LionConfig`] and others), a
+//! [`StateFormat`], a [`Precision`] and a [`WeightFormat`]. With 8-bit AdamW in FP16, weights,
+//! gradients and state take 7 bytes a parameter in place of 16. Loss scaling, skipped steps,
+//! gradient accumulation and clipping by global norm come with it.
+//!
+//! For Burn's stock `Learner`, implement `LossStep` and call `LowbitConfig::learner`. For a loop of
+//! your own, call [`LowbitConfig::init`]:
 //!
 //! ```
 //! use burn::nn::LinearConfig;
 //! use burn::tensor::{DType, Device, Tensor};
-//! use burn_lowbit::{AdamConfig, MixedPrecisionConfig, Precision};
+//! use burn_lowbit::{AdamWConfig, LowbitConfig, Precision};
 //!
 //! let device = Device::flex().autodiff();
 //! let model = LinearConfig::new(64, 64).init(&device);
-//! let (mut model, mut trainer) = MixedPrecisionConfig::new(Precision::Fp16, AdamConfig::new())
+//! let (mut model, mut optimizer) = LowbitConfig::new(AdamWConfig::new())
+//!     .with_precision(Precision::Fp16)
 //!     .with_clip_norm(Some(1.0))
 //!     .init(model)?;
 //!
 //! let input = Tensor::<2>::ones([8, 64], (&device, DType::F16));
 //! let mut losses = Vec::new();
 //! for _ in 0..20 {
-//!     let mut gradients = trainer.begin_step(1);
+//!     let mut gradients = optimizer.begin_step(1);
 //!     let loss = model.forward(input.clone()).cast(DType::F32).square().mean();
 //!     gradients.backward(&model, loss);
 //!     let report;
-//!     (model, report) = trainer.step(1e-3, model, gradients)?;
+//!     (model, report) = optimizer.step(1e-3, model, gradients)?;
 //!     losses.push(report.loss);
 //! }
 //! assert!(losses[19] < losses[0] / 2.0);
 //! # Ok::<(), burn_lowbit::Error>(())
 //! ```
+//!
+//! # Features
+//! - `train`, on by default: the adapter for the `Learner`.
+//! - `cuda`, `vulkan`, `cube-cpu`: the kernels for CubeCL's runtimes. Flex needs no feature.
 
-mod adam;
+mod config;
+mod embedding;
 mod error;
-mod mixed;
+#[cfg(feature = "train")]
+mod learner;
+mod optimizer;
 mod parameters;
+mod rules;
 mod scaler;
 
-pub use adam::{Adam, AdamConfig, AdamState, StateFormat, StateTensor};
-pub use error::Error;
-pub use lowbit_kernels::{BLOCK_SIZE, DynamicMap, Quantized, dequantize, quantize};
-pub use mixed::{
-    Counters, GradientSums, MixedPrecision, MixedPrecisionConfig, Precision, StepOutcome,
-    StepReport,
+pub use config::{Group, LowbitConfig, Precision};
+pub use embedding::{StableEmbedding, StableEmbeddingConfig};
+pub use error::{Error, Failed};
+#[cfg(feature = "train")]
+pub use learner::{LossStep, LowbitModel};
+pub use lowbit_kernels::{
+    BLOCK_SIZE, DynamicMap, Quantized, StateFormat, StateTensor, WeightFormat, dequantize, quantize,
+};
+pub use optimizer::{
+    Footprint, GradientSums, Header, Lowbit, SavedParameter, StepOutcome, StepReport,
 };
 pub use parameters::{ParameterMapper, ParameterVisitor, map_parameters, visit_parameters};
+pub use rules::{
+    AdEMAMixConfig, AdaGradConfig, AdamConfig, AdamWConfig, LionConfig, RmsPropConfig, RuleConfig,
+    SgdConfig,
+};
 pub use scaler::{LossScaler, LossScalerConfig, LossScalerState};

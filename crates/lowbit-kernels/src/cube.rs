@@ -33,7 +33,8 @@ impl Grid {
         Self::new(items, team_size(&tensors[0].client), tensors)
     }
 
-    fn new(items: usize, team: usize, tensors: &[&CubeTensor]) -> Self {
+    /// For teams of `team` units: a power of two, up to [`team_size`].
+    pub fn new(items: usize, team: usize, tensors: &[&CubeTensor]) -> Self {
         let client = tensors[0].client.clone();
         let dim = CubeDim::new(&client, (items * team).clamp(1, 1 << 20));
         let count = cubecl::calculate_cube_count_elemwise(&client, items * team, dim);

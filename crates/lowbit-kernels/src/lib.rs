@@ -9,7 +9,6 @@
 //! An operation that works in place does so only when nothing else refers to the tensor, and
 //! works on a copy otherwise.
 
-mod adam;
 mod attention;
 mod autodiff;
 mod blockwise;
@@ -24,12 +23,15 @@ mod linear;
 mod loss_head;
 mod matmul;
 mod norm;
+mod optimizer;
+#[cfg(all(test, feature = "cuda"))]
+mod ptx;
 mod random;
 mod reduce;
 mod rotary;
 mod softmax;
+mod support;
 
-pub use adam::{AdamMoments, AdamStep, adam_step};
 pub use attention::{AttentionTiles, causal_attention};
 pub use autodiff::backward_from;
 pub use blockwise::{BLOCK_SIZE, DynamicMap, Quantized, dequantize, quantize};
@@ -40,6 +42,11 @@ pub use linear::linear;
 pub use loss_head::linear_cross_entropy;
 pub use matmul::{matmul, matmul_accumulate};
 pub use norm::layer_norm;
+pub use optimizer::{
+    BLOCK_SIZES, Layout, Moments, ParameterState, Rule, StateFormat, StateTensor, Step,
+    WeightFormat, optimizer_step,
+};
 pub use random::{Dropout, RandomKey};
 pub use reduce::{column_sums, sum_of_squares};
 pub use rotary::{RotaryTable, rotary};
+pub use support::{has_kernels, supports_dtype};

@@ -139,6 +139,11 @@ impl Config {
         })
     }
 
+    /// Whether a dotted key has a value other than null.
+    pub fn is_set(&self, key: &str) -> bool {
+        self.get(key).is_some()
+    }
+
     /// The value of a dotted key. Null counts as unset.
     pub(crate) fn get(&self, key: &str) -> Option<&Value> {
         self.entry(key).filter(|value| !value.is_null())

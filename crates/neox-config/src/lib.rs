@@ -30,6 +30,7 @@
 mod config;
 mod error;
 mod keys;
+mod optimizer;
 mod overrides;
 mod reader;
 mod resolve;
@@ -40,7 +41,8 @@ mod yaml;
 
 pub use config::{Config, Sources};
 pub use error::Error;
+pub use optimizer::{Optimizer, OptimizerState, ParameterGroup, Rule, WeightFormat};
 pub use run::{
-    Activation, Batch, Checkpoints, Data, Decay, Init, LossScale, Model, Optimizer, OptimizerState,
-    Positions, Precision, Run, Schedule, ScheduleChange, Steps, Tokenizer,
+    Activation, Batch, Checkpoints, Data, Decay, Init, LossScale, Model, Positions, Precision, Run,
+    Schedule, ScheduleChange, Steps, Tokenizer,
 };

@@ -36,6 +36,11 @@ impl Bounds {
         (inside && number >= 0.0 && narrow.is_finite()).then_some(number)
     }
 
+    /// The number, or what is wrong with it.
+    pub(crate) fn check(self, value: &Value) -> Result<f64, String> {
+        self.admit(value).ok_or_else(|| mismatch(self.describe(), value))
+    }
+
     fn describe(self) -> &'static str {
         match self {
             Self::Positive => "an FP32 number above 0",
@@ -69,6 +74,13 @@ impl<'a> Reader<'a> {
         self.config.get(key)
     }
 
+    /// Counts `key` as without effect, for a setting that the table alone would pass in silence.
+    pub(crate) fn report_idle(&mut self, key: &str) {
+        if !self.unread.iter().any(|other| other == key) {
+            self.unread.push(key.to_owned());
+        }
+    }
+
     /// Runs `read` for its checks. Unless `effective`, the keys it reads still count as unread.
     pub(crate) fn effective_if<T>(
         &mut self,
@@ -83,6 +95,15 @@ impl<'a> Reader<'a> {
         result
     }
 
+    /// Reads a key through `convert`, whose error says what is wrong with the value.
+    pub(crate) fn convert<T>(
+        &mut self,
+        key: &str,
+        convert: impl FnOnce(&'a Value) -> Result<T, String>,
+    ) -> Result<Option<T>, Error> {
+        self.value(key).map(convert).transpose().map_err(|problem| self.error(key, problem))
+    }
+
     /// Reads a key through `convert`, which returns `None` for anything but what is `expected`.
     pub(crate) fn parse<T>(
         &mut self,
@@ -90,13 +111,7 @@ impl<'a> Reader<'a> {
         expected: &str,
         convert: impl FnOnce(&'a Value) -> Option<T>,
     ) -> Result<Option<T>, Error> {
-        let Some(value) = self.value(key) else {
-            return Ok(None);
-        };
-        match convert(value) {
-            Some(converted) => Ok(Some(converted)),
-            None => Err(self.error(key, format!("expected {expected}, found {}", quote(value)))),
-        }
+        self.convert(key, |value| convert(value).ok_or_else(|| mismatch(expected, value)))
     }
 
     /// Every switch is off by default.
@@ -140,14 +155,21 @@ impl<'a> Reader<'a> {
     }
 
     pub(crate) fn number(&mut self, key: &str, bounds: Bounds) -> Result<Option<f64>, Error> {
-        self.parse(key, bounds.describe(), |value| bounds.admit(value))
+        self.convert(key, |value| bounds.check(value))
     }
 
-    pub(crate) fn pair(&mut self, key: &str, bounds: Bounds) -> Result<Option<[f64; 2]>, Error> {
-        let expected = format!("a list of two, each {}", bounds.describe());
-        self.parse(key, &expected, |value| match value.as_array()?.as_slice() {
-            [first, second] => Some([bounds.admit(first)?, bounds.admit(second)?]),
-            _ => None,
+    /// A list of numbers. `shape` returns `None` unless there are as many as `count` says.
+    pub(crate) fn numbers<T>(
+        &mut self,
+        key: &str,
+        count: &str,
+        bounds: Bounds,
+        shape: impl FnOnce(&[f64]) -> Option<T>,
+    ) -> Result<Option<T>, Error> {
+        let expected = format!("a list of {count}, each {}", bounds.describe());
+        self.parse(key, &expected, |value| {
+            let numbers = value.as_array()?.iter().map(|item| bounds.admit(item));
+            shape(&numbers.collect::<Option<Vec<_>>>()?)
         })
     }
 
@@ -162,9 +184,7 @@ impl<'a> Reader<'a> {
         key: &str,
         options: &[(&str, T)],
     ) -> Result<Option<T>, Error> {
-        self.value(key)
-            .map(|value| choose(value, options).map_err(|problem| self.error(key, problem)))
-            .transpose()
+        self.convert(key, |value| choose(value, options))
     }
 
     pub(crate) fn error(&self, key: &str, problem: impl Into<String>) -> Error {
@@ -174,6 +194,10 @@ impl<'a> Reader<'a> {
     pub(crate) fn missing(&self, key: &str) -> Error {
         Error::Missing { key: key.to_owned(), files: self.config.files() }
     }
+}
+
+fn mismatch(expected: &str, found: &Value) -> String {
+    format!("expected {expected}, found {}", quote(found))
 }
 
 /// Looks a name up in any case, or says which names there are.

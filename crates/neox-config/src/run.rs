@@ -4,6 +4,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Optimizer;
+
 /// Everything that a training run needs to know.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Run {
@@ -11,7 +13,7 @@ pub struct Run {
     pub model: Model,
     /// The number format of weights and activations.
     pub precision: Precision,
-    /// The update rule.
+    /// The update rule, and the formats of state and weights.
     pub optimizer: Optimizer,
     /// The learning rate over time.
     pub schedule: Schedule,
@@ -62,6 +64,12 @@ pub struct Model {
     pub vocab_multiple: usize,
     /// How positions are encoded.
     pub positions: Positions,
+    /// Whether the token table is bitsandbytes' StableEmbedding: Xavier-uniform, followed by a
+    /// layer norm, and with 32-bit optimizer state.
+    pub stable_tokens: bool,
+    /// Whether the table of [`Positions::Learned`] has that norm and state. As in GPT-NeoX, `init`
+    /// still initialises it.
+    pub stable_positions: bool,
     /// Whether attention and the MLP both read the block's input (`gpt_j_residual`).
     pub parallel_residual: bool,
     /// Whether the output projection is the token table.
@@ -139,9 +147,9 @@ pub enum Init {
 pub enum Precision {
     /// 32-bit floats throughout.
     Fp32,
-    /// FP16 with FP32 master weights and a scaled loss.
+    /// FP16 with a scaled loss.
     Fp16(LossScale),
-    /// BF16 with FP32 master weights.
+    /// BF16, whose range needs no loss scale.
     Bf16,
 }
 
@@ -163,32 +171,6 @@ pub enum LossScale {
         /// The scale never falls below this.
         minimum: f64,
     },
-}
-
-/// Adam with decoupled weight decay.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Optimizer {
-    /// Decay rates of the first and second moment.
-    pub betas: [f64; 2],
-    /// Added to the root of the second moment.
-    pub epsilon: f64,
-    /// Applies to all but norms and biases.
-    pub weight_decay: f64,
-    /// The bound on the global L2 norm of the gradients.
-    pub clip_norm: Option<f64>,
-    /// How the moments are stored.
-    pub state: OptimizerState,
-    /// Whether micro batches' gradients are summed in FP32; if not, in the model's 16 bits.
-    pub fp32_gradients: bool,
-}
-
-/// How an optimizer's moments are stored.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum OptimizerState {
-    /// One float per moment and parameter.
-    Bits32,
-    /// One byte per moment and parameter, in blocks that share a scale.
-    Bits8,
 }
 
 /// Linear warm-up, then decay.

@@ -2,10 +2,8 @@
 
 use burn::module::Module;
 use burn::tensor::{DType, Device, Int, Tensor};
-use lowbit_kernels::{
-    RandomKey, RotaryTable, add, dropout, embedding, linear_cross_entropy, matmul,
-};
-use neox_config::{Model, Positions};
+use lowbit_kernels::{RandomKey, RotaryTable, add, dropout, linear_cross_entropy, matmul};
+use neox_config::{Init, Model, Positions};
 
 use crate::TokenBatch;
 use crate::block::{Block, Context, Site};
@@ -40,7 +38,9 @@ pub fn parameter_count(config: &Model, vocab: usize) -> u128 {
     let positions =
         if config.positions == Positions::Learned { config.max_positions as u128 } else { 0 };
     let tables = if config.tied_head { vocab } else { 2 * vocab } + positions;
-    layers * block + (tables + 2) * hidden
+    let norms =
+        1 + u128::from(config.stable_tokens) + u128::from(config.stable_positions && positions > 0);
+    layers * block + (tables + 2 * norms) * hidden
 }
 
 impl GptNeox {
@@ -50,10 +50,14 @@ impl GptNeox {
         let table = |rows, initializer: &mut Initializer| {
             Table::new(rows, config.hidden, config.init, initializer)
         };
+        let token_init = if config.stable_tokens { Init::XavierUniform } else { config.init };
         Self {
-            embed_in: table(vocab, initializer),
-            embed_positions: (config.positions == Positions::Learned)
-                .then(|| table(config.max_positions, initializer)),
+            embed_in: Table::new(vocab, config.hidden, token_init, initializer)
+                .stabilized(config.stable_tokens, initializer),
+            embed_positions: (config.positions == Positions::Learned).then(|| {
+                table(config.max_positions, initializer)
+                    .stabilized(config.stable_positions, initializer)
+            }),
             layers: (0..config.layers)
                 .map(|layer| Block::new(layer, config, initializer))
                 .collect(),
@@ -117,13 +121,10 @@ impl GptNeox {
 
     pub(crate) fn embed(&self, inputs: &Tensor<2, Int>, context: Context) -> Tensor<2> {
         let tokens = inputs.shape().num_elements();
-        let mut x = embedding(self.embed_in.weight.val(), inputs.clone().reshape([tokens]));
+        let mut x = self.embed_in.look_up(inputs.clone().reshape([tokens]));
         if let Some(table) = &self.embed_positions {
             let positions = (0..tokens).map(|token| (token % context.positions) as u32);
-            x = add(
-                x,
-                embedding(table.weight.val(), ids_tensor(positions, [tokens], &inputs.device())),
-            );
+            x = add(x, table.look_up(ids_tensor(positions, [tokens], &inputs.device())));
         }
         dropout(x, context.dropout(0, Site::Embeddings))
     }

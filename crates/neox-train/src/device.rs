@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use burn::tensor::{DType, Device};
+use burn::tensor::Device;
 
 use crate::Error;
 
@@ -71,12 +71,6 @@ impl DeviceChoice {
         device
             .map(|device| (self, device))
             .map_err(|problem| Error::input(format!("--device {self}"), problem))
-    }
-
-    pub(crate) fn supports(self, device: &Device, dtype: DType) -> bool {
-        // CubeCL's CPU runtime claims BF16, but its JIT then fails to find `__truncsfbf2` unless
-        // the system's C runtime is from GCC 13 or later.
-        device.supports_dtype(dtype) && (self, dtype) != (Self::CubeCpu, DType::BF16)
     }
 
     pub(crate) fn uses_host_memory(self) -> bool {

@@ -5,15 +5,15 @@ use std::sync::Arc;
 
 use burn::tensor::Device;
 use indicatif::HumanCount;
-use neox_config::{Config, OptimizerState, Precision, Run};
+use neox_config::{Config, Precision, Run};
 use neox_data::Tokenizer;
 
 use crate::checkpoint::{self, Checkpoint, Description, Saver};
 use crate::data::{Batches, RunData};
 use crate::memory::{PeakMemory, check_fits};
 use crate::metrics::Metrics;
+use crate::optimizer;
 use crate::session::Session;
-use crate::trainer::optimizer_config;
 use crate::{DeviceChoice, Error, Event, Trainer, learner, progress};
 
 /// A run that has passed its checks, with its data open and its model not yet built.
@@ -41,9 +41,11 @@ impl Job {
     pub fn prepare(config: &Config, device: DeviceChoice) -> Result<Self, Error> {
         let mut run = config.run()?;
         let (choice, device) = device.open()?;
-        let settings = optimizer_config(&run);
-        settings.adam.build().map_err(|error| Error::input(config.origin("optimizer"), error))?;
-        if !choice.supports(&device, settings.precision.dtype()) {
+        let settings = optimizer::config(&run);
+        let per_parameter = settings
+            .bytes_per_parameter()
+            .map_err(|error| Error::input(config.origin("optimizer"), error))?;
+        if !settings.precision.runs_on(&device) {
             let problem = format!(
                 "it cannot compute in {:?}; choose another `precision`",
                 settings.precision.dtype()
@@ -51,7 +53,7 @@ impl Job {
             return Err(Error::input(format!("--device {choice}"), problem));
         }
         let fits = |run: &Run, vocab| {
-            check_fits(run, vocab, choice.uses_host_memory())
+            check_fits(run, vocab, per_parameter, choice.uses_host_memory())
                 .map_err(|(key, problem)| Error::input(config.origin(key), problem))
         };
         // Once without the vocabulary, so as not to tokenise a corpus for a hopeless run.
@@ -168,7 +170,7 @@ impl Job {
     }
 
     fn summary(&self) -> [String; 2] {
-        let Run { model, batch, precision, optimizer, steps, .. } = &self.run;
+        let Run { model, batch, precision, steps, .. } = &self.run;
         let parameters = HumanCount(neox_model::parameter_count(model, self.vocab()) as u64);
         let precision = match precision {
             Precision::Fp32 if matches!(self.choice, DeviceChoice::Cuda(_)) => {
@@ -178,11 +180,16 @@ impl Job {
             Precision::Fp16(_) => "FP16",
             Precision::Bf16 => "BF16",
         };
-        let bits = if optimizer.state == OptimizerState::Bits8 { 8 } else { 32 };
+        let settings = optimizer::config(&self.run);
+        let (bits, rule) = (settings.state.bits(), settings.rule.name());
+        let weights = match settings.precision {
+            burn_lowbit::Precision::Fp32 => String::new(),
+            _ => format!(" ({} weights)", settings.weights),
+        };
         let corpus = &self.data.corpus;
         [
             format!(
-                "{parameters} parameters in {precision} with {bits}-bit Adam, on {}",
+                "{parameters} parameters in {precision}{weights} with {bits}-bit {rule}, on {}",
                 self.choice
             ),
             format!(

@@ -14,12 +14,12 @@ use burn::train::{
     SupervisedLearningStrategy, SupervisedTraining, SupervisedTrainingEventProcessor, TrainOutput,
     TrainStep, TrainingComponents, TrainingItem, TrainingStrategy,
 };
-use burn_lowbit::MixedPrecision;
+use burn_lowbit::Lowbit;
 use neox_model::{GptNeox, TokenBatch};
 
 use crate::progress::{BarRenderer, NoEpochLogs, Status};
 use crate::session::Session;
-use crate::trainer::optimizer_config;
+
 use crate::{Error, StepRecord, Trainer};
 
 pub(crate) type Loader = Arc<dyn DataLoader<TokenBatch>>;
@@ -64,7 +64,7 @@ impl ItemLazy for StepRecord {
 
 /// Burn lends a strategy only `&self`, and takes no result from it.
 struct StepCounted {
-    input: Mutex<Option<(Session, MixedPrecision)>>,
+    input: Mutex<Option<(Session, Lowbit)>>,
     output: Mutex<Option<Result<Trainer, Error>>>,
 }
 
@@ -116,9 +116,9 @@ pub(crate) fn launch(
     train: Loader,
     valid: Loader,
 ) -> Result<Trainer, Error> {
-    let adam = optimizer_config(&session.run).adam.init()?;
+    let unused = burn::optim::SgdConfig::new().init();
     let learner =
-        Learner::new(Learned { model: Some(trainer.model) }, adam, session.run.schedule.lr);
+        Learner::new(Learned { model: Some(trainer.model) }, unused, session.run.schedule.lr);
     let renderer = Box::new(BarRenderer(session.bar.clone()));
     let input = Mutex::new(Some((session, trainer.optimizer)));
     let strategy = Arc::new(StepCounted { input, output: Mutex::new(None) });

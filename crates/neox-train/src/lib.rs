@@ -13,6 +13,7 @@ mod learner;
 mod log;
 mod memory;
 mod metrics;
+mod optimizer;
 mod progress;
 mod session;
 mod trainer;
@@ -23,7 +24,7 @@ pub use error::Error;
 pub use event::{Evaluation, Event, Split, StepRecord};
 pub use job::{Job, Trained};
 pub use log::UpstreamLog;
-pub use memory::{StateBytes, peak_resident_bytes};
+pub use memory::peak_resident_bytes;
 pub use trainer::Trainer;
 
 /// The first of `name(1)`, `name(2)` and so on that does not exist.

@@ -1,32 +1,9 @@
 //! How much memory a run needs, and has held.
 
-use burn::module::Module;
 use burn::tensor::Device;
 use indicatif::HumanBytes;
-use neox_config::{Model, OptimizerState, Positions, Precision, Run};
+use neox_config::{Model, Positions, Precision, Run};
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
-
-use crate::Trainer;
-
-/// The size of Adam's moments.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct StateBytes {
-    /// As they are stored.
-    pub actual: u64,
-    /// As they would be in 32 bits.
-    pub at_32_bits: u64,
-}
-
-impl Trainer {
-    /// Adds up the moments that the optimizer holds.
-    pub fn state_bytes(&self) -> StateBytes {
-        let tensors = self.optimizer.states().flat_map(|(_, state)| state.tensors());
-        let moments = tensors.filter(|(name, _)| *name != "master");
-        let actual =
-            moments.map(|(_, tensor)| (tensor.num_elements() * tensor.dtype().size()) as u64).sum();
-        StateBytes { actual, at_32_bits: 8 * self.model.num_params() as u64 }
-    }
-}
 
 /// The most memory that this process has had resident. Only Linux keeps that figure; elsewhere
 /// this is the present one.
@@ -73,6 +50,7 @@ impl PeakMemory {
 pub(crate) fn check_fits(
     run: &Run,
     vocab: usize,
+    per_parameter: f64,
     on_host: bool,
 ) -> Result<(), (&'static str, String)> {
     let model = &run.model;
@@ -89,8 +67,6 @@ pub(crate) fn check_fits(
         4.0 * position_width * model.max_positions as f64,
     )];
     if on_host {
-        // Weight, gradient and master come to 8 bytes in every precision.
-        let per_parameter = if run.optimizer.state == OptimizerState::Bits8 { 10.0 } else { 16.0 };
         let without_positions = Model { positions: Positions::None, ..model.clone() };
         let parameters = neox_model::parameter_count(&without_positions, vocab) as f64;
         shares.push(("hidden_size", "the model and optimizer", parameters * per_parameter));

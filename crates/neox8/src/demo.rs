@@ -50,13 +50,14 @@ pub fn run(out: Option<PathBuf>, device: DeviceChoice) -> Result<(), Failure> {
         }
     })?;
 
-    let bytes = trainer.state_bytes();
+    let footprint = trainer.optimizer.footprint();
+    let [actual, at_32_bits] = [footprint.moments, footprint.moments_at_32_bits].map(|n| n as u64);
     result(format_args!(
         "\nAdam's state takes {} in 8 bits against {} in 32 bits, which saves {} ({:.0}%).",
-        HumanBytes(bytes.actual),
-        HumanBytes(bytes.at_32_bits),
-        HumanBytes(bytes.at_32_bits - bytes.actual),
-        100.0 * (1.0 - bytes.actual as f64 / bytes.at_32_bits as f64),
+        HumanBytes(actual),
+        HumanBytes(at_32_bits),
+        HumanBytes(at_32_bits - actual),
+        100.0 * (1.0 - actual as f64 / at_32_bits as f64),
     ));
 
     let mut tokens = tokenizer.encode(PROMPT)?;

@@ -3,8 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{LazyLock, Mutex, PoisonError};
 
-use burn::backend::ops::IntTensorOps;
-use burn::tensor::{DType, TensorData};
+use burn::tensor::DType;
 use burn_cubecl::CubeDevice;
 
 use super::map::{LARGEST, MAGNITUDE, SMALLEST};
@@ -15,63 +14,62 @@ use crate::cube::*;
 const RANKS: usize = 256;
 
 /// A map's values as bits, then its ranks; uploaded once per device.
-pub fn table(map: DynamicMap, device: &CubeDevice) -> CubeTensor {
+pub fn table(map: DynamicMap, neighbour: &CubeTensor) -> CubeTensor {
     static TABLES: LazyLock<Mutex<HashMap<(DynamicMap, CubeDevice), CubeTensor>>> =
         LazyLock::new(Mutex::default);
     let upload = || {
         let codec = map.codec();
         let words: Vec<u32> =
             codec.values.map(f32::to_bits).into_iter().chain(codec.ranks).collect();
-        let shape = [words.len()];
-        CubeBackend::int_from_data(TensorData::new(words, shape), device)
+        let (client, device) = (neighbour.client.clone(), neighbour.device.clone());
+        let handle = client.create_from_slice(bytemuck::cast_slice(&words));
+        CubeTensor::new_contiguous(client, device, [words.len()].into(), handle, DType::U32)
     };
     let mut tables = TABLES.lock().unwrap_or_else(PoisonError::into_inner);
-    tables.entry((map, device.clone())).or_insert_with(upload).clone()
+    tables.entry((map, neighbour.device.clone())).or_insert_with(upload).clone()
 }
 
 /// Where element `slot` of this unit's share lies in the tensor.
 #[cube]
-pub fn position(slot: usize, #[comptime] team: usize) -> usize {
+fn position(slot: usize, #[comptime] team: usize) -> usize {
     ABSOLUTE_POS / team * BLOCK_SIZE + slot * team + ABSOLUTE_POS % team
 }
 
 #[cube]
-pub fn decode(table: &LinearView<'_, u32>, code: u8, scale: f32) -> f32 {
+pub fn decode(table: &LinearView<'_, u32>, code: u32, scale: f32) -> f32 {
     f32::reinterpret(table.read(code as usize)) * scale
 }
 
-/// Writes the codes and the scale of the team's block. `share` is zero past the tensor's end.
+/// What to multiply the values of a block by before [`encode`].
 #[cube]
-pub fn encode(
-    table: &LinearView<'_, u32>,
-    share: &Array<f32>,
-    codes: &mut LinearViewMut<'_, u8>,
-    scales: &mut LinearViewMut<'_, f32>,
-    #[comptime] zero: u32,
-    #[comptime] team: usize,
-) {
+pub fn inverse(scale: f32) -> f32 {
+    // The reciprocal of a subnormal may be infinite.
+    select(scale >= comptime![f32::MIN_POSITIVE], 1.0 / scale, 0.0f32)
+}
+
+#[cube]
+pub fn encode(table: &LinearView<'_, u32>, value: f32, inverse: f32, #[comptime] zero: u32) -> u32 {
+    let bits = clamp(u32::reinterpret(value * inverse) & MAGNITUDE, SMALLEST, LARGEST) - SMALLEST;
+    let rank = (table.read(RANKS + (bits >> 16) as usize) + bits) >> 16;
+    select(value < 0.0, zero - min(rank, zero), zero + rank)
+}
+
+/// Whether to unroll a loop over a unit's share, which keeps the share in registers. A longer one
+/// takes minutes to compile, and a device without planes gains nothing.
+pub fn fits_registers(slots: usize, team: usize) -> bool {
+    team > 1 && slots <= 32
+}
+
+/// The largest magnitude in the shares of a team's units, which are `slots` long.
+#[cube]
+pub fn block_scale(share: &Array<f32>, #[comptime] slots: usize, #[comptime] team: usize) -> f32 {
     // Compared as integers, a NaN is the largest magnitude of all.
     let mut largest = 0u32;
-    #[unroll(team > 1)]
-    for slot in 0..BLOCK_SIZE / team {
+    #[unroll(fits_registers(slots, team))]
+    for slot in 0..slots {
         largest = max(largest, u32::reinterpret(share[slot]) & MAGNITUDE);
     }
-    let scale = f32::reinterpret(team_max::<u32>(largest, team));
-    // The reciprocal of a subnormal may be infinite.
-    let inverse = select(scale >= comptime![f32::MIN_POSITIVE], 1.0 / scale, 0.0f32);
-    #[unroll(team > 1)]
-    for slot in 0..BLOCK_SIZE / team {
-        let (i, value) = (position(slot, team), share[slot]);
-        if codes.is_in_bounds(i) {
-            let bits =
-                clamp(u32::reinterpret(value * inverse) & MAGNITUDE, SMALLEST, LARGEST) - SMALLEST;
-            let rank = (table.read(RANKS + (bits >> 16) as usize) + bits) >> 16;
-            codes.write(i, select(value < 0.0, zero - min(rank, zero), zero + rank) as u8);
-        }
-    }
-    if ABSOLUTE_POS.is_multiple_of(team) {
-        scales.write(ABSOLUTE_POS / team, scale);
-    }
+    f32::reinterpret(team_max::<u32>(largest, team))
 }
 
 #[cube(launch, address_type = "dynamic")]
@@ -95,7 +93,17 @@ fn encode_kernel<X: Float>(
             share[slot] = f32::cast_from(x.read(position(slot, team)));
         }
     }
-    encode(&table, &share, &mut codes, &mut scales, zero, team);
+    let scale = block_scale(&share, comptime![BLOCK_SIZE / team], team);
+    #[unroll(team > 1)]
+    for slot in 0..BLOCK_SIZE / team {
+        if codes.is_in_bounds(position(slot, team)) {
+            let code = encode(&table, share[slot], inverse(scale), zero);
+            codes.write(position(slot, team), code as u8);
+        }
+    }
+    if ABSOLUTE_POS.is_multiple_of(team) {
+        scales.write(ABSOLUTE_POS / team, scale);
+    }
 }
 
 #[cube(launch, address_type = "dynamic")]
@@ -107,7 +115,7 @@ fn decode_kernel(
 ) {
     if output.is_in_bounds(ABSOLUTE_POS) {
         let value =
-            decode(&table, codes.read(ABSOLUTE_POS), scales.read(ABSOLUTE_POS / BLOCK_SIZE));
+            decode(&table, codes.read(ABSOLUTE_POS) as u32, scales.read(ABSOLUTE_POS / BLOCK_SIZE));
         output.write(ABSOLUTE_POS, value);
     }
 }
@@ -123,7 +131,7 @@ impl BlockwiseKernels for CubeBackend {
             grid.dim,
             grid.address,
             view(&x),
-            view(&table(map, &x.device)),
+            view(&table(map, &x)),
             view(&codes),
             view(&scales),
             map.zero(),
@@ -143,9 +151,18 @@ impl BlockwiseKernels for CubeBackend {
             grid.address,
             view(&codes),
             view(&scales),
-            view(&table(map, &codes.device)),
+            view(&table(map, &codes)),
             view(&output),
         );
         output
     }
 }
+
+#[cfg(all(test, feature = "cuda"))]
+crate::ptx::check!(|gpu| {
+    for map in [DynamicMap::Signed, DynamicMap::Unsigned] {
+        CubeBackend::encode_blocks(gpu.floats([3072, 768]), map);
+    }
+    let (codes, scales) = (gpu.tensor([1 << 20], DType::U8), gpu.tensor([1 << 12], DType::F32));
+    CubeBackend::decode_blocks(codes, scales, DynamicMap::Signed);
+});

@@ -32,6 +32,14 @@ pub fn encode(map: DynamicMap, values: &[f32], codes: &mut [u8]) -> f32 {
         f32::from_bits(values.iter().fold(0, |max, value| max.max(value.to_bits() & MAGNITUDE)));
     // The reciprocal of a subnormal may be infinite.
     let inverse = if scale >= f32::MIN_POSITIVE { 1.0 / scale } else { 0.0 };
+    for (values, codes) in values.chunks(BLOCK_SIZE).zip(codes.chunks_mut(BLOCK_SIZE)) {
+        nearest_codes(map, values, inverse, codes);
+    }
+    scale
+}
+
+#[inline(always)]
+fn nearest_codes(map: DynamicMap, values: &[f32], inverse: f32, codes: &mut [u8]) {
     let (ranks, zero) = (&map.codec().ranks, map.zero());
     // Three loops, so that the look-ups do not keep the arithmetic around them from vectorising.
     let (mut bits, mut entries) = ([0u32; BLOCK_SIZE], [0u32; BLOCK_SIZE]);
@@ -46,7 +54,6 @@ pub fn encode(map: DynamicMap, values: &[f32], codes: &mut [u8]) -> f32 {
         let rank = (entry.wrapping_add(bits) >> 16) as i32;
         *code = (zero as i32 + if value < 0.0 { -rank } else { rank }).max(0) as u8;
     }
-    scale
 }
 
 impl BlockwiseKernels for Flex {

@@ -13,6 +13,7 @@ use burn::tensor::{DType, Device, Int, Tensor};
 
 use crate::autodiff::raw;
 pub use map::DynamicMap;
+pub(crate) use map::MAGNITUDE;
 
 /// Elements that share a scale. The last block of a tensor may be shorter.
 pub const BLOCK_SIZE: usize = 256;

@@ -63,3 +63,9 @@ impl CrossEntropyKernels for CubeBackend {
         (losses, grad)
     }
 }
+
+#[cfg(all(test, feature = "cuda"))]
+crate::ptx::check!(|gpu| {
+    let (logits, targets) = (gpu.tensor([512, 50304], DType::F32), gpu.tensor([512], DType::I32));
+    CubeBackend::cross_entropy_rows(logits, targets, 1.0, gpu.dtype);
+});

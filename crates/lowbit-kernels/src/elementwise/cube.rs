@@ -94,3 +94,13 @@ impl ElementwiseKernels for CubeBackend {
         output
     }
 }
+
+#[cfg(all(test, feature = "cuda"))]
+crate::ptx::check!(|gpu| {
+    let x = || gpu.floats([8192, 768]);
+    for dtype in [gpu.dtype, DType::F32] {
+        CubeBackend::add_into(gpu.tensor([8192, 768], dtype), x());
+        CubeBackend::scale_to(x(), gpu.tensor([1], DType::F32), dtype);
+    }
+    CubeBackend::drop_out(x(), Dropout::new(0.1, crate::RandomKey::new(0)));
+});

@@ -89,3 +89,12 @@ impl GeluKernels for CubeBackend {
         grad
     }
 }
+
+#[cfg(all(test, feature = "cuda"))]
+crate::ptx::check!(|gpu| {
+    let x = || gpu.floats([8192, 3072]);
+    for form in [Gelu::Erf, Gelu::Tanh] {
+        CubeBackend::gelu_values(x(), form);
+        CubeBackend::gelu_gradient(x(), x(), form);
+    }
+});

@@ -6,7 +6,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use super::vectorized;
+use super::{CACHE_LINE, prefetch, vectorized};
 
 fn unsupported(dtype: DType) -> ! {
     panic!("lowbit-kernels takes FP32, FP16 and BF16 tensors, not {dtype:?}")
@@ -58,6 +58,10 @@ impl<'a> Floats<'a> {
         self.bytes.len() / self.dtype.size()
     }
 
+    pub fn bytes(&self) -> &'a [u8] {
+        self.bytes
+    }
+
     /// Fills `out` with the elements from `start` on.
     pub fn widen(&self, start: usize, out: &mut [f32]) {
         let size = self.dtype.size();
@@ -82,14 +86,7 @@ impl<'a> Floats<'a> {
     pub fn prefetch(&self, start: usize, len: usize) {
         let size = self.dtype.size();
         let bytes = self.bytes.get(start * size..(start + len) * size).unwrap_or_default();
-        for _line in bytes.chunks(64) {
-            // SAFETY: every x86-64 CPU has SSE, and a prefetch neither reads nor writes.
-            #[cfg(target_arch = "x86_64")]
-            unsafe {
-                use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-                _mm_prefetch::<_MM_HINT_T1>(_line.as_ptr().cast());
-            }
-        }
+        bytes.chunks(CACHE_LINE).for_each(|line| prefetch(line.as_ptr()));
     }
 
     pub fn to_vec(self) -> Vec<f32> {
@@ -119,6 +116,10 @@ impl<'a> FloatsMut<'a> {
 
     pub fn len(&self) -> usize {
         self.bytes.len() / self.dtype.size()
+    }
+
+    pub fn into_bytes(self) -> &'a mut [u8] {
+        self.bytes
     }
 
     pub fn chunks(self, length: usize) -> impl Iterator<Item = Self> {

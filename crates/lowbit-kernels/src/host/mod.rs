@@ -24,6 +24,21 @@ pub fn vectorized<R>(body: impl FnOnce() -> R) -> R {
     pulp::Arch::new().dispatch(body)
 }
 
+pub const CACHE_LINE: usize = 64;
+
+/// Asks the cache for the line at `address`, which need not be valid.
+#[inline(always)]
+pub fn prefetch(address: *const u8) {
+    cfg_select! {
+        // SAFETY: every x86-64 CPU has SSE, and a prefetch neither reads nor writes, nor faults.
+        target_arch = "x86_64" => unsafe {
+            use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+            _mm_prefetch::<_MM_HINT_T1>(address.cast());
+        },
+        _ => _ = address,
+    }
+}
+
 /// The same values in row-major order with no gaps; a copy only where needed.
 pub fn dense(tensor: FlexTensor) -> FlexTensor {
     if tensor.is_contiguous() { tensor } else { tensor.to_contiguous() }

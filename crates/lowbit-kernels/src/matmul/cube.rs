@@ -86,3 +86,8 @@ impl MatmulKernels for CubeBackend {
         Self::float_slice_assign(total, &leading, sum)
     }
 }
+
+#[cfg(all(test, feature = "cuda"))]
+crate::ptx::check!(|gpu| {
+    direct_product(gpu.floats([4, 12, 128, 64]), gpu.floats([4, 12, 64, 128]), gpu.dtype);
+});

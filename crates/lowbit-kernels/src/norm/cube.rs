@@ -135,3 +135,13 @@ impl NormKernels for CubeBackend {
         (grad_x, shares)
     }
 }
+
+#[cfg(all(test, feature = "cuda"))]
+crate::ptx::check!(|gpu| {
+    let rows = || gpu.floats([8192, 768]);
+    for dtype in [gpu.dtype, DType::F32] {
+        let parameter = || gpu.tensor([768], dtype);
+        CubeBackend::normalize_rows(rows(), parameter(), parameter(), 1e-5);
+        CubeBackend::normalize_rows_gradient(rows(), parameter(), rows(), 1e-5);
+    }
+});

@@ -91,3 +91,9 @@ impl ReduceKernels for CubeBackend {
         Self::sum_columns(sums)
     }
 }
+
+#[cfg(all(test, feature = "cuda"))]
+crate::ptx::check!(|gpu| {
+    CubeBackend::sum_columns(gpu.floats([8192, 768]));
+    CubeBackend::sum_squares(gpu.floats([8192, 768]));
+});

@@ -36,6 +36,7 @@ impl ReduceKernels for Flex {
             let (mut sum, mut values) = (0.0, [0.0; STRIP]);
             for start in (first..x.len().min(first + TASK)).step_by(STRIP) {
                 let values = &mut values[..STRIP.min(x.len() - start)];
+                x.prefetch(start + 2 * STRIP, STRIP);
                 x.widen(start, values);
                 sum += f64::from(vectorized(
                     #[inline(always)]

@@ -56,3 +56,9 @@ impl RotaryKernels for CubeBackend {
         output
     }
 }
+
+#[cfg(all(test, feature = "cuda"))]
+crate::ptx::check!(|gpu| {
+    let table = gpu.tensor([2048, 16], DType::F32);
+    CubeBackend::rotate(gpu.floats([4, 2048, 12, 3 * 64]), table, 1.0);
+});

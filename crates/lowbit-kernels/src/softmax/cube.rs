@@ -136,3 +136,15 @@ impl SoftmaxKernels for CubeBackend {
         (weights, grad_scores)
     }
 }
+
+#[cfg(all(test, feature = "cuda"))]
+crate::ptx::check!(|gpu| {
+    let scores = || gpu.tensor([4, 12, 128, 2048], DType::F32);
+    for probability in [0.0, 0.1] {
+        let dropout = crate::Dropout::new(probability, crate::RandomKey::new(0));
+        let tile =
+            ScoreTile { scale: 0.125, dropout, first_head: 0, positions: 2048, dtype: gpu.dtype };
+        CubeBackend::causal_softmax(scores(), tile);
+        CubeBackend::causal_softmax_gradient(scores(), scores(), tile);
+    }
+});

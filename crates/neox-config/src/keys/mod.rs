@@ -127,6 +127,10 @@ pub(crate) fn unsupported(value: &Value, accepted: &[&str]) -> String {
 
 /// The message for a key that is not in the table.
 pub(crate) fn unknown(key: &str) -> String {
+    let mut holders = key.match_indices(['.', '[']).map(|(end, _)| &key[..end]);
+    if let Some(holder) = holders.find(|holder| status(holder) == Some(Status::Honoured)) {
+        return format!("unknown key; `{holder}` can only be set as a whole");
+    }
     let typed = key.to_lowercase().replace('-', "_");
     let misplaced = |known: &str| last_name(known) == last_name(&typed);
     let distance = |known: &str| 1.0 - strsim::normalized_damerau_levenshtein(&typed, known);

@@ -3,13 +3,17 @@
 mod batch;
 mod checkpoints;
 mod data;
+mod formats;
+mod groups;
 mod model;
 mod optimizer;
 mod precision;
+mod rule;
+mod schedule;
 
 use crate::config::Source;
 use crate::reader::Reader;
-use crate::{Config, Error, Positions, Run, Steps};
+use crate::{Config, Error, Run, Steps};
 use batch::Parallelism;
 
 pub(crate) fn run(config: &Config) -> Result<Run, Error> {
@@ -24,8 +28,8 @@ pub(crate) fn run(config: &Config) -> Result<Run, Error> {
     let steps = steps(keys)?;
     let precision = precision::read(keys)?;
     let fp32_gradients = precision::fp32_gradients(keys, precision, parallelism.zero_stage)?;
-    let optimizer = optimizer::read(keys, fp32_gradients)?;
-    let schedule = optimizer::schedule(keys, steps.train)?;
+    let optimizer = optimizer::read(keys, precision, fp32_gradients)?;
+    let schedule = schedule::read(keys, optimizer.rule, steps.train)?;
     let checkpoints = checkpoints::read(keys, steps.train)?;
     let log_dir = keys.path("log_dir")?.or_else(|| checkpoints.save.clone());
     let seed = keys.u32("seed", 0..=u32::MAX)?.unwrap_or(1234);
@@ -34,13 +38,6 @@ pub(crate) fn run(config: &Config) -> Result<Run, Error> {
 
     let mut notes = config.merge_notes().to_vec();
     notes.extend(parallelism.note());
-    if model.positions == Positions::Learned && keys.flag("use_bnb_optimizer")? {
-        notes.push(
-            "learned positions use a plain table; with `use_bnb_optimizer`, GPT-NeoX would use \
-             bitsandbytes' StableEmbedding"
-                .to_owned(),
-        );
-    }
 
     // Last, so that a config can be checked whole before there is data for it.
     let data = data::read(keys)?;

@@ -16,6 +16,7 @@ pub(super) fn read(keys: &mut Reader, parallelism: &Parallelism) -> Result<Model
     let heads = heads(keys, hidden)?;
     // `check_layer_kinds` has seen to its value.
     keys.value("attention_config");
+    let positions = positions(keys, hidden / heads)?;
     let model = Model {
         layers,
         hidden,
@@ -23,7 +24,9 @@ pub(super) fn read(keys: &mut Reader, parallelism: &Parallelism) -> Result<Model
         intermediate: intermediate(keys, hidden)?,
         max_positions: keys.required_size("max_position_embeddings")?,
         vocab_multiple: vocab_multiple(keys, parallelism)?,
-        positions: positions(keys, hidden / heads)?,
+        positions,
+        stable_tokens: keys.flag("quantization.stable_embedding")?,
+        stable_positions: positions == Positions::Learned && keys.flag("use_bnb_optimizer")?,
         parallel_residual: keys.flag("gpt_j_residual")?,
         tied_head: !keys.flag("no_weight_tying")?,
         activation: if keys.flag("bias_gelu_fusion")? {

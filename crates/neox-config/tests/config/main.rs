@@ -2,8 +2,10 @@
 
 mod errors;
 mod files;
+mod formats;
 mod overrides;
 mod resolution;
+mod rules;
 mod shipped;
 
 use neox_config::{Config, Error, Run, Sources};
@@ -42,6 +44,14 @@ fn resolve(lines: &str, sources: &Sources) -> Result<Run, Error> {
 #[track_caller]
 fn run_with(set: &str) -> Run {
     resolve("", &flags(set)).unwrap()
+}
+
+/// The keys that the run reports as without effect, as its note lists them.
+#[track_caller]
+fn idle_keys(set: &str) -> String {
+    let notes = run_with(set).notes;
+    let list = notes.iter().find_map(|note| note.strip_prefix("keys without effect on this run: "));
+    list.unwrap_or_default().to_owned()
 }
 
 #[track_caller]

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::PathBuf;
 
-use neox_config::{Config, LossScale, Precision, Sources, Tokenizer};
+use neox_config::{Config, LossScale, Precision, Rule, Sources, Tokenizer};
 
 use crate::{assert_error, flags, load, resolve, run_with};
 
@@ -11,7 +11,8 @@ use crate::{assert_error, flags, load, resolve, run_with};
 fn a_dotted_key_keeps_the_rest_of_its_block() {
     let config = load("", &flags("optimizer.params.eps=1e-6 num-layers=5")).unwrap();
     let run = config.run().unwrap();
-    assert_eq!((run.schedule.lr, run.optimizer.epsilon, run.model.layers), (0.01, 1e-6, 5));
+    assert_eq!((run.schedule.lr, run.model.layers), (0.01, 5));
+    assert_eq!(run.optimizer.rule, Rule::AdamW { betas: [0.9, 0.999], epsilon: 1e-6 });
     assert_eq!(config.origin("optimizer.params.eps"), "--set optimizer.params.eps");
     assert_eq!(config.origin("optimizer.params.lr"), "`optimizer.params.lr` in tiny.yml");
     assert_eq!(config.origin("seed"), "`seed` (not set in tiny.yml)");

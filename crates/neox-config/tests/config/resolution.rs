@@ -2,10 +2,10 @@
 
 use neox_config::{
     Activation, Batch, Checkpoints, Data, Decay, Init, LossScale, Model, Optimizer, OptimizerState,
-    Positions, Precision, Run, Schedule, ScheduleChange, Steps, Tokenizer,
+    Positions, Precision, Rule, Run, Schedule, ScheduleChange, Steps, Tokenizer, WeightFormat,
 };
 
-use crate::{flags, resolve, run_with};
+use crate::{flags, idle_keys, resolve, run_with};
 
 #[test]
 fn defaults_are_upstreams() {
@@ -18,6 +18,8 @@ fn defaults_are_upstreams() {
             max_positions: 32,
             vocab_multiple: 128,
             positions: Positions::Learned,
+            stable_tokens: false,
+            stable_positions: false,
             parallel_residual: false,
             tied_head: true,
             activation: Activation::Gelu,
@@ -29,11 +31,14 @@ fn defaults_are_upstreams() {
         },
         precision: Precision::Fp32,
         optimizer: Optimizer {
-            betas: [0.9, 0.999],
-            epsilon: 1e-8,
+            rule: Rule::AdamW { betas: [0.9, 0.999], epsilon: 1e-8 },
             weight_decay: 0.1,
             clip_norm: Some(1.0),
             state: OptimizerState::Bits32,
+            block_size: 256,
+            min_quantized_size: 4096,
+            weights: WeightFormat::Master,
+            groups: vec![],
             fp32_gradients: true,
         },
         schedule: Schedule {
@@ -199,17 +204,6 @@ fn gradients_are_summed_in_deepspeeds_format() {
 }
 
 #[test]
-fn quantization_wins_over_use_bnb_optimizer() {
-    for (set, state) in [
-        ("use_bnb_optimizer=true", OptimizerState::Bits8),
-        ("use_bnb_optimizer=true quantization.state=32bit", OptimizerState::Bits32),
-        ("use_bnb_optimizer=false quantization.state=8bit", OptimizerState::Bits8),
-    ] {
-        assert_eq!(run_with(set).optimizer.state, state, "{set}");
-    }
-}
-
-#[test]
 fn zero_turns_clipping_off() {
     assert_eq!(run_with("gradient_clipping=0").optimizer.clip_norm, None);
     assert_eq!(run_with("gradient_clipping=0.5").optimizer.clip_norm, Some(0.5));
@@ -282,7 +276,16 @@ use_wandb: null
 }
 
 #[test]
-fn the_missing_stable_embedding_is_noted() {
-    assert!(run_with("use_bnb_optimizer=true").notes[0].contains("StableEmbedding"));
-    assert_eq!(run_with("use_bnb_optimizer=true pos_emb=none").notes, [""; 0]);
+fn each_table_is_a_stable_embedding_by_its_own_key() {
+    for (set, expected) in [
+        ("quantization.stable_embedding=true", (true, false)),
+        ("quantization.state=8bit", (false, false)),
+        ("use_bnb_optimizer=true", (false, true)),
+        ("use_bnb_optimizer=true quantization.state=32bit", (false, true)),
+        ("use_bnb_optimizer=true pos_emb=rotary", (false, false)),
+    ] {
+        let model = run_with(set).model;
+        assert_eq!((model.stable_tokens, model.stable_positions), expected, "{set}");
+        assert_eq!(idle_keys(set), "", "{set}");
+    }
 }

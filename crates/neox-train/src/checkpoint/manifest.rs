@@ -5,15 +5,13 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::path::Path;
 
-use burn_lowbit::{BLOCK_SIZE, Counters};
-use neox_config::{
-    Batch, Config, Model, OptimizerState, Positions, Precision, Run, Schedule, ScheduleChange,
-};
+use burn_lowbit::{Header, StateFormat};
+use neox_config::{Batch, Config, Model, Positions, Precision, Run, Schedule, ScheduleChange};
 use serde::{Deserialize, Serialize};
 
 use super::Checkpoint;
-use crate::Error;
 use crate::data::RunData;
+use crate::{Error, optimizer};
 
 pub(super) const FORMAT_VERSION: u32 = 1;
 
@@ -25,7 +23,7 @@ pub(super) struct Manifest {
     #[serde(flatten)]
     pub description: Description,
     pub files: BTreeMap<String, Checksum>,
-    pub optimizer: Counters,
+    pub optimizer: Header,
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -55,7 +53,7 @@ impl Checksum {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Description {
     weight_format: String,
-    state_format: String,
+    state_format: StateFormat,
     block_size: usize,
     model: Model,
     pub vocab: usize,
@@ -71,19 +69,16 @@ pub(crate) struct Description {
 
 impl Description {
     pub fn new(run: &Run, data: &RunData) -> Self {
+        let optimizer = optimizer::config(run);
         let weight_format = match run.precision {
-            Precision::Fp32 => "fp32",
-            Precision::Fp16(_) => "fp16+master",
-            Precision::Bf16 => "bf16+master",
-        };
-        let state_format = match run.optimizer.state {
-            OptimizerState::Bits32 => "float32",
-            OptimizerState::Bits8 => "dynamic8",
+            Precision::Fp32 => "fp32".to_owned(),
+            Precision::Fp16(_) => format!("fp16+{}", optimizer.weights),
+            Precision::Bf16 => format!("bf16+{}", optimizer.weights),
         };
         Self {
-            weight_format: weight_format.to_owned(),
-            state_format: state_format.to_owned(),
-            block_size: BLOCK_SIZE,
+            weight_format,
+            state_format: optimizer.state,
+            block_size: optimizer.block_size,
             model: run.model.clone(),
             vocab: run.model.padded_vocab(data.tokenizer.vocab_size()),
             tokenizer_fingerprint: data.tokenizer.fingerprint(),
@@ -105,18 +100,12 @@ impl Description {
         config: &Config,
     ) -> Result<Vec<String>, Error> {
         let (saved, folder) = (&checkpoint.manifest.description, checkpoint.folder.display());
-        if saved.block_size != self.block_size {
-            let problem = format!(
-                "its blocks hold {} values, and ours {}",
-                saved.block_size, self.block_size
-            );
-            return Err(Error::checkpoint(&checkpoint.folder, problem));
-        }
         if saved.tokenizer_fingerprint != self.tokenizer_fingerprint {
             let problem = format!("{folder} was trained with another tokenizer");
             return Err(Error::input(config.origin("vocab_file"), problem));
         }
-        for ((key, now), (_, then)) in self.fixed_settings().into_iter().zip(saved.fixed_settings())
+        for ((key, now), (_, then)) in
+            self.fixed_settings(config).into_iter().zip(saved.fixed_settings(config))
         {
             if now != then {
                 let problem = format!(
@@ -163,16 +152,31 @@ impl Description {
     }
 
     /// What a resumed run may not change, each with the key that decides it.
-    fn fixed_settings(&self) -> [(&'static str, String); 15] {
+    ///
+    /// The optimizer checks the rest itself, parameter by parameter.
+    fn fixed_settings(&self, config: &Config) -> [(&'static str, String); 18] {
         let model = &self.model;
+        let given = |key, otherwise| if config.is_set(key) { key } else { otherwise };
+        let blocks = match self.state_format {
+            StateFormat::Float32 => "no blocks".to_owned(),
+            _ => format!("blocks of {}", self.block_size),
+        };
         let (positions, dims, base) = match model.positions {
             Positions::None => ("no", 0, 0.0),
             Positions::Learned => ("learned", 0, 0.0),
             Positions::Rotary { dims, base } => ("rotary", dims, base),
         };
         [
-            ("precision", format!("{} weights", self.weight_format)),
-            ("use_bnb_optimizer", format!("{} optimizer state", self.state_format)),
+            (given("quantization.weights", "precision"), format!("{} weights", self.weight_format)),
+            (
+                given("quantization.state", "use_bnb_optimizer"),
+                format!("{} optimizer state", self.state_format),
+            ),
+            ("quantization.block_size", blocks),
+            (
+                "quantization.stable_embedding",
+                format!("stable token table {}", model.stable_tokens),
+            ),
             ("num_layers", format!("{} layers", model.layers)),
             ("hidden_size", format!("hidden size {}", model.hidden)),
             ("num_attention_heads", format!("{} heads", model.heads)),
@@ -180,6 +184,7 @@ impl Description {
             ("max_position_embeddings", format!("{} positions", model.max_positions)),
             ("make_vocab_size_divisible_by", format!("{} embedding rows", self.vocab)),
             ("pos_emb", format!("{positions} position embeddings")),
+            ("use_bnb_optimizer", format!("stable position table {}", model.stable_positions)),
             ("rotary_pct", format!("{dims} rotary dimensions")),
             ("rotary_emb_base", format!("rotary base {base}")),
             ("gpt_j_residual", format!("parallel residual {}", model.parallel_residual)),

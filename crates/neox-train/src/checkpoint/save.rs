@@ -104,7 +104,7 @@ impl Saver {
             sync_file(&draft.join(name))?;
             files.insert(name.to_owned(), Checksum::of(&draft.join(name))?);
         }
-        let (description, optimizer) = (self.description.clone(), trainer.optimizer.counters());
+        let (description, optimizer) = (self.description.clone(), trainer.optimizer.header());
         let manifest = Manifest {
             format_version: FORMAT_VERSION,
             step,

@@ -1,6 +1,7 @@
 //! The `neox8` binary, run as a user runs it.
 
 mod errors;
+mod optimizers;
 mod reference_data;
 mod resume;
 mod training;

@@ -66,8 +66,13 @@ fn a_changed_config_is_refused_by_key_or_reported() {
     let refusals = [
         ("--set hidden_size=32", "hidden_size"),
         ("--set rotary_pct=0.5", "rotary_pct"),
-        ("--set use_bnb_optimizer=false", "dynamic8"),
-        ("--set fp16=null", "fp16+master"),
+        ("--set use_bnb_optimizer=false", "log_span8"),
+        ("--set quantization.state=8bit-bnb", "quantization.state"),
+        ("--set quantization.block_size=64", "blocks of 256"),
+        ("--set quantization.min_size=0", "state format float32"),
+        ("--set quantization.weights=master", "quantization.weights"),
+        ("--set quantization.optimizer=lion", "the rule AdamW"),
+        ("--set fp16=null", "fp16+corrected"),
         ("--set min_lr=1e-4", "override_lr_scheduler"),
     ];
     for (change, word) in refusals {

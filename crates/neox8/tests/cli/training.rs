@@ -6,7 +6,7 @@ fn a_run_learns_logs_evaluates_and_saves() {
     let printed = project.run(
         "train -f tiny.yml --out run --set checkpoint_factor=4 --set keep_last_n_checkpoints=2",
     );
-    assert_names(&printed.stderr, &["FP16 with 8-bit Adam, on cpu"]);
+    assert_names(&printed.stderr, &["FP16 (corrected weights) with 8-bit AdamW, on cpu"]);
     assert_eq!(printed.stdout.matches(" samples/sec: ").count(), 4);
     assert_names(
         &printed.stdout,
@@ -130,7 +130,7 @@ fn the_demo_learns_and_writes_a_sample() {
 #[test]
 fn auto_settles_on_a_device_and_names_it() {
     let printed = Project::new().run("train tiny.yml --set train_iters=1 --device auto");
-    let named = |device| printed.stderr.contains(&format!("Adam, on {device}\n"));
+    let named = |device| printed.stderr.contains(&format!("AdamW, on {device}\n"));
     assert!(["cpu", "cuda:0", "vulkan"].into_iter().any(named), "{}", printed.stderr);
 }
 

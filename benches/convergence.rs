@@ -1,0 +1,93 @@
+//! Trains a small model on WikiText-2 in each format, from three seeds, and compares the final
+//! validation losses with that of FP32 and 32-bit Adam.
+
+use std::cmp::Reverse;
+
+use burn::module::Module;
+use burn::tensor::Device;
+use neox_config::Run;
+use neox_model::TokenBatch;
+use neox_train::Trainer;
+use neox8_benches::{BF16, FP16, FP32, Result, SMALL, VOCAB, run, wikitext, windows};
+use rayon::prelude::*;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+const SEEDS: [u32; 3] = [1, 2, 3];
+/// With the whole vocabulary, the head would take nine tenths of the time.
+const KEPT_TOKENS: usize = 4096;
+
+/// A name, a precision, a weight format and a state format. The first is the reference.
+const SETUPS: [(&str, &str, &str, &str); 10] = [
+    ("FP32", FP32, "master", "32bit"),
+    ("FP16", FP16, "corrected", "8bit"),
+    ("BF16", BF16, "stochastic", "8bit"),
+    ("FP32", FP32, "master", "8bit"),
+    ("FP16", FP16, "master", "32bit"),
+    ("FP16", FP16, "master", "8bit-bnb"),
+    ("FP16", FP16, "corrected", "4bit"),
+    ("BF16", BF16, "master", "32bit"),
+    ("BF16", BF16, "corrected", "8bit"),
+    ("BF16", BF16, "stochastic", "4bit"),
+];
+
+/// Numbers the tokens by how often they occur in the first text. All the rare ones share an id.
+fn shrink_vocabulary(texts: [Vec<u32>; 2]) -> [Vec<u32>; 2] {
+    let mut counts = vec![0; VOCAB];
+    texts[0].iter().for_each(|&token| counts[token as usize] += 1);
+    let mut by_count: Vec<usize> = (0..VOCAB).collect();
+    by_count.sort_by_key(|&token| Reverse(counts[token]));
+    let mut ids = vec![0; VOCAB];
+    for (rank, token) in by_count.into_iter().enumerate() {
+        ids[token] = rank.min(KEPT_TOKENS - 1) as u32;
+    }
+    texts.map(|text| text.into_iter().map(|token| ids[token as usize]).collect())
+}
+
+/// The mean loss over all of `valid`, in the run's own precision, after training on `train`.
+fn final_loss(run: &Run, train: &[u32], valid: &[u32]) -> Result<f64> {
+    let device = Device::flex();
+    let mut trainer = Trainer::new(run, KEPT_TOKENS, &device)?;
+    for step in 1..=run.steps.train {
+        let sums = trainer.gradients(step, &[windows(train, run, step, &device)]);
+        let lr = run.schedule.rate(trainer.optimizer.updates());
+        (trainer, _) = trainer.update(lr, sums)?;
+    }
+    let (model, positions) = (trainer.model.valid(), run.batch.seq_length);
+    let loss = |tokens| {
+        model.loss(&TokenBatch::new(tokens, positions, &device), None).into_scalar::<f64>()
+    };
+    let losses: Vec<f64> = valid.chunks_exact(8 * (positions + 1)).map(loss).collect();
+    Ok(losses.iter().sum::<f64>() / losses.len() as f64)
+}
+
+fn main() -> Result {
+    let [train, valid] = shrink_vocabulary([wikitext("test")?, wikitext("valid")?]);
+    println!("| Precision | Weights | State | Loss by seed | Mean against FP32 | Worst seed |");
+    println!("{}|", "|---".repeat(6));
+    let mut reference = None;
+    for (name, precision, weights, state) in SETUPS {
+        let loss = |seed| {
+            let formats = format!("quantization.weights={weights} quantization.state={state}");
+            final_loss(
+                &run(SMALL, &[precision, &formats, &format!("seed={seed}")])?,
+                &train,
+                &valid,
+            )
+        };
+        let losses: Vec<f64> = SEEDS.into_par_iter().map(loss).collect::<Result<_>>()?;
+        let reference = reference.get_or_insert(losses.clone());
+        let excess: Vec<f64> =
+            losses.iter().zip(reference).map(|(loss, base)| 100.0 * (loss / *base - 1.0)).collect();
+        let mean = excess.iter().sum::<f64>() / excess.len() as f64;
+        let worst =
+            excess.into_iter().max_by(|a, b| a.abs().total_cmp(&b.abs())).unwrap_or(f64::NAN);
+        let losses: Vec<String> = losses.iter().map(|loss| format!("{loss:.4}")).collect();
+        println!(
+            "| {name} | {weights} | {state} | {} | {mean:+.2}% | {worst:+.2}% |",
+            losses.join(", ")
+        );
+    }
+    Ok(())
+}

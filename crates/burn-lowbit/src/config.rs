@@ -1,0 +1,194 @@
+//! The settings of an optimizer, for a whole module and for groups of its parameters.
+
+use burn::config::Config;
+use burn::module::ParamGroup;
+use burn::tensor::{DType, Device};
+use lowbit_kernels::{
+    BLOCK_SIZE, BLOCK_SIZES, Layout, StateFormat, WeightFormat, has_kernels, supports_dtype,
+};
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, require};
+use crate::{LossScalerConfig, RuleConfig};
+
+/// The type of a module's weights, and so of its activations and gradients.
+#[derive(Config, Debug, Copy, PartialEq, Eq)]
+pub enum Precision {
+    /// The weight format has no effect.
+    Fp32,
+    /// Its narrow range calls for loss scaling.
+    Fp16,
+    /// FP32's range, with an eighth of FP16's resolution.
+    Bf16,
+}
+
+impl Precision {
+    /// Whether this build can train in this precision on `device`.
+    pub fn runs_on(self, device: &Device) -> bool {
+        has_kernels(device) && supports_dtype(device, self.dtype())
+    }
+
+    /// The matching tensor type.
+    pub fn dtype(self) -> DType {
+        match self {
+            Self::Fp32 => DType::F32,
+            Self::Fp16 => DType::F16,
+            Self::Bf16 => DType::BF16,
+        }
+    }
+}
+
+/// The settings of a [`Lowbit`](crate::Lowbit) optimizer. [`init`](Self::init) makes one for a loop
+/// of your own, and `learner` for Burn's `Learner`.
+///
+/// ```
+/// use burn::module::ParamGroup;
+/// use burn_lowbit::{AdamWConfig, Group, LowbitConfig, Precision, StateFormat};
+///
+/// let config = LowbitConfig::new(AdamWConfig::new().with_weight_decay(0.1))
+///     .with_precision(Precision::Fp16)
+///     .with_clip_norm(Some(1.0))
+///     .with_group(Group::new(ParamGroup::from_predicate("bias")).with_weight_decay(Some(0.0)))
+///     .with_group(
+///         Group::new(ParamGroup::from_path("head.weight")).with_state(Some(StateFormat::Float32)),
+///     );
+/// assert_eq!(config.state, StateFormat::LogSpan8);
+/// ```
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct LowbitConfig {
+    /// How gradients become updates.
+    pub rule: RuleConfig,
+    /// How the moments are stored. The default is [`StateFormat::LogSpan8`].
+    pub state: StateFormat,
+    /// Elements of quantised state that share scales: a power of two from 32 to 1024, and 256 by
+    /// default. Smaller blocks are more faithful, and take more room and time.
+    pub block_size: usize,
+    /// Tensors with fewer elements keep 32-bit state; 4096 by default, as in bitsandbytes. They are
+    /// mostly norms and biases, which cost little memory and are sensitive.
+    pub min_quantized_len: usize,
+    /// What the module computes in. The default is FP32.
+    pub precision: Precision,
+    /// How 16-bit weights take small updates. The default is [`WeightFormat::Corrected`].
+    pub weights: WeightFormat,
+    /// Unset, the loss gets the default dynamic scale if any weight is FP16, and otherwise none.
+    pub loss_scale: Option<LossScalerConfig>,
+    /// The bound on the L2 norm of all gradients taken together. By default there is none.
+    pub clip_norm: Option<f64>,
+    /// Whether the gradients of several micro batches are summed in FP32, at two more bytes a
+    /// parameter. It is off by default. BF16 sums lose small terms soon.
+    pub fp32_gradients: bool,
+    /// A step fails once more than this many in a row were skipped; 100 by default.
+    pub max_skips: Option<u32>,
+    /// Keys stochastic rounding, together with a parameter's path and its number of updates.
+    pub seed: u64,
+    /// Exceptions for some parameters. Later groups win, setting by setting.
+    pub groups: Vec<Group>,
+}
+
+impl Config for LowbitConfig {}
+
+macro_rules! setters {
+    ($($method:ident($field:ident: $type:ty)),+ $(,)?) => {$(
+        #[doc = concat!("Sets [`", stringify!($field), "`](Self::", stringify!($field), ").")]
+        #[must_use]
+        pub fn $method(self, $field: $type) -> Self {
+            Self { $field, ..self }
+        }
+    )+};
+}
+
+impl LowbitConfig {
+    /// `rule` with 8-bit state, in FP32.
+    pub fn new(rule: impl Into<RuleConfig>) -> Self {
+        Self {
+            rule: rule.into(),
+            state: StateFormat::default(),
+            block_size: BLOCK_SIZE,
+            min_quantized_len: 4096,
+            precision: Precision::Fp32,
+            weights: WeightFormat::Corrected,
+            loss_scale: None,
+            clip_norm: None,
+            fp32_gradients: false,
+            max_skips: Some(100),
+            seed: 0,
+            groups: Vec::new(),
+        }
+    }
+
+    setters!(
+        with_state(state: StateFormat),
+        with_block_size(block_size: usize),
+        with_min_quantized_len(min_quantized_len: usize),
+        with_precision(precision: Precision),
+        with_weights(weights: WeightFormat),
+        with_loss_scale(loss_scale: Option<LossScalerConfig>),
+        with_clip_norm(clip_norm: Option<f64>),
+        with_fp32_gradients(fp32_gradients: bool),
+        with_max_skips(max_skips: Option<u32>),
+        with_seed(seed: u64),
+    );
+
+    /// Checks the settings that do not depend on a module, as [`init`](Self::init) does.
+    ///
+    /// # Errors
+    /// If one is out of range.
+    pub fn validate(&self) -> Result<(), Error> {
+        self.rule.checked()?;
+        self.loss_scale.map(|scale| scale.init()).transpose()?;
+        let size = self.block_size;
+        let valid = size.is_power_of_two() && BLOCK_SIZES.contains(&size);
+        require("block_size", size as f64, valid, "a power of two from 32 to 1024")?;
+        if let Some(norm) = self.clip_norm {
+            require("clip_norm", norm, norm > 0.0, "positive")?;
+        }
+        let of_groups = self.groups.iter().filter_map(|group| group.weight_decay);
+        for decay in of_groups.chain([self.rule.weight_decay()]) {
+            require("weight_decay", decay, decay >= 0.0, "at least 0")?;
+        }
+        Ok(())
+    }
+
+    /// The bytes that the weight, gradient and state of a large parameter take for each element,
+    /// outside any group.
+    ///
+    /// # Errors
+    /// As for [`validate`](Self::validate).
+    pub fn bytes_per_parameter(&self) -> Result<f64, Error> {
+        self.validate()?;
+        let (len, dtype) = (*BLOCK_SIZES.end(), self.precision.dtype());
+        let weights = if dtype == DType::F32 { WeightFormat::Master } else { self.weights };
+        let (moments, state) = (self.rule.checked()?.moments(), self.state);
+        let layout = Layout { len, dtype, moments, state, block_size: self.block_size, weights };
+        let beside = layout.moment_bytes() + layout.remainder_bytes();
+        Ok(2.0 * dtype.size() as f64 + beside as f64 / len as f64)
+    }
+
+    /// Adds to [`groups`](Self::groups).
+    #[must_use]
+    pub fn with_group(mut self, group: Group) -> Self {
+        self.groups.push(group);
+        self
+    }
+}
+
+/// Settings for some of a module's parameters. What is unset stays as it was.
+///
+/// For a learning rate of their own, use Burn's `ModuleLrScheduler`.
+#[derive(Config, Debug)]
+#[non_exhaustive]
+pub struct Group {
+    /// Which parameters, by path (such as `layers.0.mlp.weight`) or by id. One that stands in
+    /// several places is in the group if any of its paths is.
+    pub parameters: ParamGroup,
+    /// Replaces the rule's weight decay.
+    pub weight_decay: Option<f64>,
+    /// Replaces [`LowbitConfig::state`]. Small tensors still keep 32 bits.
+    pub state: Option<StateFormat>,
+    /// Replaces [`LowbitConfig::precision`], to keep layers in FP32. The model's `forward` must
+    /// then cast what goes into those layers, and what comes out.
+    pub precision: Option<Precision>,
+    /// Replaces [`LowbitConfig::weights`].
+    pub weights: Option<WeightFormat>,
+}

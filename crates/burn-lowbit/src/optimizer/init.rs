@@ -1,0 +1,181 @@
+//! From a config and a module to each parameter's settings and first state.
+
+use std::collections::{BTreeMap, HashMap};
+
+use burn::module::{Module, ModuleVisitor, Param, ParamId};
+use burn::tensor::{DType, Device, Tensor};
+use lowbit_kernels::{
+    BLOCK_SIZE, Layout, ParameterState, RandomKey, Rule, StateFormat, WeightFormat, convert,
+    has_kernels, supports_dtype,
+};
+
+use super::{Lowbit, Replaced, Slot};
+use crate::error::Error;
+use crate::parameters::{ParameterMapper, map_parameters, replace_value};
+use crate::{Group, LossScalerConfig, LowbitConfig, embedding};
+
+impl LowbitConfig {
+    /// Converts `module` to the chosen precision, and makes the optimizer for it.
+    ///
+    /// The module must be on an autodiff device, and its starting weights loaded. Frozen parameters
+    /// and running statistics are converted too, and get no state. All other state is allocated
+    /// here.
+    ///
+    /// # Errors
+    /// If a setting is out of range, a group matches nothing, the device lacks the precision or the
+    /// kernels, or there is nothing to train.
+    pub fn init<M: Module>(&self, module: M) -> Result<(M, Lowbit), Error> {
+        let rule = self.rule.checked()?;
+        self.validate()?;
+        let mut census = Census::default();
+        module.visit(&mut census);
+        let found = census.found;
+        let Some(example) = found.iter().find(|found| found.trainable) else {
+            return Err(Error::NoGradients);
+        };
+        let is_empty = |group| !found.iter().any(|found| found.is_in(group));
+        if let Some(index) = self.groups.iter().position(is_empty) {
+            return Err(Error::EmptyGroup { index, example: example.paths[0].clone() });
+        }
+
+        let mut slots = BTreeMap::new();
+        for found in &found {
+            if let Some(slot) = self.slot(found, rule)? {
+                slots.insert(found.paths[0].clone(), slot);
+            }
+        }
+        let default_scale = match slots.values().any(|slot| slot.layout.dtype == DType::F16) {
+            true => LossScalerConfig::new(),
+            false => LossScalerConfig::fixed(1.0),
+        };
+        let scaler = self.loss_scale.unwrap_or(default_scale).init()?;
+        let module =
+            map_parameters(module, &mut Adopt { slots: &mut slots, done: Replaced::default() });
+        let config = self.clone();
+        Ok((module, Lowbit { config, rule, scaler, slots, updates: 0, skips_in_a_row: 0 }))
+    }
+
+    /// None for a frozen parameter of a type that is not ours to convert, such as a quantised one.
+    fn slot(&self, found: &Found, rule: Rule) -> Result<Option<Slot>, Error> {
+        let (path, len) = (&found.paths[0], found.shape.iter().product());
+        if !WeightFormat::Master.suits(found.dtype) {
+            let problem = format!("is {:?}, and only FP32, FP16 and BF16 are trained", found.dtype);
+            return if found.trainable { Err(Error::parameter(path, problem)) } else { Ok(None) };
+        }
+        let (mut precision, mut weights) = (self.precision, self.weights);
+        let mut state = if found.is_stable_embedding { StateFormat::Float32 } else { self.state };
+        let mut weight_decay = self.rule.weight_decay();
+        for group in self.groups.iter().filter(|group| found.is_in(group)) {
+            precision = group.precision.unwrap_or(precision);
+            weights = group.weights.unwrap_or(weights);
+            state = group.state.unwrap_or(state);
+            weight_decay = group.weight_decay.unwrap_or(weight_decay);
+        }
+
+        let (dtype, moments) = (precision.dtype(), rule.moments());
+        if !has_kernels(&found.device) {
+            return Err(Error::UnsupportedDevice(format!("{:?}", found.device)));
+        }
+        if !supports_dtype(&found.device, dtype) {
+            return Err(Error::UnsupportedType(dtype));
+        }
+        // Settings that have no effect get one value, so that saved state does not depend on them.
+        if dtype == DType::F32 {
+            weights = WeightFormat::Master;
+        }
+        if len < self.min_quantized_len || moments.count() == 0 {
+            state = StateFormat::Float32;
+        }
+        let block_size = if state == StateFormat::Float32 { BLOCK_SIZE } else { self.block_size };
+        if !weights.suits(dtype) {
+            let problem = format!("is {dtype:?}, and {weights} weights are for BF16 only");
+            return Err(Error::parameter(path, problem));
+        }
+        Ok(Some(Slot {
+            shape: found.shape.clone(),
+            layout: Layout { len, dtype, moments, state, block_size, weights },
+            device: found.device.clone(),
+            weight_decay,
+            key: path.bytes().fold(RandomKey::new(self.seed), |key, byte| key.child(byte.into())),
+            updates: 0,
+            state: None,
+        }))
+    }
+}
+
+/// A float parameter, with every place where it stands.
+struct Found {
+    id: ParamId,
+    paths: Vec<String>,
+    shape: Vec<usize>,
+    dtype: DType,
+    device: Device,
+    trainable: bool,
+    is_stable_embedding: bool,
+}
+
+impl Found {
+    fn is_in(&self, group: &Group) -> bool {
+        self.paths.iter().any(|path| group.parameters.matches(&self.id, Some(path)))
+    }
+}
+
+#[derive(Default)]
+struct Census {
+    /// Each level's field, and whether it is one of a `StableEmbedding`.
+    levels: Vec<(String, bool)>,
+    found: Vec<Found>,
+    indices: HashMap<ParamId, usize>,
+}
+
+impl ModuleVisitor for Census {
+    fn enter_module(&mut self, name: &str, container: &str) {
+        self.levels.push((name.to_owned(), container == embedding::CONTAINER));
+    }
+
+    fn exit_module(&mut self, _name: &str, _container: &str) {
+        self.levels.pop();
+    }
+
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        let index = *self.indices.entry(param.id).or_insert(self.found.len());
+        if index == self.found.len() {
+            self.found.push(Found {
+                id: param.id,
+                paths: Vec::new(),
+                shape: param.dims().to_vec(),
+                dtype: param.dtype(),
+                device: param.device().inner(),
+                trainable: param.is_require_grad(),
+                is_stable_embedding: false,
+            });
+        }
+        let names: Vec<&str> = self.levels.iter().map(|(name, _)| name.as_str()).collect();
+        self.found[index].paths.push(names.join("."));
+        self.found[index].is_stable_embedding |= self.levels.last().is_some_and(|level| level.1);
+    }
+}
+
+/// Converts the parameters, and gives the trainable ones their state.
+struct Adopt<'a> {
+    slots: &'a mut BTreeMap<String, Slot>,
+    done: Replaced,
+}
+
+impl ParameterMapper for Adopt<'_> {
+    fn map<const D: usize>(&mut self, path: &str, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        self.done.once(param, |param| {
+            let Some(slot) = self.slots.get_mut(path) else {
+                return param;
+            };
+            let trainable = param.is_require_grad();
+            replace_value(param, |value| {
+                if slot.layout.len == 0 {
+                    return value.cast(slot.layout.dtype);
+                }
+                slot.state = trainable.then(|| ParameterState::new(slot.layout, &value));
+                convert(value, slot.layout.dtype)
+            })
+        })
+    }
+}

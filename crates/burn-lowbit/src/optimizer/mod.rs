@@ -1,0 +1,118 @@
+//! The optimizer of a whole module, which owns its state by parameter path.
+
+mod file;
+mod gradients;
+mod init;
+mod saved;
+mod step;
+
+use std::any::Any;
+use std::collections::{BTreeMap, HashMap};
+
+use burn::module::{Param, ParamId};
+use burn::tensor::{Device, Tensor};
+use lowbit_kernels::{Layout, ParameterState, RandomKey, Rule};
+
+use crate::{LossScaler, LowbitConfig};
+pub use gradients::GradientSums;
+#[cfg(feature = "train")]
+pub(crate) use saved::HEADER;
+pub use saved::{Header, SavedParameter};
+pub use step::{StepOutcome, StepReport};
+
+/// An optimizer for a whole module that unscales, checks and clips its gradients together; made by
+/// [`LowbitConfig::init`].
+///
+/// A step reads the gradients twice: once for their norm, which also finds overflow, and once in
+/// the fused update. It waits for the device once, between the two.
+#[derive(Clone, Debug)]
+pub struct Lowbit {
+    config: LowbitConfig,
+    rule: Rule,
+    scaler: LossScaler,
+    /// By the first path at which each parameter stands.
+    slots: BTreeMap<String, Slot>,
+    updates: u64,
+    skips_in_a_row: u32,
+}
+
+/// One parameter's settings and state.
+#[derive(Clone, Debug)]
+struct Slot {
+    shape: Vec<usize>,
+    layout: Layout,
+    device: Device,
+    weight_decay: f64,
+    key: RandomKey,
+    updates: u64,
+    /// A frozen parameter has none, until it is unfrozen and gets a gradient.
+    state: Option<ParameterState>,
+}
+
+/// What training holds for the parameters that have state, in bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Footprint {
+    /// How many elements those parameters have.
+    pub parameters: usize,
+    /// The weights in the module. A step's gradients take as much again.
+    pub weights: usize,
+    /// Master copies and corrections.
+    pub remainders: usize,
+    /// The moments, with their scales.
+    pub moments: usize,
+    /// What the moments would take in FP32.
+    pub moments_at_32_bits: usize,
+}
+
+impl Lowbit {
+    /// Empty gradient sums for a step of `micro_batches` backward passes, whose losses are
+    /// averaged.
+    pub fn begin_step(&self, micro_batches: usize) -> GradientSums {
+        GradientSums::new(self.scaler.scale(), micro_batches.max(1), self.config.fp32_gradients)
+    }
+
+    /// How many steps were not skipped. Index a learning rate schedule by this, so that it waits
+    /// on a skipped step.
+    pub fn updates(&self) -> u64 {
+        self.updates
+    }
+
+    /// The loss scaler.
+    pub fn scaler(&self) -> &LossScaler {
+        &self.scaler
+    }
+
+    /// The sizes of the weights and of their state.
+    pub fn footprint(&self) -> Footprint {
+        let mut total = Footprint::default();
+        for Slot { layout, .. } in self.slots.values().filter(|slot| slot.state.is_some()) {
+            total.parameters += layout.len;
+            total.weights += layout.len * layout.dtype.size();
+            total.remainders += layout.remainder_bytes();
+            total.moments += layout.moment_bytes();
+            total.moments_at_32_bits += layout.len * layout.moments.count() * size_of::<f32>();
+        }
+        total
+    }
+}
+
+/// Parameters that a walk has replaced, so that one which stands in two places stays one.
+#[derive(Default)]
+struct Replaced(HashMap<ParamId, Box<dyn Any>>);
+
+impl Replaced {
+    fn once<const D: usize>(
+        &mut self,
+        param: Param<Tensor<D>>,
+        replace: impl FnOnce(Param<Tensor<D>>) -> Param<Tensor<D>>,
+    ) -> Param<Tensor<D>> {
+        if let Some(done) = self.0.get(&param.id).and_then(|done| done.downcast_ref::<Tensor<D>>())
+        {
+            return param.map(|_| done.clone());
+        }
+        let param = replace(param);
+        self.0.insert(param.id, Box::new(param.val()));
+        param
+    }
+}

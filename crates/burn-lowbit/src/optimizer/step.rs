@@ -1,0 +1,218 @@
+//! The two passes of a step: measure the gradients, then update or skip.
+
+use std::collections::HashSet;
+
+use burn::module::{Module, Param, ParamId};
+use burn::optim::GradientsParams;
+use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
+use burn::tensor::Tensor;
+use lowbit_kernels::{ParameterState, Step, WeightFormat, optimizer_step, sum_of_squares};
+
+use super::{GradientSums, Lowbit, Replaced};
+use crate::error::{Error, Failed, require};
+use crate::parameters::{
+    ParameterMapper, ParameterVisitor, map_parameters, replace_value, visit_parameters,
+};
+
+/// What one call of [`Lowbit::step`] saw and did.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct StepReport {
+    /// The mean of the micro batches' losses; NaN if none was noted.
+    pub loss: f64,
+    /// The scale that the step's gradients carried.
+    pub loss_scale: f64,
+    /// Whether the weights moved.
+    pub outcome: StepOutcome,
+}
+
+/// Whether a step moved the weights.
+#[derive(Clone, Debug, PartialEq)]
+pub enum StepOutcome {
+    /// It did.
+    Applied {
+        /// The L2 norm of all gradients, without the loss scale and before clipping.
+        gradient_norm: f64,
+        /// Parameters whose weight or state had to be copied first, because a clone of the
+        /// module or the optimizer still refers to it.
+        copied: usize,
+    },
+    /// A gradient was not finite. No weight, moment or update count changed.
+    Skipped {
+        /// The path of the first such parameter.
+        parameter: String,
+    },
+}
+
+impl Lowbit {
+    /// Updates `module` in place, unless a gradient is not finite, and moves the loss scale.
+    ///
+    /// `lr` is a number, or what one of Burn's schedulers returns. A parameter with no gradient is
+    /// left alone, and does not decay.
+    ///
+    /// # Errors
+    /// If the module or the gradients are not this optimizer's, or training has diverged. No weight
+    /// or moment has changed then, and the module comes back with the error.
+    pub fn step<M: Module>(
+        &mut self,
+        lr: impl Into<ModuleLearningRate>,
+        module: M,
+        mut gradients: GradientSums,
+    ) -> Result<(M, StepReport), Failed<M>> {
+        let (lr, loss_scale) = (lr.into(), gradients.loss_scale);
+        let (loss, squares) = match self.measure(&lr, &module, &gradients) {
+            Ok(measured) => measured,
+            Err(error) => return Err(Failed::new(error, module)),
+        };
+        let report = |outcome| StepReport { loss, loss_scale, outcome };
+
+        let overflow = squares.iter().find(|(_, sum)| !sum.is_finite());
+        self.scaler.update(overflow.is_some());
+        if let Some((path, _)) = overflow {
+            let (parameter, skips) = (path.clone(), self.skips_in_a_row.saturating_add(1));
+            self.skips_in_a_row = skips;
+            if self.config.max_skips.is_some_and(|most| skips > most) {
+                return Err(Failed::new(Error::Diverged { parameter, skips }, module));
+            }
+            return Ok((module, report(StepOutcome::Skipped { parameter })));
+        }
+
+        let gradient_norm = squares.iter().map(|(_, sum)| sum).sum::<f64>().sqrt() / loss_scale;
+        let excess = |bound: f64| ((gradient_norm + 1e-6) / bound).max(1.0);
+        let mut update = Update {
+            gradient_factor: 1.0 / (loss_scale * self.config.clip_norm.map_or(1.0, excess)),
+            optimizer: self,
+            sums: &mut gradients.sums,
+            lr,
+            done: Replaced::default(),
+            copied: 0,
+        };
+        let module = map_parameters(module, &mut update);
+        let copied = update.copied;
+        (self.updates, self.skips_in_a_row) = (self.updates.saturating_add(1), 0);
+        Ok((module, report(StepOutcome::Applied { gradient_norm, copied })))
+    }
+
+    /// Checks all that could stop the update halfway. Returns the mean loss, and the sum of
+    /// squares of each gradient with its parameter's path.
+    fn measure(
+        &self,
+        lr: &ModuleLearningRate,
+        module: &impl Module,
+        GradientSums { sums, losses, micro_batches, .. }: &GradientSums,
+    ) -> Result<(f64, Vec<(String, f64)>), Error> {
+        if ![0, *micro_batches].contains(&losses.len()) {
+            let had = losses.len();
+            let problem = format!("a step of {micro_batches} micro batches was given {had}");
+            return Err(Error::Misuse(problem));
+        }
+        let mut measure =
+            Measure { optimizer: self, lr, sums, seen: HashSet::new(), squares: Vec::new() };
+        visit_parameters(module, &mut measure);
+        if measure.seen.len() < sums.len() {
+            return Err(Error::Misuse("some gradients are for another module's parameters".into()));
+        }
+        let (paths, squares): (Vec<_>, Vec<_>) =
+            measure.squares.into_iter().collect::<Result<_, _>>()?;
+        let device = squares.first().ok_or(Error::NoGradients)?.device();
+        let gathered = squares.iter().chain(losses).map(|value| value.clone().to_device(&device));
+        let values: Vec<f64> = Tensor::cat(gathered.collect(), 0)
+            .try_into_vec_as()
+            .map_err(|error| Error::Device(error.to_string()))?;
+        let losses = &values[paths.len()..];
+        let loss = losses.iter().sum::<f64>() / losses.len() as f64;
+        Ok((loss, paths.into_iter().zip(values).collect()))
+    }
+}
+
+struct Measure<'a> {
+    optimizer: &'a Lowbit,
+    lr: &'a ModuleLearningRate,
+    sums: &'a GradientsParams,
+    seen: HashSet<ParamId>,
+    squares: Vec<Result<(String, Tensor<1>), Error>>,
+}
+
+impl Measure<'_> {
+    fn check<const D: usize>(
+        &self,
+        path: &str,
+        param: &Param<Tensor<D>>,
+        grad: &Tensor<D>,
+    ) -> Result<(), Error> {
+        let lr = self.lr.lr_from_param(param.id, Some(path));
+        require("lr", lr, lr >= 0.0, "at least 0")?;
+        let refuse = |problem: String| Err(Error::parameter(path, problem));
+        let Some(slot) = self.optimizer.slots.get(path) else {
+            return refuse("was not in the module that this optimizer was made for".into());
+        };
+        let describe = |dtype, shape: &[usize]| format!("{dtype:?} {shape:?}");
+        if (param.dtype(), &param.dims()[..]) != (slot.layout.dtype, &slot.shape) {
+            let (now, then) =
+                (describe(param.dtype(), &param.dims()), describe(slot.layout.dtype, &slot.shape));
+            return refuse(format!("is {now}, and `init` left it {then}"));
+        }
+        if grad.shape() != param.shape() || !WeightFormat::Master.suits(grad.dtype()) {
+            return refuse(format!("has a gradient of {}", describe(grad.dtype(), &grad.dims())));
+        }
+        Ok(())
+    }
+}
+
+impl ParameterVisitor for Measure<'_> {
+    fn visit<const D: usize>(&mut self, path: &str, param: &Param<Tensor<D>>) {
+        if let Some(grad) = self.sums.get::<D>(param.id)
+            && self.seen.insert(param.id)
+            && param.shape().num_elements() > 0
+        {
+            let checked = self.check(path, param, &grad);
+            self.squares.push(checked.map(|()| (path.to_owned(), sum_of_squares(grad))));
+        }
+    }
+}
+
+struct Update<'a> {
+    optimizer: &'a mut Lowbit,
+    sums: &'a mut GradientsParams,
+    lr: ModuleLearningRate,
+    gradient_factor: f64,
+    done: Replaced,
+    copied: usize,
+}
+
+impl ParameterMapper for Update<'_> {
+    fn map<const D: usize>(&mut self, path: &str, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        self.done.once(param, |param| {
+            let Lowbit { config, rule, slots, .. } = self.optimizer;
+            let slot = slots.get_mut(path).filter(|slot| slot.layout.len > 0);
+            let (Some(grad), Some(slot)) = (self.sums.remove::<D>(param.id), slot) else {
+                return param;
+            };
+            slot.updates += 1;
+            let (weight_decay, l2) = match config.rule.decouples_decay() {
+                true => (slot.weight_decay, 0.0),
+                false => (0.0, slot.weight_decay),
+            };
+            let step = Step {
+                rule: *rule,
+                lr: self.lr.lr_from_param(param.id, Some(path)),
+                weight_decay,
+                l2,
+                gradient_factor: self.gradient_factor,
+                count: slot.updates,
+                key: slot.key,
+            };
+            replace_value(param, |weight| {
+                let fresh = || ParameterState::new(slot.layout, &weight);
+                let state = slot.state.take().unwrap_or_else(fresh);
+                self.copied += usize::from(!(weight.can_mut() && state.is_unshared()));
+                slot.device = weight.device();
+                let grad =
+                    if grad.device() == slot.device { grad } else { grad.to_device(&slot.device) };
+                let (weight, state) = optimizer_step(weight, grad, state, &step);
+                slot.state = Some(state);
+                weight
+            })
+        })
+    }
+}

@@ -1,0 +1,323 @@
+//! A block's moments, between their state format and a unit's registers.
+
+use super::{Variant, position, sign_extend};
+use crate::DynamicMap;
+use crate::blockwise::cube as dynamic;
+use crate::cube::*;
+use crate::optimizer::StateFormat;
+use crate::optimizer::codec::dither::{offset, threshold};
+use crate::optimizer::codec::log_span::*;
+use crate::optimizer::rule::{Factors, Outcome};
+
+/// How one moment is stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Codec {
+    Absent,
+    Float,
+    Dynamic(DynamicMap),
+    Root,
+    Ratio,
+    Companded,
+}
+
+/// One of the three moments, as a variant stores it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct Moment {
+    codec: Codec,
+    /// Its place among the moments that there are, and so among a block's scales.
+    index: usize,
+    variant: Variant,
+}
+
+impl Variant {
+    fn moment(self, present: bool, index: usize, is_second: bool) -> Moment {
+        let codec = match self.state {
+            _ if !present => Codec::Absent,
+            StateFormat::Float32 => Codec::Float,
+            StateFormat::Dynamic8 if is_second => Codec::Dynamic(DynamicMap::Unsigned),
+            StateFormat::Dynamic8 => Codec::Dynamic(DynamicMap::Signed),
+            _ if is_second => Codec::Root,
+            _ if self.moments.second => Codec::Ratio,
+            _ => Codec::Companded,
+        };
+        Moment { codec, index, variant: self }
+    }
+
+    fn first(self) -> Moment {
+        self.moment(self.moments.first, 0, false)
+    }
+
+    fn slow(self) -> Moment {
+        self.moment(self.moments.slow, 1, false)
+    }
+
+    fn second(self) -> Moment {
+        self.moment(self.moments.second, self.moments.signed(), true)
+    }
+}
+
+impl Moment {
+    fn is_coded(&self) -> bool {
+        !matches!(self.codec, Codec::Absent | Codec::Float)
+    }
+
+    fn bits(&self) -> u32 {
+        self.variant.state.bits()
+    }
+}
+
+/// A parameter's stored moments. They are flat and dense, so plain buffers will do.
+#[derive(CubeLaunch, CubeType)]
+pub struct State {
+    /// The moments themselves, or their scales.
+    floats: Box<[f32]>,
+    codes: Box<[u8]>,
+    /// Elements per moment.
+    padded_len: usize,
+    pub blocks: usize,
+}
+
+#[cube]
+fn scale_index(#[comptime] moment: Moment) -> usize {
+    let variant = comptime![moment.variant];
+    let per_block = comptime![variant.state.scales_per_block(variant.moments)];
+    ABSOLUTE_POS / comptime![variant.team] * per_block + comptime![moment.index]
+}
+
+#[cube]
+fn read_scale(state: &State, #[comptime] moment: Moment) -> f32 {
+    if comptime![moment.is_coded()] { state.floats[scale_index(moment)] } else { 0.0f32.runtime() }
+}
+
+/// The scales that the team's block was last stored with.
+#[derive(CubeType)]
+pub struct Scales {
+    first: f32,
+    slow: f32,
+    second: f32,
+    stride: u32,
+}
+
+#[cube]
+impl Scales {
+    pub fn read(state: &State, #[comptime] variant: Variant) -> Scales {
+        let moment = comptime![variant.second()];
+        let second = read_scale(state, moment);
+        let mut apart = 0u32;
+        if comptime![moment.codec == Codec::Root] {
+            apart = stride(second, state.floats[scale_index(moment) + 1], comptime![moment.bits()]);
+        }
+        Scales {
+            first: read_scale(state, comptime![variant.first()]),
+            slow: read_scale(state, comptime![variant.slow()]),
+            second,
+            stride: apart,
+        }
+    }
+
+    /// The first, slow and second moment of element `i`.
+    pub fn decode(
+        &self,
+        state: &State,
+        signed: &LinearView<'_, u32>,
+        unsigned: &LinearView<'_, u32>,
+        k: &Factors,
+        i: usize,
+        #[comptime] variant: Variant,
+    ) -> (f32, f32, f32) {
+        let apart = self.stride;
+        let first = decode(state, signed, i, self.first, apart, comptime![variant.first()]);
+        let slow = decode(state, signed, i, self.slow, apart, comptime![variant.slow()]);
+        let second = decode(state, unsigned, i, self.second, apart, comptime![variant.second()]);
+        if comptime![variant.second().codec == Codec::Root] {
+            let divisor = second + k.last_epsilon;
+            (first * divisor, slow * divisor, second * second)
+        } else {
+            (first, slow, second)
+        }
+    }
+}
+
+#[cube]
+fn decode(
+    state: &State,
+    map: &LinearView<'_, u32>,
+    i: usize,
+    scale: f32,
+    stride: u32,
+    #[comptime] moment: Moment,
+) -> f32 {
+    let bits = comptime![moment.bits()];
+    let at = state.padded_len * comptime![moment.index] + i;
+    let mut value = 0.0f32;
+    if comptime![moment.codec == Codec::Float] {
+        value = state.floats[at];
+    } else if comptime![moment.is_coded()] {
+        let code = if comptime![bits == 8] {
+            state.codes[at] as u32
+        } else {
+            (state.codes[at / 2] as u32 >> (4 * (at % 2) as u32)) & 15
+        };
+        if comptime![moment.codec == Codec::Root] {
+            value = decode_root(code, scale, stride);
+        } else if comptime![moment.codec == Codec::Ratio] {
+            value = decode_ratio(sign_extend(code, bits), scale);
+        } else if comptime![moment.codec == Codec::Companded] {
+            value = decode_companded(sign_extend(code, bits), scale, bits);
+        } else {
+            value = dynamic::decode(map, code, scale);
+        }
+    }
+    value
+}
+
+/// A unit's new moments, in the form in which they are encoded.
+#[derive(CubeType)]
+pub struct Share {
+    first: Array<f32>,
+    slow: Array<f32>,
+    second: Array<f32>,
+}
+
+#[cube]
+impl Share {
+    pub fn new(#[comptime] variant: Variant) -> Share {
+        let slots = comptime![variant.slots()];
+        Share { first: Array::new(slots), slow: Array::new(slots), second: Array::new(slots) }
+    }
+
+    pub fn clear(&mut self, slot: usize) {
+        self.first[slot] = 0.0;
+        self.slow[slot] = 0.0;
+        self.second[slot] = 0.0;
+    }
+
+    /// Keeps an element's moments, and returns the direction of its update.
+    pub fn keep(
+        &mut self,
+        slot: usize,
+        k: &Factors,
+        new: Outcome,
+        #[comptime] variant: Variant,
+    ) -> f32 {
+        let root = f32::sqrt(new.3);
+        let divisor = root + k.epsilon;
+        if comptime![variant.second().codec == Codec::Root] {
+            self.first[slot] = new.1 / divisor;
+            self.slow[slot] = new.2 / divisor;
+            self.second[slot] = root;
+        } else {
+            self.first[slot] = new.1;
+            self.slow[slot] = new.2;
+            self.second[slot] = new.3;
+        }
+        if comptime![variant.moments.second] { new.0 / divisor } else { new.0 }
+    }
+
+    pub fn encode(
+        &self,
+        state: &mut State,
+        signed: &LinearView<'_, u32>,
+        unsigned: &LinearView<'_, u32>,
+        phase: u32,
+        #[comptime] variant: Variant,
+    ) {
+        store(state, signed, &self.first, phase, comptime![variant.first()]);
+        store(state, signed, &self.slow, phase, comptime![variant.slow()]);
+        store(state, unsigned, &self.second, phase, comptime![variant.second()]);
+    }
+}
+
+#[cube]
+fn store(
+    state: &mut State,
+    map: &LinearView<'_, u32>,
+    share: &Array<f32>,
+    phase: u32,
+    #[comptime] moment: Moment,
+) {
+    let variant = comptime![moment.variant];
+    let plane = state.padded_len * comptime![moment.index];
+    if comptime![moment.codec == Codec::Float] {
+        #[unroll(variant.unrolls())]
+        for slot in 0..comptime![variant.slots()] {
+            if position(slot, variant) < state.padded_len {
+                state.floats[plane + position(slot, variant)] = share[slot];
+            }
+        }
+    } else if comptime![moment.is_coded()] {
+        let (scale, factor) = write_scales(state, share, moment);
+        #[unroll(variant.unrolls())]
+        for pair in 0..comptime![variant.slots() / 2] {
+            let i = position(2 * pair, variant);
+            if i < state.padded_len {
+                let low = encode(map, share[2 * pair], scale, factor, threshold(phase, i), moment);
+                let dither = threshold(phase, i + 1);
+                let high = encode(map, share[2 * pair + 1], scale, factor, dither, moment);
+                if comptime![moment.bits() == 8] {
+                    state.codes[plane + i] = (low & 0xff) as u8;
+                    state.codes[plane + i + 1] = (high & 0xff) as u8;
+                } else {
+                    state.codes[(plane + i) / 2] = ((low & 15) | ((high & 15) << 4)) as u8;
+                }
+            }
+        }
+    }
+}
+
+/// Finds and stores the block's new scales. Returns the first, and the factor that encodes by it.
+///
+/// Every unit has read the old ones by now, since the reduction waits for the whole team.
+#[cube]
+fn write_scales(state: &mut State, share: &Array<f32>, #[comptime] moment: Moment) -> (f32, f32) {
+    let (slots, team) = (comptime![moment.variant.slots()], comptime![moment.variant.team]);
+    let bits = comptime![moment.bits()];
+    let leads = ABSOLUTE_POS.is_multiple_of(team);
+    let largest = dynamic::block_scale(share, slots, team);
+    let (scale, factor) = if comptime![moment.codec == Codec::Root] {
+        let mut smallest = 0u32;
+        #[unroll(moment.variant.unrolls())]
+        for slot in 0..slots {
+            smallest = max(smallest, smallness(share[slot]));
+        }
+        let start = span_start(team_max::<u32>(smallest, team), magnitude(largest));
+        if leads {
+            state.floats[scale_index(moment) + 1] = largest;
+        }
+        (start, 1.0 / stride(start, largest, bits) as f32)
+    } else if comptime![moment.codec == Codec::Ratio] {
+        let unit = ratio_unit(magnitude(largest), bits);
+        (unit, per_unit(unit))
+    } else if comptime![moment.codec == Codec::Companded] {
+        let unit = companded_unit(magnitude(largest), bits);
+        (unit, per_unit(unit))
+    } else {
+        (largest, dynamic::inverse(largest))
+    };
+    if leads {
+        state.floats[scale_index(moment)] = scale;
+    }
+    (scale, factor)
+}
+
+#[cube]
+fn encode(
+    map: &LinearView<'_, u32>,
+    value: f32,
+    scale: f32,
+    factor: f32,
+    threshold: u32,
+    #[comptime] moment: Moment,
+) -> u32 {
+    if comptime![moment.codec == Codec::Root] {
+        encode_root(value, scale, factor, offset(threshold)) as u32
+    } else if comptime![moment.codec == Codec::Ratio] {
+        encode_ratio(value, factor, offset(threshold)) as u32
+    } else if comptime![moment.codec == Codec::Companded] {
+        encode_companded(value, factor, offset(threshold), comptime![moment.bits()]) as u32
+    } else if comptime![moment.codec == Codec::Dynamic(DynamicMap::Signed)] {
+        dynamic::encode(map, value, factor, comptime![DynamicMap::Signed.zero()])
+    } else {
+        dynamic::encode(map, value, factor, comptime![DynamicMap::Unsigned.zero()])
+    }
+}

@@ -1,0 +1,189 @@
+//! A strip's moments in the log-span formats.
+
+use std::ops::Range;
+
+use super::cpu::{Cpu, Group, lanes};
+use super::moments::{Rule, Strip};
+use super::strip::{STRIP, prefetch_next, prefetch_next_block};
+use crate::optimizer::codec::log_span::*;
+use crate::optimizer::layout::GROUP;
+use crate::optimizer::rule::Factors;
+
+/// For codes of `bits` bits that have a byte each.
+pub fn advance<R: Rule>(cpu: impl Cpu, mut strip: Strip, bits: u32) {
+    cpu.run(
+        #[inline(always)]
+        move || {
+            if R::HAS_SECOND {
+                // Each goes over the whole strip, so that it does not wait for a block's scales.
+                apply_rule::<R>(&mut strip, bits);
+                divide_and_measure::<R>(&mut strip, bits);
+                encode::<R>(cpu, &mut strip, bits);
+            } else {
+                advance_companded::<R>(cpu, &mut strip, bits);
+            }
+        },
+    );
+}
+
+/// For 4-bit codes. Of the two in a byte, the first is in the low half.
+pub fn advance_packed<R: Rule>(cpu: impl Cpu, strip: Strip) {
+    let (packed, mut room) = (strip.stored, [[[0u8; 2]; STRIP / 2]; 3]);
+    for (at, (room, packed)) in room.iter_mut().zip(&packed).enumerate() {
+        // Flipping the sign bit and subtracting it extends the sign.
+        let sign = if at < R::SIGNED { 8 } else { 0 };
+        for (pair, byte) in room.iter_mut().zip(&**packed) {
+            *pair = [byte & 15, byte >> 4].map(|code| (code ^ sign).wrapping_sub(sign));
+        }
+    }
+    let stored = room.each_mut().map(|pairs| pairs.as_flattened_mut());
+    advance::<R>(cpu, Strip { stored, ..strip }, 4);
+    for (room, packed) in room.iter().zip(packed) {
+        for (&pair, byte) in room.iter().zip(packed) {
+            let pair = u16::from_le_bytes(pair);
+            *byte = (pair & 15 | pair >> 4 & 0xf0) as u8;
+        }
+    }
+}
+
+#[inline(always)]
+fn flat<'a>(values: &'a mut [Group<f32>], groups: &Range<usize>) -> &'a mut [f32] {
+    values[groups.clone()].as_flattened_mut()
+}
+
+#[inline(always)]
+fn largest_magnitude(values: &[f32]) -> u32 {
+    values.iter().fold(0, |largest, &x| magnitude(x).max(largest))
+}
+
+#[inline(always)]
+fn store(codes: &mut [u8], index: usize, group: Group<u8>) {
+    let stored = &mut codes.as_chunks_mut().0[index];
+    prefetch_next(stored);
+    *stored = group;
+}
+
+/// Leaves the numerators in `drive`, and the signed moments and the second's root in `new`.
+#[inline(always)]
+fn apply_rule<R: Rule>(strip: &mut Strip, bits: u32) {
+    let [firsts, slows, roots] = &mut strip.new;
+    for (groups, scales) in strip.blocks.with(strip.scales, R::SIGNED + 2) {
+        prefetch_next_block(strip.grad, &groups);
+        // A moment that the rule lacks borrows the root's codes and scale, and is never used.
+        let codes = |at: usize| &strip.stored[at.min(R::SIGNED)][groups.start * GROUP..];
+        // A rule only ever multiplies an old moment by its decay rate, so that can take the unit.
+        let (first_keep, slow_keep) =
+            (strip.k.first_keep * scales[0], strip.k.slow_keep * scales[1]);
+        let start = scales[R::SIGNED];
+        apply_to_block::<R>(
+            Factors { first_keep, slow_keep, ..strip.k },
+            (start, stride(start, scales[R::SIGNED + 1], bits)),
+            [codes(0), codes(1), codes(2)],
+            flat(strip.drive, &groups),
+            flat(firsts, &groups),
+            flat(slows, &groups),
+            flat(roots, &groups),
+        );
+    }
+}
+
+/// A function of its own, which tells the compiler that the slices do not overlap. The loop is too
+/// long to take a whole group at a time without spills.
+#[inline(always)]
+fn apply_to_block<R: Rule>(
+    k: Factors,
+    (start, stride): (f32, u32),
+    codes: [&[u8]; 3],
+    drive: &mut [f32],
+    firsts: &mut [f32],
+    slows: &mut [f32],
+    roots: &mut [f32],
+) {
+    let len = drive.len();
+    let (firsts, slows, roots) = (&mut firsts[..len], &mut slows[..len], &mut roots[..len]);
+    let codes = [&codes[0][..len], &codes[1][..len], &codes[2][..len]];
+    for i in 0..len {
+        let root = decode_root(codes[2][i].into(), start, stride);
+        let old = |code: u8| decode_ratio((code as i8).into(), 1.0) * (root + k.last_epsilon);
+        let (numerator, first, slow, second) =
+            R::APPLY(&k, drive[i], old(codes[0][i]), old(codes[1][i]), root * root);
+        (drive[i], roots[i]) = (numerator, second.sqrt());
+        if R::SIGNED > 0 && !R::FOLLOWS_FIRST {
+            (firsts[i], slows[i]) = (first, slow);
+        }
+    }
+}
+
+/// Divides the numerators and the signed moments by the denominator, and finds the new scales.
+#[inline(always)]
+fn divide_and_measure<R: Rule>(strip: &mut Strip, bits: u32) {
+    let ([firsts, slows, roots], epsilon) = (&mut strip.new, strip.k.epsilon);
+    for (groups, scales) in strip.blocks.with(strip.scales, R::SIGNED + 2) {
+        let (roots, (units, span)) = (&*flat(roots, &groups), scales.split_at_mut(R::SIGNED));
+        let (mut smallest, mut end, mut largest) = (0, 0, 0);
+        for (x, &root) in flat(strip.drive, &groups).iter_mut().zip(roots) {
+            *x /= root + epsilon;
+            (smallest, end) = (smallness(root).max(smallest), root.to_bits().max(end));
+            largest = magnitude(*x).max(largest);
+        }
+        span.copy_from_slice(&[span_start(smallest, end), f32::from_bits(end)]);
+        for (unit, moment) in units.iter_mut().zip([&mut *firsts, &mut *slows]) {
+            if !R::FOLLOWS_FIRST {
+                let moment = flat(moment, &groups);
+                moment.iter_mut().zip(roots).for_each(|(x, root)| *x /= root + epsilon);
+                largest = largest_magnitude(moment);
+            }
+            *unit = ratio_unit(largest, bits);
+        }
+    }
+}
+
+#[inline(always)]
+fn encode<R: Rule>(cpu: impl Cpu, strip: &mut Strip, bits: u32) {
+    let [firsts, slows, roots] = &strip.new;
+    let ratios = [if R::FOLLOWS_FIRST { &*strip.drive } else { firsts }, slows];
+    for (groups, scales) in strip.blocks.with(strip.scales, R::SIGNED + 2) {
+        prefetch_next_block(strip.weight, &groups);
+        let (start, per_unit) = (scales[R::SIGNED], [per_unit(scales[0]), per_unit(scales[1])]);
+        let per_stride = 1.0 / stride(start, scales[R::SIGNED + 1], bits) as f32;
+        for index in groups {
+            let (root, offset) = (roots[index], strip.offsets[index]);
+            let codes = lanes(|i| encode_root(root[i], start, per_stride, offset[i]));
+            store(strip.stored[R::SIGNED], index, cpu.pack_unsigned(&codes));
+            for at in 0..R::SIGNED {
+                let ratio = ratios[at][index];
+                let codes = lanes(|i| encode_ratio(ratio[i], per_unit[at], offset[i]));
+                store(strip.stored[at], index, cpu.pack_signed(&codes));
+            }
+        }
+    }
+}
+
+/// For the rules whose one moment is signed.
+#[inline(always)]
+fn advance_companded<R: Rule>(cpu: impl Cpu, strip: &mut Strip, bits: u32) {
+    let ([codes, ..], [new, ..], k) = (&mut strip.stored, &mut strip.new, strip.k);
+    for (groups, scales) in strip.blocks.with(strip.scales, 1) {
+        prefetch_next_block(strip.grad, &groups);
+        let unit = scales[0];
+        for index in groups.clone() {
+            let (codes, grad): (Group<u8>, _) = (codes.as_chunks().0[index], strip.drive[index]);
+            let mut numerators = [0.0; GROUP];
+            new[index] = lanes(|i| {
+                let old = decode_companded((codes[i] as i8).into(), unit, bits);
+                let first;
+                (numerators[i], first, _, _) = R::APPLY(&k, grad[i], old, 0.0, 0.0);
+                first
+            });
+            strip.drive[index] = numerators;
+        }
+        prefetch_next_block(strip.weight, &groups);
+        scales[0] = companded_unit(largest_magnitude(flat(new, &groups)), bits);
+        let per_unit = per_unit(scales[0]);
+        for index in groups {
+            let (first, offset) = (new[index], strip.offsets[index]);
+            let group = lanes(|i| encode_companded(first[i], per_unit, offset[i], bits));
+            store(codes, index, cpu.pack_signed(&group));
+        }
+    }
+}

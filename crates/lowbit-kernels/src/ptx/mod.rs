@@ -1,0 +1,69 @@
+//! Compiles every kernel for NVIDIA's cards without one, and fails if any needs local memory.
+//!
+//! A file of kernels ends in a [`check!`] that calls its own launch code on a [`Gpu`], which only
+//! records what is launched. So the kernels are specialised by the code that does it on a card.
+
+mod assemble;
+mod gpu;
+mod recorder;
+mod source;
+mod tests;
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use assemble::assemble;
+pub use gpu::Gpu;
+
+/// Defines the test that assembles the kernels of the file that it is in. The closure runs once
+/// for each [`Gpu`], and must launch each of those kernels.
+macro_rules! check {
+    ($launch:expr) => {
+        #[test]
+        #[ignore = "needs ptxas"]
+        fn ptxas_finds_no_spills() {
+            #[allow(unused_imports, reason = "some files have it already")]
+            use burn::tensor::DType;
+
+            let file = $crate::ptx::source_file(file!());
+            let faults = $crate::ptx::faults(&file, $launch);
+            assert!(faults.is_empty(), "{}", faults.join("\n\n"));
+        }
+    };
+}
+pub(crate) use check;
+pub use source::source_file;
+
+/// Everything that is wrong with the kernels of `file`, as `launch` specialises them. Prints the
+/// registers that each takes.
+pub fn faults(file: &Path, launch: impl Fn(&Gpu)) -> Vec<String> {
+    let mut faults = Vec::new();
+    let mut launched = HashSet::new();
+    let mut compiled = HashSet::new();
+    for gpu in Gpu::all() {
+        for kernel in recorder::record(|| launch(&gpu)) {
+            let name = source::function_name(kernel.name());
+            launched.insert((name, gpu.arch));
+            if !compiled.insert((kernel.id(), gpu.arch)) {
+                continue;
+            }
+            match assemble(&*kernel, gpu.arch) {
+                Ok(usage) if usage.fits_in_registers() => println!("{name} on {gpu}: {usage}"),
+                Ok(usage) => {
+                    let variant = kernel.id().to_string();
+                    let variant = variant.split_whitespace().collect::<Vec<_>>().join(" ");
+                    faults.push(format!("{name} on {gpu} spills: {usage}\n{variant}"));
+                }
+                Err(error) => faults.push(format!("{name} on {gpu} does not compile: {error}")),
+            }
+        }
+    }
+    for name in source::kernels(file) {
+        for arch in gpu::ARCHITECTURES {
+            if !launched.contains(&(name.as_str(), arch)) {
+                faults.push(format!("{name} is never launched on sm_{arch}"));
+            }
+        }
+    }
+    faults
+}

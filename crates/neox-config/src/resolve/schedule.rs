@@ -1,0 +1,37 @@
+//! The learning-rate schedule.
+
+use super::rule::{self, LR};
+use crate::reader::{Bounds, Reader};
+use crate::{Decay, Error, Rule, Schedule};
+
+pub(super) fn read(keys: &mut Reader, rule: Rule, train_steps: u64) -> Result<Schedule, Error> {
+    let lr = rule::learning_rate(keys, rule)?;
+    let min_lr = keys.number("min_lr", Bounds::NonNegative)?.unwrap_or(0.0);
+    if min_lr > lr {
+        let problem = format!("{min_lr} is above the rate {lr}, from {}", keys.config.origin(LR));
+        return Err(keys.error("min_lr", problem));
+    }
+    let decay_steps = decay_steps(keys, train_steps)?.max(1);
+    let warmup = keys.number("warmup", Bounds::Fraction)?.unwrap_or(0.01);
+    let styles = [
+        ("constant", Decay::Constant),
+        ("linear", Decay::Linear),
+        ("cosine", Decay::Cosine),
+        ("exponential", Decay::Exponential),
+    ];
+    Ok(Schedule {
+        lr,
+        min_lr,
+        warmup_steps: warmup * decay_steps as f64,
+        decay_steps,
+        decay: keys.choice("lr_decay_style", &styles)?.unwrap_or(Decay::Linear),
+    })
+}
+
+fn decay_steps(keys: &mut Reader, train_steps: u64) -> Result<u64, Error> {
+    if let Some(steps) = keys.whole("lr_decay_iters", 0..=u64::MAX)? {
+        return Ok(steps);
+    }
+    let fraction = keys.number("lr_decay_fraction", Bounds::NonNegative)?;
+    Ok(fraction.map_or(train_steps, |fraction| (train_steps as f64 * fraction) as u64))
+}

@@ -1,0 +1,131 @@
+//! A run's optimizer settings, in burn-lowbit's terms.
+
+use burn::module::ParamGroup;
+use burn_lowbit::{
+    AdEMAMixConfig, AdaGradConfig, AdamConfig, AdamWConfig, Group, LionConfig, LossScalerConfig,
+    LowbitConfig, RmsPropConfig, RuleConfig, SgdConfig, StateFormat,
+};
+use neox_config::{LossScale, OptimizerState, Precision, Rule, Run, WeightFormat};
+
+use crate::Error;
+
+pub(crate) fn config(run: &Run) -> LowbitConfig {
+    let settings = &run.optimizer;
+    let (precision, loss_scale) = match run.precision {
+        Precision::Fp32 => (burn_lowbit::Precision::Fp32, None),
+        Precision::Bf16 => (burn_lowbit::Precision::Bf16, None),
+        Precision::Fp16(scale) => (burn_lowbit::Precision::Fp16, Some(scaler(scale))),
+    };
+    let config = LowbitConfig::new(rule(settings.rule, settings.weight_decay))
+        .with_state(state_format(settings.state))
+        .with_block_size(settings.block_size)
+        .with_min_quantized_len(settings.min_quantized_size)
+        .with_precision(precision)
+        .with_weights(weight_format(settings.weights))
+        .with_loss_scale(loss_scale)
+        .with_clip_norm(settings.clip_norm)
+        .with_fp32_gradients(settings.fp32_gradients)
+        // The session has its own rule for a run that diverges.
+        .with_max_skips(None)
+        .with_seed(run.seed.into());
+    groups(run).into_iter().fold(config, |config, (_, group)| config.with_group(group))
+}
+
+/// Each group with the text that it looks for in a path. The user's come last, and so win.
+fn groups(run: &Run) -> Vec<(&str, Group)> {
+    let containing = |text| Group::new(ParamGroup::from_predicate(text));
+    let undecayed =
+        ["norm", "bias"].map(|text| (text, containing(text).with_weight_decay(Some(0.0))));
+    let tables =
+        [("embed_in", run.model.stable_tokens), ("embed_positions", run.model.stable_positions)];
+    let stable = tables.into_iter().filter(|&(_, stable)| stable);
+    let stable =
+        stable.map(|(text, _)| (text, containing(text).with_state(Some(StateFormat::Float32))));
+    // A group for each text, so that a misspelt one is found beside one that matches.
+    let given = run.optimizer.groups.iter().flat_map(|group| {
+        group.patterns.iter().map(move |text| {
+            let settings = containing(text)
+                .with_weight_decay(group.weight_decay)
+                .with_state(group.state.map(state_format))
+                .with_weights(group.weights.map(weight_format));
+            (text.as_str(), settings)
+        })
+    });
+    undecayed.into_iter().chain(stable).chain(given).collect()
+}
+
+/// Puts an error from [`LowbitConfig::init`] in the terms of the run's config.
+pub(crate) fn explain(run: &Run, error: burn_lowbit::Error) -> Error {
+    match error {
+        burn_lowbit::Error::EmptyGroup { index, .. } => {
+            let problem = format!(
+                "no parameter's path contains {:?}; paths look like `embed_in.weight` and \
+                 `layers.0.mlp.dense_h_to_4h.weight`",
+                groups(run)[index].0
+            );
+            Error::input("`quantization.groups`", problem)
+        }
+        error => error.into(),
+    }
+}
+
+fn rule(rule: Rule, weight_decay: f64) -> RuleConfig {
+    match rule {
+        Rule::Adam { betas: [beta_1, beta_2], epsilon } => {
+            AdamConfig { beta_1, beta_2, epsilon, weight_decay }.into()
+        }
+        Rule::AdamW { betas: [beta_1, beta_2], epsilon } => {
+            AdamWConfig { beta_1, beta_2, epsilon, weight_decay }.into()
+        }
+        Rule::Lion { betas: [beta_1, beta_2] } => {
+            LionConfig { beta_1, beta_2, weight_decay }.into()
+        }
+        Rule::Sgd { momentum, nesterov } => SgdConfig { momentum, nesterov, weight_decay }.into(),
+        Rule::RmsProp { alpha, epsilon } => RmsPropConfig { alpha, epsilon, weight_decay }.into(),
+        Rule::Adagrad { epsilon } => AdaGradConfig { epsilon, weight_decay }.into(),
+        Rule::AdEMAMix { betas, alpha, epsilon, alpha_warmup, beta3_warmup } => AdEMAMixConfig {
+            beta_1: betas[0],
+            beta_2: betas[1],
+            beta_3: betas[2],
+            alpha,
+            alpha_warmup,
+            beta_3_warmup: beta3_warmup,
+            epsilon,
+            weight_decay,
+        }
+        .into(),
+    }
+}
+
+fn state_format(state: OptimizerState) -> StateFormat {
+    match state {
+        OptimizerState::Bits32 => StateFormat::Float32,
+        OptimizerState::Bits8 => StateFormat::LogSpan8,
+        OptimizerState::Bits8Bnb => StateFormat::Dynamic8,
+        OptimizerState::Bits4 => StateFormat::LogSpan4,
+    }
+}
+
+fn weight_format(weights: WeightFormat) -> burn_lowbit::WeightFormat {
+    match weights {
+        WeightFormat::Master => burn_lowbit::WeightFormat::Master,
+        WeightFormat::Corrected => burn_lowbit::WeightFormat::Corrected,
+        WeightFormat::Stochastic => burn_lowbit::WeightFormat::Stochastic,
+    }
+}
+
+fn scaler(scale: LossScale) -> LossScalerConfig {
+    match scale {
+        LossScale::Static(scale) => LossScalerConfig::fixed(scale),
+        LossScale::Dynamic { initial, window, hysteresis, consecutive_hysteresis, minimum } => {
+            LossScalerConfig {
+                initial,
+                dynamic: true,
+                window,
+                hysteresis,
+                consecutive_hysteresis,
+                minimum,
+            }
+        }
+    }
+}

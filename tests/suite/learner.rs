@@ -1,0 +1,210 @@
+//! Burn's stock `Learner`, with its own loop, checkpointer and schedulers.
+
+use std::path::Path;
+
+use burn::data::dataloader::DataLoaderBuilder;
+use burn::data::dataloader::batcher::Batcher;
+use burn::data::dataset::InMemDataset;
+use burn::module::Module;
+use burn::optim::GradientsParams;
+use burn::optim::lr_scheduler::linear::LinearLrSchedulerConfig;
+use burn::tensor::{DType, Device, Tensor};
+use burn::train::{
+    ExecutionStrategy, InferenceStep, Interrupter, Learner, LearningResult, MultiDeviceOptim,
+    SupervisedTraining, TrainingStrategy,
+};
+use burn_lowbit::*;
+
+use crate::modules::{Network, config, train};
+use crate::support::*;
+
+on_every_backend!(the_checkpointer_resumes_exactly);
+
+impl LossStep for Network {
+    type Input = Tensor<2>;
+    type Output = ();
+
+    fn step(&self, x: Tensor<2>) -> (Tensor<1>, ()) {
+        (self.loss(x), ())
+    }
+}
+
+impl InferenceStep for Network {
+    type Input = Tensor<2>;
+    type Output = ();
+
+    fn step(&self, x: Tensor<2>) {
+        assert!(values(&self.loss(x))[0].is_finite());
+    }
+}
+
+/// An item is the seed of a whole batch.
+struct Seeds;
+
+impl Batcher<u64, Tensor<2>> for Seeds {
+    fn batch(&self, seeds: Vec<u64>, device: &Device) -> Tensor<2> {
+        random([32, 8], seeds[0], DType::F32, device)
+    }
+}
+
+type Model = LowbitModel<Network>;
+
+/// Epochs of eight steps.
+fn training(folder: &Path, epochs: usize) -> SupervisedTraining<Model> {
+    let loader =
+        |seeds| DataLoaderBuilder::new(Seeds).batch_size(1).build(InMemDataset::new(seeds));
+    SupervisedTraining::new(folder, loader((0..8).collect()), loader(vec![9]))
+        .with_application_logger(None)
+        .num_epochs(epochs)
+}
+
+fn learner(config: &LowbitConfig, network: Network, interrupter: Interrupter) -> Learner<Model> {
+    let schedule = LinearLrSchedulerConfig::new(0.02, 0.001, 16).init().unwrap();
+    config.learner(network, schedule, interrupter).unwrap()
+}
+
+fn launch(
+    training: SupervisedTraining<Model>,
+    config: &LowbitConfig,
+    network: Network,
+) -> LearningResult<Model> {
+    let learner = learner(config, network, training.interrupter());
+    training.launch(learner)
+}
+
+fn the_checkpointer_resumes_exactly(target: &Target) {
+    let [whole, parts] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let run = |training| {
+        let model =
+            launch(training, &config(Precision::Fp16), Network::new(16, &target.device)).model;
+        (model.updates(), model.loss_scale(), model.into_inner().unwrap().weights())
+    };
+    let expected = run(training(whole.path(), 2));
+    let halfway = run(training(parts.path(), 1).with_default_checkpointers());
+    assert!((1..8).contains(&halfway.0) && halfway.1 < 65536.0, "{} updates of 8", halfway.0);
+    assert!(run(training(parts.path(), 2).with_default_checkpointers().checkpoint(1)) == expected);
+
+    let plain =
+        Network::new(16, &Device::flex()).load_file(parts.path().join("checkpoint/model-1.bpk"));
+    assert!(plain.weights() == halfway.2, "the model file is the plain model's");
+}
+
+#[test]
+fn the_learner_steps_as_a_loop_of_ones_own_does() {
+    let (folder, config) =
+        (tempfile::tempdir().unwrap(), config(Precision::Fp16).with_clip_norm(Some(0.1)));
+    let (network, mut optimizer) = config.init(Network::new(16, &Device::flex())).unwrap();
+    let (expected, _) = train(network, &mut optimizer, 0..8);
+
+    let training = training(folder.path(), 1);
+    let learner =
+        config.learner(Network::new(16, &Device::flex()), 0.01, training.interrupter()).unwrap();
+    assert!(training.launch(learner).model.into_inner().unwrap().weights() == expected.weights());
+}
+
+#[test]
+fn the_learners_accumulation_and_its_several_devices_step_once_for_two_batches() {
+    let devices =
+        ExecutionStrategy::MultiDevice(vec![Device::flex(); 2], MultiDeviceOptim::OptimMainDevice);
+    let sharded =
+        ExecutionStrategy::MultiDevice(vec![Device::flex(); 2], MultiDeviceOptim::OptimSharded);
+    let folder = tempfile::tempdir().unwrap();
+    for training in [
+        training(folder.path(), 1).grads_accumulation(2),
+        training(folder.path(), 1).with_training_strategy(TrainingStrategy::Default(devices)),
+        training(folder.path(), 1).with_training_strategy(TrainingStrategy::Default(sharded)),
+    ] {
+        let network = Network::new(16, &Device::flex());
+        let model = launch(training, &config(Precision::Bf16), network.clone()).model;
+        assert_eq!(model.updates(), 4);
+        let x = || random([32, 8], 0, DType::F32, &Device::flex().autodiff());
+        let loss = |network: Network| values(&network.loss(x()))[0];
+        assert!(loss(model.into_inner().unwrap().train()) < loss(network));
+    }
+}
+
+/// Steps as the `Learner`'s loop does, and returns the rate that it shows.
+fn step(learner: &mut Learner<Model>, input: f32) -> f64 {
+    let x = random([32, 8], 0, DType::F32, &Device::flex().autodiff()) * input;
+    let grads = learner.train_step(x).grads;
+    learner.lr_step();
+    learner.optimizer_step(grads);
+    learner.lr_current().base()
+}
+
+#[test]
+fn the_schedule_waits_on_a_skipped_step() {
+    let run = |inputs: &[f32]| {
+        let mut learner = learner(
+            &config(Precision::Bf16),
+            Network::new(16, &Device::flex()),
+            Interrupter::new(),
+        );
+        let rates: Vec<f64> = inputs.iter().map(|&input| step(&mut learner, input)).collect();
+        (rates, learner.model().into_inner().unwrap().weights())
+    };
+    let (rates, weights) = run(&[1.0; 3]);
+    assert!(rates[0] > rates[1] && rates[1] > rates[2]);
+    assert!(
+        run(&[1.0, f32::NAN, f32::NAN, 1.0, 1.0])
+            == ([0, 1, 1, 1, 2].map(|i| rates[i]).into(), weights)
+    );
+}
+
+#[test]
+fn a_run_that_stays_non_finite_stops_and_keeps_its_weights() {
+    let (config, interrupter) =
+        (config(Precision::Fp32).with_max_skips(Some(2)), Interrupter::new());
+    let network = Network::new(16, &Device::flex());
+    let mut learner = learner(&config, network.clone(), interrupter.clone());
+    for stopped in [false, false, true] {
+        step(&mut learner, f32::NAN);
+        assert_eq!(interrupter.should_stop(), stopped);
+    }
+    let failed = learner.model().into_inner().unwrap_err();
+    assert_eq!(failed.error, Error::Diverged { parameter: "input.weight".into(), skips: 3 });
+    assert!(failed.module.weights() == network.weights());
+}
+
+#[test]
+fn a_clone_of_the_learner_that_has_fallen_behind_is_refused() {
+    let mut first =
+        learner(&config(Precision::Fp32), Network::new(16, &Device::flex()), Interrupter::new());
+    let mut second = first.clone();
+    step(&mut first, 1.0);
+    step(&mut second, 1.0);
+    assert!(second.model().into_inner().unwrap_err().to_string().starts_with("another clone"));
+}
+
+#[test]
+fn a_checkpoint_that_does_not_fit_stops_the_run_at_its_first_step() {
+    let folder = tempfile::tempdir().unwrap();
+    let checkpointed = |epochs| training(folder.path(), epochs).with_default_checkpointers();
+    let base = || config(Precision::Fp16);
+    let network = |width| Network::new(width, &Device::flex());
+    let saved = launch(checkpointed(1), &base(), network(16)).model.into_inner().unwrap().weights();
+    let refusal = |config: LowbitConfig, width| {
+        let result = launch(checkpointed(2).checkpoint(1), &config, network(width));
+        let failed = result.model.into_inner().unwrap_err();
+        assert_eq!(result.interrupted.unwrap().reason, Some(failed.to_string()));
+        assert!(width != 16 || failed.module.weights() == saved, "no weight has moved");
+        assert!(!folder.path().join("checkpoint/optim-2.bpk").exists());
+        failed.to_string()
+    };
+    assert!(
+        refusal(base().with_block_size(32), 16)
+            .ends_with("block size 64, and this optimizer has 32")
+    );
+    assert!(refusal(base().with_state(StateFormat::LogSpan4), 16).ends_with("has log_span4"));
+    assert!(refusal(base(), 17).starts_with("the checkpoint does not fit the model"));
+
+    let (file, mut burns) =
+        (folder.path().join("checkpoint/optim-1.bpk"), burn::optim::AdamConfig::new().init());
+    burns.save(&file).unwrap();
+    assert!(refusal(base(), 16).contains("weights were loaded without it"));
+    let other = network(16);
+    let loss = other.loss(random([32, 8], 0, DType::F32, &other.devices()[0]));
+    burns.step(0.1, other.clone(), GradientsParams::from_grads(loss.backward(), &other));
+    burns.save(&file).unwrap();
+    assert!(refusal(base(), 16).ends_with("the record is another optimizer's"));
+}
