@@ -1,7 +1,7 @@
-"""Times PyTorch's training step on the 125M shape at 1 x 1024 tokens, and prints one line of JSON.
+"""Times PyTorch's training step on the 125M shape, and prints one line of JSON.
 
 It runs in FP32, PyTorch's fastest type on a CPU without AMX. Unlike neox8, it neither clips nor
-checks its gradients.
+checks its gradients, unless asked to.
 """
 
 import argparse
@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from transformers import GPTNeoXConfig, GPTNeoXForCausalLM
 
-VOCAB, TOKENS, TIMED_STEPS = 50_304, 1024, 3
+VOCAB = 50_304
 SHAPE: dict[str, Any] = {
     "vocab_size": VOCAB,
     "hidden_size": 768,
@@ -51,17 +51,23 @@ def peak_resident_bytes() -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("optimizer", choices=["bitsandbytes", "fused"])
+    parser.add_argument("--tokens", type=int, default=1024, help="the length of the one sequence")
+    parser.add_argument("--steps", type=int, default=3, help="steps to time, after one to warm up")
+    parser.add_argument("--clip", action="store_true", help="clip by global norm in each step")
+    args = parser.parse_args()
     torch.manual_seed(0)
     model: torch.nn.Module = GPTNeoXForCausalLM(GPTNeoXConfig(**SHAPE))
-    optimizer = make_optimizer(parser.parse_args().optimizer, model)
+    optimizer = make_optimizer(args.optimizer, model)
 
     steps, updates = [], []
-    for _ in range(1 + TIMED_STEPS):
-        tokens = torch.randint(VOCAB, (1, TOKENS))
+    for _ in range(1 + args.steps):
+        tokens = torch.randint(VOCAB, (1, args.tokens))
         started = time.perf_counter()
         loss = model(tokens, labels=tokens).loss
         loss.backward()
         backward_done = time.perf_counter()
+        if args.clip:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
         optimizer.step()
         updates.append(time.perf_counter() - backward_done)
         optimizer.zero_grad()
@@ -71,7 +77,7 @@ def main() -> None:
 
     report = {
         "parameters": sum(parameter.numel() for parameter in model.parameters()),
-        "tokens": TOKENS,
+        "tokens": args.tokens,
         "step_seconds": steps[1:],
         "optimizer_seconds": updates[1:],
         "peak_bytes": peak_resident_bytes(),
