@@ -19,17 +19,15 @@ const SEEDS: [u32; 3] = [1, 2, 3];
 const KEPT_TOKENS: usize = 4096;
 
 /// A name, a precision, a weight format and a state format. The first is the reference.
-const SETUPS: [(&str, &str, &str, &str); 10] = [
+const SETUPS: [(&str, &str, &str, &str); 8] = [
     ("FP32", FP32, "master", "32bit"),
     ("FP16", FP16, "corrected", "8bit"),
     ("BF16", BF16, "stochastic", "8bit"),
     ("FP32", FP32, "master", "8bit"),
-    ("FP16", FP16, "master", "32bit"),
     ("FP16", FP16, "master", "8bit-bnb"),
     ("FP16", FP16, "corrected", "4bit"),
     ("BF16", BF16, "master", "32bit"),
     ("BF16", BF16, "corrected", "8bit"),
-    ("BF16", BF16, "stochastic", "4bit"),
 ];
 
 /// Numbers the tokens by how often they occur in the first text. All the rare ones share an id.

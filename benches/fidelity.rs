@@ -107,6 +107,14 @@ impl Follower {
         let distances = || self.drift.iter().map(|&drift| f64::from(drift.abs()));
         [distances().sum(), distances().max_by(f64::total_cmp).unwrap_or(f64::NAN)]
     }
+
+    /// The most by which any one silent weight went further than 1.1 times as far as in `reference`.
+    fn overshoot(&self, reference: &Self) -> f64 {
+        let excess = |(ours, theirs): (&f32, &f32)| f64::from(ours.abs() - 1.1 * theirs.abs());
+        let excesses = self.drift.iter().zip(&reference.drift).map(excess);
+        excesses
+            .fold(0.0, |most, excess| if excess <= most || most.is_nan() { most } else { excess })
+    }
 }
 
 type Followers = [[Follower; KINDS.len()]; FORMATS.len()];
@@ -161,9 +169,9 @@ fn main() -> Result {
 fn print_table(beta_2: f64, followers: &Followers) {
     let kinds = KINDS.map(|(name, _)| name).join(" | ");
     println!(
-        "\n| beta2 {beta_2} | Bytes | {kinds} | Worst ratio to bitsandbytes | Drift | Longest drift |"
+        "\n| beta2 {beta_2} | Bytes | {kinds} | Worst ratio to bitsandbytes | Drift | Longest drift | Overshoot |"
     );
-    println!("{}|", "|---".repeat(KINDS.len() + 5));
+    println!("{}|", "|---".repeat(KINDS.len() + 6));
     let [reference, peer, ..] = followers;
     for ((name, ..), row) in FORMATS.iter().zip(followers).skip(1) {
         let worst = |ratio: &dyn Fn(usize) -> f64| {
@@ -176,11 +184,12 @@ fn print_table(beta_2: f64, followers: &Followers) {
         let layout = row[0].state.as_ref().expect("it has stepped").layout();
         let bytes = layout.moment_bytes() as f64 / layout.len as f64;
         let errors = row.each_ref().map(|follower| format!("{:.4}", follower.error())).join(" | ");
+        let overshoot = worst(&|kind| row[kind].overshoot(&reference[kind]));
         let against_peer = worst(&|kind| row[kind].error() / peer[kind].error());
         let [total, longest] = [0, 1]
             .map(|i| worst(&|kind| row[kind].distances()[i] / reference[kind].distances()[i]));
         println!(
-            "| {name} | {bytes:.3} | {errors} | {against_peer:.2} | {total:.2} | {longest:.2} |"
+            "| {name} | {bytes:.3} | {errors} | {against_peer:.2} | {total:.2} | {longest:.2} | {overshoot:.2} |"
         );
     }
 }

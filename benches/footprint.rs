@@ -11,7 +11,7 @@ use neox8_benches::{BF16, BNB_125M, FP16, FP32, Result, VOCAB, random_batch, run
 #[global_allocator]
 static ALLOCATOR: Cap<System> = Cap::new(System, usize::MAX);
 
-const SETUPS: [(&str, &str, &str); 11] = [
+const SETUPS: [(&str, &str, &str); 12] = [
     ("FP16, the defaults", FP16, ""),
     ("BF16, the defaults", BF16, ""),
     ("FP16, master, 32-bit", FP16, "quantization.weights=master quantization.state=32bit"),
@@ -30,6 +30,7 @@ const SETUPS: [(&str, &str, &str); 11] = [
     ("BF16, corrected, 8-bit", BF16, "quantization.weights=corrected"),
     ("BF16, stochastic, 8-bit", BF16, "quantization.weights=stochastic"),
     ("BF16, stochastic, 4-bit", BF16, "quantization.weights=stochastic quantization.state=4bit"),
+    ("BF16, the defaults, with accumulation", BF16, "gradient_accumulation_steps=2"),
     ("FP32, 8-bit", FP32, ""),
 ];
 
@@ -39,8 +40,10 @@ fn main() -> Result {
     for (name, precision, formats) in SETUPS {
         let (run, before) = (run(BNB_125M, &[precision, formats])?, ALLOCATOR.allocated());
         let mut trainer = Trainer::new(&run, VOCAB, &device)?;
-        let gradients =
-            |trainer: &Trainer, step| trainer.gradients(step, &[random_batch(64, step, &device)]);
+        let gradients = |trainer: &Trainer, step| {
+            let batches = vec![random_batch(64, step, &device); run.batch.accumulation];
+            trainer.gradients(step, &batches)
+        };
         // So that anything which an update allocates and keeps is counted.
         for step in 1.. {
             let sums = gradients(&trainer, step);

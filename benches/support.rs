@@ -23,7 +23,7 @@ pub const FP32: &str = "precision=fp32 fp16=null";
 /// See [`FP32`].
 pub const FP16: &str = "precision=fp16";
 /// See [`FP32`].
-pub const BF16: &str = "precision=bfloat16 fp16=null data_types.grad_accum_dtype=bf16";
+pub const BF16: &str = "precision=bfloat16 fp16=null ";
 
 /// The run that `config` describes, under `KEY=VALUE` overrides with spaces between them.
 pub fn run(config: &str, overrides: &[&str]) -> Result<Run> {

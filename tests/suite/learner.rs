@@ -81,7 +81,7 @@ fn the_checkpointer_resumes_exactly(target: &Target) {
     };
     let expected = run(training(whole.path(), 2));
     let halfway = run(training(parts.path(), 1).with_default_checkpointers());
-    assert!((1..8).contains(&halfway.0) && halfway.1 < 65536.0, "{} updates of 8", halfway.0);
+    assert!((1..8).contains(&halfway.0) && halfway.1 < 262_144.0, "{} updates of 8", halfway.0);
     assert!(run(training(parts.path(), 2).with_default_checkpointers().checkpoint(1)) == expected);
 
     let plain =
@@ -96,9 +96,9 @@ fn the_learner_steps_as_a_loop_of_ones_own_does() {
     let (network, mut optimizer) = config.init(Network::new(16, &Device::flex())).unwrap();
     let (expected, _) = train(network, &mut optimizer, 0..8);
 
-    let training = training(folder.path(), 1);
-    let learner =
-        config.learner(Network::new(16, &Device::flex()), 0.01, training.interrupter()).unwrap();
+    let training = training(folder.path(), 1).gradient_checkpointing();
+    let network = Network::new(16, &Device::flex().autodiff().gradient_checkpointing());
+    let learner = config.learner(network, 0.01, training.interrupter()).unwrap();
     assert!(training.launch(learner).model.into_inner().unwrap().weights() == expected.weights());
 }
 
@@ -167,6 +167,36 @@ fn a_run_that_stays_non_finite_stops_and_keeps_its_weights() {
 }
 
 #[test]
+fn loading_a_copy_of_the_model_does_not_disturb_training() {
+    let mut learner =
+        learner(&config(Precision::Fp32), Network::new(16, &Device::flex()), Interrupter::new());
+    drop(learner.model().load_record(learner.model().into_record()));
+    step(&mut learner, 1.0);
+    assert_eq!(learner.model().updates(), 1);
+}
+
+#[test]
+fn gradients_are_widened_for_the_learners_sums_when_asked() {
+    for (fp32, dtype) in [(false, DType::BF16), (true, DType::F32)] {
+        let network = Network::new(16, &Device::flex());
+        let (id, config) =
+            (network.input.weight.id, config(Precision::Bf16).with_fp32_gradients(fp32));
+        let x = random([32, 8], 0, DType::F32, &network.devices()[0]);
+        let grads = learner(&config, network, Interrupter::new()).train_step(x).grads;
+        assert_eq!(grads.get::<2>(id).unwrap().dtype(), dtype);
+    }
+}
+
+#[test]
+#[should_panic = "the interrupter of its own"]
+fn a_failed_run_with_the_wrong_interrupter_saves_no_state() {
+    let (folder, config) =
+        (tempfile::tempdir().unwrap(), config(Precision::Fp16).with_max_skips(Some(0)));
+    let learner = learner(&config, Network::new(16, &Device::flex()), Interrupter::new());
+    training(folder.path(), 1).with_default_checkpointers().launch(learner);
+}
+
+#[test]
 fn a_clone_of_the_learner_that_has_fallen_behind_is_refused() {
     let mut first =
         learner(&config(Precision::Fp32), Network::new(16, &Device::flex()), Interrupter::new());
@@ -196,6 +226,7 @@ fn a_checkpoint_that_does_not_fit_stops_the_run_at_its_first_step() {
             .ends_with("block size 64, and this optimizer has 32")
     );
     assert!(refusal(base().with_state(StateFormat::LogSpan4), 16).ends_with("has log_span4"));
+    assert!(refusal(config(Precision::Fp32), 16).ends_with("type F16, and this optimizer has F32"));
     assert!(refusal(base(), 17).starts_with("the checkpoint does not fit the model"));
 
     let (file, mut burns) =

@@ -25,7 +25,7 @@ pub struct Network {
 
 impl Network {
     pub fn new(width: usize, device: &Device) -> Self {
-        let device = device.clone().autodiff();
+        let device = if device.is_autodiff() { device.clone() } else { device.clone().autodiff() };
         let linear = |inputs, outputs, seed| Linear {
             weight: Param::from_tensor(
                 (random([inputs, outputs], seed, DType::F32, &device) / 8).detach(),
@@ -110,7 +110,9 @@ fn batch_norm_keeps_its_statistics_in_any_precision() {
     let device = Device::flex().autodiff();
     for &dtype in ALL_TYPES {
         let config = LowbitConfig::new(AdamWConfig::new()).with_precision(precision(dtype));
-        let (mut norm, mut optimizer) = config.init(BatchNormConfig::new(4).init(&device)).unwrap();
+        let norm = BatchNormConfig::new(4).init(&device);
+        norm.forward(random([256, 4], 0, DType::F32, &device));
+        let (mut norm, mut optimizer) = config.init(norm).unwrap();
         for seed in 0..100 {
             let x = (random([256, 4], seed, DType::F32, &device) + 2).cast(dtype);
             let mut sums = optimizer.begin_step(1);
@@ -297,6 +299,11 @@ fn a_module_that_cannot_be_trained_so_is_refused() {
     assert_eq!(
         refusal(adam(), vec![Param::from_tensor(doubles)]),
         "parameter `0` is F64, and only FP32, FP16 and BF16 are trained"
+    );
+    let tied = vectors(&[1]).remove(0);
+    assert!(
+        refusal(adam(), vec![tied.clone(), tied.no_grad()])
+            .starts_with("parameter `1` has the id of `0`")
     );
     assert!(refusal(adam(), vectors(&[1]).valid()).contains("autodiff device"));
 }

@@ -151,14 +151,18 @@ fn check_against_reference(target: &Target, setup: Setup, dtype: DType, len: usi
                 "{what}: {i} is {ours}, but shows {shown}"
             );
 
-            let exact = reference::to_stored(&subject.state, new, offset);
+            let exact = reference::to_stored(&subject.state, new, after[i][2].value, offset);
             for (moment, (stored, exact)) in after[i].into_iter().zip(exact).enumerate() {
                 // A signed moment may be what is left of two terms that cancel.
                 let slack = 1e-5 * exact.abs() + if moment < 2 { 1e-7 } else { 0.0 };
                 let share = if setup.state == StateFormat::Dynamic8 { 0.5 } else { 1.0 };
                 let [below, above] = [stored.below, stored.above]
                     .map(|next| stored.value + share * (next - stored.value));
-                let near = (below - slack..=above + slack).contains(&exact);
+                // A root that is nothing beside epsilon may be raised.
+                let raised = moment == 2
+                    && stored.below == 0.0
+                    && (exact..=1.001e-3 / 256.0).contains(&stored.value);
+                let near = raised || (below - slack..=above + slack).contains(&exact);
                 assert!(near, "{what}: moment {moment} of {i} is {stored:?}, for {exact}");
                 assert!(exact != 0.0 || stored.value == 0.0, "{what}: {i} has lost its zero");
             }
@@ -188,6 +192,55 @@ fn every_length_and_block_size_follows_its_reference(target: &Target) {
         for len in [1, 255, 257, 4095, 4097, 66_001] {
             check_against_reference(target, setup, DType::F16, len);
         }
+    }
+}
+
+/// Single steps cannot show an error that compounds. Each block here has gradients of 0.1 beside
+/// some of 1e-9, and one enormous spike.
+#[test]
+fn rounding_does_not_compound_over_thousands_of_steps() {
+    let ademamix = |beta_2| Rule::AdEMAMix {
+        betas: [0.9, beta_2, 0.9999],
+        alpha: 5.0,
+        epsilon: 1e-8,
+        alpha_warmup: 0,
+        beta_3_warmup: 0,
+    };
+    let grad = |step, spike: bool| {
+        let size = |i| match i % 64 {
+            3 if spike && step == 10 => 1e3,
+            _ if i % 8 == 0 => 1e-9,
+            _ => 0.1,
+        };
+        let noise = noise(256, step).into_iter().enumerate();
+        let grad: Vec<f32> = noise.map(|(i, g)| (g + 0.1) * size(i)).collect();
+        tensor(&grad, [256], DType::F32, &Device::flex())
+    };
+    let rules = [
+        ADAM,
+        Rule::Adam { betas: [0.99, 0.95], epsilon: 1e-8 },
+        ademamix(0.95),
+        ademamix(0.999),
+        Rule::RmsProp { alpha: 0.99, epsilon: 1e-8 },
+        Rule::Adagrad { epsilon: 1e-10 },
+        Rule::Sgd { momentum: 0.99, nesterov: false },
+    ];
+    for rule in rules {
+        // A spike would rule the slow mean's scale for all these steps, as docs/formats.md warns.
+        let grads: Vec<_> = (0..6000).map(|step| grad(step, !rule.moments().slow)).collect();
+        let moved = |state| {
+            let (early, late) = grads.split_at(3000);
+            let subject = Setup { rule, state, ..DEFAULT }
+                .start(grads[0].zeros_like(), 1.0)
+                .run(early.to_vec());
+            Subject { weight: grads[0].zeros_like(), ..subject }.run(late.to_vec()).precise()
+        };
+        let [exact, ours] = [StateFormat::Float32, StateFormat::LogSpan8].map(moved);
+        let norm = |x: &mut dyn Iterator<Item = f32>| x.map(|x| x * x).sum::<f32>().sqrt();
+        let error = norm(&mut exact.iter().zip(&ours).map(|(a, b)| a - b))
+            / norm(&mut exact.iter().copied());
+
+        assert!(error < 0.25, "{rule:?}: {error}");
     }
 }
 

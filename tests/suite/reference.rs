@@ -39,6 +39,7 @@ pub fn update(step: &Step, weight: f64, grad: f64, [m, slow, v]: Moments) -> (f6
             (g / (v.sqrt() + epsilon), [0.0, 0.0, v])
         }
         Rule::Adagrad { epsilon } => (g / ((v + g * g).sqrt() + epsilon), [0.0, 0.0, v + g * g]),
+        rule => panic!("{rule:?} has no reference"),
     };
     (weight * (1.0 - step.lr * step.weight_decay) - step.lr * direction, moments)
 }
@@ -74,6 +75,7 @@ pub fn weights<const D: usize>(weight: &Tensor<D>, state: &ParameterState) -> Ve
             };
             values(weight).into_iter().zip(part(state, "corrections")).map(join).collect()
         }
+        (_, format) => panic!("{format} has no reference"),
     }
 }
 
@@ -146,8 +148,8 @@ pub fn from_stored(state: &ParameterState, stored: [Stored; 3], offset: f64) -> 
     if holds_ratios(state) { [m * (v + offset), slow * (v + offset), v * v] } else { [m, slow, v] }
 }
 
-/// The numbers that `state`'s format rounds, for these moments.
-pub fn to_stored(state: &ParameterState, [m, slow, v]: Moments, offset: f64) -> Moments {
-    let divisor = (v.sqrt() + offset).max(f64::MIN_POSITIVE);
-    if holds_ratios(state) { [m / divisor, slow / divisor, v.sqrt()] } else { [m, slow, v] }
+/// The numbers that `state`'s format rounds, for these moments. `root` is the one that it stored.
+pub fn to_stored(state: &ParameterState, [m, slow, v]: Moments, root: f64, offset: f64) -> Moments {
+    let over = |x: f64, root: f64| x / (root + offset).max(f64::MIN_POSITIVE);
+    if holds_ratios(state) { [over(m, v.sqrt()), over(slow, root), v.sqrt()] } else { [m, slow, v] }
 }

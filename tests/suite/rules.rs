@@ -75,6 +75,17 @@ fn settings_out_of_range_are_refused_by_name() {
 }
 
 #[test]
+fn ademamix_refuses_4_bits() {
+    let config = || LowbitConfig::new(AdEMAMixConfig::new());
+    let group = Group::new(burn::module::ParamGroup::all()).with_state(Some(StateFormat::LogSpan4));
+    for config in [config().with_state(StateFormat::LogSpan4), config().with_group(group)] {
+        assert!(
+            config.validate().unwrap_err().to_string().starts_with("AdEMAMix needs 8-bit state")
+        );
+    }
+}
+
+#[test]
 fn a_config_survives_burns_json() {
     use burn::config::Config;
 

@@ -13,6 +13,7 @@ use crate::{LossScalerConfig, RuleConfig};
 
 /// The type of a module's weights, and so of its activations and gradients.
 #[derive(Config, Debug, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Precision {
     /// The weight format has no effect.
     Fp32,
@@ -133,9 +134,14 @@ impl LowbitConfig {
     /// Checks the settings that do not depend on a module, as [`init`](Self::init) does.
     ///
     /// # Errors
-    /// If one is out of range.
+    /// If one is out of range, or the state format is too coarse for the rule.
     pub fn validate(&self) -> Result<(), Error> {
-        self.rule.checked()?;
+        let mut states = self.groups.iter().filter_map(|group| group.state).chain([self.state]);
+        if self.rule.checked()?.moments().slow && states.any(|state| state.bits() < 8) {
+            let problem =
+                "AdEMAMix needs 8-bit state or more: in 4 bits, rounding drowns its slow mean";
+            return Err(Error::Misuse(problem.into()));
+        }
         self.loss_scale.map(|scale| scale.init()).transpose()?;
         let size = self.block_size;
         let valid = size.is_power_of_two() && BLOCK_SIZES.contains(&size);
@@ -151,7 +157,7 @@ impl LowbitConfig {
     }
 
     /// The bytes that the weight, gradient and state of a large parameter take for each element,
-    /// outside any group.
+    /// outside any group, and without [`fp32_gradients`](Self::fp32_gradients).
     ///
     /// # Errors
     /// As for [`validate`](Self::validate).

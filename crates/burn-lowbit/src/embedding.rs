@@ -11,6 +11,7 @@ pub(crate) const CONTAINER: &str = "Struct:StableEmbedding";
 
 /// The shape of a [`StableEmbedding`].
 #[derive(Config, Debug)]
+#[non_exhaustive]
 pub struct StableEmbeddingConfig {
     /// The number of rows.
     pub n_embedding: usize,

@@ -54,7 +54,7 @@ pub enum Error {
         "no parameter has a gradient: is the module on an autodiff device, and was `backward` called?"
     )]
     NoGradients,
-    /// Calls came in an order or a combination that cannot work.
+    /// Calls or settings came in a combination that cannot work.
     #[error("{0}")]
     Misuse(String),
     /// More steps in a row were skipped than [`max_skips`](crate::LowbitConfig::max_skips) allows.

@@ -7,6 +7,7 @@ use crate::error::{Error, require};
 
 /// Adam. Its weight decay is an L2 penalty, as in PyTorch's and Burn's `Adam`.
 #[derive(Config, Debug, Copy, PartialEq)]
+#[non_exhaustive]
 pub struct AdamConfig {
     /// How much of the gradient's running mean a step keeps.
     #[config(default = 0.9)]
@@ -24,6 +25,7 @@ pub struct AdamConfig {
 
 /// Adam with decoupled weight decay. bitsandbytes' and GPT-NeoX's `Adam` are this one.
 #[derive(Config, Debug, Copy, PartialEq)]
+#[non_exhaustive]
 pub struct AdamWConfig {
     /// How much of the gradient's running mean a step keeps.
     #[config(default = 0.9)]
@@ -41,6 +43,7 @@ pub struct AdamWConfig {
 
 /// AdamW with a further, slow mean of the gradient in its numerator: three moments in all.
 #[derive(Config, Debug, Copy, PartialEq)]
+#[non_exhaustive]
 pub struct AdEMAMixConfig {
     /// How much of the gradient's fast mean a step keeps.
     #[config(default = 0.9)]
@@ -71,6 +74,7 @@ pub struct AdEMAMixConfig {
 /// Steps by the sign of a blend of momentum and gradient: one moment. It wants about a tenth of
 /// Adam's learning rate.
 #[derive(Config, Debug, Copy, PartialEq)]
+#[non_exhaustive]
 pub struct LionConfig {
     /// The momentum's share of the blend.
     #[config(default = 0.9)]
@@ -85,6 +89,7 @@ pub struct LionConfig {
 
 /// Gradient descent with momentum: one moment.
 #[derive(Config, Debug, Copy, PartialEq)]
+#[non_exhaustive]
 pub struct SgdConfig {
     /// How much of the running sum of gradients a step keeps. At 0 there is no moment to store.
     #[config(default = 0.9)]
@@ -99,6 +104,7 @@ pub struct SgdConfig {
 
 /// Divides the gradient by the root of its running mean square: one moment.
 #[derive(Config, Debug, Copy, PartialEq)]
+#[non_exhaustive]
 pub struct RmsPropConfig {
     /// How much of that mean a step keeps.
     #[config(default = 0.99)]
@@ -113,6 +119,7 @@ pub struct RmsPropConfig {
 
 /// Divides the gradient by the root of the sum of all its squares so far: one moment.
 #[derive(Config, Debug, Copy, PartialEq)]
+#[non_exhaustive]
 pub struct AdaGradConfig {
     /// Added to that root.
     #[config(default = 1e-10)]

@@ -7,6 +7,7 @@ use crate::error::{Error, require};
 
 /// The rule and defaults of DeepSpeed's dynamic loss scaler.
 #[derive(Config, Debug, Copy, PartialEq)]
+#[non_exhaustive]
 pub struct LossScalerConfig {
     /// The first scale.
     #[config(default = 65536.0)]
@@ -50,6 +51,7 @@ impl LossScalerConfig {
 
 /// All that a [`LossScaler`] remembers.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct LossScalerState {
     /// What the loss is multiplied by.
     pub scale: f64,

@@ -69,31 +69,50 @@ pub(crate) fn explain(run: &Run, error: burn_lowbit::Error) -> Error {
     }
 }
 
-fn rule(rule: Rule, weight_decay: f64) -> RuleConfig {
+fn rule(rule: Rule, decay: f64) -> RuleConfig {
     match rule {
-        Rule::Adam { betas: [beta_1, beta_2], epsilon } => {
-            AdamConfig { beta_1, beta_2, epsilon, weight_decay }.into()
+        Rule::Adam { betas, epsilon } => AdamConfig::new()
+            .with_beta_1(betas[0])
+            .with_beta_2(betas[1])
+            .with_epsilon(epsilon)
+            .with_weight_decay(decay)
+            .into(),
+        Rule::AdamW { betas, epsilon } => AdamWConfig::new()
+            .with_beta_1(betas[0])
+            .with_beta_2(betas[1])
+            .with_epsilon(epsilon)
+            .with_weight_decay(decay)
+            .into(),
+        Rule::Lion { betas } => LionConfig::new()
+            .with_beta_1(betas[0])
+            .with_beta_2(betas[1])
+            .with_weight_decay(decay)
+            .into(),
+        Rule::Sgd { momentum, nesterov } => SgdConfig::new()
+            .with_momentum(momentum)
+            .with_nesterov(nesterov)
+            .with_weight_decay(decay)
+            .into(),
+        Rule::RmsProp { alpha, epsilon } => RmsPropConfig::new()
+            .with_alpha(alpha)
+            .with_epsilon(epsilon)
+            .with_weight_decay(decay)
+            .into(),
+        Rule::Adagrad { epsilon } => {
+            AdaGradConfig::new().with_epsilon(epsilon).with_weight_decay(decay).into()
         }
-        Rule::AdamW { betas: [beta_1, beta_2], epsilon } => {
-            AdamWConfig { beta_1, beta_2, epsilon, weight_decay }.into()
+        Rule::AdEMAMix { betas, alpha, epsilon, alpha_warmup, beta3_warmup } => {
+            AdEMAMixConfig::new()
+                .with_beta_1(betas[0])
+                .with_beta_2(betas[1])
+                .with_beta_3(betas[2])
+                .with_alpha(alpha)
+                .with_alpha_warmup(alpha_warmup)
+                .with_beta_3_warmup(beta3_warmup)
+                .with_epsilon(epsilon)
+                .with_weight_decay(decay)
+                .into()
         }
-        Rule::Lion { betas: [beta_1, beta_2] } => {
-            LionConfig { beta_1, beta_2, weight_decay }.into()
-        }
-        Rule::Sgd { momentum, nesterov } => SgdConfig { momentum, nesterov, weight_decay }.into(),
-        Rule::RmsProp { alpha, epsilon } => RmsPropConfig { alpha, epsilon, weight_decay }.into(),
-        Rule::Adagrad { epsilon } => AdaGradConfig { epsilon, weight_decay }.into(),
-        Rule::AdEMAMix { betas, alpha, epsilon, alpha_warmup, beta3_warmup } => AdEMAMixConfig {
-            beta_1: betas[0],
-            beta_2: betas[1],
-            beta_3: betas[2],
-            alpha,
-            alpha_warmup,
-            beta_3_warmup: beta3_warmup,
-            epsilon,
-            weight_decay,
-        }
-        .into(),
     }
 }
 
@@ -118,14 +137,12 @@ fn scaler(scale: LossScale) -> LossScalerConfig {
     match scale {
         LossScale::Static(scale) => LossScalerConfig::fixed(scale),
         LossScale::Dynamic { initial, window, hysteresis, consecutive_hysteresis, minimum } => {
-            LossScalerConfig {
-                initial,
-                dynamic: true,
-                window,
-                hysteresis,
-                consecutive_hysteresis,
-                minimum,
-            }
+            LossScalerConfig::new()
+                .with_initial(initial)
+                .with_window(window)
+                .with_hysteresis(hysteresis)
+                .with_consecutive_hysteresis(consecutive_hysteresis)
+                .with_minimum(minimum)
         }
     }
 }

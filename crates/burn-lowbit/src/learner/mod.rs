@@ -40,8 +40,7 @@ struct Training {
     interrupter: Interrupter,
     /// Steps tried, which shows up a clone of the model that has missed some.
     steps: u64,
-    /// What the checkpointer has loaded since the last step.
-    weights_loaded: bool,
+    /// Whether the checkpointer has loaded state since the last step.
     state_loaded: bool,
     /// The first thing that went wrong. Burn's traits cannot return it.
     error: Option<Error>,
@@ -55,8 +54,11 @@ impl Shared {
 
 impl Training {
     fn fail(&mut self, error: Error) {
-        let error = self.error.get_or_insert(error);
-        self.interrupter.stop(Some(&error.to_string()));
+        if self.error.is_none() {
+            log::error!("Training stops: {error}");
+            self.interrupter.stop(Some(&error.to_string()));
+            self.error = Some(error);
+        }
     }
 }
 
@@ -74,7 +76,7 @@ impl LowbitConfig {
     /// use burn::module::Module;
     /// use burn::nn::{Linear, LinearConfig};
     /// use burn::tensor::{DType, Device, Tensor};
-    /// use burn::train::{InferenceStep, Interrupter};
+    /// # use burn::train::{InferenceStep, Interrupter};
     /// use burn_lowbit::{AdamWConfig, LossStep, LowbitConfig, Precision};
     ///
     /// #[derive(Module, Debug)]
@@ -99,7 +101,9 @@ impl LowbitConfig {
     /// let device = Device::flex().autodiff();
     /// let model = Model { linear: LinearConfig::new(64, 64).init(&device) };
     /// let config = LowbitConfig::new(AdamWConfig::new()).with_precision(Precision::Fp16);
-    /// let mut learner = config.learner(model, 1e-3, Interrupter::new())?;
+    /// # let interrupter = Interrupter::new();
+    /// // With `interrupter = training.interrupter()`:
+    /// let mut learner = config.learner(model, 1e-3, interrupter)?;
     ///
     /// // What `SupervisedTraining::launch` does with each batch:
     /// let output = learner.train_step(Tensor::ones([8, 64], &device));
@@ -113,6 +117,10 @@ impl LowbitConfig {
     ///
     /// # Errors
     /// As for [`init`](Self::init).
+    ///
+    /// # Panics
+    /// The `Learner` does, if it is not stopped by `interrupter` and saves a checkpoint after an error.
+    /// It would otherwise go on to delete the good ones.
     pub fn learner<M>(
         &self,
         model: M,
@@ -128,7 +136,7 @@ impl LowbitConfig {
             schedule: scheduler.into(),
             interrupter,
             steps: 0,
-            weights_loaded: false,
+
             state_loaded: false,
             error: None,
         })));

@@ -22,11 +22,13 @@ pub struct LowbitModel<M> {
     shared: Shared,
     /// The steps that this copy of the weights has been through.
     steps: u64,
+    /// Whether it has been loaded from a record since the last of them.
+    loaded: bool,
 }
 
 impl<M> LowbitModel<M> {
     pub(super) fn new(model: M, shared: Shared) -> Self {
-        Self { model, shared, steps: 0 }
+        Self { model, shared, steps: 0, loaded: false }
     }
 
     /// The model, in the precision that it was trained in.
@@ -56,12 +58,12 @@ impl<M> LowbitModel<M> {
 }
 
 impl Training {
-    /// `steps` is how many the model has been through.
-    fn check_ready(&mut self, steps: u64) -> Result<(), Error> {
+    /// `steps` and `loaded` are the model's.
+    fn check_ready(&mut self, steps: u64, loaded: bool) -> Result<(), Error> {
         if let Some(error) = &self.error {
             return Err(error.clone());
         }
-        if self.weights_loaded && !self.state_loaded {
+        if loaded && !self.state_loaded {
             let problem = "is missing: weights were loaded without it; to start afresh from them, \
                            load them into the model before calling `learner`";
             return Err(Error::state(HEADER, problem));
@@ -71,7 +73,7 @@ impl Training {
                            for each run, and use the multi-device strategy in place of DDP";
             return Err(Error::Misuse(problem.into()));
         }
-        (self.weights_loaded, self.state_loaded) = (false, false);
+        self.state_loaded = false;
         Ok(())
     }
 
@@ -97,7 +99,7 @@ impl<M: Module + LossStep> TrainStep for LowbitModel<M> {
 
     fn step(&self, item: M::Input) -> TrainOutput<M::Output> {
         let (loss, item) = self.model.step(item);
-        let mut gradients = self.shared.lock().optimizer.begin_step(1);
+        let mut gradients = self.shared.lock().optimizer.begin_part();
         gradients.backward(&self.model, loss);
         TrainOutput { grads: gradients.sums, item }
     }
@@ -108,9 +110,9 @@ impl<M: Module + LossStep> TrainStep for LowbitModel<M> {
         _shown: ModuleLearningRate,
         grads: GradientsParams,
     ) -> Self {
-        let Self { model, shared, steps } = self;
+        let Self { model, shared, steps, loaded } = self;
         let mut training = shared.lock();
-        let stepped = match training.check_ready(steps) {
+        let stepped = match training.check_ready(steps, loaded) {
             Ok(()) => training.step(model, grads),
             Err(error) => Err(Failed::new(error, model)),
         };
@@ -121,7 +123,7 @@ impl<M: Module + LossStep> TrainStep for LowbitModel<M> {
         drop(training);
         // Loading a record may have removed the dummy.
         records::enrol(handle);
-        Self { model, shared, steps: steps + 1 }
+        Self { model, shared, steps: steps + 1, loaded: false }
     }
 
     fn optimize_multi(
@@ -177,7 +179,7 @@ impl<M: Module> Module for LowbitModel<M> {
     }
 
     fn valid(&self) -> Self {
-        Self { model: self.model.valid(), shared: self.shared.clone(), steps: self.steps }
+        Self { model: self.model.valid(), shared: self.shared.clone(), ..*self }
     }
 
     fn materialize(self) -> Self {
@@ -193,9 +195,9 @@ impl<M: Module> Module for LowbitModel<M> {
     }
 
     fn try_load_record(self, record: ModuleRecord) -> Result<Self, RecordError> {
-        let model = self.model.try_load_record(record)?;
-        self.shared.lock().weights_loaded = true;
-        Ok(Self { model, ..self })
+        // In the record's own types, the forward pass would panic before a step could refuse them.
+        let model = self.model.try_load_record(record.cast_to_module_dtype())?;
+        Ok(Self { model, loaded: true, ..self })
     }
 
     /// Stops training where Burn's own would panic.

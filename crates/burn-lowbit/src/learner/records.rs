@@ -9,7 +9,7 @@ use burn::optim::{
 use burn::tensor::kind::BridgeTensor;
 use burn::tensor::{Device, Tensor, TensorData};
 
-use super::Shared;
+use super::{Shared, Training};
 use crate::optimizer::HEADER;
 use crate::{Error, Header};
 
@@ -49,7 +49,12 @@ impl DynOptimizer for StateHandle {
     }
 
     fn state_flatten(&self, prefix: &str, _state: &DynState, out: &mut StateSink) {
-        let optimizer = &self.0.lock().optimizer;
+        let Training { optimizer, error, .. } = &*self.0.lock();
+        if let Some(error) = error {
+            panic!(
+                "a checkpoint was asked for after training had failed ({error}): give `learner` the interrupter of its own `SupervisedTraining`"
+            );
+        }
         // Burn's record has no place for text.
         let header = optimizer.header().to_json().into_bytes();
         let shape = [header.len()];

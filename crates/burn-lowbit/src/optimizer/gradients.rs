@@ -17,9 +17,7 @@ pub struct GradientSums {
 }
 
 impl GradientSums {
-    pub(super) fn new(loss_scale: f64, micro_batches: usize, fp32: bool) -> Self {
-        // A lone gradient gains nothing from being widened.
-        let widen = fp32 && micro_batches > 1;
+    pub(super) fn new(loss_scale: f64, micro_batches: usize, widen: bool) -> Self {
         Self { sums: GradientsParams::new(), losses: Vec::new(), loss_scale, micro_batches, widen }
     }
 

@@ -19,7 +19,11 @@ impl LowbitConfig {
     ///
     /// The module must be on an autodiff device, and its starting weights loaded. Frozen parameters
     /// and running statistics are converted too, and get no state. All other state is allocated
-    /// here.
+    /// here. Parameters that share an id must be clones of one another.
+    ///
+    /// Only parameters are converted. Burn's `PositionalEncoding` and `RotaryEncoding` hold plain FP32
+    /// tensors, and its recurrent layers make FP32 states: keep those layers in FP32 with a [`Group`],
+    /// and cast around them.
     ///
     /// # Errors
     /// If a setting is out of range, a group matches nothing, the device lacks the precision or the
@@ -27,9 +31,11 @@ impl LowbitConfig {
     pub fn init<M: Module>(&self, module: M) -> Result<(M, Lowbit), Error> {
         let rule = self.rule.checked()?;
         self.validate()?;
+        // This settles any running statistics that a forward pass has left pending in the old type.
+        drop(module.valid());
         let mut census = Census::default();
         module.visit(&mut census);
-        let found = census.found;
+        let found = census.conflict.map_or(Ok(census.found), Err)?;
         let Some(example) = found.iter().find(|found| found.trainable) else {
             return Err(Error::NoGradients);
         };
@@ -40,8 +46,10 @@ impl LowbitConfig {
 
         let mut slots = BTreeMap::new();
         for found in &found {
-            if let Some(slot) = self.slot(found, rule)? {
-                slots.insert(found.paths[0].clone(), slot);
+            if let Some(slot) = self.slot(found, rule)?
+                && slots.insert(found.paths[0].clone(), slot).is_some()
+            {
+                return Err(Error::parameter(&found.paths[0], "shares its path with another"));
             }
         }
         let default_scale = match slots.values().any(|slot| slot.layout.dtype == DType::F16) {
@@ -126,6 +134,7 @@ struct Census {
     levels: Vec<(String, bool)>,
     found: Vec<Found>,
     indices: HashMap<ParamId, usize>,
+    conflict: Option<Error>,
 }
 
 impl ModuleVisitor for Census {
@@ -151,8 +160,16 @@ impl ModuleVisitor for Census {
             });
         }
         let names: Vec<&str> = self.levels.iter().map(|(name, _)| name.as_str()).collect();
-        self.found[index].paths.push(names.join("."));
-        self.found[index].is_stable_embedding |= self.levels.last().is_some_and(|level| level.1);
+        let (found, path) = (&mut self.found[index], names.join("."));
+        if (&found.shape[..], found.trainable) != (&param.dims()[..], param.is_require_grad()) {
+            let problem = format!(
+                "has the id of `{}`, but another shape, or only one of them is frozen",
+                found.paths[0]
+            );
+            self.conflict.get_or_insert(Error::parameter(&path, problem));
+        }
+        found.paths.push(path);
+        found.is_stable_embedding |= self.levels.last().is_some_and(|level| level.1);
     }
 }
 

@@ -89,15 +89,16 @@ fn encode_kernel<X: Float>(
     #[unroll(team > 1)]
     for slot in 0..BLOCK_SIZE / team {
         share[slot] = 0.0;
-        if x.is_in_bounds(position(slot, team)) {
+        if codes.is_in_bounds(position(slot, team)) {
             share[slot] = f32::cast_from(x.read(position(slot, team)));
         }
     }
     let scale = block_scale(&share, comptime![BLOCK_SIZE / team], team);
+    let inverse = inverse(scale);
     #[unroll(team > 1)]
     for slot in 0..BLOCK_SIZE / team {
         if codes.is_in_bounds(position(slot, team)) {
-            let code = encode(&table, share[slot], inverse(scale), zero);
+            let code = encode(&table, share[slot], inverse, zero);
             codes.write(position(slot, team), code as u8);
         }
     }

@@ -18,6 +18,7 @@ pub(super) const GROUP: usize = 32;
 /// How an optimizer's moments are stored. The sizes are Adam's, in blocks of 256.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum StateFormat {
     /// FP32: 8 bytes a parameter.
     Float32,
@@ -27,13 +28,14 @@ pub enum StateFormat {
     /// ratio to it, both rounded stochastically: 2.05 bytes a parameter.
     #[default]
     LogSpan8,
-    /// The same in four bits: 1.05 bytes a parameter.
+    /// The same in four bits: 1.05 bytes a parameter. That is too coarse for AdEMAMix.
     LogSpan4,
 }
 
 /// How a 16-bit weight takes updates that are smaller than its last place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum WeightFormat {
     /// An FP32 copy takes them: 4 more bytes. An FP32 weight is its own master.
     Master,

@@ -11,6 +11,7 @@ use super::portable::*;
 
 /// An update rule and its hyperparameters, as in PyTorch and bitsandbytes.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
 pub enum Rule {
     /// Kingma and Ba's Adam.
     Adam {

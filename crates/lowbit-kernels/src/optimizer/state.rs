@@ -9,6 +9,7 @@ use crate::convert;
 
 /// One flat tensor of an optimizer's state, still on its device.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub enum StateTensor {
     /// FP32 values.
     Values(Tensor<1>),

@@ -16,6 +16,9 @@ const PER_UPDATE: u32 = 0x9e37_79b9;
 /// 2³² over the plastic number.
 const PER_ELEMENT: u32 = 0xc13f_a9a9;
 
+/// Turns the step per update into one of 2³² (√2 − 1), which fills its range as evenly.
+const DECORRELATE: u32 = 0x7713_f11f;
+
 /// The threshold of element 0 at update `count`.
 pub fn phase(key: RandomKey, count: u64) -> u32 {
     wrapping_mul_add(count as u32, PER_UPDATE, key.bits(0) as u32)
@@ -26,6 +29,14 @@ pub fn phase(key: RandomKey, count: u64) -> u32 {
 #[inline(always)]
 pub fn threshold(phase: u32, index: usize) -> u32 {
     wrapping_mul_add((index % PERIOD) as u32, PER_ELEMENT, phase)
+}
+
+/// A second threshold for the same element and update, for the slow moment. That is divided by a
+/// root that the first has rounded, and the slightest bias from rounding both alike would add up.
+#[cfg_attr(feature = "cubecl", cube)]
+#[inline(always)]
+pub fn unrelated(threshold: u32) -> u32 {
+    wrapping_mul_add(threshold, DECORRELATE, 0u32)
 }
 
 /// A threshold as an offset to add before rounding to the nearest integer. It stays 2⁻¹³ short of

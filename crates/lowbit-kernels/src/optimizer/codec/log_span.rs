@@ -8,9 +8,9 @@ use crate::optimizer::portable::*;
 
 /// The bits of 1.
 const ONE: u32 = 127 << 23;
-/// A block's roots span 20 octaves at most. Any smaller one is raised to that, which can only
-/// shorten its updates.
-const WIDEST_SPAN: u32 = 20 << 23;
+/// A root below this share of epsilon is raised to it, which its update hardly feels. Otherwise one
+/// that decays for ever would stretch its block's span, and coarsen every code in it.
+const FLOOR: f32 = 1.0 / 256.0;
 /// A block of signed values that are all below this is stored as zeros.
 const NEGLIGIBLE: f32 = 1e-30;
 
@@ -38,8 +38,8 @@ pub fn smallness(root: f32) -> u32 {
 /// The lower end of a block's span, from the maxima of [`smallness`] and [`magnitude`].
 #[cfg_attr(feature = "cubecl", cube)]
 #[inline(always)]
-pub fn span_start(smallness: u32, largest: u32) -> f32 {
-    let floor = u32::max(largest, WIDEST_SPAN) - WIDEST_SPAN;
+pub fn span_start(smallness: u32, largest: u32, epsilon: f32) -> f32 {
+    let floor = u32::min(f32::to_bits(epsilon * FLOOR), largest);
     f32::from_bits(u32::max(wrapping_sub(0u32, smallness), floor))
 }
 
@@ -68,6 +68,14 @@ pub fn encode_root(root: f32, start: f32, per_stride: f32, offset: f32) -> i32 {
 
     // The bits of every root but zero are larger than any code.
     i32::min(nearest(mul_add(above as f32, per_stride, offset)) + 1, bits as i32)
+}
+
+/// What `root` will be decoded as. The slow moment is divided by this, not by the exact root: it
+/// remembers so long that the root's rounding would otherwise compound in it.
+#[cfg_attr(feature = "cubecl", cube)]
+#[inline(always)]
+pub fn rounded_root(root: f32, start: f32, stride: u32, offset: f32) -> f32 {
+    decode_root(encode_root(root, start, 1.0 / stride as f32, offset) as u32, start, stride)
 }
 
 /// The value of code 1, in a block whose largest magnitude is to get the value `top`.

@@ -124,7 +124,7 @@ fn optimizer_kernel<W: Float, G: Float>(
             weight.write(i, W::cast_from(value));
         }
     }
-    share.encode(state, &map_signed, &map_unsigned, phase, variant);
+    share.encode(state, &map_signed, &map_unsigned, k.epsilon, phase, variant);
 }
 
 impl OptimizerKernels for CubeBackend {

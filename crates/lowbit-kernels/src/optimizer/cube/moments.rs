@@ -5,7 +5,7 @@ use crate::DynamicMap;
 use crate::blockwise::cube as dynamic;
 use crate::cube::*;
 use crate::optimizer::StateFormat;
-use crate::optimizer::codec::dither::{offset, threshold};
+use crate::optimizer::codec::dither::{offset, threshold, unrelated};
 use crate::optimizer::codec::log_span::*;
 use crate::optimizer::rule::{Factors, Outcome};
 
@@ -202,29 +202,40 @@ impl Share {
     ) -> f32 {
         let root = f32::sqrt(new.3);
         let divisor = root + k.epsilon;
+        self.slow[slot] = new.2;
         if comptime![variant.second().codec == Codec::Root] {
             self.first[slot] = new.1 / divisor;
-            self.slow[slot] = new.2 / divisor;
+
             self.second[slot] = root;
         } else {
             self.first[slot] = new.1;
-            self.slow[slot] = new.2;
+
             self.second[slot] = new.3;
         }
         if comptime![variant.moments.second] { new.0 / divisor } else { new.0 }
     }
 
     pub fn encode(
-        &self,
+        &mut self,
         state: &mut State,
         signed: &LinearView<'_, u32>,
         unsigned: &LinearView<'_, u32>,
+        epsilon: f32,
         phase: u32,
         #[comptime] variant: Variant,
     ) {
-        store(state, signed, &self.first, phase, comptime![variant.first()]);
-        store(state, signed, &self.slow, phase, comptime![variant.slow()]);
-        store(state, unsigned, &self.second, phase, comptime![variant.second()]);
+        if comptime![variant.slow().codec == Codec::Ratio] {
+            let (start, end) = span(&self.second, epsilon, variant);
+            let apart = stride(start, end, comptime![variant.state.bits()]);
+            #[unroll(variant.unrolls())]
+            for slot in 0..comptime![variant.slots()] {
+                let dither = offset(threshold(phase, position(slot, variant)));
+                self.slow[slot] /= rounded_root(self.second[slot], start, apart, dither) + epsilon;
+            }
+        }
+        store(state, signed, &self.first, epsilon, phase, comptime![variant.first()]);
+        store(state, signed, &self.slow, epsilon, phase, comptime![variant.slow()]);
+        store(state, unsigned, &self.second, epsilon, phase, comptime![variant.second()]);
     }
 }
 
@@ -233,6 +244,7 @@ fn store(
     state: &mut State,
     map: &LinearView<'_, u32>,
     share: &Array<f32>,
+    epsilon: f32,
     phase: u32,
     #[comptime] moment: Moment,
 ) {
@@ -246,7 +258,7 @@ fn store(
             }
         }
     } else if comptime![moment.is_coded()] {
-        let (scale, factor) = write_scales(state, share, moment);
+        let (scale, factor) = write_scales(state, share, epsilon, moment);
         #[unroll(variant.unrolls())]
         for pair in 0..comptime![variant.slots() / 2] {
             let i = position(2 * pair, variant);
@@ -265,34 +277,49 @@ fn store(
     }
 }
 
+/// The ends of the span of a block's roots.
+#[cube]
+fn span(roots: &Array<f32>, epsilon: f32, #[comptime] variant: Variant) -> (f32, f32) {
+    let (slots, team) = (comptime![variant.slots()], comptime![variant.team]);
+    let end = dynamic::block_scale(roots, slots, team);
+    let mut smallest = 0u32;
+    #[unroll(variant.unrolls())]
+    for slot in 0..slots {
+        smallest = max(smallest, smallness(roots[slot]));
+    }
+    (span_start(team_max::<u32>(smallest, team), magnitude(end), epsilon), end)
+}
+
 /// Finds and stores the block's new scales. Returns the first, and the factor that encodes by it.
 ///
 /// Every unit has read the old ones by now, since the reduction waits for the whole team.
 #[cube]
-fn write_scales(state: &mut State, share: &Array<f32>, #[comptime] moment: Moment) -> (f32, f32) {
+fn write_scales(
+    state: &mut State,
+    share: &Array<f32>,
+    epsilon: f32,
+    #[comptime] moment: Moment,
+) -> (f32, f32) {
     let (slots, team) = (comptime![moment.variant.slots()], comptime![moment.variant.team]);
     let bits = comptime![moment.bits()];
     let leads = ABSOLUTE_POS.is_multiple_of(team);
-    let largest = dynamic::block_scale(share, slots, team);
     let (scale, factor) = if comptime![moment.codec == Codec::Root] {
-        let mut smallest = 0u32;
-        #[unroll(moment.variant.unrolls())]
-        for slot in 0..slots {
-            smallest = max(smallest, smallness(share[slot]));
-        }
-        let start = span_start(team_max::<u32>(smallest, team), magnitude(largest));
+        let (start, end) = span(share, epsilon, comptime![moment.variant]);
         if leads {
-            state.floats[scale_index(moment) + 1] = largest;
+            state.floats[scale_index(moment) + 1] = end;
         }
-        (start, 1.0 / stride(start, largest, bits) as f32)
-    } else if comptime![moment.codec == Codec::Ratio] {
-        let unit = ratio_unit(magnitude(largest), bits);
-        (unit, per_unit(unit))
-    } else if comptime![moment.codec == Codec::Companded] {
-        let unit = companded_unit(magnitude(largest), bits);
-        (unit, per_unit(unit))
+        (start, 1.0 / stride(start, end, bits) as f32)
     } else {
-        (largest, dynamic::inverse(largest))
+        let largest = dynamic::block_scale(share, slots, team);
+        if comptime![moment.codec == Codec::Ratio] {
+            let unit = ratio_unit(magnitude(largest), bits);
+            (unit, per_unit(unit))
+        } else if comptime![moment.codec == Codec::Companded] {
+            let unit = companded_unit(magnitude(largest), bits);
+            (unit, per_unit(unit))
+        } else {
+            (largest, dynamic::inverse(largest))
+        }
     };
     if leads {
         state.floats[scale_index(moment)] = scale;
@@ -311,6 +338,8 @@ fn encode(
 ) -> u32 {
     if comptime![moment.codec == Codec::Root] {
         encode_root(value, scale, factor, offset(threshold)) as u32
+    } else if comptime![moment.codec == Codec::Ratio && moment.index == 1] {
+        encode_ratio(value, factor, offset(unrelated(threshold))) as u32
     } else if comptime![moment.codec == Codec::Ratio] {
         encode_ratio(value, factor, offset(threshold)) as u32
     } else if comptime![moment.codec == Codec::Companded] {

@@ -126,14 +126,22 @@ fn divide_and_measure<R: Rule>(strip: &mut Strip, bits: u32) {
             (smallest, end) = (smallness(root).max(smallest), root.to_bits().max(end));
             largest = magnitude(*x).max(largest);
         }
-        span.copy_from_slice(&[span_start(smallest, end), f32::from_bits(end)]);
-        for (unit, moment) in units.iter_mut().zip([&mut *firsts, &mut *slows]) {
-            if !R::FOLLOWS_FIRST {
-                let moment = flat(moment, &groups);
-                moment.iter_mut().zip(roots).for_each(|(x, root)| *x /= root + epsilon);
-                largest = largest_magnitude(moment);
+        let (start, end) = (span_start(smallest, end, epsilon), f32::from_bits(end));
+        span.copy_from_slice(&[start, end]);
+        if R::FOLLOWS_FIRST {
+            units[0] = ratio_unit(largest, bits);
+        } else if R::SIGNED > 0 {
+            let firsts = flat(firsts, &groups);
+            firsts.iter_mut().zip(roots).for_each(|(x, root)| *x /= root + epsilon);
+            units[0] = ratio_unit(largest_magnitude(firsts), bits);
+        }
+        if R::SIGNED > 1 {
+            let (slows, stride) = (flat(slows, &groups), stride(start, end, bits));
+            let offsets = strip.offsets[0][groups].as_flattened();
+            for ((x, &root), &offset) in slows.iter_mut().zip(roots).zip(offsets) {
+                *x /= rounded_root(root, start, stride, offset) + epsilon;
             }
-            *unit = ratio_unit(largest, bits);
+            units[1] = ratio_unit(largest_magnitude(slows), bits);
         }
     }
 }
@@ -147,11 +155,11 @@ fn encode<R: Rule>(cpu: impl Cpu, strip: &mut Strip, bits: u32) {
         let (start, per_unit) = (scales[R::SIGNED], [per_unit(scales[0]), per_unit(scales[1])]);
         let per_stride = 1.0 / stride(start, scales[R::SIGNED + 1], bits) as f32;
         for index in groups {
-            let (root, offset) = (roots[index], strip.offsets[index]);
+            let (root, offset) = (roots[index], strip.offsets[0][index]);
             let codes = lanes(|i| encode_root(root[i], start, per_stride, offset[i]));
             store(strip.stored[R::SIGNED], index, cpu.pack_unsigned(&codes));
             for at in 0..R::SIGNED {
-                let ratio = ratios[at][index];
+                let (ratio, offset) = (ratios[at][index], strip.offsets[at][index]);
                 let codes = lanes(|i| encode_ratio(ratio[i], per_unit[at], offset[i]));
                 store(strip.stored[at], index, cpu.pack_signed(&codes));
             }
@@ -181,7 +189,7 @@ fn advance_companded<R: Rule>(cpu: impl Cpu, strip: &mut Strip, bits: u32) {
         scales[0] = companded_unit(largest_magnitude(flat(new, &groups)), bits);
         let per_unit = per_unit(scales[0]);
         for index in groups {
-            let (first, offset) = (new[index], strip.offsets[index]);
+            let (first, offset) = (new[index], strip.offsets[0][index]);
             let group = lanes(|i| encode_companded(first[i], per_unit, offset[i], bits));
             store(codes, index, cpu.pack_signed(&group));
         }

@@ -7,7 +7,10 @@ mod moments;
 mod strip;
 mod weights;
 
+use std::array::from_fn;
+
 use burn::backend::Flex;
+use burn::tensor::DType;
 use burn_flex::FlexTensor;
 use bytemuck::cast_slice_mut;
 use rayon::prelude::*;
@@ -45,7 +48,7 @@ struct BlockSizes {
 }
 
 impl BlockSizes {
-    fn new(layout: &Layout, grad: burn::tensor::DType) -> Self {
+    fn new(layout: &Layout, grad: DType) -> Self {
         let len = layout.block_size;
         Self {
             len,
@@ -87,23 +90,27 @@ const TABLE_LEN: usize = PERIOD + strip::STRIP;
 /// What all the tasks of one update share.
 #[repr(C, align(64))]
 struct Plan {
-    /// The dither of the moments and of the weights, far enough past the period to hold a strip.
-    offsets: [f32; TABLE_LEN],
+    /// The dither of most moments, of the slow one and of the weights, far enough past the period
+    /// to hold a strip.
+    offsets: [[f32; TABLE_LEN]; 2],
     noise: [u32; TABLE_LEN],
     update: Update,
-    grad_type: burn::tensor::DType,
+    grad_type: DType,
     sizes: BlockSizes,
 }
 
 impl Plan {
-    fn new(update: Update, grad_type: burn::tensor::DType) -> Self {
+    fn new(update: Update, grad_type: DType) -> Self {
         let Layout { dtype, weights, .. } = update.layout;
         let kept = if weights == WeightFormat::Corrected { 8 } else { 0 };
         let noise_bits = Resolution::of(dtype).dropped - kept;
         let threshold = |index| dither::threshold(update.phase, index);
         Self {
-            offsets: std::array::from_fn(|index| dither::offset(threshold(index))),
-            noise: std::array::from_fn(|index| noise(threshold(index), noise_bits)),
+            offsets: [
+                from_fn(|index| dither::offset(threshold(index))),
+                from_fn(|index| dither::offset(dither::unrelated(threshold(index)))),
+            ],
+            noise: from_fn(|index| noise(threshold(index), noise_bits)),
             update,
             grad_type,
             sizes: BlockSizes::new(&update.layout, grad_type),
@@ -112,10 +119,11 @@ impl Plan {
 
     /// The dither of a strip's moments and of its weights.
     #[inline(always)]
-    fn dither(&self, strip: &Run) -> (&[Group<f32>], &[Group<u32>]) {
+    fn dither(&self, strip: &Run) -> ([&[Group<f32>]; 2], &[Group<u32>]) {
         let start = strip.start % PERIOD;
         let span = start..start + strip.len;
-        (self.offsets[span.clone()].as_chunks().0, self.noise[span].as_chunks().0)
+        let offsets = self.offsets.each_ref().map(|table| table[span.clone()].as_chunks().0);
+        (offsets, self.noise[span].as_chunks().0)
     }
 }
 
@@ -183,7 +191,7 @@ impl OptimizerKernels for Flex {
                 Remainder::Master { master } => FloatsMut::of(master).into_bytes(),
                 Remainder::Corrections { corrections } => slice_mut(corrections),
             },
-            moments: std::array::from_fn(|_| planes.next().unwrap_or_default()),
+            moments: from_fn(|_| planes.next().unwrap_or_default()),
             scales,
         };
         let plan = Plan::new(update, grad.dtype());

@@ -51,7 +51,8 @@ pub struct Strip<'a> {
     pub stored: [&'a mut [u8]; 3],
     pub scales: &'a mut [f32],
     pub blocks: Blocks,
-    pub offsets: &'a [Group<f32>],
+    /// The dither of the other moments, and of the slow one.
+    pub offsets: [&'a [Group<f32>]; 2],
     /// Comes in as the gradient, and goes out as the direction of the update.
     pub drive: &'a mut [Group<f32>],
     /// Room for the new moments.
@@ -86,7 +87,7 @@ impl Blocks {
 pub fn advance(
     cpu: impl Cpu,
     update: &Update,
-    offsets: &[Group<f32>],
+    offsets: [&[Group<f32>]; 2],
     run: &mut Run,
     drive: &mut [Group<f32>],
     [first, second, third]: &mut [Buffer; 3],

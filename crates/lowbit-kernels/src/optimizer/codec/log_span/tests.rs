@@ -16,11 +16,11 @@ fn sizes(count: u64, seed: u64) -> impl Iterator<Item = f32> {
     (0..count).map(move |i| f32::from_bits((RandomKey::new(seed).bits(i) as u32 >> 2) + (63 << 23)))
 }
 
-/// Spans of every width, from none to beyond the widest.
+/// Spans of every width, from none to 128 octaves.
 fn spans(count: u64) -> impl Iterator<Item = (f32, f32)> {
     sizes(count, 1).zip(0..).map(|(end, i)| {
-        let width = RandomKey::new(2).bits(i) as u32 >> 4 >> (i % 29);
-        (f32::from_bits(end.to_bits() - width), end)
+        let width = RandomKey::new(2).bits(i) as u32 >> 2 >> (i % 31);
+        (f32::from_bits(end.to_bits().saturating_sub(width).max(50 << 23)), end)
     })
 }
 
@@ -28,8 +28,8 @@ fn spans(count: u64) -> impl Iterator<Item = (f32, f32)> {
 fn the_ends_of_any_span_get_codes_in_range_and_only_zero_gets_zero() {
     for bits in [8, 4] {
         for (smallest, end) in spans(200_000) {
-            let start = span_start(smallness(smallest).max(smallness(0.0)), magnitude(end));
-            assert_eq!(start, smallest.max(end / (1 << 20) as f32));
+            let start = span_start(smallness(smallest).max(smallness(0.0)), magnitude(end), 1e-8);
+            assert_eq!(start, smallest.max(end.min(1e-8 / 256.0)));
             let per_stride = 1.0 / stride(start, end, bits) as f32;
             for offset in extremes() {
                 let code = |root| encode_root(root, start, per_stride, offset);
@@ -44,7 +44,7 @@ fn the_ends_of_any_span_get_codes_in_range_and_only_zero_gets_zero() {
 fn every_root_code_survives_a_round_trip() {
     for bits in [8, 4] {
         for (smallest, end) in spans(2000) {
-            let start = span_start(smallness(smallest), magnitude(end));
+            let start = span_start(smallness(smallest), magnitude(end), 1e-30);
             let stride = stride(start, end, bits);
             for code in 0..1 << bits {
                 let root = decode_root(code, start, stride);
@@ -120,7 +120,7 @@ fn a_negligible_block_is_stored_as_zeros() {
             assert_eq!(extremes().map(|offset| encode(x, per_unit, offset, 8)), [0; 2]);
         }
     }
-    assert_eq!(span_start(smallness(0.0), magnitude(0.0)), 0.0);
+    assert_eq!(span_start(smallness(0.0), magnitude(0.0), 1e-8), 0.0);
 }
 
 /// Independent draws would stray by about 16.
