@@ -56,7 +56,8 @@ pub fn stride(start: f32, end: f32, bits: u32) -> u32 {
 #[inline(always)]
 pub fn decode_root(code: u32, start: f32, stride: u32) -> f32 {
     let root = wrapping_mul_add(code, stride, wrapping_sub(f32::to_bits(start), stride));
-    f32::from_bits(if code == 0 { 0u32 } else { root })
+    // The negative of every code but zero is larger than any root's bits.
+    f32::from_bits(u32::min(root, wrapping_sub(0u32, code)))
 }
 
 /// `per_stride` is 1 over the stride, and `offset` the dither.
