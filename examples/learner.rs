@@ -83,7 +83,7 @@ struct Batch {
     labels: Tensor<1, Int>,
 }
 
-/// Draws the image of each index, under fresh noise that is stronger than the stripes.
+/// Draws the image of each index, under fresh noise.
 struct Stripes;
 
 impl Batcher<usize, Batch> for Stripes {
@@ -97,7 +97,7 @@ impl Batcher<usize, Batch> for Stripes {
         let images = Tensor::from_data(TensorData::new(pixels.collect(), shape), device);
         let labels: Vec<i32> = indices.iter().map(|index| (index % DIRECTIONS) as i32).collect();
         Batch {
-            images: images + Tensor::random(shape, Distribution::Normal(0.0, 1.0), device),
+            images: images + Tensor::random(shape, Distribution::Normal(0.0, 0.5), device),
             labels: Tensor::from_data(labels.as_slice(), device),
         }
     }
@@ -118,7 +118,7 @@ fn train(folder: &Path, epoch: usize, device: &Device) -> Result<Network, Box<dy
         training = training.checkpoint(epoch - 1);
     }
 
-    let schedule = CosineAnnealingLrSchedulerConfig::new(3e-3, 2 * STEPS_PER_EPOCH).init()?;
+    let schedule = CosineAnnealingLrSchedulerConfig::new(1e-2, 2 * STEPS_PER_EPOCH).init()?;
     let norm = Group::new(ParamGroup::from_predicate("norm")).with_precision(Some(Precision::Fp32));
     let learner = LowbitConfig::new(AdamWConfig::new())
         .with_precision(Precision::Fp16)
@@ -129,6 +129,7 @@ fn train(folder: &Path, epoch: usize, device: &Device) -> Result<Network, Box<dy
 
 fn main() -> Result<(), Box<dyn Error>> {
     let (folder, device) = (tempfile::tempdir()?, Device::flex().autodiff());
+    device.seed(1);
     train(folder.path(), 1, &device)?;
     let network = train(folder.path(), 2, &device)?;
 

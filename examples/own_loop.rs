@@ -31,6 +31,7 @@ impl Network {
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let device = Device::flex().autodiff();
+    device.seed(1);
     let (mut network, mut optimizer) = LowbitConfig::new(AdamWConfig::new())
         .with_precision(Precision::Fp16)
         .with_clip_norm(Some(1.0))
