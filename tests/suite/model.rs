@@ -136,9 +136,37 @@ fn learned_positions_tell_equal_tokens_apart_in_every_sample() {
 
 #[test]
 fn parameter_count_is_that_of_the_built_model() {
-    for config in [tiny_model(), noisy_model()] {
+    let stable = Model { stable_tokens: true, stable_positions: true, ..noisy_model() };
+    for config in [tiny_model(), noisy_model(), stable] {
         let model = GptNeox::new(&config, 64, RandomKey::new(1), &Device::flex());
         assert_eq!(parameter_count(&config, 64), model.num_params() as u128);
+    }
+}
+
+/// A norm after each table makes the model blind to how large the table is.
+#[test]
+fn stable_tables_are_normalised() {
+    struct Enlarge;
+
+    impl ParameterMapper for Enlarge {
+        fn map<const D: usize>(&mut self, path: &str, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+            let is_table = matches!(path, "embed_in.weight" | "embed_positions.weight");
+            if is_table { param.map(|table| table * 4) } else { param }
+        }
+    }
+
+    for stable in [[true, true], [true, false], [false, true]] {
+        let [stable_tokens, stable_positions] = stable;
+        let config = Model {
+            stable_tokens,
+            stable_positions,
+            positions: Positions::Learned,
+            ..tiny_model()
+        };
+        let (model, _, batch) = build(&config, Precision::Fp32, &Device::flex());
+        let enlarged = map_parameters(model.valid(), &mut Enlarge);
+        let [before, after] = [model, enlarged].map(|model| values(&model.logits(&batch.inputs)));
+        assert_eq!(relative_error(&after, &before) < 2e-3, stable == [true, true], "{stable:?}");
     }
 }
 

@@ -312,8 +312,8 @@ fn is_busy(i: usize) -> bool {
 }
 
 fn weights_without_gradient_stay_put(target: &Target) {
-    let rules =
-        RULES.into_iter().flat_map(|rule| FORMATS.map(|state| Setup { rule, state, ..DEFAULT }));
+    let states = FORMATS.into_iter().map(|state| Setup { state, ..DEFAULT });
+    let rules = states.chain(RULES.map(|rule| Setup { rule, ..DEFAULT }));
     let weights =
         weight_formats(target).map(|(dtype, weights)| (dtype, Setup { weights, ..DEFAULT }));
     for (dtype, setup) in rules.map(|setup| (DType::F32, setup)).chain(weights) {
