@@ -6,6 +6,9 @@
 //! CubeCL runtime. [`linear`], [`causal_attention`], [`linear_cross_entropy`] and [`embedding`]
 //! are composed once from those kernels, with hand-written backward passes.
 //!
+//! [`optimizer_step`] is the fused update of one parameter, for any [`Rule`], [`StateFormat`] and
+//! [`WeightFormat`].
+//!
 //! An operation that works in place does so only when nothing else refers to the tensor, and
 //! works on a copy otherwise.
 

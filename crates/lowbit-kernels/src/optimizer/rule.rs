@@ -4,8 +4,6 @@
 //! The weight then moves by `-step_size * numerator`, over `sqrt(second) + epsilon` if the rule
 //! has a second moment.
 
-use serde::{Deserialize, Serialize};
-
 use super::Step;
 use super::portable::*;
 
@@ -60,7 +58,7 @@ pub enum Rule {
 }
 
 /// Which moments a rule keeps. They are stored in this order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Moments {
     /// A running mean or sum of the gradient.
     pub first: bool,
