@@ -224,6 +224,9 @@ impl Share {
         phase: u32,
         #[comptime] variant: Variant,
     ) {
+        // The slow moment goes last, when the first has given up its registers.
+        store(state, signed, &self.first, epsilon, phase, comptime![variant.first()]);
+        store(state, unsigned, &self.second, epsilon, phase, comptime![variant.second()]);
         if comptime![variant.slow().codec == Codec::Ratio] {
             let (start, end) = span(&self.second, epsilon, variant);
             let apart = stride(start, end, comptime![variant.state.bits()]);
@@ -233,9 +236,7 @@ impl Share {
                 self.slow[slot] /= rounded_root(self.second[slot], start, apart, dither) + epsilon;
             }
         }
-        store(state, signed, &self.first, epsilon, phase, comptime![variant.first()]);
         store(state, signed, &self.slow, epsilon, phase, comptime![variant.slow()]);
-        store(state, unsigned, &self.second, epsilon, phase, comptime![variant.second()]);
     }
 }
 
