@@ -172,7 +172,7 @@ fn check_against_reference(target: &Target, setup: Setup, dtype: DType, len: usi
 
 fn every_rule_follows_its_reference_in_every_state_format(target: &Target) {
     for rule in RULES {
-        for state in FORMATS {
+        for state in FORMATS.into_iter().filter(|state| state.suits(rule.moments())) {
             check_against_reference(target, Setup { rule, state, ..DEFAULT }, DType::F32, 333);
         }
     }

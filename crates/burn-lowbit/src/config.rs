@@ -137,7 +137,8 @@ impl LowbitConfig {
     /// If one is out of range, or the state format is too coarse for the rule.
     pub fn validate(&self) -> Result<(), Error> {
         let mut states = self.groups.iter().filter_map(|group| group.state).chain([self.state]);
-        if self.rule.checked()?.moments().slow && states.any(|state| state.bits() < 8) {
+        let moments = self.rule.checked()?.moments();
+        if states.any(|state| !state.suits(moments)) {
             let problem =
                 "AdEMAMix needs 8-bit state or more: in 4 bits, rounding drowns its slow mean";
             return Err(Error::Misuse(problem.into()));

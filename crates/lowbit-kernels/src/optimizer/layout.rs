@@ -75,6 +75,11 @@ impl StateFormat {
         }
     }
 
+    /// Whether it is fine enough for these moments. In 4 bits, rounding drowns a slow mean.
+    pub fn suits(self, moments: Moments) -> bool {
+        !moments.slow || self.bits() >= 8
+    }
+
     pub(super) fn is_log_span(self) -> bool {
         matches!(self, Self::LogSpan8 | Self::LogSpan4)
     }
@@ -89,7 +94,7 @@ pub struct Layout {
     pub dtype: DType,
     /// The moments that the rule keeps.
     pub moments: Moments,
-    /// How they are stored.
+    /// How they are stored, in a format that [suits](StateFormat::suits) them.
     pub state: StateFormat,
     /// Elements that share scales; see [`BLOCK_SIZES`].
     pub block_size: usize,
@@ -180,6 +185,7 @@ impl Layout {
             block_size.is_power_of_two() && BLOCK_SIZES.contains(&block_size),
             "{block_size} is not a block size"
         );
+        assert!(self.state.suits(self.moments), "{} cannot hold a slow mean", self.state);
         assert!(weights.suits(dtype), "{dtype:?} weights cannot be {weights}");
     }
 }

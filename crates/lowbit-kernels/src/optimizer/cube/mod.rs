@@ -240,6 +240,9 @@ crate::ptx::check!(|gpu| {
 
     for ((rule, state), (dtype, weights), block_size) in gpu.share(variants) {
         let (shape, moments) = ([3072, 768], rule.moments());
+        if !state.suits(moments) {
+            continue;
+        }
         let layout = Layout { len: 3072 * 768, dtype, moments, state, block_size, weights };
         let part = |part: Part| {
             let len = layout.len_of(part);
