@@ -4,7 +4,8 @@ use burn::config::Config;
 use burn::module::ParamGroup;
 use burn::tensor::{DType, Device};
 use lowbit_kernels::{
-    BLOCK_SIZE, BLOCK_SIZES, Layout, StateFormat, WeightFormat, has_kernels, supports_dtype,
+    BLOCK_SIZE, BLOCK_SIZES, Layout, Moments, StateFormat, WeightFormat, has_kernels,
+    supports_dtype,
 };
 use serde::{Deserialize, Serialize};
 
@@ -165,11 +166,25 @@ impl LowbitConfig {
     pub fn bytes_per_parameter(&self) -> Result<f64, Error> {
         self.validate()?;
         let (len, dtype) = (*BLOCK_SIZES.end(), self.precision.dtype());
-        let weights = if dtype == DType::F32 { WeightFormat::Master } else { self.weights };
-        let (moments, state) = (self.rule.checked()?.moments(), self.state);
-        let layout = Layout { len, dtype, moments, state, block_size: self.block_size, weights };
+        let layout =
+            self.layout(len, dtype, self.rule.checked()?.moments(), self.state, self.weights);
         let beside = layout.moment_bytes() + layout.remainder_bytes();
         Ok(2.0 * dtype.size() as f64 + beside as f64 / len as f64)
+    }
+
+    /// Settings that have no effect get one value, so that saved state does not depend on them.
+    pub(crate) fn layout(
+        &self,
+        len: usize,
+        dtype: DType,
+        moments: Moments,
+        state: StateFormat,
+        weights: WeightFormat,
+    ) -> Layout {
+        let weights = if dtype == DType::F32 { WeightFormat::Master } else { weights };
+        let state = if moments.count() == 0 { StateFormat::Float32 } else { state };
+        let block_size = if state == StateFormat::Float32 { BLOCK_SIZE } else { self.block_size };
+        Layout { len, dtype, moments, state, block_size, weights }
     }
 
     /// Adds to [`groups`](Self::groups).

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, HashMap};
 use burn::module::{Module, ModuleVisitor, Param, ParamId};
 use burn::tensor::{DType, Device, Tensor};
 use lowbit_kernels::{
-    BLOCK_SIZE, Layout, ParameterState, RandomKey, Rule, StateFormat, WeightFormat, convert,
-    has_kernels, supports_dtype,
+    ParameterState, RandomKey, Rule, StateFormat, WeightFormat, convert, has_kernels,
+    supports_dtype,
 };
 
 use super::{Lowbit, Replaced, Slot};
@@ -80,28 +80,24 @@ impl LowbitConfig {
             weight_decay = group.weight_decay.unwrap_or(weight_decay);
         }
 
-        let (dtype, moments) = (precision.dtype(), rule.moments());
+        let dtype = precision.dtype();
         if !has_kernels(&found.device) {
             return Err(Error::UnsupportedDevice(format!("{:?}", found.device)));
         }
         if !supports_dtype(&found.device, dtype) {
             return Err(Error::UnsupportedType(dtype));
         }
-        // Settings that have no effect get one value, so that saved state does not depend on them.
-        if dtype == DType::F32 {
-            weights = WeightFormat::Master;
-        }
-        if len < self.min_quantized_len || moments.count() == 0 {
+        if len < self.min_quantized_len {
             state = StateFormat::Float32;
         }
-        let block_size = if state == StateFormat::Float32 { BLOCK_SIZE } else { self.block_size };
-        if !weights.suits(dtype) {
+        let layout = self.layout(len, dtype, rule.moments(), state, weights);
+        if !layout.weights.suits(dtype) {
             let problem = format!("is {dtype:?}, and {weights} weights are for BF16 only");
             return Err(Error::parameter(path, problem));
         }
         Ok(Some(Slot {
             shape: found.shape.clone(),
-            layout: Layout { len, dtype, moments, state, block_size, weights },
+            layout,
             device: found.device.clone(),
             weight_decay,
             key: path.bytes().fold(RandomKey::new(self.seed), |key, byte| key.child(byte.into())),
