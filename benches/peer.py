@@ -1,7 +1,7 @@
-"""Times PyTorch's training step on the 125M shape, and prints one line of JSON.
+"""Times PyTorch's training step, and prints one line of JSON.
 
-It runs in FP32, PyTorch's fastest type on a CPU without AMX. Unlike neox8, it neither clips nor
-checks its gradients, unless asked to.
+On a CPU it runs in FP32, PyTorch's fastest type without AMX. On a GPU it runs under FP16 autocast
+with a gradient scaler. Unlike neox8, it does not clip its gradients, unless asked to.
 """
 
 import argparse
@@ -16,18 +16,30 @@ import torch
 from transformers import GPTNeoXConfig, GPTNeoXForCausalLM
 
 VOCAB = 50_304
-SHAPE: dict[str, Any] = {
+COMMON: dict[str, Any] = {
     "vocab_size": VOCAB,
-    "hidden_size": 768,
-    "num_hidden_layers": 12,
-    "num_attention_heads": 12,
-    "intermediate_size": 3072,
     "max_position_embeddings": 2048,
-    "rotary_pct": 1.0,
-    "use_parallel_residual": False,
     "tie_word_embeddings": False,
     "use_cache": False,
     "attn_implementation": "sdpa",
+}
+SHAPES: dict[str, dict[str, Any]] = {
+    "125m": {
+        "hidden_size": 768,
+        "num_hidden_layers": 12,
+        "num_attention_heads": 12,
+        "intermediate_size": 3072,
+        "rotary_pct": 1.0,
+        "use_parallel_residual": False,
+    },
+    "14m": {
+        "hidden_size": 128,
+        "num_hidden_layers": 6,
+        "num_attention_heads": 4,
+        "intermediate_size": 512,
+        "rotary_pct": 0.25,
+        "use_parallel_residual": True,
+    },
 }
 
 
@@ -48,39 +60,58 @@ def peak_resident_bytes() -> int:
     return int(found[1]) * 1024
 
 
-def main() -> None:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("optimizer", choices=["bitsandbytes", "fused"])
-    parser.add_argument("--tokens", type=int, default=1024, help="the length of the one sequence")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--shape", choices=SHAPES, default="125m")
+    parser.add_argument("--samples", type=int, default=1, help="sequences in a step")
+    parser.add_argument("--tokens", type=int, default=1024, help="the length of a sequence")
     parser.add_argument("--steps", type=int, default=3, help="steps to time, after one to warm up")
+    parser.add_argument("--optimizer-only", action="store_true", help="time only the optimizer")
     parser.add_argument("--clip", action="store_true", help="clip by global norm in each step")
-    args = parser.parse_args()
-    torch.manual_seed(0)
-    model: torch.nn.Module = GPTNeoXForCausalLM(GPTNeoXConfig(**SHAPE))
-    optimizer = make_optimizer(args.optimizer, model)
+    return parser.parse_args()
 
-    steps, updates = [], []
-    for _ in range(1 + args.steps):
-        tokens = torch.randint(VOCAB, (1, args.tokens))
-        started = time.perf_counter()
-        loss = model(tokens, labels=tokens).loss
-        loss.backward()
-        backward_done = time.perf_counter()
+
+def main() -> None:
+    args = parse_arguments()
+    gpu = args.device == "cuda"
+    torch.manual_seed(0)
+    with torch.device(args.device):
+        model: torch.nn.Module = GPTNeoXForCausalLM(GPTNeoXConfig(**COMMON, **SHAPES[args.shape]))
+    optimizer = make_optimizer(args.optimizer, model)
+    scaler = torch.amp.GradScaler(enabled=gpu)
+
+    def now() -> float:
+        if gpu:
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    def step() -> float:
+        tokens = torch.randint(VOCAB, (args.samples, args.tokens), device=args.device)
+        started = now()
+        with torch.autocast(args.device, torch.float16, enabled=gpu):
+            loss = model(tokens, labels=tokens).loss
+        torch.autograd.backward(scaler.scale(loss))
+        if args.optimizer_only:
+            started = now()
         if args.clip:
+            scaler.unscale_(optimizer)
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
-        optimizer.step()
-        updates.append(time.perf_counter() - backward_done)
+        scaler.step(optimizer)
+        scaler.update()
         optimizer.zero_grad()
-        steps.append(time.perf_counter() - started)
+        seconds = now() - started
         if not math.isfinite(loss.item()):
             raise SystemExit("the loss is not finite")
+        return seconds
 
-    report = {
+    step()
+    report: dict[str, Any] = {
         "parameters": sum(parameter.numel() for parameter in model.parameters()),
-        "tokens": args.tokens,
-        "step_seconds": steps[1:],
-        "optimizer_seconds": updates[1:],
-        "peak_bytes": peak_resident_bytes(),
+        "tokens": args.samples * args.tokens,
+        "seconds": [step() for _ in range(args.steps)],
+        "peak_bytes": torch.cuda.max_memory_reserved() if gpu else peak_resident_bytes(),
     }
     print(json.dumps(report))
 
