@@ -41,7 +41,7 @@ fn main() -> Result {
         let (run, before) = (run(BNB_125M, &[precision, formats])?, ALLOCATOR.allocated());
         let mut trainer = Trainer::new(&run, VOCAB, &device)?;
         let gradients = |trainer: &Trainer, step| {
-            let batches = vec![random_batch(64, step, &device); run.batch.accumulation];
+            let batches = vec![random_batch(1, 64, step, &device); run.batch.accumulation];
             trainer.gradients(step, &batches)
         };
         // So that anything which an update allocates and keeps is counted.

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 # The step's time does not depend on the batch, and a short one allows for more samples.
-SIZE = ["--tokens", "32", "--steps", "7"]
+SIZE = ["--tokens", "32", "--steps", "7", "--optimizer-only"]
 OURS = ["cargo", "bench", "--quiet", "--bench", "step", "--", *SIZE]
 PEER = [sys.executable, str(Path(__file__).with_name("peer.py")), *SIZE]
 BASELINE = "PyTorch, FP32, fused AdamW"
@@ -29,7 +29,7 @@ STEPS = {
 
 def measure(command: list[str]) -> list[float]:
     output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-    seconds: list[float] = json.loads(output.splitlines()[-1])["optimizer_seconds"]
+    seconds: list[float] = json.loads(output.splitlines()[-1])["seconds"]
     return seconds
 
 

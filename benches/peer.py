@@ -60,6 +60,26 @@ def peak_resident_bytes() -> int:
     return int(found[1]) * 1024
 
 
+def now(device: str) -> float:
+    """The time at which the device has finished all that it was given."""
+    if device == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def copy_bandwidth(device: str) -> float:
+    """Bytes read plus bytes written in a second, in the best of ten copies of 1 GiB."""
+    source = torch.ones(2**30, dtype=torch.uint8, device=device)
+    target = torch.zeros_like(source)
+
+    def copy() -> float:
+        started = now(device)
+        target.copy_(source)
+        return now(device) - started
+
+    return 2 * source.numel() / min(copy() for _ in range(10))
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("optimizer", choices=["bitsandbytes", "fused"])
@@ -70,6 +90,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--steps", type=int, default=3, help="steps to time, after one to warm up")
     parser.add_argument("--optimizer-only", action="store_true", help="time only the optimizer")
     parser.add_argument("--clip", action="store_true", help="clip by global norm in each step")
+    parser.add_argument("--copy", action="store_true", help="also measure the copy bandwidth")
     return parser.parse_args()
 
 
@@ -82,26 +103,21 @@ def main() -> None:
     optimizer = make_optimizer(args.optimizer, model)
     scaler = torch.amp.GradScaler(enabled=gpu)
 
-    def now() -> float:
-        if gpu:
-            torch.cuda.synchronize()
-        return time.perf_counter()
-
     def step() -> float:
         tokens = torch.randint(VOCAB, (args.samples, args.tokens), device=args.device)
-        started = now()
+        started = now(args.device)
         with torch.autocast(args.device, torch.float16, enabled=gpu):
             loss = model(tokens, labels=tokens).loss
         torch.autograd.backward(scaler.scale(loss))
         if args.optimizer_only:
-            started = now()
+            started = now(args.device)
         if args.clip:
             scaler.unscale_(optimizer)
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
-        seconds = now() - started
+        seconds = now(args.device) - started
         if not math.isfinite(loss.item()):
             raise SystemExit("the loss is not finite")
         return seconds
@@ -113,6 +129,8 @@ def main() -> None:
         "seconds": [step() for _ in range(args.steps)],
         "peak_bytes": torch.cuda.max_memory_reserved() if gpu else peak_resident_bytes(),
     }
+    if args.copy:
+        report["copy_bytes_per_s"] = copy_bandwidth(args.device)
     print(json.dumps(report))
 
 

@@ -1,11 +1,13 @@
-//! Times neox8's training step on the 125M shape, and prints one line of JSON. `benches/run` sets
-//! it beside PyTorch.
+//! Times neox8's training step, and prints one line of JSON, as `peer.py` does for PyTorch's.
 
+use std::num::NonZeroUsize;
 use std::time::Instant;
 
 use burn::tensor::Device;
-use clap::Parser;
-use neox_train::{Trainer, peak_resident_bytes};
+use burn_lowbit::Footprint;
+use clap::{Parser, ValueEnum};
+use neox_config::Run;
+use neox_train::{DeviceChoice, PeakMemory, Trainer};
 use neox8_benches::{BNB_125M, Result, VOCAB, random_batch, run};
 
 /// As in the `neox8` binary.
@@ -17,55 +19,132 @@ const MOST_SKIPS: u64 = 16;
 
 #[derive(Parser)]
 struct Args {
-    /// The length of the one sequence in a step.
-    #[arg(long, default_value_t = 1024)]
-    tokens: usize,
+    /// auto, cpu, cuda, cuda:N, vulkan or cube-cpu.
+    #[arg(long, default_value = "cpu")]
+    device: DeviceChoice,
+    /// The model.
+    #[arg(long, default_value = "125m")]
+    shape: Shape,
+    /// The sequences in a step.
+    #[arg(long, default_value = "1")]
+    samples: NonZeroUsize,
+    /// The length of a sequence.
+    #[arg(long, default_value = "1024")]
+    tokens: NonZeroUsize,
     /// Steps to time, after one to warm up.
-    #[arg(long, default_value_t = 3)]
-    steps: usize,
-    /// Overrides of bnb_125M.yml, as KEY=VALUE.
+    #[arg(long, default_value = "3")]
+    steps: NonZeroUsize,
+    /// Time only the optimizer, and report the bytes that it must move.
+    #[arg(long)]
+    optimizer_only: bool,
+    /// Overrides of bnb_125M.yml, as KEY=VALUE. `checkpoint_activations=true` recomputes.
     set: Vec<String>,
     /// Cargo passes this.
     #[arg(long, hide = true)]
     bench: bool,
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+enum Shape {
+    /// That of bnb_125M.yml.
+    #[value(name = "125m")]
+    Neox125M,
+    /// That of pythia-14m.
+    #[value(name = "14m")]
+    Pythia14M,
+}
+
+impl Args {
+    fn run(&self) -> Result<Run> {
+        let Self { samples, tokens, .. } = self;
+        let shape = match self.shape {
+            Shape::Neox125M => "",
+            Shape::Pythia14M => {
+                "num_layers=6 hidden_size=128 num_attention_heads=4 rotary_pct=0.25 \
+                 gpt_j_residual=true"
+            }
+        };
+        let batch = format!(
+            "train_micro_batch_size_per_gpu={samples} seq_length={tokens} \
+             max_position_embeddings={tokens} checkpoint_activations=false"
+        );
+        run(BNB_125M, &[shape, &batch, &self.set.join(" ")])
+    }
+}
+
+/// The time at which the device has finished all that it was given.
+fn now(device: &Device) -> Result<Instant> {
+    device.sync()?;
+    Ok(Instant::now())
+}
+
+/// The operations in a step's matrix products, forward and backward. Causal attention counts for
+/// half, and recomputation for nothing.
+fn model_flops(run: &Run) -> f64 {
+    let Run { model, batch, .. } = run;
+    let [layers, hidden, inner, length, samples] =
+        [model.layers, model.hidden, model.intermediate, batch.seq_length, batch.global()]
+            .map(|n| n as f64);
+    let multiply_adds = hidden * (layers * (4.0 * hidden + 2.0 * inner + length) + VOCAB as f64);
+    6.0 * multiply_adds * length * samples
+}
+
+/// The least traffic of an update: gradients are read twice, and all else is read and written.
+fn optimizer_bytes(footprint: Footprint) -> usize {
+    let Footprint { parameters, weights, remainders, moments, .. } = footprint;
+    // A weight with a master copy is only written.
+    let unread = if remainders >= parameters * size_of::<f32>() { weights } else { 0 };
+    2 * weights + 2 * (weights + remainders + moments) - unread
+}
+
 fn main() -> Result {
     let args = Args::parse();
-    let run = run(BNB_125M, &["checkpoint_activations=false", &args.set.join(" ")])?;
-    let device = Device::flex();
+    let run = args.run()?;
+    let (choice, device) = args.device.open()?;
     let mut trainer = Trainer::new(&run, VOCAB, &device)?;
+    let mut memory = PeakMemory::new(choice, &device);
 
-    let mut timings = Vec::new();
+    let mut seconds = Vec::new();
     for step in 1.. {
-        if timings.len() == args.steps {
+        if seconds.len() == args.steps.get() {
             break;
         }
-        let batch = random_batch(args.tokens, step, &device);
+        let batch = random_batch(run.batch.micro, run.batch.seq_length, step, &device);
+        let batches = vec![batch; run.batch.accumulation];
         let updates = trainer.optimizer.updates();
-        let started = Instant::now();
-        let gradients = trainer.gradients(step, &[batch]);
-        let backward_done = Instant::now();
+        let mut started = now(&device)?;
+        let gradients = trainer.gradients(step, &batches);
+        // Asking a GPU's allocator waits for its queue of launches, so timed steps do not.
+        if updates == 0 {
+            memory.update();
+        }
+        if args.optimizer_only {
+            started = now(&device)?;
+        }
         let report;
         (trainer, report) = trainer.update(run.schedule.lr, gradients)?;
-        let timing = (started.elapsed().as_secs_f64(), backward_done.elapsed().as_secs_f64());
+        let ended = now(&device)?;
+        memory.update();
         if !report.loss.is_finite() || step > updates + MOST_SKIPS {
             return Err(format!("step {step} is not training: {report:?}").into());
         }
         // The first update is a warm-up, and a skipped step does less work.
         if updates > 0 && trainer.optimizer.updates() > updates {
-            timings.push(timing);
+            seconds.push((ended - started).as_secs_f64());
         }
     }
 
-    let (steps, updates): (Vec<f64>, Vec<f64>) = timings.into_iter().unzip();
-    let report = serde_json::json!({
+    let mut report = serde_json::json!({
         "parameters": neox_model::parameter_count(&run.model, VOCAB) as u64,
-        "tokens": args.tokens,
-        "step_seconds": steps,
-        "optimizer_seconds": updates,
-        "peak_bytes": peak_resident_bytes(),
+        "tokens": run.batch.global() * run.batch.seq_length,
+        "seconds": seconds,
+        "peak_bytes": memory.update(),
     });
+    if args.optimizer_only {
+        report["optimizer_bytes"] = optimizer_bytes(trainer.optimizer.footprint()).into();
+    } else {
+        report["model_flops"] = model_flops(&run).into();
+    }
     println!("{report}");
     Ok(())
 }

@@ -37,10 +37,11 @@ pub fn run(config: &str, overrides: &[&str]) -> Result<Run> {
     Ok(Config::load_text("the benchmark's config", config, &sources)?.run()?)
 }
 
-/// One sequence of random tokens.
-pub fn random_batch(positions: usize, seed: u64, device: &Device) -> TokenBatch {
+/// Sequences of random tokens.
+pub fn random_batch(samples: usize, positions: usize, seed: u64, device: &Device) -> TokenBatch {
     let token = |i| (RandomKey::new(seed).bits(i) % VOCAB as u64) as u32;
-    TokenBatch::new(&(0..=positions as u64).map(token).collect::<Vec<_>>(), positions, device)
+    let tokens: Vec<_> = (0..(samples * (positions + 1)) as u64).map(token).collect();
+    TokenBatch::new(&tokens, positions, device)
 }
 
 /// The Pythia tokens of WikiText-2's `test` or `valid` part.

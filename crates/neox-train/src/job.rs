@@ -160,7 +160,7 @@ impl Job {
                 .is_some_and(resumed_in_place)
                 .then_some(step),
             metrics,
-            memory: PeakMemory::new((!choice.uses_host_memory()).then(|| device.clone())),
+            memory: PeakMemory::new(choice, &device),
             bar: progress::bar(step, run.steps.train),
             observer: Box::new(observer),
             run,

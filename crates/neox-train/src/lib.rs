@@ -24,7 +24,7 @@ pub use error::Error;
 pub use event::{Evaluation, Event, Split, StepRecord};
 pub use job::{Job, Trained};
 pub use log::UpstreamLog;
-pub use memory::peak_resident_bytes;
+pub use memory::{PeakMemory, peak_resident_bytes};
 pub use trainer::Trainer;
 
 /// The first of `name(1)`, `name(2)` and so on that does not exist.

@@ -5,6 +5,8 @@ use indicatif::HumanBytes;
 use neox_config::{Model, Positions, Precision, Run};
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
+use crate::DeviceChoice;
+
 /// The most memory that this process has had resident. Only Linux keeps that figure; elsewhere
 /// this is the present one.
 pub fn peak_resident_bytes() -> u64 {
@@ -22,18 +24,23 @@ pub fn peak_resident_bytes() -> u64 {
     high_water_mark().or_else(present).unwrap_or(0)
 }
 
-/// Follows the peak of a run's memory from step to step.
-pub(crate) struct PeakMemory {
+/// Follows the peak of a run's memory: what a GPU's allocator has reserved, in use or not, or
+/// else resident memory.
+#[derive(Debug)]
+pub struct PeakMemory {
     /// The GPU whose pool counts; without one, resident memory does.
     gpu: Option<Device>,
     peak: u64,
 }
 
 impl PeakMemory {
-    pub fn new(gpu: Option<Device>) -> Self {
-        Self { gpu, peak: 0 }
+    /// Follows what [`DeviceChoice::open`] returned.
+    pub fn new(choice: DeviceChoice, device: &Device) -> Self {
+        Self { gpu: (!choice.uses_host_memory()).then(|| device.clone()), peak: 0 }
     }
 
+    /// Takes a reading, and returns the highest so far. A GPU's allocator keeps freed pages for
+    /// reuse, so a reading after a step covers that step's activations.
     pub fn update(&mut self) -> u64 {
         let pool = self.gpu.as_ref().and_then(Device::memory_pool_usage);
         self.peak =
