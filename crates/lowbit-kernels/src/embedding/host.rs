@@ -3,7 +3,7 @@ use burn::tensor::Shape;
 use burn_flex::FlexTensor;
 
 use super::EmbeddingKernels;
-use crate::host::{Floats, FloatsMut, dense, math};
+use crate::host::{Floats, FloatsMut, dense, math, zeros};
 
 impl EmbeddingKernels for Flex {
     /// Visits the tokens id by id, so that FP32 sums exist for one row at a time.
@@ -13,7 +13,7 @@ impl EmbeddingKernels for Flex {
         let mut tokens: Vec<usize> = (0..ids.len()).collect();
         tokens.sort_by_key(|&token| ids[token]);
 
-        let mut table = FlexTensor::zeros(table, grad.dtype());
+        let mut table = zeros(table, grad.dtype());
         let (grad, mut rows) = (Floats::of(&grad), FloatsMut::of(&mut table));
         let (mut sum, mut term) = (vec![0.0; width], vec![0.0; width]);
         for same_id in tokens.chunk_by(|&a, &b| ids[a] == ids[b]) {

@@ -3,32 +3,47 @@
 use burn::tensor::DType;
 use burn_flex::FlexTensor;
 use bytemuck::{cast_slice, cast_slice_mut};
-use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
+use super::cpu::{self, Cpu, Kernel};
 use super::{CACHE_LINE, prefetch, vectorized};
 
-fn unsupported(dtype: DType) -> ! {
+pub fn unsupported(dtype: DType) -> ! {
     panic!("lowbit-kernels takes FP32, FP16 and BF16 tensors, not {dtype:?}")
 }
 
-fn widen_f16(halves: &[f16], floats: &mut [f32]) {
-    let done = cfg_select! {
-        target_arch = "x86_64" => super::f16c::widen(halves, floats),
-        _ => 0,
-    };
-    if done < floats.len() {
-        halves[done..].convert_to_f32_slice(&mut floats[done..]);
+/// The `half` crate converts slices too, but through a call for every eight values, which took an
+/// eighth of a training step.
+struct Convert<'a, From, To>(&'a [From], &'a mut [To]);
+
+impl<From: Copy, To> Convert<'_, From, To> {
+    #[inline(always)]
+    fn by_eights(self, eight: impl Fn(&[From; 8]) -> [To; 8], one: impl Fn(From) -> To) {
+        let ((inputs, input_tail), (outputs, tail)) = (self.0.as_chunks(), self.1.as_chunks_mut());
+        for (output, input) in outputs.iter_mut().zip(inputs) {
+            *output = eight(input);
+        }
+        for (output, &input) in tail.iter_mut().zip(input_tail) {
+            *output = one(input);
+        }
     }
 }
 
-fn narrow_f16(floats: &[f32], halves: &mut [f16]) {
-    let done = cfg_select! {
-        target_arch = "x86_64" => super::f16c::narrow(floats, halves),
-        _ => 0,
-    };
-    if done < floats.len() {
-        halves[done..].convert_from_f32_slice(&floats[done..]);
+impl Kernel for Convert<'_, f16, f32> {
+    fn run(self, cpu: impl Cpu) {
+        cpu.run(
+            #[inline(always)]
+            || self.by_eights(|halves| cpu.widen_eight(halves), f16::to_f32),
+        );
+    }
+}
+
+impl Kernel for Convert<'_, f32, f16> {
+    fn run(self, cpu: impl Cpu) {
+        cpu.run(
+            #[inline(always)]
+            || self.by_eights(|floats| cpu.narrow_eight(floats), f16::from_f32),
+        );
     }
 }
 
@@ -49,6 +64,11 @@ impl<'a> Floats<'a> {
         Self { bytes: &tensor.bytes()[dense_range(tensor)], dtype: tensor.dtype() }
     }
 
+    #[cfg(test)]
+    pub fn new(bytes: &'a [u8], dtype: DType) -> Self {
+        Self { bytes, dtype }
+    }
+
     /// The whole buffer under a view, to be indexed by the view's strides.
     pub fn storage(tensor: &'a FlexTensor) -> Self {
         Self { bytes: tensor.bytes(), dtype: tensor.dtype() }
@@ -56,6 +76,10 @@ impl<'a> Floats<'a> {
 
     pub fn len(&self) -> usize {
         self.bytes.len() / self.dtype.size()
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.dtype
     }
 
     pub fn bytes(&self) -> &'a [u8] {
@@ -68,7 +92,7 @@ impl<'a> Floats<'a> {
         let bytes = &self.bytes[start * size..(start + out.len()) * size];
         match self.dtype {
             DType::F32 => out.copy_from_slice(cast_slice(bytes)),
-            DType::F16 => widen_f16(cast_slice(bytes), out),
+            DType::F16 => cpu::dispatch(Convert::<f16, _>(cast_slice(bytes), out)),
             DType::BF16 => vectorized(
                 #[inline(always)]
                 || {
@@ -114,6 +138,14 @@ impl<'a> FloatsMut<'a> {
         Self { bytes: &mut bytes[range], dtype }
     }
 
+    pub fn new(bytes: &'a mut [u8], dtype: DType) -> Self {
+        Self { bytes, dtype }
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
     pub fn len(&self) -> usize {
         self.bytes.len() / self.dtype.size()
     }
@@ -137,7 +169,7 @@ impl<'a> FloatsMut<'a> {
         let bytes = &mut self.bytes[start * size..(start + values.len()) * size];
         match self.dtype {
             DType::F32 => cast_slice_mut(bytes).copy_from_slice(values),
-            DType::F16 => narrow_f16(values, cast_slice_mut(bytes)),
+            DType::F16 => cpu::dispatch(Convert::<_, f16>(values, cast_slice_mut(bytes))),
             DType::BF16 => vectorized(
                 #[inline(always)]
                 || {

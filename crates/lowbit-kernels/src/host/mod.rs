@@ -1,14 +1,22 @@
 //! What the host kernels share: access to Flex's buffers, threads, and vector arithmetic.
 
-#[cfg(target_arch = "x86_64")]
-mod f16c;
+pub mod cpu;
+mod empty;
 mod floats;
 pub mod math;
+mod matrix;
+mod prefetch;
+pub mod product;
+
+use std::ops::Range;
 
 use burn_flex::FlexTensor;
 use rayon::prelude::*;
 
+pub use empty::{empty, empty_like, zeros};
 pub use floats::{Floats, FloatsMut};
+pub use matrix::{Matrix, MatrixMut};
+pub use prefetch::{CACHE_LINE, prefetch};
 
 /// Elements per task: enough to pay for handing it to a thread.
 pub const TASK: usize = 1 << 15;
@@ -24,19 +32,9 @@ pub fn vectorized<R>(body: impl FnOnce() -> R) -> R {
     pulp::Arch::new().dispatch(body)
 }
 
-pub const CACHE_LINE: usize = 64;
-
-/// Asks the cache for the line at `address`, which need not be valid.
-#[inline(always)]
-pub fn prefetch(address: *const u8) {
-    cfg_select! {
-        // SAFETY: every x86-64 CPU has SSE, and a prefetch neither reads nor writes, nor faults.
-        target_arch = "x86_64" => unsafe {
-            use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-            _mm_prefetch::<_MM_HINT_T1>(address.cast());
-        },
-        _ => _ = address,
-    }
+/// Cuts `0..total` into ranges of `length`. The last may be short.
+pub fn ranges(total: usize, length: usize) -> impl Iterator<Item = Range<usize>> + Clone {
+    (0..total).step_by(length).map(move |first| first..total.min(first + length))
 }
 
 /// The same values in row-major order with no gaps; a copy only where needed.
@@ -47,11 +45,6 @@ pub fn dense(tensor: FlexTensor) -> FlexTensor {
 /// The length of the last dimension.
 pub fn row_length(tensor: &FlexTensor) -> usize {
     tensor.layout().shape().last().copied().unwrap_or(1)
-}
-
-/// A new tensor of the same shape.
-pub fn empty_like(tensor: &FlexTensor, dtype: burn::tensor::DType) -> FlexTensor {
-    FlexTensor::empty(tensor.layout().shape().clone(), dtype)
 }
 
 /// A dense tensor that [`by_rows`] writes.

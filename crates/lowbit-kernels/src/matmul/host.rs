@@ -1,44 +1,35 @@
 //! Threads take tiles of the output. Each widens its operands a block at a time, so that no FP32
 //! copy of a whole operand exists and the sums do not depend on the number of threads.
 
-use std::cell::RefCell;
-use std::ops::Range;
-
 use burn::backend::Flex;
-use burn::tensor::DType;
+use burn::tensor::{DType, Shape};
 use burn_flex::FlexTensor;
 use rayon::prelude::*;
 
-use super::packed::{BAND, BLOCK_COLUMNS, Operand, PANEL_COLUMNS, PANEL_ROWS, Workspace};
 use super::{MatmulKernels, product_shape};
-use crate::host::{Floats, FloatsMut, dense, row_length};
+use crate::host::product::{Product, Start};
+use crate::host::{Floats, FloatsMut, Matrix, MatrixMut, dense, empty, math, ranges, row_length};
 
-/// The more rows, the more use each packed block of the right operand gets.
-const TILE_ROWS: usize = 528;
+/// A sum is cut into segments no shorter than this.
+const SEGMENT: usize = 4096;
+/// The most partial sums that the segments of one product hold together.
+const PARTIAL_SUMS: usize = 1 << 20;
 
 impl MatmulKernels for Flex {
     fn product(lhs: FlexTensor, rhs: FlexTensor, dtype: DType) -> FlexTensor {
         let shape = product_shape(lhs.layout().shape(), rhs.layout().shape());
-        multiply(FlexTensor::empty(shape, dtype), lhs, rhs, Start::Zero)
+        multiply(empty(shape, dtype), lhs, rhs, Start::Zero)
     }
 
     fn product_with_bias(lhs: FlexTensor, rhs: FlexTensor, bias: FlexTensor) -> FlexTensor {
         let shape = product_shape(lhs.layout().shape(), rhs.layout().shape());
         let bias = Floats::of(&dense(bias)).to_vec();
-        multiply(FlexTensor::empty(shape, lhs.dtype()), lhs, rhs, Start::Bias(&bias))
+        multiply(empty(shape, lhs.dtype()), lhs, rhs, Start::Bias(&bias))
     }
 
     fn add_product(total: FlexTensor, lhs: FlexTensor, rhs: FlexTensor) -> FlexTensor {
         multiply(dense(total), lhs, rhs, Start::Output)
     }
-}
-
-/// What the product is added to.
-#[derive(Clone, Copy)]
-enum Start<'a> {
-    Zero,
-    Bias(&'a [f32]),
-    Output,
 }
 
 /// The tensor itself if its rows or its columns are dense, or else a copy.
@@ -55,80 +46,60 @@ fn with_dense_runs(tensor: FlexTensor) -> FlexTensor {
     tensor.with_layout(layout)
 }
 
-/// A rectangle of one output matrix.
-struct Tile<'a> {
-    batch: usize,
-    first_row: usize,
-    columns: Range<usize>,
-    rows: Vec<FloatsMut<'a>>,
-}
-
-/// Cuts `size` into equal parts of at most `limit`, in multiples of `unit`.
-fn part_length(size: usize, limit: usize, unit: usize) -> usize {
-    size.div_ceil(size.div_ceil(limit)).next_multiple_of(unit)
-}
-
-/// Cuts the first `rows` rows of each matrix in `output` into tiles.
-fn tiles(output: &mut FlexTensor, rows: usize) -> Vec<Tile<'_>> {
-    let shape = output.layout().shape().clone();
-    let (stored_rows, columns) = (shape[shape.num_dims() - 2], row_length(output));
-    let width = part_length(columns, BLOCK_COLUMNS, PANEL_COLUMNS);
-    let across = columns.div_ceil(width);
-    // Shorter tiles where there would be too few to share out evenly.
-    let batches = shape.num_elements() / (stored_rows * columns);
-    let bands = (3 * rayon::current_num_threads()).div_ceil(batches * across);
-    let height = part_length(rows, rows.div_ceil(bands).clamp(BAND, TILE_ROWS), PANEL_ROWS);
-    let mut tiles = Vec::new();
-    for (batch, matrix) in FloatsMut::of(output).chunks(stored_rows * columns).enumerate() {
-        for (first_row, row) in matrix.chunks(columns).take(rows).enumerate() {
-            if first_row % height == 0 {
-                tiles.extend((0..columns).step_by(width).map(|first| Tile {
-                    batch,
-                    first_row,
-                    columns: first..columns.min(first + width),
-                    rows: Vec::with_capacity(height),
-                }));
-            }
-            let band = tiles.len() - across;
-            for (tile, piece) in tiles[band..].iter_mut().zip(row.chunks(width)) {
-                tile.rows.push(piece);
-            }
-        }
-    }
-    tiles
-}
-
-thread_local! {
-    static WORKSPACE: RefCell<Workspace> = RefCell::default();
-}
-
+/// Fills the leading rows of each matrix of `output`, as many as `lhs` has.
 fn multiply(mut output: FlexTensor, lhs: FlexTensor, rhs: FlexTensor, start: Start) -> FlexTensor {
-    let shape = lhs.layout().shape().clone();
-    let (rows, depth) = (shape[shape.num_dims() - 2], row_length(&lhs));
+    let height = |tensor: &FlexTensor| {
+        let shape = tensor.layout().shape();
+        shape[shape.num_dims() - 2]
+    };
+    let (rows, stored_rows, columns) = (height(&lhs), height(&output), row_length(&output));
     if rows == 0 || output.layout().num_elements() == 0 {
         return output;
     }
     let (lhs, rhs) = (with_dense_runs(lhs), with_dense_runs(rhs));
-    tiles(&mut output, rows).into_par_iter().with_max_len(1).for_each(|mut tile| {
-        WORKSPACE.with_borrow_mut(|workspace| {
-            for (sums, row) in workspace.start(tile.rows.len(), tile.columns.len()).zip(&tile.rows)
-            {
-                match start {
-                    Start::Zero => sums.fill(0.0),
-                    Start::Bias(bias) => sums.copy_from_slice(&bias[tile.columns.clone()]),
-                    Start::Output => row.widen(0, sums),
-                }
-            }
-            let lhs = Operand::rows(&lhs, tile.batch, tile.first_row);
-            workspace.add_product(
-                lhs,
-                Operand::columns(&rhs, tile.batch, tile.columns.start),
-                depth,
-            );
-            for (sums, row) in workspace.sums().zip(&mut tile.rows) {
-                row.narrow(0, sums);
-            }
-        });
-    });
+    let matrices = FloatsMut::of(&mut output).chunks(stored_rows * columns).enumerate();
+    let mut products: Vec<_> = matrices
+        .map(|(index, matrix)| Product {
+            lhs: Matrix::in_batch(&lhs, index),
+            rhs: Matrix::in_batch(&rhs, index),
+            start,
+            output: MatrixMut::new(matrix, columns).take_rows(rows),
+        })
+        .collect();
+    // By the shape alone: the segments change the order of the sums.
+    let segments = (row_length(&lhs) / SEGMENT).min(PARTIAL_SUMS / (rows * columns));
+    if products.len() == 1 && segments > 1 {
+        run_in_segments(products.remove(0), segments);
+    } else {
+        Product::run_on_all_cores(products);
+    }
     output
+}
+
+/// A long sum with a small output, such as the loss head's input gradient in a narrow model, has
+/// too few tiles to go round. Threads then take parts of the sum.
+fn run_in_segments(product: Product, segments: usize) {
+    let Product { lhs, rhs, start, mut output } = product;
+    let ([rows, columns], [_, depth]) = (output.shape(), lhs.shape());
+    let segments = ranges(depth, depth.div_ceil(segments));
+    let mut partials = empty(Shape::new([segments.clone().count(), rows, columns]), DType::F32);
+    let parts = segments.zip(FloatsMut::of(&mut partials).chunks(rows * columns));
+    let parts = parts.map(|(steps, sums)| Product {
+        lhs: lhs.columns(steps.clone()),
+        rhs: rhs.rows(steps),
+        start: Start::Zero,
+        output: MatrixMut::new(sums, columns),
+    });
+    Product::run_on_all_cores(parts.collect());
+
+    let partials = partials.storage::<f32>();
+    let outputs: Vec<_> = (0..rows).map(|_| output.take_rows(1)).collect();
+    outputs.into_par_iter().enumerate().for_each(|(row, mut output)| {
+        let mut sums = vec![0.0; columns];
+        start.load(output.row(0), &mut sums);
+        for partial in partials.chunks_exact(rows * columns) {
+            math::add(&mut sums, &partial[row * columns..]);
+        }
+        output.row(0).narrow(0, &sums);
+    });
 }

@@ -3,7 +3,6 @@
 #[cfg(feature = "cubecl")]
 mod cube;
 mod host;
-mod packed;
 
 #[cfg(feature = "cubecl")]
 use burn::backend::fusion::custom::TensorSpec;

@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
-use super::cpu::{Cpu, Group, lanes};
+use super::group::{Group, lanes};
 use super::moments::{Rule, Strip};
 use super::strip::{STRIP, prefetch_next, prefetch_next_block};
+use crate::host::cpu::Cpu;
 use crate::optimizer::codec::log_span::*;
 use crate::optimizer::layout::GROUP;
 use crate::optimizer::rule::Factors;

@@ -1,7 +1,7 @@
 //! The host's update. A strip goes through a few short loops over buffers in the L1 cache: one
 //! long loop would wait on its own chain of square root and division.
 
-mod cpu;
+mod group;
 mod log_span;
 mod moments;
 mod strip;
@@ -19,8 +19,9 @@ use super::codec::dither::{self, PERIOD};
 use super::codec::weight::{Resolution, noise};
 use super::layout::Layout;
 use super::{OptimizerKernels, Remainder, Stored, Update, WeightFormat};
+use crate::host::cpu::{self, Cpu, Kernel};
 use crate::host::{Floats, FloatsMut, TASK, dense, slice_mut};
-use cpu::{Cpu, Group, Kernel};
+use group::Group;
 
 /// The same run of elements in each of a parameter's tensors, as bytes. A tensor that the layout
 /// lacks is empty.

@@ -4,11 +4,12 @@
 
 use std::ops::Range;
 
-use super::cpu::{Cpu, Group, lanes};
+use super::group::{Group, lanes};
 use super::strip::Buffer;
 use super::{Run, log_span};
 use crate::DynamicMap::{Signed, Unsigned};
 use crate::blockwise::host as dynamic;
+use crate::host::cpu::Cpu;
 use crate::optimizer::layout::GROUP;
 use crate::optimizer::rule::{self, Factors, Formula, Outcome};
 use crate::optimizer::{StateFormat, Update};

@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 
-use super::cpu::{Cpu, Group};
+use super::group::Group;
 use super::{Plan, Run, moments, weights};
+use crate::host::cpu::Cpu;
 use crate::host::{CACHE_LINE, prefetch};
 use crate::optimizer::layout::{BLOCK_SIZES, GROUP};
 use crate::optimizer::rule::descend;

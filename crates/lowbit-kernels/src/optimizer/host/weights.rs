@@ -5,8 +5,9 @@ use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use half::{bf16, f16};
 
 use super::Run;
-use super::cpu::{Cpu, Group, lanes};
+use super::group::{Group, lanes};
 use super::strip::prefetch_next;
+use crate::host::cpu::Cpu;
 use crate::optimizer::codec::weight::{Resolution, current, join, round, split};
 use crate::optimizer::{Layout, WeightFormat};
 

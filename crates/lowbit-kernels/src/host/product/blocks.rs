@@ -1,0 +1,98 @@
+//! The loops around the micro-kernel, which keep each operand in a cache of its size.
+
+use std::ops::Range;
+
+use super::micro::{MicroKernel, Strip, Upcoming};
+use super::pack::pack;
+use super::{BAND, DEPTH, PANEL_ROWS, PITCH, Product, Start};
+use crate::host::{CACHE_LINE, ranges};
+
+/// Floats that start on a cache line.
+#[derive(Default)]
+struct Aligned(Vec<f32>);
+
+impl Aligned {
+    fn get(&mut self, len: usize) -> &mut [f32] {
+        if self.0.len() < len + CACHE_LINE {
+            self.0.resize(len + CACHE_LINE, 0.0);
+        }
+        let skip = self.0.as_ptr().addr().wrapping_neg() % CACHE_LINE / size_of::<f32>();
+        &mut self.0[skip..][..len]
+    }
+}
+
+/// A tile's FP32 sums and the packed operands. All are padded to whole panels; the padding holds
+/// leftovers, which reach only the padding of the sums.
+#[derive(Default)]
+pub struct Workspace {
+    sums: Aligned,
+    left: Aligned,
+    right: Aligned,
+}
+
+/// The range of at most `length` that follows `range`, below `end`.
+fn after(range: &Range<usize>, length: usize, end: usize) -> Range<usize> {
+    range.end..end.min(range.end + length)
+}
+
+impl Workspace {
+    /// Runs a product of at most one block of columns, and of some depth.
+    ///
+    /// For each block of depth, the packed right operand stays in the L2 cache while strips of the
+    /// left pass through the L1. What the next strip and the next block need is fetched meanwhile.
+    pub fn run(&mut self, kernel: &dyn MicroKernel, product: Product) {
+        let Product { lhs, rhs, start, mut output } = product;
+        let rhs = rhs.transposed();
+        let ([rows, depth], [columns, _]) = (lhs.shape(), rhs.shape());
+        let panels = columns.div_ceil(kernel.columns());
+        let width = panels * kernel.columns();
+        let tiles_in = |rows: usize| rows.div_ceil(PANEL_ROWS) * panels;
+        let left_by_rows = lhs.has_dense_rows();
+        let band_rows = if left_by_rows { PANEL_ROWS } else { BAND };
+        // With a single block no sums outlive their strip, so all strips use the same place.
+        let sums_pitch = if depth > DEPTH { width } else { 0 };
+        let all_sums = self.sums.get(rows * sums_pitch + PANEL_ROWS * width);
+        let (left, right) = (self.left.get(BAND * PITCH), self.right.get(width * PITCH));
+        let mut upcoming = Upcoming::default();
+        for steps in ranges(depth, DEPTH) {
+            let (is_first, is_last) = (steps.start == 0, steps.end == depth);
+            let next_steps = after(&steps, DEPTH, depth);
+            kernel.pack_right(rhs.columns(steps.clone()), right);
+            upcoming.right = rhs.columns(next_steps.clone()).prefetch(tiles_in(rows));
+            for band in ranges(rows, band_rows) {
+                pack::<PANEL_ROWS>(lhs.rows(band.clone()).columns(steps.clone()), left);
+                let next_band = match band.end < rows {
+                    true => lhs.rows(after(&band, band_rows, rows)).columns(steps.clone()),
+                    false => lhs.rows(0..band_rows.min(rows)).columns(next_steps.clone()),
+                };
+                upcoming.left = next_band.prefetch(tiles_in(band.len()));
+                for (first, left) in band.step_by(PANEL_ROWS).zip(left.as_chunks().0) {
+                    let strip = first..rows.min(first + PANEL_ROWS);
+                    let sums = &mut all_sums[first * sums_pitch..][..PANEL_ROWS * width];
+                    if is_first {
+                        for (row, sums) in strip.clone().zip(sums.chunks_exact_mut(width)) {
+                            start.load(output.row(row), &mut sums[..columns]);
+                        }
+                    }
+                    if is_last || is_first && matches!(start, Start::Output) {
+                        upcoming.output = output.prefetch(after(&strip, PANEL_ROWS, rows), panels);
+                    }
+                    kernel.multiply(Strip {
+                        left,
+                        left_by_rows,
+                        right,
+                        depth: steps.len(),
+                        sums,
+                        replace: is_first && matches!(start, Start::Zero),
+                        upcoming: &mut upcoming,
+                    });
+                    if is_last {
+                        for (row, sums) in strip.zip(sums.chunks_exact(width)) {
+                            output.row(row).narrow(0, &sums[..columns]);
+                        }
+                    }
+                }
+            }
+        }
+    }
+}

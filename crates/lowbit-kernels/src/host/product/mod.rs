@@ -1,0 +1,119 @@
+//! Matrix products, in the manner of BLIS.
+//!
+//! A fast product must copy its operands into cache-sized panels anyway, so widening 16-bit
+//! values in that copy is free. The `gemm` crate can only be handed FP32 that was widened
+//! beforehand, or else rounds its partial sums to FP16.
+//!
+//! The order of an element's sum depends on the depth alone, so however an output is cut into
+//! tiles, the bits are the same.
+
+mod blocks;
+mod micro;
+mod pack;
+#[cfg(test)]
+mod tests;
+mod tiling;
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use rayon::prelude::*;
+
+use super::{FloatsMut, Matrix, MatrixMut, ranges};
+use blocks::Workspace;
+use micro::MicroKernel;
+
+/// Rows of sums in the registers.
+const PANEL_ROWS: usize = 6;
+/// Terms summed per pass over a tile.
+const DEPTH: usize = 256;
+/// Steps of depth that a panel has room for. Packing may spill into the spare ones, and without
+/// them the same step of every panel would fall into one set of the cache.
+const PITCH: usize = DEPTH + 8;
+/// A packed block of the right operand is 256 KiB, half of a small L2 cache.
+const BLOCK_COLUMNS: usize = 256;
+/// Rows that are packed together from a left operand with dense columns.
+const BAND: usize = 16 * PANEL_ROWS;
+
+/// What a product is added to.
+#[derive(Clone, Copy)]
+pub enum Start<'a> {
+    Zero,
+    /// One value for each column.
+    Bias(&'a [f32]),
+    Output,
+}
+
+impl Start<'_> {
+    /// The part of it for some columns.
+    fn columns(self, range: Range<usize>) -> Self {
+        if let Self::Bias(bias) = self { Self::Bias(&bias[range]) } else { self }
+    }
+
+    /// Sets a row's first sums. With [`Start::Zero`] it leaves them to the caller.
+    pub fn load(self, output: FloatsMut, sums: &mut [f32]) {
+        match self {
+            Self::Zero => {}
+            Self::Bias(bias) => sums.copy_from_slice(bias),
+            Self::Output => output.widen(0, sums),
+        }
+    }
+}
+
+/// `output = start + lhs × rhs`, summed in FP32 and rounded once.
+pub struct Product<'a> {
+    pub lhs: Matrix<'a>,
+    pub rhs: Matrix<'a>,
+    pub start: Start<'a>,
+    pub output: MatrixMut<'a>,
+}
+
+impl Product<'_> {
+    /// Runs it on this thread, which keeps FP32 sums for all of its rows.
+    pub fn run(self) {
+        self.run_with(micro::best());
+    }
+
+    /// Runs products of one shape.
+    pub fn run_on_all_cores(products: Vec<Self>) {
+        let Some(first) = products.first() else { return };
+        let ([rows, columns], [_, depth]) = (first.output.shape(), first.lhs.shape());
+        let work = tiling::Work { products: products.len(), rows, columns, depth };
+        let tile = work.best_tile(rayon::current_num_threads(), micro::best().columns());
+        let tiles: Vec<_> = products.into_iter().flat_map(|product| product.tiles(tile)).collect();
+        tiles.into_par_iter().with_max_len(1).for_each(Self::run);
+    }
+
+    fn tiles(self, [height, width]: [usize; 2]) -> impl Iterator<Item = Self> {
+        let Self { lhs, rhs, start, mut output } = self;
+        let ([rows, depth], [rhs_depth, columns]) = (lhs.shape(), rhs.shape());
+        assert!(depth == rhs_depth && output.shape() == [rows, columns]);
+        ranges(rows, height).flat_map(move |rows| {
+            let mut band = output.take_rows(rows.len());
+            ranges(columns, width).map(move |columns| Self {
+                lhs: lhs.rows(rows.clone()),
+                rhs: rhs.columns(columns.clone()),
+                output: band.take_columns(columns.len()),
+                start: start.columns(columns),
+            })
+        })
+    }
+
+    fn run_with(mut self, kernel: &dyn MicroKernel) {
+        thread_local! {
+            static WORKSPACE: RefCell<Workspace> = RefCell::default();
+        }
+        let [rows, columns] = self.output.shape();
+        if self.lhs.shape()[1] == 0 {
+            let mut sums = vec![0.0; columns];
+            for row in 0..rows {
+                self.start.load(self.output.row(row), &mut sums);
+                self.output.row(row).narrow(0, &sums);
+            }
+            return;
+        }
+        for block in self.tiles([rows.max(1), BLOCK_COLUMNS]) {
+            WORKSPACE.with_borrow_mut(|workspace| workspace.run(kernel, block));
+        }
+    }
+}

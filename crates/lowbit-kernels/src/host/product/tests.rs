@@ -1,0 +1,106 @@
+//! Every instruction set's tile of registers, on whatever CPU runs the tests.
+
+use burn::tensor::DType;
+use pulp::{Scalar128b, Scalar256b, Scalar512b};
+
+use super::micro::{MicroKernel, Registers, best};
+use super::{Product, Start};
+use crate::host::{Floats, FloatsMut, Matrix, MatrixMut};
+
+/// The fused shapes of NEON, AVX2 and AVX-512, over plain arrays.
+const FUSED: [&dyn MicroKernel; 3] = [
+    &Registers::<_, 4, true>(Scalar128b),
+    &Registers::<_, 2, true>(Scalar256b),
+    &Registers::<_, 4, true>(Scalar512b),
+];
+const PORTABLE: &dyn MicroKernel = &Registers::<_, 2, false>(Scalar128b);
+
+/// Multiples of 1/8 in [-1, 1]: every type holds them, and their sums are exact.
+fn eighths(len: usize, seed: usize) -> Vec<f32> {
+    (0..len).map(|i| (((i + seed) * 2_654_435_761 >> 11) % 17) as f32 / 8.0 - 1.0).collect()
+}
+
+/// A matrix in a buffer that ends with its last element, and has NaN between its runs.
+struct Stored {
+    words: Vec<u32>,
+    bytes: usize,
+    dtype: DType,
+    runs: [usize; 2],
+    transposed: bool,
+}
+
+impl Stored {
+    const GAP: usize = 3;
+
+    fn new(values: &[f32], [rows, columns]: [usize; 2], dtype: DType, transposed: bool) -> Self {
+        let runs = if transposed { [columns, rows] } else { [rows, columns] };
+        let pitch = Self::GAP + runs[1];
+        let mut floats = vec![f32::NAN; runs[0] * pitch];
+        for (index, &value) in values.iter().enumerate() {
+            let (row, column) = (index / columns, index % columns);
+            let (run, place) = if transposed { (column, row) } else { (row, column) };
+            floats[run * pitch + Self::GAP + place] = value;
+        }
+        let (mut words, bytes) = (vec![0; floats.len()], floats.len() * dtype.size());
+        FloatsMut::new(bytemuck::cast_slice_mut(&mut words), dtype).narrow(0, &floats);
+        Self { words, bytes, dtype, runs, transposed }
+    }
+
+    fn view(&self) -> Matrix<'_> {
+        let data = Floats::new(&bytemuck::cast_slice(&self.words)[..self.bytes], self.dtype);
+        let pitch = Self::GAP + self.runs[1];
+        let matrix = Matrix::new(data, pitch).columns(Self::GAP..pitch);
+        if self.transposed { matrix.transposed() } else { matrix }
+    }
+}
+
+fn run(kernel: &dyn MicroKernel, operands: &[Stored; 2], start: Start, old: &[f32]) -> Vec<f32> {
+    let ([lhs, rhs], mut sums) = (operands.each_ref().map(Stored::view), old.to_vec());
+    let output = MatrixMut::of_f32(&mut sums, rhs.shape()[1]);
+    Product { lhs, rhs, start, output }.run_with(kernel);
+    sums
+}
+
+#[test]
+fn every_register_tile_multiplies_every_layout_exactly() {
+    let shapes = [[1, 1, 1], [5, 0, 9], [6, 8, 16], [7, 257, 65], [103, 19, 270], [13, 520, 7]];
+    for [m, k, n] in shapes {
+        let (lhs, rhs) = (eighths(m * k, 1), eighths(k * n, 2));
+        let (old, bias) = (eighths(m * n, 3), eighths(n, 4));
+        let product = |i: usize| (0..k).map(|j| lhs[i / n * k + j] * rhs[j * n + i % n]).sum();
+        let product: Vec<f32> = (0..m * n).map(product).collect();
+        let starts = [
+            (Start::Zero, product.clone()),
+            (Start::Bias(&bias), (0..m * n).map(|i| product[i] + bias[i % n]).collect()),
+            (Start::Output, (0..m * n).map(|i| product[i] + old[i]).collect()),
+        ];
+        for dtype in [DType::F32, DType::F16, DType::BF16] {
+            for turned in [[false, false], [false, true], [true, false], [true, true]] {
+                let operands = [
+                    Stored::new(&lhs, [m, k], dtype, turned[0]),
+                    Stored::new(&rhs, [k, n], dtype, turned[1]),
+                ];
+                for (index, kernel) in FUSED.into_iter().chain([PORTABLE, best()]).enumerate() {
+                    for (start, expected) in &starts {
+                        assert!(
+                            run(kernel, &operands, *start, &old) == *expected,
+                            "kernel {index}, {m}x{k}x{n}, {dtype:?}, transposed {turned:?}"
+                        );
+                    }
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn instruction_sets_with_fma_round_alike() {
+    let [m, k, n] = [9, 300, 70];
+    let inexact = |len| (0..len).map(|i| (i as f32).sin()).collect::<Vec<_>>();
+    let operands = [[m, k], [k, n]]
+        .map(|shape| Stored::new(&inexact(shape[0] * shape[1]), shape, DType::F32, false));
+    let sums = |kernel| run(kernel, &operands, Start::Output, &inexact(m * n));
+    let [first, others @ ..] = FUSED.map(sums);
+    assert!(others.iter().all(|other| *other == first));
+    assert!(sums(PORTABLE) != first, "these sums are meant to round");
+}
