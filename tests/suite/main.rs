@@ -5,6 +5,7 @@ mod support;
 
 mod bitsandbytes;
 mod blockwise;
+mod host;
 mod huge;
 mod kernels;
 mod learner;

@@ -1,0 +1,67 @@
+//! What only the host's kernels do: cut work by the number of threads, and write into buffers that
+//! nothing has cleared.
+
+use burn::tensor::{DType, Device, Tensor};
+use lowbit_kernels::*;
+
+use crate::support::*;
+
+/// Values whose products and sums round, so that their order shows.
+fn inexact<const D: usize>(shape: [usize; D], seed: u64, dtype: DType) -> Tensor<D> {
+    (random(shape, seed, DType::F32, &Device::flex()) * 0.937).cast(dtype)
+}
+
+/// Checks that `work` gives the same finite values on pools of several sizes, each time after
+/// leaving NaN in the memory that the allocator hands out next.
+fn same_on_any_pool(what: &str, work: impl Fn() -> Vec<Vec<f32>> + Sync) {
+    let results = [1, 2, 5, 48].map(|threads| {
+        rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap().install(|| {
+            drop(std::hint::black_box(vec![vec![u8::MAX; 1 << 16]; 64]));
+            work()
+        })
+    });
+    assert!(results[0].iter().flatten().all(|value| value.is_finite()), "{what}");
+    assert!(results.iter().all(|result| *result == results[0]), "{what}");
+}
+
+#[test]
+fn products_do_not_depend_on_the_thread_count() {
+    for [m, k, n] in [[601, 300, 530], [50, 13_000, 70]] {
+        let (lhs, rhs) = (inexact([m, k], 0, DType::F16), inexact([k, n], 1, DType::F16));
+        same_on_any_pool(&format!("{m}x{k}x{n}"), || {
+            vec![values(&matmul(lhs.clone(), rhs.clone(), DType::F32))]
+        });
+    }
+}
+
+#[test]
+fn a_long_sum_keeps_its_bias_and_its_total() {
+    let (device, [m, k, n]) = (Device::flex(), [7, 9001, 19]);
+    // Quarters, so that every FP32 sum is exact.
+    let coarse = |shape, seed| (random::<2>(shape, seed, DType::F32, &device) * 4).round() / 4;
+    let (x, weight) = (coarse([m, k], 0), coarse([n, k], 1));
+    let (bias, total) = (coarse([1, n], 2), coarse([m, n], 3));
+    let product = x.clone().matmul(weight.clone().transpose());
+
+    let with_bias = linear(x.clone(), weight.clone(), bias.clone().reshape([n]));
+    assert_eq!(values(&with_bias), values(&(product.clone() + bias)));
+    let [x, weight] = [x, weight].map(|operand| operand.cast(DType::BF16));
+    let with_total = matmul_accumulate(total.clone(), x, weight.transpose());
+    assert_eq!(values(&with_total), values(&(product + total)));
+}
+
+#[test]
+fn an_empty_sum_is_zero() {
+    let zeros = |shape| Tensor::<2>::zeros(shape, (&Device::flex(), DType::F16));
+    drop(std::hint::black_box(vec![f32::NAN; 15]));
+    assert_eq!(values(&matmul(zeros([3, 0]), zeros([0, 5]), DType::F32)), [0.0; 15]);
+}
+
+#[test]
+fn a_product_reads_broadcast_operands() {
+    let device = Device::flex();
+    let row = random([1, 9], 0, DType::F32, &device).expand([20, 9]);
+    let column = random([9, 1], 1, DType::F32, &device).expand([9, 21]);
+    let expected = values(&row.clone().matmul(column.clone()));
+    assert_eq!(values(&matmul(row, column, DType::F32)), expected);
+}
