@@ -14,7 +14,18 @@ fn fold(values: &[f32], start: f32, combine: impl Fn(f32, f32) -> f32) -> f32 {
             *lane = combine(*lane, value);
         }
     }
-    lanes.iter().chain(tail).fold(start, |total, &value| combine(total, value))
+    tail.iter().fold(fold_lanes(lanes, &combine), |total, &value| combine(total, value))
+}
+
+/// Folds by halves, which takes five dependent steps in place of 32.
+#[inline(always)]
+fn fold_lanes(mut lanes: [f32; LANES], combine: impl Fn(f32, f32) -> f32) -> f32 {
+    for half in [16, 8, 4, 2, 1] {
+        for i in 0..half {
+            lanes[i] = combine(lanes[i], lanes[i + half]);
+        }
+    }
+    lanes[0]
 }
 
 #[inline(always)]
@@ -37,7 +48,7 @@ pub fn dot(a: &[f32], b: &[f32]) -> f32 {
             lanes[i] += a[i] * b[i];
         }
     }
-    lanes.iter().sum::<f32>() + a_tail.iter().zip(b_tail).map(|(a, b)| a * b).sum::<f32>()
+    fold_lanes(lanes, |a, b| a + b) + a_tail.iter().zip(b_tail).map(|(a, b)| a * b).sum::<f32>()
 }
 
 /// e^x for x ≤ 0, within 3 ulp. NaN stays NaN. Below -64 it gives 0, which keeps later products
@@ -60,14 +71,14 @@ pub fn exp_nonpositive(x: f32) -> f32 {
     if x < -64.0 { 0.0 } else { series * power }
 }
 
-/// Replaces `values` by e^(scale · (value - max)), and returns the max and the sum.
+/// Sets `powers` to e^(scale · (value - max)), and returns the max and their sum.
 #[inline(always)]
-pub fn exponentiate(values: &mut [f32], scale: f32) -> (f32, f32) {
+pub fn exponentiate(values: &[f32], scale: f32, powers: &mut [f32]) -> (f32, f32) {
     let max = max(values);
-    for value in values.iter_mut() {
-        *value = exp_nonpositive((*value - max) * scale);
+    for (power, value) in powers.iter_mut().zip(values) {
+        *power = exp_nonpositive((value - max) * scale);
     }
-    (max, sum(values))
+    (max, sum(powers))
 }
 
 #[inline(always)]

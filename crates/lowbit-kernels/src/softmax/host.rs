@@ -29,24 +29,23 @@ impl Query {
 }
 
 #[inline(always)]
-fn softmax(values: &mut [f32], scale: f32) {
-    let (_, sum) = math::exponentiate(values, scale);
-    math::multiply(values, 1.0 / sum);
+fn softmax(scores: &[f32], scale: f32, weights: &mut [f32]) {
+    let (_, sum) = math::exponentiate(&scores[..weights.len()], scale, weights);
+    math::multiply(weights, 1.0 / sum);
 }
 
 impl SoftmaxKernels for Flex {
     fn causal_softmax(scores: FlexTensor, tile: ScoreTile) -> FlexTensor {
         let [_, _, queries, keys] = scores.layout().shape().dims();
         let (mut output, scores) = (empty_like(&scores, tile.dtype), dense(scores));
-        let scores = Floats::of(&scores);
+        let scores: &[f32] = scores.as_slice().expect("scores are dense FP32");
         by_rows(
             [Rows::write(&mut output, keys)],
             #[inline(always)]
             |row, [weights], _| {
                 let query = Query::new(row, queries, keys, &tile);
                 let weights = query.visible_part(weights);
-                scores.widen(row * keys, weights);
-                softmax(weights, tile.scale);
+                softmax(&scores[row * keys..], tile.scale, weights);
                 tile.dropout.apply(query.mask_row, weights);
             },
         );
@@ -61,16 +60,16 @@ impl SoftmaxKernels for Flex {
         let [_, _, queries, keys] = scores.layout().shape().dims();
         let [mut output, mut grad_scores] = [(); 2].map(|()| empty_like(&scores, tile.dtype));
         let (scores, grad) = (dense(scores), dense(grad));
-        let (scores, grad) = (Floats::of(&scores), Floats::of(&grad));
+        let scores: &[f32] = scores.as_slice().expect("scores are dense FP32");
+        let grad = Floats::of(&grad);
         by_rows(
             [Rows::write(&mut output, keys), Rows::write(&mut grad_scores, keys)],
             #[inline(always)]
             |row, [weights, grads], _| {
                 let query = Query::new(row, queries, keys, &tile);
                 let (weights, grads) = (query.visible_part(weights), query.visible_part(grads));
-                scores.widen(row * keys, weights);
                 grad.widen(row * keys, grads);
-                softmax(weights, tile.scale);
+                softmax(&scores[row * keys..], tile.scale, weights);
                 tile.dropout.apply(query.mask_row, grads);
                 let mean = math::dot(weights, grads);
                 for (grad, weight) in grads.iter_mut().zip(&*weights) {

@@ -17,7 +17,7 @@ const PORTABLE: &dyn MicroKernel = &Registers::<_, 2, false>(Scalar128b);
 
 /// Multiples of 1/8 in [-1, 1]: every type holds them, and their sums are exact.
 fn eighths(len: usize, seed: usize) -> Vec<f32> {
-    (0..len).map(|i| (((i + seed) * 2_654_435_761 >> 11) % 17) as f32 / 8.0 - 1.0).collect()
+    (0..len).map(|i| ((((i + seed) * 2_654_435_761) >> 11) % 17) as f32 / 8.0 - 1.0).collect()
 }
 
 /// A matrix in a buffer that ends with its last element, and has NaN between its runs.
