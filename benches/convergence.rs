@@ -12,7 +12,7 @@ use neox8_benches::{BF16, FP16, FP32, Result, SMALL, VOCAB, run, wikitext, windo
 use rayon::prelude::*;
 
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: neox_alloc::Allocator = neox_alloc::Allocator;
 
 const SEEDS: [u32; 3] = [1, 2, 3];
 /// With the whole vocabulary, the head would take nine tenths of the time.

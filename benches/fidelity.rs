@@ -11,7 +11,7 @@ use neox_train::Trainer;
 use neox8_benches::{Result, SMALL, VOCAB, run, wikitext, windows};
 
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: neox_alloc::Allocator = neox_alloc::Allocator;
 
 /// Errors are taken over the steps from the first of these up to the second. From there to the
 /// third, some weights get no gradient.

@@ -9,7 +9,7 @@ use pulp::{Simd, WithSimd};
 
 /// As in the `neox8` binary.
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: neox_alloc::Allocator = neox_alloc::Allocator;
 
 #[derive(Parser)]
 struct Args {
@@ -98,6 +98,8 @@ fn rates([m, k, n]: [usize; 3], transposed: [bool; 2], rounds: u32) -> [f64; 4] 
 }
 
 fn main() {
+    // SAFETY: no other thread has started.
+    unsafe { neox_alloc::keep_memory_between_steps() };
     let args = Args::parse();
     println!("| GFLOP/s | m x k x n | Flex FP32 | FP32 | FP16 | BF16 |\n|---|---|---|---|---|---|");
     let mut best_peak = 0f64;

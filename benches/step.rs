@@ -12,7 +12,7 @@ use neox8_benches::{BNB_125M, Result, VOCAB, random_batch, run};
 
 /// As in the `neox8` binary.
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: neox_alloc::Allocator = neox_alloc::Allocator;
 
 /// The loss scale settles within this many steps.
 const MOST_SKIPS: u64 = 16;
@@ -98,6 +98,8 @@ fn optimizer_bytes(footprint: Footprint) -> usize {
 }
 
 fn main() -> Result {
+    // SAFETY: no other thread has started.
+    unsafe { neox_alloc::keep_memory_between_steps() };
     let args = Args::parse();
     let run = args.run()?;
     let (choice, device) = args.device.open()?;

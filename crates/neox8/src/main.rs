@@ -13,11 +13,12 @@ use neox_train::{Event, Job, UpstreamLog};
 use args::{Cli, Command, ConfigArgs};
 use output::{Failure, note, result};
 
-/// A step frees and allocates hundreds of megabytes, which glibc would map afresh each time.
 #[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+static ALLOCATOR: neox_alloc::Allocator = neox_alloc::Allocator;
 
 fn main() -> ExitCode {
+    // SAFETY: no other thread has started.
+    unsafe { neox_alloc::keep_memory_between_steps() };
     let outcome = match Cli::parse().command {
         Command::Demo { out, device } => demo::run(out, device),
         Command::Train { config, device } => train(config, device),
