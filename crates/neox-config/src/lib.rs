@@ -43,6 +43,6 @@ pub use config::{Config, Sources};
 pub use error::Error;
 pub use optimizer::{Optimizer, OptimizerState, ParameterGroup, Rule, WeightFormat};
 pub use run::{
-    Activation, Batch, Checkpoints, Data, Decay, Init, LossScale, Model, Positions, Precision, Run,
-    Schedule, ScheduleChange, Steps, Tokenizer,
+    Activation, Batch, Checkpoints, Data, Decay, Init, LossScale, Model, Positions, Precision,
+    Profile, Run, Schedule, ScheduleChange, Steps, Tokenizer,
 };

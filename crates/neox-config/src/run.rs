@@ -1,5 +1,6 @@
 //! The checked description of a run. Raw GPT-NeoX keys end here.
 
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -27,6 +28,10 @@ pub struct Run {
     pub checkpoints: Checkpoints,
     /// The folder for `metrics.jsonl`: `log_dir`, else `save`.
     pub log_dir: Option<PathBuf>,
+    /// Whether to time the phases of every step.
+    pub wall_clock_breakdown: bool,
+    /// The steps to trace, if any.
+    pub profile: Option<Profile>,
     /// Drives initialisation, dropout and data order.
     pub seed: u32,
     /// Layers recomputed together in the backward pass; `None` keeps every activation.
@@ -262,6 +267,15 @@ pub struct Steps {
     pub eval_batches: u64,
     /// Steps between log lines; at least 1.
     pub log_interval: u64,
+}
+
+/// Steps whose phases are timed and written as a trace.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Profile {
+    /// Counted from 1, as in the log.
+    pub steps: RangeInclusive<u64>,
+    /// Where the trace goes: `tensorboard_dir`, else `log_dir`, else `save`.
+    pub folder: PathBuf,
 }
 
 /// When and where to save, and where to resume from.

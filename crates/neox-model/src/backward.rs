@@ -12,6 +12,17 @@ use lowbit_kernels::{RandomKey, backward_from};
 use crate::block::{Block, Context};
 use crate::{GptNeox, TokenBatch};
 
+/// The parts of a training pass, in their order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Pass {
+    /// The embeddings and the blocks.
+    Forward,
+    /// The final norm, the logits and the loss, forward and backward.
+    LossHead,
+    /// The blocks and the embeddings, with any recomputation.
+    Backward,
+}
+
 /// A group of blocks that has run forward.
 struct Stage<'a> {
     blocks: &'a [Block],
@@ -42,6 +53,19 @@ impl GptNeox {
         recompute_layers: Option<usize>,
         sums: &mut GradientSums,
     ) {
+        self.accumulate_gradients_with(batch, noise, recompute_layers, sums, |_| {});
+    }
+
+    /// [`accumulate_gradients`](Self::accumulate_gradients), calling `enter` as each part begins.
+    pub fn accumulate_gradients_with(
+        &self,
+        batch: &TokenBatch,
+        noise: RandomKey,
+        recompute_layers: Option<usize>,
+        sums: &mut GradientSums,
+        mut enter: impl FnMut(Pass),
+    ) {
+        enter(Pass::Forward);
         let context = self.context(&batch.inputs, Some(noise));
         let embedded = self.embed(&batch.inputs, context);
         let mut x = leaf(embedded.clone());
@@ -61,9 +85,12 @@ impl GptNeox {
             });
         }
 
+        enter(Pass::LossHead);
         let mut gradients = sums.scale_loss(self.head_loss(x.clone(), &batch.targets)).backward();
         sums.collect(self, &mut gradients);
         let mut grad = x.grad_remove(&mut gradients).expect("the loss depends on the last block");
+
+        enter(Pass::Backward);
         for Stage { blocks, input, output } in stages.into_iter().rev() {
             let output = output.unwrap_or_else(|| run(blocks, &input, context));
             let mut gradients = backward_from(output, grad);

@@ -11,6 +11,7 @@ mod model;
 mod sampling;
 mod tokens;
 
+pub use backward::Pass;
 pub use lowbit_kernels::RandomKey;
 pub use model::{GptNeox, parameter_count};
 pub use sampling::Sampling;

@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+use crate::Breakdown;
+
 /// Something that happened in a run.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
@@ -14,6 +16,8 @@ pub enum Event {
     Step(StepRecord),
     /// An evaluation ended.
     Evaluation(Evaluation),
+    /// The mean time by phase of the steps that were timed since the last such event.
+    Breakdown(Breakdown),
 }
 
 /// One training step, as its row in `metrics.jsonl` has it.
@@ -33,7 +37,7 @@ pub struct StepRecord {
     pub skipped: bool,
     /// For this step alone.
     pub tokens_per_s: f64,
-    /// The most memory held so far: resident memory on a CPU, the device's pool on a GPU.
+    /// The most memory held so far: resident memory on a CPU, reserved memory on a GPU.
     pub peak_bytes: u64,
     /// How long the step took.
     #[serde(skip)]

@@ -13,6 +13,7 @@ use crate::data::{Batches, RunData};
 use crate::memory::{PeakMemory, check_fits};
 use crate::metrics::Metrics;
 use crate::optimizer;
+use crate::profile::Profiler;
 use crate::session::Session;
 use crate::{DeviceChoice, Error, Event, Trainer, learner, progress};
 
@@ -80,7 +81,12 @@ impl Job {
             )?);
             run.schedule = description.schedule;
         }
-        for (key, folder) in [("save", &run.checkpoints.save), ("log_dir", &run.log_dir)] {
+        let folders = [
+            ("save", run.checkpoints.save.as_ref()),
+            ("log_dir", run.log_dir.as_ref()),
+            ("tensorboard_dir", run.profile.as_ref().map(|profile| &profile.folder)),
+        ];
+        for (key, folder) in folders {
             if let Some(folder) = folder {
                 check_writable(folder).map_err(|error| Error::input(config.origin(key), error))?;
             }
@@ -141,6 +147,7 @@ impl Job {
         if let Some(path) = superseded {
             note(format!("moved the metrics after step {step} to {}", path.display()));
         }
+        let profiler = Profiler::new(&run, step, choice, &device, note);
 
         let batches = |samples, steps| Arc::new(Batches::new(samples, run.batch, steps, &device));
         let validations = run.steps.train / run.steps.eval_interval + 1;
@@ -161,6 +168,7 @@ impl Job {
                 .then_some(step),
             metrics,
             memory: PeakMemory::new(choice, &device),
+            profiler,
             bar: progress::bar(step, run.steps.train),
             observer: Box::new(observer),
             run,

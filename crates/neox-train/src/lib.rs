@@ -14,6 +14,7 @@ mod log;
 mod memory;
 mod metrics;
 mod optimizer;
+mod profile;
 mod progress;
 mod session;
 mod trainer;
@@ -25,6 +26,7 @@ pub use event::{Evaluation, Event, Split, StepRecord};
 pub use job::{Job, Trained};
 pub use log::UpstreamLog;
 pub use memory::{PeakMemory, peak_resident_bytes};
+pub use profile::Breakdown;
 pub use trainer::Trainer;
 
 /// The first of `name(1)`, `name(2)` and so on that does not exist.

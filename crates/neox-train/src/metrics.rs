@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-use crate::{Error, Split, StepRecord};
+use crate::{Breakdown, Error, Split, StepRecord};
 
 const FILE: &str = "metrics.jsonl";
 
@@ -53,18 +53,24 @@ impl Metrics {
         open().map_err(Error::writing(&path))
     }
 
-    pub fn record_step(&mut self, record: &StepRecord) -> Result<(), Error> {
+    pub fn record_step(&mut self, record: &StepRecord, times: Breakdown) -> Result<(), Error> {
         self.evaluations.clear();
-        self.append(&serde_json::json!(record))
+        self.append(serde_json::json!(record), times)
     }
 
-    pub fn record_evaluation(&mut self, step: u64, split: Split, loss: f64) -> Result<(), Error> {
+    pub fn record_evaluation(
+        &mut self,
+        step: u64,
+        split: Split,
+        loss: f64,
+        times: Breakdown,
+    ) -> Result<(), Error> {
         self.evaluations.push((split, loss));
         let key = match split {
             Split::Valid => "valid_loss",
             Split::Test => "test_loss",
         };
-        self.append(&serde_json::json!({ "step": step, key: loss }))
+        self.append(serde_json::json!({ "step": step, key: loss }), times)
     }
 
     /// The loss already recorded for `split` at the newest step.
@@ -72,10 +78,13 @@ impl Metrics {
         self.evaluations.iter().find(|(recorded, _)| *recorded == split).map(|(_, loss)| *loss)
     }
 
-    fn append(&mut self, row: &serde_json::Value) -> Result<(), Error> {
+    fn append(&mut self, mut row: serde_json::Value, times: Breakdown) -> Result<(), Error> {
         let Some((path, file)) = &mut self.file else {
             return Ok(());
         };
+        if !times.is_empty() {
+            row["phase_ms"] = serde_json::json!(times);
+        }
         file.write_all(format!("{row}\n").as_bytes()).map_err(Error::writing(path))
     }
 }

@@ -13,6 +13,7 @@ use crate::checkpoint::Saver;
 use crate::learner::Loader;
 use crate::memory::PeakMemory;
 use crate::metrics::Metrics;
+use crate::profile::{Phase, Profiler};
 use crate::{Error, Evaluation, Event, Split, StepRecord, Trainer};
 
 /// Upstream gives up after as many.
@@ -30,6 +31,7 @@ pub(crate) struct Session {
     pub saved_step: Option<u64>,
     pub metrics: Metrics,
     pub memory: PeakMemory,
+    pub profiler: Profiler,
     pub bar: ProgressBar,
     pub observer: Box<dyn FnMut(Event) + Send>,
 }
@@ -38,6 +40,19 @@ impl Session {
     /// `after_step` sees each step, and returns whether to stop early.
     pub fn train(
         mut self,
+        trainer: Trainer,
+        train: &Loader,
+        valid: &Loader,
+        after_step: impl FnMut(StepRecord) -> bool,
+    ) -> Result<Trainer, Error> {
+        let outcome = self.take_steps(trainer, train, valid, after_step);
+        // A run that ends or fails among the profiled steps leaves a trace of those it took.
+        let traced = self.write_trace();
+        outcome.and_then(|trainer| traced.map(|()| trainer))
+    }
+
+    fn take_steps(
+        &mut self,
         mut trainer: Trainer,
         train: &Loader,
         valid: &Loader,
@@ -66,6 +81,15 @@ impl Session {
             } else if stops {
                 self.emit(Event::Note(format!("stopped at step {} of {}", self.step, steps.train)));
             }
+            let ends_trace = self.profiler.is_at_end_of_trace();
+            if (last || stops || ends_trace || self.step.is_multiple_of(steps.log_interval))
+                && let Some(breakdown) = self.profiler.take_line()
+            {
+                self.emit(Event::Breakdown(breakdown));
+            }
+            if ends_trace {
+                self.write_trace()?;
+            }
             if last || stops {
                 self.prune()?;
                 return Ok(trainer);
@@ -92,6 +116,8 @@ impl Session {
     ) -> Result<(Trainer, StepRecord), Error> {
         let started = Instant::now();
         let batch = self.run.batch;
+        self.profiler.begin_step(self.step + 1);
+        self.profiler.enter(Phase::Data);
         let first = self.step as usize * batch.accumulation;
         let micro_batches: Vec<TokenBatch> = train
             .slice(first, first + batch.accumulation)
@@ -102,8 +128,11 @@ impl Session {
 
         let lr = self.run.schedule.rate(trainer.optimizer.updates());
         let at_floor = trainer.optimizer.scaler().is_at_floor();
-        let gradients = trainer.gradients(self.step, &micro_batches);
+        let enter = |pass| self.profiler.enter(Phase::Model(pass));
+        let gradients = trainer.gradients_with(self.step, &micro_batches, enter);
+        self.profiler.enter(Phase::Optimizer);
         let (trainer, report) = trainer.update(lr, gradients)?;
+        self.profiler.leave()?;
 
         let (grad_norm, overflow) = match report.outcome {
             StepOutcome::Applied { gradient_norm, copied } => {
@@ -126,7 +155,7 @@ impl Session {
             next_lr: self.run.schedule.rate(trainer.optimizer.updates()),
             next_loss_scale: trainer.optimizer.scaler().scale(),
         };
-        self.metrics.record_step(&record)?;
+        self.metrics.record_step(&record, self.profiler.take_row())?;
         self.emit(Event::Step(record.clone()));
 
         self.skips_in_a_row =
@@ -148,9 +177,18 @@ impl Session {
         if let Some(saver) = &mut self.saver
             && self.saved_step != Some(self.step)
         {
+            self.profiler.enter(Phase::Saving);
             let folder = saver.save(trainer, self.step, self.skips_in_a_row)?;
+            self.profiler.leave()?;
             self.saved_step = Some(self.step);
             self.emit(Event::Note(format!("saved {}", folder.display())));
+        }
+        Ok(())
+    }
+
+    fn write_trace(&mut self) -> Result<(), Error> {
+        if let Some(path) = self.profiler.write_trace()? {
+            self.emit(Event::Note(format!("wrote {}, which Perfetto opens", path.display())));
         }
         Ok(())
     }
@@ -185,8 +223,10 @@ impl Session {
         };
         let count = eval_batches as usize * self.run.batch.accumulation;
         let first = earlier as usize * count;
+        self.profiler.enter(Phase::Evaluation);
         let loss = self.mean_loss(trainer, &data.slice(first, first + count))?;
-        self.metrics.record_evaluation(self.step, split, loss)?;
+        self.profiler.leave()?;
+        self.metrics.record_evaluation(self.step, split, loss, self.profiler.take_row())?;
         self.emit(Event::Evaluation(Evaluation { step: self.step, split, loss, at_end }));
         if at_end && !loss.is_finite() {
             return Err(Error::NonFiniteResult { step: self.step, split });

@@ -3,7 +3,7 @@
 use burn::tensor::Device;
 use burn_lowbit::{GradientSums, Lowbit, StepReport};
 use neox_config::Run;
-use neox_model::{GptNeox, RandomKey, TokenBatch};
+use neox_model::{GptNeox, Pass, RandomKey, TokenBatch};
 
 use crate::{Error, optimizer};
 
@@ -39,10 +39,21 @@ impl Trainer {
 
     /// The gradients of step number `step`, which keys the dropout masks.
     pub fn gradients(&self, step: u64, micro_batches: &[TokenBatch]) -> GradientSums {
+        self.gradients_with(step, micro_batches, |_| {})
+    }
+
+    /// The same, calling `enter` as each part of each micro batch's pass begins.
+    pub fn gradients_with(
+        &self,
+        step: u64,
+        micro_batches: &[TokenBatch],
+        mut enter: impl FnMut(Pass),
+    ) -> GradientSums {
         let mut sums = self.optimizer.begin_step(micro_batches.len());
         for (batch, index) in micro_batches.iter().zip(0..) {
             let noise = self.dropout.child(step).child(index);
-            self.model.accumulate_gradients(batch, noise, self.recompute_layers, &mut sums);
+            let recompute = self.recompute_layers;
+            self.model.accumulate_gradients_with(batch, noise, recompute, &mut sums, &mut enter);
         }
         sums
     }

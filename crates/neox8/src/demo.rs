@@ -48,6 +48,7 @@ pub fn run(out: Option<PathBuf>, device: DeviceChoice) -> Result<(), Failure> {
         Event::Evaluation(evaluation) => {
             result(format_args!("loss on held-out text: {:.3}", evaluation.loss))
         }
+        Event::Breakdown(breakdown) => result(breakdown),
     })?;
 
     let footprint = trainer.optimizer.footprint();

@@ -35,6 +35,7 @@ fn train(config: ConfigArgs, device: neox_train::DeviceChoice) -> Result<(), Fai
         Event::Note(text) => note(text),
         Event::Step(record) => log.step(&record).into_iter().for_each(result),
         Event::Evaluation(evaluation) => result(UpstreamLog::evaluation(&evaluation)),
+        Event::Breakdown(breakdown) => result(breakdown),
     })?;
     Ok(())
 }

@@ -8,6 +8,7 @@ mod groups;
 mod model;
 mod optimizer;
 mod precision;
+mod profile;
 mod rule;
 mod schedule;
 
@@ -32,6 +33,8 @@ pub(crate) fn run(config: &Config) -> Result<Run, Error> {
     let schedule = schedule::read(keys, optimizer.rule, steps.train)?;
     let checkpoints = checkpoints::read(keys, steps.train)?;
     let log_dir = keys.path("log_dir")?.or_else(|| checkpoints.save.clone());
+    let wall_clock_breakdown = keys.flag("wall_clock_breakdown")?;
+    let profile = profile::read(keys, log_dir.as_deref())?;
     let seed = keys.u32("seed", 0..=u32::MAX)?.unwrap_or(1234);
     let recompute_layers = recompute_layers(keys)?;
     batch::check_token_counts(keys, &batch, &steps)?;
@@ -53,6 +56,8 @@ pub(crate) fn run(config: &Config) -> Result<Run, Error> {
         steps,
         checkpoints,
         log_dir,
+        wall_clock_breakdown,
+        profile,
         seed,
         recompute_layers,
         notes,

@@ -70,6 +70,8 @@ fn defaults_are_upstreams() {
             on_schedule_change: ScheduleChange::Refuse,
         },
         log_dir: None,
+        wall_clock_breakdown: false,
+        profile: None,
         seed: 1234,
         recompute_layers: None,
         notes: vec![],

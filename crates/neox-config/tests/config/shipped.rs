@@ -60,7 +60,8 @@ fn our_models_resolve_with_our_overlay_and_use_every_key() {
 fn our_bnb_125m_is_the_same_run_as_upstreams() {
     let [ours, upstream] = [ours(), upstream()]
         .map(|folder| Run { notes: vec![], ..resolve(folder, "bnb_125M", flags("")).unwrap() });
-    assert_eq!(ours, upstream);
+    // Ours leaves the timers off, as their waits slow a GPU.
+    assert_eq!(Run { wall_clock_breakdown: true, ..ours }, upstream);
     assert_eq!(upstream.model.positions, Positions::Rotary { dims: 64, base: 1e4 });
     assert_eq!(upstream.model.padded_vocab(50_257), 50_304);
     assert_eq!(upstream.samples_wanted(), [1_280_000, 12_840, 40]);

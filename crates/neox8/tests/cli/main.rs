@@ -2,6 +2,7 @@
 
 mod errors;
 mod optimizers;
+mod profiling;
 mod reference_data;
 mod resume;
 mod training;

@@ -1,0 +1,139 @@
+//! Time by phase, for `wall_clock_breakdown` and `profile`, and ranges for Nsight.
+
+mod nvtx;
+mod phase;
+mod trace;
+
+use std::path::PathBuf;
+use std::time::Instant;
+
+use burn::tensor::Device;
+use neox_config::{Profile, Run};
+
+use crate::{DeviceChoice, Error};
+pub use phase::Breakdown;
+pub(crate) use phase::Phase;
+use trace::Trace;
+
+/// Follows a run from phase to phase. It waits for the device only in a step that is timed.
+pub(crate) struct Profiler {
+    device: Device,
+    times_every_step: bool,
+    profile: Option<Profile>,
+    trace: Trace,
+    nvtx: Option<nvtx::Opener>,
+    /// The step under way, to which the saving and evaluation after it belong too.
+    step: Option<u64>,
+    open: Option<(Phase, Instant)>,
+    range: Option<nvtx::Range>,
+    /// The first wait that failed, until [`leave`](Self::leave) can report it.
+    failure: Option<Error>,
+    since_row: Breakdown,
+    since_line: Breakdown,
+    steps_since_line: u32,
+}
+
+impl Profiler {
+    /// The profiler of a run that has done `done` steps. `note` hears what it cannot deliver.
+    pub fn new(
+        run: &Run,
+        done: u64,
+        choice: DeviceChoice,
+        device: &Device,
+        mut note: impl FnMut(String),
+    ) -> Self {
+        let on_cuda = matches!(choice, DeviceChoice::Cuda(_));
+        let nvtx = on_cuda.then(nvtx::load).flatten();
+        if let Some(Profile { steps, .. }) = &run.profile {
+            let (start, stop) = (*steps.start(), *steps.end());
+            if start.max(done + 1) > stop.min(run.steps.train) {
+                note(format!(
+                    "there will be no trace: none of the steps to come is between \
+                     `profile_step_start` ({start}) and `profile_step_stop` ({stop})"
+                ));
+            }
+            if on_cuda && nvtx.is_none() {
+                note(nvtx::MISSING.to_owned());
+            }
+        }
+        Self {
+            device: device.clone(),
+            times_every_step: run.wall_clock_breakdown,
+            profile: run.profile.clone(),
+            trace: Trace::new(format!("neox8 on {choice}")),
+            nvtx,
+            step: None,
+            open: None,
+            range: None,
+            failure: None,
+            since_row: Breakdown::default(),
+            since_line: Breakdown::default(),
+            steps_since_line: 0,
+        }
+    }
+
+    pub fn begin_step(&mut self, step: u64) {
+        self.step = Some(step);
+        self.steps_since_line += u32::from(self.is_timing());
+    }
+
+    /// Ends the open phase, if there is one, and begins another.
+    pub fn enter(&mut self, phase: Phase) {
+        self.open = self.border().map(|now| (phase, now));
+        self.range = self.nvtx.map(|open| open(phase.name()));
+    }
+
+    /// Ends the open phase.
+    pub fn leave(&mut self) -> Result<(), Error> {
+        self.border();
+        self.failure.take().map_or(Ok(()), Err)
+    }
+
+    /// The time in each phase since the last call, for a row of the metrics.
+    pub fn take_row(&mut self) -> Breakdown {
+        std::mem::take(&mut self.since_row)
+    }
+
+    /// The mean of the steps that were timed since the last call, if any were.
+    pub fn take_line(&mut self) -> Option<Breakdown> {
+        let steps = std::mem::take(&mut self.steps_since_line);
+        (steps > 0).then(|| std::mem::take(&mut self.since_line).mean_over(steps))
+    }
+
+    /// Whether the step under way is the last that `profile` asks for.
+    pub fn is_at_end_of_trace(&self) -> bool {
+        self.profile.as_ref().is_some_and(|profile| self.step == Some(*profile.steps.end()))
+    }
+
+    /// Writes the steps traced since the last call, if any, and returns their file.
+    pub fn write_trace(&mut self) -> Result<Option<PathBuf>, Error> {
+        self.profile.as_ref().map_or(Ok(None), |profile| self.trace.write(&profile.folder))
+    }
+
+    fn traced_step(&self) -> Option<u64> {
+        self.step.filter(|step| self.profile.as_ref().is_some_and(|it| it.steps.contains(step)))
+    }
+
+    fn is_timing(&self) -> bool {
+        self.times_every_step && self.step.is_some() || self.traced_step().is_some()
+    }
+
+    /// Closes the open phase. In a timed step, returns the time at which the device was done.
+    fn border(&mut self) -> Option<Instant> {
+        let now = self.is_timing().then(|| {
+            if let Err(error) = self.device.sync() {
+                self.failure.get_or_insert(burn_lowbit::Error::Device(error.to_string()).into());
+            }
+            Instant::now()
+        });
+        self.range = None;
+        if let (Some((phase, started)), Some(now)) = (self.open.take(), now) {
+            self.since_row.add(phase, now - started);
+            self.since_line.add(phase, now - started);
+            if let Some(step) = self.traced_step() {
+                self.trace.add(step, phase, started..now);
+            }
+        }
+        now
+    }
+}
