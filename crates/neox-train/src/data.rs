@@ -1,6 +1,7 @@
 //! From a config's data keys to micro batches on a device.
 
-use std::ops::Range;
+use std::io;
+use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
 use burn::data::dataloader::{DataLoader, DataLoaderIterator, Progress};
@@ -11,6 +12,10 @@ use neox_data::{Corpus, SampleOrder, Samples, Tokenizer};
 use neox_model::TokenBatch;
 
 use crate::Error;
+use crate::read_ahead::ReadAhead;
+
+/// A step's micro batches are read ahead, but at least and at most this many.
+const READ_AHEAD: RangeInclusive<usize> = 2..=1024;
 
 /// Loads, or downloads, the tokenizer that a config or a flag names.
 pub fn open_tokenizer(source: &neox_config::Tokenizer) -> Result<Tokenizer, neox_data::Error> {
@@ -118,7 +123,11 @@ impl Batches {
 
 impl DataLoader<TokenBatch> for Batches {
     fn iter<'a>(&'a self) -> Box<dyn DataLoaderIterator<TokenBatch> + 'a> {
-        Box::new(Cursor { batches: self, rest: self.range.clone() })
+        let Self { samples, shape, range, .. } = self.clone();
+        let read = move |index| Some(samples.as_ref()?.batch(index as u64, shape.micro));
+        let depth = shape.accumulation.clamp(*READ_AHEAD.start(), *READ_AHEAD.end());
+        let tokens = ReadAhead::spawn(range.map_while(read), depth);
+        Box::new(Cursor { batches: self, tokens, rest: self.range.clone() })
     }
 
     fn num_items(&self) -> usize {
@@ -135,8 +144,10 @@ impl DataLoader<TokenBatch> for Batches {
     }
 }
 
+/// Only tokens are read ahead. A tensor that another thread made would be on another GPU stream.
 struct Cursor<'a> {
     batches: &'a Batches,
+    tokens: io::Result<ReadAhead<neox_data::Result<Vec<u32>>>>,
     rest: Range<usize>,
 }
 
@@ -144,13 +155,16 @@ impl Iterator for Cursor<'_> {
     type Item = Result<TokenBatch, DatasetError>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        let Batches { samples, shape, device, .. } = self.batches;
-        let tokens = samples.as_ref()?.batch(self.rest.next()? as u64, shape.micro);
-        Some(
-            tokens
-                .map(|tokens| TokenBatch::new(&tokens, shape.seq_length, device))
-                .map_err(DatasetError::new),
-        )
+        let Batches { shape, device, .. } = self.batches;
+        self.rest.next()?;
+        let tokens = match &mut self.tokens {
+            Ok(tokens) => tokens.next()?.map_err(DatasetError::new),
+            Err(error) => {
+                let problem = format!("cannot start a thread to read samples: {error}");
+                Err(DatasetError::new(io::Error::other(problem)))
+            }
+        };
+        Some(tokens.map(|tokens| TokenBatch::new(&tokens, shape.seq_length, device)))
     }
 }
 

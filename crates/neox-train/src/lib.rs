@@ -16,6 +16,7 @@ mod metrics;
 mod optimizer;
 mod profile;
 mod progress;
+mod read_ahead;
 mod session;
 mod trainer;
 

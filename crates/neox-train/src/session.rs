@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use burn::data::dataset::DatasetError;
 use burn::module::Module;
 use burn::tensor::Tensor;
 use burn_lowbit::StepOutcome;
@@ -60,6 +61,8 @@ impl Session {
     ) -> Result<Trainer, Error> {
         let (steps, first) = (self.run.steps, self.step);
         let (mut interrupted, mut loss_is_finite) = (false, true);
+        let rest = train.slice(first as usize * self.run.batch.accumulation, train.num_items());
+        let mut batches = rest.iter();
         // A resumed run enters here too, in case it had died between saving and evaluating.
         loop {
             let stops = interrupted || self.exits_at(self.step) && self.step > first;
@@ -96,7 +99,7 @@ impl Session {
             }
 
             let record;
-            (trainer, record) = self.take_step(trainer, train)?;
+            (trainer, record) = self.take_step(trainer, &mut batches)?;
             loss_is_finite = record.loss.is_finite();
             if loss_is_finite {
                 self.prune()?;
@@ -112,18 +115,14 @@ impl Session {
     fn take_step(
         &mut self,
         trainer: Trainer,
-        train: &Loader,
+        batches: impl Iterator<Item = Result<TokenBatch, DatasetError>>,
     ) -> Result<(Trainer, StepRecord), Error> {
         let started = Instant::now();
         let batch = self.run.batch;
         self.profiler.begin_step(self.step + 1);
         self.profiler.enter(Phase::Data);
-        let first = self.step as usize * batch.accumulation;
-        let micro_batches: Vec<TokenBatch> = train
-            .slice(first, first + batch.accumulation)
-            .iter()
-            .collect::<Result<_, _>>()
-            .map_err(unreadable)?;
+        let micro_batches: Vec<TokenBatch> =
+            batches.take(batch.accumulation).collect::<Result<_, _>>().map_err(unreadable)?;
         self.step += 1;
 
         let lr = self.run.schedule.rate(trainer.optimizer.updates());
