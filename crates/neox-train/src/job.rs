@@ -10,6 +10,7 @@ use neox_data::Tokenizer;
 
 use crate::checkpoint::{self, Checkpoint, Description, Saver};
 use crate::data::{Batches, RunData};
+use crate::device::computes_in;
 use crate::memory::{PeakMemory, check_fits};
 use crate::metrics::Metrics;
 use crate::optimizer;
@@ -46,12 +47,8 @@ impl Job {
         let per_parameter = settings
             .bytes_per_parameter()
             .map_err(|error| Error::input(config.origin("optimizer"), error))?;
-        if !settings.precision.runs_on(&device) {
-            let problem = format!(
-                "it cannot compute in {:?}; choose another `precision`",
-                settings.precision.dtype()
-            );
-            return Err(Error::input(format!("--device {choice}"), problem));
+        if !computes_in(&device, settings.precision) {
+            return Err(lacks_precision(config, run.precision, choice));
         }
         let fits = |run: &Run, vocab| {
             check_fits(run, vocab, per_parameter, choice.uses_host_memory())
@@ -212,8 +209,53 @@ impl Job {
     }
 }
 
+/// Names the keys that chose a type which the device lacks, and the flags that choose another.
+fn lacks_precision(config: &Config, precision: Precision, choice: DeviceChoice) -> Error {
+    let (name, switch, other) = match precision {
+        Precision::Bf16 => ("BF16", "bf16.enabled", "fp16"),
+        Precision::Fp16(_) => ("FP16", "fp16.enabled", "fp32"),
+        Precision::Fp32 => {
+            return Error::input(format!("--device {choice}"), "it cannot compute in FP32");
+        }
+    };
+    let key = if config.is_set("precision") { "precision" } else { switch };
+    let mut problem = format!("{choice} cannot compute in {name}; use --set precision={other}");
+    if config.is_set(switch) {
+        problem += &format!(" --set {switch}=false");
+    }
+    Error::input(config.origin(key), problem)
+}
+
 /// Finds an unwritable folder now, and not at the first checkpoint.
 fn check_writable(folder: &Path) -> Result<(), Error> {
     let probe = std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
     probe.map(drop).map_err(Error::writing(folder))
+}
+
+#[cfg(test)]
+mod tests {
+    use neox_config::Sources;
+
+    use super::*;
+
+    #[test]
+    fn a_gpu_without_bf16_names_the_key_and_flags_that_work() {
+        for (key, value) in [("precision", "bfloat16"), ("bf16.enabled", "true")] {
+            let load = |flags: &[&str]| {
+                let mut set = vec!["fp16=null".to_owned(), format!("{key}={value}")];
+                set.extend(flags.iter().map(|&flag| flag.to_owned()));
+                let (data, tokenizer) = (Some("unused".into()), Some("bytes".to_owned()));
+                let sources = Sources { set, data, tokenizer, ..Sources::default() };
+                let yaml = include_str!("../../../configs/bnb_125M.yml");
+                Config::load_text("bnb_125M.yml", yaml, &sources).unwrap()
+            };
+            let config = load(&[]);
+            let error = lacks_precision(&config, Precision::Bf16, DeviceChoice::Cuda(0));
+            let message = error.to_string();
+            let start = format!("{}: cuda:0 cannot compute in BF16", config.origin(key));
+            assert!(error.is_bad_input() && message.starts_with(&start), "{message}");
+            let advised = load(&message.split(" --set ").skip(1).collect::<Vec<_>>());
+            assert!(matches!(advised.run().unwrap().precision, Precision::Fp16(_)), "{message}");
+        }
+    }
 }
