@@ -18,7 +18,7 @@ const PAIR_PREFIX: &str = "data_text_document";
 
 /// The tokens of the text at `path`, from the cache, which is filled first if need be.
 pub(crate) fn tokenized(path: &Path, tokenizer: &Tokenizer, root: Option<&Path>) -> Result<Corpus> {
-    let folder = root.map_or_else(default_root, |root| Ok(root.to_owned()))?.join("tokenized");
+    let folder = root.map_or_else(cache_folder, |root| Ok(root.to_owned()))?.join("tokenized");
     let key = entry_key(path, tokenizer)?;
     let entry = folder.join(&key);
     let prefix = entry.join(PAIR_PREFIX);
@@ -54,7 +54,8 @@ pub(crate) fn tokenized(path: &Path, tokenizer: &Tokenizer, root: Option<&Path>)
     Corpus::open(&prefix)
 }
 
-fn default_root() -> Result<PathBuf> {
+/// Where neox8 keeps what it can make again: `NEOX8_CACHE`, or `neox8` in the user's cache folder.
+pub fn cache_folder() -> Result<PathBuf> {
     env::var_os("NEOX8_CACHE")
         .filter(|root| !root.is_empty())
         .map(PathBuf::from)

@@ -33,6 +33,7 @@ mod split;
 mod text;
 mod tokenizer;
 
+pub use cache::cache_folder;
 pub use error::{Error, Result};
 pub use hub::Hub;
 pub use indexed::Corpus;

@@ -58,6 +58,10 @@ impl fmt::Display for DeviceChoice {
 impl DeviceChoice {
     /// The device, and the choice that `Auto` came to.
     pub fn open(self) -> Result<(Self, Device), Error> {
+        #[cfg(any(feature = "cuda", feature = "vulkan"))]
+        if self != Self::Cpu {
+            crate::kernel_cache::configure();
+        }
         let device = match self {
             Self::Auto => {
                 let gpu = cuda(0).map(|device| (Self::Cuda(0), device));

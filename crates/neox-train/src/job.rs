@@ -16,7 +16,7 @@ use crate::metrics::Metrics;
 use crate::optimizer;
 use crate::profile::Profiler;
 use crate::session::Session;
-use crate::{DeviceChoice, Error, Event, Trainer, learner, progress};
+use crate::{DeviceChoice, Error, Event, Trainer, check_writable, learner, progress};
 
 /// A run that has passed its checks, with its data open and its model not yet built.
 pub struct Job {
@@ -70,6 +70,10 @@ impl Job {
         fits(&run, description.vocab)?;
 
         let mut notes = [run.notes.clone(), data.notes.clone()].concat();
+        #[cfg(any(feature = "cuda", feature = "vulkan"))]
+        if choice != DeviceChoice::Cpu {
+            notes.extend(crate::kernel_cache::configure().map(str::to_owned));
+        }
         if let Some(checkpoint) = &resume {
             notes.extend(description.reconcile(
                 checkpoint,
@@ -224,12 +228,6 @@ fn lacks_precision(config: &Config, precision: Precision, choice: DeviceChoice) 
         problem += &format!(" --set {switch}=false");
     }
     Error::input(config.origin(key), problem)
-}
-
-/// Finds an unwritable folder now, and not at the first checkpoint.
-fn check_writable(folder: &Path) -> Result<(), Error> {
-    let probe = std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
-    probe.map(drop).map_err(Error::writing(folder))
 }
 
 #[cfg(test)]

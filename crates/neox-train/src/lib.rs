@@ -9,6 +9,8 @@ mod device;
 mod error;
 mod event;
 mod job;
+#[cfg(any(feature = "cuda", feature = "vulkan"))]
+mod kernel_cache;
 mod learner;
 mod log;
 mod memory;
@@ -33,4 +35,10 @@ pub use trainer::Trainer;
 /// The first of `name(1)`, `name(2)` and so on that does not exist.
 fn unused_path(name: impl Fn(u64) -> std::path::PathBuf) -> std::path::PathBuf {
     (1..=u64::MAX).map(name).find(|path| !path.exists()).expect("a folder is finite")
+}
+
+/// Finds an unwritable folder now, and not when there is work to lose.
+fn check_writable(folder: &std::path::Path) -> Result<(), Error> {
+    let probe = std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder));
+    probe.map(drop).map_err(Error::writing(folder))
 }
