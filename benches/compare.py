@@ -1,72 +1,183 @@
-"""Runs neox8 and its peers in turn, each in a process of its own, and prints a Markdown table."""
+"""Measures the training step against each of its targets on a CPU, and prints a Markdown table.
+
+Every measurement is a process of its own. Those of speed take turns, and each keeps its best round.
+"""
 
 import argparse
 import json
+import os
+import re
+import shlex
 import subprocess
 import sys
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-PEER = [sys.executable, str(Path(__file__).with_name("peer.py"))]
-OURS = "neox8, FP16, 8-bit Adam"
-TRAINERS = {
-    OURS: ["cargo", "bench", "--quiet", "--bench", "step"],
-    "PyTorch, FP32, bitsandbytes AdamW8bit": [*PEER, "bitsandbytes"],
-    "PyTorch, FP32, fused AdamW": [*PEER, "fused"],
-}
+MIB = 2**20
+LENGTHS = [512, 1024, 2048, 4096, 8192]
 
 
 @dataclass(frozen=True)
-class Result:
-    parameters: int
-    tokens_per_s: float
-    optimizer_seconds: float
-    peak_mib: float
+class Job:
+    program: str
+    arguments: str
+    threads: int | None = None
+
+    def run(self) -> str:
+        command = ["cargo", "bench", "--quiet", "--bench", self.program, "--"]
+        if self.program == "peer":
+            command = [sys.executable, str(Path(__file__).with_name("peer.py"))]
+        command += self.arguments.split()
+        threads = {"RAYON_NUM_THREADS": str(self.threads)} if self.threads else {}
+        done = subprocess.run(command, env=os.environ | threads, stdout=subprocess.PIPE, text=True)
+        if done.returncode != 0:
+            raise SystemExit(f"`{shlex.join(command)}` failed with status {done.returncode}")
+        return done.stdout.splitlines()[-1]
 
 
-def measure(command: list[str]) -> Result:
-    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-    report = json.loads(output.splitlines()[-1])
-    return Result(
-        parameters=report["parameters"],
-        tokens_per_s=report["tokens"] / min(report["step_seconds"]),
-        optimizer_seconds=min(report["optimizer_seconds"]),
-        peak_mib=report["peak_bytes"] / 2**20,
-    )
+class Results:
+    """The last line that each job printed, in each of its rounds."""
+
+    def __init__(self) -> None:
+        self.lines: dict[Job, list[str]] = {}
+
+    def measure(self, job: Job) -> None:
+        line = job.run()
+        print(f"{job}: {line}", file=sys.stderr)
+        self.lines.setdefault(job, []).append(line)
+
+    def seconds(self, job: Job) -> float:
+        return float(min(min(json.loads(line)["seconds"]) for line in self.lines[job]))
+
+    def highest(self, job: Job, key: str) -> float:
+        return float(max(json.loads(line)[key] for line in self.lines[job]))
+
+    def tokens_per_s(self, job: Job) -> float:
+        return self.highest(job, "tokens") / self.seconds(job)
+
+    def mib(self, job: Job) -> float:
+        return self.highest(job, "peak_bytes") / MIB
 
 
-def best(results: list[Result]) -> Result:
-    return Result(
-        parameters=results[0].parameters,
-        tokens_per_s=max(result.tokens_per_s for result in results),
-        optimizer_seconds=min(result.optimizer_seconds for result in results),
-        peak_mib=min(result.peak_mib for result in results),
-    )
+LARGE = "--shape 125m --samples 1 --tokens 1024 --steps 1"
+SMALL = "--shape 14m --samples 4 --tokens 256 --steps 3"
+OURS = Job("step", LARGE)
+BITSANDBYTES = Job("peer", f"bitsandbytes {LARGE}")
+FUSED = Job("peer", f"fused {LARGE}")
+OURS_SMALL = Job("step", SMALL)
+FUSED_SMALL = Job("peer", f"fused {SMALL}")
+ONE_THREAD = replace(OURS, threads=1)
+CORES = len(os.sched_getaffinity(0))
+# On two cores, that has been measured already.
+DEFAULT_IS_TWO = CORES == 2 and "RAYON_NUM_THREADS" not in os.environ
+TWO_THREADS = OURS if DEFAULT_IS_TWO else replace(OURS, threads=2)
+PEAK = Job("matmul", "--rounds 1")
+STOCK = Job("step", "--samples 4 --tokens 2048 --steps 1 checkpoint_activations=true")
+BY_LENGTH = [Job("step", f"--tokens {length} --steps 1 num_layers=2") for length in LENGTHS]
+
+
+def at_least(ratio: float, target: float) -> str:
+    return f"{ratio:.2f} | at least {target} | {'yes' if ratio >= target else 'no'}"
+
+
+def at_most(ratio: float, target: float) -> str:
+    return f"{ratio:.2f} | at most {target} | {'yes' if ratio <= target else 'no'}"
+
+
+def speed(results: Results, title: str, ours: Job, other: Job, target: float) -> str:
+    if results.highest(ours, "parameters") != results.highest(other, "parameters"):
+        raise SystemExit(f"{title}: the two built models of different sizes")
+    mine, theirs = results.tokens_per_s(ours), results.tokens_per_s(other)
+    return f"{title}, tokens/s | {mine:,.0f} | {theirs:,.0f} | {at_least(mine / theirs, target)}"
+
+
+def large(results: Results) -> Iterator[str]:
+    yield speed(results, "125M, 1 x 1024, against bitsandbytes", OURS, BITSANDBYTES, 1.6)
+    yield speed(results, "125M, 1 x 1024, against fused AdamW", OURS, FUSED, 1.1)
+    ours, theirs = results.mib(OURS), results.mib(BITSANDBYTES)
+    title = "125M, 1 x 1024, against bitsandbytes, peak MiB"
+    yield f"{title} | {ours:,.0f} | {theirs:,.0f} | {at_most(ours / theirs, 0.45)}"
+
+
+def small(results: Results) -> Iterator[str]:
+    yield speed(results, "14m, 4 x 256, against fused AdamW", OURS_SMALL, FUSED_SMALL, 1.3)
+
+
+def threads(results: Results) -> Iterator[str]:
+    yield speed(results, "125M, 1 x 1024, two threads against one", TWO_THREADS, ONE_THREAD, 1.8)
+
+
+def flops(results: Results) -> Iterator[str]:
+    found = [re.match(r"Peak: (\d+) GFLOP/s", line) for line in results.lines[PEAK]]
+    if not all(found):
+        raise SystemExit("the matmul benchmark did not end with the machine's peak")
+    peak = max(float(match[1]) for match in found if match)
+    ours = results.highest(OURS, "model_flops") / results.seconds(OURS) / 1e9
+    title = "125M, 1 x 1024, model GFLOP/s against the machine's peak"
+    yield f"{title} | {ours:.0f} | {peak:.0f} | {ours / peak:.2f} | none | "
+
+
+def stock(results: Results) -> Iterator[str]:
+    ours, limit = results.mib(STOCK), 2.5 * 1024
+    title = "The step of bnb_125M.yml against 2.5 GiB, peak MiB"
+    yield f"{title} | {ours:,.0f} | {limit:,.0f} | {at_most(ours / limit, 1.0)}"
+
+
+def lengths(results: Results) -> Iterator[str]:
+    peaks = [results.mib(job) for job in BY_LENGTH]
+    for length, peak in zip(LENGTHS, peaks, strict=True):
+        yield f"125M cut to 2 layers, 1 x {length}, peak MiB | {peak:,.0f} | | | | "
+
+    def slope(start: int, end: int) -> float:
+        return 1024 * (peaks[end] - peaks[start]) / (LENGTHS[end] - LENGTHS[start])
+
+    # Linear growth gives 1 and quadratic 2.67. The margin is for the allocator's granularity.
+    late, early = slope(-2, -1), slope(0, -2)
+    verdict = at_most(late / early, 1.25) if early > 0 else "no early growth | | no"
+    title = f"KiB a further token, above length {LENGTHS[-2]} against below it"
+    yield f"{title} | {late:.0f} | {early:.0f} | {verdict}"
+
+
+@dataclass(frozen=True)
+class Group:
+    rows: Callable[[Results], Iterator[str]]
+    jobs: list[Job]
+    # Memory does not drift with the machine's load, so one round will do.
+    timed: bool = True
+
+
+GROUPS = {
+    "125m": Group(large, [OURS, BITSANDBYTES, FUSED]),
+    "14m": Group(small, [OURS_SMALL, FUSED_SMALL]),
+    "threads": Group(threads, [TWO_THREADS, ONE_THREAD]),
+    "flops": Group(flops, [OURS, PEAK]),
+    "stock": Group(stock, [STOCK], timed=False),
+    "lengths": Group(lengths, BY_LENGTH, timed=False),
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=2, help="turns that each trainer gets")
-    rounds: dict[str, list[Result]] = {name: [] for name in TRAINERS}
-    for _ in range(max(1, parser.parse_args().rounds)):
-        for name, command in TRAINERS.items():
-            rounds[name].append(measure(command))
-            print(f"{name}: {rounds[name][-1]}", file=sys.stderr)
-    results = {name: best(turns) for name, turns in rounds.items()}
-    if len({result.parameters for result in results.values()}) != 1:
-        raise SystemExit("the trainers built models of different sizes")
+    parser.add_argument("--rounds", type=int, default=2, help="turns that each timing gets")
+    parser.add_argument("--only", nargs="+", choices=GROUPS, default=GROUPS, help="rows to measure")
+    args = parser.parse_args()
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if "threads" in args.only and CORES < 2:
+        parser.error("`threads` needs two cores; leave it out with --only")
+    groups = [group for name, group in GROUPS.items() if name in args.only]
 
-    print("| Trainer | Tokens/s | Optimizer step | Peak resident memory |\n|---|---|---|---|")
-    for name, result in results.items():
-        figures = f"{result.tokens_per_s:.0f} | {result.optimizer_seconds:.3f} s"
-        print(f"| {name} | {figures} | {result.peak_mib:,.0f} MiB |")
-    ours = results.pop(OURS)
-    for name, peer in results.items():
-        print(
-            f"\nAgainst {name}: {ours.tokens_per_s / peer.tokens_per_s:.2f} times the tokens/s, "
-            f"{ours.peak_mib / peer.peak_mib:.2f} of the memory, and an optimizer step "
-            f"{peer.optimizer_seconds / ours.optimizer_seconds:.1f} times as fast."
-        )
+    results = Results()
+    for turn in range(args.rounds):
+        due = [group for group in groups if group.timed or turn == args.rounds - 1]
+        for job in dict.fromkeys(job for group in due for job in group.jobs):
+            results.measure(job)
+
+    print("| Measure | neox8 | Against | Ratio | Target | Met |\n|---|---|---|---|---|---|")
+    for group in groups:
+        for row in group.rows(results):
+            print(f"| {row} |")
 
 
 if __name__ == "__main__":

@@ -77,7 +77,7 @@ def copy_bandwidth(device: str) -> float:
         target.copy_(source)
         return now(device) - started
 
-    return 2 * source.numel() / min(copy() for _ in range(10))
+    return 2 * len(source) / min(copy() for _ in range(10))
 
 
 def parse_arguments() -> argparse.Namespace:
