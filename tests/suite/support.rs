@@ -115,11 +115,12 @@ pub fn assert_close(actual: &[f32], expected: &[f32], bound: f32, what: &str) {
     assert!(error <= bound, "{what}: relative error {error:e} is over {bound:e}");
 }
 
-/// The tensors of a file under `fixtures/`.
+/// The tensors of a file under `fixtures/`, or under `NEOX8_FIXTURES` away from the checkout.
 pub fn fixture(name: &str) -> HashMap<String, TensorData> {
-    let bytes =
-        std::fs::read(format!("{}/fixtures/{name}.safetensors", env!("CARGO_MANIFEST_DIR")))
-            .unwrap();
+    let folder = std::env::var("NEOX8_FIXTURES")
+        .unwrap_or_else(|_| concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures").to_owned());
+    let path = format!("{folder}/{name}.safetensors");
+    let bytes = std::fs::read(&path).expect(&path);
     let file = safetensors::SafeTensors::deserialize(&bytes).unwrap();
     let data = |view: safetensors::tensor::TensorView| {
         let dtype = match view.dtype() {
