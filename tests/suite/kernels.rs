@@ -19,6 +19,7 @@ on_every_backend!(
     rotary_matches_reference,
     rotary_angles_keep_fp32_precision,
     attention_matches_reference_at_any_tiling,
+    fused_attention_matches_reference,
     attention_survives_scores_beyond_fp16,
     loss_head_matches_reference_at_any_chunking,
     loss_head_keeps_gradients_of_rare_tokens,
@@ -27,7 +28,8 @@ on_every_backend!(
 );
 
 /// Runs `fused` on the target and `plain` in FP64, on the same seeded matrices, and compares the
-/// outputs and every input's gradient. The fused side reads views with padded rows.
+/// outputs and every input's gradient. The fused side reads views with padded rows; where
+/// their length is a multiple of 8, it can still load whole vectors.
 fn check<const N: usize>(
     target: &Target,
     shapes: [[usize; 2]; N],
@@ -37,7 +39,8 @@ fn check<const N: usize>(
     let run = |function: &dyn Fn([Tensor<2>; N]) -> Tensor<2>, dtype, device: &Device| {
         let inputs: [Tensor<2>; N] = std::array::from_fn(|i| {
             let [rows, columns] = shapes[i];
-            let padded = random([rows, columns + 3], i as u64, dtype, device);
+            let padding = if columns.is_multiple_of(8) { 8 } else { 3 };
+            let padded = random([rows, columns + padding], i as u64, dtype, device);
             padded.narrow(1, 0, columns).autodiff().require_grad()
         });
         let output = function(inputs.clone());
@@ -110,24 +113,28 @@ fn matmul_accumulates_into_leading_rows(target: &Target) {
 }
 
 fn linear_matches_reference(target: &Target) {
-    check(
-        target,
-        [[133, 20], [37, 20], [1, 37]],
-        |[x, weight, bias]| linear(x, weight, bias.reshape([37])),
-        |[x, weight, bias]| x.matmul(weight.transpose()) + bias,
-    );
+    for [rows, inputs, outputs] in [[133, 20, 37], [1030, 16, 24]] {
+        check(
+            target,
+            [[rows, inputs], [outputs, inputs], [1, outputs]],
+            |[x, weight, bias]| linear(x, weight, bias.reshape([outputs])),
+            |[x, weight, bias]| x.matmul(weight.transpose()) + bias,
+        );
+    }
 }
 
 fn layer_norm_matches_reference(target: &Target) {
-    check(
-        target,
-        [[70, 45], [1, 45], [1, 45]],
-        |[x, gain, bias]| layer_norm(x, gain.reshape([45]), bias.reshape([45]), 0.01),
-        |[x, gain, bias]| {
-            let centred = x.clone() - x.mean_dim(1);
-            centred.clone() / (centred.square().mean_dim(1) + 0.01).sqrt() * gain + bias
-        },
-    );
+    for width in [45, 264] {
+        check(
+            target,
+            [[70, width], [1, width], [1, width]],
+            |[x, gain, bias]| layer_norm(x, gain.reshape([width]), bias.reshape([width]), 0.01),
+            |[x, gain, bias]| {
+                let centred = x.clone() - x.mean_dim(1);
+                centred.clone() / (centred.square().mean_dim(1) + 0.01).sqrt() * gain + bias
+            },
+        );
+    }
 }
 
 fn gelu_matches_reference(target: &Target) {
@@ -138,17 +145,19 @@ fn gelu_matches_reference(target: &Target) {
         x * (inner.tanh() + 1) / 2
     };
     check(target, [[3, 700]], |[x]| gelu(x * 4, Gelu::Erf), |[x]| erf(x * 4));
-    check(target, [[3, 700]], |[x]| gelu(x * 4, Gelu::Tanh), |[x]| tanh(x * 4));
+    check(target, [[3, 704]], |[x]| gelu(x * 4, Gelu::Tanh), |[x]| tanh(x * 4));
 }
 
 fn residual_with_dropout_matches_reference(target: &Target) {
     let noise = Dropout::new(0.25, RandomKey::new(7));
-    check(
-        target,
-        [[40, 33], [40, 33]],
-        |[x, branch]| add(x, dropout(branch, noise)),
-        |[x, branch]| constant(mask(noise, 40, 33), [40, 33], &x) * branch + x,
-    );
+    for width in [33, 24] {
+        check(
+            target,
+            [[40, width]; 2],
+            |[x, branch]| add(x, dropout(branch, noise)),
+            |[x, branch]| constant(mask(noise, 40, width as u32), [40, width], &x) * branch + x,
+        );
+    }
 }
 
 #[test]
@@ -168,7 +177,14 @@ fn dropout_masks_have_their_rate_and_are_independent() {
 fn embedding_sums_frequent_tokens_in_fp32(target: &Target) {
     let tokens = [3, 0, 3, 4, 3];
     let lookup = |[table]: [Tensor<2>; 1]| table.clone().select(0, ids(&tokens, &table));
-    check(target, [[6, 5]], |[table]| embedding(table.clone(), ids(&tokens, &table)), lookup);
+    for width in [5, 16] {
+        check(
+            target,
+            [[6, width]],
+            |[table]| embedding(table.clone(), ids(&tokens, &table)),
+            lookup,
+        );
+    }
 
     let table = Tensor::<2>::zeros([2, 1], (&target.device, DType::F16)).autodiff().require_grad();
     let rows = embedding(table.clone(), ids(&[1; 4096], &table));
@@ -177,26 +193,25 @@ fn embedding_sums_frequent_tokens_in_fp32(target: &Target) {
 }
 
 fn rotary_matches_reference(target: &Target) {
-    // 2 samples, 5 positions, 3 heads of size 6, of which 4 dimensions turn.
-    let table = RotaryTable::new(8, 4, 100.0, &target.device);
-    let plain = |[x]: [Tensor<2>; 1]| {
-        let angles = constant(
-            (0..5).flat_map(|p| [p as f32, p as f32 / 10.0]).collect(),
-            [1, 5, 1, 1, 2],
-            &x,
-        );
-        let (cos, sin) = (angles.clone().cos(), angles.sin());
-        let x = x.reshape([2, 5, 3, 3, 6]);
-        let [a, b, rest] = [0, 2, 4].map(|first| x.clone().narrow(3, 0, 2).narrow(4, first, 2));
-        let turned = [a.clone() * cos.clone() - b.clone() * sin.clone(), b * cos + a * sin, rest];
-        Tensor::cat(vec![Tensor::cat(turned.into(), 4), x.narrow(3, 2, 1)], 3).reshape([10, 54])
-    };
-    check(
-        target,
-        [[10, 54]],
-        |[x]| rotary(x.reshape([2, 5, 3, 18]), &table).reshape([10, 54]),
-        plain,
-    );
+    // 2 samples, 5 positions and 3 heads, of which two thirds turn.
+    for pairs in [2, 8] {
+        let table = RotaryTable::new(8, 2 * pairs, 100.0, &target.device);
+        let (size, flat) = (3 * pairs, [10, 27 * pairs]);
+        let plain = |[x]: [Tensor<2>; 1]| {
+            let angle = |i| (i / pairs) as f32 / 100f32.powf((i % pairs) as f32 / pairs as f32);
+            let angles = constant((0..5 * pairs).map(angle).collect(), [1, 5, 1, 1, pairs], &x);
+            let (cos, sin) = (angles.clone().cos(), angles.sin());
+            let x = x.reshape([2, 5, 3, 3, size]);
+            let [a, b, rest] =
+                [0, 1, 2].map(|i| x.clone().narrow(3, 0, 2).narrow(4, i * pairs, pairs));
+            let turned =
+                [a.clone() * cos.clone() - b.clone() * sin.clone(), b * cos + a * sin, rest];
+            Tensor::cat(vec![Tensor::cat(turned.into(), 4), x.narrow(3, 2, 1)], 3).reshape(flat)
+        };
+        let fused =
+            |[x]: [Tensor<2>; 1]| rotary(x.reshape([2, 5, 3, 3 * size]), &table).reshape(flat);
+        check(target, [flat], fused, plain);
+    }
 }
 
 fn rotary_angles_keep_fp32_precision(target: &Target) {
@@ -214,41 +229,55 @@ fn rotary_angles_keep_fp32_precision(target: &Target) {
     );
 }
 
+fn check_attention(target: &Target, shape: [usize; 4], probability: f64, tiles: AttentionTiles) {
+    let [samples, length, heads, size] = shape;
+    let (by_head, merged) = ([samples, length, heads, 3 * size], [samples * length, heads * size]);
+    let noise = Dropout::new(probability, RandomKey::new(3));
+    let plain = |[x]: [Tensor<2>; 1]| {
+        let future =
+            (0..length * length).map(|i| if i % length > i / length { -1e30 } else { 0.0 });
+        let future = constant(future.collect(), [1, 1, length, length], &x);
+        let kept = mask(noise, (samples * heads * length) as u32, length as u32);
+        let kept = constant(kept, [samples, heads, length, length], &x);
+        let [q, k, v] = [0, size, 2 * size]
+            .map(|first| (x.clone() * 2).reshape(by_head).swap_dims(1, 2).narrow(3, first, size));
+        let weights = softmax(q.matmul(k.transpose()) / (size as f64).sqrt() + future, 3) * kept;
+        weights.matmul(v).swap_dims(1, 2).reshape(merged)
+    };
+    let fused = |[x]: [Tensor<2>; 1]| {
+        causal_attention((x * 2).reshape(by_head), noise, tiles).reshape(merged)
+    };
+    check(target, [[samples * length, 3 * heads * size]], fused, plain);
+}
+
 fn attention_matches_reference_at_any_tiling(target: &Target) {
-    // 3 samples, 11 positions, 2 heads of size 4.
-    let tilings = [(4, 1, 0.0), (4, 200, 0.25), (128, 1 << 20, 0.25)];
-    for (queries, scores, probability) in tilings {
-        let (tiles, noise) =
-            (AttentionTiles { queries, scores }, Dropout::new(probability, RandomKey::new(3)));
-        let plain = |[x]: [Tensor<2>; 1]| {
-            let future = (0..121).map(|i| if i % 11 > i / 11 { -1e30 } else { 0.0 }).collect();
-            let (future, kept) = (
-                constant(future, [1, 1, 11, 11], &x),
-                constant(mask(noise, 66, 11), [3, 2, 11, 11], &x),
-            );
-            let [q, k, v] = [0, 4, 8].map(|first| {
-                (x.clone() * 2).reshape([3, 11, 2, 12]).swap_dims(1, 2).narrow(3, first, 4)
-            });
-            let weights = softmax(q.matmul(k.transpose()) / 2 + future, 3) * kept;
-            weights.matmul(v).swap_dims(1, 2).reshape([33, 8])
-        };
-        let fused = |[x]: [Tensor<2>; 1]| {
-            causal_attention((x * 2).reshape([3, 11, 2, 12]), noise, tiles).reshape([33, 8])
-        };
-        check(target, [[33, 24]], fused, plain);
+    for (queries, scores, probability) in [(4, 1, 0.0), (4, 200, 0.25), (128, 1 << 20, 0.25)] {
+        check_attention(target, [3, 11, 2, 4], probability, AttentionTiles { queries, scores });
+    }
+}
+
+/// Heads that tensor cores take, at lengths that end within a tile and on its edge.
+fn fused_attention_matches_reference(target: &Target) {
+    let mut cases = vec![([2, 75, 2, 32], 0.25), ([1, 128, 1, 32], 0.25), ([1, 1, 2, 32], 0.25)];
+    // A software driver takes minutes to compile the emulation of wider heads.
+    if is_gpu(&target.device) {
+        cases.extend([16, 64, 80, 96, 128].map(|size| ([2, 200, 3, size], 0.0)));
+    }
+    for (shape, probability) in cases {
+        check_attention(target, shape, probability, AttentionTiles::default());
     }
 }
 
 fn attention_survives_scores_beyond_fp16(target: &Target) {
     let device = &target.device;
-    let value = random([1, 8, 1, 64], 0, DType::F16, device);
-    let large = Tensor::full([1, 8, 1, 128], 100, (device, DType::F16));
+    let value = random([1, 8, 1, 32], 0, DType::F16, device);
+    let large = Tensor::full([1, 8, 1, 64], 150, (device, DType::F16));
     let qkv = Tensor::cat(vec![large, value.clone()], 3).autodiff().require_grad();
     let output = causal_attention(qkv.clone(), Dropout::NONE, AttentionTiles::default());
     // Equal scores: the last position gets the mean of all values.
     let mean = values(&value.cast(DType::F32).mean_dim(1));
-    assert_close(&values(&output)[7 * 64..], &mean, tolerance(DType::F16), "output");
-    let gradients = backward_from(output, random([1, 8, 1, 64], 1, DType::F16, device));
+    assert_close(&values(&output)[7 * 32..], &mean, tolerance(DType::F16), "output");
+    let gradients = backward_from(output, random([1, 8, 1, 32], 1, DType::F16, device));
     assert!(values(&qkv.grad(&gradients).unwrap()).iter().all(|grad| grad.is_finite()));
 }
 
@@ -258,12 +287,12 @@ fn loss_head_matches_reference_at_any_chunking(target: &Target) {
         let picks = ids(&targets, &x).reshape([7, 1]);
         -log_softmax(x.matmul(weight.transpose()), 1).gather(1, picks).mean().reshape([1, 1])
     };
-    for chunk in [3, 100] {
+    for (chunk, classes) in [(3, 50), (100, 50), (100, 9000)] {
         let fused = |[x, weight]: [Tensor<2>; 2]| {
             let targets = ids(&targets, &x);
             linear_cross_entropy(x, weight, targets, chunk).reshape([1, 1])
         };
-        check(target, [[7, 12], [50, 12]], fused, plain);
+        check(target, [[7, 12], [classes, 12]], fused, plain);
     }
 }
 
@@ -286,7 +315,7 @@ fn loss_head_gives_nan_for_an_unknown_class(target: &Target) {
 
 fn sum_of_squares_sees_every_element(target: &Target) {
     for &dtype in target.dtypes {
-        for len in [1, 4097, 300_001] {
+        for len in [1, 4097, 300_001, 300_008] {
             // Squares that overflow FP16.
             let mut data: Vec<f32> = noise(len, 5).iter().map(|x| x * 1024.0).collect();
             let expected = data.iter().map(|&x| f64::from(x * x)).sum::<f64>() as f32;

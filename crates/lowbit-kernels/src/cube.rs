@@ -1,11 +1,13 @@
 //! What the CubeCL kernels share: launch shapes, and reductions across a team of units.
 //!
-//! Kernels reach their tensors through linear views, which honour strides. CUDA pads the rows
-//! of new tensors, so indexing a buffer directly would be wrong there and nowhere else.
+//! Kernels reach their tensors through linear views, which honour strides, or make them [`dense`]
+//! first. CUDA pads the rows of new tensors, so indexing any other buffer directly would be wrong
+//! there and nowhere else.
 
-use burn::backend::TensorMetadata;
 use burn::backend::cubecl::dtype_to_storage_type;
-use burn::tensor::{DType, Shape};
+use burn::backend::{DispatchDevice, TensorMetadata};
+use burn::tensor::{DType, Device, Shape};
+use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::ops::numeric::empty_device_contiguous_dtype;
 pub use burn_cubecl::{CubeBackend, tensor::CubeTensor};
 use cubecl::ir::features::Plane;
@@ -33,6 +35,14 @@ impl Grid {
         Self::new(items, team_size(&tensors[0].client), tensors)
     }
 
+    /// One cube of `units` for each of `items`.
+    pub fn cubes(items: usize, units: usize, tensors: &[&CubeTensor]) -> Self {
+        let grid = Self::teams(items, tensors);
+        let dim = CubeDim::new_1d(units as u32);
+        let count = cubecl::calculate_cube_count_elemwise(&grid.client, items * units, dim);
+        Self { count, dim, ..grid }
+    }
+
     /// For teams of `team` units: a power of two, up to [`team_size`].
     pub fn new(items: usize, team: usize, tensors: &[&CubeTensor]) -> Self {
         let client = tensors[0].client.clone();
@@ -51,6 +61,30 @@ pub fn team_size(client: &Client) -> usize {
     // CubeCL does not vouch for a software driver's planes. They shuffle correctly, though, and
     // are the only way to test teams without a GPU.
     if client.features().plane.contains(Plane::Ops) || is_software(client) { plane } else { 1 }
+}
+
+/// `None` for a device that is not CubeCL's.
+pub fn client_of(device: &Device) -> Option<Client> {
+    match device.clone().inner().as_dispatch() {
+        DispatchDevice::Cube(device) => Some(device.client()),
+        _ => None,
+    }
+}
+
+/// How many neighbours in a row of each of `tensors` a unit can load at once: 8 make the 16 bytes
+/// of a GPU's widest load.
+pub fn vector_width(tensors: &[&CubeTensor]) -> usize {
+    let fits = |tensor: &CubeTensor, width: usize| {
+        let (last, outer) = tensor.meta.strides().split_last().unwrap_or((&0, &[]));
+        *last == 1 && outer.iter().chain([&row_length(tensor)]).all(|n| n.is_multiple_of(width))
+    };
+    let mut widths =
+        [8, 4, 2].into_iter().filter(|&width| width <= widest_vector(&tensors[0].client));
+    widths.find(|&width| tensors.iter().all(|tensor| fits(tensor, width))).unwrap_or(1)
+}
+
+pub fn widest_vector(client: &Client) -> usize {
+    client.properties().hardware.max_vector_size.min(8)
 }
 
 /// Whether the device is CubeCL's CPU runtime or a software Vulkan driver.
@@ -84,6 +118,35 @@ pub fn empty_like(tensor: &CubeTensor, dtype: DType) -> CubeTensor {
 /// The tensor itself if a kernel may overwrite it, or else a copy.
 pub fn exclusive(tensor: CubeTensor) -> CubeTensor {
     if tensor.can_mut() && tensor.is_nonoverlapping() { tensor } else { tensor.copy() }
+}
+
+/// The tensor itself if its elements lie in order with no gaps, or else a copy.
+pub fn dense(tensor: CubeTensor) -> CubeTensor {
+    into_contiguous(tensor)
+}
+
+/// For a [`dense`] tensor only.
+pub fn buffer(tensor: &CubeTensor) -> BufferArg {
+    tensor.clone().into_buffer_arg()
+}
+
+/// `N` values in FP32, in which all arithmetic is done.
+pub type Floats<N> = Vector<f32, N>;
+
+#[cube]
+pub fn widen<X: Float, N: Size>(values: Vector<X, N>) -> Floats<N> {
+    Vector::cast_from(values)
+}
+
+/// The sum of a vector's elements.
+#[cube]
+pub fn total<N: Size>(values: Floats<N>) -> f32 {
+    let mut sum = 0.0f32;
+    #[unroll]
+    for element in 0..N::value() {
+        sum += values.extract(element);
+    }
+    sum
 }
 
 pub fn view(tensor: &CubeTensor) -> cubecl::std::tensor::layout::linear::LinearViewLaunch {
@@ -122,29 +185,6 @@ pub fn team_max<N: Numeric>(value: N, #[comptime] team: usize) -> N {
         largest = select(other > largest, other, largest);
     }
     largest
-}
-
-/// For the `count` values from `start` on: their maximum, and the sum of
-/// e^(scale · (value - maximum)), in each unit of the team.
-#[cube]
-pub fn max_and_exp_sum(
-    values: &LinearView<'_, f32>,
-    start: usize,
-    count: usize,
-    scale: f32,
-    #[comptime] team: usize,
-) -> (f32, f32) {
-    let mut largest = values.read(start);
-    for i in range_stepped(ABSOLUTE_POS % team, count, team) {
-        let value = values.read(start + i);
-        largest = select(value > largest, value, largest);
-    }
-    let max = team_max::<f32>(largest, team);
-    let mut sum = 0.0f32;
-    for i in range_stepped(ABSOLUTE_POS % team, count, team) {
-        sum += f32::exp((values.read(start + i) - max) * scale);
-    }
-    (max, team_sum(sum, team))
 }
 
 #[cfg(all(test, feature = "vulkan"))]

@@ -52,4 +52,4 @@ pub use optimizer::{
 pub use random::{Dropout, RandomKey};
 pub use reduce::{column_sums, sum_of_squares};
 pub use rotary::{RotaryTable, rotary};
-pub use support::{has_kernels, supports_dtype};
+pub use support::{has_kernels, is_gpu, slow_products, supports_dtype};

@@ -4,7 +4,7 @@ use burn::tensor::Tensor;
 
 use crate::autodiff::{raw, with_backward};
 use crate::matmul::matmul_bias;
-use crate::{column_sums, convert, matmul};
+use crate::{column_sums, matmul};
 
 /// x · weightᵀ + bias, for `x` of `[rows, in]` and `weight` of `[out, in]`, all of one type.
 pub fn linear(x: Tensor<2>, weight: Tensor<2>, bias: Tensor<1>) -> Tensor<2> {
@@ -17,7 +17,7 @@ pub fn linear(x: Tensor<2>, weight: Tensor<2>, bias: Tensor<1>) -> Tensor<2> {
         [
             raw(matmul(grad.clone(), saved_weight, dtype)),
             raw(matmul(grad.clone().transpose(), saved_x, dtype)),
-            raw(convert(column_sums(grad), dtype)),
+            raw(column_sums(grad, dtype)),
         ]
     })
 }

@@ -25,3 +25,23 @@ pub fn supports_dtype(device: &Device, dtype: DType) -> bool {
     }
     device.supports_dtype(dtype)
 }
+
+/// Whether `device` is a graphics card, and so wants its work in larger pieces than a CPU's caches.
+pub fn is_gpu(device: &Device) -> bool {
+    #[cfg(feature = "cubecl")]
+    if let Some(client) = crate::cube::client_of(device) {
+        return !crate::cube::is_software(&client);
+    }
+    let _ = device;
+    false
+}
+
+/// Why matrix products on `device` are slower than they could be, if they are.
+pub fn slow_products(device: &Device) -> Option<&'static str> {
+    #[cfg(feature = "cuda")]
+    if crate::cube::client_of(device).is_some_and(|client| client.name() == "cuda") {
+        return crate::matmul::cublas::obstacle();
+    }
+    let _ = device;
+    None
+}

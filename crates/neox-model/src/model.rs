@@ -2,7 +2,7 @@
 
 use burn::module::Module;
 use burn::tensor::{DType, Device, Int, Tensor};
-use lowbit_kernels::{RandomKey, RotaryTable, add, dropout, linear_cross_entropy, matmul};
+use lowbit_kernels::{RandomKey, RotaryTable, add, dropout, is_gpu, linear_cross_entropy, matmul};
 use neox_config::{Init, Model, Positions};
 
 use crate::TokenBatch;
@@ -144,7 +144,12 @@ impl GptNeox {
 
     pub(crate) fn head_loss(&self, x: Tensor<2>, targets: &Tensor<2, Int>) -> Tensor<1> {
         let targets = targets.clone().reshape([x.dims()[0]]);
-        let chunk = LOGITS_PER_CHUNK.div_ceil(self.vocab());
+        let mut chunk = LOGITS_PER_CHUNK.div_ceil(self.vocab());
+        if is_gpu(&x.device()) {
+            // There that pass costs as much as the products. A quarter of the batch keeps the
+            // logits in proportion to the other activations.
+            chunk = (x.dims()[0] / 4).clamp(chunk, 4 * chunk);
+        }
         linear_cross_entropy(self.final_layer_norm.forward(x), self.head(), targets, chunk)
     }
 }

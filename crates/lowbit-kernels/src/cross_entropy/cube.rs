@@ -1,36 +1,89 @@
+//! A cube takes a row, so that few rows are in flight and the second pass finds its own in cache.
+
 use burn::tensor::DType;
 
 use super::CrossEntropyKernels;
 use crate::cube::*;
 
+/// The most teams in a cube. One team must be able to reduce their results.
+const MOST_TEAMS: usize = 32;
+/// Below every logit, and finite, so that no difference is NaN.
+const LOWEST: f32 = -1e38;
+
+/// Merges the maxima, and the sums of e^(value − maximum), of a team's units.
+#[cube]
+fn merge(max: f32, sum: f32, #[comptime] team: usize) -> (f32, f32) {
+    let largest = team_max::<f32>(max, team);
+    (largest, team_sum(sum * f32::exp(max - largest), team))
+}
+
 #[cube(launch, address_type = "dynamic")]
-fn cross_entropy_kernel<O: Float>(
-    logits: LinearView<'_, f32>,
+fn cross_entropy_kernel<O: Float, N: Size>(
+    logits: LinearView<'_, Floats<N>>,
     targets: LinearView<'_, i32>,
     mut losses: LinearViewMut<'_, f32>,
-    mut grad: LinearViewMut<'_, O>,
-    classes: usize,
+    mut grad: LinearViewMut<'_, Vector<O, N>>,
+    vectors: usize,
     gain: f32,
     // An argument, since some shader languages have no NaN literal.
     nan: f32,
     #[comptime] team: usize,
+    #[comptime] teams: usize,
     #[define(O)] _type: ElemType,
 ) {
-    let row = ABSOLUTE_POS / team;
+    let units = comptime![team * teams];
+    let (row, unit) = (ABSOLUTE_POS / units, ABSOLUTE_POS % units);
     if !targets.is_in_bounds(row) {
         terminate!();
     }
-    let start = row * classes;
-    let target = targets.read(row) as usize;
-    let (max, sum) = max_and_exp_sum(&logits, start, classes, 1.0f32, team);
-    for class in range_stepped(ABSOLUTE_POS % team, classes, team) {
-        let scaled = f32::exp(logits.read(start + class) - max) * (gain / sum);
-        grad.write(start + class, O::cast_from(select(class == target, scaled - gain, scaled)));
+    let (start, target) = (row * vectors, targets.read(row) as usize);
+
+    let mut largest = LOWEST.runtime();
+    let mut running = 0.0f32;
+    for column in range_stepped(unit, vectors, units) {
+        let values = logits.read(start + column);
+        let mut top = largest;
+        #[unroll]
+        for element in 0..N::value() {
+            top = max(top, values.extract(element));
+        }
+        running = running * f32::exp(largest - top) + total((values - Vector::new(top)).exp());
+        largest = top;
     }
-    if ABSOLUTE_POS.is_multiple_of(team) {
+    let (mut max, mut sum) = merge(largest, running, team);
+    if comptime![teams > 1] {
+        let mut results = Shared::<[f32]>::new_slice(comptime![2 * teams]);
+        if unit.is_multiple_of(team) {
+            results[unit / team] = max;
+            results[teams + unit / team] = sum;
+        }
+        sync_cube();
+        let merged = merge(results[unit % teams], results[teams + unit % teams], teams);
+        max = merged.0;
+        sum = merged.1;
+    }
+
+    let share = gain / sum;
+    for column in range_stepped(unit, vectors, units) {
+        let mut values = (logits.read(start + column) - Vector::new(max)).exp();
+        #[unroll]
+        for element in 0..N::value() {
+            let (scaled, hit) =
+                (values.extract(element) * share, column * N::value() + element == target);
+            values.insert(element, select(hit, scaled - gain, scaled));
+        }
+        grad.write(start + column, Vector::cast_from(values));
+    }
+    if unit == 0 {
         let mut loss = nan;
-        if target < classes {
-            loss = (max - logits.read(start + target)) + f32::ln(sum);
+        if target < vectors * N::value() {
+            let values = logits.read(start + target / N::value());
+            let mut logit = 0.0f32;
+            #[unroll]
+            for element in 0..N::value() {
+                logit = select(target % N::value() == element, values.extract(element), logit);
+            }
+            loss = (max - logit) + f32::ln(sum);
         }
         losses.write(row, loss);
     }
@@ -44,20 +97,26 @@ impl CrossEntropyKernels for CubeBackend {
         dtype: DType,
     ) -> (CubeTensor, CubeTensor) {
         let (losses, grad) = (empty_like(&targets, DType::F32), empty_like(&logits, dtype));
-        let grid = Grid::teams(len(&targets), &[&logits, &grad]);
+        let (width, team) = (vector_width(&[&logits]), team_size(&logits.client));
+        let vectors = row_length(&logits) / width;
+        let room = logits.client.properties().hardware.max_units_per_cube as usize / team;
+        let teams = 1 << vectors.div_ceil(team).min(room).clamp(1, team.min(MOST_TEAMS)).ilog2();
+        let grid = Grid::cubes(len(&targets), team * teams, &[&logits, &grad]);
         cross_entropy_kernel::launch(
             &grid.client,
             grid.count,
             grid.dim,
             grid.address,
+            width,
             view(&logits),
             view(&targets),
             view(&losses),
             view(&grad),
-            row_length(&logits),
+            vectors,
             gain,
             f32::NAN,
-            grid.team,
+            team,
+            teams,
             element(&grad),
         );
         (losses, grad)

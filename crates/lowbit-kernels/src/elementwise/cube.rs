@@ -6,69 +6,80 @@ use crate::cube::*;
 use crate::random::cube::{Mask, mask};
 
 #[cube(launch, address_type = "dynamic")]
-fn add_kernel<T: Float, X: Float>(
-    mut total: LinearViewMut<'_, T>,
-    x: LinearView<'_, X>,
+fn add_kernel<T: Float, X: Float, N: Size>(
+    total: LinearView<'_, Vector<T, N>>,
+    x: LinearView<'_, Vector<X, N>>,
+    mut output: LinearViewMut<'_, Vector<T, N>>,
     #[define(T, X)] _types: [ElemType; 2],
 ) {
-    if total.is_in_bounds(ABSOLUTE_POS) {
-        let sum = f32::cast_from(total.read(ABSOLUTE_POS)) + f32::cast_from(x.read(ABSOLUTE_POS));
-        total.write(ABSOLUTE_POS, T::cast_from(sum));
+    if output.is_in_bounds(ABSOLUTE_POS) {
+        let sum = widen(total.read(ABSOLUTE_POS)) + widen(x.read(ABSOLUTE_POS));
+        output.write(ABSOLUTE_POS, Vector::cast_from(sum));
     }
 }
 
 #[cube(launch, address_type = "dynamic")]
-fn scale_kernel<X: Float, O: Float>(
-    x: LinearView<'_, X>,
+fn scale_kernel<X: Float, O: Float, N: Size>(
+    x: LinearView<'_, Vector<X, N>>,
     factor: LinearView<'_, f32>,
-    mut output: LinearViewMut<'_, O>,
+    mut output: LinearViewMut<'_, Vector<O, N>>,
     #[define(X, O)] _types: [ElemType; 2],
 ) {
     if output.is_in_bounds(ABSOLUTE_POS) {
-        let scaled = f32::cast_from(x.read(ABSOLUTE_POS)) * factor.read(0);
-        output.write(ABSOLUTE_POS, O::cast_from(scaled));
+        let scaled = widen(x.read(ABSOLUTE_POS)) * Vector::new(factor.read(0));
+        output.write(ABSOLUTE_POS, Vector::cast_from(scaled));
     }
 }
 
 #[cube(launch, address_type = "dynamic")]
-fn dropout_kernel<X: Float>(
-    x: LinearView<'_, X>,
-    mut output: LinearViewMut<'_, X>,
-    width: usize,
+fn dropout_kernel<X: Float, N: Size>(
+    x: LinearView<'_, Vector<X, N>>,
+    mut output: LinearViewMut<'_, Vector<X, N>>,
+    vectors_per_row: usize,
     mask: Mask,
     #[define(X)] _type: ElemType,
 ) {
     if output.is_in_bounds(ABSOLUTE_POS) {
-        let value = f32::cast_from(x.read(ABSOLUTE_POS));
-        let masked = mask.apply(ABSOLUTE_POS / width, ABSOLUTE_POS % width, value);
-        output.write(ABSOLUTE_POS, X::cast_from(masked));
+        let (row, vector) = (ABSOLUTE_POS / vectors_per_row, ABSOLUTE_POS % vectors_per_row);
+        let mut values = widen(x.read(ABSOLUTE_POS));
+        #[unroll]
+        for element in 0..N::value() {
+            let column = vector * N::value() + element;
+            values.insert(element, mask.apply(row, column, values.extract(element)));
+        }
+        output.write(ABSOLUTE_POS, Vector::cast_from(values));
     }
 }
 
 impl ElementwiseKernels for CubeBackend {
     fn add_into(total: CubeTensor, x: CubeTensor) -> CubeTensor {
-        let total = exclusive(total);
-        let grid = Grid::units(len(&x), &[&total, &x]);
+        let in_place = total.can_mut() && total.is_nonoverlapping();
+        let output = if in_place { total.clone() } else { empty_like(&total, total.dtype) };
+        let width = vector_width(&[&total, &x]);
+        let grid = Grid::units(len(&x) / width, &[&total, &x]);
         add_kernel::launch(
             &grid.client,
             grid.count,
             grid.dim,
             grid.address,
+            width,
             view(&total),
             view(&x),
+            if in_place { total.as_linear_view_alias(0) } else { view(&output) },
             [element(&total), element(&x)],
         );
-        total
+        output
     }
 
     fn scale_to(x: CubeTensor, factor: CubeTensor, dtype: DType) -> CubeTensor {
-        let output = empty_like(&x, dtype);
-        let grid = Grid::units(len(&x), &[&x, &output]);
+        let (output, width) = (empty_like(&x, dtype), vector_width(&[&x]));
+        let grid = Grid::units(len(&x) / width, &[&x, &output]);
         scale_kernel::launch(
             &grid.client,
             grid.count,
             grid.dim,
             grid.address,
+            width,
             view(&x),
             view(&factor),
             view(&output),
@@ -78,16 +89,17 @@ impl ElementwiseKernels for CubeBackend {
     }
 
     fn drop_out(x: CubeTensor, dropout: Dropout) -> CubeTensor {
-        let output = empty_like(&x, x.dtype);
-        let grid = Grid::units(len(&x), &[&x, &output]);
+        let (output, width) = (empty_like(&x, x.dtype), vector_width(&[&x]));
+        let grid = Grid::units(len(&x) / width, &[&x, &output]);
         dropout_kernel::launch(
             &grid.client,
             grid.count,
             grid.dim,
             grid.address,
+            width,
             view(&x),
             view(&output),
-            row_length(&x),
+            row_length(&x) / width,
             mask(dropout),
             element(&x),
         );

@@ -28,43 +28,54 @@ fn gate(x: f32, #[comptime] form: Gelu) -> (f32, f32) {
 }
 
 #[cube(launch, address_type = "dynamic")]
-fn gelu_kernel<X: Float>(
-    input: LinearView<'_, X>,
-    mut output: LinearViewMut<'_, X>,
+fn gelu_kernel<X: Float, N: Size>(
+    input: LinearView<'_, Vector<X, N>>,
+    mut output: LinearViewMut<'_, Vector<X, N>>,
     #[comptime] form: Gelu,
     #[define(X)] _type: ElemType,
 ) {
     if output.is_in_bounds(ABSOLUTE_POS) {
-        let x = f32::cast_from(input.read(ABSOLUTE_POS));
-        let (value, _) = gate(x, form);
-        output.write(ABSOLUTE_POS, X::cast_from(x * value));
+        let mut values = widen(input.read(ABSOLUTE_POS));
+        #[unroll]
+        for element in 0..N::value() {
+            let x = values.extract(element);
+            let (value, _) = gate(x, form);
+            values.insert(element, x * value);
+        }
+        output.write(ABSOLUTE_POS, Vector::cast_from(values));
     }
 }
 
 #[cube(launch, address_type = "dynamic")]
-fn gelu_gradient_kernel<X: Float>(
-    input: LinearView<'_, X>,
-    mut grad: LinearViewMut<'_, X>,
+fn gelu_gradient_kernel<X: Float, N: Size>(
+    input: LinearView<'_, Vector<X, N>>,
+    mut grad: LinearViewMut<'_, Vector<X, N>>,
     #[comptime] form: Gelu,
     #[define(X)] _type: ElemType,
 ) {
     if grad.is_in_bounds(ABSOLUTE_POS) {
-        let x = f32::cast_from(input.read(ABSOLUTE_POS));
-        let (value, slope) = gate(x, form);
-        let result = f32::cast_from(grad.read(ABSOLUTE_POS)) * (value + x * slope);
-        grad.write(ABSOLUTE_POS, X::cast_from(result));
+        let incoming = widen(grad.read(ABSOLUTE_POS));
+        let mut values = widen(input.read(ABSOLUTE_POS));
+        #[unroll]
+        for element in 0..N::value() {
+            let x = values.extract(element);
+            let (value, slope) = gate(x, form);
+            values.insert(element, value + x * slope);
+        }
+        grad.write(ABSOLUTE_POS, Vector::cast_from(incoming * values));
     }
 }
 
 impl GeluKernels for CubeBackend {
     fn gelu_values(x: CubeTensor, form: Gelu) -> CubeTensor {
-        let output = empty_like(&x, x.dtype);
-        let grid = Grid::units(len(&x), &[&x, &output]);
+        let (output, width) = (empty_like(&x, x.dtype), vector_width(&[&x]));
+        let grid = Grid::units(len(&x) / width, &[&x, &output]);
         gelu_kernel::launch(
             &grid.client,
             grid.count,
             grid.dim,
             grid.address,
+            width,
             view(&x),
             view(&output),
             form,
@@ -75,12 +86,14 @@ impl GeluKernels for CubeBackend {
 
     fn gelu_gradient(x: CubeTensor, grad: CubeTensor, form: Gelu) -> CubeTensor {
         let grad = exclusive(grad);
-        let grid = Grid::units(len(&x), &[&x, &grad]);
+        let width = vector_width(&[&x, &grad]);
+        let grid = Grid::units(len(&x) / width, &[&x, &grad]);
         gelu_gradient_kernel::launch(
             &grid.client,
             grid.count,
             grid.dim,
             grid.address,
+            width,
             view(&x),
             view(&grad),
             form,

@@ -3,6 +3,8 @@ use burn::backend::ops::FloatTensorOps;
 use burn::tensor::DType;
 use burn_cubecl::kernel::matmul::{MatmulStrategy, matmul};
 
+#[cfg(feature = "cuda")]
+use super::cublas;
 use super::{MatmulKernels, product_shape};
 use crate::cube::*;
 use crate::elementwise::ElementwiseKernels;
@@ -58,6 +60,14 @@ fn direct_product(lhs: CubeTensor, rhs: CubeTensor, dtype: DType) -> CubeTensor 
 
 impl MatmulKernels for CubeBackend {
     fn product(lhs: CubeTensor, rhs: CubeTensor, dtype: DType) -> CubeTensor {
+        #[cfg(feature = "cuda")]
+        if cublas::serves(&lhs, &rhs) {
+            let output = empty(&lhs, product_shape(&lhs.shape(), &rhs.shape()), dtype);
+            if cublas::writes(&lhs, &output) {
+                return cublas::multiply(lhs, rhs, output, cublas::Start::Zero);
+            }
+            return Self::float_cast(Self::product(lhs, rhs, DType::F32), dtype.into());
+        }
         // Burn's kernels are for real GPUs. On the CPU runtime they take minutes to tune or ask
         // for too much shared memory, and they crash Mesa's software driver.
         if is_software(&lhs.client) {
@@ -69,12 +79,21 @@ impl MatmulKernels for CubeBackend {
 
     fn product_with_bias(lhs: CubeTensor, rhs: CubeTensor, bias: CubeTensor) -> CubeTensor {
         let dtype = lhs.dtype;
+        let bias = Self::float_cast(bias, dtype.into());
+        #[cfg(feature = "cuda")]
+        if cublas::serves(&lhs, &rhs) {
+            let output = empty(&lhs, product_shape(&lhs.shape(), &rhs.shape()), dtype);
+            return cublas::multiply(lhs, rhs, output, cublas::Start::Bias(bias));
+        }
         let row = [1, len(&bias)].into();
-        let bias = Self::float_reshape(Self::float_cast(bias, dtype.into()), row);
-        Self::float_add(Self::product(lhs, rhs, dtype), bias)
+        Self::float_add(Self::product(lhs, rhs, dtype), Self::float_reshape(bias, row))
     }
 
     fn add_product(total: CubeTensor, lhs: CubeTensor, rhs: CubeTensor) -> CubeTensor {
+        #[cfg(feature = "cuda")]
+        if cublas::serves(&lhs, &rhs) && cublas::writes(&lhs, &total) {
+            return cublas::multiply(lhs, rhs, dense(exclusive(total)), cublas::Start::Output);
+        }
         let product = Self::product(lhs, rhs, DType::F32);
         if product.shape() == total.shape() {
             return Self::add_into(total, product);

@@ -2,7 +2,11 @@
 
 #[cfg(feature = "cubecl")]
 mod cube;
+#[cfg(feature = "cuda")]
+pub(crate) mod cublas;
 mod host;
+#[cfg(feature = "cuda")]
+mod strided;
 
 #[cfg(feature = "cubecl")]
 use burn::backend::fusion::custom::TensorSpec;

@@ -1,88 +1,133 @@
+//! A team takes a row. It passes over it several times, but only the first leaves the cache.
+
 use burn::tensor::DType;
 
 use super::NormKernels;
 use crate::cube::*;
+use crate::reduce::ReduceKernels;
 
-/// The mean and 1 / √(variance + epsilon) of the row that starts at `start`.
+/// Rows whose shares of the parameters' gradients one unit adds up.
+const BAND: usize = 16;
+
+/// A row's mean, and 1 / √(variance + epsilon).
+type Statistics = Vector<f32, Const<2>>;
+
 #[cube]
-fn statistics<X: Float>(
-    x: &LinearView<'_, X>,
+fn statistics<X: Float, N: Size>(
+    x: &LinearView<'_, Vector<X, N>>,
     start: usize,
-    width: usize,
+    vectors: usize,
     epsilon: f32,
     #[comptime] team: usize,
-) -> (f32, f32) {
-    let mut sum = 0.0f32;
-    for column in range_stepped(ABSOLUTE_POS % team, width, team) {
-        sum += f32::cast_from(x.read(start + column));
+) -> Statistics {
+    let width = (vectors * N::value()) as f32;
+    let mut sum = Floats::<N>::new(0.0f32);
+    for column in range_stepped(ABSOLUTE_POS % team, vectors, team) {
+        sum += widen(x.read(start + column));
     }
-    let mean = team_sum(sum, team) / width as f32;
-    let mut squares = 0.0f32;
-    for column in range_stepped(ABSOLUTE_POS % team, width, team) {
-        let centred = f32::cast_from(x.read(start + column)) - mean;
+    let mean = team_sum(total(sum), team) / width;
+    let mut squares = Floats::<N>::new(0.0f32);
+    for column in range_stepped(ABSOLUTE_POS % team, vectors, team) {
+        let centred = widen(x.read(start + column)) - Vector::new(mean);
         squares += centred * centred;
     }
-    (mean, 1.0 / f32::sqrt(team_sum(squares, team) / width as f32 + epsilon))
+    let mut result = Statistics::new(mean);
+    result.insert(1usize, 1.0 / f32::sqrt(team_sum(total(squares), team) / width + epsilon));
+    result
+}
+
+#[cube]
+fn standardize<X: Float, N: Size>(x: Vector<X, N>, row: Statistics) -> Floats<N> {
+    (widen(x) - Vector::new(row.extract(0usize))) * Vector::new(row.extract(1usize))
 }
 
 #[cube(launch, address_type = "dynamic")]
-fn normalize_kernel<X: Float, P: Float>(
-    x: LinearView<'_, X>,
-    gain: LinearView<'_, P>,
-    bias: LinearView<'_, P>,
-    mut output: LinearViewMut<'_, X>,
+fn normalize_kernel<X: Float, P: Float, N: Size>(
+    x: LinearView<'_, Vector<X, N>>,
+    gain: LinearView<'_, Vector<P, N>>,
+    bias: LinearView<'_, Vector<P, N>>,
+    mut output: LinearViewMut<'_, Vector<X, N>>,
     epsilon: f32,
     #[comptime] team: usize,
     #[define(X, P)] _types: [ElemType; 2],
 ) {
-    let width = gain.shape();
-    let start = ABSOLUTE_POS / team * width;
+    let vectors = gain.shape();
+    let start = ABSOLUTE_POS / team * vectors;
     if !x.is_in_bounds(start) {
         terminate!();
     }
-    let (mean, factor) = statistics::<X>(&x, start, width, epsilon, team);
-    for column in range_stepped(ABSOLUTE_POS % team, width, team) {
-        let unit = (f32::cast_from(x.read(start + column)) - mean) * factor;
-        let value = unit * f32::cast_from(gain.read(column)) + f32::cast_from(bias.read(column));
-        output.write(start + column, X::cast_from(value));
+    let row = statistics::<X, N>(&x, start, vectors, epsilon, team);
+    for column in range_stepped(ABSOLUTE_POS % team, vectors, team) {
+        let unit = standardize(x.read(start + column), row);
+        let values = unit * widen(gain.read(column)) + widen(bias.read(column));
+        output.write(start + column, Vector::cast_from(values));
     }
 }
 
+/// The gradient of `x`, and each row's statistics for the kernel below.
 #[cube(launch, address_type = "dynamic")]
-fn normalize_gradient_kernel<X: Float, P: Float>(
-    x: LinearView<'_, X>,
-    gain: LinearView<'_, P>,
-    grad: LinearView<'_, X>,
-    mut grad_x: LinearViewMut<'_, X>,
-    mut shares: LinearViewMut<'_, f32>,
+fn input_gradient_kernel<X: Float, P: Float, N: Size>(
+    x: LinearView<'_, Vector<X, N>>,
+    gain: LinearView<'_, Vector<P, N>>,
+    grad: LinearView<'_, Vector<X, N>>,
+    mut grad_x: LinearViewMut<'_, Vector<X, N>>,
+    rows: &mut [Statistics],
     epsilon: f32,
     #[comptime] team: usize,
     #[define(X, P)] _types: [ElemType; 2],
 ) {
-    let width = gain.shape();
-    let start = ABSOLUTE_POS / team * width;
+    let vectors = gain.shape();
+    let start = ABSOLUTE_POS / team * vectors;
     if !x.is_in_bounds(start) {
         terminate!();
     }
-    let (mean, factor) = statistics::<X>(&x, start, width, epsilon, team);
-    let mut sum = 0.0f32;
-    let mut dot = 0.0f32;
-    for column in range_stepped(ABSOLUTE_POS % team, width, team) {
-        let unit = (f32::cast_from(x.read(start + column)) - mean) * factor;
-        let incoming = f32::cast_from(grad.read(start + column));
-        shares.write(start + column, incoming * unit);
-        let gained = incoming * f32::cast_from(gain.read(column));
+    let row = statistics::<X, N>(&x, start, vectors, epsilon, team);
+    let mut sum = Floats::<N>::new(0.0f32);
+    let mut dot = Floats::<N>::new(0.0f32);
+    for column in range_stepped(ABSOLUTE_POS % team, vectors, team) {
+        let gained = widen(grad.read(start + column)) * widen(gain.read(column));
         sum += gained;
-        dot += gained * unit;
+        dot += gained * standardize(x.read(start + column), row);
     }
-    let mean_grad = team_sum(sum, team) / width as f32;
-    let alignment = team_sum(dot, team) / width as f32;
-    for column in range_stepped(ABSOLUTE_POS % team, width, team) {
-        let unit = (f32::cast_from(x.read(start + column)) - mean) * factor;
-        let gained = f32::cast_from(grad.read(start + column)) * f32::cast_from(gain.read(column));
-        grad_x
-            .write(start + column, X::cast_from(factor * (gained - mean_grad - unit * alignment)));
+    let width = (vectors * N::value()) as f32;
+    let mean = Floats::<N>::new(team_sum(total(sum), team) / width);
+    let alignment = Floats::<N>::new(team_sum(total(dot), team) / width);
+    for column in range_stepped(ABSOLUTE_POS % team, vectors, team) {
+        let gained = widen(grad.read(start + column)) * widen(gain.read(column));
+        let values = gained - mean - standardize(x.read(start + column), row) * alignment;
+        grad_x.write(start + column, Vector::cast_from(values * Vector::new(row.extract(1usize))));
     }
+    if ABSOLUTE_POS.is_multiple_of(team) {
+        rows[ABSOLUTE_POS / team] = row;
+    }
+}
+
+/// One unit per vector of each band.
+#[cube(launch, address_type = "dynamic")]
+fn parameter_shares_kernel<X: Float, N: Size>(
+    x: LinearView<'_, Vector<X, N>>,
+    grad: LinearView<'_, Vector<X, N>>,
+    rows: &[Statistics],
+    mut gain_shares: LinearViewMut<'_, Floats<N>>,
+    mut bias_shares: LinearViewMut<'_, Floats<N>>,
+    row_count: usize,
+    vectors: usize,
+    #[define(X)] _type: ElemType,
+) {
+    if !gain_shares.is_in_bounds(ABSOLUTE_POS) {
+        terminate!();
+    }
+    let first = ABSOLUTE_POS / vectors * BAND;
+    let mut gain = Floats::<N>::new(0.0f32);
+    let mut bias = Floats::<N>::new(0.0f32);
+    for row in first..min(row_count, first + BAND) {
+        let at = row * vectors + ABSOLUTE_POS % vectors;
+        let incoming = widen(grad.read(at));
+        gain += incoming * standardize(x.read(at), rows[row]);
+        bias += incoming;
+    }
+    gain_shares.write(ABSOLUTE_POS, gain);
+    bias_shares.write(ABSOLUTE_POS, bias);
 }
 
 impl NormKernels for CubeBackend {
@@ -99,6 +144,7 @@ impl NormKernels for CubeBackend {
             grid.count,
             grid.dim,
             grid.address,
+            vector_width(&[&x, &gain, &bias]),
             view(&x),
             view(&gain),
             view(&bias),
@@ -115,24 +161,44 @@ impl NormKernels for CubeBackend {
         gain: CubeTensor,
         grad: CubeTensor,
         epsilon: f32,
-    ) -> (CubeTensor, CubeTensor) {
-        let (grad_x, shares) = (empty_like(&x, x.dtype), empty_like(&x, DType::F32));
-        let grid = Grid::teams(x.meta.shape()[0], &[&x, &grad, &shares]);
-        normalize_gradient_kernel::launch(
+    ) -> (CubeTensor, CubeTensor, CubeTensor) {
+        let ([rows, columns], width) = (x.meta.shape().dims(), vector_width(&[&x, &gain, &grad]));
+        let (grad_x, statistics) = (empty_like(&x, x.dtype), empty(&x, [2 * rows], DType::F32));
+        let grid = Grid::teams(rows, &[&x, &grad]);
+        input_gradient_kernel::launch(
             &grid.client,
             grid.count,
             grid.dim,
             grid.address,
+            width,
             view(&x),
             view(&gain),
             view(&grad),
             view(&grad_x),
-            view(&shares),
+            buffer(&statistics),
             epsilon,
             grid.team,
             [element(&x), element(&gain)],
         );
-        (grad_x, shares)
+        let shares = [(); 2].map(|()| empty(&x, [rows.div_ceil(BAND), columns], DType::F32));
+        let grid = Grid::units(len(&shares[0]) / width, &[&x, &grad]);
+        parameter_shares_kernel::launch(
+            &grid.client,
+            grid.count,
+            grid.dim,
+            grid.address,
+            width,
+            view(&x),
+            view(&grad),
+            buffer(&statistics),
+            view(&shares[0]),
+            view(&shares[1]),
+            rows,
+            columns / width,
+            element(&x),
+        );
+        let [grad_gain, grad_bias] = shares.map(|shares| Self::sum_columns(shares, gain.dtype));
+        (grad_x, grad_gain, grad_bias)
     }
 }
 

@@ -4,6 +4,7 @@ use burn_flex::FlexTensor;
 
 use super::NormKernels;
 use crate::host::{Floats, Rows, by_rows, dense, empty_like, math};
+use crate::reduce::ReduceKernels;
 
 /// Brings a row to zero mean and unit variance, and returns the factor that did the latter.
 #[inline(always)]
@@ -47,8 +48,9 @@ impl NormKernels for Flex {
         gain: FlexTensor,
         grad: FlexTensor,
         epsilon: f32,
-    ) -> (FlexTensor, FlexTensor) {
-        let gain = Floats::of(&dense(gain)).to_vec();
+    ) -> (FlexTensor, FlexTensor, FlexTensor) {
+        let (dtype, gain) = (gain.dtype(), Floats::of(&dense(gain)).to_vec());
+        let grad_bias = Self::sum_columns(grad.clone(), dtype);
         let (mut grad_x, mut shares) = (empty_like(&x, x.dtype()), empty_like(&x, DType::F32));
         let (x, grad) = (dense(x), dense(grad));
         let (x, grad, width) = (Floats::of(&x), Floats::of(&grad), gain.len());
@@ -72,6 +74,6 @@ impl NormKernels for Flex {
                 }
             },
         );
-        (grad_x, shares)
+        (grad_x, Self::sum_columns(shares, dtype), grad_bias)
     }
 }

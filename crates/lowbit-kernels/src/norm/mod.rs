@@ -4,14 +4,11 @@
 mod cube;
 mod host;
 
-#[cfg(feature = "cubecl")]
-use burn::backend::fusion::custom::TensorSpec;
 use burn::backend::tensor::FloatTensor;
 use burn::backend::{Backend, Dispatch, backend_extension};
 use burn::tensor::Tensor;
 
 use crate::autodiff::{raw, with_backward};
-use crate::{column_sums, convert};
 
 #[backend_extension(Flex, Cube: cfg(feature = "cubecl"), Fusion: cfg(feature = "cubecl"))]
 trait NormKernels: Backend {
@@ -23,14 +20,14 @@ trait NormKernels: Backend {
         epsilon: f32,
     ) -> FloatTensor<Self>;
 
-    /// The gradient of `x`, and each row's FP32 share of the gain's gradient.
-    #[fusion(meta = |x, _, _, _| (x.clone(), TensorSpec::new(x.shape.clone(), burn::tensor::DType::F32)))]
+    /// The gradients of `x`, the gain and the bias.
+    #[fusion(meta = |x, gain, _, _| (x.clone(), gain.clone(), gain.clone()))]
     fn normalize_rows_gradient(
         x: FloatTensor<Self>,
         gain: FloatTensor<Self>,
         grad: FloatTensor<Self>,
         epsilon: f32,
-    ) -> (FloatTensor<Self>, FloatTensor<Self>);
+    ) -> (FloatTensor<Self>, FloatTensor<Self>, FloatTensor<Self>);
 }
 
 /// gain · (x − mean) / √(variance + epsilon) + bias, over each row of `[rows, width]`.
@@ -46,9 +43,6 @@ pub fn layer_norm(x: Tensor<2>, gain: Tensor<1>, bias: Tensor<1>, epsilon: f32) 
         Dispatch::normalize_rows(saved_x.clone(), saved_gain.clone(), raw(bias.clone()), epsilon);
     let inputs = [x.into_dispatch(), gain.into_dispatch(), bias.into_dispatch()];
     with_backward(Tensor::from_dispatch(output), inputs, move |grad: Tensor<2>| {
-        let (grad_x, gain_shares) =
-            Dispatch::normalize_rows_gradient(saved_x, saved_gain, raw(grad.clone()), epsilon);
-        let total = |shares| raw(convert(column_sums(shares), dtype));
-        [grad_x, total(Tensor::from_dispatch(gain_shares)), total(grad)]
+        Dispatch::normalize_rows_gradient(saved_x, saved_gain, raw(grad), epsilon).into()
     })
 }

@@ -1,35 +1,61 @@
 use burn::tensor::DType;
-use burn_cubecl::ops::reshape;
 
 use super::ReduceKernels;
 use crate::cube::*;
 
-/// Terms that one unit adds up in a row. Longer runs would lose precision.
-const BAND: usize = 64;
+/// Terms that one unit adds up in a row. Longer runs would lose precision, and leave a GPU idle.
+const BAND: usize = 32;
 
-/// One unit per column of each band, so that neighbouring units read neighbouring elements.
+/// One unit per vector of each band, so that neighbouring units read neighbouring elements.
 #[cube(launch, address_type = "dynamic")]
-fn band_sums_kernel<X: Float>(
-    x: LinearView<'_, X>,
-    mut sums: LinearViewMut<'_, f32>,
+fn band_sums_kernel<X: Float, N: Size>(
+    x: LinearView<'_, Vector<X, N>>,
+    mut sums: LinearViewMut<'_, Floats<N>>,
     rows: usize,
-    columns: usize,
+    vectors: usize,
     #[define(X)] _type: ElemType,
 ) {
     if !sums.is_in_bounds(ABSOLUTE_POS) {
         terminate!();
     }
-    let first = ABSOLUTE_POS / columns * BAND;
-    let mut sum = 0.0f32;
+    let first = ABSOLUTE_POS / vectors * BAND;
+    let mut sum = Floats::<N>::new(0.0f32);
     for row in first..min(rows, first + BAND) {
-        sum += f32::cast_from(x.read(row * columns + ABSOLUTE_POS % columns));
+        sum += widen(x.read(row * vectors + ABSOLUTE_POS % vectors));
     }
     sums.write(ABSOLUTE_POS, sum);
 }
 
+/// One team per vector of the few rows that are left.
 #[cube(launch, address_type = "dynamic")]
-fn run_squares_kernel<X: Float>(
-    x: LinearView<'_, X>,
+fn column_totals_kernel<X: Float, O: Float, N: Size>(
+    x: LinearView<'_, Vector<X, N>>,
+    mut totals: LinearViewMut<'_, Vector<O, N>>,
+    rows: usize,
+    #[comptime] team: usize,
+    #[define(X, O)] _types: [ElemType; 2],
+) {
+    let vector = ABSOLUTE_POS / team;
+    if !totals.is_in_bounds(vector) {
+        terminate!();
+    }
+    let mut sum = Floats::<N>::new(0.0f32);
+    for row in range_stepped(ABSOLUTE_POS % team, rows, team) {
+        sum += widen(x.read(row * totals.shape() + vector));
+    }
+    #[unroll]
+    for element in 0..N::value() {
+        sum.insert(element, team_sum(sum.extract(element), team));
+    }
+    if ABSOLUTE_POS.is_multiple_of(team) {
+        totals.write(vector, Vector::cast_from(sum));
+    }
+}
+
+/// One team per run of the whole tensor.
+#[cube(launch, address_type = "dynamic")]
+fn run_squares_kernel<X: Float, N: Size>(
+    x: LinearView<'_, Vector<X, N>>,
     mut sums: LinearViewMut<'_, f32>,
     #[comptime] team: usize,
     #[define(X)] _type: ElemType,
@@ -38,62 +64,78 @@ fn run_squares_kernel<X: Float>(
     if !sums.is_in_bounds(run) {
         terminate!();
     }
-    let mut sum = 0.0f32;
-    for i in range_stepped(
-        run * BAND * team + ABSOLUTE_POS % team,
-        min(x.shape(), (run + 1) * BAND * team),
-        team,
-    ) {
-        let value = f32::cast_from(x.read(i));
-        sum += value * value;
+    let mut sum = Floats::<N>::new(0.0f32);
+    let first = run * BAND * team + ABSOLUTE_POS % team;
+    for i in range_stepped(first, min(x.shape(), (run + 1) * BAND * team), team) {
+        let values = widen(x.read(i));
+        sum += values * values;
     }
-    let total = team_sum(sum, team);
+    let whole = team_sum(total(sum), team);
     if ABSOLUTE_POS.is_multiple_of(team) {
-        sums.write(run, total);
+        sums.write(run, whole);
     }
 }
 
 impl ReduceKernels for CubeBackend {
-    fn sum_columns(x: CubeTensor) -> CubeTensor {
-        let [rows, columns] = x.meta.shape().dims();
-        if rows == 1 && x.dtype == DType::F32 {
-            return reshape(x, [columns].into());
+    fn sum_columns(x: CubeTensor, dtype: DType) -> CubeTensor {
+        let ([rows, columns], width) = (x.meta.shape().dims(), vector_width(&[&x]));
+        if rows > BAND * team_size(&x.client) {
+            let sums = empty(&x, [rows.div_ceil(BAND), columns], DType::F32);
+            let grid = Grid::units(len(&sums) / width, &[&x, &sums]);
+            band_sums_kernel::launch(
+                &grid.client,
+                grid.count,
+                grid.dim,
+                grid.address,
+                width,
+                view(&x),
+                view(&sums),
+                rows,
+                columns / width,
+                element(&x),
+            );
+            return Self::sum_columns(sums, dtype);
         }
-        let sums = empty(&x, [rows.div_ceil(BAND).max(1), columns], DType::F32);
-        let grid = Grid::units(len(&sums), &[&x, &sums]);
-        band_sums_kernel::launch(
+        let totals = empty(&x, [columns], dtype);
+        let grid = Grid::teams(columns / width, &[&x]);
+        column_totals_kernel::launch(
             &grid.client,
             grid.count,
             grid.dim,
             grid.address,
+            width,
             view(&x),
-            view(&sums),
+            view(&totals),
             rows,
-            columns,
-            element(&x),
+            grid.team,
+            [element(&x), element(&totals)],
         );
-        Self::sum_columns(sums)
+        totals
     }
 
     fn sum_squares(x: CubeTensor) -> CubeTensor {
-        let sums = empty(&x, [len(&x).div_ceil(BAND * team_size(&x.client)).max(1), 1], DType::F32);
+        let width = vector_width(&[&x]);
+        let runs = (len(&x) / width).div_ceil(BAND * team_size(&x.client));
+        let sums =
+            if runs > 1 { empty(&x, [runs, 1], DType::F32) } else { empty(&x, [1], DType::F32) };
         let grid = Grid::teams(len(&sums), &[&x]);
         run_squares_kernel::launch(
             &grid.client,
             grid.count,
             grid.dim,
             grid.address,
+            width,
             view(&x),
             view(&sums),
             grid.team,
             element(&x),
         );
-        Self::sum_columns(sums)
+        if runs > 1 { Self::sum_columns(sums, DType::F32) } else { sums }
     }
 }
 
 #[cfg(all(test, feature = "cuda"))]
 crate::ptx::check!(|gpu| {
-    CubeBackend::sum_columns(gpu.floats([8192, 768]));
+    CubeBackend::sum_columns(gpu.floats([8192, 768]), gpu.dtype);
     CubeBackend::sum_squares(gpu.floats([8192, 768]));
 });

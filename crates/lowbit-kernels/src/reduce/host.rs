@@ -1,5 +1,5 @@
 use burn::backend::Flex;
-use burn::tensor::TensorData;
+use burn::tensor::{DType, TensorData};
 use burn_flex::FlexTensor;
 use rayon::prelude::*;
 
@@ -10,7 +10,7 @@ use crate::host::{Floats, STRIP, TASK, dense, math, vectorized};
 const BAND: usize = 128;
 
 impl ReduceKernels for Flex {
-    fn sum_columns(x: FlexTensor) -> FlexTensor {
+    fn sum_columns(x: FlexTensor, dtype: DType) -> FlexTensor {
         let ([rows, columns], x) = (x.layout().shape().dims(), dense(x));
         let x = Floats::of(&x);
         let band_sums = |first: usize| {
@@ -26,7 +26,7 @@ impl ReduceKernels for Flex {
         for sums in &bands {
             math::add(&mut totals, sums);
         }
-        FlexTensor::from_data(TensorData::new(totals, [columns]))
+        FlexTensor::from_data(TensorData::new(totals, [columns]).convert_dtype(dtype))
     }
 
     fn sum_squares(x: FlexTensor) -> FlexTensor {

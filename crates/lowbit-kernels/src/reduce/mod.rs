@@ -8,22 +8,22 @@ mod host;
 use burn::backend::fusion::custom::TensorSpec;
 use burn::backend::tensor::FloatTensor;
 use burn::backend::{Backend, Dispatch, backend_extension};
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Tensor};
 
 use crate::autodiff::raw;
 
 #[backend_extension(Flex, Cube: cfg(feature = "cubecl"), Fusion: cfg(feature = "cubecl"))]
-trait ReduceKernels: Backend {
-    #[fusion(meta = |x| TensorSpec::new([x.shape[1]].into(), burn::tensor::DType::F32))]
-    fn sum_columns(x: FloatTensor<Self>) -> FloatTensor<Self>;
+pub(crate) trait ReduceKernels: Backend {
+    #[fusion(meta = |x, dtype| TensorSpec::new([x.shape[1]].into(), *dtype))]
+    fn sum_columns(x: FloatTensor<Self>, dtype: DType) -> FloatTensor<Self>;
 
-    #[fusion(meta = |_| TensorSpec::new([1].into(), burn::tensor::DType::F32))]
+    #[fusion(meta = |_| TensorSpec::new([1].into(), DType::F32))]
     fn sum_squares(x: FloatTensor<Self>) -> FloatTensor<Self>;
 }
 
-/// The FP32 sum down each column of `[rows, columns]`. Not differentiable.
-pub fn column_sums(x: Tensor<2>) -> Tensor<1> {
-    Tensor::from_dispatch(Dispatch::sum_columns(raw(x)))
+/// The FP32 sum down each column of `[rows, columns]`, rounded to `dtype`. Not differentiable.
+pub fn column_sums(x: Tensor<2>, dtype: DType) -> Tensor<1> {
+    Tensor::from_dispatch(Dispatch::sum_columns(raw(x), dtype))
 }
 
 /// The FP32 sum of every element's square, of shape `[1]`. Not differentiable.

@@ -1,12 +1,12 @@
 use super::RotaryKernels;
 use crate::cube::*;
 
-/// One unit per element: it reads its partner too, and writes only itself.
+/// One unit per vector: it reads its partner too, and writes only itself. Sizes count vectors.
 #[cube(launch, address_type = "dynamic")]
-fn rotate_kernel<X: Float>(
-    qkv: LinearView<'_, X>,
-    table: LinearView<'_, f32>,
-    mut output: LinearViewMut<'_, X>,
+fn rotate_kernel<X: Float, N: Size>(
+    qkv: LinearView<'_, Vector<X, N>>,
+    table: LinearView<'_, Floats<N>>,
+    mut output: LinearViewMut<'_, Vector<X, N>>,
     direction: f32,
     positions: usize,
     #[comptime] heads: usize,
@@ -19,38 +19,39 @@ fn rotate_kernel<X: Float>(
     }
     let dimension = ABSOLUTE_POS % head_size;
     let is_value = ABSOLUTE_POS / head_size % 3 == 2;
-    let mut value = f32::cast_from(qkv.read(ABSOLUTE_POS));
+    let mut values = widen(qkv.read(ABSOLUTE_POS));
     if !is_value && dimension < 2 * pairs {
         let position = ABSOLUTE_POS / (3 * head_size * heads) % positions;
         let entry = position * 2 * pairs + dimension % pairs;
-        let (cos, sin) = (table.read(entry), table.read(entry + pairs) * direction);
-        if dimension < pairs {
-            value = value * cos - f32::cast_from(qkv.read(ABSOLUTE_POS + pairs)) * sin;
-        } else {
-            value = value * cos + f32::cast_from(qkv.read(ABSOLUTE_POS - pairs)) * sin;
-        }
+        let leads = dimension < pairs;
+        let partner = widen(qkv.read(select(leads, ABSOLUTE_POS + pairs, ABSOLUTE_POS - pairs)));
+        let sin = table.read(entry + pairs) * Vector::new(select(leads, -direction, direction));
+        values = values * table.read(entry) + partner * sin;
     }
-    output.write(ABSOLUTE_POS, X::cast_from(value));
+    output.write(ABSOLUTE_POS, Vector::cast_from(values));
 }
 
 impl RotaryKernels for CubeBackend {
     fn rotate(qkv: CubeTensor, table: CubeTensor, direction: f32) -> CubeTensor {
-        let [_, positions, heads, width] = qkv.meta.shape().dims();
+        let [_, positions, heads, triple] = qkv.meta.shape().dims();
+        let (head_size, pairs) = (triple / 3, row_length(&table) / 2);
+        let width = vector_width(&[&qkv, &table]).min(1 << pairs.trailing_zeros());
         let output = empty_like(&qkv, qkv.dtype);
-        let grid = Grid::units(len(&qkv), &[&qkv, &output]);
+        let grid = Grid::units(len(&qkv) / width, &[&qkv, &output]);
         rotate_kernel::launch(
             &grid.client,
             grid.count,
             grid.dim,
             grid.address,
+            width,
             view(&qkv),
             view(&table),
             view(&output),
             direction,
             positions,
             heads,
-            width / 3,
-            row_length(&table) / 2,
+            head_size / width,
+            pairs / width,
             element(&qkv),
         );
         output

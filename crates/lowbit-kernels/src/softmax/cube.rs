@@ -25,6 +25,29 @@ impl Tile {
     }
 }
 
+/// For the `count` values from `start` on: their maximum, and the sum of
+/// e^(scale · (value - maximum)), in each unit of the team.
+#[cube]
+fn max_and_exp_sum(
+    values: &LinearView<'_, f32>,
+    start: usize,
+    count: usize,
+    scale: f32,
+    #[comptime] team: usize,
+) -> (f32, f32) {
+    let mut largest = values.read(start);
+    for i in range_stepped(ABSOLUTE_POS % team, count, team) {
+        let value = values.read(start + i);
+        largest = select(value > largest, value, largest);
+    }
+    let max = team_max::<f32>(largest, team);
+    let mut sum = 0.0f32;
+    for i in range_stepped(ABSOLUTE_POS % team, count, team) {
+        sum += f32::exp((values.read(start + i) - max) * scale);
+    }
+    (max, team_sum(sum, team))
+}
+
 #[cube(launch, address_type = "dynamic")]
 fn softmax_kernel<O: Float>(
     scores: LinearView<'_, f32>,

@@ -1,5 +1,6 @@
-//! The device's update. A team takes one block, and each of its units every `team`-th pair of
-//! elements. The new moments wait in registers until the team has found the block's scales.
+//! The device's update. A team takes one block, and each of its units every `team`-th run of
+//! elements, which it loads at once. The new moments wait in registers until the team has found
+//! the block's scales.
 
 mod moments;
 
@@ -7,7 +8,7 @@ use burn::tensor::DType;
 
 use super::codec::dither::threshold;
 use super::codec::weight::{Resolution, current, join, noise, round, split};
-use super::layout::GROUP;
+
 use super::rule::{self, Factors, FactorsLaunch, Formula, Outcome, descend};
 use super::{
     Layout, Moments, OptimizerKernels, Remainder, StateFormat, Stored, Update, WeightFormat,
@@ -27,12 +28,23 @@ struct Variant {
     weights: WeightFormat,
     block_size: usize,
     team: usize,
+    /// Elements per run: at least two, since two 4-bit codes share a byte.
+    run: usize,
 }
 
 impl Variant {
     /// Elements per unit.
     fn slots(&self) -> usize {
         self.block_size / self.team
+    }
+
+    fn runs(&self) -> usize {
+        self.slots() / self.run
+    }
+
+    /// Bytes of codes per run of one moment.
+    fn code_bytes(&self) -> usize {
+        if self.state.bits() == 4 { self.run / 2 } else { self.run }
     }
 
     fn unrolls(&self) -> bool {
@@ -44,13 +56,57 @@ impl Variant {
     }
 }
 
-/// Where element `slot` of this unit's share lies in the parameter. A unit takes whole pairs,
-/// since two 4-bit codes share a byte.
+/// Where this unit's run number `run` starts in the parameter.
 #[cube]
-fn position(slot: usize, #[comptime] variant: Variant) -> usize {
+fn position(run: usize, #[comptime] variant: Variant) -> usize {
     let team = comptime![variant.team];
     let block = ABSOLUTE_POS / team * comptime![variant.block_size];
-    block + (slot / 2 * team + ABSOLUTE_POS % team) * 2 + slot % 2
+    block + (run * team + ABSOLUTE_POS % team) * comptime![variant.run]
+}
+
+/// The run from `first` on, with zeros past the tensor's end. `N` is `R`, or else 1.
+#[cube]
+fn read_run<X: Float, N: Size, R: Size>(
+    x: &LinearView<'_, Vector<X, N>>,
+    first: usize,
+) -> Floats<R> {
+    let mut run = Floats::<R>::new(0.0f32);
+    #[unroll]
+    for part in 0..comptime![R::value() / N::value()] {
+        if x.is_in_bounds(first / N::value() + part) {
+            let values = widen(x.read(first / N::value() + part));
+            #[unroll]
+            for element in 0..N::value() {
+                run.insert(comptime![part * N::value() + element], values.extract(element));
+            }
+        }
+    }
+    run
+}
+
+#[cube]
+fn write_run<X: Float, N: Size, R: Size>(
+    x: &mut LinearViewMut<'_, Vector<X, N>>,
+    first: usize,
+    run: Floats<R>,
+) {
+    #[unroll]
+    for part in 0..comptime![R::value() / N::value()] {
+        let mut values = Floats::<N>::empty();
+        #[unroll]
+        for element in 0..N::value() {
+            values.insert(element, run.extract(comptime![part * N::value() + element]));
+        }
+        if x.is_in_bounds(first / N::value() + part) {
+            x.write(first / N::value() + part, Vector::cast_from(values));
+        }
+    }
+}
+
+/// The threshold of an element of the run from `first` on. No run crosses the end of a period.
+#[cube]
+fn dither(phase: u32, first: usize, element: usize) -> u32 {
+    threshold(threshold(phase, first), element)
 }
 
 /// A byte as a two's complement number of `bits` bits.
@@ -72,12 +128,12 @@ fn apply(k: &Factors, grad: f32, old: (f32, f32, f32), #[comptime] formula: Form
 }
 
 #[cube(launch, address_type = "dynamic")]
-fn optimizer_kernel<W: Float, G: Float>(
-    mut weight: LinearViewMut<'_, W>,
-    grad: LinearView<'_, G>,
-    master: &mut [f32],
-    corrections: &mut [u8],
-    state: &mut State,
+fn optimizer_kernel<W: Float, G: Float, N: Size, R: Size, C: Size>(
+    mut weight: LinearViewMut<'_, Vector<W, N>>,
+    grad: LinearView<'_, Vector<G, N>>,
+    master: &mut [Floats<R>],
+    corrections: &mut [Vector<u8, R>],
+    state: &mut State<R, C>,
     map_signed: LinearView<'_, u32>,
     map_unsigned: LinearView<'_, u32>,
     k: Factors,
@@ -91,40 +147,70 @@ fn optimizer_kernel<W: Float, G: Float>(
     let dropped = comptime![Resolution::of(variant.dtype).dropped];
     let smallest_normal = comptime![Resolution::of(variant.dtype).smallest_normal];
     let corrected = comptime![variant.weights == WeightFormat::Corrected];
-    let scales = Scales::read(&*state, variant);
+    let scales = Scales::read::<R, C>(&*state, variant);
     let mut share = Share::new(variant);
 
     #[unroll(variant.unrolls())]
-    for slot in 0..comptime![variant.slots()] {
-        let i = position(slot, variant);
+    for run in 0..comptime![variant.runs()] {
+        let first = position(run, variant);
         // Past the weight's end the state is zero, as it is past its own.
-        share.clear(slot);
-        if weight.is_in_bounds(i) {
-            let mut value = f32::cast_from(weight.read(i));
+        #[unroll]
+        for element in 0..R::value() {
+            share.clear(run * R::value() + element);
+        }
+        if weight.is_in_bounds(first / N::value()) {
+            let mut values = read_run::<W, N, R>(&weight.as_read(), first);
+            let grads = read_run::<G, N, R>(&grad, first);
+            let mut masters = Floats::<R>::new(0.0f32);
+            let mut bytes = Vector::<u32, R>::new(0u32);
             if comptime![variant.has_master()] {
-                value = current(value, master[i], dropped, smallest_normal);
+                masters = master[first / R::value()];
             } else if corrected {
-                value = join(value, sign_extend(corrections[i] as u32, 8u32), dropped);
+                bytes = Vector::cast_from(corrections[first / R::value()]);
             }
-            let gradient = fma(k.l2, value, f32::cast_from(grad.read(i)) * k.gradient);
-            let old = scales.decode(&*state, &map_signed, &map_unsigned, &k, i, variant);
-            let new = apply(&k, gradient, old, comptime![variant.formula]);
-            value = descend(&k, value, share.keep(slot, &k, new, variant));
+            let old =
+                scales.decode::<R, C>(&*state, &map_signed, &map_unsigned, &k, first, variant);
+
+            #[unroll]
+            for element in 0..R::value() {
+                if comptime![element < N::value()] || weight.is_in_bounds(first + element) {
+                    let mut value = values.extract(element);
+                    if comptime![variant.has_master()] {
+                        value = current(value, masters.extract(element), dropped, smallest_normal);
+                    } else if corrected {
+                        value = join(value, sign_extend(bytes.extract(element), 8u32), dropped);
+                    }
+                    let gradient = fma(k.l2, value, grads.extract(element) * k.gradient);
+                    let before =
+                        (old.0.extract(element), old.1.extract(element), old.2.extract(element));
+                    let new = apply(&k, gradient, before, comptime![variant.formula]);
+                    let slot = run * R::value() + element;
+                    value = descend(&k, value, share.keep(slot, &k, new, variant));
+
+                    let draw = dither(phase, first, element);
+                    if comptime![variant.has_master()] {
+                        masters.insert(element, value);
+                    } else if corrected {
+                        let noise = noise(draw, comptime![dropped - 8]);
+                        let parts = split(value, noise, dropped, smallest_normal);
+                        value = parts.0;
+                        bytes.insert(element, (parts.1 & 0xff) as u32);
+                    } else if comptime![variant.weights == WeightFormat::Stochastic] {
+                        value = round(value, noise(draw, dropped), dropped);
+                    }
+                    values.insert(element, value);
+                }
+            }
 
             if comptime![variant.has_master()] {
-                master[i] = value;
+                master[first / R::value()] = masters;
             } else if corrected {
-                let noise = noise(threshold(phase, i), comptime![dropped - 8]);
-                let parts = split(value, noise, dropped, smallest_normal);
-                value = parts.0;
-                corrections[i] = (parts.1 & 0xff) as u8;
-            } else if comptime![variant.weights == WeightFormat::Stochastic] {
-                value = round(value, noise(threshold(phase, i), dropped), dropped);
+                corrections[first / R::value()] = Vector::cast_from(bytes);
             }
-            weight.write(i, W::cast_from(value));
+            write_run::<W, N, R>(&mut weight, first, values);
         }
     }
-    share.encode(state, &map_signed, &map_unsigned, k.epsilon, phase, variant);
+    share.encode::<R, C>(state, &map_signed, &map_unsigned, k.epsilon, phase, variant);
 }
 
 impl OptimizerKernels for CubeBackend {
@@ -140,22 +226,35 @@ impl OptimizerKernels for CubeBackend {
         let weight = exclusive(weight);
         let (remainder, moments) = (remainder.map(exclusive), moments.map(exclusive));
         // The kernel is compiled without the code that would touch a stand-in.
-        let absent = |dtype| empty(&weight, [4], dtype);
+        let absent = |dtype| empty(&weight, [8], dtype);
         let (master, corrections) = match &remainder {
             Remainder::None => (absent(DType::F32), absent(DType::U8)),
             Remainder::Master { master } => (master.clone(), absent(DType::U8)),
             Remainder::Corrections { corrections } => (absent(DType::F32), corrections.clone()),
         };
-        let (floats, codes) = match &moments {
-            Stored::None => (absent(DType::F32), absent(DType::U8)),
-            Stored::Float { moments } => (moments.clone(), absent(DType::U8)),
-            Stored::Coded { codes, scales } => (scales.clone(), codes.clone()),
+        let (floats, codes, scales) = match &moments {
+            Stored::None => (absent(DType::F32), absent(DType::U8), absent(DType::F32)),
+            Stored::Float { moments } => (moments.clone(), absent(DType::U8), absent(DType::F32)),
+            Stored::Coded { codes, scales } => (absent(DType::F32), codes.clone(), scales.clone()),
         };
 
-        // With no scales to share, a small block keeps the kernel small.
-        let block_size = if state == StateFormat::Float32 { 2 * GROUP } else { layout.block_size };
+        // With no scales to share, one run for each unit keeps the kernel small.
+        let (widest, plane) = (widest_vector(&weight.client), team_size(&weight.client));
+        let block_size =
+            if state == StateFormat::Float32 { widest * plane } else { layout.block_size };
         let blocks = layout.len.div_ceil(block_size);
-        let team = team_size(&weight.client).min(block_size / 2);
+        let team = plane.min(block_size / 2);
+        let run = widest.min(block_size / team);
+        let variant = Variant {
+            formula,
+            moments: layout.moments,
+            state,
+            dtype,
+            weights,
+            block_size,
+            team,
+            run,
+        };
         let mut grid = Grid::new(blocks, team, &[&weight, &grad]);
         // Moments are indexed by element, which for 4-bit codes goes beyond their buffer's length.
         let reach = blocks * block_size * layout.moments.count().max(1);
@@ -165,6 +264,9 @@ impl OptimizerKernels for CubeBackend {
             grid.count,
             grid.dim,
             grid.address,
+            if vector_width(&[&weight, &grad]) >= run { run } else { 1 },
+            run,
+            variant.code_bytes(),
             view(&weight),
             view(&grad),
             master.into_buffer_arg(),
@@ -172,6 +274,7 @@ impl OptimizerKernels for CubeBackend {
             StateLaunch::new(
                 floats.into_buffer_arg(),
                 codes.into_buffer_arg(),
+                scales.into_buffer_arg(),
                 layout.padded_len(),
                 blocks,
             ),
@@ -194,7 +297,7 @@ impl OptimizerKernels for CubeBackend {
                 k.weight_keep,
             ),
             phase,
-            Variant { formula, moments: layout.moments, state, dtype, weights, block_size, team },
+            variant,
             [element(&weight), element(&grad)],
         );
         (weight, remainder, moments)

@@ -1,11 +1,11 @@
 //! A block's moments, between their state format and a unit's registers.
 
-use super::{Variant, position, sign_extend};
+use super::{Variant, dither, position, sign_extend};
 use crate::DynamicMap;
 use crate::blockwise::cube as dynamic;
 use crate::cube::*;
 use crate::optimizer::StateFormat;
-use crate::optimizer::codec::dither::{offset, threshold, unrelated};
+use crate::optimizer::codec::dither::{offset, unrelated};
 use crate::optimizer::codec::log_span::*;
 use crate::optimizer::rule::{Factors, Outcome};
 
@@ -66,12 +66,13 @@ impl Moment {
     }
 }
 
-/// A parameter's stored moments. They are flat and dense, so plain buffers will do.
+/// A parameter's stored moments. They are flat and dense, so plain buffers will do. A run is
+/// `R` floats or `C` bytes.
 #[derive(CubeLaunch, CubeType)]
-pub struct State {
-    /// The moments themselves, or their scales.
-    floats: Box<[f32]>,
-    codes: Box<[u8]>,
+pub struct State<R: Size, C: Size> {
+    floats: Box<[Floats<R>]>,
+    codes: Box<[Vector<u8, C>]>,
+    scales: Box<[f32]>,
     /// Elements per moment.
     padded_len: usize,
     pub blocks: usize,
@@ -85,8 +86,8 @@ fn scale_index(#[comptime] moment: Moment) -> usize {
 }
 
 #[cube]
-fn read_scale(state: &State, #[comptime] moment: Moment) -> f32 {
-    if comptime![moment.is_coded()] { state.floats[scale_index(moment)] } else { 0.0f32.runtime() }
+fn read_scale<R: Size, C: Size>(state: &State<R, C>, #[comptime] moment: Moment) -> f32 {
+    if comptime![moment.is_coded()] { state.scales[scale_index(moment)] } else { 0.0f32.runtime() }
 }
 
 /// The scales that the team's block was last stored with.
@@ -100,12 +101,12 @@ pub struct Scales {
 
 #[cube]
 impl Scales {
-    pub fn read(state: &State, #[comptime] variant: Variant) -> Scales {
+    pub fn read<R: Size, C: Size>(state: &State<R, C>, #[comptime] variant: Variant) -> Scales {
         let moment = comptime![variant.second()];
         let second = read_scale(state, moment);
         let mut apart = 0u32;
         if comptime![moment.codec == Codec::Root] {
-            apart = stride(second, state.floats[scale_index(moment) + 1], comptime![moment.bits()]);
+            apart = stride(second, state.scales[scale_index(moment) + 1], comptime![moment.bits()]);
         }
         Scales {
             first: read_scale(state, comptime![variant.first()]),
@@ -115,22 +116,22 @@ impl Scales {
         }
     }
 
-    /// The first, slow and second moment of element `i`.
-    pub fn decode(
+    /// The first, slow and second moments of the run that starts at `i`.
+    pub fn decode<R: Size, C: Size>(
         &self,
-        state: &State,
+        state: &State<R, C>,
         signed: &LinearView<'_, u32>,
         unsigned: &LinearView<'_, u32>,
         k: &Factors,
         i: usize,
         #[comptime] variant: Variant,
-    ) -> (f32, f32, f32) {
+    ) -> (Floats<R>, Floats<R>, Floats<R>) {
         let apart = self.stride;
         let first = decode(state, signed, i, self.first, apart, comptime![variant.first()]);
         let slow = decode(state, signed, i, self.slow, apart, comptime![variant.slow()]);
         let second = decode(state, unsigned, i, self.second, apart, comptime![variant.second()]);
         if comptime![variant.second().codec == Codec::Root] {
-            let divisor = second + k.last_epsilon;
+            let divisor = second + Vector::new(k.last_epsilon);
             (first * divisor, slow * divisor, second * second)
         } else {
             (first, slow, second)
@@ -139,36 +140,41 @@ impl Scales {
 }
 
 #[cube]
-fn decode(
-    state: &State,
+fn decode<R: Size, C: Size>(
+    state: &State<R, C>,
     map: &LinearView<'_, u32>,
     i: usize,
     scale: f32,
     stride: u32,
     #[comptime] moment: Moment,
-) -> f32 {
+) -> Floats<R> {
     let bits = comptime![moment.bits()];
-    let at = state.padded_len * comptime![moment.index] + i;
-    let mut value = 0.0f32;
+    let at = (state.padded_len * comptime![moment.index] + i) / R::value();
+    let mut values = Floats::<R>::new(0.0f32);
     if comptime![moment.codec == Codec::Float] {
-        value = state.floats[at];
+        values = state.floats[at];
     } else if comptime![moment.is_coded()] {
-        let code = if comptime![bits == 8] {
-            state.codes[at] as u32
-        } else {
-            (state.codes[at / 2] as u32 >> (4 * (at % 2) as u32)) & 15
-        };
-        if comptime![moment.codec == Codec::Root] {
-            value = decode_root(code, scale, stride);
-        } else if comptime![moment.codec == Codec::Ratio] {
-            value = decode_ratio(sign_extend(code, bits), scale);
-        } else if comptime![moment.codec == Codec::Companded] {
-            value = decode_companded(sign_extend(code, bits), scale, bits);
-        } else {
-            value = dynamic::decode(map, code, scale);
+        let bytes = Vector::<u32, C>::cast_from(state.codes[at]);
+        #[unroll]
+        for element in 0..R::value() {
+            let code = if comptime![bits == 8] {
+                bytes.extract(element)
+            } else {
+                (bytes.extract(comptime![element / 2]) >> comptime![4 * (element % 2) as u32]) & 15
+            };
+            let value = if comptime![moment.codec == Codec::Root] {
+                decode_root(code, scale, stride)
+            } else if comptime![moment.codec == Codec::Ratio] {
+                decode_ratio(sign_extend(code, bits), scale)
+            } else if comptime![moment.codec == Codec::Companded] {
+                decode_companded(sign_extend(code, bits), scale, bits)
+            } else {
+                dynamic::decode(map, code, scale)
+            };
+            values.insert(element, value);
         }
     }
-    value
+    values
 }
 
 /// A unit's new moments, in the form in which they are encoded.
@@ -205,19 +211,17 @@ impl Share {
         self.slow[slot] = new.2;
         if comptime![variant.second().codec == Codec::Root] {
             self.first[slot] = new.1 / divisor;
-
             self.second[slot] = root;
         } else {
             self.first[slot] = new.1;
-
             self.second[slot] = new.3;
         }
         if comptime![variant.moments.second] { new.0 / divisor } else { new.0 }
     }
 
-    pub fn encode(
+    pub fn encode<R: Size, C: Size>(
         &mut self,
-        state: &mut State,
+        state: &mut State<R, C>,
         signed: &LinearView<'_, u32>,
         unsigned: &LinearView<'_, u32>,
         epsilon: f32,
@@ -231,9 +235,14 @@ impl Share {
             let (start, end) = span(&self.second, epsilon, variant);
             let apart = stride(start, end, comptime![variant.state.bits()]);
             #[unroll(variant.unrolls())]
-            for slot in 0..comptime![variant.slots()] {
-                let dither = offset(threshold(phase, position(slot, variant)));
-                self.slow[slot] /= rounded_root(self.second[slot], start, apart, dither) + epsilon;
+            for run in 0..comptime![variant.runs()] {
+                #[unroll]
+                for element in 0..R::value() {
+                    let slot = run * R::value() + element;
+                    let shift = offset(dither(phase, position(run, variant), element));
+                    self.slow[slot] /=
+                        rounded_root(self.second[slot], start, apart, shift) + epsilon;
+                }
             }
         }
         store(state, signed, &self.slow, epsilon, phase, comptime![variant.slow()]);
@@ -241,8 +250,8 @@ impl Share {
 }
 
 #[cube]
-fn store(
-    state: &mut State,
+fn store<R: Size, C: Size>(
+    state: &mut State<R, C>,
     map: &LinearView<'_, u32>,
     share: &Array<f32>,
     epsilon: f32,
@@ -253,26 +262,37 @@ fn store(
     let plane = state.padded_len * comptime![moment.index];
     if comptime![moment.codec == Codec::Float] {
         #[unroll(variant.unrolls())]
-        for slot in 0..comptime![variant.slots()] {
-            if position(slot, variant) < state.padded_len {
-                state.floats[plane + position(slot, variant)] = share[slot];
+        for run in 0..comptime![variant.runs()] {
+            let mut values = Floats::<R>::empty();
+            #[unroll]
+            for element in 0..R::value() {
+                values.insert(element, share[run * R::value() + element]);
+            }
+            if position(run, variant) < state.padded_len {
+                state.floats[(plane + position(run, variant)) / R::value()] = values;
             }
         }
     } else if comptime![moment.is_coded()] {
         let (scale, factor) = write_scales(state, share, epsilon, moment);
+        let bits = comptime![moment.bits()];
         #[unroll(variant.unrolls())]
-        for pair in 0..comptime![variant.slots() / 2] {
-            let i = position(2 * pair, variant);
-            if i < state.padded_len {
-                let low = encode(map, share[2 * pair], scale, factor, threshold(phase, i), moment);
-                let dither = threshold(phase, i + 1);
-                let high = encode(map, share[2 * pair + 1], scale, factor, dither, moment);
-                if comptime![moment.bits() == 8] {
-                    state.codes[plane + i] = (low & 0xff) as u8;
-                    state.codes[plane + i + 1] = (high & 0xff) as u8;
-                } else {
-                    state.codes[(plane + i) / 2] = ((low & 15) | ((high & 15) << 4)) as u8;
-                }
+        for run in 0..comptime![variant.runs()] {
+            let first = position(run, variant);
+            let mut bytes = Vector::<u32, C>::new(0u32);
+            #[unroll]
+            for element in 0..R::value() {
+                let (value, draw) =
+                    (share[run * R::value() + element], dither(phase, first, element));
+                let code =
+                    encode(map, value, scale, factor, draw, moment) & comptime![(1u32 << bits) - 1];
+                let byte = comptime![element * bits as usize / 8];
+                bytes.insert(
+                    byte,
+                    bytes.extract(byte) | code << comptime![element as u32 * bits % 8],
+                );
+            }
+            if first < state.padded_len {
+                state.codes[(plane + first) / R::value()] = Vector::cast_from(bytes);
             }
         }
     }
@@ -295,8 +315,8 @@ fn span(roots: &Array<f32>, epsilon: f32, #[comptime] variant: Variant) -> (f32,
 ///
 /// Every unit has read the old ones by now, since the reduction waits for the whole team.
 #[cube]
-fn write_scales(
-    state: &mut State,
+fn write_scales<R: Size, C: Size>(
+    state: &mut State<R, C>,
     share: &Array<f32>,
     epsilon: f32,
     #[comptime] moment: Moment,
@@ -307,7 +327,7 @@ fn write_scales(
     let (scale, factor) = if comptime![moment.codec == Codec::Root] {
         let (start, end) = span(share, epsilon, comptime![moment.variant]);
         if leads {
-            state.floats[scale_index(moment) + 1] = end;
+            state.scales[scale_index(moment) + 1] = end;
         }
         (start, 1.0 / stride(start, end, bits) as f32)
     } else {
@@ -323,7 +343,7 @@ fn write_scales(
         }
     };
     if leads {
-        state.floats[scale_index(moment)] = scale;
+        state.scales[scale_index(moment)] = scale;
     }
     (scale, factor)
 }

@@ -26,16 +26,7 @@ impl Default for AttentionTiles {
     }
 }
 
-/// softmax(q · k / √head size) · v, where a position sees itself and those before it.
-///
-/// `qkv` is `[batch, positions, heads, 3 · head size]`, each head's query, key and value side by
-/// side. The result is `[batch, positions, heads, head size]`. Scores are FP32: those of trained
-/// models pass FP16's largest value. `dropout` masks the weights; its row is
-/// (sample · heads + head) · positions + query, and its column the key.
-pub fn causal_attention(qkv: Tensor<4>, dropout: Dropout, tiles: AttentionTiles) -> Tensor<4> {
-    let dims = qkv.dims();
-    assert!(!dims.contains(&0) && dims[3].is_multiple_of(3), "{dims:?} is no shape for q, k and v");
-    assert!(tiles.queries > 0, "a tile holds at least one query");
+pub fn attention(qkv: Tensor<4>, dropout: Dropout, tiles: AttentionTiles) -> Tensor<4> {
     let attention = Attention { qkv: qkv.clone().inner(), dropout, tiles };
     let outputs = attention.groups().map(|group| group.forward()).collect();
     with_backward(join(outputs, 0), [qkv.into_dispatch()], move |grad| {

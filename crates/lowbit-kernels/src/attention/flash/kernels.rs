@@ -1,0 +1,372 @@
+//! The forward kernel and the two backward ones. A cube takes some rows of one head.
+
+use burn::backend::TensorMetadata;
+use burn::tensor::DType;
+
+use super::stage::{Matrix, Pair, Stage, column_of, pair, row_of, zeros};
+use super::{FlashKernels, Plan, output_shape, queries};
+use crate::Dropout;
+use crate::cube::*;
+use crate::random::cube::{Mask, mask};
+
+/// The score of a key that its query may not see. It is finite, so that no difference is NaN.
+const HIDDEN: f32 = -1e30;
+/// The lanes that share a row.
+const QUAD: usize = 4;
+
+/// A query's largest score, the logarithm of its sum, and output · gradient.
+type Summary = Vector<f32, Const<4>>;
+
+#[derive(CubeLaunch, CubeType)]
+struct Heads {
+    count: usize,
+    positions: usize,
+    scale: f32,
+    #[cube(comptime)]
+    plan: Plan,
+}
+
+#[cube]
+impl Heads {
+    /// This cube's matrix number `part` in `[samples, positions, heads, parts · head size]`.
+    fn matrix(&self, #[comptime] part: usize, #[comptime] parts: usize) -> Matrix {
+        let (sample, head) = (CUBE_POS_X as usize / self.count, CUBE_POS_X as usize % self.count);
+        let size = comptime![self.plan.head_size];
+        let stride = self.count * parts * size;
+        let start = sample * self.positions * stride + (head * parts + part) * size;
+        Matrix { start, stride, rows: self.positions }
+    }
+
+    /// A query's row in the statistics and in the dropout mask.
+    fn row(&self, query: usize) -> usize {
+        CUBE_POS_X as usize * self.positions + query
+    }
+
+    /// The first query of this cube. The last ones see the most keys, so they start first.
+    fn first_query(&self) -> usize {
+        let rows = comptime![self.plan.rows()];
+        ((self.positions - 1) / rows - CUBE_POS_Y as usize) * rows
+    }
+
+    /// Hides the keys that come after their query.
+    fn hide_later_keys(&self, scores: &mut Array<f32>, first_query: usize, first_key: usize) {
+        let tile = comptime![self.plan.tile];
+        if first_key + tile > first_query {
+            #[unroll]
+            for index in 0..comptime![tile / 2] {
+                let later = first_key + column_of(index) > first_query + row_of(index);
+                scores[index] = select(later, HIDDEN, scores[index]);
+            }
+        }
+    }
+
+    fn weight(&self, score: f32, summary: Summary) -> f32 {
+        f32::exp((score - summary.extract(0usize)) * self.scale - summary.extract(1usize))
+    }
+
+    fn score_gradient(&self, weight: f32, grad_weight: f32, summary: Summary) -> f32 {
+        weight * (grad_weight - summary.extract(2usize)) * self.scale
+    }
+}
+
+/// Replaces the tiles of two stages by those that they have fetched.
+#[cube]
+fn advance<X: Float, N: Size>(
+    one: &mut Stage<X, N>,
+    other: &mut Stage<X, N>,
+    #[comptime] tile: usize,
+) {
+    sync_cube();
+    one.publish(tile);
+    other.publish(tile);
+    sync_cube();
+}
+
+#[cube(launch, address_type = "dynamic")]
+fn attend_kernel<X: Float, N: Size>(
+    qkv: &[Vector<X, N>],
+    output: &mut [Pair<X>],
+    statistics: &mut [Pair<f32>],
+    heads: Heads,
+    mask: Mask,
+    #[define(X)] _type: ElemType,
+) {
+    let (plan, tile) = (comptime![heads.plan], comptime![heads.plan.tile]);
+    let first = heads.first_query();
+    let (key_rows, value_rows) = (heads.matrix(1usize, 3usize), heads.matrix(2usize, 3usize));
+    let mut keys = Stage::<X, N>::new(plan);
+    let mut values = Stage::<X, N>::new(plan);
+    let queries = keys.own(qkv, &heads.matrix(0usize, 3usize), first);
+    let mut mixed = zeros(comptime![plan.head_size]);
+    let mut largest = Pair::<f32>::new(HIDDEN);
+    let mut sums = Pair::<f32>::new(0.0f32);
+
+    keys.fetch(qkv, &key_rows, 0usize, tile);
+    values.fetch(qkv, &value_rows, 0usize, tile);
+    for key in range_stepped(0usize, min(first + comptime![plan.rows()], heads.positions), tile) {
+        advance::<X, N>(&mut keys, &mut values, tile);
+        keys.fetch(qkv, &key_rows, key + tile, tile);
+        values.fetch(qkv, &value_rows, key + tile, tile);
+        let mut scores = keys.scores(&queries);
+        heads.hide_later_keys(&mut scores, first, key);
+        #[unroll]
+        for half in 0..2usize {
+            let mut top = largest.extract(half);
+            #[unroll]
+            for column in 0..comptime![tile / 4] {
+                top = max(top, scores[column / 2 * 4 + 2 * half + column % 2]);
+            }
+            top = team_max::<f32>(top, QUAD);
+            let shrink = f32::exp((largest.extract(half) - top) * heads.scale);
+            let mut sum = sums.extract(half) * shrink;
+            #[unroll]
+            for column in 0..comptime![tile / 4] {
+                let index = column / 2 * 4 + 2 * half + column % 2;
+                let weight = f32::exp((scores[index] - top) * heads.scale);
+                sum += weight;
+                let row = heads.row(first + row_of(index));
+                scores[index] = mask.apply(row, key + column_of(index), weight);
+            }
+            #[unroll]
+            for column in 0..comptime![plan.head_size / 4] {
+                mixed[column / 2 * 4 + 2 * half + column % 2] *= shrink;
+            }
+            largest.insert(half, top);
+            sums.insert(half, sum);
+        }
+        values.mix(&scores, &mut mixed);
+    }
+
+    #[unroll]
+    for half in 0..2usize {
+        let sum = team_sum(sums.extract(half), QUAD);
+        let share = 1.0f32 / sum;
+        #[unroll]
+        for column in 0..comptime![plan.head_size / 4] {
+            mixed[column / 2 * 4 + 2 * half + column % 2] *= share;
+        }
+        let query = first + row_of(2 * half);
+        if query < heads.positions && column_of(0usize) == 0 {
+            statistics[heads.row(query)] = pair::<f32>(largest.extract(half), f32::ln(sum));
+        }
+    }
+    heads.matrix(0usize, 1usize).write::<X>(output, first, &mixed, plan);
+}
+
+/// The queries' gradient, and their summaries for the kernel that follows.
+#[cube(launch, address_type = "dynamic")]
+fn query_gradient_kernel<X: Float, N: Size>(
+    qkv: &[Vector<X, N>],
+    output: &[Vector<X, N>],
+    grad: &[Vector<X, N>],
+    statistics: &[Pair<f32>],
+    summaries: &mut [Summary],
+    grad_qkv: &mut [Pair<X>],
+    heads: Heads,
+    mask: Mask,
+    #[define(X)] _type: ElemType,
+) {
+    let (plan, tile) = (comptime![heads.plan], comptime![heads.plan.tile]);
+    let first = heads.first_query();
+    let (query_rows, output_rows) = (heads.matrix(0usize, 3usize), heads.matrix(0usize, 1usize));
+    let (key_rows, value_rows) = (heads.matrix(1usize, 3usize), heads.matrix(2usize, 3usize));
+    let mut keys = Stage::<X, N>::new(plan);
+    let mut values = Stage::<X, N>::new(plan);
+    let outputs = keys.own(output, &output_rows, first);
+    let grads = values.own(grad, &output_rows, first);
+    let mut summary = Array::<Summary>::new(2usize);
+    #[unroll]
+    for half in 0..2usize {
+        let mut dot = Pair::<f32>::new(0.0f32);
+        #[unroll]
+        for group in 0..comptime![plan.head_size / 8] {
+            dot += Pair::<f32>::cast_from(outputs[2 * group + half])
+                * Pair::<f32>::cast_from(grads[2 * group + half]);
+        }
+        let query = first + row_of(2 * half);
+        let saved = statistics[heads.row(min(query, heads.positions - 1))];
+        let mut entry = Summary::new(team_sum(dot.extract(0usize) + dot.extract(1usize), QUAD));
+        entry.insert(0usize, saved.extract(0usize));
+        entry.insert(1usize, saved.extract(1usize));
+        summary[half] = entry;
+        if query < heads.positions && column_of(0usize) == 0 {
+            summaries[heads.row(query)] = entry;
+        }
+    }
+    let queries = keys.own(qkv, &query_rows, first);
+    let mut grad_queries = zeros(comptime![plan.head_size]);
+
+    keys.fetch(qkv, &key_rows, 0usize, tile);
+    values.fetch(qkv, &value_rows, 0usize, tile);
+    for key in range_stepped(0usize, min(first + comptime![plan.rows()], heads.positions), tile) {
+        advance::<X, N>(&mut keys, &mut values, tile);
+        keys.fetch(qkv, &key_rows, key + tile, tile);
+        values.fetch(qkv, &value_rows, key + tile, tile);
+        let mut scores = keys.scores(&queries);
+        heads.hide_later_keys(&mut scores, first, key);
+        let grad_weights = values.scores(&grads);
+        #[unroll]
+        for index in 0..comptime![tile / 2] {
+            let (row, entry) = (heads.row(first + row_of(index)), summary[index / 2 % 2]);
+            let kept = mask.apply(row, key + column_of(index), grad_weights[index]);
+            scores[index] = heads.score_gradient(heads.weight(scores[index], entry), kept, entry);
+        }
+        keys.mix(&scores, &mut grad_queries);
+    }
+    query_rows.write::<X>(grad_qkv, first, &grad_queries, plan);
+}
+
+/// The gradients of keys and values. Its scores are transposed: a row is a key.
+#[cube(launch, address_type = "dynamic")]
+fn key_gradient_kernel<X: Float, N: Size>(
+    qkv: &[Vector<X, N>],
+    grad: &[Vector<X, N>],
+    summaries: &[Summary],
+    grad_qkv: &mut [Pair<X>],
+    heads: Heads,
+    mask: Mask,
+    #[define(X)] _type: ElemType,
+) {
+    let (plan, tile) = (comptime![heads.plan], comptime![heads.plan.tile]);
+    let (first, last) = (CUBE_POS_Y as usize * comptime![plan.rows()], heads.positions - 1);
+    let (query_rows, output_rows) = (heads.matrix(0usize, 3usize), heads.matrix(0usize, 1usize));
+    let (key_rows, value_rows) = (heads.matrix(1usize, 3usize), heads.matrix(2usize, 3usize));
+    let mut queries = Stage::<X, N>::new(plan);
+    let mut grads = Stage::<X, N>::new(plan);
+    let mut staged = Shared::<[Summary]>::new_aligned_slice(comptime![plan.units()], 16usize);
+    let keys = queries.own(qkv, &key_rows, first);
+    let values = grads.own(qkv, &value_rows, first);
+    let mut grad_keys = zeros(comptime![plan.head_size]);
+    let mut grad_values = zeros(comptime![plan.head_size]);
+
+    let mine = UNIT_POS as usize % tile;
+    queries.fetch(qkv, &query_rows, first, tile);
+    grads.fetch(grad, &output_rows, first, tile);
+    let mut ahead = summaries[heads.row(min(first + mine, last))];
+    for query in range_stepped(first, heads.positions, tile) {
+        sync_cube();
+        queries.publish(tile);
+        grads.publish(tile);
+        staged[UNIT_POS as usize] = ahead;
+        sync_cube();
+        queries.fetch(qkv, &query_rows, query + tile, tile);
+        grads.fetch(grad, &output_rows, query + tile, tile);
+        ahead = summaries[heads.row(min(query + tile + mine, last))];
+
+        let mut scores = queries.scores(&keys);
+        if query < first + comptime![plan.rows()] || query + tile > heads.positions {
+            #[unroll]
+            for index in 0..comptime![tile / 2] {
+                let position = query + column_of(index);
+                let unseen = position < first + row_of(index) || position > last;
+                scores[index] = select(unseen, HIDDEN, scores[index]);
+            }
+        }
+        let mut grad_scores = grads.scores(&values);
+        #[unroll]
+        for index in 0..comptime![tile / 2] {
+            let (row, key) = (heads.row(query + column_of(index)), first + row_of(index));
+            let entry = staged[column_of(index)];
+            let weight = heads.weight(scores[index], entry);
+            let kept = mask.apply(row, key, grad_scores[index]);
+            grad_scores[index] = heads.score_gradient(weight, kept, entry);
+            scores[index] = mask.apply(row, key, weight);
+        }
+        grads.mix(&scores, &mut grad_values);
+        queries.mix(&grad_scores, &mut grad_keys);
+    }
+    key_rows.write::<X>(grad_qkv, first, &grad_keys, plan);
+    value_rows.write::<X>(grad_qkv, first, &grad_values, plan);
+}
+
+fn layout(qkv: &CubeTensor, plan: Plan) -> (CubeCount, CubeDim, HeadsLaunch) {
+    let [samples, positions, heads, _] = qkv.meta.shape().dims();
+    let count = CubeCount::new_2d((samples * heads) as u32, positions.div_ceil(plan.rows()) as u32);
+    let scale = (plan.head_size as f32).sqrt().recip();
+    (count, CubeDim::new_1d(plan.units() as u32), HeadsLaunch::new(heads, positions, scale, plan))
+}
+
+impl FlashKernels for CubeBackend {
+    fn attend(qkv: CubeTensor, dropout: Dropout, plan: Plan) -> (CubeTensor, CubeTensor) {
+        let qkv = dense(qkv);
+        let output = empty(&qkv, output_shape(&qkv.shape()), qkv.dtype);
+        let statistics = empty(&qkv, [2 * queries(&qkv.shape())], DType::F32);
+        let (count, dim, heads) = layout(&qkv, plan);
+        attend_kernel::launch(
+            &qkv.client,
+            count,
+            dim,
+            qkv.required_address_type(),
+            plan.vector,
+            buffer(&qkv),
+            buffer(&output),
+            buffer(&statistics),
+            heads,
+            mask(dropout),
+            element(&qkv),
+        );
+        (output, statistics)
+    }
+
+    fn attend_gradient(
+        qkv: CubeTensor,
+        output: CubeTensor,
+        statistics: CubeTensor,
+        grad: CubeTensor,
+        dropout: Dropout,
+        plan: Plan,
+    ) -> CubeTensor {
+        let [qkv, output, grad] = [qkv, output, grad].map(dense);
+        let grad_qkv = empty_like(&qkv, qkv.dtype);
+        let summaries = empty(&qkv, [4 * queries(&qkv.shape())], DType::F32);
+        let (count, dim, heads) = layout(&qkv, plan.backward());
+        query_gradient_kernel::launch(
+            &qkv.client,
+            count,
+            dim,
+            qkv.required_address_type(),
+            plan.vector,
+            buffer(&qkv),
+            buffer(&output),
+            buffer(&grad),
+            buffer(&statistics),
+            buffer(&summaries),
+            buffer(&grad_qkv),
+            heads,
+            mask(dropout),
+            element(&qkv),
+        );
+        let (count, dim, heads) = layout(&qkv, plan.backward());
+        key_gradient_kernel::launch(
+            &qkv.client,
+            count,
+            dim,
+            qkv.required_address_type(),
+            plan.vector,
+            buffer(&qkv),
+            buffer(&grad),
+            buffer(&summaries),
+            buffer(&grad_qkv),
+            heads,
+            mask(dropout),
+            element(&qkv),
+        );
+        grad_qkv
+    }
+}
+
+#[cfg(all(test, feature = "cuda"))]
+crate::ptx::check!(|gpu| {
+    use super::Cores;
+
+    let cores = if gpu.arch < 80 { Cores::Shallow } else { Cores::Deep };
+    let variants = [(64, DType::F16, 0.1), (80, DType::BF16, 0.0), (128, DType::F16, 0.0)];
+    for (head_size, dtype, probability) in gpu.share(variants) {
+        let dtype = if gpu.arch < 80 { DType::F16 } else { dtype };
+        let dropout = Dropout::new(probability, crate::RandomKey::new(0));
+        let (plan, qkv) =
+            (Plan::new(cores, head_size), gpu.tensor([4, 2048, 12, 3 * head_size], dtype));
+        let (output, statistics) = CubeBackend::attend(qkv.clone(), dropout, plan);
+        CubeBackend::attend_gradient(qkv, output.clone(), statistics, output, dropout, plan);
+    }
+});
