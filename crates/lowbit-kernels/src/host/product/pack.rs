@@ -11,9 +11,11 @@ use bytemuck::{Pod, cast_slice};
 use half::{bf16, f16};
 
 use super::{DEPTH, PITCH};
-use crate::host::Matrix;
 use crate::host::cpu::{self, Cpu, Eight, Kernel};
 use crate::host::floats::unsupported;
+use crate::host::{CACHE_LINE, Matrix, prefetch};
+
+const STEPS_AHEAD: usize = 8;
 
 /// Packs panels of `WIDTH` lanes, each as `[PITCH][WIDTH]`. Lanes that are dense stay so if `WIDTH`
 /// is under 8, as `[WIDTH][PITCH]`; a wider `WIDTH` is a multiple of 8.
@@ -152,6 +154,11 @@ fn deal_steps<E: Element, const WIDTH: usize>(
     let out = &mut out[..lanes.next_multiple_of(WIDTH) * PITCH];
     for step in 0..steps.min(DEPTH) {
         let run = &data[step * stride..];
+        // A step is too short to keep many misses in flight by itself.
+        let ahead = run.as_ptr().wrapping_add(STEPS_AHEAD * stride).cast::<u8>();
+        for line in (0..lanes * size_of::<E>() + CACHE_LINE - 1).step_by(CACHE_LINE) {
+            prefetch(ahead.wrapping_add(line));
+        }
         for (index, panel) in out.chunks_exact_mut(WIDTH * PITCH).enumerate() {
             let out = panel[step * WIDTH..][..moved].as_chunks_mut().0;
             if let Some(values) = run.get(index * WIDTH..index * WIDTH + moved) {
