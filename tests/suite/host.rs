@@ -65,3 +65,39 @@ fn a_product_reads_broadcast_operands() {
     let expected = values(&row.clone().matmul(column.clone()));
     assert_eq!(values(&matmul(row, column, DType::F32)), expected);
 }
+
+/// The output of attention over `qkv`, and the gradient of `qkv`.
+fn attend(qkv: Tensor<4>, attention: impl Fn(Tensor<4>) -> Tensor<4>) -> Vec<Vec<f32>> {
+    let qkv = qkv.autodiff().require_grad();
+    let output = attention(qkv.clone());
+    let (result, grad) = (values(&output), random(output.dims(), 9, qkv.dtype(), &Device::flex()));
+    vec![result, values(&qkv.grad(&backward_from(output, grad)).unwrap())]
+}
+
+#[test]
+fn attention_over_several_tiles_matches_reference_on_any_pool() {
+    let ([batch, positions, heads, size], device) = ([2, 301, 2, 20], Device::flex());
+    let qkv = |dtype| random([batch, positions, heads, 3 * size], 0, dtype, &device);
+    let noise = Dropout::new(0.25, RandomKey::new(3));
+    let by_score = |value: &dyn Fn(usize, usize) -> f32| {
+        let rows = 0..batch * heads * positions;
+        let all: Vec<_> =
+            rows.flat_map(|row| (0..positions).map(move |key| value(row, key))).collect();
+        tensor(&all, [batch, heads, positions, positions], DType::F64, &device)
+    };
+    let expected = attend(qkv(DType::F64), |qkv| {
+        let future = by_score(&|row, key| if key > row % positions { -1e30 } else { 0.0 });
+        let kept = by_score(&|row, key| noise.factor(row as u32, key as u32));
+        let [q, k, v] = [0, 1, 2].map(|i| qkv.clone().swap_dims(1, 2).narrow(3, i * size, size));
+        let scores = q.matmul(k.transpose()) / (size as f64).sqrt() + future;
+        (burn::tensor::activation::softmax(scores, 3) * kept).matmul(v).swap_dims(1, 2)
+    });
+    for &dtype in ALL_TYPES {
+        let fused =
+            || attend(qkv(dtype), |x| causal_attention(x, noise, AttentionTiles::default()));
+        for (actual, expected) in fused().iter().zip(&expected) {
+            assert_close(actual, expected, tolerance(dtype), &format!("{dtype:?}"));
+        }
+        same_on_any_pool(&format!("{dtype:?}"), fused);
+    }
+}

@@ -64,7 +64,6 @@ impl<'a> Floats<'a> {
         Self { bytes: &tensor.bytes()[dense_range(tensor)], dtype: tensor.dtype() }
     }
 
-    #[cfg(test)]
     pub fn new(bytes: &'a [u8], dtype: DType) -> Self {
         Self { bytes, dtype }
     }

@@ -20,7 +20,6 @@ pub struct Matrix<'a> {
 
 impl<'a> Matrix<'a> {
     /// All of `data`, in rows of `columns`.
-    #[cfg(test)]
     pub fn new(data: Floats<'a>, columns: usize) -> Self {
         Self { data, offset: 0, strides: [columns, 1], shape: [data.len() / columns, columns] }
     }
@@ -106,7 +105,6 @@ impl<'a> MatrixMut<'a> {
         Self { first, pitch: columns * dtype.size(), shape, dtype, borrow: PhantomData }
     }
 
-    #[cfg(test)]
     pub fn of_f32(values: &'a mut [f32], columns: usize) -> Self {
         Self::new(FloatsMut::new(bytemuck::cast_slice_mut(values), DType::F32), columns)
     }

@@ -1,0 +1,229 @@
+//! One head's attention on one thread, a tile of queries at a time.
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use burn::tensor::DType;
+use bytemuck::cast_slice_mut;
+
+use crate::Dropout;
+use crate::host::product::{Product, Start};
+use crate::host::{Floats, FloatsMut, Matrix, MatrixMut, math, ranges, vectorized};
+
+/// Queries in a tile. More would compute more scores above the diagonal, and fewer would pack the
+/// keys more often.
+pub const QUERIES: usize = 96;
+
+thread_local! {
+    /// A tile's weights, their gradient, and either of them rounded.
+    static TILES: RefCell<[Vec<f32>; 3]> = RefCell::default();
+}
+
+fn with_tiles(len: usize, body: impl FnOnce([&mut [f32]; 3])) {
+    TILES.with_borrow_mut(|tiles| {
+        body(tiles.each_mut().map(|tile| {
+            tile.resize(len.max(tile.len()), 0.0);
+            &mut tile[..len]
+        }));
+    });
+}
+
+fn multiply(lhs: Matrix, rhs: Matrix, start: Start, output: MatrixMut) {
+    Product { lhs, rhs, start, output }.run();
+}
+
+/// What the softmax of a query and its gradient need to know of the whole row.
+///
+/// The largest score stays apart from the sum: their log-sum-exp would round to 1/64 at the
+/// scores of trained models.
+#[derive(Clone, Copy, Default)]
+pub struct RowSums {
+    max: f32,
+    inverse_total: f32,
+    /// Σ weight · its gradient.
+    alignment: f32,
+}
+
+/// Whether a pass sees whole rows and finds their sums, or sees parts and is given them.
+pub enum Sums<'a> {
+    Find(&'a mut [RowSums]),
+    Given(&'a [RowSums]),
+}
+
+/// Each matrix is `[positions, head size]`.
+#[derive(Clone, Copy)]
+pub struct Head<'a> {
+    pub queries: Matrix<'a>,
+    pub keys: Matrix<'a>,
+    pub values: Matrix<'a>,
+    pub dtype: DType,
+    pub dropout: Dropout,
+    pub first_mask_row: usize,
+}
+
+/// The gradients that a pass writes, each for its own range of positions.
+pub struct Gradients<'a> {
+    pub queries: Option<MatrixMut<'a>>,
+    pub keys_and_values: Option<[MatrixMut<'a>; 2]>,
+}
+
+impl Head<'_> {
+    fn scale(&self) -> f32 {
+        (self.queries.shape()[1] as f32).sqrt().recip()
+    }
+
+    fn scores(&self, queries: &Range<usize>, keys: &Range<usize>, out: &mut [f32]) {
+        let (lhs, rhs) = (self.queries.rows(queries.clone()), self.keys.rows(keys.clone()));
+        multiply(lhs, rhs.transposed(), Start::Zero, MatrixMut::of_f32(out, keys.len()));
+    }
+
+    /// The inputs of a product have the run's precision, as on every other backend.
+    fn rounded<'a>(&self, values: &[f32], columns: usize, room: &'a mut [f32]) -> Matrix<'a> {
+        let bytes = &mut cast_slice_mut(room)[..values.len() * self.dtype.size()];
+        FloatsMut::new(bytes, self.dtype).narrow(0, values);
+        Matrix::new(Floats::new(bytes, self.dtype), columns)
+    }
+
+    /// The output for one tile of queries.
+    pub fn forward(&self, queries: Range<usize>, output: MatrixMut) {
+        let (keys, scale) = (0..queries.end, self.scale());
+        with_tiles(queries.len() * keys.len(), |[weights, _, spare]| {
+            self.scores(&queries, &keys, weights);
+            vectorized(
+                #[inline(always)]
+                || {
+                    for (query, row) in queries.zip(weights.chunks_exact_mut(keys.len())) {
+                        let row = visible(row, query, &keys);
+                        softmax(row, scale);
+                        self.dropout.apply(self.first_mask_row + query, row);
+                    }
+                },
+            );
+            let weights = self.rounded(weights, keys.len(), spare);
+            multiply(weights, self.values.rows(keys), Start::Zero, output);
+        });
+    }
+
+    /// Takes the output's gradient back through the scores of `queries` and `keys`. `queries`
+    /// starts on a tile, and `sums` has an entry for each.
+    pub fn backward(
+        &self,
+        grad: Matrix,
+        [queries, keys]: [Range<usize>; 2],
+        mut sums: Sums,
+        mut gradients: Gradients,
+    ) {
+        let size = grad.shape()[1];
+        let kept = if gradients.keys_and_values.is_some() { keys.len() * size } else { 0 };
+        let mut totals = [vec![0.0; kept], vec![0.0; kept]];
+        for places in ranges(queries.len(), QUERIES) {
+            let tile = queries.start + places.start..queries.start + places.end;
+            let seen = keys.start..keys.end.min(tile.end);
+            let sums = match &mut sums {
+                Sums::Find(sums) => Sums::Find(&mut sums[places]),
+                Sums::Given(sums) => Sums::Given(&sums[places]),
+            };
+            with_tiles(tile.len() * seen.len(), |[weights, grads, spare]| {
+                let (grad, values) = (grad.rows(tile.clone()), self.values.rows(seen.clone()));
+                self.scores(&tile, &seen, weights);
+                let grad_weights = MatrixMut::of_f32(grads, seen.len());
+                multiply(grad, values.transposed(), Start::Zero, grad_weights);
+                self.softmax_backward(&tile, &seen, sums, weights, grads);
+
+                let grad_scores = self.rounded(grads, seen.len(), spare);
+                if let Some(output) = &mut gradients.queries {
+                    let keys = self.keys.rows(seen.clone());
+                    multiply(grad_scores, keys, Start::Zero, output.take_rows(tile.len()));
+                }
+                if gradients.keys_and_values.is_some() {
+                    let weights = self.rounded(weights, seen.len(), grads);
+                    let factors = [(grad_scores, self.queries.rows(tile.clone())), (weights, grad)];
+                    for ((lhs, rhs), total) in factors.into_iter().zip(&mut totals) {
+                        let total = MatrixMut::of_f32(&mut total[..seen.len() * size], size);
+                        multiply(lhs.transposed(), rhs, Start::Output, total);
+                    }
+                }
+            });
+        }
+        for (mut output, total) in gradients.keys_and_values.into_iter().flatten().zip(totals) {
+            for (row, values) in total.chunks_exact(size).enumerate() {
+                output.row(row).narrow(0, values);
+            }
+        }
+    }
+
+    /// Turns scores into weights after dropout, and those weights' gradient into the scores'.
+    fn softmax_backward(
+        &self,
+        queries: &Range<usize>,
+        keys: &Range<usize>,
+        mut sums: Sums,
+        weights: &mut [f32],
+        grads: &mut [f32],
+    ) {
+        let scale = self.scale();
+        let rows = weights.chunks_exact_mut(keys.len()).zip(grads.chunks_exact_mut(keys.len()));
+        vectorized(
+            #[inline(always)]
+            || {
+                for (index, (query, (weights, grads))) in queries.clone().zip(rows).enumerate() {
+                    let weights = visible(weights, query, keys);
+                    let grads = visible(grads, query, keys);
+                    let mask_row = self.first_mask_row + query;
+                    self.mask(mask_row, keys.start, grads);
+                    let alignment = match &mut sums {
+                        Sums::Find(sums) => {
+                            let (max, inverse_total) = softmax(weights, scale);
+                            let alignment = math::dot(weights, grads);
+                            sums[index] = RowSums { max, inverse_total, alignment };
+                            alignment
+                        }
+                        Sums::Given(sums) => {
+                            exponentiate(weights, sums[index].max, scale);
+                            math::multiply(weights, sums[index].inverse_total);
+                            sums[index].alignment
+                        }
+                    };
+                    for (grad, weight) in grads.iter_mut().zip(&*weights) {
+                        *grad = weight * (*grad - alignment) * scale;
+                    }
+                    self.mask(mask_row, keys.start, weights);
+                }
+            },
+        );
+    }
+
+    #[inline(always)]
+    fn mask(&self, row: usize, first_key: usize, values: &mut [f32]) {
+        if self.dropout.is_active() {
+            for (index, value) in values.iter_mut().enumerate() {
+                *value *= self.dropout.factor(row as u32, (first_key + index) as u32);
+            }
+        }
+    }
+}
+
+/// Zeroes the keys after `query`, and returns the rest.
+#[inline(always)]
+fn visible<'a>(row: &'a mut [f32], query: usize, keys: &Range<usize>) -> &'a mut [f32] {
+    let (visible, hidden) = row.split_at_mut((query + 1).clamp(keys.start, keys.end) - keys.start);
+    hidden.fill(0.0);
+    visible
+}
+
+#[inline(always)]
+fn exponentiate(scores: &mut [f32], max: f32, scale: f32) {
+    for score in scores {
+        *score = math::exp_nonpositive((*score - max) * scale);
+    }
+}
+
+/// Returns the largest score, and the factor that made the weights sum to 1.
+#[inline(always)]
+fn softmax(scores: &mut [f32], scale: f32) -> (f32, f32) {
+    let max = math::max(scores);
+    exponentiate(scores, max, scale);
+    let inverse_total = math::sum(scores).recip();
+    math::multiply(scores, inverse_total);
+    (max, inverse_total)
+}
