@@ -157,6 +157,12 @@ fn residual_with_dropout_matches_reference(target: &Target) {
             |[x, branch]| add(x, dropout(branch, noise)),
             |[x, branch]| constant(mask(noise, 40, width as u32), [40, width], &x) * branch + x,
         );
+        check(
+            target,
+            [[40, width]],
+            |[x]| residual(x, |x| dropout(x, noise)),
+            |[x]| constant(mask(noise, 40, width as u32), [40, width], &x) * x.clone() + x,
+        );
     }
 }
 

@@ -46,7 +46,9 @@ impl Grid {
     /// For teams of `team` units: a power of two, up to [`team_size`].
     pub fn new(items: usize, team: usize, tensors: &[&CubeTensor]) -> Self {
         let client = tensors[0].client.clone();
-        let dim = CubeDim::new(&client, (items * team).clamp(1, 1 << 20));
+        // In one row: how a driver cuts a cube of several rows into planes is its own affair.
+        let units = CubeDim::new(&client, (items * team).clamp(1, 1 << 20)).num_elems();
+        let dim = CubeDim::new_1d(units);
         let count = cubecl::calculate_cube_count_elemwise(&client, items * team, dim);
         let address = tensors.iter().map(|tensor| tensor.required_address_type()).max();
         Self { client, count, dim, address: address.unwrap_or_default(), team }
@@ -90,6 +92,12 @@ pub fn widest_vector(client: &Client) -> usize {
 /// Whether the device is CubeCL's CPU runtime or a software Vulkan driver.
 pub fn is_software(client: &Client) -> bool {
     client.properties().identity.physical.is_none()
+}
+
+/// Whether units can work together through shared memory. It crashes the software driver of
+/// Mesa 22, so a test with a later one has to say so.
+pub fn has_shared_memory(client: &Client) -> bool {
+    !is_software(client) || std::env::var_os("LOWBIT_SOFTWARE_SHARED_MEMORY").is_some()
 }
 
 pub fn element(tensor: &CubeTensor) -> ElemType {

@@ -32,13 +32,14 @@ mod ptx;
 mod random;
 mod reduce;
 mod rotary;
+#[cfg(feature = "cubecl")]
 mod softmax;
 mod support;
 
 pub use attention::{AttentionTiles, causal_attention};
 pub use autodiff::backward_from;
 pub use blockwise::{BLOCK_SIZE, DynamicMap, Quantized, dequantize, quantize};
-pub use elementwise::{accumulate, add, convert, dropout};
+pub use elementwise::{accumulate, add, convert, dropout, residual};
 pub use embedding::embedding;
 pub use gelu::{Gelu, gelu};
 pub use linear::linear;

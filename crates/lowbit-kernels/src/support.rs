@@ -23,6 +23,15 @@ pub fn supports_dtype(device: &Device, dtype: DType) -> bool {
     {
         return false;
     }
+    // It claims BF16 for every NVIDIA card too, but that arithmetic came with Ampere, sm_80.
+    #[cfg(feature = "cuda")]
+    if dtype == DType::BF16
+        && let Some(identity) = device.identity()
+        && let Some(architecture) = identity.fingerprint.strip_prefix("ptx_sm")
+        && architecture.parse::<u32>().is_ok_and(|number| number < 80)
+    {
+        return false;
+    }
     device.supports_dtype(dtype)
 }
 

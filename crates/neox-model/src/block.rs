@@ -4,7 +4,7 @@ use burn::module::Module;
 use burn::tensor::Tensor;
 use lowbit_kernels::{
     AttentionTiles, Dropout, Gelu, RandomKey, RotaryTable, add, causal_attention, dropout, gelu,
-    rotary,
+    residual, rotary,
 };
 use neox_config::{Activation, Model};
 
@@ -115,13 +115,14 @@ impl Block {
     }
 
     pub fn forward(&self, x: Tensor<2>, context: Context) -> Tensor<2> {
-        let attention =
-            self.attention.forward(self.input_layernorm.forward(x.clone()), self.layer, context);
-        let attended = add(x.clone(), attention);
-        let mlp_input = if context.config.parallel_residual { x } else { attended.clone() };
-        add(
-            attended,
-            self.mlp.forward(self.post_attention_layernorm.forward(mlp_input), self.layer, context),
-        )
+        let attend =
+            |x| self.attention.forward(self.input_layernorm.forward(x), self.layer, context);
+        let mlp =
+            |x| self.mlp.forward(self.post_attention_layernorm.forward(x), self.layer, context);
+        if context.config.parallel_residual {
+            add(residual(x.clone(), attend), mlp(x))
+        } else {
+            residual(residual(x, attend), mlp)
+        }
     }
 }

@@ -4,7 +4,6 @@ use std::fmt;
 use std::str::FromStr;
 
 use burn::tensor::Device;
-use burn_lowbit::Precision;
 
 use crate::Error;
 
@@ -81,20 +80,6 @@ impl DeviceChoice {
     pub(crate) fn uses_host_memory(self) -> bool {
         matches!(self, Self::Cpu | Self::CubeCpu)
     }
-}
-
-/// Whether `device` can train in `precision`.
-pub(crate) fn computes_in(device: &Device, precision: Precision) -> bool {
-    // CubeCL claims BF16 for every NVIDIA card, but its arithmetic came with Ampere, sm_80.
-    #[cfg(feature = "cuda")]
-    if precision == Precision::Bf16
-        && let Some(identity) = device.identity()
-        && let Some(architecture) = identity.fingerprint.strip_prefix("ptx_sm")
-        && architecture.parse::<u32>().is_ok_and(|number| number < 80)
-    {
-        return false;
-    }
-    precision.runs_on(device)
 }
 
 #[cfg(not(all(feature = "cuda", feature = "vulkan", feature = "cube-cpu")))]

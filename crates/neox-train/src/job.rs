@@ -10,7 +10,7 @@ use neox_data::Tokenizer;
 
 use crate::checkpoint::{self, Checkpoint, Description, Saver};
 use crate::data::{Batches, RunData};
-use crate::device::computes_in;
+
 use crate::memory::{PeakMemory, check_fits};
 use crate::metrics::Metrics;
 use crate::optimizer;
@@ -47,7 +47,7 @@ impl Job {
         let per_parameter = settings
             .bytes_per_parameter()
             .map_err(|error| Error::input(config.origin("optimizer"), error))?;
-        if !computes_in(&device, settings.precision) {
+        if !settings.precision.runs_on(&device) {
             return Err(lacks_precision(config, run.precision, choice));
         }
         let fits = |run: &Run, vocab| {
@@ -74,6 +74,10 @@ impl Job {
         if choice != DeviceChoice::Cpu {
             notes.extend(crate::kernel_cache::configure().map(str::to_owned));
         }
+        notes.extend(
+            burn_lowbit::slow_products(&device)
+                .map(|why| format!("matrix products will be slower than they could be: {why}")),
+        );
         if let Some(checkpoint) = &resume {
             notes.extend(description.reconcile(
                 checkpoint,

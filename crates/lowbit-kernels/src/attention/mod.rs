@@ -4,12 +4,28 @@
 #[cfg(feature = "cubecl")]
 mod flash;
 mod host;
+#[cfg(feature = "cubecl")]
 mod tiled;
 
 use burn::tensor::Tensor;
 
 use crate::Dropout;
-pub use tiled::AttentionTiles;
+
+/// How many attention scores exist at once, where no fused kernel applies.
+/// It changes no more than the order of sums.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct AttentionTiles {
+    /// Queries per head in a tile.
+    pub queries: usize,
+    /// A tile takes as many samples as keep it within this many scores, and at least one.
+    pub scores: usize,
+}
+
+impl Default for AttentionTiles {
+    fn default() -> Self {
+        Self { queries: 128, scores: 1 << 21 }
+    }
+}
 
 /// softmax(q · k / √head size) · v, where a position sees itself and those before it.
 ///
@@ -24,12 +40,12 @@ pub fn causal_attention(qkv: Tensor<4>, dropout: Dropout, tiles: AttentionTiles)
     let dims = qkv.dims();
     assert!(!dims.contains(&0) && dims[3].is_multiple_of(3), "{dims:?} is no shape for q, k and v");
     assert!(tiles.queries > 0, "a tile holds at least one query");
-    if let Some(output) = host::attention(&qkv, dropout) {
-        return output;
-    }
     #[cfg(feature = "cubecl")]
-    if let Some(plan) = flash::Plan::of(&qkv) {
-        return flash::attention(qkv, dropout, plan);
+    if crate::cube::client_of(&qkv.device()).is_some() {
+        return match flash::Plan::of(&qkv) {
+            Some(plan) => flash::attention(qkv, dropout, plan),
+            None => tiled::attention(qkv, dropout, tiles),
+        };
     }
-    tiled::attention(qkv, dropout, tiles)
+    host::attention(qkv, dropout)
 }

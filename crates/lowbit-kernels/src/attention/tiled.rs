@@ -7,24 +7,10 @@ use std::ops::Range;
 
 use burn::tensor::{DType, Tensor};
 
+use super::AttentionTiles;
 use crate::autodiff::{raw, with_backward};
 use crate::softmax::ScoreTile;
 use crate::{Dropout, convert, matmul, matmul_accumulate};
-
-/// How many attention scores exist at once. It changes no more than the order of sums.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct AttentionTiles {
-    /// Queries per head in a tile.
-    pub queries: usize,
-    /// A tile takes as many samples as keep it within this many scores, and at least one.
-    pub scores: usize,
-}
-
-impl Default for AttentionTiles {
-    fn default() -> Self {
-        Self { queries: 128, scores: 1 << 21 }
-    }
-}
 
 pub fn attention(qkv: Tensor<4>, dropout: Dropout, tiles: AttentionTiles) -> Tensor<4> {
     let attention = Attention { qkv: qkv.clone().inner(), dropout, tiles };

@@ -99,7 +99,8 @@ impl CrossEntropyKernels for CubeBackend {
         let (losses, grad) = (empty_like(&targets, DType::F32), empty_like(&logits, dtype));
         let (width, team) = (vector_width(&[&logits]), team_size(&logits.client));
         let vectors = row_length(&logits) / width;
-        let room = logits.client.properties().hardware.max_units_per_cube as usize / team;
+        let units = logits.client.properties().hardware.max_units_per_cube as usize;
+        let room = if has_shared_memory(&logits.client) { units / team } else { 1 };
         let teams = 1 << vectors.div_ceil(team).min(room).clamp(1, team.min(MOST_TEAMS)).ilog2();
         let grid = Grid::cubes(len(&targets), team * teams, &[&logits, &grad]);
         cross_entropy_kernel::launch(

@@ -1,10 +1,7 @@
 //! Causal softmax over one tile of attention scores.
 
-#[cfg(feature = "cubecl")]
 mod cube;
-mod host;
 
-#[cfg(feature = "cubecl")]
 use burn::backend::fusion::custom::TensorSpec;
 use burn::backend::tensor::FloatTensor;
 use burn::backend::{Backend, Dispatch, backend_extension};
@@ -30,7 +27,7 @@ pub(crate) struct ScoreTile {
     pub dtype: DType,
 }
 
-#[backend_extension(Flex, Cube: cfg(feature = "cubecl"), Fusion: cfg(feature = "cubecl"))]
+#[backend_extension(Cube, Fusion)]
 trait SoftmaxKernels: Backend {
     #[fusion(meta = |scores, tile| TensorSpec::new(scores.shape.clone(), tile.dtype))]
     fn causal_softmax(scores: FloatTensor<Self>, tile: ScoreTile) -> FloatTensor<Self>;

@@ -17,7 +17,7 @@ use cubecl::prelude::Client;
 
 use crate::Dropout;
 use crate::autodiff::{raw, with_backward};
-use crate::cube::{client_of, is_software, team_size};
+use crate::cube::{client_of, has_shared_memory, is_software, team_size};
 
 const WARP: usize = 32;
 /// The side of the blocks that a warp multiplies.
@@ -92,7 +92,7 @@ fn cores(client: &Client, dtype: DType) -> Option<Cores> {
     };
     if is_software(client) {
         // Four neighbouring units share a row, and reduce it by shuffles.
-        return (team_size(client) >= 4).then_some(Cores::Emulated);
+        return (team_size(client) >= 4 && has_shared_memory(client)).then_some(Cores::Emulated);
     }
     let matmul = &client.features().matmul;
     let has = |k| {

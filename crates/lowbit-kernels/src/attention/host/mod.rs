@@ -13,14 +13,13 @@ use crate::autodiff::{raw, with_backward};
 use crate::host::{Floats, FloatsMut, Matrix, MatrixMut, dense, empty, empty_like, ranges};
 use head::{Gradients, Head, QUERIES, RowSums, Sums};
 
-/// `None` if `qkv` is not on Flex.
-pub fn attention(qkv: &Tensor<4>, dropout: Dropout) -> Option<Tensor<4>> {
-    let saved = qkv.clone().inner().try_into_primitive::<Flex>().ok()?;
+pub fn attention(qkv: Tensor<4>, dropout: Dropout) -> Tensor<4> {
+    let saved = qkv.clone().inner().try_into_primitive::<Flex>().expect("this backend has kernels");
     let output = Tensor::from_primitive::<Flex>(forward(saved.clone(), dropout));
-    Some(with_backward(output, [qkv.clone().into_dispatch()], move |grad| {
+    with_backward(output, [qkv.into_dispatch()], move |grad| {
         let grad = grad.try_into_primitive::<Flex>().expect("gradients stay on their backend");
         [raw(Tensor::<4>::from_primitive::<Flex>(backward(saved, grad, dropout)))]
-    }))
+    })
 }
 
 /// `[batch, positions, heads, head size]`, from `qkv` with three times the head size.

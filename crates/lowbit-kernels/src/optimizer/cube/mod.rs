@@ -70,14 +70,16 @@ fn read_run<X: Float, N: Size, R: Size>(
     x: &LinearView<'_, Vector<X, N>>,
     first: usize,
 ) -> Floats<R> {
+    let width = N::value();
+    let length = R::value();
     let mut run = Floats::<R>::new(0.0f32);
     #[unroll]
-    for part in 0..comptime![R::value() / N::value()] {
-        if x.is_in_bounds(first / N::value() + part) {
-            let values = widen(x.read(first / N::value() + part));
+    for part in 0..comptime![length / width] {
+        if x.is_in_bounds(first / width + part) {
+            let values = widen(x.read(first / width + part));
             #[unroll]
-            for element in 0..N::value() {
-                run.insert(comptime![part * N::value() + element], values.extract(element));
+            for element in 0..width {
+                run.insert(comptime![part * width + element], values.extract(element));
             }
         }
     }
@@ -90,15 +92,17 @@ fn write_run<X: Float, N: Size, R: Size>(
     first: usize,
     run: Floats<R>,
 ) {
+    let width = N::value();
+    let length = R::value();
     #[unroll]
-    for part in 0..comptime![R::value() / N::value()] {
+    for part in 0..comptime![length / width] {
         let mut values = Floats::<N>::empty();
         #[unroll]
-        for element in 0..N::value() {
-            values.insert(element, run.extract(comptime![part * N::value() + element]));
+        for element in 0..width {
+            values.insert(element, run.extract(comptime![part * width + element]));
         }
-        if x.is_in_bounds(first / N::value() + part) {
-            x.write(first / N::value() + part, Vector::cast_from(values));
+        if x.is_in_bounds(first / width + part) {
+            x.write(first / width + part, Vector::cast_from(values));
         }
     }
 }
@@ -149,6 +153,7 @@ fn optimizer_kernel<W: Float, G: Float, N: Size, R: Size, C: Size>(
     let corrected = comptime![variant.weights == WeightFormat::Corrected];
     let scales = Scales::read::<R, C>(&*state, variant);
     let mut share = Share::new(variant);
+    let width = N::value();
 
     #[unroll(variant.unrolls())]
     for run in 0..comptime![variant.runs()] {
@@ -158,7 +163,7 @@ fn optimizer_kernel<W: Float, G: Float, N: Size, R: Size, C: Size>(
         for element in 0..R::value() {
             share.clear(run * R::value() + element);
         }
-        if weight.is_in_bounds(first / N::value()) {
+        if weight.is_in_bounds(first / width) {
             let mut values = read_run::<W, N, R>(&weight.as_read(), first);
             let grads = read_run::<G, N, R>(&grad, first);
             let mut masters = Floats::<R>::new(0.0f32);
@@ -173,7 +178,7 @@ fn optimizer_kernel<W: Float, G: Float, N: Size, R: Size, C: Size>(
 
             #[unroll]
             for element in 0..R::value() {
-                if comptime![element < N::value()] || weight.is_in_bounds(first + element) {
+                if comptime![element < width] || weight.is_in_bounds(first + element) {
                     let mut value = values.extract(element);
                     if comptime![variant.has_master()] {
                         value = current(value, masters.extract(element), dropped, smallest_normal);
