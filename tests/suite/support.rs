@@ -49,7 +49,10 @@ macro_rules! on_every_backend {
             #[test]
             #[ignore = "needs an NVIDIA GPU"]
             fn cuda() {
-                super::$test(&Target { device: Device::cuda(0), dtypes: ALL_TYPES, tf32: true });
+                let device = Device::cuda(0);
+                // cuBLAS multiplies FP32 in full. Burn's own kernels, which stand in for it, do not.
+                let tf32 = lowbit_kernels::slow_products(&device).is_some();
+                super::$test(&Target { device, dtypes: ALL_TYPES, tf32 });
             }
         }
     )+};
