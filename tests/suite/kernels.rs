@@ -24,7 +24,7 @@ on_every_backend!(
     loss_head_matches_reference_at_any_chunking,
     loss_head_keeps_gradients_of_rare_tokens,
     loss_head_gives_nan_for_an_unknown_class,
-    sum_of_squares_sees_every_element,
+    square_sums_see_every_element,
 );
 
 /// Runs `fused` on the target and `plain` in FP64, on the same seeded matrices, and compares the
@@ -262,15 +262,16 @@ fn attention_matches_reference_at_any_tiling(target: &Target) {
     }
 }
 
-/// Heads that tensor cores take, at lengths that end within a tile and on its edge.
+/// 16-bit heads that tensor cores take, at lengths that end within a tile and on its edge.
 fn fused_attention_matches_reference(target: &Target) {
     let mut cases = vec![([2, 75, 2, 32], 0.25), ([1, 128, 1, 32], 0.25), ([1, 1, 2, 32], 0.25)];
     // A software driver takes minutes to compile the emulation of wider heads.
     if is_gpu(&target.device) {
         cases.extend([16, 64, 80, 96, 128].map(|size| ([2, 200, 3, size], 0.0)));
     }
+    let target = Target { device: target.device.clone(), dtypes: &target.dtypes[1..], ..*target };
     for (shape, probability) in cases {
-        check_attention(target, shape, probability, AttentionTiles::default());
+        check_attention(&target, shape, probability, AttentionTiles::default());
     }
 }
 
@@ -319,17 +320,30 @@ fn loss_head_gives_nan_for_an_unknown_class(target: &Target) {
     }
 }
 
-fn sum_of_squares_sees_every_element(target: &Target) {
+fn square_sums_see_every_element(target: &Target) {
+    // More alike tensors than one launch takes, and then some that break a group.
+    let lengths = [[24; 13].as_slice(), &[1, 4097, 300_008, 300_001]].concat();
     for &dtype in target.dtypes {
-        for len in [1, 4097, 300_001, 300_008] {
-            // Squares that overflow FP16.
-            let mut data: Vec<f32> = noise(len, 5).iter().map(|x| x * 1024.0).collect();
+        let sums = |data: &[Vec<f32>]| {
+            let mut sums = SquareSums::default();
+            for data in data {
+                // The tensor is a view, and what lies beyond it must not count.
+                let longer = [data.as_slice(), &[1e3; 8]].concat();
+                let whole = tensor(&longer, [longer.len()], dtype, &target.device);
+                sums.push(whole.narrow(0, 0, data.len()));
+            }
+            values(&sums.finish().unwrap())
+        };
+        // Squares that overflow FP16.
+        let large = |(&len, seed)| noise(len, seed).iter().map(|x| x * 1024.0).collect();
+        let mut data: Vec<Vec<f32>> = lengths.iter().zip(0..).map(large).collect();
+        let found = sums(&data);
+        assert_eq!(found.len(), data.len());
+        for (sum, data) in found.into_iter().zip(&data) {
             let expected = data.iter().map(|&x| f64::from(x * x)).sum::<f64>() as f32;
-            let sum =
-                |data: &[f32]| values(&sum_of_squares(tensor(data, [len], dtype, &target.device)));
-            assert_close(&sum(&data), &[expected], 1e-5, "sum");
-            data[len - 1] = f32::NAN;
-            assert!(sum(&data)[0].is_nan());
+            assert_close(&[sum], &[expected], 1e-5, "sum");
         }
+        data.iter_mut().skip(12).for_each(|data| *data.last_mut().unwrap() = f32::NAN);
+        assert!(sums(&data).iter().enumerate().all(|(i, sum)| sum.is_nan() == (i >= 12)));
     }
 }

@@ -133,9 +133,11 @@ pub fn dense(tensor: CubeTensor) -> CubeTensor {
     into_contiguous(tensor)
 }
 
-/// For a [`dense`] tensor only.
+/// The elements of a [`dense`] tensor, and no more: a slice's buffer may go on beyond them.
 pub fn buffer(tensor: &CubeTensor) -> BufferArg {
-    tensor.clone().into_buffer_arg()
+    assert!(tensor.is_contiguous(), "only a dense tensor is a buffer");
+    // SAFETY: a dense tensor's memory holds at least its elements.
+    unsafe { BufferArg::from_raw_parts(tensor.handle.clone(), len(tensor)) }
 }
 
 /// `N` values in FP32, in which all arithmetic is done.

@@ -51,6 +51,6 @@ pub use optimizer::{
     WeightFormat, optimizer_step,
 };
 pub use random::{Dropout, RandomKey};
-pub use reduce::{column_sums, sum_of_squares};
+pub use reduce::{SquareSums, column_sums};
 pub use rotary::{RotaryTable, rotary};
 pub use support::{has_kernels, is_gpu, slow_products, supports_dtype};

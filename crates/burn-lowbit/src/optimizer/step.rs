@@ -6,7 +6,7 @@ use burn::module::{Module, Param, ParamId};
 use burn::optim::GradientsParams;
 use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::tensor::Tensor;
-use lowbit_kernels::{ParameterState, Step, WeightFormat, optimizer_step, sum_of_squares};
+use lowbit_kernels::{ParameterState, SquareSums, Step, WeightFormat, optimizer_step};
 
 use super::{GradientSums, Lowbit, Replaced};
 use crate::error::{Error, Failed, require};
@@ -106,16 +106,23 @@ impl Lowbit {
             let problem = format!("a step of {micro_batches} micro batches was given {had}");
             return Err(Error::Misuse(problem));
         }
-        let mut measure =
-            Measure { optimizer: self, lr, sums, seen: HashSet::new(), squares: Vec::new() };
+        let mut measure = Measure {
+            optimizer: self,
+            lr,
+            sums,
+            seen: HashSet::new(),
+            paths: Vec::new(),
+            squares: SquareSums::default(),
+        };
         visit_parameters(module, &mut measure);
         if measure.seen.len() < sums.len() {
             return Err(Error::Misuse("some gradients are for another module's parameters".into()));
         }
-        let (paths, squares): (Vec<_>, Vec<_>) =
-            measure.squares.into_iter().collect::<Result<_, _>>()?;
-        let device = squares.first().ok_or(Error::NoGradients)?.device();
-        let gathered = squares.iter().chain(losses).map(|value| value.clone().to_device(&device));
+        let paths = measure.paths.into_iter().collect::<Result<Vec<_>, _>>()?;
+        let squares = measure.squares.finish().ok_or(Error::NoGradients)?;
+        let device = squares.device();
+        let gathered =
+            [&squares].into_iter().chain(losses).map(|value| value.clone().to_device(&device));
         let values: Vec<f64> = Tensor::cat(gathered.collect(), 0)
             .try_into_vec_as()
             .map_err(|error| Error::Device(error.to_string()))?;
@@ -130,7 +137,8 @@ struct Measure<'a> {
     lr: &'a ModuleLearningRate,
     sums: &'a GradientsParams,
     seen: HashSet<ParamId>,
-    squares: Vec<Result<(String, Tensor<1>), Error>>,
+    paths: Vec<Result<String, Error>>,
+    squares: SquareSums,
 }
 
 impl Measure<'_> {
@@ -166,7 +174,8 @@ impl ParameterVisitor for Measure<'_> {
             && param.shape().num_elements() > 0
         {
             let checked = self.check(path, param, &grad);
-            self.squares.push(checked.map(|()| (path.to_owned(), sum_of_squares(grad))));
+            self.paths.push(checked.map(|()| path.to_owned()));
+            self.squares.push(grad);
         }
     }
 }

@@ -1,10 +1,12 @@
 use burn::tensor::DType;
 
-use super::ReduceKernels;
+use super::{ReduceKernels, SquareKernels};
 use crate::cube::*;
 
 /// Terms that one unit adds up in a row. Longer runs would lose precision, and leave a GPU idle.
 const BAND: usize = 32;
+/// Tensors whose squares one launch sums.
+const GROUP: usize = 12;
 
 /// One unit per vector of each band, so that neighbouring units read neighbouring elements.
 #[cube(launch, address_type = "dynamic")]
@@ -52,27 +54,38 @@ fn column_totals_kernel<X: Float, O: Float, N: Size>(
     }
 }
 
-/// One team per run of the whole tensor.
+/// One team per run of each of the group's first `count` tensors. `sums` has a row for each run,
+/// and these tensors' columns start at `first_column`.
 #[cube(launch, address_type = "dynamic")]
 fn run_squares_kernel<X: Float, N: Size>(
-    x: LinearView<'_, Vector<X, N>>,
-    mut sums: LinearViewMut<'_, f32>,
+    group: Sequence<Box<[Vector<X, N>]>>,
+    sums: &mut [f32],
+    count: usize,
+    runs: usize,
+    first_column: usize,
+    columns: usize,
     #[comptime] team: usize,
     #[define(X)] _type: ElemType,
 ) {
-    let run = ABSOLUTE_POS / team;
-    if !sums.is_in_bounds(run) {
+    let (member, run) = (ABSOLUTE_POS / team / runs, ABSOLUTE_POS / team % runs);
+    if member >= count {
         terminate!();
     }
     let mut sum = Floats::<N>::new(0.0f32);
-    let first = run * BAND * team + ABSOLUTE_POS % team;
-    for i in range_stepped(first, min(x.shape(), (run + 1) * BAND * team), team) {
-        let values = widen(x.read(i));
-        sum += values * values;
+    let (first, end) = (run * BAND * team + ABSOLUTE_POS % team, (run + 1) * BAND * team);
+    #[unroll]
+    for index in 0..GROUP {
+        if index == member {
+            let x = group.index(index);
+            for i in range_stepped(first, min(x.len(), end), team) {
+                let values = widen(x[i]);
+                sum += values * values;
+            }
+        }
     }
     let whole = team_sum(total(sum), team);
     if ABSOLUTE_POS.is_multiple_of(team) {
-        sums.write(run, whole);
+        sums[run * columns + first_column + member] = whole;
     }
 }
 
@@ -112,30 +125,47 @@ impl ReduceKernels for CubeBackend {
         );
         totals
     }
+}
 
-    fn sum_squares(x: CubeTensor) -> CubeTensor {
-        let width = vector_width(&[&x]);
-        let runs = (len(&x) / width).div_ceil(BAND * team_size(&x.client));
-        let sums =
-            if runs > 1 { empty(&x, [runs, 1], DType::F32) } else { empty(&x, [1], DType::F32) };
-        let grid = Grid::teams(len(&sums), &[&x]);
-        run_squares_kernel::launch(
-            &grid.client,
-            grid.count,
-            grid.dim,
-            grid.address,
-            width,
-            view(&x),
-            view(&sums),
-            grid.team,
-            element(&x),
-        );
-        if runs > 1 { Self::sum_columns(sums, DType::F32) } else { sums }
+impl SquareKernels for CubeBackend {
+    fn sum_squares(tensors: Vec<CubeTensor>) -> CubeTensor {
+        let (team, widest) = (team_size(&tensors[0].client), widest_vector(&tensors[0].client));
+        let width = |x: &CubeTensor| if len(x).is_multiple_of(widest) { widest } else { 1 };
+        let runs =
+            tensors.iter().map(|x| (len(x) / width(x)).div_ceil(BAND * team)).fold(1, usize::max);
+        let sums = empty(&tensors[0], [runs, tensors.len()], DType::F32);
+        let alike = tensors.chunk_by(|a, b| (a.dtype, width(a)) == (b.dtype, width(b)));
+        let mut first_column = 0;
+        for group in alike.flat_map(|alike| alike.chunks(GROUP)) {
+            let group: Vec<_> = group.iter().cloned().map(dense).collect();
+            // Every group is filled up, so that one compiled kernel serves all.
+            let mut buffers = SequenceArg::new();
+            group.iter().cycle().take(GROUP).for_each(|x| buffers.push(buffer(x)));
+            let mut grid = Grid::teams(group.len() * runs, &group.iter().collect::<Vec<_>>());
+            grid.address = grid.address.max(sums.required_address_type());
+            run_squares_kernel::launch(
+                &grid.client,
+                grid.count,
+                grid.dim,
+                grid.address,
+                width(&group[0]),
+                buffers,
+                buffer(&sums),
+                group.len(),
+                runs,
+                first_column,
+                tensors.len(),
+                team,
+                element(&group[0]),
+            );
+            first_column += group.len();
+        }
+        Self::sum_columns(sums, DType::F32)
     }
 }
 
 #[cfg(all(test, feature = "cuda"))]
 crate::ptx::check!(|gpu| {
     CubeBackend::sum_columns(gpu.floats([8192, 768]), gpu.dtype);
-    CubeBackend::sum_squares(gpu.floats([8192, 768]));
+    CubeBackend::sum_squares(vec![gpu.floats([8192, 768]), gpu.floats([768])]);
 });

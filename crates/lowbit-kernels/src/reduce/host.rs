@@ -3,7 +3,7 @@ use burn::tensor::{DType, TensorData};
 use burn_flex::FlexTensor;
 use rayon::prelude::*;
 
-use super::ReduceKernels;
+use super::{ReduceKernels, SquareKernels};
 use crate::host::{Floats, STRIP, TASK, dense, math, vectorized};
 
 /// Rows per task of a column sum.
@@ -28,25 +28,32 @@ impl ReduceKernels for Flex {
         }
         FlexTensor::from_data(TensorData::new(totals, [columns]).convert_dtype(dtype))
     }
+}
 
-    fn sum_squares(x: FlexTensor) -> FlexTensor {
-        let x = dense(x);
-        let x = Floats::of(&x);
-        let task_sum = |first: usize| {
-            let (mut sum, mut values) = (0.0, [0.0; STRIP]);
-            for start in (first..x.len().min(first + TASK)).step_by(STRIP) {
-                let values = &mut values[..STRIP.min(x.len() - start)];
-                x.prefetch(start + 2 * STRIP, STRIP);
-                x.widen(start, values);
-                sum += f64::from(vectorized(
-                    #[inline(always)]
-                    || math::dot(values, values),
-                ));
-            }
-            sum
-        };
-        // Collected before they are added: rayon's own sum groups terms by who stole what.
-        let sums: Vec<f64> = (0..x.len()).into_par_iter().step_by(TASK).map(task_sum).collect();
-        FlexTensor::from_data(TensorData::new(vec![sums.iter().sum::<f64>() as f32], [1]))
+impl SquareKernels for Flex {
+    fn sum_squares(tensors: Vec<FlexTensor>) -> FlexTensor {
+        let count = tensors.len();
+        FlexTensor::from_data(TensorData::new(tensors.into_iter().map(squares).collect(), [count]))
     }
+}
+
+fn squares(x: FlexTensor) -> f32 {
+    let x = dense(x);
+    let x = Floats::of(&x);
+    let task_sum = |first: usize| {
+        let (mut sum, mut values) = (0.0, [0.0; STRIP]);
+        for start in (first..x.len().min(first + TASK)).step_by(STRIP) {
+            let values = &mut values[..STRIP.min(x.len() - start)];
+            x.prefetch(start + 2 * STRIP, STRIP);
+            x.widen(start, values);
+            sum += f64::from(vectorized(
+                #[inline(always)]
+                || math::dot(values, values),
+            ));
+        }
+        sum
+    };
+    // Collected before they are added: rayon's own sum groups terms by who stole what.
+    let sums: Vec<f64> = (0..x.len()).into_par_iter().step_by(TASK).map(task_sum).collect();
+    sums.iter().sum::<f64>() as f32
 }

@@ -4,7 +4,7 @@ use burn::backend::TensorMetadata;
 use burn::tensor::DType;
 
 use super::stage::{Matrix, Pair, Stage, column_of, pair, row_of, zeros};
-use super::{FlashKernels, Plan, output_shape, queries};
+use super::{FlashKernels, Plan, ROOMY_HEAD, output_shape, queries};
 use crate::Dropout;
 use crate::cube::*;
 use crate::random::cube::{Mask, mask};
@@ -216,7 +216,7 @@ fn query_gradient_kernel<X: Float, N: Size>(
     query_rows.write::<X>(grad_qkv, first, &grad_queries, plan);
 }
 
-/// The gradients of keys and values. Its scores are transposed: a row is a key.
+/// The gradients of keys, of values, or of both. Its scores are transposed: a row is a key.
 #[cube(launch, address_type = "dynamic")]
 fn key_gradient_kernel<X: Float, N: Size>(
     qkv: &[Vector<X, N>],
@@ -225,6 +225,8 @@ fn key_gradient_kernel<X: Float, N: Size>(
     grad_qkv: &mut [Pair<X>],
     heads: Heads,
     mask: Mask,
+    #[comptime] for_keys: bool,
+    #[comptime] for_values: bool,
     #[define(X)] _type: ElemType,
 ) {
     let (plan, tile) = (comptime![heads.plan], comptime![heads.plan.tile]);
@@ -272,11 +274,19 @@ fn key_gradient_kernel<X: Float, N: Size>(
             grad_scores[index] = heads.score_gradient(weight, kept, entry);
             scores[index] = mask.apply(row, key, weight);
         }
-        grads.mix(&scores, &mut grad_values);
-        queries.mix(&grad_scores, &mut grad_keys);
+        if for_values {
+            grads.mix(&scores, &mut grad_values);
+        }
+        if for_keys {
+            queries.mix(&grad_scores, &mut grad_keys);
+        }
     }
-    key_rows.write::<X>(grad_qkv, first, &grad_keys, plan);
-    value_rows.write::<X>(grad_qkv, first, &grad_values, plan);
+    if for_keys {
+        key_rows.write::<X>(grad_qkv, first, &grad_keys, plan);
+    }
+    if for_values {
+        value_rows.write::<X>(grad_qkv, first, &grad_values, plan);
+    }
 }
 
 fn layout(qkv: &CubeTensor, plan: Plan) -> (CubeCount, CubeDim, HeadsLaunch) {
@@ -336,21 +346,30 @@ impl FlashKernels for CubeBackend {
             mask(dropout),
             element(&qkv),
         );
-        let (count, dim, heads) = layout(&qkv, plan.backward());
-        key_gradient_kernel::launch(
-            &qkv.client,
-            count,
-            dim,
-            qkv.required_address_type(),
-            plan.vector,
-            buffer(&qkv),
-            buffer(&grad),
-            buffer(&summaries),
-            buffer(&grad_qkv),
-            heads,
-            mask(dropout),
-            element(&qkv),
-        );
+        let passes: &[_] = if plan.head_size <= ROOMY_HEAD {
+            &[(true, true)]
+        } else {
+            &[(true, false), (false, true)]
+        };
+        for &(for_keys, for_values) in passes {
+            let (count, dim, heads) = layout(&qkv, plan.backward());
+            key_gradient_kernel::launch(
+                &qkv.client,
+                count,
+                dim,
+                qkv.required_address_type(),
+                plan.vector,
+                buffer(&qkv),
+                buffer(&grad),
+                buffer(&summaries),
+                buffer(&grad_qkv),
+                heads,
+                mask(dropout),
+                for_keys,
+                for_values,
+                element(&qkv),
+            );
+        }
         grad_qkv
     }
 }

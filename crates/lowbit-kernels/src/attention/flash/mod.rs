@@ -24,6 +24,8 @@ const WARP: usize = 32;
 const BLOCK: usize = 16;
 /// A wider head's sums would not fit in registers.
 const WIDEST_HEAD: usize = 128;
+/// Above this size a head leaves few registers for anything else.
+const ROOMY_HEAD: usize = 80;
 
 /// How a warp multiplies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -60,7 +62,10 @@ impl Plan {
     fn new(cores: Cores, head_size: usize) -> Self {
         match cores {
             Cores::Emulated => Self { cores, head_size, warps: 2, tile: BLOCK, vector: 4 },
-            _ => Self { cores, head_size, warps: 4, tile: 4 * BLOCK, vector: 8 },
+            _ => {
+                let tile = if head_size <= ROOMY_HEAD { 4 * BLOCK } else { 2 * BLOCK };
+                Self { cores, head_size, warps: 4, tile, vector: 8 }
+            }
         }
     }
 
@@ -68,7 +73,7 @@ impl Plan {
     fn backward(self) -> Self {
         let most = match self.head_size {
             ..=64 => 4 * BLOCK,
-            65..=80 => 2 * BLOCK,
+            65..=ROOMY_HEAD => 2 * BLOCK,
             _ => BLOCK,
         };
         Self { tile: self.tile.min(most), ..self }
