@@ -133,11 +133,10 @@ pub fn dense(tensor: CubeTensor) -> CubeTensor {
     into_contiguous(tensor)
 }
 
-/// The elements of a [`dense`] tensor, and no more: a slice's buffer may go on beyond them.
+/// The memory of a [`dense`] tensor. Its length is not the tensor's: CUDA pads it at the end.
 pub fn buffer(tensor: &CubeTensor) -> BufferArg {
     assert!(tensor.is_contiguous(), "only a dense tensor is a buffer");
-    // SAFETY: a dense tensor's memory holds at least its elements.
-    unsafe { BufferArg::from_raw_parts(tensor.handle.clone(), len(tensor)) }
+    tensor.clone().into_buffer_arg()
 }
 
 /// `N` values in FP32, in which all arithmetic is done.

@@ -83,7 +83,7 @@ impl MatmulKernels for CubeBackend {
         #[cfg(feature = "cuda")]
         if cublas::serves(&lhs, &rhs) {
             let output = empty(&lhs, product_shape(&lhs.shape(), &rhs.shape()), dtype);
-            return cublas::multiply(lhs, rhs, output, cublas::Start::Bias(bias));
+            return cublas::multiply(lhs, rhs, output, cublas::Start::Bias(&bias));
         }
         let row = [1, len(&bias)].into();
         Self::float_add(Self::product(lhs, rhs, dtype), Self::float_reshape(bias, row))

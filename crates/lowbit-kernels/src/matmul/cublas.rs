@@ -27,27 +27,44 @@ type Server = <CudaRuntime as cubecl_server::runtime::Runtime>::Server;
 
 /// What NVIDIA recommends for Hopper. Only the few products that use it allocate it.
 const MOST_WORKSPACE: usize = 32 << 20;
-/// CUDA 12.5 brought context-wide events.
-const OLDEST_DRIVER: i32 = 12_050;
 /// Generation meets a new shape at every token.
 const MOST_PLANS: usize = 4096;
 
-/// Why cuBLAS cannot be used on this machine, if it cannot. The CUDA driver must be present.
-pub fn obstacle() -> Option<&'static str> {
-    static OBSTACLE: OnceLock<Option<&str>> = OnceLock::new();
-    *OBSTACLE.get_or_init(|| {
-        let mut version = 0;
-        // SAFETY: the first call writes one integer, and the second loads NVIDIA's library.
-        let present = unsafe {
-            cuda::cuDriverGetVersion(&raw mut version);
-            sys::is_culib_present()
+type EventCall = unsafe extern "C" fn(cuda::CUcontext, cuda::CUevent) -> cuda::CUresult;
+
+/// The driver's context-wide events. cudarc declares them only if it was built beside a toolkit
+/// from CUDA 12.5 on, whereas it is the driver that must be so new.
+#[derive(Clone, Copy)]
+struct ContextEvents {
+    record: EventCall,
+    wait: EventCall,
+}
+
+/// Or else why cuBLAS cannot be used on this machine. The CUDA driver must be present.
+fn prerequisites() -> Result<ContextEvents, &'static str> {
+    static FOUND: OnceLock<Result<ContextEvents, &str>> = OnceLock::new();
+    // SAFETY: NVIDIA's libraries ask nothing of who loads them, and stay loaded. Both symbols have
+    // the signature of `EventCall`, and `cuDriverGetVersion` writes one integer.
+    *FOUND.get_or_init(|| unsafe {
+        let symbol = |name: &[u8]| {
+            let found = cuda::culib().get::<EventCall>(name);
+            found.map(|call| *call).map_err(|_| "the NVIDIA driver is older than CUDA 12.5")
         };
-        match present {
-            _ if version < OLDEST_DRIVER => Some("the NVIDIA driver is older than CUDA 12.5"),
-            false => Some("libcublasLt, of the CUDA toolkit, is not on the library path"),
-            true => None,
+        let (record, wait) = (symbol(b"cuCtxRecordEvent")?, symbol(b"cuCtxWaitEvent")?);
+        if !sys::is_culib_present() {
+            return Err("libcublasLt, of the CUDA toolkit, is not on the library path");
         }
+        let mut driver = 0;
+        cuda::cuDriverGetVersion(&raw mut driver);
+        if sys::cublasLtGetCudartVersion() / 1000 > driver as usize / 1000 {
+            return Err("libcublasLt is from a later major version of CUDA than the NVIDIA driver");
+        }
+        Ok(ContextEvents { record, wait })
     })
+}
+
+pub fn obstacle() -> Option<&'static str> {
+    prerequisites().err()
 }
 
 /// Whether cuBLAS takes the product. It refuses empty matrices.
@@ -61,10 +78,10 @@ pub fn writes(operand: &CubeTensor, output: &CubeTensor) -> bool {
 }
 
 /// What the product is added to.
-pub enum Start {
+pub enum Start<'a> {
     Zero,
     /// One value per column, of the output's type.
-    Bias(CubeTensor),
+    Bias(&'a CubeTensor),
     Output,
 }
 
@@ -84,7 +101,7 @@ pub fn multiply(lhs: CubeTensor, rhs: CubeTensor, output: CubeTensor, start: Sta
     let product =
         Product { batches, lhs: left, rhs: right, output: Matrices { runs: rows, ..whole } };
     let accumulate = matches!(start, Start::Output);
-    let bias = if let Start::Bias(bias) = start { Some(dense(bias)) } else { None };
+    let bias = if let Start::Bias(bias) = start { Some(dense(bias.clone())) } else { None };
     launch(product, [&lhs, &rhs, &output], bias.as_ref(), accumulate);
     output
 }
@@ -184,11 +201,12 @@ impl Library {
             plan.descriptors.set(Setting::CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias)?;
         }
         let Descriptors { operation, layouts, .. } = &plan.descriptors;
+        let events = prerequisites()?;
         let (alpha, beta) = (1.0f32, f32::from(accumulate));
         // SAFETY: the caller vouches for the buffers. The first event puts the product after all
         // that wrote them, and the second before all that will read or reuse them.
         unsafe {
-            cuda::cuCtxRecordEvent(self.context, self.event).result()?;
+            (events.record)(self.context, self.event).result()?;
             cuda::cuStreamWaitEvent(self.stream, self.event, 0).result()?;
             lt::matmul(
                 self.handle,
@@ -209,7 +227,7 @@ impl Library {
                 self.stream.cast(),
             )?;
             cuda::cuEventRecord(self.event, self.stream).result()?;
-            cuda::cuCtxWaitEvent(self.context, self.event).result()?;
+            (events.wait)(self.context, self.event).result()?;
         }
         Ok(())
     }

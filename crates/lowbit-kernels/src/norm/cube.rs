@@ -120,7 +120,8 @@ fn parameter_shares_kernel<X: Float, N: Size>(
     let first = ABSOLUTE_POS / vectors * BAND;
     let mut gain = Floats::<N>::new(0.0f32);
     let mut bias = Floats::<N>::new(0.0f32);
-    for row in first..min(row_count, first + BAND) {
+    for step in 0..min(row_count - first, BAND) {
+        let row = first + step;
         let at = row * vectors + ABSOLUTE_POS % vectors;
         let incoming = widen(grad.read(at));
         gain += incoming * standardize(x.read(at), rows[row]);

@@ -42,6 +42,10 @@ pub fn faults(file: &Path, launch: impl Fn(&Gpu)) -> Vec<String> {
     let mut compiled = HashSet::new();
     for gpu in Gpu::all() {
         for kernel in recorder::record(|| launch(&gpu)) {
+            // Such as Burn's copy, which makes a tensor dense.
+            if !kernel.name().starts_with(env!("CARGO_CRATE_NAME")) {
+                continue;
+            }
             let name = source::function_name(kernel.name());
             launched.insert((name, gpu.arch));
             if !compiled.insert((kernel.id(), gpu.arch)) {

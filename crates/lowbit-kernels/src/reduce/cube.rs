@@ -59,6 +59,7 @@ fn column_totals_kernel<X: Float, O: Float, N: Size>(
 #[cube(launch, address_type = "dynamic")]
 fn run_squares_kernel<X: Float, N: Size>(
     group: Sequence<Box<[Vector<X, N>]>>,
+    lengths: Sequence<usize>,
     sums: &mut [f32],
     count: usize,
     runs: usize,
@@ -71,19 +72,19 @@ fn run_squares_kernel<X: Float, N: Size>(
     if member >= count {
         terminate!();
     }
-    let mut sum = Floats::<N>::new(0.0f32);
+    let mut sum = 0.0f32;
     let (first, end) = (run * BAND * team + ABSOLUTE_POS % team, (run + 1) * BAND * team);
     #[unroll]
     for index in 0..GROUP {
         if index == member {
             let x = group.index(index);
-            for i in range_stepped(first, min(x.len(), end), team) {
+            for i in range_stepped(first, min(*lengths.index(index), end), team) {
                 let values = widen(x[i]);
-                sum += values * values;
+                sum += total(values * values);
             }
         }
     }
-    let whole = team_sum(total(sum), team);
+    let whole = team_sum(sum, team);
     if ABSOLUTE_POS.is_multiple_of(team) {
         sums[run * columns + first_column + member] = whole;
     }
@@ -139,8 +140,11 @@ impl SquareKernels for CubeBackend {
         for group in alike.flat_map(|alike| alike.chunks(GROUP)) {
             let group: Vec<_> = group.iter().cloned().map(dense).collect();
             // Every group is filled up, so that one compiled kernel serves all.
-            let mut buffers = SequenceArg::new();
-            group.iter().cycle().take(GROUP).for_each(|x| buffers.push(buffer(x)));
+            let (mut buffers, mut lengths) = (SequenceArg::new(), SequenceArg::new());
+            for x in group.iter().cycle().take(GROUP) {
+                buffers.push(buffer(x));
+                lengths.push(len(x) / width(x));
+            }
             let mut grid = Grid::teams(group.len() * runs, &group.iter().collect::<Vec<_>>());
             grid.address = grid.address.max(sums.required_address_type());
             run_squares_kernel::launch(
@@ -150,6 +154,7 @@ impl SquareKernels for CubeBackend {
                 grid.address,
                 width(&group[0]),
                 buffers,
+                lengths,
                 buffer(&sums),
                 group.len(),
                 runs,
