@@ -227,7 +227,8 @@ fn lacks_precision(config: &Config, precision: Precision, choice: DeviceChoice) 
         }
     };
     let key = if config.is_set("precision") { "precision" } else { switch };
-    let mut problem = format!("{choice} cannot compute in {name}; use --set precision={other}");
+    let mut problem =
+        format!("--device {choice} cannot compute in {name}; use --set precision={other}");
     if config.is_set(switch) {
         problem += &format!(" --set {switch}=false");
     }
@@ -254,7 +255,7 @@ mod tests {
             let config = load(&[]);
             let error = lacks_precision(&config, Precision::Bf16, DeviceChoice::Cuda(0));
             let message = error.to_string();
-            let start = format!("{}: cuda:0 cannot compute in BF16", config.origin(key));
+            let start = format!("{}: --device cuda:0 cannot compute in BF16", config.origin(key));
             assert!(error.is_bad_input() && message.starts_with(&start), "{message}");
             let advised = load(&message.split(" --set ").skip(1).collect::<Vec<_>>());
             assert!(matches!(advised.run().unwrap().precision, Precision::Fp16(_)), "{message}");

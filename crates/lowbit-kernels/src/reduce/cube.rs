@@ -74,15 +74,21 @@ fn run_squares_kernel<X: Float, N: Size>(
     }
     let mut sum = 0.0f32;
     let (first, end) = (run * BAND * team + ABSOLUTE_POS % team, (run + 1) * BAND * team);
+    let mut length = 0usize;
     #[unroll]
     for index in 0..GROUP {
-        if index == member {
-            let x = group.index(index);
-            for i in range_stepped(first, min(*lengths.index(index), end), team) {
-                let values = widen(x[i]);
-                sum += total(values * values);
+        length = select(index == member, *lengths.index(index), length);
+    }
+    for i in range_stepped(first, min(length, end), team) {
+        let mut stored = Vector::<X, N>::zeroed();
+        #[unroll]
+        for index in 0..GROUP {
+            if index == member {
+                stored = group.index(index)[i];
             }
         }
+        let values = widen(stored);
+        sum += total(values * values);
     }
     let whole = team_sum(sum, team);
     if ABSOLUTE_POS.is_multiple_of(team) {
