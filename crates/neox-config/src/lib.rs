@@ -28,8 +28,10 @@
 //! ```
 
 mod config;
+mod data;
 mod error;
 mod keys;
+mod model;
 mod optimizer;
 mod overrides;
 mod reader;
@@ -40,9 +42,10 @@ mod tokenizer;
 mod yaml;
 
 pub use config::{Config, Sources};
+pub use data::*;
 pub use error::Error;
+pub use model::{Activation, Init, Model, Norm, Positions};
 pub use optimizer::{Optimizer, OptimizerState, ParameterGroup, Rule, WeightFormat};
 pub use run::{
-    Activation, Batch, Checkpoints, Data, Decay, Init, LossScale, Model, Positions, Precision,
-    Profile, Run, Schedule, ScheduleChange, Steps, Tokenizer,
+    Batch, Checkpoints, Decay, LossScale, Precision, Profile, Run, Schedule, ScheduleChange, Steps,
 };

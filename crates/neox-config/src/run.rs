@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Optimizer;
+use crate::{Data, Model, Optimizer};
 
 /// Everything that a training run needs to know.
 #[derive(Clone, Debug, PartialEq)]
@@ -50,101 +50,6 @@ impl Run {
         [steps.train, valid_batches, steps.eval_batches]
             .map(|batches| batches.saturating_mul(self.batch.global() as u64))
     }
-}
-
-/// The shape of a GPT-NeoX network, less the vocabulary, which follows the tokenizer.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Model {
-    /// Number of blocks.
-    pub layers: usize,
-    /// Width of the residual stream.
-    pub hidden: usize,
-    /// Attention heads; divides `hidden`.
-    pub heads: usize,
-    /// Inner width of the MLP.
-    pub intermediate: usize,
-    /// The longest sequence that the model takes.
-    pub max_positions: usize,
-    /// The vocabulary is padded to a multiple of this.
-    pub vocab_multiple: usize,
-    /// How positions are encoded.
-    pub positions: Positions,
-    /// Whether the token table is bitsandbytes' StableEmbedding: Xavier-uniform, followed by a
-    /// layer norm, and with 32-bit optimizer state.
-    pub stable_tokens: bool,
-    /// Whether the table of [`Positions::Learned`] has that norm and state. As in GPT-NeoX, `init`
-    /// still initialises it.
-    pub stable_positions: bool,
-    /// Whether attention and the MLP both read the block's input (`gpt_j_residual`).
-    pub parallel_residual: bool,
-    /// Whether the output projection is the token table.
-    pub tied_head: bool,
-    /// The MLP's nonlinearity.
-    pub activation: Activation,
-    /// Added to the variance in every layer norm.
-    pub norm_epsilon: f64,
-    /// Dropout on the embeddings and on each residual branch.
-    pub hidden_dropout: f64,
-    /// Dropout on attention probabilities.
-    pub attention_dropout: f64,
-    /// Initialises the embeddings, QKV, the first MLP linear and the output projection.
-    pub init: Init,
-    /// Initialises the attention output and the second MLP linear.
-    pub output_init: Init,
-}
-
-impl Model {
-    /// The number of embedding rows for a tokenizer of `tokens` entries.
-    pub fn padded_vocab(&self, tokens: usize) -> usize {
-        tokens.next_multiple_of(self.vocab_multiple)
-    }
-}
-
-/// How a model learns where a token stands.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Positions {
-    /// The causal mask alone.
-    None,
-    /// A trained table, added to the token embeddings.
-    Learned,
-    /// Queries and keys are turned by an angle that grows with the position.
-    Rotary {
-        /// How many leading dimensions of each head turn; even.
-        dims: usize,
-        /// The longest wavelength is about 2π times this.
-        base: f64,
-    },
-}
-
-/// The MLP's nonlinearity.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Activation {
-    /// GELU by the error function.
-    Gelu,
-    /// GELU by its tanh approximation, which `bias_gelu_fusion` selects.
-    GeluTanh,
-}
-
-/// A zero-mean distribution for a weight matrix, with depth and width already folded in.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Init {
-    /// Normal.
-    Normal {
-        /// The standard deviation.
-        std: f64,
-    },
-    /// Uniform within ±√(6 / (in + out)).
-    XavierUniform,
-    /// Normal with standard deviation √(2 / (in + out)).
-    XavierNormal,
-    /// Orthonormal rows or columns, whichever are fewer.
-    Orthogonal {
-        /// Multiplies the matrix.
-        gain: f64,
-    },
 }
 
 /// The number format of weights, activations and gradients.
@@ -223,35 +128,6 @@ impl Batch {
     pub fn global(&self) -> usize {
         self.micro * self.accumulation
     }
-}
-
-/// Where tokens come from.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Data {
-    /// A `.bin`/`.idx` prefix, or a file of text or JSON Lines.
-    pub path: PathBuf,
-    /// Relative shares of documents for training, validation and test.
-    pub split: [f64; 3],
-    /// The tokenizer that made, or will make, the tokens.
-    pub tokenizer: Tokenizer,
-}
-
-/// Where a tokenizer comes from.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Tokenizer {
-    /// GPT-2's pair of files.
-    Gpt2 {
-        /// `vocab.json`.
-        vocab: PathBuf,
-        /// `merges.txt`.
-        merges: PathBuf,
-    },
-    /// A `tokenizer.json`.
-    Json(PathBuf),
-    /// A model on the Hugging Face hub.
-    Hub(String),
-    /// UTF-8 bytes, as upstream's `CharLevelTokenizer`.
-    Bytes,
 }
 
 /// How long to train, and how often to evaluate and log.

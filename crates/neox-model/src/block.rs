@@ -81,6 +81,7 @@ impl Mlp {
         let form = match context.config.activation {
             Activation::Gelu => Gelu::Erf,
             Activation::GeluTanh => Gelu::Tanh,
+            other => unreachable!("the key table refuses {other:?}"),
         };
         let inner = gelu(self.dense_h_to_4h.forward(x), form);
         dropout(self.dense_4h_to_h.forward(inner), context.dropout(layer, Site::MlpOutput))

@@ -64,8 +64,8 @@ pub(crate) fn check_fits(
     let [layers, hidden, inner] =
         [model.layers, model.hidden, model.intermediate].map(|n| n as f64);
     let position_width = match model.positions {
-        Positions::None => 0.0,
-        Positions::Learned => hidden,
+        Positions::None | Positions::Alibi => 0.0,
+        Positions::Learned | Positions::Sinusoidal => hidden,
         Positions::Rotary { dims, .. } => dims as f64,
     };
     let mut shares = vec![(

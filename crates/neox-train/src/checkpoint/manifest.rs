@@ -164,6 +164,8 @@ impl Description {
         let (positions, dims, base) = match model.positions {
             Positions::None => ("no", 0, 0.0),
             Positions::Learned => ("learned", 0, 0.0),
+            Positions::Sinusoidal => ("sinusoidal", 0, 0.0),
+            Positions::Alibi => ("ALiBi", 0, 0.0),
             Positions::Rotary { dims, base } => ("rotary", dims, base),
         };
         [

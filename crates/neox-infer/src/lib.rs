@@ -1,0 +1,1 @@
+//! Evaluation and text generation with a GPT-NeoX model.
