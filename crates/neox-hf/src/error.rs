@@ -1,0 +1,59 @@
+//! The crate's one error type.
+
+use std::fmt::Display;
+use std::io;
+use std::path::{Path, PathBuf};
+
+/// A result whose error is this crate's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a model cannot be read or written. `Display` gives the whole message.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A file or a model is missing, damaged or unsupported.
+    #[error("{place}: {problem}")]
+    Input {
+        /// The file, the folder or the name on the hub.
+        place: String,
+        /// What is wrong with it.
+        problem: String,
+    },
+    /// A download failed, or the tokenizer cannot be used.
+    #[error(transparent)]
+    Data(#[from] neox_data::Error),
+    /// `GPTNeoXForCausalLM` cannot compute what the model does, for each of these reasons.
+    #[error("transformers' GPTNeoXForCausalLM cannot express this model: it has no {}", .0.join(", no "))]
+    Inexpressible(Vec<String>),
+    /// The export could not be written.
+    #[error("cannot write {}: {cause}", path.display())]
+    Write {
+        /// The file or folder.
+        path: PathBuf,
+        /// The system's reason.
+        cause: io::Error,
+    },
+}
+
+impl Error {
+    /// Whether the user's files or flags are at fault, and not the disk.
+    pub fn is_bad_input(&self) -> bool {
+        !matches!(
+            self,
+            Self::Write { .. } | Self::Data(neox_data::Error::Io { action: "write", .. })
+        )
+    }
+
+    pub(crate) fn input(place: impl Display, problem: impl Display) -> Self {
+        Self::Input { place: place.to_string(), problem: problem.to_string() }
+    }
+
+    pub(crate) fn file(path: &Path, problem: impl Display) -> Self {
+        Self::input(path.display(), problem)
+    }
+
+    /// For `map_err`.
+    pub(crate) fn writing(path: &Path) -> impl Fn(io::Error) -> Self {
+        |cause| Self::Write { path: path.to_owned(), cause }
+    }
+}

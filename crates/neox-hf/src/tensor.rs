@@ -1,0 +1,126 @@
+//! A tensor on the host, as plain bytes.
+
+use std::fmt;
+
+use bytemuck::{Pod, cast_slice, pod_collect_to_vec};
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+
+/// Values are converted this many at a time, so that no whole FP32 copy is made on the way.
+const CHUNK: usize = 1 << 14;
+
+/// The type of a tensor's elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dtype {
+    /// IEEE single precision.
+    F32,
+    /// IEEE half precision.
+    F16,
+    /// The upper half of an FP32 number.
+    BF16,
+    /// The codes of 8-bit optimizer state; never a weight.
+    U8,
+}
+
+impl Dtype {
+    /// Bytes in one element.
+    pub fn size(self) -> usize {
+        match self {
+            Self::F32 => 4,
+            Self::F16 | Self::BF16 => 2,
+            Self::U8 => 1,
+        }
+    }
+
+    fn decode(self, bytes: &[u8]) -> Vec<f32> {
+        match self {
+            Self::F32 => pod_collect_to_vec(bytes),
+            Self::F16 => widen::<f16>(bytes),
+            Self::BF16 => widen::<bf16>(bytes),
+            Self::U8 => bytes.iter().copied().map(f32::from).collect(),
+        }
+    }
+
+    fn encode(self, values: &[f32], bytes: &mut Vec<u8>) {
+        match self {
+            Self::F32 => bytes.extend_from_slice(cast_slice(values)),
+            Self::F16 => narrow::<f16>(values, bytes),
+            Self::BF16 => narrow::<bf16>(values, bytes),
+            Self::U8 => bytes.extend(values.iter().map(|&value| value as u8)),
+        }
+    }
+}
+
+/// PyTorch's name for the type.
+impl fmt::Display for Dtype {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::F32 => "float32",
+            Self::F16 => "float16",
+            Self::BF16 => "bfloat16",
+            Self::U8 => "uint8",
+        })
+    }
+}
+
+fn widen<T: Pod>(bytes: &[u8]) -> Vec<f32>
+where
+    [T]: HalfFloatSliceExt,
+{
+    let halves = pod_collect_to_vec::<u8, T>(bytes);
+    let mut values = vec![0.0; halves.len()];
+    halves.convert_to_f32_slice(&mut values);
+    values
+}
+
+fn narrow<T: Pod>(values: &[f32], bytes: &mut Vec<u8>)
+where
+    [T]: HalfFloatSliceExt,
+{
+    let mut halves = vec![T::zeroed(); values.len()];
+    halves.convert_from_f32_slice(values);
+    bytes.extend_from_slice(cast_slice(&halves));
+}
+
+/// A dense tensor.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Tensor {
+    /// The type of its elements.
+    pub dtype: Dtype,
+    /// Its extents, outermost first.
+    pub shape: Vec<usize>,
+    /// Its elements, little-endian and row by row.
+    pub bytes: Vec<u8>,
+}
+
+impl Tensor {
+    /// Rounds `values`, which must fill `shape`, to the nearest of `dtype`.
+    pub fn from_values(values: &[f32], shape: &[usize], dtype: Dtype) -> Self {
+        let mut bytes = Vec::with_capacity(values.len() * dtype.size());
+        dtype.encode(values, &mut bytes);
+        Self { dtype, shape: shape.to_vec(), bytes }
+    }
+
+    /// Its elements in FP32, which holds each of them exactly.
+    pub fn values(&self) -> Vec<f32> {
+        self.dtype.decode(&self.bytes)
+    }
+
+    /// Rounds each element to the nearest of `dtype`. What is too large becomes infinite.
+    pub fn cast(self, dtype: Dtype) -> Self {
+        if dtype == self.dtype {
+            return self;
+        }
+        let mut bytes = Vec::with_capacity(self.bytes.len() / self.dtype.size() * dtype.size());
+        self.chunks().for_each(|values| dtype.encode(&values, &mut bytes));
+        Self { dtype, shape: self.shape, bytes }
+    }
+
+    pub(crate) fn is_finite(&self) -> bool {
+        self.chunks().all(|values| values.iter().all(|value| value.is_finite()))
+    }
+
+    fn chunks(&self) -> impl Iterator<Item = Vec<f32>> {
+        self.bytes.chunks(CHUNK * self.dtype.size()).map(|bytes| self.dtype.decode(bytes))
+    }
+}

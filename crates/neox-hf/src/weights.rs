@@ -1,0 +1,125 @@
+//! A model's tensors, checked against its config.
+
+use std::collections::BTreeMap;
+
+use neox_config::Model;
+
+use crate::layout::{self, HEAD, TABLE};
+use crate::shards::{self, Stored};
+use crate::source::Source;
+use crate::{Dtype, Error, Result, Tensor};
+
+/// A message lists this many tensors, and counts the rest.
+const NAMED: usize = 3;
+
+/// The weights of an [`HfModel`](crate::HfModel): exactly those that its config describes.
+#[derive(Debug)]
+pub struct Weights {
+    origin: String,
+    tensors: BTreeMap<String, Stored>,
+    dtype: Dtype,
+}
+
+impl Weights {
+    pub(crate) fn open(source: &Source, model: &Model, vocab: usize) -> Result<Self> {
+        let mut found = by_own_name(shards::list(source)?)?;
+        // Writers keep the table, the head or both of a tied pair.
+        let spare_head = found.remove_entry(HEAD).and_then(|(name, head)| {
+            if model.tied_head && found.contains_key(TABLE) {
+                return Some(head);
+            }
+            found.insert(if model.tied_head { TABLE.to_owned() } else { name }, head)
+        });
+
+        let (mut tensors, mut missing, mut dtypes) = (BTreeMap::new(), Vec::new(), Vec::new());
+        for (name, shape) in layout::tensors(model, vocab) {
+            match found.remove(&name) {
+                Some(stored) => {
+                    dtypes.push(check(&stored, &shape)?);
+                    tensors.insert(name, stored);
+                }
+                None => missing.push(layout::stored_name(&name)),
+            }
+        }
+        let unknown: Vec<_> = found.into_values().map(|stored| stored.name).collect();
+        let faults = [("lack", missing), ("hold the unknown", unknown)];
+        let faults: Vec<_> = (faults.iter().filter(|(_, names)| !names.is_empty()))
+            .map(|(verb, names)| format!("{verb} {}", name_some(names)))
+            .collect();
+        if !faults.is_empty() {
+            let problem =
+                format!("the weights do not fit config.json: they {}", faults.join("; they "));
+            return Err(Error::input(source, problem));
+        }
+
+        dtypes.dedup();
+        let dtype = if let [only] = dtypes[..] { only } else { Dtype::F32 };
+        let weights = Self { origin: source.to_string(), tensors, dtype };
+        if let Some(head) = spare_head {
+            check(&head, &[vocab, model.hidden])?;
+            if weights.read_stored(&head)? != weights.read(TABLE)? {
+                return Err(head.error(
+                    "differs from the token table, but `tie_word_embeddings` is true in config.json",
+                ));
+            }
+        }
+        Ok(weights)
+    }
+
+    /// The type that [`read`](Self::read) gives: the stored one, or FP32 if several are stored.
+    pub fn dtype(&self) -> Dtype {
+        self.dtype
+    }
+
+    /// Reads one tensor from the disk, by its name less `gpt_neox.`.
+    pub fn read(&self, name: &str) -> Result<Tensor> {
+        let absent = || Error::input(&self.origin, format!("it has no tensor `{name}`"));
+        self.read_stored(self.tensors.get(name).ok_or_else(absent)?)
+    }
+
+    fn read_stored(&self, stored: &Stored) -> Result<Tensor> {
+        let (dtype, shape) = (float_type(stored)?, stored.shape.clone());
+        Ok(Tensor { dtype, shape, bytes: stored.bytes()? }.cast(self.dtype))
+    }
+}
+
+fn by_own_name(tensors: Vec<Stored>) -> Result<BTreeMap<String, Stored>> {
+    let mut named = BTreeMap::<_, Stored>::new();
+    for stored in tensors {
+        let Some(name) = layout::own_name(&stored.name) else {
+            continue;
+        };
+        if let Some(first) = named.get(name) {
+            return Err(stored.error(format!(
+                "repeats `{}` of {}",
+                first.name,
+                first.file.display()
+            )));
+        }
+        named.insert(name.to_owned(), stored);
+    }
+    Ok(named)
+}
+
+fn check(stored: &Stored, shape: &[usize]) -> Result<Dtype> {
+    if stored.shape != shape {
+        let found = &stored.shape;
+        return Err(
+            stored.error(format!("has the shape {found:?}, but config.json gives {shape:?}"))
+        );
+    }
+    float_type(stored)
+}
+
+fn float_type(stored: &Stored) -> Result<Dtype> {
+    let refuse = |name| stored.error(format!("is {name}; neox8 reads F32, F16 and BF16"));
+    stored.dtype.as_ref().copied().map_err(refuse)
+}
+
+fn name_some(names: &[String]) -> String {
+    let listed: Vec<_> = names.iter().take(NAMED).map(|name| format!("`{name}`")).collect();
+    match names.len() - listed.len() {
+        0 => listed.join(", "),
+        more => format!("{} and {more} more", listed.join(", ")),
+    }
+}
