@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
 
-use crate::{Error, Run, overrides, resolve, yaml};
+use crate::inherit::Inherited;
+use crate::{Base, Error, Model, Run, Start, Tokenizer, overrides, resolve, yaml};
 
-/// What a config is made from. Files apply first, then the three flags, then `set`.
+/// What a config is made from. Files apply first, then the flags, then `set`.
 #[derive(Clone, Debug, Default)]
 pub struct Sources {
     /// YAML or JSON files, merged in order. `.yml` may be left off.
@@ -23,6 +24,8 @@ pub struct Sources {
     pub tokenizer: Option<String>,
     /// Sets `save`, `load`, `log_dir` and `tensorboard_dir`.
     pub out: Option<PathBuf>,
+    /// The model to fine-tune.
+    pub from: Option<Base>,
 }
 
 /// Merged GPT-NeoX keys. They are checked by [`Config::run`], not on loading.
@@ -33,6 +36,10 @@ pub struct Config {
     sources: BTreeMap<String, Source>,
     files: Vec<String>,
     merge_notes: Vec<String>,
+    from: Option<Base>,
+    inherited: Option<Inherited>,
+    /// What `train_epochs` comes to, once the data is known.
+    epoch_steps: Option<u64>,
 }
 
 /// What set a key.
@@ -41,6 +48,8 @@ pub(crate) enum Source {
     File(String),
     Flag(&'static str),
     Set,
+    /// The trained model of this name.
+    Model(String),
 }
 
 impl Source {
@@ -49,6 +58,7 @@ impl Source {
             Self::File(file) => format!("`{key}` in {file}"),
             Self::Flag(flag) => (*flag).to_owned(),
             Self::Set => format!("--set {key}"),
+            Self::Model(name) => format!("`{key}` of {name}"),
         }
     }
 
@@ -75,6 +85,27 @@ impl Config {
         resolve::run(self)
     }
 
+    /// Where the first weights come from. Unlike [`Config::run`], this needs no key that a model
+    /// [could supply](Config::with_model).
+    pub fn start(&self) -> Result<Start, Error> {
+        resolve::start_alone(self)
+    }
+
+    /// The tokenizer that the keys name, if they name one.
+    pub fn tokenizer(&self) -> Result<Option<Tokenizer>, Error> {
+        resolve::tokenizer_alone(self)
+    }
+
+    /// The network, with notes on it. This needs no training key.
+    pub fn model(&self) -> Result<(Model, Vec<String>), Error> {
+        resolve::model_alone(self)
+    }
+
+    /// This config, knowing that its `train_epochs` come to `steps` steps.
+    pub fn with_steps(&self, steps: u64) -> Self {
+        Self { epoch_steps: Some(steps), ..self.clone() }
+    }
+
     /// The merged keys, overrides included: a config that resolves to the same run.
     pub fn to_json(&self) -> Value {
         Value::Object(self.values.clone())
@@ -89,11 +120,17 @@ impl Config {
         }
     }
 
+    /// As [`Config::origin`], for the flag or key that names the model to fine-tune.
+    pub fn base_origin(&self) -> String {
+        if self.from.is_some() { "--from".to_owned() } else { self.origin("load") }
+    }
+
     fn extend(mut self, sources: &Sources) -> Result<Self, Error> {
         for file in &sources.files {
             let path = locate(sources.conf_dir.as_deref(), file);
             self.merge(&path.display().to_string(), &yaml::read_file(&path)?)?;
         }
+        self.from = sources.from.clone();
         overrides::apply(&mut self, sources)?;
         Ok(self)
     }
@@ -130,6 +167,27 @@ impl Config {
         &self.merge_notes
     }
 
+    pub(crate) fn add_note(&mut self, note: String) {
+        self.merge_notes.push(note);
+    }
+
+    /// The model that `--from` names.
+    pub(crate) fn model_flag(&self) -> Option<&Base> {
+        self.from.as_ref()
+    }
+
+    pub(crate) fn inherit(&mut self, inherited: Inherited) {
+        self.inherited = Some(inherited);
+    }
+
+    pub(crate) fn inherited(&self) -> Option<&Inherited> {
+        self.inherited.as_ref()
+    }
+
+    pub(crate) fn epoch_steps(&self) -> Option<u64> {
+        self.epoch_steps
+    }
+
     /// The value of a dotted key, even if that is null.
     fn entry(&self, key: &str) -> Option<&Value> {
         self.values.get(key).or_else(|| {
@@ -142,6 +200,16 @@ impl Config {
     /// Whether a dotted key has a value other than null.
     pub fn is_set(&self, key: &str) -> bool {
         self.get(key).is_some()
+    }
+
+    /// Whether a switch is `true`.
+    pub fn is_on(&self, key: &str) -> bool {
+        self.get(key) == Some(&Value::Bool(true))
+    }
+
+    /// Whether a dotted key came from a config file, and not from the command line.
+    pub fn is_from_file(&self, key: &str) -> bool {
+        matches!(self.source(key), Some(Source::File(_)))
     }
 
     /// The value of a dotted key. Null counts as unset.

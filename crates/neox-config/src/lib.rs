@@ -30,6 +30,7 @@
 mod config;
 mod data;
 mod error;
+mod inherit;
 mod keys;
 mod model;
 mod optimizer;
@@ -38,6 +39,8 @@ mod reader;
 mod resolve;
 mod run;
 mod schedule;
+mod settings;
+mod start;
 mod tokenizer;
 mod yaml;
 
@@ -48,4 +51,7 @@ pub use model::{Activation, Init, Model, Norm, Positions};
 pub use optimizer::{Optimizer, OptimizerState, ParameterGroup, Rule, WeightFormat};
 pub use run::{
     Batch, Checkpoints, Decay, LossScale, Precision, Profile, Run, Schedule, ScheduleChange, Steps,
+    TensorBoard,
 };
+pub use settings::Difference;
+pub use start::{Base, Resume, Start};

@@ -7,41 +7,66 @@ use serde_json::Value;
 use crate::config::Source;
 use crate::{Config, Error, Sources, Tokenizer, keys, yaml};
 
+const OUT: Source = Source::Flag("--out");
+
 pub(crate) fn apply(config: &mut Config, sources: &Sources) -> Result<(), Error> {
     if let Some(data) = &sources.data {
         for key in keys::data_lists() {
             config.unset(key);
         }
-        set_path(config, "data_path", data, "--data")?;
+        set_path(config, "data_path", data, &Source::Flag("--data"))?;
     }
     if let Some(tokenizer) = &sources.tokenizer {
-        set_tokenizer(config, &Tokenizer::from_arg(tokenizer))?;
+        set_tokenizer(config, &Tokenizer::from_arg(tokenizer), &Source::Flag("--tokenizer"))?;
     }
+    let named_load = config.get("load").cloned().zip(config.source("load").cloned());
     if let Some(out) = &sources.out {
         for key in ["save", "load", "log_dir", "tensorboard_dir"] {
-            set_path(config, key, out, "--out")?;
+            set_path(config, key, out, &OUT)?;
         }
     }
-    sources.set.iter().try_for_each(|assignment| assign(config, assignment))
+    sources.set.iter().try_for_each(|assignment| assign(config, assignment))?;
+    match named_load {
+        Some((load, source)) if sources.from.is_none() => keep_base(config, load, &source),
+        _ => Ok(()),
+    }
 }
 
-fn set_path(config: &mut Config, key: &str, path: &Path, flag: &'static str) -> Result<(), Error> {
-    let source = Source::Flag(flag);
+/// With `finetune`, the files' `load` is the model to start from, which `--out` must not hide.
+/// One that does not exist is a placeholder, as upstream's own files have.
+fn keep_base(config: &mut Config, load: Value, source: &Source) -> Result<(), Error> {
+    if !config.is_on("finetune") || config.source("load") != Some(&OUT) {
+        return Ok(());
+    }
+    match load.as_str() {
+        Some(path) if !Path::new(path).exists() => {
+            let origin = source.describe("load");
+            config.add_note(format!("--out replaces {origin}, as {path} does not exist"));
+            Ok(())
+        }
+        _ => config.set("load", load, source),
+    }
+}
+
+fn set_path(config: &mut Config, key: &str, path: &Path, source: &Source) -> Result<(), Error> {
     // Checkpoints store the config as JSON, which holds only Unicode.
     let text = path
         .to_str()
         .ok_or_else(|| source.error(key, format!("{} is not a UTF-8 path", path.display())))?;
-    config.set(key, text.into(), &source)
+    config.set(key, text.into(), source)
 }
 
-fn set_tokenizer(config: &mut Config, tokenizer: &Tokenizer) -> Result<(), Error> {
-    const FLAG: &str = "--tokenizer";
+pub(crate) fn set_tokenizer(
+    config: &mut Config,
+    tokenizer: &Tokenizer,
+    source: &Source,
+) -> Result<(), Error> {
     let (kind, files) = tokenizer.to_upstream();
-    config.set("tokenizer_type", kind.into(), &Source::Flag(FLAG))?;
+    config.set("tokenizer_type", kind.into(), source)?;
     for (key, file) in ["vocab_file", "merge_file"].into_iter().zip(files) {
         config.unset(key);
         if let Some(file) = file {
-            set_path(config, key, file, FLAG)?;
+            set_path(config, key, file, source)?;
         }
     }
     Ok(())

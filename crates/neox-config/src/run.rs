@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Data, Model, Optimizer};
+use crate::{Data, Model, Optimizer, Start};
 
 /// Everything that a training run needs to know.
 #[derive(Clone, Debug, PartialEq)]
@@ -24,10 +24,14 @@ pub struct Run {
     pub data: Data,
     /// How long to train, and how often to evaluate and log.
     pub steps: Steps,
-    /// When and where to save, and where to resume from.
+    /// Where the first weights come from.
+    pub start: Start,
+    /// When and where to save.
     pub checkpoints: Checkpoints,
     /// The folder for `metrics.jsonl`: `log_dir`, else `save`.
     pub log_dir: Option<PathBuf>,
+    /// What to write for TensorBoard, if anything.
+    pub tensorboard: Option<TensorBoard>,
     /// Whether to time the phases of every step.
     pub wall_clock_breakdown: bool,
     /// The steps to trace, if any.
@@ -135,6 +139,9 @@ impl Batch {
 pub struct Steps {
     /// Steps in the whole run, skipped ones included.
     pub train: u64,
+    /// Passes over the training set, if those give the run's length. `train` is then 1 until
+    /// [`Config::with_steps`](crate::Config::with_steps) says what they come to.
+    pub epochs: Option<u64>,
     /// Stop at the next multiple of this.
     pub exit_interval: Option<u64>,
     /// Steps between validations; at least 1.
@@ -154,13 +161,24 @@ pub struct Profile {
     pub folder: PathBuf,
 }
 
-/// When and where to save, and where to resume from.
+/// Event files for TensorBoard. Each switch adds a figure for every parameter at every step.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TensorBoard {
+    /// `tensorboard_dir`.
+    pub folder: PathBuf,
+    /// The L2 norm of its gradient.
+    pub gradient_norms: bool,
+    /// The percentage of its gradient that is zero.
+    pub gradient_zeros: bool,
+    /// Its own L2 norm.
+    pub parameter_norms: bool,
+}
+
+/// When and where to save.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Checkpoints {
     /// The folder that checkpoints go to.
     pub save: Option<PathBuf>,
-    /// The folder to resume from, if it holds a checkpoint.
-    pub load: Option<PathBuf>,
     /// Save at multiples of this. The last step is always saved.
     pub interval: Option<u64>,
     /// Further steps to save at, ascending; 0 saves before training.

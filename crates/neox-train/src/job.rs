@@ -57,9 +57,10 @@ impl Job {
         // Once without the vocabulary, so as not to tokenise a corpus for a hopeless run.
         fits(&run, 0)?;
 
-        let resume = run.checkpoints.load.as_deref().map(Checkpoint::newest).transpose()?.flatten();
+        let load = run.start.resume.as_ref().map(|resume| &resume.folder);
+        let resume = load.map(|load| &**load).map(Checkpoint::newest).transpose()?.flatten();
         // With one folder for both, finding nothing to load is how every run begins.
-        if let (None, Some(load)) = (&resume, &run.checkpoints.load)
+        if let (None, Some(load)) = (&resume, load)
             && run.checkpoints.save.as_ref() != Some(load)
         {
             let problem = format!("{} holds no checkpoint", load.display());

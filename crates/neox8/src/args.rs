@@ -93,6 +93,7 @@ impl ConfigArgs {
             data,
             tokenizer,
             out,
+            from: None,
         })
     }
 }

@@ -100,7 +100,8 @@ pub(super) fn check_token_counts(keys: &Reader, batch: &Batch, steps: &Steps) ->
     let most_batches = i64::MAX as u64 / per_batch;
     let problem = format!("asks for more than 2^63 tokens, at {per_batch} a batch");
     if steps.train > most_batches {
-        return Err(keys.error("train_iters", problem));
+        let key = if steps.epochs.is_some() { "train_epochs" } else { "train_iters" };
+        return Err(keys.error(key, problem));
     }
     if steps.eval_batches > most_batches / (steps.train / steps.eval_interval + 1) {
         return Err(keys.error("eval_iters", problem));

@@ -10,10 +10,13 @@ const FACTOR: &str = "checkpoint_factor";
 /// Bounds the work for a logarithmic factor that is barely above 1.
 const MAX_POWERS: usize = 1_000_000;
 
-pub(super) fn read(keys: &mut Reader, train_steps: u64) -> Result<Checkpoints, Error> {
+pub(super) fn read(
+    keys: &mut Reader,
+    train_steps: u64,
+    resumes: bool,
+) -> Result<Checkpoints, Error> {
     let save = keys.path("save")?;
-    let load = keys.path("load")?;
-    let on_schedule_change = keys.effective_if(load.is_some(), on_schedule_change)?;
+    let on_schedule_change = keys.effective_if(resumes, on_schedule_change)?;
     keys.effective_if(save.is_some(), |keys| {
         let mut extra_steps = keys
             .parse("extra_save_iters", "a list of whole numbers", step_list)?
@@ -28,7 +31,7 @@ pub(super) fn read(keys: &mut Reader, train_steps: u64) -> Result<Checkpoints, E
         extra_steps.sort_unstable();
         extra_steps.dedup();
         let keep_last = keys.size("keep_last_n_checkpoints")?;
-        Ok(Checkpoints { save, load, interval, extra_steps, keep_last, on_schedule_change })
+        Ok(Checkpoints { save, interval, extra_steps, keep_last, on_schedule_change })
     })
 }
 

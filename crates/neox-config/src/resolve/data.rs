@@ -33,7 +33,7 @@ fn split(value: &Value) -> Option<[f64; 3]> {
     (shares[0] > 0.0 && shares.iter().sum::<f64>().is_finite()).then_some(shares)
 }
 
-fn tokenizer(keys: &mut Reader) -> Result<Option<Tokenizer>, Error> {
+pub(super) fn tokenizer(keys: &mut Reader) -> Result<Option<Tokenizer>, Error> {
     let kind = keys.choice("tokenizer_type", &Kind::names())?.unwrap_or_default();
     let vocab = keys.effective_if(kind != Kind::Bytes, |keys| keys.path("vocab_file"))?;
     let merges = keys.effective_if(kind == Kind::Gpt2, |keys| keys.path("merge_file"))?;

@@ -1,5 +1,6 @@
 //! From checked keys to a [`Run`]: defaults, derived values and the rules between keys.
 
+mod architecture;
 mod batch;
 mod checkpoints;
 mod data;
@@ -11,35 +12,61 @@ mod precision;
 mod profile;
 mod rule;
 mod schedule;
+mod start;
+mod tensorboard;
 
 use crate::config::Source;
 use crate::reader::Reader;
-use crate::{Config, Error, Run, Steps};
+use crate::{Config, Error, Model, Run, Start, Steps, Tokenizer};
 use batch::Parallelism;
 
-pub(crate) fn run(config: &Config) -> Result<Run, Error> {
+fn reader(config: &Config) -> Result<Reader<'_>, Error> {
     // First, so that another architecture is refused by its name and not by one of its details.
-    model::check_layer_kinds(config)?;
-    let mut reader = Reader::new(config)?;
+    architecture::check(config)?;
+    Reader::new(config)
+}
+
+pub(crate) fn start_alone(config: &Config) -> Result<Start, Error> {
+    start::read(&mut reader(config)?)
+}
+
+pub(crate) fn tokenizer_alone(config: &Config) -> Result<Option<Tokenizer>, Error> {
+    data::tokenizer(&mut reader(config)?)
+}
+
+pub(crate) fn model_alone(config: &Config) -> Result<(Model, Vec<String>), Error> {
+    let keys = &mut reader(config)?;
+    let parallelism = Parallelism::read(keys)?;
+    model::read(keys, &parallelism)
+}
+
+pub(crate) fn run(config: &Config) -> Result<Run, Error> {
+    let mut notes = config.merge_notes().to_vec();
+    let mut reader = reader(config)?;
     let keys = &mut reader;
 
     let parallelism = Parallelism::read(keys)?;
-    let model = model::read(keys, &parallelism)?;
+    let (model, model_notes) = model::read(keys, &parallelism)?;
+    notes.extend(model_notes);
     let batch = batch::read(keys, &parallelism, &model)?;
     let steps = steps(keys)?;
     let precision = precision::read(keys)?;
     let fp32_gradients = precision::fp32_gradients(keys, precision, parallelism.zero_stage)?;
     let optimizer = optimizer::read(keys, precision, fp32_gradients)?;
     let schedule = schedule::read(keys, optimizer.rule, steps.train)?;
-    let checkpoints = checkpoints::read(keys, steps.train)?;
+    let start = start::read(keys)?;
+    let checkpoints = checkpoints::read(keys, steps.train, start.resume.is_some())?;
     let log_dir = keys.path("log_dir")?.or_else(|| checkpoints.save.clone());
+    let tensorboard = tensorboard::read(keys)?;
     let wall_clock_breakdown = keys.flag("wall_clock_breakdown")?;
-    let profile = profile::read(keys, log_dir.as_deref())?;
+    let profile = profile::read(
+        keys,
+        tensorboard.as_ref().map(|board| &*board.folder).or(log_dir.as_deref()),
+    )?;
     let seed = keys.u32("seed", 0..=u32::MAX)?.unwrap_or(1234);
     let recompute_layers = recompute_layers(keys)?;
     batch::check_token_counts(keys, &batch, &steps)?;
 
-    let mut notes = config.merge_notes().to_vec();
     notes.extend(parallelism.note());
 
     // Last, so that a config can be checked whole before there is data for it.
@@ -54,8 +81,10 @@ pub(crate) fn run(config: &Config) -> Result<Run, Error> {
         batch,
         data,
         steps,
+        start,
         checkpoints,
         log_dir,
+        tensorboard,
         wall_clock_breakdown,
         profile,
         seed,
@@ -65,8 +94,20 @@ pub(crate) fn run(config: &Config) -> Result<Run, Error> {
 }
 
 fn steps(keys: &mut Reader) -> Result<Steps, Error> {
+    let epochs = keys.count("train_epochs")?;
+    let train = match (keys.count("train_iters")?, epochs) {
+        (Some(steps), None) => steps,
+        (None, Some(_)) => keys.config.epoch_steps().unwrap_or(1),
+        (None, None) => return Err(keys.missing("train_iters")),
+        (Some(_), Some(_)) => {
+            let other = keys.config.origin("train_iters");
+            let problem = format!("cannot be combined with {other}; add --set train_iters=null");
+            return Err(keys.error("train_epochs", problem));
+        }
+    };
     Ok(Steps {
-        train: keys.count("train_iters")?.ok_or_else(|| keys.missing("train_iters"))?,
+        train,
+        epochs,
         exit_interval: keys.whole("exit_interval", 0..=u64::MAX)?.filter(|&n| n > 0),
         eval_interval: keys.count("eval_interval")?.unwrap_or(1000),
         eval_batches: keys.whole("eval_iters", 0..=u64::MAX)?.unwrap_or(100),
@@ -82,7 +123,7 @@ fn recompute_layers(keys: &mut Reader) -> Result<Option<usize>, Error> {
 
 /// One line that names every key without effect, those of one block as `block.{a, b}`.
 fn summary(config: &Config, mut unread: Vec<String>) -> Option<String> {
-    unread.retain(|key| !matches!(config.source(key), Some(Source::Flag(_))));
+    unread.retain(|key| !matches!(config.source(key), Some(Source::Flag(_) | Source::Model(_))));
     let names: Vec<_> =
         unread.iter().map(|key| key.rsplit_once('.').unwrap_or(("", key))).collect();
     let groups: Vec<_> = names

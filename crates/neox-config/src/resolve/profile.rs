@@ -5,12 +5,12 @@ use std::path::Path;
 use crate::reader::Reader;
 use crate::{Error, Profile};
 
-pub(super) fn read(keys: &mut Reader, log_dir: Option<&Path>) -> Result<Option<Profile>, Error> {
+pub(super) fn read(keys: &mut Reader, folder: Option<&Path>) -> Result<Option<Profile>, Error> {
     let on = keys.flag("profile")?;
-    let (start, stop, folder) = keys.effective_if(on, |keys| {
+    let (start, stop) = keys.effective_if(on, |keys| {
         let start = keys.whole("profile_step_start", 0..=u64::MAX)?.unwrap_or(10);
         let stop = keys.whole("profile_step_stop", 0..=u64::MAX)?.unwrap_or(12);
-        Ok::<_, Error>((start, stop, keys.path("tensorboard_dir")?))
+        Ok::<_, Error>((start, stop))
     })?;
     if !on {
         return Ok(None);
@@ -19,7 +19,7 @@ pub(super) fn read(keys: &mut Reader, log_dir: Option<&Path>) -> Result<Option<P
         let problem = format!("step {stop} comes before `profile_step_start`, which is {start}");
         return Err(keys.error("profile_step_stop", problem));
     }
-    let folder = folder.or_else(|| log_dir.map(Path::to_owned)).ok_or_else(|| {
+    let folder = folder.map(Path::to_owned).ok_or_else(|| {
         keys.error("profile", "the trace needs a folder: give --out, or set `tensorboard_dir`")
     })?;
     Ok(Some(Profile { steps: start..=stop, folder }))

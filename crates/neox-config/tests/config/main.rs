@@ -3,10 +3,12 @@
 mod errors;
 mod files;
 mod formats;
+mod model;
 mod overrides;
 mod resolution;
 mod rules;
 mod shipped;
+mod start;
 
 use neox_config::{Config, Error, Run, Sources};
 

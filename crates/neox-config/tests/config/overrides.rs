@@ -64,7 +64,8 @@ fn flags_replace_the_paths_of_the_files() {
     let run = config.run().unwrap();
     assert_eq!(run.data.path, PathBuf::from("corpus.txt"));
     assert_eq!(run.data.tokenizer, Tokenizer::Hub("owner/model".into()));
-    for folder in [run.checkpoints.save, run.checkpoints.load, run.log_dir] {
+    for folder in [run.checkpoints.save, run.start.resume.map(|resume| resume.folder), run.log_dir]
+    {
         assert_eq!(folder, Some("runs/a".into()));
     }
     assert_eq!(run.notes, [""; 0]);
@@ -75,8 +76,9 @@ fn flags_replace_the_paths_of_the_files() {
 #[test]
 fn set_applies_after_the_flags() {
     let sources = Sources { out: Some("new".into()), ..flags("load=old") };
-    let checkpoints = resolve("", &sources).unwrap().checkpoints;
-    assert_eq!((checkpoints.save, checkpoints.load), (Some("new".into()), Some("old".into())));
+    let run = resolve("", &sources).unwrap();
+    assert_eq!(run.checkpoints.save, Some("new".into()));
+    assert_eq!(run.start.resume.unwrap().folder, PathBuf::from("old"));
 }
 
 #[test]

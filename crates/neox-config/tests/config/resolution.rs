@@ -2,10 +2,11 @@
 
 use neox_config::{
     Activation, Batch, Checkpoints, Data, Decay, Init, LossScale, Model, Optimizer, OptimizerState,
-    Positions, Precision, Rule, Run, Schedule, ScheduleChange, Steps, Tokenizer, WeightFormat,
+    Positions, Precision, Rule, Run, Schedule, ScheduleChange, Start, Steps, Tokenizer,
+    WeightFormat,
 };
 
-use crate::{flags, idle_keys, resolve, run_with};
+use crate::{flags, idle_keys, load, resolve, run_with};
 
 #[test]
 fn defaults_are_upstreams() {
@@ -64,20 +65,22 @@ fn defaults_are_upstreams() {
         },
         steps: Steps {
             train: 100,
+            epochs: None,
             exit_interval: None,
             eval_interval: 1000,
             eval_batches: 100,
             log_interval: 100,
         },
+        start: Start::default(),
         checkpoints: Checkpoints {
             save: None,
-            load: None,
             interval: None,
             extra_steps: vec![],
             keep_last: None,
             on_schedule_change: ScheduleChange::Refuse,
         },
         log_dir: None,
+        tensorboard: None,
         wall_clock_breakdown: false,
         profile: None,
         seed: 1234,
@@ -85,52 +88,6 @@ fn defaults_are_upstreams() {
         notes: vec![],
     };
     assert_eq!(run_with(""), expected);
-}
-
-#[test]
-fn model_keys_reach_the_model() {
-    let run = run_with(
-        "pos_emb=rotary rotary_pct=0.3 rotary_emb_base=1e6 gpt_j_residual=true no_weight_tying=true \
-         bias_gelu_fusion=true layernorm_epsilon=1e-6 hidden_dropout=0.1 attention_dropout=0.2 \
-         expansion_factor=2.7 mlp_multiple_of=32 make_vocab_size_divisible_by=8 model_parallel_size=2 \
-         num_kv_heads=4 attention_config=[[[flash,global],all]] max_position_embeddings=48",
-    );
-    let expected = Model {
-        intermediate: 192,
-        max_positions: 48,
-        vocab_multiple: 16,
-        positions: Positions::Rotary { dims: 4, base: 1e6 },
-        parallel_residual: true,
-        tied_head: false,
-        activation: Activation::GeluTanh,
-        norm_epsilon: 1e-6,
-        hidden_dropout: 0.1,
-        attention_dropout: 0.2,
-        ..run_with("").model
-    };
-    assert_eq!(run.model, expected);
-    assert_eq!(run_with("intermediate_size=100").model.intermediate, 100);
-}
-
-#[test]
-fn init_methods_fold_in_depth_and_width() {
-    let normal = |std| Init::Normal { std };
-    for (name, layers, hidden, expected) in [
-        ("normal", 8, 64, normal(0.5)),
-        ("scaled_normal", 8, 64, normal(0.125)),
-        ("single_residual_scaled_normal", 4, 64, normal(0.25)),
-        ("small_init", 8, 40, normal(0.1)),
-        ("wang_init", 8, 64, normal(0.031_25)),
-        ("xavier_uniform", 8, 64, Init::XavierUniform),
-        ("xavier_normal", 8, 64, Init::XavierNormal),
-        ("orthogonal", 8, 64, Init::Orthogonal { gain: 1.0 }),
-        ("scaled_orthogonal", 8, 64, Init::Orthogonal { gain: 0.5 }),
-    ] {
-        let set = format!(
-            "init_method={name} num_layers={layers} hidden_size={hidden} init_method_std=0.5"
-        );
-        assert_eq!(run_with(&set).model.init, expected, "{name}");
-    }
 }
 
 #[test]
@@ -232,6 +189,13 @@ fn the_schedule_spans_iters_or_a_fraction_or_the_run() {
 }
 
 #[test]
+fn epochs_become_steps_once_the_data_is_known() {
+    let config = load("", &flags("train_iters=null train_epochs=3")).unwrap();
+    let run = config.with_steps(40).run().unwrap();
+    assert_eq!((run.steps.epochs, run.steps.train, run.schedule.decay_steps), (Some(3), 40, 40));
+}
+
+#[test]
 fn checkpoints_fall_due_on_their_schedule() {
     let due = |set| {
         let checkpoints = run_with(set).checkpoints;
@@ -268,7 +232,7 @@ fn a_split_is_padded_with_zeros() {
 #[test]
 fn one_line_names_every_key_without_effect() {
     let lines = "
-tensorboard_dir: board
+log_grad_norm: true
 rotary_pct: 0.5
 checkpoint_factor: 10
 lr: 0.01
@@ -280,7 +244,7 @@ zero_optimization: {stage: 0, overlap_comm: true, reduce_scatter: true}
 fp16: {hysteresis: 3}
 use_wandb: null
 ";
-    let expected = "keys without effect on this run: tensorboard_dir, rotary_pct, checkpoint_factor, \
+    let expected = "keys without effect on this run: log_grad_norm, rotary_pct, checkpoint_factor, \
                     lr, clip_grad, zero_optimization.{overlap_comm, reduce_scatter}, fp16.hysteresis";
     assert_eq!(resolve(lines, &flags("")).unwrap().notes, [expected]);
 }

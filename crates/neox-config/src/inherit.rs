@@ -1,0 +1,101 @@
+//! A config for a model that exists already: the model fills in the keys that are not set, and
+//! those that are must agree with it.
+
+use crate::config::Source;
+use crate::{Activation, Config, Difference, Error, Model, Tokenizer, overrides};
+
+/// The model that a config was completed from.
+#[derive(Clone, Debug)]
+pub(crate) struct Inherited {
+    name: String,
+    model: Model,
+    vocab: usize,
+}
+
+impl Config {
+    /// This config for a trained `model` with `vocab` rows in its token table, which messages
+    /// call `name`. Its `tokenizer`, if given, replaces the config's.
+    ///
+    /// [`Config::run`] then refuses a key that contradicts the model.
+    pub fn with_model(
+        &self,
+        name: &str,
+        model: &Model,
+        vocab: usize,
+        tokenizer: Option<&Tokenizer>,
+    ) -> Result<Self, Error> {
+        let (mut config, source) = (self.clone(), Source::Model(name.to_owned()));
+        for (key, value) in model.settings() {
+            // Now, or a wrong size would be blamed for not dividing one of the model's.
+            if matches!(key, "hidden_size" | "num_attention_heads" | "num_kv_heads")
+                && let Some(ours) = self.get(key).filter(|ours| ours.as_f64() != value.as_f64())
+            {
+                let (ours, theirs) = (ours.to_string(), value.to_string());
+                return Err(contradiction(self, name, Difference { key, ours, theirs }));
+            }
+            let is_given =
+                self.is_set(key) || key == "intermediate_size" && self.is_set("expansion_factor");
+            // That key is first of all the choice of optimizer, which is the config's to make.
+            if !is_given && !value.is_null() && key != "use_bnb_optimizer" {
+                config.set(key, value, &source)?;
+            }
+        }
+        if let Some(tokenizer) = tokenizer {
+            overrides::set_tokenizer(&mut config, tokenizer, &source)?;
+        }
+        config.inherit(Inherited { name: name.to_owned(), model: model.clone(), vocab });
+        Ok(config)
+    }
+}
+
+impl Inherited {
+    /// Makes `ours`, which the keys gave, the inherited model, or says which key stands in the way.
+    /// Returns notes on the keys that give way instead.
+    pub(crate) fn impose(&self, config: &Config, ours: &mut Model) -> Result<Vec<String>, Error> {
+        let Self { name, model, vocab } = self;
+        let mut notes = Vec::new();
+        // Upstream trains with the tanh form and exports as the exact one, so Pythia's configs
+        // differ from Pythia's models in this. Fine-tuning starts from the model as it is served.
+        let form = |activation| match activation {
+            Activation::Gelu => Some("exact GELU"),
+            Activation::GeluTanh => Some("GELU's tanh approximation"),
+            _ => None,
+        };
+        if let (Some(asked), Some(kept)) = (form(ours.activation), form(model.activation))
+            && asked != kept
+            && !ours.gated
+            && !model.gated
+        {
+            let origin = config.origin("bias_gelu_fusion");
+            notes.push(format!("{origin} asks for {asked}; keeping {kept}, as {name} has"));
+            ours.activation = model.activation;
+        }
+        let padding = ["make_vocab_size_divisible_by", "model_parallel_size"];
+        if !vocab.is_multiple_of(ours.vocab_multiple)
+            && let Some(key) = padding.into_iter().find(|key| config.is_set(key))
+        {
+            notes.push(format!(
+                "{} pads the vocabulary to a multiple of {}; keeping the {vocab} rows of {name}",
+                config.origin(key),
+                ours.vocab_multiple,
+            ));
+        }
+        // Every tokenizer that fits the table is then padded to it.
+        ours.vocab_multiple = *vocab;
+        ours.stable_positions = model.stable_positions;
+        ours.difference(model).map_or(Ok(notes), |found| Err(contradiction(config, name, found)))
+    }
+}
+
+fn contradiction(config: &Config, name: &str, difference: Difference) -> Error {
+    let Difference { key, ours, theirs } = difference;
+    let is_users =
+        |key: &&str| config.is_set(key) && !matches!(config.source(key), Some(Source::Model(_)));
+    let widths = ["expansion_factor", key, "mlp_multiple_of"].into_iter().find(is_users);
+    let blamed = widths.filter(|_| key == "intermediate_size").unwrap_or(key);
+    let problem = format!(
+        "this run has `{key}` {ours}, but {name} has {theirs}; \
+         take the model's with --set {blamed}=null"
+    );
+    config.error(blamed, problem)
+}

@@ -1,0 +1,154 @@
+//! The network's shape and initialisation.
+
+mod init;
+mod positions;
+
+use serde_json::Value;
+
+use super::batch::Parallelism;
+use crate::reader::{Bounds, MAX_SIZE, Reader};
+use crate::settings::{ACTIVATIONS, NORMS};
+use crate::{Activation, Error, Model, Norm, Positions};
+
+/// Leaves room to count the bytes of weights, gradients and state in 64 bits.
+const MAX_PARAMETERS: u128 = 1 << 56;
+
+/// The network, and notes on the keys that give way to an inherited one.
+pub(super) fn read(
+    keys: &mut Reader,
+    parallelism: &Parallelism,
+) -> Result<(Model, Vec<String>), Error> {
+    let mut model = from_keys(keys, parallelism)?;
+    let notes = match keys.config.inherited() {
+        Some(inherited) => inherited.impose(keys.config, &mut model)?,
+        None => Vec::new(),
+    };
+    Ok((model, notes))
+}
+
+fn from_keys(keys: &mut Reader, parallelism: &Parallelism) -> Result<Model, Error> {
+    let layers = keys.required_size("num_layers")?;
+    let hidden = keys.required_size("hidden_size")?;
+    let heads = heads(keys, hidden)?;
+    // `architecture::check` has seen to its value.
+    keys.value("attention_config");
+    let positions = positions::read(keys, hidden, heads)?;
+    let draws_weights = keys.config.inherited().is_none();
+    let [init, output_init] =
+        keys.effective_if(draws_weights, |keys| init::read(keys, layers, hidden))?;
+    let (activation, gated) = activation(keys)?;
+    let (norm, norm_epsilon) = norm(keys)?;
+    let parallel_residual = keys.flag("gpt_j_residual")?;
+    let model = Model {
+        layers,
+        hidden,
+        heads,
+        kv_heads: kv_heads(keys, heads)?,
+        window: keys.size("sliding_window_width")?,
+        qk_norm: keys.flag("use_qk_layernorm")?,
+        attention_bias: on_by_default(keys, "use_bias_in_attn_linear")?,
+        mlp_bias: on_by_default(keys, "use_bias_in_mlp")?,
+        intermediate: intermediate(keys, hidden, gated)?,
+        max_positions: keys.required_size("max_position_embeddings")?,
+        vocab_multiple: vocab_multiple(keys, parallelism)?,
+        positions,
+        stable_tokens: keys.flag("quantization.stable_embedding")?,
+        stable_positions: positions == Positions::Learned && keys.flag("use_bnb_optimizer")?,
+        parallel_residual,
+        shared_norm: keys.effective_if(parallel_residual, |keys| keys.flag("gpt_j_tied"))?
+            && parallel_residual,
+        tied_head: !keys.flag("no_weight_tying")?,
+        activation,
+        gated,
+        norm,
+        norm_epsilon,
+        hidden_dropout: keys.number("hidden_dropout", Bounds::BelowOne)?.unwrap_or(0.0),
+        attention_dropout: keys.number("attention_dropout", Bounds::BelowOne)?.unwrap_or(0.0),
+        init,
+        output_init,
+    };
+    let per_layer = hidden as u128 * (4 * hidden as u128 + 3 * model.intermediate as u128);
+    if layers as u128 * per_layer > MAX_PARAMETERS {
+        let problem =
+            format!("{layers} layers of this width hold more parameters than can be addressed");
+        return Err(keys.error("hidden_size", problem));
+    }
+    Ok(model)
+}
+
+fn heads(keys: &mut Reader, hidden: usize) -> Result<usize, Error> {
+    let heads = keys.required_size("num_attention_heads")?;
+    if !hidden.is_multiple_of(heads) {
+        let problem =
+            format!("{heads} does not divide {hidden}, from {}", keys.config.origin("hidden_size"));
+        return Err(keys.error("num_attention_heads", problem));
+    }
+    Ok(heads)
+}
+
+fn kv_heads(keys: &mut Reader, heads: usize) -> Result<usize, Error> {
+    let kv_heads = keys.size("num_kv_heads")?.unwrap_or(heads);
+    if !heads.is_multiple_of(kv_heads) {
+        let origin = keys.config.origin("num_attention_heads");
+        return Err(keys
+            .error("num_kv_heads", format!("{kv_heads} does not divide {heads}, from {origin}")));
+    }
+    Ok(kv_heads)
+}
+
+fn on_by_default(keys: &mut Reader, key: &str) -> Result<bool, Error> {
+    Ok(keys.parse(key, "true or false", Value::as_bool)?.unwrap_or(true))
+}
+
+fn activation(keys: &mut Reader) -> Result<(Activation, bool), Error> {
+    Ok(match keys.choice("activation", ACTIVATIONS)?.unwrap_or((Activation::Gelu, false)) {
+        (Activation::Gelu, false) if keys.flag("bias_gelu_fusion")? => {
+            (Activation::GeluTanh, false)
+        }
+        other => other,
+    })
+}
+
+fn norm(keys: &mut Reader) -> Result<(Norm, f64), Error> {
+    let mut norm = keys.choice("norm", NORMS)?.unwrap_or(Norm::Layer { bias: true });
+    if let Norm::Layer { bias } = &mut norm {
+        *bias = on_by_default(keys, "use_bias_in_norms")?;
+    }
+    let (key, default) = norm.epsilon_key();
+    Ok((norm, keys.number(key, Bounds::Positive)?.unwrap_or(default)))
+}
+
+fn intermediate(keys: &mut Reader, hidden: usize, gated: bool) -> Result<usize, Error> {
+    let size = keys.size("intermediate_size")?;
+    let factor = keys.number("expansion_factor", Bounds::Positive)?;
+    let (key, width) = match (size, factor) {
+        (Some(_), Some(_)) => {
+            let problem =
+                format!("cannot be combined with {}", keys.config.origin("intermediate_size"));
+            return Err(keys.error("expansion_factor", problem));
+        }
+        (Some(size), None) => ("intermediate_size", size as u64),
+        (None, Some(factor)) => ("expansion_factor", (factor * hidden as f64) as u64),
+        (None, None) => ("hidden_size", 4 * hidden as u64),
+    };
+    // Upstream gives a gated MLP's first linear two thirds of the width, and half of that is gates.
+    let width = if gated { width / 3 } else { width };
+    let multiple = keys.size("mlp_multiple_of")?.unwrap_or(1);
+    match width.checked_next_multiple_of(multiple as u64) {
+        Some(width @ 1..=MAX_SIZE) => Ok(width as usize),
+        _ => Err(keys.error(key, format!("gives an MLP width outside 1 to {MAX_SIZE}"))),
+    }
+}
+
+fn vocab_multiple(keys: &mut Reader, parallelism: &Parallelism) -> Result<usize, Error> {
+    const KEY: &str = "make_vocab_size_divisible_by";
+    let multiple = keys.size(KEY)?.unwrap_or(128) as u64 * parallelism.model;
+    if multiple > MAX_SIZE {
+        let problem = format!(
+            "times {} gives {multiple}, which is above {MAX_SIZE}",
+            keys.config.origin("model_parallel_size")
+        );
+        return Err(keys.error(KEY, problem));
+    }
+    Ok(multiple as usize)
+}

@@ -1,0 +1,47 @@
+//! Where a run's first weights come from.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+/// A run resumes if there is a checkpoint to resume from, else starts from its base if it has one,
+/// else from random weights.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Start {
+    /// The model that is fine-tuned.
+    pub base: Option<Base>,
+    /// Where the run's own checkpoints are looked for.
+    pub resume: Option<Resume>,
+}
+
+/// A trained model whose weights alone are taken: `--from`, or `load` with `finetune`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Base {
+    /// A folder, or a name on the Hugging Face hub.
+    pub name: String,
+    /// The hub's branch, tag or commit.
+    pub revision: Option<String>,
+    /// Which checkpoint of a run folder; the newest by default.
+    pub step: Option<u64>,
+}
+
+impl fmt::Display for Base {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.name)?;
+        self.revision.iter().try_for_each(|revision| write!(f, " at revision {revision}"))?;
+        self.step.iter().try_for_each(|step| write!(f, " at step {step}"))
+    }
+}
+
+/// The checkpoint that a run carries on from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Resume {
+    /// A run folder, or one checkpoint.
+    pub folder: PathBuf,
+    /// Which checkpoint of a run folder; the newest by default.
+    pub step: Option<u64>,
+    /// Whether the optimizer's state, the loss scale and the place in the learning rate schedule
+    /// are restored with the weights and the step.
+    pub optimizer: bool,
+}

@@ -1,0 +1,47 @@
+//! `load`, `finetune` and `--from`.
+
+use neox_config::{Base, Resume, Sources, Start};
+
+use crate::{flags, idle_keys, resolve, run_with};
+
+fn base(name: &str, step: Option<u64>) -> Option<Base> {
+    Some(Base { name: name.to_owned(), revision: None, step })
+}
+
+fn resume(folder: &str, step: Option<u64>, optimizer: bool) -> Option<Resume> {
+    Some(Resume { folder: folder.into(), step, optimizer })
+}
+
+#[test]
+fn load_is_the_run_to_resume_or_with_finetune_the_base() {
+    for (set, base, resume) in [
+        ("save=out", None, None),
+        ("load=in iteration=7 no_load_optim=true", None, resume("in", Some(7), false)),
+        (
+            "load=in iteration=7 finetune=true save=out",
+            base("in", Some(7)),
+            resume("out", None, true),
+        ),
+        ("finetune=true save=out", None, None),
+    ] {
+        assert_eq!(run_with(set).start, Start { base, resume }, "{set}");
+    }
+    assert_eq!(idle_keys("iteration=7 no_load_optim=true"), "iteration, no_load_optim");
+}
+
+#[test]
+fn from_replaces_the_base_of_the_files() {
+    let sources = Sources { from: base("model", None), ..flags("") };
+    let run = resolve("finetune: true\nload: in\nsave: out", &sources).unwrap();
+    assert_eq!(run.start, Start { base: sources.from, resume: resume("out", None, true) });
+}
+
+#[test]
+fn out_keeps_a_base_that_exists_and_says_when_it_drops_one() {
+    let sources = Sources { out: Some("out".into()), ..flags("") };
+    // Tests run in the crate's folder.
+    let run = resolve("finetune: true\nload: src", &sources).unwrap();
+    assert_eq!(run.start, Start { base: base("src", None), resume: resume("out", None, true) });
+    let run = resolve("finetune: true\nload: gone", &sources).unwrap();
+    assert_eq!(run.notes, ["--out replaces `load` in tiny.yml, as gone does not exist"]);
+}
