@@ -26,7 +26,7 @@ fn same_on_any_pool(what: &str, work: impl Fn() -> Vec<Vec<f32>> + Sync) {
 
 #[test]
 fn products_do_not_depend_on_the_thread_count() {
-    for [m, k, n] in [[601, 300, 530], [50, 13_000, 70]] {
+    for [m, k, n] in [[601, 300, 530], [50, 13_000, 70], [1, 300, 2100]] {
         let (lhs, rhs) = (inexact([m, k], 0, DType::F16), inexact([k, n], 1, DType::F16));
         same_on_any_pool(&format!("{m}x{k}x{n}"), || {
             vec![values(&matmul(lhs.clone(), rhs.clone(), DType::F32))]
@@ -43,7 +43,7 @@ fn a_long_sum_keeps_its_bias_and_its_total() {
     let (bias, total) = (coarse([1, n], 2), coarse([m, n], 3));
     let product = x.clone().matmul(weight.clone().transpose());
 
-    let with_bias = linear(x.clone(), weight.clone(), bias.clone().reshape([n]));
+    let with_bias = linear(x.clone(), weight.clone(), Some(bias.clone().reshape([n])));
     assert_eq!(values(&with_bias), values(&(product.clone() + bias)));
     let [x, weight] = [x, weight].map(|operand| operand.cast(DType::BF16));
     let with_total = matmul_accumulate(total.clone(), x, weight.transpose());
@@ -76,6 +76,12 @@ fn attend(qkv: Tensor<4>, attention: impl Fn(Tensor<4>) -> Tensor<4>) -> Vec<Vec
 
 #[test]
 fn attention_over_several_tiles_matches_reference_on_any_pool() {
+    check_attention(Reach::default(), ALL_TYPES);
+    check_attention(Reach { window: Some(7), alibi: false }, &[DType::F16]);
+    check_attention(Reach { window: Some(100), alibi: true }, &[DType::F32]);
+}
+
+fn check_attention(reach: Reach, dtypes: &[DType]) {
     let ([batch, positions, heads, size], device) = ([2, 301, 2, 20], Device::flex());
     let qkv = |dtype| random([batch, positions, heads, 3 * size], 0, dtype, &device);
     let noise = Dropout::new(0.25, RandomKey::new(3));
@@ -86,15 +92,21 @@ fn attention_over_several_tiles_matches_reference_on_any_pool() {
         tensor(&all, [batch, heads, positions, positions], DType::F64, &device)
     };
     let expected = attend(qkv(DType::F64), |qkv| {
-        let future = by_score(&|row, key| if key > row % positions { -1e30 } else { 0.0 });
+        let slopes = if reach.alibi { [1.0 / 16.0, 1.0 / 256.0] } else { [0.0; 2] };
+        let fades = by_score(&|row, key| match (row % positions).checked_sub(key) {
+            Some(gap) if gap <= reach.window.unwrap_or(gap) => {
+                -slopes[row / positions % heads] * gap as f32
+            }
+            _ => -1e30,
+        });
         let kept = by_score(&|row, key| noise.factor(row as u32, key as u32));
         let [q, k, v] = [0, 1, 2].map(|i| qkv.clone().swap_dims(1, 2).narrow(3, i * size, size));
-        let scores = q.matmul(k.transpose()) / (size as f64).sqrt() + future;
+        let scores = q.matmul(k.transpose()) / (size as f64).sqrt() + fades;
         (burn::tensor::activation::softmax(scores, 3) * kept).matmul(v).swap_dims(1, 2)
     });
-    for &dtype in ALL_TYPES {
+    for &dtype in dtypes {
         let fused =
-            || attend(qkv(dtype), |x| causal_attention(x, noise, AttentionTiles::default()));
+            || attend(qkv(dtype), |x| causal_attention(x, reach, noise, AttentionTiles::default()));
         for (actual, expected) in fused().iter().zip(&expected) {
             assert_close(actual, expected, tolerance(dtype), &format!("{dtype:?}"));
         }

@@ -1,7 +1,7 @@
 //! Each fused operation, forward and backward, against the same maths in plain Burn operations
 //! on FP64.
 
-use burn::tensor::activation::{log_softmax, softmax};
+use burn::tensor::activation::{log_softmax, relu, softmax};
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 use lowbit_kernels::*;
 
@@ -12,13 +12,15 @@ on_every_backend!(
     matmul_reads_views_across_tile_edges,
     matmul_accumulates_into_leading_rows,
     linear_matches_reference,
-    layer_norm_matches_reference,
-    gelu_matches_reference,
+    norms_match_reference,
+    activations_match_reference,
+    ungrouped_heads_match_reference,
     residual_with_dropout_matches_reference,
     embedding_sums_frequent_tokens_in_fp32,
     rotary_matches_reference,
     rotary_angles_keep_fp32_precision,
     attention_matches_reference_at_any_tiling,
+    attention_keeps_to_its_window_and_slopes,
     fused_attention_matches_reference,
     attention_survives_scores_beyond_fp16,
     loss_head_matches_reference_at_any_chunking,
@@ -82,7 +84,7 @@ fn matmul_sums_in_fp32_and_rounds_once(target: &Target) {
 }
 
 fn matmul_reads_views_across_tile_edges(target: &Target) {
-    for [m, k, n] in [[1, 1, 1], [7, 530, 17], [531, 9, 401]] {
+    for [m, k, n] in [[1, 1, 1], [1, 70, 1100], [7, 530, 17], [531, 9, 401]] {
         for transposed in [[false, false], [false, true], [true, false], [true, true]] {
             let operands = |dtype, device: &Device| {
                 [(0, m, k), (1, k, n)].map(|(i, rows, columns)| match transposed[i] {
@@ -117,35 +119,103 @@ fn linear_matches_reference(target: &Target) {
         check(
             target,
             [[rows, inputs], [outputs, inputs], [1, outputs]],
-            |[x, weight, bias]| linear(x, weight, bias.reshape([outputs])),
+            |[x, weight, bias]| linear(x, weight, Some(bias.reshape([outputs]))),
             |[x, weight, bias]| x.matmul(weight.transpose()) + bias,
         );
     }
+    check(
+        target,
+        [[1, 700], [130, 700]],
+        |[x, weight]| linear(x, weight, None),
+        |[x, weight]| x.matmul(weight.transpose()),
+    );
 }
 
-fn layer_norm_matches_reference(target: &Target) {
-    for width in [45, 264] {
-        check(
-            target,
-            [[70, width], [1, width], [1, width]],
-            |[x, gain, bias]| layer_norm(x, gain.reshape([width]), bias.reshape([width]), 0.01),
-            |[x, gain, bias]| {
-                let centred = x.clone() - x.mean_dim(1);
-                centred.clone() / (centred.square().mean_dim(1) + 0.01).sqrt() * gain + bias
-            },
+fn norms_match_reference(target: &Target) {
+    use Standard::{Length, MeanSquare, Variance};
+
+    // About half of the last case's groups are shorter than its epsilon.
+    let cases = [
+        (Variance, 45, 1, 0.01),
+        (Variance, 264, 1, 0.01),
+        (MeanSquare, 48, 3, 0.01),
+        (Length, 24, 2, 2.0),
+    ];
+    for (standard, width, groups, epsilon) in cases {
+        let norm = Norm { standard, epsilon, groups };
+        let plain = |[x, gain, bias]: [Tensor<2>; 3]| {
+            let x = x.reshape([70 * groups, width / groups]);
+            let x = if standard == Variance { x.clone() - x.mean_dim(1) } else { x };
+            let size = match standard {
+                Length => x.clone().square().sum_dim(1).sqrt().clamp_min(epsilon),
+                _ => (x.clone().square().mean_dim(1) + epsilon).sqrt(),
+            };
+            (x / size).reshape([70, width]) * gain + bias
+        };
+        let fused = |[x, gain, bias]: [Tensor<2>; 3]| {
+            normalize(x, gain.reshape([width]), Some(bias.reshape([width])), norm)
+        };
+        check(target, [[70, width], [1, width], [1, width]], fused, plain);
+    }
+}
+
+fn activations_match_reference(target: &Target) {
+    type Plain = fn(Tensor<2>) -> Tensor<2>;
+    let cases: [(Activation, Plain); 8] = [
+        (Activation::Gelu, |x| x.clone() * ((x / 2f64.sqrt()).erf() + 1) / 2),
+        (Activation::GeluTanh, |x| {
+            let cubic = x.clone() + x.clone().powi_scalar(3) * 0.044715;
+            x * ((cubic * (2.0 / std::f64::consts::PI).sqrt()).tanh() + 1) / 2
+        }),
+        (Activation::Relu, relu),
+        (Activation::Softsign, |x| x.clone() / (x.abs() + 1)),
+        (Activation::Silu, |x| x.clone() / (x.neg().exp() + 1)),
+        (Activation::Mish, |x| x.clone() * x.exp().log1p().tanh()),
+        (Activation::Sigmoid, |x| (x.neg().exp() + 1).recip()),
+        (Activation::Identity, |x| x),
+    ];
+    for ((function, plain), width) in cases.into_iter().zip([700, 704, 9].into_iter().cycle()) {
+        // Both forms share each function's code, so each needs to see only some of them.
+        if width == 700 {
+            check(target, [[3, width]], |[x]| activate(x * 4, function), |[x]| plain(x * 4));
+        } else {
+            let gated = |[x]: [Tensor<2>; 1]| {
+                x.clone().narrow(1, 0, width) * 4 * plain(x.narrow(1, width, width) * 4)
+            };
+            check(target, [[3, 2 * width]], |[x]| gate(x * 4, function), gated);
+        }
+    }
+}
+
+#[test]
+fn activations_take_huge_inputs_and_keep_nan() {
+    use Activation::*;
+
+    let x =
+        tensor(&[-6e4, 6e4, f32::NAN], [3], DType::F16, &Device::flex()).autodiff().require_grad();
+    for function in [Gelu, GeluTanh, Relu, Softsign, Silu, Mish, Sigmoid, Identity] {
+        let output = activate(x.clone(), function);
+        let finite =
+            |tensor: &Tensor<1>| values(tensor).iter().map(|x| x.is_finite()).collect::<Vec<_>>();
+        assert_eq!(finite(&output), [true, true, false], "{function:?}");
+        let ones = output.ones_like().inner();
+        assert_eq!(
+            finite(&x.grad(&backward_from(output, ones)).unwrap())[..2],
+            [true; 2],
+            "{function:?}"
         );
     }
 }
 
-fn gelu_matches_reference(target: &Target) {
-    let erf = |x: Tensor<2>| x.clone() * ((x / 2f64.sqrt()).erf() + 1) / 2;
-    let tanh = |x: Tensor<2>| {
-        let inner =
-            (x.clone() + x.clone().powi_scalar(3) * 0.044715) * (2.0 / std::f64::consts::PI).sqrt();
-        x * (inner.tanh() + 1) / 2
-    };
-    check(target, [[3, 700]], |[x]| gelu(x * 4, Gelu::Erf), |[x]| erf(x * 4));
-    check(target, [[3, 704]], |[x]| gelu(x * 4, Gelu::Tanh), |[x]| tanh(x * 4));
+fn ungrouped_heads_match_reference(target: &Target) {
+    // Six queries, then two keys, then two values.
+    let order = [0, 6, 8, 1, 6, 8, 2, 6, 8, 3, 7, 9, 4, 7, 9, 5, 7, 9];
+    for size in [3, 16] {
+        let plain = |[x]: [Tensor<2>; 1]| {
+            x.clone().reshape([5, 10, size]).select(1, ids(&order, &x)).reshape([5, 18 * size])
+        };
+        check(target, [[5, 10 * size]], |[x]| ungroup_heads(x, 6, 2), plain);
+    }
 }
 
 fn residual_with_dropout_matches_reference(target: &Target) {
@@ -235,31 +305,58 @@ fn rotary_angles_keep_fp32_precision(target: &Target) {
     );
 }
 
-fn check_attention(target: &Target, shape: [usize; 4], probability: f64, tiles: AttentionTiles) {
+fn check_attention(
+    target: &Target,
+    shape: [usize; 4],
+    reach: Reach,
+    probability: f64,
+    tiles: AttentionTiles,
+) {
     let [samples, length, heads, size] = shape;
     let (by_head, merged) = ([samples, length, heads, 3 * size], [samples * length, heads * size]);
     let noise = Dropout::new(probability, RandomKey::new(3));
     let plain = |[x]: [Tensor<2>; 1]| {
-        let future =
-            (0..length * length).map(|i| if i % length > i / length { -1e30 } else { 0.0 });
-        let future = constant(future.collect(), [1, 1, length, length], &x);
+        // The paper's slopes for two heads, then the first of those for four.
+        let slopes = if reach.alibi { [0.0625, 0.003_906_25, 0.25] } else { [0.0; 3] };
+        let fade = |i: usize| match (i / length % length).checked_sub(i % length) {
+            Some(gap) if reach.window.is_none_or(|window| gap <= window) => {
+                -slopes[i / length / length] * gap as f32
+            }
+            _ => -1e30,
+        };
+        let fades = constant(
+            (0..heads * length * length).map(fade).collect(),
+            [1, heads, length, length],
+            &x,
+        );
         let kept = mask(noise, (samples * heads * length) as u32, length as u32);
         let kept = constant(kept, [samples, heads, length, length], &x);
         let [q, k, v] = [0, size, 2 * size]
             .map(|first| (x.clone() * 2).reshape(by_head).swap_dims(1, 2).narrow(3, first, size));
-        let weights = softmax(q.matmul(k.transpose()) / (size as f64).sqrt() + future, 3) * kept;
+        let weights = softmax(q.matmul(k.transpose()) / (size as f64).sqrt() + fades, 3) * kept;
         weights.matmul(v).swap_dims(1, 2).reshape(merged)
     };
     let fused = |[x]: [Tensor<2>; 1]| {
-        causal_attention((x * 2).reshape(by_head), noise, tiles).reshape(merged)
+        causal_attention((x * 2).reshape(by_head), reach, noise, tiles).reshape(merged)
     };
     check(target, [[samples * length, 3 * heads * size]], fused, plain);
 }
 
 fn attention_matches_reference_at_any_tiling(target: &Target) {
     for (queries, scores, probability) in [(4, 1, 0.0), (4, 200, 0.25), (128, 1 << 20, 0.25)] {
-        check_attention(target, [3, 11, 2, 4], probability, AttentionTiles { queries, scores });
+        check_attention(
+            target,
+            [3, 11, 2, 4],
+            Reach::default(),
+            probability,
+            AttentionTiles { queries, scores },
+        );
     }
+}
+
+fn attention_keeps_to_its_window_and_slopes(target: &Target) {
+    let reach = Reach { window: Some(2), alibi: true };
+    check_attention(target, [2, 11, 3, 4], reach, 0.25, AttentionTiles { queries: 4, scores: 1 });
 }
 
 /// 16-bit heads that tensor cores take, at lengths that end within a tile and on its edge.
@@ -271,8 +368,10 @@ fn fused_attention_matches_reference(target: &Target) {
     }
     let target = Target { device: target.device.clone(), dtypes: &target.dtypes[1..], ..*target };
     for (shape, probability) in cases {
-        check_attention(&target, shape, probability, AttentionTiles::default());
+        check_attention(&target, shape, Reach::default(), probability, AttentionTiles::default());
     }
+    let near = Reach { window: Some(21), alibi: true };
+    check_attention(&target, [1, 130, 3, 16], near, 0.0, AttentionTiles::default());
 }
 
 fn attention_survives_scores_beyond_fp16(target: &Target) {
@@ -280,7 +379,8 @@ fn attention_survives_scores_beyond_fp16(target: &Target) {
     let value = random([1, 8, 1, 32], 0, DType::F16, device);
     let large = Tensor::full([1, 8, 1, 64], 150, (device, DType::F16));
     let qkv = Tensor::cat(vec![large, value.clone()], 3).autodiff().require_grad();
-    let output = causal_attention(qkv.clone(), Dropout::NONE, AttentionTiles::default());
+    let output =
+        causal_attention(qkv.clone(), Reach::default(), Dropout::NONE, AttentionTiles::default());
     // Equal scores: the last position gets the mean of all values.
     let mean = values(&value.cast(DType::F32).mean_dim(1));
     assert_close(&values(&output)[7 * 32..], &mean, tolerance(DType::F16), "output");

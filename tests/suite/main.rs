@@ -8,6 +8,7 @@ mod blockwise;
 mod host;
 mod huge;
 mod kernels;
+mod layers;
 mod learner;
 mod mixed_precision;
 mod model;

@@ -5,7 +5,7 @@ use burn::nn::{BatchNormConfig, LayerNorm, LayerNormConfig, Linear, LinearConfig
 use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
 use burn::tensor::{DType, Device, Int, Tensor};
 use burn_lowbit::*;
-use lowbit_kernels::{backward_from, layer_norm, linear};
+use lowbit_kernels::{Norm, backward_from, linear, normalize};
 
 use crate::support::*;
 
@@ -41,14 +41,14 @@ impl Network {
     pub fn loss(&self, x: Tensor<2>) -> Tensor<1> {
         let layer = |layer: &Linear, x: Tensor<2>| {
             let (weight, bias) = (layer.weight.val(), layer.bias.as_ref().unwrap().val());
-            linear(x.cast(weight.dtype()), weight.transpose(), bias).cast(DType::F32)
+            linear(x.cast(weight.dtype()), weight.transpose(), Some(bias)).cast(DType::F32)
         };
-        let ([samples, _], device) = (x.dims(), x.device());
+        let [samples, _] = x.dims();
         let goal = x.clone().narrow(1, 0, 1) * x.clone().narrow(1, 1, 1);
         let [gamma, beta] = self.gains();
-        let hidden = layer_norm(layer(&self.input, x), gamma, beta, 1e-5);
+        let hidden = normalize(layer(&self.input, x), gamma, Some(beta), Norm::layer(1e-5));
         let errors = (layer(&self.output, hidden.square()) - goal).reshape([1, samples]);
-        linear(errors.clone(), errors / samples as f32, Tensor::zeros([1], &device)).reshape([1])
+        linear(errors.clone(), errors / samples as f32, None).reshape([1])
     }
 
     fn gains(&self) -> [Tensor<1>; 2] {

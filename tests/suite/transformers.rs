@@ -2,10 +2,6 @@
 //!
 //! Errors are the largest difference in a tensor over that tensor's largest magnitude.
 
-use std::collections::HashMap;
-
-use burn::module::Param;
-use burn::tensor::{DType, Tensor, TensorData};
 use burn_lowbit::*;
 use neox_config::{Activation, Model, Positions};
 use neox_model::{GptNeox, RandomKey, TokenBatch};
@@ -24,16 +20,6 @@ fn variants() -> [(&'static str, Model); 2] {
         ..tiny_model()
     };
     [("transformers_sequential", tiny_model()), ("transformers_parallel", parallel)]
-}
-
-struct Load<'a>(&'a HashMap<String, TensorData>);
-
-impl ParameterMapper for Load<'_> {
-    fn map<const D: usize>(&mut self, path: &str, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        let data = self.0[&format!("start.{path}")].clone();
-        assert_eq!(*data.shape(), param.shape(), "{path}");
-        param.map(|old| Tensor::from_data(data, (&old.device(), DType::F32)).require_grad())
-    }
 }
 
 struct Bounds {
@@ -58,7 +44,9 @@ fn compare(target: &Target, precision: Precision, bounds: Bounds) {
         };
         let whole = |values| vec![(String::new(), values)];
 
-        let model = GptNeox::new(&config, 64, RandomKey::new(0), &target.device.clone().autodiff());
+        let fetch =
+            |path: &str, _: &[usize]| fixture.get(&format!("start.{path}")).cloned().ok_or(());
+        let model = GptNeox::load(&config, 64, &target.device.clone().autodiff(), fetch).unwrap();
         let adam = AdamWConfig::new().with_beta_2(0.95).with_epsilon(1e-5).with_weight_decay(0.1);
         let vectors = burn::module::ParamGroup::from_any_predicates(vec!["norm", "bias"]);
         let (mut model, mut optimizer) = LowbitConfig::new(adam)
@@ -67,7 +55,7 @@ fn compare(target: &Target, precision: Precision, bounds: Bounds) {
             .with_weights(WeightFormat::Master)
             .with_group(Group::new(vectors).with_weight_decay(Some(0.0)))
             .with_clip_norm(Some(0.5))
-            .init(map_parameters(model, &mut Load(&fixture)))
+            .init(model)
             .unwrap();
 
         let tokens: Vec<u32> = fixture["tokens"].iter().collect();

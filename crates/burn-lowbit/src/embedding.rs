@@ -4,7 +4,7 @@ use burn::config::Config;
 use burn::module::{Module, Param};
 use burn::nn::Initializer;
 use burn::tensor::{Device, Int, Tensor};
-use lowbit_kernels::{embedding, layer_norm};
+use lowbit_kernels::{Norm, embedding, normalize};
 
 /// How Burn names the struct that a [`StableEmbedding`]'s parameters are fields of.
 pub(crate) const CONTAINER: &str = "Struct:StableEmbedding";
@@ -69,7 +69,7 @@ impl StableEmbedding {
     pub fn forward(&self, ids: Tensor<2, Int>) -> Tensor<3> {
         let ([batch, positions], [_, width]) = (ids.dims(), self.weight.dims());
         let rows = embedding(self.weight.val(), ids.reshape([batch * positions]));
-        layer_norm(rows, self.gamma.val(), self.beta.val(), self.epsilon as f32)
+        normalize(rows, self.gamma.val(), Some(self.beta.val()), Norm::layer(self.epsilon as f32))
             .reshape([batch, positions, width])
     }
 }

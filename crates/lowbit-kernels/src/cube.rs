@@ -37,19 +37,19 @@ impl Grid {
 
     /// One cube of `units` for each of `items`.
     pub fn cubes(items: usize, units: usize, tensors: &[&CubeTensor]) -> Self {
-        let grid = Self::teams(items, tensors);
-        let dim = CubeDim::new_1d(units as u32);
-        let count = cubecl::calculate_cube_count_elemwise(&grid.client, items * units, dim);
-        Self { count, dim, ..grid }
+        Self::in_cubes_of(units as u32, items * units, team_size(&tensors[0].client), tensors)
     }
 
     /// For teams of `team` units: a power of two, up to [`team_size`].
     pub fn new(items: usize, team: usize, tensors: &[&CubeTensor]) -> Self {
-        let client = tensors[0].client.clone();
+        let size = CubeDim::new(&tensors[0].client, (items * team).clamp(1, 1 << 20)).num_elems();
+        Self::in_cubes_of(size, items * team, team, tensors)
+    }
+
+    fn in_cubes_of(size: u32, units: usize, team: usize, tensors: &[&CubeTensor]) -> Self {
         // In one row: how a driver cuts a cube of several rows into planes is its own affair.
-        let units = CubeDim::new(&client, (items * team).clamp(1, 1 << 20)).num_elems();
-        let dim = CubeDim::new_1d(units);
-        let count = cubecl::calculate_cube_count_elemwise(&client, items * team, dim);
+        let (client, dim) = (tensors[0].client.clone(), CubeDim::new_1d(size));
+        let count = cubecl::calculate_cube_count_elemwise(&client, units, dim);
         let address = tensors.iter().map(|tensor| tensor.required_address_type()).max();
         Self { client, count, dim, address: address.unwrap_or_default(), team }
     }
@@ -83,6 +83,11 @@ pub fn vector_width(tensors: &[&CubeTensor]) -> usize {
     let mut widths =
         [8, 4, 2].into_iter().filter(|&width| width <= widest_vector(&tensors[0].client));
     widths.find(|&width| tensors.iter().all(|tensor| fits(tensor, width))).unwrap_or(1)
+}
+
+/// The same, where no vector may span two runs of `run` elements.
+pub fn vector_width_within(run: usize, tensors: &[&CubeTensor]) -> usize {
+    vector_width(tensors).min(1 << run.trailing_zeros())
 }
 
 pub fn widest_vector(client: &Client) -> usize {

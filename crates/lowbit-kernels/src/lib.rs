@@ -12,6 +12,7 @@
 //! An operation that works in place does so only when nothing else refers to the tensor, and
 //! works on a copy otherwise.
 
+mod activation;
 mod attention;
 mod autodiff;
 mod blockwise;
@@ -20,7 +21,7 @@ mod cross_entropy;
 mod cube;
 mod elementwise;
 mod embedding;
-mod gelu;
+mod grouped;
 mod host;
 mod linear;
 mod loss_head;
@@ -36,16 +37,17 @@ mod rotary;
 mod softmax;
 mod support;
 
-pub use attention::{AttentionTiles, causal_attention};
+pub use activation::{Activation, activate, gate};
+pub use attention::{AttentionTiles, KeyValueCache, Reach, causal_attention};
 pub use autodiff::backward_from;
 pub use blockwise::{BLOCK_SIZE, DynamicMap, Quantized, dequantize, quantize};
 pub use elementwise::{accumulate, add, convert, dropout, residual};
 pub use embedding::embedding;
-pub use gelu::{Gelu, gelu};
+pub use grouped::ungroup_heads;
 pub use linear::linear;
 pub use loss_head::linear_cross_entropy;
 pub use matmul::{matmul, matmul_accumulate};
-pub use norm::layer_norm;
+pub use norm::{Norm, Standard, normalize};
 pub use optimizer::{
     BLOCK_SIZES, Layout, Moments, ParameterState, Rule, StateFormat, StateTensor, Step,
     WeightFormat, optimizer_step,

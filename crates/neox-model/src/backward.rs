@@ -9,7 +9,8 @@ use burn::tensor::Tensor;
 use burn_lowbit::GradientSums;
 use lowbit_kernels::{RandomKey, backward_from};
 
-use crate::block::{Block, Context};
+use crate::block::Block;
+use crate::context::Context;
 use crate::{GptNeox, TokenBatch};
 
 /// The parts of a training pass, in their order.
@@ -37,7 +38,7 @@ fn leaf(x: Tensor<2>) -> Tensor<2> {
 }
 
 fn run(blocks: &[Block], input: &Tensor<2>, context: Context) -> Tensor<2> {
-    blocks.iter().fold(input.clone(), |x, block| block.forward(x, context))
+    blocks.iter().fold(input.clone(), |x, block| block.forward(x, context, None))
 }
 
 impl GptNeox {
@@ -66,7 +67,7 @@ impl GptNeox {
         mut enter: impl FnMut(Pass),
     ) {
         enter(Pass::Forward);
-        let context = self.context(&batch.inputs, Some(noise));
+        let context = self.context(batch.inputs.dims()[1], Some(noise));
         let embedded = self.embed(&batch.inputs, context);
         let mut x = leaf(embedded.clone());
         let mut stages = Vec::new();
@@ -75,7 +76,7 @@ impl GptNeox {
                 None => run(blocks, &x, context),
                 Some(_) => blocks
                     .iter()
-                    .fold(x.clone().inner(), |x, block| block.valid().forward(x, context)),
+                    .fold(x.clone().inner(), |x, block| block.valid().forward(x, context, None)),
             };
             let input = std::mem::replace(&mut x, leaf(output.clone()));
             stages.push(Stage {
@@ -86,7 +87,7 @@ impl GptNeox {
         }
 
         enter(Pass::LossHead);
-        let mut gradients = sums.scale_loss(self.head_loss(x.clone(), &batch.targets)).backward();
+        let mut gradients = sums.scale_loss(self.head_loss(x.clone(), batch)).backward();
         sums.collect(self, &mut gradients);
         let mut grad = x.grad_remove(&mut gradients).expect("the loss depends on the last block");
 

@@ -1,7 +1,7 @@
 //! Initial weights. They are drawn on the host from a counter-based generator, so a seed gives
 //! the same model on every device and at every thread count.
 
-use burn::module::Param;
+use burn::module::{Param, ParamId};
 use burn::tensor::{DType, Device, Tensor, TensorData};
 use lowbit_kernels::RandomKey;
 use neox_config::Init;
@@ -21,15 +21,24 @@ impl<'a> Initializer<'a> {
 
     pub fn matrix(&mut self, init: Init, rows: usize, columns: usize) -> Param<Tensor<2>> {
         self.drawn += 1;
-        let values = draw(init, rows, columns, self.key.child(self.drawn));
-        Param::from_tensor(Tensor::from_data(
-            TensorData::new(values, [rows, columns]),
-            (self.device, DType::F32),
-        ))
+        let key = self.key.child(self.drawn);
+        self.on_first_use([rows, columns], move || draw(init, rows, columns, key))
     }
 
     pub fn constant(&self, value: f32, len: usize) -> Param<Tensor<1>> {
-        Param::from_tensor(Tensor::full([len], value, (self.device, DType::F32)))
+        self.on_first_use([len], move || vec![value; len])
+    }
+
+    fn on_first_use<const D: usize>(
+        &self,
+        shape: [usize; D],
+        values: impl FnOnce() -> Vec<f32> + Send + Sync + 'static,
+    ) -> Param<Tensor<D>> {
+        let build = move |device: &Device, trainable| {
+            Tensor::from_data(TensorData::new(values(), shape), (device, DType::F32))
+                .set_require_grad(trainable)
+        };
+        Param::uninitialized(ParamId::new(), build, self.device.clone(), true, shape.into())
     }
 }
 

@@ -1,7 +1,8 @@
 //! The layers that hold parameters, over the fused kernels.
 
 use burn::module::{Module, Param};
-use burn::tensor::{Int, Tensor};
+use burn::tensor::{DType, Int, Tensor};
+use lowbit_kernels::{Standard, normalize};
 use neox_config::Init;
 
 use crate::init::Initializer;
@@ -14,7 +15,7 @@ const STABLE_EPSILON: f64 = 1e-5;
 pub(crate) struct Table {
     pub weight: Param<Tensor<2>>,
     /// What makes it bitsandbytes' StableEmbedding, beside 32-bit optimizer state.
-    norm: Option<LayerNorm>,
+    norm: Option<Norm>,
 }
 
 impl Table {
@@ -24,8 +25,8 @@ impl Table {
 
     /// Normalises each row that is looked up, if `stable`.
     pub fn stabilized(self, stable: bool, initializer: &Initializer) -> Self {
-        let [_, hidden] = self.weight.dims();
-        Self { norm: stable.then(|| LayerNorm::new(hidden, STABLE_EPSILON, initializer)), ..self }
+        let (kind, hidden) = (neox_config::Norm::Layer { bias: true }, self.weight.lazy_shape()[1]);
+        Self { norm: stable.then(|| Norm::new(kind, hidden, STABLE_EPSILON, initializer)), ..self }
     }
 
     pub fn look_up(&self, ids: Tensor<1, Int>) -> Tensor<2> {
@@ -41,39 +42,85 @@ impl Table {
 pub(crate) struct Linear {
     /// `[outputs, inputs]`.
     weight: Param<Tensor<2>>,
-    bias: Param<Tensor<1>>,
+    bias: Option<Param<Tensor<1>>>,
 }
 
 impl Linear {
-    pub fn new(inputs: usize, outputs: usize, init: Init, initializer: &mut Initializer) -> Self {
+    pub fn new(
+        [inputs, outputs]: [usize; 2],
+        bias: bool,
+        init: Init,
+        initializer: &mut Initializer,
+    ) -> Self {
         Self {
             weight: initializer.matrix(init, outputs, inputs),
-            bias: initializer.constant(0.0, outputs),
+            bias: bias.then(|| initializer.constant(0.0, outputs)),
         }
     }
 
     pub fn forward(&self, x: Tensor<2>) -> Tensor<2> {
-        lowbit_kernels::linear(x, self.weight.val(), self.bias.val())
+        lowbit_kernels::linear(x, self.weight.val(), self.bias.as_ref().map(Param::val))
     }
 }
 
 #[derive(Module, Debug)]
-pub(crate) struct LayerNorm {
-    weight: Param<Tensor<1>>,
-    bias: Param<Tensor<1>>,
-    epsilon: f32,
+pub(crate) struct Norm {
+    /// A gain for each column, or one for all.
+    weight: Option<Param<Tensor<1>>>,
+    bias: Option<Param<Tensor<1>>>,
+    #[module(skip)]
+    formula: lowbit_kernels::Norm,
 }
 
-impl LayerNorm {
-    pub fn new(width: usize, epsilon: f64, initializer: &Initializer) -> Self {
+impl Norm {
+    pub fn new(
+        kind: neox_config::Norm,
+        width: usize,
+        epsilon: f64,
+        initializer: &Initializer,
+    ) -> Self {
+        let [gains, biases] = Self::lengths(kind, width);
+        let standard = match kind {
+            neox_config::Norm::Layer { .. } | neox_config::Norm::NonParametric => {
+                Standard::Variance
+            }
+            neox_config::Norm::Rms => Standard::MeanSquare,
+            neox_config::Norm::Scale => Standard::Length,
+        };
         Self {
-            weight: initializer.constant(1.0, width),
-            bias: initializer.constant(0.0, width),
-            epsilon: epsilon as f32,
+            weight: (gains > 0).then(|| initializer.constant(1.0, gains)),
+            bias: (biases > 0).then(|| initializer.constant(0.0, biases)),
+            formula: lowbit_kernels::Norm { standard, epsilon: epsilon as f32, groups: 1 },
         }
     }
 
+    /// How many gains and biases a norm has.
+    pub fn lengths(kind: neox_config::Norm, width: usize) -> [usize; 2] {
+        match kind {
+            neox_config::Norm::Layer { bias: true } => [width, width],
+            neox_config::Norm::Layer { bias: false } | neox_config::Norm::Rms => [width, 0],
+            neox_config::Norm::Scale => [1, 0],
+            neox_config::Norm::NonParametric => [0, 0],
+        }
+    }
+
+    /// As GPT-NeoX's norms treat `[heads, head size]`: a layer norm takes all of it together, and
+    /// the others each head on its own.
+    pub fn over_heads(mut self, heads: usize) -> Self {
+        if self.formula.standard != Standard::Variance {
+            self.formula.groups = heads;
+        }
+        self
+    }
+
     pub fn forward(&self, x: Tensor<2>) -> Tensor<2> {
-        lowbit_kernels::layer_norm(x, self.weight.val(), self.bias.val(), self.epsilon)
+        let width = x.dims()[1];
+        let gain = match self.weight.as_ref().map(Param::val) {
+            Some(gain) if gain.dims() == [width] => gain,
+            // Widened, so that the columns' gradients are summed in FP32.
+            Some(gain) => gain.cast(DType::F32).expand([width]),
+            None => Tensor::ones([width], (&x.device().inner(), x.dtype())),
+        };
+        normalize(x, gain, self.bias.as_ref().map(Param::val), self.formula)
     }
 }

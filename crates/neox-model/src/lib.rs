@@ -3,16 +3,22 @@
 //! Parameters have the names and layouts of transformers' `GPTNeoXForCausalLM`, less its
 //! `gpt_neox.` prefix. Activations are `[tokens, hidden]`, a batch's sequences one after another.
 
+mod attention;
 mod backward;
 mod block;
+mod context;
+mod decoder;
 mod init;
 mod layers;
 mod model;
+mod parameters;
 mod sampling;
 mod tokens;
 
 pub use backward::Pass;
+pub use decoder::Decoder;
 pub use lowbit_kernels::RandomKey;
-pub use model::{GptNeox, parameter_count};
+pub use model::GptNeox;
+pub use parameters::{parameter_count, parameter_shapes};
 pub use sampling::Sampling;
 pub use tokens::TokenBatch;

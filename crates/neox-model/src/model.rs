@@ -1,14 +1,17 @@
 //! The whole network, and its forward pass.
 
 use burn::module::Module;
-use burn::tensor::{DType, Device, Int, Tensor};
-use lowbit_kernels::{RandomKey, RotaryTable, add, dropout, is_gpu, linear_cross_entropy, matmul};
+use burn::tensor::{DType, Device, Int, Tensor, TensorData};
+use lowbit_kernels::{
+    RandomKey, RotaryTable, add, convert, dropout, embedding, is_gpu, linear_cross_entropy, matmul,
+};
 use neox_config::{Init, Model, Positions};
 
 use crate::TokenBatch;
-use crate::block::{Block, Context, Site};
+use crate::block::Block;
+use crate::context::{Context, Site};
 use crate::init::Initializer;
-use crate::layers::{LayerNorm, Table};
+use crate::layers::{Norm, Table};
 use crate::tokens::ids_tensor;
 
 /// The loss head holds about this many logits at once: 512 tokens at GPT-2's vocabulary. Fewer
@@ -21,30 +24,37 @@ pub struct GptNeox {
     embed_in: Table,
     embed_positions: Option<Table>,
     pub(crate) layers: Vec<Block>,
-    final_layer_norm: LayerNorm,
+    final_layer_norm: Norm,
     /// Absent when the head is tied to `embed_in`.
     embed_out: Option<Table>,
     #[module(skip)]
     config: Model,
     #[module(skip)]
     rotary: Option<RotaryTable>,
+    #[module(skip)]
+    sinusoids: Option<Tensor<2>>,
 }
 
-/// How many parameters a model has, with `vocab` rows in its token table.
-pub fn parameter_count(config: &Model, vocab: usize) -> u128 {
-    let [layers, hidden, inner, vocab] =
-        [config.layers, config.hidden, config.intermediate, vocab].map(|n| n as u128);
-    let block = hidden * (4 * hidden + 2 * inner + 9) + inner;
-    let positions =
-        if config.positions == Positions::Learned { config.max_positions as u128 } else { 0 };
-    let tables = if config.tied_head { vocab } else { 2 * vocab } + positions;
-    let norms =
-        1 + u128::from(config.stable_tokens) + u128::from(config.stable_positions && positions > 0);
-    layers * block + (tables + 2 * norms) * hidden
+/// FP32 `[positions, hidden]`: in each row all the sines, then all the cosines.
+fn sinusoids(config: &Model, device: &Device) -> Tensor<2> {
+    let &Model { max_positions, hidden, .. } = config;
+    let frequencies: Vec<f64> =
+        (0..hidden / 2).map(|pair| 1e4f64.powf(-2.0 * pair as f64 / hidden as f64)).collect();
+    let mut values = Vec::with_capacity(max_positions * hidden);
+    for position in 0..max_positions {
+        for wave in [f64::sin, f64::cos] {
+            values.extend(
+                frequencies.iter().map(|frequency| wave(position as f64 * frequency) as f32),
+            );
+        }
+    }
+    let data = TensorData::new(values, [max_positions, hidden]);
+    Tensor::from_data(data, (&device.clone().inner(), DType::F32))
 }
 
 impl GptNeox {
-    /// A freshly initialised FP32 model with `vocab` rows in its token table.
+    /// A fresh FP32 model with `vocab` rows in its token table. As in Burn's own layers, a
+    /// parameter is drawn when it is first used.
     pub fn new(config: &Model, vocab: usize, key: RandomKey, device: &Device) -> Self {
         let initializer = &mut Initializer::new(key, device);
         let table = |rows, initializer: &mut Initializer| {
@@ -61,7 +71,12 @@ impl GptNeox {
             layers: (0..config.layers)
                 .map(|layer| Block::new(layer, config, initializer))
                 .collect(),
-            final_layer_norm: LayerNorm::new(config.hidden, config.norm_epsilon, initializer),
+            final_layer_norm: Norm::new(
+                config.norm,
+                config.hidden,
+                config.norm_epsilon,
+                initializer,
+            ),
             embed_out: (!config.tied_head).then(|| table(vocab, initializer)),
             config: config.clone(),
             rotary: match config.positions {
@@ -70,6 +85,8 @@ impl GptNeox {
                 }
                 _ => None,
             },
+            sinusoids: (config.positions == Positions::Sinusoidal)
+                .then(|| sinusoids(config, device)),
         }
     }
 
@@ -80,16 +97,20 @@ impl GptNeox {
 
     /// The rows of its token table, padding included.
     pub fn vocab(&self) -> usize {
-        self.embed_in.weight.dims()[0]
+        self.embed_in.weight.lazy_shape()[0]
     }
 
-    /// The batch's mean cross-entropy, as FP32 of shape `[1]`. `noise` draws the dropout masks;
-    /// without it there is no dropout.
+    pub(crate) fn device(&self) -> Device {
+        self.embed_in.weight.lazy_device()
+    }
+
+    /// The mean cross-entropy of the batch's counted targets, as FP32 of shape `[1]`; 0 if there is
+    /// none. `noise` draws the dropout masks; without it there is no dropout.
     ///
     /// # Panics
     /// If the sequences are longer than the model's `max_positions`.
     pub fn loss(&self, batch: &TokenBatch, noise: Option<RandomKey>) -> Tensor<1> {
-        self.head_loss(self.hidden_states(&batch.inputs, noise), &batch.targets)
+        self.head_loss(self.hidden_states(&batch.inputs, noise), batch)
     }
 
     /// FP32 logits, `[samples, positions, vocab]`, with no dropout and outside autodiff. Unlike
@@ -105,45 +126,64 @@ impl GptNeox {
     /// # Panics
     /// If `tokens` is empty.
     pub fn next_token_logits(&self, tokens: &[u32]) -> Tensor<1> {
-        let window = &tokens[tokens.len().saturating_sub(self.config.max_positions)..];
-        let inputs =
-            ids_tensor(window.iter().copied(), [1, window.len()], &self.embed_in.weight.device());
-        let model = self.valid();
-        let last = model.hidden_states(&inputs, None).narrow(0, window.len() - 1, 1);
-        model.project(last).reshape([self.vocab()])
+        self.decoder().feed(&tokens[tokens.len().saturating_sub(self.config.max_positions)..])
     }
 
-    pub(crate) fn context(&self, inputs: &Tensor<2, Int>, noise: Option<RandomKey>) -> Context<'_> {
-        let ([_, positions], limit) = (inputs.dims(), self.config.max_positions);
+    pub(crate) fn context(&self, positions: usize, noise: Option<RandomKey>) -> Context<'_> {
+        let limit = self.config.max_positions;
         assert!(positions <= limit, "{positions} positions are more than the model's {limit}");
-        Context { config: &self.config, rotary: self.rotary.as_ref(), positions, noise }
+        Context {
+            config: &self.config,
+            rotary: self.rotary.as_ref(),
+            first_position: 0,
+            positions,
+            noise,
+        }
     }
 
     pub(crate) fn embed(&self, inputs: &Tensor<2, Int>, context: Context) -> Tensor<2> {
         let tokens = inputs.shape().num_elements();
         let mut x = self.embed_in.look_up(inputs.clone().reshape([tokens]));
+        let positions = || {
+            let position = |token| (context.first_position + token % context.positions) as u32;
+            ids_tensor((0..tokens).map(position), [tokens], &inputs.device())
+        };
         if let Some(table) = &self.embed_positions {
-            let positions = (0..tokens).map(|token| (token % context.positions) as u32);
-            x = add(x, table.look_up(ids_tensor(positions, [tokens], &inputs.device())));
+            x = add(x, table.look_up(positions()));
+        }
+        if let Some(table) = &self.sinusoids {
+            let waves = convert(table.clone().select(0, positions()), x.dtype());
+            x = add(x, waves);
         }
         dropout(x, context.dropout(0, Site::Embeddings))
     }
 
     fn hidden_states(&self, inputs: &Tensor<2, Int>, noise: Option<RandomKey>) -> Tensor<2> {
-        let context = self.context(inputs, noise);
-        self.layers.iter().fold(self.embed(inputs, context), |x, block| block.forward(x, context))
+        let context = self.context(inputs.dims()[1], noise);
+        self.layers
+            .iter()
+            .fold(self.embed(inputs, context), |x, block| block.forward(x, context, None))
     }
 
     fn head(&self) -> Tensor<2> {
         self.embed_out.as_ref().unwrap_or(&self.embed_in).weight.val()
     }
 
-    fn project(&self, x: Tensor<2>) -> Tensor<2> {
+    pub(crate) fn project(&self, x: Tensor<2>) -> Tensor<2> {
         matmul(self.final_layer_norm.forward(x), self.head().transpose(), DType::F32)
     }
 
-    pub(crate) fn head_loss(&self, x: Tensor<2>, targets: &Tensor<2, Int>) -> Tensor<1> {
-        let targets = targets.clone().reshape([x.dims()[0]]);
+    pub(crate) fn head_loss(&self, x: Tensor<2>, batch: &TokenBatch) -> Tensor<1> {
+        let targets = batch.targets.clone().reshape([x.dims()[0]]);
+        let Some(rows) = batch.counted_rows() else {
+            return self.mean_loss(x, targets);
+        };
+        // Picking the rows first spares the head, the costliest layer, the tokens of prompts.
+        let loss = self.mean_loss(embedding(x, rows.clone()), targets.select(0, rows));
+        if batch.counted() == 0 { loss * 0.0 } else { loss }
+    }
+
+    fn mean_loss(&self, x: Tensor<2>, targets: Tensor<1, Int>) -> Tensor<1> {
         let mut chunk = LOGITS_PER_CHUNK.div_ceil(self.vocab());
         if is_gpu(&x.device()) {
             // There that pass costs as much as the products. A quarter of the batch keeps the

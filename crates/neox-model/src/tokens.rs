@@ -9,6 +9,8 @@ pub struct TokenBatch {
     pub inputs: Tensor<2, Int>,
     /// `[samples, positions]`: the inputs, one step on.
     pub targets: Tensor<2, Int>,
+    /// The targets that count, by their place in the batch; `None` when all do.
+    counted: Option<Vec<u32>>,
 }
 
 impl TokenBatch {
@@ -23,7 +25,31 @@ impl TokenBatch {
             let ids = samples.clone().flat_map(|sample| &sample[skip..][..seq_length]);
             ids_tensor(ids.copied(), [samples.len(), seq_length], device)
         };
-        Self { inputs: window(0), targets: window(1) }
+        Self { inputs: window(0), targets: window(1), counted: None }
+    }
+
+    /// The same, with a loss that counts only the targets whose flag is set.
+    ///
+    /// # Panics
+    /// As [`new`](Self::new), or if `counted` has not `seq_length` flags for each sample.
+    pub fn masked(tokens: &[u32], counted: &[bool], seq_length: usize, device: &Device) -> Self {
+        let batch = Self::new(tokens, seq_length, device);
+        assert_eq!(counted.len(), batch.counted(), "each target has a flag");
+        let places = (0..).zip(counted).filter_map(|(place, &counts)| counts.then_some(place));
+        Self { counted: counted.contains(&false).then(|| places.collect()), ..batch }
+    }
+
+    /// How many targets the loss counts.
+    pub fn counted(&self) -> usize {
+        self.counted.as_ref().map_or_else(|| self.targets.shape().num_elements(), Vec::len)
+    }
+
+    /// `None` when all count. When none does, the first stands in, so that every parameter still
+    /// gets a gradient, which is zero.
+    pub(crate) fn counted_rows(&self) -> Option<Tensor<1, Int>> {
+        let places = self.counted.as_deref()?;
+        let places = if places.is_empty() { &[0] } else { places };
+        Some(ids_tensor(places.iter().copied(), [places.len()], &self.targets.device()))
     }
 }
 

@@ -1,15 +1,19 @@
 //! Causal attention that never holds all the scores: fused kernels on tensor cores and on the
 //! host, and a composition of products and softmax everywhere else.
 
+mod cache;
 #[cfg(feature = "cubecl")]
 mod flash;
 mod host;
+pub(crate) mod reach;
 #[cfg(feature = "cubecl")]
 mod tiled;
 
 use burn::tensor::Tensor;
 
 use crate::Dropout;
+pub use cache::KeyValueCache;
+pub use reach::Reach;
 
 /// How many attention scores exist at once, where no fused kernel applies.
 /// It changes no more than the order of sums.
@@ -27,7 +31,7 @@ impl Default for AttentionTiles {
     }
 }
 
-/// softmax(q · k / √head size) · v, where a position sees itself and those before it.
+/// softmax(q · k / √head size) · v, where a position sees itself and those before it in `reach`.
 ///
 /// `qkv` is `[batch, positions, heads, 3 · head size]`, each head's query, key and value side by
 /// side. The result is `[batch, positions, heads, head size]`. Scores are FP32: those of trained
@@ -36,16 +40,21 @@ impl Default for AttentionTiles {
 ///
 /// On NVIDIA's tensor cores, 16-bit heads of a size that is a multiple of 16, up to 128, keep
 /// their scores in registers, and `tiles` has no effect. Nor has it on Flex.
-pub fn causal_attention(qkv: Tensor<4>, dropout: Dropout, tiles: AttentionTiles) -> Tensor<4> {
+pub fn causal_attention(
+    qkv: Tensor<4>,
+    reach: Reach,
+    dropout: Dropout,
+    tiles: AttentionTiles,
+) -> Tensor<4> {
     let dims = qkv.dims();
     assert!(!dims.contains(&0) && dims[3].is_multiple_of(3), "{dims:?} is no shape for q, k and v");
     assert!(tiles.queries > 0, "a tile holds at least one query");
     #[cfg(feature = "cubecl")]
     if crate::cube::client_of(&qkv.device()).is_some() {
         return match flash::Plan::of(&qkv) {
-            Some(plan) => flash::attention(qkv, dropout, plan),
-            None => tiled::attention(qkv, dropout, tiles),
+            Some(plan) => flash::attention(qkv, reach, dropout, plan),
+            None => tiled::attention(qkv, reach, dropout, tiles),
         };
     }
-    host::attention(qkv, dropout)
+    host::attention(qkv, reach, dropout)
 }

@@ -1,19 +1,26 @@
 //! Causal attention, a tile of queries at a time.
 //!
 //! A tile holds whole rows of scores up to the diagonal, so softmax needs no running rescale, and
-//! the backward pass needs nothing but the queries, keys and values.
+//! the backward pass needs nothing but the queries, keys and values. A window hides scores here,
+//! but saves no work.
 
 use std::ops::Range;
 
 use burn::tensor::{DType, Tensor};
 
-use super::AttentionTiles;
+use super::{AttentionTiles, Reach};
 use crate::autodiff::{raw, with_backward};
+use crate::host::ranges;
 use crate::softmax::ScoreTile;
 use crate::{Dropout, convert, matmul, matmul_accumulate};
 
-pub fn attention(qkv: Tensor<4>, dropout: Dropout, tiles: AttentionTiles) -> Tensor<4> {
-    let attention = Attention { qkv: qkv.clone().inner(), dropout, tiles };
+pub fn attention(
+    qkv: Tensor<4>,
+    reach: Reach,
+    dropout: Dropout,
+    tiles: AttentionTiles,
+) -> Tensor<4> {
+    let attention = Attention { qkv: qkv.clone().inner(), reach, dropout, tiles };
     let outputs = attention.groups().map(|group| group.forward()).collect();
     with_backward(join(outputs, 0), [qkv.into_dispatch()], move |grad| {
         [raw(join(attention.groups().map(|group| group.backward(&grad)).collect(), 0))]
@@ -22,6 +29,7 @@ pub fn attention(qkv: Tensor<4>, dropout: Dropout, tiles: AttentionTiles) -> Ten
 
 struct Attention {
     qkv: Tensor<4>,
+    reach: Reach,
     dropout: Dropout,
     tiles: AttentionTiles,
 }
@@ -47,6 +55,7 @@ impl Attention {
                 [0, 1, 2].map(|i| qkv.clone().narrow(3, i * head_size, head_size));
             let tile = ScoreTile {
                 scale: (head_size as f32).sqrt().recip(),
+                reach: self.reach,
                 dropout: self.dropout,
                 first_head: samples.start * heads,
                 positions,
@@ -96,10 +105,6 @@ impl Group {
         let grads = [join(grad_queries, 2), convert(grad_keys, dtype), convert(grad_values, dtype)];
         join(grads.map(|grad| grad.swap_dims(1, 2)).into(), 3)
     }
-}
-
-fn ranges(total: usize, step: usize) -> impl Iterator<Item = Range<usize>> {
-    (0..total).step_by(step).map(move |first| first..total.min(first.saturating_add(step)))
 }
 
 fn part(tensor: &Tensor<4>, dim: usize, range: &Range<usize>) -> Tensor<4> {

@@ -34,7 +34,7 @@ pub fn vectorized<R>(body: impl FnOnce() -> R) -> R {
 
 /// Cuts `0..total` into ranges of `length`. The last may be short.
 pub fn ranges(total: usize, length: usize) -> impl Iterator<Item = Range<usize>> + Clone {
-    (0..total).step_by(length).map(move |first| first..total.min(first + length))
+    (0..total).step_by(length).map(move |first| first..total.min(first.saturating_add(length)))
 }
 
 /// The same values in row-major order with no gaps; a copy only where needed.

@@ -68,7 +68,9 @@ fn multiply(mut output: FlexTensor, lhs: FlexTensor, rhs: FlexTensor, start: Sta
         .collect();
     // By the shape alone: the segments change the order of the sums.
     let segments = (row_length(&lhs) / SEGMENT).min(PARTIAL_SUMS / (rows * columns));
-    if products.len() == 1 && segments > 1 {
+    if rows == 1 {
+        Product::run_as_vectors(products);
+    } else if products.len() == 1 && segments > 1 {
         run_in_segments(products.remove(0), segments);
     } else {
         Product::run_on_all_cores(products);

@@ -1,15 +1,15 @@
-//! A team takes a row. It passes over it several times, but only the first leaves the cache.
+//! A team takes one group of a row. It passes over it several times, but only the first leaves the cache.
 
 use burn::tensor::DType;
 
-use super::NormKernels;
+use super::{Norm, NormKernels, Standard};
 use crate::cube::*;
 use crate::reduce::ReduceKernels;
 
 /// Rows whose shares of the parameters' gradients one unit adds up.
 const BAND: usize = 16;
 
-/// A row's mean, and 1 / √(variance + epsilon).
+/// What is taken from a group's values, and what they are then multiplied by.
 type Statistics = Vector<f32, Const<2>>;
 
 #[cube]
@@ -18,21 +18,31 @@ fn statistics<X: Float, N: Size>(
     start: usize,
     vectors: usize,
     epsilon: f32,
+    #[comptime] standard: Standard,
     #[comptime] team: usize,
 ) -> Statistics {
     let width = (vectors * N::value()) as f32;
-    let mut sum = Floats::<N>::new(0.0f32);
-    for column in range_stepped(ABSOLUTE_POS % team, vectors, team) {
-        sum += widen(x.read(start + column));
+    let mut mean = 0.0f32;
+    if comptime![standard == Standard::Variance] {
+        let mut sum = Floats::<N>::new(0.0f32);
+        for column in range_stepped(ABSOLUTE_POS % team, vectors, team) {
+            sum += widen(x.read(start + column));
+        }
+        mean = team_sum(total(sum), team) / width;
     }
-    let mean = team_sum(total(sum), team) / width;
     let mut squares = Floats::<N>::new(0.0f32);
     for column in range_stepped(ABSOLUTE_POS % team, vectors, team) {
         let centred = widen(x.read(start + column)) - Vector::new(mean);
         squares += centred * centred;
     }
+    let squares = team_sum(total(squares), team);
+    let size = if comptime![standard == Standard::Length] {
+        max(f32::sqrt(squares), epsilon)
+    } else {
+        f32::sqrt(squares / width + epsilon)
+    };
     let mut result = Statistics::new(mean);
-    result.insert(1usize, 1.0 / f32::sqrt(team_sum(total(squares), team) / width + epsilon));
+    result.insert(1usize, 1.0 / size);
     result
 }
 
@@ -48,23 +58,25 @@ fn normalize_kernel<X: Float, P: Float, N: Size>(
     bias: LinearView<'_, Vector<P, N>>,
     mut output: LinearViewMut<'_, Vector<X, N>>,
     epsilon: f32,
+    #[comptime] standard: Standard,
+    #[comptime] groups: usize,
     #[comptime] team: usize,
     #[define(X, P)] _types: [ElemType; 2],
 ) {
-    let vectors = gain.shape();
-    let start = ABSOLUTE_POS / team * vectors;
+    let vectors = gain.shape() / groups;
+    let (start, offset) = (ABSOLUTE_POS / team * vectors, ABSOLUTE_POS / team % groups * vectors);
     if !x.is_in_bounds(start) {
         terminate!();
     }
-    let row = statistics::<X, N>(&x, start, vectors, epsilon, team);
+    let row = statistics::<X, N>(&x, start, vectors, epsilon, standard, team);
     for column in range_stepped(ABSOLUTE_POS % team, vectors, team) {
         let unit = standardize(x.read(start + column), row);
-        let values = unit * widen(gain.read(column)) + widen(bias.read(column));
+        let values = unit * widen(gain.read(offset + column)) + widen(bias.read(offset + column));
         output.write(start + column, Vector::cast_from(values));
     }
 }
 
-/// The gradient of `x`, and each row's statistics for the kernel below.
+/// The gradient of `x`, and each group's statistics for the kernel below.
 #[cube(launch, address_type = "dynamic")]
 fn input_gradient_kernel<X: Float, P: Float, N: Size>(
     x: LinearView<'_, Vector<X, N>>,
@@ -73,27 +85,37 @@ fn input_gradient_kernel<X: Float, P: Float, N: Size>(
     mut grad_x: LinearViewMut<'_, Vector<X, N>>,
     rows: &mut [Statistics],
     epsilon: f32,
+    #[comptime] standard: Standard,
+    #[comptime] groups: usize,
     #[comptime] team: usize,
     #[define(X, P)] _types: [ElemType; 2],
 ) {
-    let vectors = gain.shape();
-    let start = ABSOLUTE_POS / team * vectors;
+    let vectors = gain.shape() / groups;
+    let (start, offset) = (ABSOLUTE_POS / team * vectors, ABSOLUTE_POS / team % groups * vectors);
     if !x.is_in_bounds(start) {
         terminate!();
     }
-    let row = statistics::<X, N>(&x, start, vectors, epsilon, team);
+    let row = statistics::<X, N>(&x, start, vectors, epsilon, standard, team);
     let mut sum = Floats::<N>::new(0.0f32);
     let mut dot = Floats::<N>::new(0.0f32);
     for column in range_stepped(ABSOLUTE_POS % team, vectors, team) {
-        let gained = widen(grad.read(start + column)) * widen(gain.read(column));
+        let gained = widen(grad.read(start + column)) * widen(gain.read(offset + column));
         sum += gained;
         dot += gained * standardize(x.read(start + column), row);
     }
-    let width = (vectors * N::value()) as f32;
-    let mean = Floats::<N>::new(team_sum(total(sum), team) / width);
-    let alignment = Floats::<N>::new(team_sum(total(dot), team) / width);
+    let share = if comptime![standard == Standard::Length] {
+        // Below epsilon the divisor is a constant.
+        select(row.extract(1usize) < 1.0 / epsilon, 1.0f32, 0.0f32)
+    } else {
+        1.0 / (vectors * N::value()) as f32
+    };
+    let mut mean = Floats::<N>::new(0.0f32);
+    if comptime![standard == Standard::Variance] {
+        mean = Vector::new(team_sum(total(sum), team) * share);
+    }
+    let alignment = Floats::<N>::new(team_sum(total(dot), team) * share);
     for column in range_stepped(ABSOLUTE_POS % team, vectors, team) {
-        let gained = widen(grad.read(start + column)) * widen(gain.read(column));
+        let gained = widen(grad.read(start + column)) * widen(gain.read(offset + column));
         let values = gained - mean - standardize(x.read(start + column), row) * alignment;
         grad_x.write(start + column, Vector::cast_from(values * Vector::new(row.extract(1usize))));
     }
@@ -112,6 +134,7 @@ fn parameter_shares_kernel<X: Float, N: Size>(
     mut bias_shares: LinearViewMut<'_, Floats<N>>,
     row_count: usize,
     vectors: usize,
+    #[comptime] groups: usize,
     #[define(X)] _type: ElemType,
 ) {
     if !gain_shares.is_in_bounds(ABSOLUTE_POS) {
@@ -121,10 +144,9 @@ fn parameter_shares_kernel<X: Float, N: Size>(
     let mut gain = Floats::<N>::new(0.0f32);
     let mut bias = Floats::<N>::new(0.0f32);
     for step in 0..min(row_count - first, BAND) {
-        let row = first + step;
-        let at = row * vectors + ABSOLUTE_POS % vectors;
+        let at = (first + step) * vectors + ABSOLUTE_POS % vectors;
         let incoming = widen(grad.read(at));
-        gain += incoming * standardize(x.read(at), rows[row]);
+        gain += incoming * standardize(x.read(at), rows[at / (vectors / groups)]);
         bias += incoming;
     }
     gain_shares.write(ABSOLUTE_POS, gain);
@@ -132,25 +154,22 @@ fn parameter_shares_kernel<X: Float, N: Size>(
 }
 
 impl NormKernels for CubeBackend {
-    fn normalize_rows(
-        x: CubeTensor,
-        gain: CubeTensor,
-        bias: CubeTensor,
-        epsilon: f32,
-    ) -> CubeTensor {
+    fn normalize_rows(x: CubeTensor, gain: CubeTensor, bias: CubeTensor, norm: Norm) -> CubeTensor {
         let output = empty_like(&x, x.dtype);
-        let grid = Grid::teams(x.meta.shape()[0], &[&x, &output]);
+        let grid = Grid::teams(x.meta.shape()[0] * norm.groups, &[&x, &output]);
         normalize_kernel::launch(
             &grid.client,
             grid.count,
             grid.dim,
             grid.address,
-            vector_width(&[&x, &gain, &bias]),
+            vector_width_within(len(&gain) / norm.groups, &[&x, &gain, &bias]),
             view(&x),
             view(&gain),
             view(&bias),
             view(&output),
-            epsilon,
+            norm.epsilon,
+            norm.standard,
+            norm.groups,
             grid.team,
             [element(&x), element(&gain)],
         );
@@ -161,11 +180,13 @@ impl NormKernels for CubeBackend {
         x: CubeTensor,
         gain: CubeTensor,
         grad: CubeTensor,
-        epsilon: f32,
+        norm: Norm,
     ) -> (CubeTensor, CubeTensor, CubeTensor) {
-        let ([rows, columns], width) = (x.meta.shape().dims(), vector_width(&[&x, &gain, &grad]));
-        let (grad_x, statistics) = (empty_like(&x, x.dtype), empty(&x, [2 * rows], DType::F32));
-        let grid = Grid::teams(rows, &[&x, &grad]);
+        let [rows, columns] = x.meta.shape().dims();
+        let width = vector_width_within(columns / norm.groups, &[&x, &gain, &grad]);
+        let (grad_x, statistics) =
+            (empty_like(&x, x.dtype), empty(&x, [2 * rows * norm.groups], DType::F32));
+        let grid = Grid::teams(rows * norm.groups, &[&x, &grad]);
         input_gradient_kernel::launch(
             &grid.client,
             grid.count,
@@ -177,7 +198,9 @@ impl NormKernels for CubeBackend {
             view(&grad),
             view(&grad_x),
             buffer(&statistics),
-            epsilon,
+            norm.epsilon,
+            norm.standard,
+            norm.groups,
             grid.team,
             [element(&x), element(&gain)],
         );
@@ -196,6 +219,7 @@ impl NormKernels for CubeBackend {
             view(&shares[1]),
             rows,
             columns / width,
+            norm.groups,
             element(&x),
         );
         let [grad_gain, grad_bias] = shares.map(|shares| Self::sum_columns(shares, gain.dtype));
@@ -206,9 +230,15 @@ impl NormKernels for CubeBackend {
 #[cfg(all(test, feature = "cuda"))]
 crate::ptx::check!(|gpu| {
     let rows = || gpu.floats([8192, 768]);
-    for dtype in [gpu.dtype, DType::F32] {
+    let variants = [
+        (gpu.dtype, Standard::Variance, 1),
+        (gpu.dtype, Standard::MeanSquare, 1),
+        (DType::F32, Standard::Length, 12),
+    ];
+    for (dtype, standard, groups) in variants {
+        let norm = Norm { standard, epsilon: 1e-5, groups };
         let parameter = || gpu.tensor([768], dtype);
-        CubeBackend::normalize_rows(rows(), parameter(), parameter(), 1e-5);
-        CubeBackend::normalize_rows_gradient(rows(), parameter(), rows(), 1e-5);
+        CubeBackend::normalize_rows(rows(), parameter(), parameter(), norm);
+        CubeBackend::normalize_rows_gradient(rows(), parameter(), rows(), norm);
     }
 });

@@ -35,7 +35,7 @@ impl RotaryKernels for CubeBackend {
     fn rotate(qkv: CubeTensor, table: CubeTensor, direction: f32) -> CubeTensor {
         let [_, positions, heads, triple] = qkv.meta.shape().dims();
         let (head_size, pairs) = (triple / 3, row_length(&table) / 2);
-        let width = vector_width(&[&qkv, &table]).min(1 << pairs.trailing_zeros());
+        let width = vector_width_within(pairs, &[&qkv, &table]);
         let output = empty_like(&qkv, qkv.dtype);
         let grid = Grid::units(len(&qkv) / width, &[&qkv, &output]);
         rotate_kernel::launch(

@@ -50,6 +50,14 @@ impl RotaryTable {
         let data = TensorData::new(values, [positions, dims]);
         Self { values: Tensor::from_data(data, (&device.clone().inner(), DType::F32)) }
     }
+
+    /// The table for a sequence that begins at position `first`.
+    ///
+    /// # Panics
+    /// If the table ends before that.
+    pub fn starting_at(&self, first: usize) -> Self {
+        Self { values: self.values.clone().slice(first..) }
+    }
 }
 
 /// Turns the queries and keys in `qkv`, of shape `[batch, positions, heads, 3 · head size]` with

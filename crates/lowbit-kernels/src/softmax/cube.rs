@@ -1,4 +1,5 @@
 use super::{ScoreTile, SoftmaxKernels};
+use crate::attention::reach::cube::{Sight, sight};
 use crate::cube::*;
 use crate::random::cube::{Mask, mask};
 
@@ -9,43 +10,69 @@ struct Tile {
     positions: usize,
     queries: usize,
     keys: usize,
+    sight: Sight,
+}
+
+/// The scores of one query, which sees the keys from `first_key` to itself.
+#[derive(CubeType)]
+struct Row {
+    start: usize,
+    first_key: usize,
+    query: usize,
+    mask_row: usize,
+    slope: f32,
+}
+
+#[cube]
+impl Row {
+    fn sees(&self, key: usize) -> bool {
+        key >= self.first_key && key <= self.query
+    }
 }
 
 #[cube]
 impl Tile {
+    fn row(&self, index: usize) -> Row {
+        let head = self.first_head + index / self.queries;
+        let query = self.keys - self.queries + index % self.queries;
+        Row {
+            start: index * self.keys,
+            first_key: self.sight.first_key(query),
+            query,
+            mask_row: head * self.positions + query,
+            slope: self.sight.slope(head) / self.scale,
+        }
+    }
+
+    fn score(&self, scores: &LinearView<'_, f32>, row: &Row, key: usize) -> f32 {
+        self.sight.faded(scores.read(row.start + key), row.slope, row.query, key)
+    }
+
     /// The softmax of one score, given its row's maximum and sum.
     fn weight(&self, score: f32, max: f32, sum: f32) -> f32 {
         f32::exp((score - max) * self.scale) / sum
     }
 
-    /// How many keys a row may see, and its row in the dropout mask.
-    fn query(&self, row: usize) -> (usize, usize) {
-        let position = self.keys - self.queries + row % self.queries;
-        (position + 1, (self.first_head + row / self.queries) * self.positions + position)
+    /// A row's largest score, and its sum of e^(scale · (score − largest)), in each unit.
+    fn max_and_sum(
+        &self,
+        scores: &LinearView<'_, f32>,
+        row: &Row,
+        #[comptime] team: usize,
+    ) -> (f32, f32) {
+        let first = row.first_key + ABSOLUTE_POS % team;
+        let mut largest = self.score(scores, row, row.query);
+        for key in range_stepped(first, row.query + 1, team) {
+            let score = self.score(scores, row, key);
+            largest = select(score > largest, score, largest);
+        }
+        let max = team_max::<f32>(largest, team);
+        let mut sum = 0.0f32;
+        for key in range_stepped(first, row.query + 1, team) {
+            sum += f32::exp((self.score(scores, row, key) - max) * self.scale);
+        }
+        (max, team_sum(sum, team))
     }
-}
-
-/// For the `count` values from `start` on: their maximum, and the sum of
-/// e^(scale · (value - maximum)), in each unit of the team.
-#[cube]
-fn max_and_exp_sum(
-    values: &LinearView<'_, f32>,
-    start: usize,
-    count: usize,
-    scale: f32,
-    #[comptime] team: usize,
-) -> (f32, f32) {
-    let mut largest = values.read(start);
-    for i in range_stepped(ABSOLUTE_POS % team, count, team) {
-        let value = values.read(start + i);
-        largest = select(value > largest, value, largest);
-    }
-    let max = team_max::<f32>(largest, team);
-    let mut sum = 0.0f32;
-    for i in range_stepped(ABSOLUTE_POS % team, count, team) {
-        sum += f32::exp((values.read(start + i) - max) * scale);
-    }
-    (max, team_sum(sum, team))
 }
 
 #[cube(launch, address_type = "dynamic")]
@@ -57,19 +84,17 @@ fn softmax_kernel<O: Float>(
     #[comptime] team: usize,
     #[define(O)] _type: ElemType,
 ) {
-    let row = ABSOLUTE_POS / team;
-    let start = row * tile.keys;
-    if !scores.is_in_bounds(start) {
+    let row = tile.row(ABSOLUTE_POS / team);
+    if !scores.is_in_bounds(row.start) {
         terminate!();
     }
-    let (visible, mask_row) = tile.query(row);
-    let (max, sum) = max_and_exp_sum(&scores, start, visible, tile.scale, team);
+    let (max, sum) = tile.max_and_sum(&scores, &row, team);
     for key in range_stepped(ABSOLUTE_POS % team, tile.keys, team) {
         let mut weight = 0.0f32;
-        if key < visible {
-            weight = tile.weight(scores.read(start + key), max, sum);
+        if row.sees(key) {
+            weight = tile.weight(tile.score(&scores, &row, key), max, sum);
         }
-        weights.write(start + key, O::cast_from(mask.apply(mask_row, key, weight)));
+        weights.write(row.start + key, O::cast_from(mask.apply(row.mask_row, key, weight)));
     }
 }
 
@@ -84,36 +109,35 @@ fn softmax_gradient_kernel<O: Float>(
     #[comptime] team: usize,
     #[define(O)] _type: ElemType,
 ) {
-    let row = ABSOLUTE_POS / team;
-    let start = row * tile.keys;
-    if !scores.is_in_bounds(start) {
+    let row = tile.row(ABSOLUTE_POS / team);
+    if !scores.is_in_bounds(row.start) {
         terminate!();
     }
-    let (visible, mask_row) = tile.query(row);
-    let (max, sum) = max_and_exp_sum(&scores, start, visible, tile.scale, team);
+    let (max, sum) = tile.max_and_sum(&scores, &row, team);
     let mut dot = 0.0f32;
-    for key in range_stepped(ABSOLUTE_POS % team, visible, team) {
-        let weight = tile.weight(scores.read(start + key), max, sum);
-        dot += weight * mask.apply(mask_row, key, grad.read(start + key));
+    for key in range_stepped(row.first_key + ABSOLUTE_POS % team, row.query + 1, team) {
+        let weight = tile.weight(tile.score(&scores, &row, key), max, sum);
+        dot += weight * mask.apply(row.mask_row, key, grad.read(row.start + key));
     }
     let mean = team_sum(dot, team);
     for key in range_stepped(ABSOLUTE_POS % team, tile.keys, team) {
         let mut weight = 0.0f32;
         let mut result = 0.0f32;
-        if key < visible {
-            weight = tile.weight(scores.read(start + key), max, sum);
-            result =
-                weight * (mask.apply(mask_row, key, grad.read(start + key)) - mean) * tile.scale;
+        if row.sees(key) {
+            weight = tile.weight(tile.score(&scores, &row, key), max, sum);
+            let kept = mask.apply(row.mask_row, key, grad.read(row.start + key));
+            result = weight * (kept - mean) * tile.scale;
         }
-        weights.write(start + key, O::cast_from(mask.apply(mask_row, key, weight)));
-        grad_scores.write(start + key, O::cast_from(result));
+        weights.write(row.start + key, O::cast_from(mask.apply(row.mask_row, key, weight)));
+        grad_scores.write(row.start + key, O::cast_from(result));
     }
 }
 
 fn layout(scores: &CubeTensor, tile: &ScoreTile) -> (Grid, TileLaunch) {
     let [samples, heads, queries, keys] = scores.meta.shape().dims();
     let grid = Grid::teams(samples * heads * queries, &[scores]);
-    (grid, TileLaunch::new(tile.scale, tile.first_head, tile.positions, queries, keys))
+    let sight = sight(tile.reach, heads, tile.positions);
+    (grid, TileLaunch::new(tile.scale, tile.first_head, tile.positions, queries, keys, sight))
 }
 
 impl SoftmaxKernels for CubeBackend {
@@ -163,10 +187,17 @@ impl SoftmaxKernels for CubeBackend {
 #[cfg(all(test, feature = "cuda"))]
 crate::ptx::check!(|gpu| {
     let scores = || gpu.tensor([4, 12, 128, 2048], DType::F32);
-    for probability in [0.0, 0.1] {
+    for (probability, window) in [(0.0, None), (0.1, Some(256))] {
+        let reach = crate::Reach { window, alibi: window.is_some() };
         let dropout = crate::Dropout::new(probability, crate::RandomKey::new(0));
-        let tile =
-            ScoreTile { scale: 0.125, dropout, first_head: 0, positions: 2048, dtype: gpu.dtype };
+        let tile = ScoreTile {
+            scale: 0.125,
+            reach,
+            dropout,
+            first_head: 0,
+            positions: 2048,
+            dtype: gpu.dtype,
+        };
         CubeBackend::causal_softmax(scores(), tile);
         CubeBackend::causal_softmax_gradient(scores(), scores(), tile);
     }

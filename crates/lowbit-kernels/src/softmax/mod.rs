@@ -7,8 +7,8 @@ use burn::backend::tensor::FloatTensor;
 use burn::backend::{Backend, Dispatch, backend_extension};
 use burn::tensor::{DType, Tensor};
 
-use crate::Dropout;
 use crate::autodiff::raw;
+use crate::{Dropout, Reach};
 
 /// Where a tile of FP32 scores, `[samples, heads, queries, keys]`, lies in the whole.
 ///
@@ -17,6 +17,8 @@ use crate::autodiff::raw;
 pub(crate) struct ScoreTile {
     /// Multiplies the scores.
     pub scale: f32,
+    /// The keys that count.
+    pub reach: Reach,
     /// The mask's row is (sample · heads + head) · positions + query, and its column the key.
     pub dropout: Dropout,
     /// sample · heads, for the tile's first sample.

@@ -5,9 +5,10 @@ use burn::tensor::DType;
 
 use super::stage::{Matrix, Pair, Stage, column_of, pair, row_of, zeros};
 use super::{FlashKernels, Plan, ROOMY_HEAD, output_shape, queries};
-use crate::Dropout;
+use crate::attention::reach::cube::{Sight, sight};
 use crate::cube::*;
 use crate::random::cube::{Mask, mask};
+use crate::{Dropout, Reach};
 
 /// The score of a key that its query may not see. It is finite, so that no difference is NaN.
 const HIDDEN: f32 = -1e30;
@@ -22,6 +23,7 @@ struct Heads {
     count: usize,
     positions: usize,
     scale: f32,
+    sight: Sight,
     #[cube(comptime)]
     plan: Plan,
 }
@@ -48,9 +50,30 @@ impl Heads {
         ((self.positions - 1) / rows - CUBE_POS_Y as usize) * rows
     }
 
-    /// Hides the keys that come after their query.
-    fn hide_later_keys(&self, scores: &mut Array<f32>, first_query: usize, first_key: usize) {
+    /// A score after ALiBi, or [`HIDDEN`] if its key lies before the window.
+    fn reached(&self, score: f32, query: usize, key: usize) -> f32 {
+        let slope = self.sight.slope(CUBE_POS_X as usize) / self.scale;
+        let faded = self.sight.faded(score, slope, query, key);
+        if comptime![self.sight.windowed] {
+            select(key + self.sight.window < query, HIDDEN, faded)
+        } else {
+            faded
+        }
+    }
+
+    /// Hides the keys that their query does not see, and applies ALiBi to the others.
+    fn apply_sight(&self, scores: &mut Array<f32>, first_query: usize, first_key: usize) {
         let tile = comptime![self.plan.tile];
+        if comptime![self.sight.windowed || self.sight.alibi] {
+            #[unroll]
+            for index in 0..comptime![tile / 2] {
+                scores[index] = self.reached(
+                    scores[index],
+                    first_query + row_of(index),
+                    first_key + column_of(index),
+                );
+            }
+        }
         if first_key + tile > first_query {
             #[unroll]
             for index in 0..comptime![tile / 2] {
@@ -101,14 +124,16 @@ fn attend_kernel<X: Float, N: Size>(
     let mut largest = Pair::<f32>::new(HIDDEN);
     let mut sums = Pair::<f32>::new(0.0f32);
 
-    keys.fetch(qkv, &key_rows, 0usize, tile);
-    values.fetch(qkv, &value_rows, 0usize, tile);
-    for key in range_stepped(0usize, min(first + comptime![plan.rows()], heads.positions), tile) {
+    let first_key = heads.sight.first_key(first);
+    keys.fetch(qkv, &key_rows, first_key, tile);
+    values.fetch(qkv, &value_rows, first_key, tile);
+    for key in range_stepped(first_key, min(first + comptime![plan.rows()], heads.positions), tile)
+    {
         advance::<X, N>(&mut keys, &mut values, tile);
         keys.fetch(qkv, &key_rows, key + tile, tile);
         values.fetch(qkv, &value_rows, key + tile, tile);
         let mut scores = keys.scores(&queries);
-        heads.hide_later_keys(&mut scores, first, key);
+        heads.apply_sight(&mut scores, first, key);
         #[unroll]
         for half in 0..2usize {
             let mut top = largest.extract(half);
@@ -196,14 +221,16 @@ fn query_gradient_kernel<X: Float, N: Size>(
     let queries = keys.own(qkv, &query_rows, first);
     let mut grad_queries = zeros(comptime![plan.head_size]);
 
-    keys.fetch(qkv, &key_rows, 0usize, tile);
-    values.fetch(qkv, &value_rows, 0usize, tile);
-    for key in range_stepped(0usize, min(first + comptime![plan.rows()], heads.positions), tile) {
+    let first_key = heads.sight.first_key(first);
+    keys.fetch(qkv, &key_rows, first_key, tile);
+    values.fetch(qkv, &value_rows, first_key, tile);
+    for key in range_stepped(first_key, min(first + comptime![plan.rows()], heads.positions), tile)
+    {
         advance::<X, N>(&mut keys, &mut values, tile);
         keys.fetch(qkv, &key_rows, key + tile, tile);
         values.fetch(qkv, &value_rows, key + tile, tile);
         let mut scores = keys.scores(&queries);
-        heads.hide_later_keys(&mut scores, first, key);
+        heads.apply_sight(&mut scores, first, key);
         let grad_weights = values.scores(&grads);
         #[unroll]
         for index in 0..comptime![tile / 2] {
@@ -245,7 +272,8 @@ fn key_gradient_kernel<X: Float, N: Size>(
     queries.fetch(qkv, &query_rows, first, tile);
     grads.fetch(grad, &output_rows, first, tile);
     let mut ahead = summaries[heads.row(min(first + mine, last))];
-    for query in range_stepped(first, heads.positions, tile) {
+    let end = min(first + comptime![plan.rows()] + heads.sight.window, heads.positions);
+    for query in range_stepped(first, end, tile) {
         sync_cube();
         queries.publish(tile);
         grads.publish(tile);
@@ -256,6 +284,13 @@ fn key_gradient_kernel<X: Float, N: Size>(
         ahead = summaries[heads.row(min(query + tile + mine, last))];
 
         let mut scores = queries.scores(&keys);
+        if comptime![heads.sight.windowed || heads.sight.alibi] {
+            #[unroll]
+            for index in 0..comptime![tile / 2] {
+                scores[index] =
+                    heads.reached(scores[index], query + column_of(index), first + row_of(index));
+            }
+        }
         if query < first + comptime![plan.rows()] || query + tile > heads.positions {
             #[unroll]
             for index in 0..comptime![tile / 2] {
@@ -289,19 +324,25 @@ fn key_gradient_kernel<X: Float, N: Size>(
     }
 }
 
-fn layout(qkv: &CubeTensor, plan: Plan) -> (CubeCount, CubeDim, HeadsLaunch) {
+fn layout(qkv: &CubeTensor, reach: Reach, plan: Plan) -> (CubeCount, CubeDim, HeadsLaunch) {
     let [samples, positions, heads, _] = qkv.meta.shape().dims();
     let count = CubeCount::new_2d((samples * heads) as u32, positions.div_ceil(plan.rows()) as u32);
     let scale = (plan.head_size as f32).sqrt().recip();
-    (count, CubeDim::new_1d(plan.units() as u32), HeadsLaunch::new(heads, positions, scale, plan))
+    let heads = HeadsLaunch::new(heads, positions, scale, sight(reach, heads, positions), plan);
+    (count, CubeDim::new_1d(plan.units() as u32), heads)
 }
 
 impl FlashKernels for CubeBackend {
-    fn attend(qkv: CubeTensor, dropout: Dropout, plan: Plan) -> (CubeTensor, CubeTensor) {
+    fn attend(
+        qkv: CubeTensor,
+        reach: Reach,
+        dropout: Dropout,
+        plan: Plan,
+    ) -> (CubeTensor, CubeTensor) {
         let qkv = dense(qkv);
         let output = empty(&qkv, output_shape(&qkv.shape()), qkv.dtype);
         let statistics = empty(&qkv, [2 * queries(&qkv.shape())], DType::F32);
-        let (count, dim, heads) = layout(&qkv, plan);
+        let (count, dim, heads) = layout(&qkv, reach, plan);
         attend_kernel::launch(
             &qkv.client,
             count,
@@ -323,13 +364,14 @@ impl FlashKernels for CubeBackend {
         output: CubeTensor,
         statistics: CubeTensor,
         grad: CubeTensor,
+        reach: Reach,
         dropout: Dropout,
         plan: Plan,
     ) -> CubeTensor {
         let [qkv, output, grad] = [qkv, output, grad].map(dense);
         let grad_qkv = empty_like(&qkv, qkv.dtype);
         let summaries = empty(&qkv, [4 * queries(&qkv.shape())], DType::F32);
-        let (count, dim, heads) = layout(&qkv, plan.backward());
+        let (count, dim, heads) = layout(&qkv, reach, plan.backward());
         query_gradient_kernel::launch(
             &qkv.client,
             count,
@@ -352,7 +394,7 @@ impl FlashKernels for CubeBackend {
             &[(true, false), (false, true)]
         };
         for &(for_keys, for_values) in passes {
-            let (count, dim, heads) = layout(&qkv, plan.backward());
+            let (count, dim, heads) = layout(&qkv, reach, plan.backward());
             key_gradient_kernel::launch(
                 &qkv.client,
                 count,
@@ -379,13 +421,15 @@ crate::ptx::check!(|gpu| {
     use super::Cores;
 
     let cores = if gpu.arch < 80 { Cores::Shallow } else { Cores::Deep };
-    let variants = [(64, DType::F16, 0.1), (80, DType::BF16, 0.0), (128, DType::F16, 0.0)];
-    for (head_size, dtype, probability) in gpu.share(variants) {
+    let (plain, near) = (Reach::default(), Reach { window: Some(512), alibi: true });
+    let variants =
+        [(64, DType::F16, 0.1, plain), (80, DType::BF16, 0.0, plain), (128, DType::F16, 0.0, near)];
+    for (head_size, dtype, probability, reach) in gpu.share(variants) {
         let dtype = if gpu.arch < 80 { DType::F16 } else { dtype };
         let dropout = Dropout::new(probability, crate::RandomKey::new(0));
         let (plan, qkv) =
             (Plan::new(cores, head_size), gpu.tensor([4, 2048, 12, 3 * head_size], dtype));
-        let (output, statistics) = CubeBackend::attend(qkv.clone(), dropout, plan);
-        CubeBackend::attend_gradient(qkv, output.clone(), statistics, output, dropout, plan);
+        let (output, statistics) = CubeBackend::attend(qkv.clone(), reach, dropout, plan);
+        CubeBackend::attend_gradient(qkv, output.clone(), statistics, output, reach, dropout, plan);
     }
 });

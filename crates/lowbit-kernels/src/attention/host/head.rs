@@ -6,9 +6,9 @@ use std::ops::Range;
 use burn::tensor::DType;
 use bytemuck::cast_slice_mut;
 
-use crate::Dropout;
 use crate::host::product::{Product, Start};
 use crate::host::{Floats, FloatsMut, Matrix, MatrixMut, math, ranges, vectorized};
+use crate::{Dropout, Reach};
 
 /// Queries in a tile. More would compute more scores above the diagonal, and fewer would pack the
 /// keys more often.
@@ -57,6 +57,9 @@ pub struct Head<'a> {
     pub keys: Matrix<'a>,
     pub values: Matrix<'a>,
     pub dtype: DType,
+    pub reach: Reach,
+    /// This head's, for ALiBi.
+    pub slope: f32,
     pub dropout: Dropout,
     pub first_mask_row: usize,
 }
@@ -75,6 +78,15 @@ impl Head<'_> {
     fn scores(&self, queries: &Range<usize>, keys: &Range<usize>, out: &mut [f32]) {
         let (lhs, rhs) = (self.queries.rows(queries.clone()), self.keys.rows(keys.clone()));
         multiply(lhs, rhs.transposed(), Start::Zero, MatrixMut::of_f32(out, keys.len()));
+        if self.reach.alibi {
+            let slope = self.slope / self.scale();
+            for (query, row) in queries.clone().zip(out.chunks_exact_mut(keys.len())) {
+                let lead = keys.start as f32 - query as f32;
+                for (score, index) in row.iter_mut().zip(0i32..) {
+                    *score += slope * (lead + index as f32);
+                }
+            }
+        }
     }
 
     /// The inputs of a product have the run's precision, as on every other backend.
@@ -86,16 +98,16 @@ impl Head<'_> {
 
     /// The output for one tile of queries.
     pub fn forward(&self, queries: Range<usize>, output: MatrixMut) {
-        let (keys, scale) = (0..queries.end, self.scale());
+        let (keys, scale) = (self.reach.first_key(queries.start)..queries.end, self.scale());
         with_tiles(queries.len() * keys.len(), |[weights, _, spare]| {
             self.scores(&queries, &keys, weights);
             vectorized(
                 #[inline(always)]
                 || {
                     for (query, row) in queries.zip(weights.chunks_exact_mut(keys.len())) {
-                        let row = visible(row, query, &keys);
+                        let (first_key, row) = self.visible(row, query, &keys);
                         softmax(row, scale);
-                        self.dropout.apply(self.first_mask_row + query, row);
+                        self.mask(self.first_mask_row + query, first_key, row);
                     }
                 },
             );
@@ -118,7 +130,7 @@ impl Head<'_> {
         let mut totals = [vec![0.0; kept], vec![0.0; kept]];
         for places in ranges(queries.len(), QUERIES) {
             let tile = queries.start + places.start..queries.start + places.end;
-            let seen = keys.start..keys.end.min(tile.end);
+            let seen = keys.start.max(self.reach.first_key(tile.start))..keys.end.min(tile.end);
             let sums = match &mut sums {
                 Sums::Find(sums) => Sums::Find(&mut sums[places]),
                 Sums::Given(sums) => Sums::Given(&sums[places]),
@@ -139,7 +151,9 @@ impl Head<'_> {
                     let weights = self.rounded(weights, seen.len(), grads);
                     let factors = [(grad_scores, self.queries.rows(tile.clone())), (weights, grad)];
                     for ((lhs, rhs), total) in factors.into_iter().zip(&mut totals) {
-                        let total = MatrixMut::of_f32(&mut total[..seen.len() * size], size);
+                        let rows =
+                            &mut total[(seen.start - keys.start) * size..][..seen.len() * size];
+                        let total = MatrixMut::of_f32(rows, size);
                         multiply(lhs.transposed(), rhs, Start::Output, total);
                     }
                 }
@@ -167,10 +181,10 @@ impl Head<'_> {
             #[inline(always)]
             || {
                 for (index, (query, (weights, grads))) in queries.clone().zip(rows).enumerate() {
-                    let weights = visible(weights, query, keys);
-                    let grads = visible(grads, query, keys);
+                    let (first_key, weights) = self.visible(weights, query, keys);
+                    let (_, grads) = self.visible(grads, query, keys);
                     let mask_row = self.first_mask_row + query;
-                    self.mask(mask_row, keys.start, grads);
+                    self.mask(mask_row, first_key, grads);
                     let alignment = match &mut sums {
                         Sums::Find(sums) => {
                             let (max, inverse_total) = softmax(weights, scale);
@@ -187,7 +201,7 @@ impl Head<'_> {
                     for (grad, weight) in grads.iter_mut().zip(&*weights) {
                         *grad = weight * (*grad - alignment) * scale;
                     }
-                    self.mask(mask_row, keys.start, weights);
+                    self.mask(mask_row, first_key, weights);
                 }
             },
         );
@@ -201,14 +215,21 @@ impl Head<'_> {
             }
         }
     }
-}
 
-/// Zeroes the keys after `query`, and returns the rest.
-#[inline(always)]
-fn visible<'a>(row: &'a mut [f32], query: usize, keys: &Range<usize>) -> &'a mut [f32] {
-    let (visible, hidden) = row.split_at_mut((query + 1).clamp(keys.start, keys.end) - keys.start);
-    hidden.fill(0.0);
-    visible
+    /// Zeroes the keys that `query` does not see, and returns the rest with the first one's number.
+    #[inline(always)]
+    fn visible<'a>(
+        &self,
+        row: &'a mut [f32],
+        query: usize,
+        keys: &Range<usize>,
+    ) -> (usize, &'a mut [f32]) {
+        let [start, end] = [self.reach.first_key(query), query + 1]
+            .map(|key| key.clamp(keys.start, keys.end) - keys.start);
+        row[..start].fill(0.0);
+        row[end..].fill(0.0);
+        (keys.start + start, &mut row[start..end])
+    }
 }
 
 #[inline(always)]

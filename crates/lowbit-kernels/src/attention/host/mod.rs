@@ -8,26 +8,26 @@ use burn::tensor::{Shape, Tensor};
 use burn_flex::FlexTensor;
 use rayon::prelude::*;
 
-use crate::Dropout;
 use crate::autodiff::{raw, with_backward};
 use crate::host::{Floats, FloatsMut, Matrix, MatrixMut, dense, empty, empty_like, ranges};
+use crate::{Dropout, Reach};
 use head::{Gradients, Head, QUERIES, RowSums, Sums};
 
-pub fn attention(qkv: Tensor<4>, dropout: Dropout) -> Tensor<4> {
+pub fn attention(qkv: Tensor<4>, reach: Reach, dropout: Dropout) -> Tensor<4> {
     let saved = qkv.clone().inner().try_into_primitive::<Flex>().expect("this backend has kernels");
-    let output = Tensor::from_primitive::<Flex>(forward(saved.clone(), dropout));
+    let output = Tensor::from_primitive::<Flex>(forward(saved.clone(), reach, dropout));
     with_backward(output, [qkv.into_dispatch()], move |grad| {
         let grad = grad.try_into_primitive::<Flex>().expect("gradients stay on their backend");
-        [raw(Tensor::<4>::from_primitive::<Flex>(backward(saved, grad, dropout)))]
+        [raw(Tensor::<4>::from_primitive::<Flex>(backward(saved, grad, reach, dropout)))]
     })
 }
 
 /// `[batch, positions, heads, head size]`, from `qkv` with three times the head size.
-fn forward(qkv: FlexTensor, dropout: Dropout) -> FlexTensor {
+fn forward(qkv: FlexTensor, reach: Reach, dropout: Dropout) -> FlexTensor {
     let ([batch, positions, count, width], qkv) = (qkv.layout().shape().dims(), dense(qkv));
     let mut output = empty(Shape::new([batch, positions, count, width / 3]), qkv.dtype());
     let mut tasks = Vec::new();
-    for (head, mut output) in heads(&qkv, dropout).zip(by_head_mut(&mut output)) {
+    for (head, mut output) in heads(&qkv, reach, dropout).zip(by_head_mut(&mut output)) {
         let tiles = ranges(positions, QUERIES);
         tasks.extend(tiles.map(|tile| (head, output.take_rows(tile.len()), tile)));
     }
@@ -39,11 +39,11 @@ fn forward(qkv: FlexTensor, dropout: Dropout) -> FlexTensor {
 }
 
 /// The gradient of `qkv`, given the output's.
-fn backward(qkv: FlexTensor, grad: FlexTensor, dropout: Dropout) -> FlexTensor {
+fn backward(qkv: FlexTensor, grad: FlexTensor, reach: Reach, dropout: Dropout) -> FlexTensor {
     let [batch, positions, count, width] = qkv.layout().shape().dims();
     let (qkv, grad) = (dense(qkv), dense(grad));
     let mut output = empty_like(&qkv, qkv.dtype());
-    let inputs: Vec<_> = heads(&qkv, dropout).zip(by_head(&grad)).collect();
+    let inputs: Vec<_> = heads(&qkv, reach, dropout).zip(by_head(&grad)).collect();
     let (grad_queries, grad_rest) = by_head_mut(&mut output)
         .map(|mut all| (all.take_columns(width / 3), [all.take_columns(width / 3), all]))
         .unzip();
@@ -106,13 +106,15 @@ impl Backward<'_> {
         }
         tasks.into_par_iter().with_max_len(1).for_each(|((head, grad), outputs, tile, sums)| {
             let gradients = Gradients { queries: None, keys_and_values: Some(outputs) };
-            let sums = Sums::Given(&sums[tile.start..]);
-            head.backward(*grad, [tile.start..positions, tile], sums, gradients);
+            let queries = head.reach.queries_of(&tile, positions);
+            let sums = Sums::Given(&sums[queries.clone()]);
+            head.backward(*grad, [queries, tile], sums, gradients);
         });
     }
 }
 
-fn heads(qkv: &FlexTensor, dropout: Dropout) -> impl Iterator<Item = Head<'_>> {
+fn heads(qkv: &FlexTensor, reach: Reach, dropout: Dropout) -> impl Iterator<Item = Head<'_>> {
+    let count = qkv.layout().shape()[2];
     by_head(qkv).enumerate().map(move |(index, matrix)| {
         let [positions, width] = matrix.shape();
         let [queries, keys, values] =
@@ -122,6 +124,8 @@ fn heads(qkv: &FlexTensor, dropout: Dropout) -> impl Iterator<Item = Head<'_>> {
             keys,
             values,
             dtype: qkv.dtype(),
+            reach,
+            slope: reach.slope(index % count, count),
             dropout,
             first_mask_row: index * positions,
         }

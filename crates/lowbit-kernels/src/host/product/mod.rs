@@ -13,6 +13,7 @@ mod pack;
 #[cfg(test)]
 mod tests;
 mod tiling;
+mod vector;
 
 use std::cell::RefCell;
 use std::ops::Range;

@@ -1,0 +1,84 @@
+//! Attention over the keys and values of positions that have already been read.
+
+use burn::tensor::activation::softmax;
+use burn::tensor::{DType, Tensor, TensorData};
+
+use super::{AttentionTiles, Reach, causal_attention};
+use crate::{Dropout, convert, matmul};
+
+/// One layer's keys and values for one sequence, so that a further position costs only its own
+/// work. Not differentiable.
+#[derive(Clone, Debug)]
+pub struct KeyValueCache {
+    reach: Reach,
+    sharing: usize,
+    /// `[heads / sharing, capacity, 2 · head size]`: each key, then its value.
+    entries: Option<Tensor<3>>,
+    positions: usize,
+}
+
+impl KeyValueCache {
+    /// An empty cache. Each run of `sharing` heads must have equal keys and values, and only the
+    /// first head's are kept.
+    pub fn new(reach: Reach, sharing: usize) -> Self {
+        assert!(sharing > 0, "at least one head uses a key");
+        Self { reach, sharing, entries: None, positions: 0 }
+    }
+
+    /// [`causal_attention`] for the positions that follow those of earlier calls. `qkv` is
+    /// `[1, new positions, heads, 3 · head size]`.
+    pub fn attend(&mut self, qkv: Tensor<4>) -> Tensor<4> {
+        let (qkv, first) = (qkv.inner(), self.positions);
+        let [batch, count, heads, width] = qkv.dims();
+        assert!(batch == 1 && heads.is_multiple_of(self.sharing), "a cache holds one sequence");
+        let (groups, size) = (heads / self.sharing, width / 3);
+        let by_group = qkv.clone().reshape([count, groups, self.sharing * width]);
+        let entries = self.append(by_group.narrow(2, size, 2 * size).swap_dims(0, 1));
+        if first == 0 {
+            return causal_attention(qkv, self.reach, Dropout::NONE, AttentionTiles::default());
+        }
+        let outputs = (0..count).map(|index| {
+            let queries = qkv.clone().narrow(1, index, 1).narrow(3, 0, size);
+            let start = self.reach.first_key(first + index);
+            let seen = entries.clone().narrow(1, start, first + index + 1 - start);
+            self.mix(queries.reshape([groups, self.sharing, size]), seen)
+                .reshape([1, 1, heads, size])
+        });
+        Tensor::cat(outputs.collect(), 1)
+    }
+
+    /// Stores `new` in place, and returns all entries. The room doubles when it runs out.
+    fn append(&mut self, new: Tensor<3>) -> Tensor<3> {
+        let ([groups, count, width], first) = (new.dims(), self.positions);
+        self.positions += count;
+        let entries = match self.entries.take() {
+            Some(entries) if entries.dims()[1] >= self.positions => entries,
+            old => {
+                let shape = [groups, self.positions.next_power_of_two(), width];
+                old.into_iter().fold(
+                    Tensor::zeros(shape, (&new.device(), new.dtype())),
+                    |room, old| {
+                        let kept = old.dims()[1];
+                        room.slice_assign([0..groups, 0..kept], old)
+                    },
+                )
+            }
+        };
+        self.entries.insert(entries.slice_assign([0..groups, first..self.positions], new)).clone()
+    }
+
+    /// The output for the queries of one position, which is the last of `seen`.
+    fn mix(&self, queries: Tensor<3>, seen: Tensor<3>) -> Tensor<3> {
+        let ([groups, sharing, size], length) = (queries.dims(), seen.dims()[1]);
+        let [keys, values] = [0, size].map(|first| seen.clone().narrow(2, first, size));
+        let mut scores = matmul(queries, keys.transpose(), DType::F32) / (size as f32).sqrt();
+        if self.reach.alibi {
+            let slopes = (0..groups * sharing).map(|head| self.reach.slope(head, groups * sharing));
+            let fades =
+                slopes.flat_map(|slope| (0..length).rev().map(move |gap| slope * gap as f32));
+            let fades = TensorData::new(fades.collect(), [groups, sharing, length]);
+            scores = scores - Tensor::from_data(fades, (&seen.device(), DType::F32));
+        }
+        matmul(convert(softmax(scores, 2), seen.dtype()), values, seen.dtype())
+    }
+}

@@ -1,0 +1,85 @@
+//! Which keys a query sees, and how their distance counts.
+
+use std::ops::Range;
+
+/// How far back attention looks. The default sees every earlier position alike.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Reach {
+    /// A position sees itself and at most this many before it.
+    pub window: Option<usize>,
+    /// Whether scores fall by a slope for each position of distance (ALiBi; Press et al., 2022).
+    /// With n heads, n a power of two, head h has the slope 2^(−8(h + 1) / n). Heads beyond a
+    /// power of two take every other slope of the next.
+    pub alibi: bool,
+}
+
+impl Reach {
+    /// The first key that `query` sees.
+    pub(crate) fn first_key(self, query: usize) -> usize {
+        query - self.span(query)
+    }
+
+    /// The queries of a sequence that see any of `keys`.
+    pub(crate) fn queries_of(self, keys: &Range<usize>, positions: usize) -> Range<usize> {
+        keys.start..positions.min(keys.end + self.span(positions))
+    }
+
+    /// The window, but no more than `limit`.
+    pub(crate) fn span(self, limit: usize) -> usize {
+        self.window.map_or(limit, |window| window.min(limit))
+    }
+
+    pub(crate) fn slope(self, head: usize, heads: usize) -> f32 {
+        let base = 1 << heads.ilog2();
+        let halves = if head < base { 2 * head + 2 } else { 2 * (head - base) + 1 };
+        if self.alibi { (-4.0 * halves as f32 / base as f32).exp2() } else { 0.0 }
+    }
+}
+
+#[cfg(feature = "cubecl")]
+pub(crate) mod cube {
+    use cubecl::prelude::*;
+
+    use super::Reach;
+
+    /// A [`Reach`] in a kernel, which is compiled without the parts that are off.
+    #[derive(CubeLaunch, CubeType)]
+    pub struct Sight {
+        pub window: usize,
+        heads: usize,
+        /// The largest power of two within `heads`.
+        base: usize,
+        #[cube(comptime)]
+        pub windowed: bool,
+        #[cube(comptime)]
+        pub alibi: bool,
+    }
+
+    pub fn sight(reach: Reach, heads: usize, positions: usize) -> SightLaunch {
+        let window = reach.span(positions);
+        SightLaunch::new(window, heads, 1 << heads.ilog2(), window < positions, reach.alibi)
+    }
+
+    #[cube]
+    impl Sight {
+        pub fn first_key(&self, query: usize) -> usize {
+            if comptime![self.windowed] {
+                query - min(query, self.window)
+            } else {
+                0usize.runtime()
+            }
+        }
+
+        /// `head` may count on through the samples.
+        pub fn slope(&self, head: usize) -> f32 {
+            let head = head % self.heads;
+            let halves = select(head < self.base, 2 * head + 2, 2 * (head % self.base) + 1);
+            f32::exp(halves as f32 / self.base as f32 * comptime![-4.0 * std::f32::consts::LN_2])
+        }
+
+        /// A score, less ALiBi's share. `slope` is in the score's own units.
+        pub fn faded(&self, score: f32, slope: f32, query: usize, key: usize) -> f32 {
+            if comptime![self.alibi] { score + slope * (key as f32 - query as f32) } else { score }
+        }
+    }
+}

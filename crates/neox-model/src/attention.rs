@@ -1,0 +1,94 @@
+//! A block's self-attention.
+
+use burn::module::Module;
+use burn::tensor::Tensor;
+use lowbit_kernels::{
+    AttentionTiles, KeyValueCache, Reach, causal_attention, dropout, rotary, ungroup_heads,
+};
+use neox_config::{Model, Positions};
+
+use crate::context::{Context, Site};
+use crate::init::Initializer;
+use crate::layers::{Linear, Norm};
+
+#[derive(Module, Debug)]
+pub(crate) struct Attention {
+    /// Its rows are each head's query, key and value in turn; with fewer keys than queries, all
+    /// queries, then all keys, then all values.
+    query_key_value: Linear,
+    qk_layernorm: Option<Norm>,
+    dense: Linear,
+}
+
+fn reach(config: &Model) -> Reach {
+    Reach { window: config.window, alibi: config.positions == Positions::Alibi }
+}
+
+impl Attention {
+    pub fn new(config: &Model, initializer: &mut Initializer) -> Self {
+        let &Model { hidden, heads, attention_bias: bias, .. } = config;
+        let shape = [hidden, Self::projection_width(config)];
+        Self {
+            query_key_value: Linear::new(shape, bias, config.init, initializer),
+            qk_layernorm: config.qk_norm.then(|| {
+                Norm::new(config.norm, hidden, config.norm_epsilon, initializer).over_heads(heads)
+            }),
+            dense: Linear::new([hidden, hidden], bias, config.output_init, initializer),
+        }
+    }
+
+    /// The queries, keys and values of one token together.
+    pub fn projection_width(config: &Model) -> usize {
+        config.hidden / config.heads * (config.heads + 2 * config.kv_heads)
+    }
+
+    pub fn empty_cache(config: &Model) -> KeyValueCache {
+        // The norm's gains differ by head, so after it no two heads have the same key.
+        let sharing = if config.qk_norm { 1 } else { config.heads / config.kv_heads };
+        KeyValueCache::new(reach(config), sharing)
+    }
+
+    /// With a `cache`, `x` continues the sequence that it holds.
+    pub fn forward(
+        &self,
+        x: Tensor<2>,
+        layer: usize,
+        context: Context,
+        cache: Option<&mut KeyValueCache>,
+    ) -> Tensor<2> {
+        let ([tokens, hidden], &Model { heads, kv_heads, .. }) = (x.dims(), context.config);
+        let mut qkv = self.query_key_value.forward(x);
+        if kv_heads < heads {
+            qkv = ungroup_heads(qkv, heads, kv_heads);
+        }
+        if let Some(norm) = &self.qk_layernorm {
+            qkv = normalize_queries_and_keys(qkv, heads, norm);
+        }
+        let mut qkv =
+            qkv.reshape([tokens / context.positions, context.positions, heads, 3 * hidden / heads]);
+        if let Some(table) = context.rotary {
+            qkv = rotary(qkv, table);
+        }
+        let mixed = match cache {
+            Some(cache) => cache.attend(qkv),
+            None => {
+                let noise = context.dropout(layer, Site::AttentionWeights);
+                causal_attention(qkv, reach(context.config), noise, AttentionTiles::default())
+            }
+        };
+        dropout(
+            self.dense.forward(mixed.reshape([tokens, hidden])),
+            context.dropout(layer, Site::AttentionOutput),
+        )
+    }
+}
+
+/// A token's queries are one row for the norm, and its keys another.
+fn normalize_queries_and_keys(qkv: Tensor<2>, heads: usize, norm: &Norm) -> Tensor<2> {
+    let [tokens, width] = qkv.dims();
+    let (hidden, size) = (width / 3, width / 3 / heads);
+    let parts = qkv.reshape([tokens, heads, 3, size]);
+    let rows = parts.clone().narrow(2, 0, 2).swap_dims(1, 2).reshape([2 * tokens, hidden]);
+    let normalized = norm.forward(rows).reshape([tokens, 2, heads, size]).swap_dims(1, 2);
+    Tensor::cat(vec![normalized, parts.narrow(2, 2, 1)], 2).reshape([tokens, width])
+}
