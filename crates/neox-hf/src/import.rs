@@ -49,6 +49,11 @@ impl HfModel {
         self.vocab
     }
 
+    /// The model's tokenizer as a config would name it, if it has one.
+    pub fn tokenizer_source(&self) -> Result<Option<neox_config::Tokenizer>> {
+        tokenizer::locate(&self.source)
+    }
+
     /// The model's own tokenizer, from `tokenizer.json`, or else `vocab.json` and `merges.txt`.
     pub fn tokenizer(&self) -> Result<Tokenizer> {
         let tokenizer = tokenizer::read(&self.source)?;

@@ -1,5 +1,6 @@
 //! A model's tokenizer files.
 
+use neox_config::Tokenizer as Files;
 use neox_data::Tokenizer;
 use serde_json::{Map, Value, json};
 
@@ -7,19 +8,29 @@ use crate::source::{Source, read_json};
 use crate::{Error, Result};
 
 const FILE: &str = "tokenizer.json";
+/// Far more than the `bytes` tokenizer takes. Larger files are not parsed just to rule it out.
+const MAX_BYTES_FILE_LEN: u64 = 1 << 16;
+
+/// The model's tokenizer files, downloaded if need be.
+pub(crate) fn locate(source: &Source) -> Result<Option<Files>> {
+    if let Some(path) = source.find(FILE)? {
+        let small = path.metadata().is_ok_and(|file| file.len() <= MAX_BYTES_FILE_LEN);
+        let bytes = small && is_bytes(&read_json(&path)?);
+        return Ok(Some(if bytes { Files::Bytes } else { Files::Json(path) }));
+    }
+    let pair = source.find("vocab.json")?.zip(source.find("merges.txt")?);
+    Ok(pair.map(|(vocab, merges)| Files::Gpt2 { vocab, merges }))
+}
 
 pub(crate) fn read(source: &Source) -> Result<Tokenizer> {
-    if let Some(path) = source.find(FILE)? {
-        // It has no token that `Tokenizer` would know for the end of a document.
-        return Tokenizer::from_json_file(&path).or_else(|error| match read_json(&path) {
-            Ok(json) if is_bytes(&json) => Ok(Tokenizer::bytes()),
-            _ => Err(error.into()),
-        });
-    }
-    match (source.find("vocab.json")?, source.find("merges.txt")?) {
-        (Some(vocab), Some(merges)) => Ok(Tokenizer::from_gpt2_files(&vocab, &merges)?),
-        _ => Err(Error::input(source, format!("it has no {FILE}, nor vocab.json and merges.txt"))),
-    }
+    let absent =
+        || Error::input(source, format!("it has no {FILE}, nor vocab.json and merges.txt"));
+    Ok(match locate(source)?.ok_or_else(absent)? {
+        Files::Bytes => Tokenizer::bytes(),
+        Files::Json(path) => Tokenizer::from_json_file(&path)?,
+        Files::Gpt2 { vocab, merges } => Tokenizer::from_gpt2_files(&vocab, &merges)?,
+        Files::Hub(name) => Tokenizer::from_hub(&name)?,
+    })
 }
 
 /// The names and contents of the files from which `AutoTokenizer` makes `tokenizer`.
