@@ -1,0 +1,7 @@
+//! Import and export, against files and logits from transformers.
+
+mod config;
+mod export;
+mod import;
+mod support;
+mod tensors;
