@@ -18,10 +18,13 @@ pub enum Error {
         /// What is wrong.
         problem: String,
     },
-    /// A checkpoint is damaged, or is not ours.
-    #[error("cannot resume from {}: {problem}", path.display())]
-    Checkpoint {
-        /// The file or folder at fault.
+    /// A model in transformers' format could not be read.
+    #[error(transparent)]
+    Import(#[from] neox_hf::Error),
+    /// A checkpoint or model is missing or damaged, or is not one that neox8 reads.
+    #[error("cannot load {}: {problem}", path.display())]
+    Model {
+        /// The file, folder or name at fault.
         path: PathBuf,
         /// What is wrong with it.
         problem: String,
@@ -72,9 +75,8 @@ impl Error {
     pub fn is_bad_input(&self) -> bool {
         use burn_lowbit::Error::{Setting, UnsupportedType};
         match self {
-            Self::Config(_) | Self::Input { .. } | Self::Checkpoint { .. } | Self::Sample(_) => {
-                true
-            }
+            Self::Config(_) | Self::Input { .. } | Self::Model { .. } | Self::Sample(_) => true,
+            Self::Import(error) => error.is_bad_input(),
             Self::Optimizer(error) => matches!(error, Setting { .. } | UnsupportedType(_)),
             Self::Write { .. }
             | Self::Diverged { .. }
@@ -87,8 +89,8 @@ impl Error {
         Self::Input { origin: origin.into(), problem: problem.to_string() }
     }
 
-    pub(crate) fn checkpoint(path: &Path, problem: impl ToString) -> Self {
-        Self::Checkpoint { path: path.to_owned(), problem: problem.to_string() }
+    pub(crate) fn model(path: &Path, problem: impl ToString) -> Self {
+        Self::Model { path: path.to_owned(), problem: problem.to_string() }
     }
 
     /// For `map_err`.

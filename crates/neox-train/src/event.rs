@@ -48,6 +48,9 @@ pub struct StepRecord {
     /// The loss scale of the next step.
     #[serde(skip)]
     pub next_loss_scale: f64,
+    /// The result of the validation just before this step, if there was one.
+    #[serde(skip)]
+    pub valid_loss_before: Option<f64>,
 }
 
 /// The held-out parts of a corpus.

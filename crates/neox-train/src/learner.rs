@@ -9,6 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use burn::data::dataloader::{DataLoader, Progress};
 use burn::module::Module;
 use burn::tensor::ExecutionError;
+use burn::train::renderer::tui::TuiMetricsRendererWrapper;
 use burn::train::{
     EventProcessorTraining, InferenceStep, ItemLazy, Learner, LearnerEvent,
     SupervisedLearningStrategy, SupervisedTraining, SupervisedTrainingEventProcessor, TrainOutput,
@@ -19,8 +20,7 @@ use neox_model::{GptNeox, TokenBatch};
 
 use crate::progress::{BarRenderer, NoEpochLogs, Status};
 use crate::session::Session;
-
-use crate::{Error, StepRecord, Trainer};
+use crate::{Error, StepRecord, Trainer, dashboard};
 
 pub(crate) type Loader = Arc<dyn DataLoader<TokenBatch>>;
 
@@ -115,21 +115,27 @@ pub(crate) fn launch(
     trainer: Trainer,
     train: Loader,
     valid: Loader,
+    dashboard: bool,
 ) -> Result<Trainer, Error> {
     let unused = burn::optim::SgdConfig::new().init();
     let learner =
         Learner::new(Learned { model: Some(trainer.model) }, unused, session.run.schedule.lr);
-    let renderer = Box::new(BarRenderer(session.bar.clone()));
+    let bar = session.bar.clone();
     let input = Mutex::new(Some((session, trainer.optimizer)));
     let strategy = Arc::new(StepCounted { input, output: Mutex::new(None) });
     // The folder is for Burn's own logs and checkpoints, which are all off.
-    let result = SupervisedTraining::new("", train, valid)
+    let training = SupervisedTraining::new("", train, valid)
         .with_training_strategy(TrainingStrategy::Custom(strategy.clone()))
         .with_application_logger(None)
-        .with_metric_logger(NoEpochLogs)
-        .metric_train(Status::default())
-        .renderer(renderer)
-        .launch(learner);
+        .with_metric_logger(NoEpochLogs);
+    let training = if dashboard {
+        let renderer = TuiMetricsRendererWrapper::new(training.interrupter(), None);
+        let add = SupervisedTraining::metric_train_numeric;
+        dashboard::curves().into_iter().fold(training, add).renderer(Box::new(renderer))
+    } else {
+        training.metric_train(Status::default()).renderer(Box::new(BarRenderer(bar)))
+    };
+    let result = training.launch(learner);
     let trainer = take(&strategy.output)?;
     result.error.map_or(Ok(trainer), |error| Err(Error::Progress(error.to_string())))
 }

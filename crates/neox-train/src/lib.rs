@@ -1,9 +1,10 @@
 //! Trains a GPT-NeoX model from a checked config: the loop, checkpoints and metrics.
 //!
 //! [`Job`] is the whole run. [`Trainer`] is its core, a model and its optimizer, for callers with
-//! a loop of their own.
+//! a loop of their own. [`Pretrained`] opens a model that has been trained, here or elsewhere.
 
 mod checkpoint;
+mod dashboard;
 mod data;
 mod device;
 mod error;
@@ -16,20 +17,25 @@ mod log;
 mod memory;
 mod metrics;
 mod optimizer;
+mod pretrained;
 mod profile;
 mod progress;
 mod read_ahead;
 mod session;
+mod setup;
+mod tensorboard;
 mod trainer;
 
-pub use data::{open_tokenizer, training_sample};
+pub use data::open_tokenizer;
 pub use device::DeviceChoice;
 pub use error::Error;
 pub use event::{Evaluation, Event, Split, StepRecord};
 pub use job::{Job, Trained};
 pub use log::UpstreamLog;
 pub use memory::{PeakMemory, peak_resident_bytes};
+pub use pretrained::Pretrained;
 pub use profile::Breakdown;
+pub use setup::training_sample;
 pub use trainer::Trainer;
 
 /// The first of `name(1)`, `name(2)` and so on that does not exist.

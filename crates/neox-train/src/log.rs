@@ -30,24 +30,11 @@ struct Interval {
 impl UpstreamLog {
     /// The log of a run whose token table has `vocab` rows.
     pub fn new(run: &Run, vocab: usize) -> Self {
-        let [batch, length, layers, hidden, vocab] =
-            [run.batch.global(), run.batch.seq_length, run.model.layers, run.model.hidden, vocab]
-                .map(|n| n as f64);
-        let passes = if run.recompute_layers.is_some() { 4.0 } else { 3.0 };
-        // Upstream's estimate. It counts masked attention scores, which we never compute.
-        let extras = length / (6.0 * hidden) + vocab / (16.0 * layers * hidden);
         Self {
             log_interval: run.steps.log_interval,
             train_steps: run.steps.train,
             samples_per_step: run.batch.global(),
-            flops_per_step: 24.0
-                * passes
-                * batch
-                * length
-                * layers
-                * hidden
-                * hidden
-                * (1.0 + extras),
+            flops_per_step: flops_per_step(run, vocab),
             shows_loss_scale: matches!(run.precision, Precision::Fp16(_)),
             interval: Interval::default(),
         }
@@ -98,6 +85,17 @@ impl UpstreamLog {
         let rule = "-".repeat(line.len() + 1);
         format!("{rule}\n{line}\n{rule}")
     }
+}
+
+/// Upstream's estimate, which assumes the usual widths. It counts masked attention scores, which
+/// we never compute.
+pub(crate) fn flops_per_step(run: &Run, vocab: usize) -> f64 {
+    let [batch, length, layers, hidden, vocab] =
+        [run.batch.global(), run.batch.seq_length, run.model.layers, run.model.hidden, vocab]
+            .map(|n| n as f64);
+    let passes = if run.recompute_layers.is_some() { 4.0 } else { 3.0 };
+    let extras = length / (6.0 * hidden) + vocab / (16.0 * layers * hidden);
+    24.0 * passes * batch * length * layers * hidden * hidden * (1.0 + extras)
 }
 
 /// C's `%.*E`: a signed exponent of at least two digits.

@@ -49,48 +49,81 @@ impl PeakMemory {
     }
 }
 
+/// A need for host memory: the key behind it, what it is for, and its bytes.
+type Share = (&'static str, &'static str, f64);
+
 /// Refuses a run that cannot fit in the host's memory, before the system kills it. The error
 /// comes with the key behind the largest share.
 ///
-/// The need is a lower bound, so passing is no promise. A run on a GPU needs host memory only
-/// for the tensor that is being initialised.
+/// The need is a lower bound, so passing is no promise.
 pub(crate) fn check_fits(
     run: &Run,
     vocab: usize,
     per_parameter: f64,
     on_host: bool,
 ) -> Result<(), (&'static str, String)> {
-    let model = &run.model;
-    let [layers, hidden, inner] =
-        [model.layers, model.hidden, model.intermediate].map(|n| n as f64);
+    let mut shares = model_shares(&run.model, vocab, per_parameter, on_host);
+    if on_host {
+        let element = if run.precision == Precision::Fp32 { 4.0 } else { 2.0 };
+        let tokens = run.batch.micro as f64 * run.batch.seq_length as f64;
+        let bytes = tokens * kept_per_token(&run.model, run.recompute_layers) * element;
+        shares.push(("train_micro_batch_size_per_gpu", "activations", bytes));
+    }
+    check(shares)
+}
+
+/// The same for a model that is only loaded, in elements of `size` bytes.
+pub(crate) fn check_model_fits(
+    model: &Model,
+    vocab: usize,
+    size: usize,
+    on_host: bool,
+) -> Result<(), String> {
+    check(model_shares(model, vocab, size as f64, on_host)).map_err(|(_, problem)| problem)
+}
+
+/// A model on a GPU needs host memory only for the tensor that is on its way there.
+fn model_shares(model: &Model, vocab: usize, per_parameter: f64, on_host: bool) -> Vec<Share> {
+    let hidden = model.hidden as f64;
     let position_width = match model.positions {
         Positions::None | Positions::Alibi => 0.0,
         Positions::Learned | Positions::Sinusoidal => hidden,
         Positions::Rotary { dims, .. } => dims as f64,
     };
-    let mut shares = vec![(
-        "max_position_embeddings",
-        "positions",
-        4.0 * position_width * model.max_positions as f64,
-    )];
-    if on_host {
+    let positions = 4.0 * position_width * model.max_positions as f64;
+    let weights = if on_host {
         let without_positions = Model { positions: Positions::None, ..model.clone() };
         let parameters = neox_model::parameter_count(&without_positions, vocab) as f64;
-        shares.push(("hidden_size", "the model and optimizer", parameters * per_parameter));
-
-        let live_blocks = run.recompute_layers.map_or(layers, |count| layers.min(count as f64));
-        let per_token = layers * hidden + live_blocks * (6.0 * hidden + 2.0 * inner);
-        let element = if run.precision == Precision::Fp32 { 4.0 } else { 2.0 };
-        let tokens = run.batch.micro as f64 * run.batch.seq_length as f64;
-        shares.push((
-            "train_micro_batch_size_per_gpu",
-            "activations",
-            tokens * per_token * element,
-        ));
+        ("hidden_size", "parameters", parameters * per_parameter)
     } else {
-        shares.push(("hidden_size", "one matrix", 4.0 * hidden * inner.max(vocab as f64)));
-    }
+        let rows = first_mlp_width(model).max(qkv_width(model)).max(vocab as f64);
+        ("hidden_size", "one matrix", 4.0 * hidden * rows)
+    };
+    vec![("max_position_embeddings", "positions", positions), weights]
+}
 
+fn qkv_width(model: &Model) -> f64 {
+    model.hidden as f64 * (1.0 + 2.0 * model.kv_heads as f64 / model.heads as f64)
+}
+
+fn first_mlp_width(model: &Model) -> f64 {
+    model.intermediate as f64 * if model.gated { 2.0 } else { 1.0 }
+}
+
+/// The elements of one token that the backward pass cannot do without.
+fn kept_per_token(model: &Model, recompute_layers: Option<usize>) -> f64 {
+    let [layers, hidden, inner] =
+        [model.layers, model.hidden, model.intermediate].map(|n| n as f64);
+    let norms = if model.shared_norm { 1.0 } else { 2.0 };
+    // A norm keeps the queries and keys that it was given.
+    let qk_norm = if model.qk_norm { (qkv_width(model) + hidden) / 2.0 } else { 0.0 };
+    let attention = qkv_width(model) + qk_norm + hidden;
+    let block = norms * hidden + attention + first_mlp_width(model) + inner;
+    let live_blocks = recompute_layers.map_or(layers, |count| layers.min(count as f64));
+    layers * hidden + live_blocks * block
+}
+
+fn check(mut shares: Vec<Share>) -> Result<(), (&'static str, String)> {
     let mut system = System::new();
     system.refresh_memory();
     let memory = system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory);
@@ -104,7 +137,7 @@ pub(crate) fn check_fits(
     let (key, purpose, largest) = shares[0];
     let [needed, largest, available] = [needed as u64, largest as u64, available].map(HumanBytes);
     let problem = format!(
-        "this run needs at least {needed}, {largest} of it for {purpose}, and this machine has {available}"
+        "this needs at least {needed}, {largest} of it for {purpose}, and this machine has {available}"
     );
     Err((key, problem))
 }

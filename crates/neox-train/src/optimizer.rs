@@ -5,7 +5,7 @@ use burn_lowbit::{
     AdEMAMixConfig, AdaGradConfig, AdamConfig, AdamWConfig, Group, LionConfig, LossScalerConfig,
     LowbitConfig, RmsPropConfig, RuleConfig, SgdConfig, StateFormat,
 };
-use neox_config::{LossScale, OptimizerState, Precision, Rule, Run, WeightFormat};
+use neox_config::{LossScale, Model, OptimizerState, Precision, Rule, Run, WeightFormat};
 
 use crate::Error;
 
@@ -34,8 +34,12 @@ pub(crate) fn config(run: &Run) -> LowbitConfig {
 /// Each group with the text that it looks for in a path. The user's come last, and so win.
 fn groups(run: &Run) -> Vec<(&str, Group)> {
     let containing = |text| Group::new(ParamGroup::from_predicate(text));
-    let undecayed =
-        ["norm", "bias"].map(|text| (text, containing(text).with_weight_decay(Some(0.0))));
+    // A group must match something, and some models have no bias or no norm with a gain.
+    let names = neox_model::parameter_shapes(&Model { layers: 1, ..run.model.clone() }, 1);
+    let undecayed = ["norm", "bias"]
+        .into_iter()
+        .filter(|text| names.iter().any(|(name, _)| name.contains(text)))
+        .map(|text| (text, containing(text).with_weight_decay(Some(0.0))));
     let tables =
         [("embed_in", run.model.stable_tokens), ("embed_positions", run.model.stable_positions)];
     let stable = tables.into_iter().filter(|&(_, stable)| stable);
@@ -51,7 +55,7 @@ fn groups(run: &Run) -> Vec<(&str, Group)> {
             (text.as_str(), settings)
         })
     });
-    undecayed.into_iter().chain(stable).chain(given).collect()
+    undecayed.chain(stable).chain(given).collect()
 }
 
 /// Puts an error from [`LowbitConfig::init`] in the terms of the run's config.

@@ -15,6 +15,7 @@ use crate::learner::Loader;
 use crate::memory::PeakMemory;
 use crate::metrics::Metrics;
 use crate::profile::{Phase, Profiler};
+use crate::tensorboard::Board;
 use crate::{Error, Evaluation, Event, Split, StepRecord, Trainer};
 
 /// Upstream gives up after as many.
@@ -31,6 +32,7 @@ pub(crate) struct Session {
     /// The step of the newest checkpoint in the `save` folder.
     pub saved_step: Option<u64>,
     pub metrics: Metrics,
+    pub board: Option<Board>,
     pub memory: PeakMemory,
     pub profiler: Profiler,
     pub bar: ProgressBar,
@@ -130,6 +132,9 @@ impl Session {
         let enter = |pass| self.profiler.enter(Phase::Model(pass));
         let gradients = trainer.gradients_with(self.step, &micro_batches, enter);
         self.profiler.enter(Phase::Optimizer);
+        if let Some(board) = &mut self.board {
+            board.record_parameters(self.step, &trainer.model, &gradients)?;
+        }
         let (trainer, report) = trainer.update(lr, gradients)?;
         self.profiler.leave()?;
 
@@ -153,8 +158,10 @@ impl Session {
             elapsed,
             next_lr: self.run.schedule.rate(trainer.optimizer.updates()),
             next_loss_scale: trainer.optimizer.scaler().scale(),
+            valid_loss_before: self.metrics.evaluation(Split::Valid),
         };
         self.metrics.record_step(&record, self.profiler.take_row())?;
+        self.board.iter_mut().try_for_each(|board| board.record_step(&record))?;
         self.emit(Event::Step(record.clone()));
 
         self.skips_in_a_row =
@@ -226,7 +233,9 @@ impl Session {
         let loss = self.mean_loss(trainer, &data.slice(first, first + count))?;
         self.profiler.leave()?;
         self.metrics.record_evaluation(self.step, split, loss, self.profiler.take_row())?;
-        self.emit(Event::Evaluation(Evaluation { step: self.step, split, loss, at_end }));
+        let evaluation = Evaluation { step: self.step, split, loss, at_end };
+        self.board.iter_mut().try_for_each(|board| board.record_evaluation(&evaluation))?;
+        self.emit(Event::Evaluation(evaluation));
         if at_end && !loss.is_finite() {
             return Err(Error::NonFiniteResult { step: self.step, split });
         }
@@ -234,16 +243,20 @@ impl Session {
     }
 
     fn mean_loss(&self, trainer: &Trainer, data: &Loader) -> Result<f64, Error> {
-        let (model, mut total) = (trainer.model.valid(), 0.0);
+        let (model, mut total, mut targets) = (trainer.model.valid(), 0.0, 0.0);
         for (batch, done) in data.iter().zip(0..) {
             self.bar.set_prefix(format!("eval {done}/{} ", data.num_items()));
-            let loss: Tensor<1> = model.loss(&batch.map_err(unreadable)?, None);
-            total += loss
-                .try_into_scalar::<f64>()
-                .map_err(|error| burn_lowbit::Error::Device(error.to_string()))?;
+            let batch = batch.map_err(unreadable)?;
+            let (loss, counted): (Tensor<1>, _) =
+                (model.loss(&batch, None), batch.counted() as f64);
+            targets += counted;
+            total += counted
+                * loss
+                    .try_into_scalar::<f64>()
+                    .map_err(|error| burn_lowbit::Error::Device(error.to_string()))?;
         }
         self.bar.set_prefix("");
-        Ok(total / data.num_items() as f64)
+        Ok(total / targets)
     }
 
     fn emit(&mut self, event: Event) {

@@ -3,9 +3,11 @@
 use burn::tensor::Device;
 use burn_lowbit::{GradientSums, Lowbit, StepReport};
 use neox_config::Run;
+use neox_hf::Dtype;
 use neox_model::{GptNeox, Pass, RandomKey, TokenBatch};
 
-use crate::{Error, optimizer};
+use crate::checkpoint::tensors::file_type;
+use crate::{Error, Pretrained, optimizer};
 
 /// The random streams under a run's seed.
 const INIT: u64 = 0;
@@ -27,6 +29,21 @@ impl Trainer {
     pub fn new(run: &Run, vocab: usize, device: &Device) -> Result<Self, Error> {
         let key = RandomKey::new(run.seed.into()).child(INIT);
         let model = GptNeox::new(&run.model, vocab, key, &device.clone().autodiff());
+        Self::with_new_optimizer(run, model)
+    }
+
+    /// The weights of `source`, which has the shape of the run's model, and a new optimizer.
+    pub(crate) fn load(run: &Run, source: &Pretrained, device: &Device) -> Result<Self, Error> {
+        let wanted = file_type(optimizer::config(run).precision.dtype());
+        // Any rounding is left to the optimizer, whose master weights keep the other digits.
+        let dtype = if source.dtype()? == wanted { wanted } else { Dtype::F32 };
+        Self::with_new_optimizer(
+            run,
+            source.load_as(&run.model, dtype, &device.clone().autodiff())?,
+        )
+    }
+
+    fn with_new_optimizer(run: &Run, model: GptNeox) -> Result<Self, Error> {
         let (model, optimizer) =
             optimizer::config(run).init(model).map_err(|error| optimizer::explain(run, error))?;
         Ok(Self::from_parts(run, model, optimizer))

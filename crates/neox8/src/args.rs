@@ -2,8 +2,9 @@
 
 use std::path::PathBuf;
 
-use clap::{ArgGroup, Args, Parser, Subcommand};
-use neox_config::{Config, Sources};
+use clap::{ArgGroup, Args, CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
+use neox_config::{Base, Config, Sources};
 use neox_train::DeviceChoice;
 
 use crate::preprocess::PreprocessArgs;
@@ -17,11 +18,12 @@ pub struct Cli {
     pub command: Command,
 }
 
-const DEVICES: &str = "auto, cpu, cuda, cuda:N, vulkan or cube-cpu";
+pub const DEVICES: &str = "auto, cpu, cuda, cuda:N, vulkan or cube-cpu";
 
 #[derive(Subcommand)]
 pub enum Command {
     /// Train a small model on built-in text for about a minute, and show a sample.
+    #[command(after_help = "Example:\n  neox8 demo --out runs/demo")]
     Demo {
         /// Keep the checkpoint and metrics in this folder.
         #[arg(long, value_name = "DIR")]
@@ -29,15 +31,18 @@ pub enum Command {
         #[arg(long, default_value_t, help = DEVICES)]
         device: DeviceChoice,
     },
-    /// Train a model, or resume the run that --out holds.
-    #[command(
-        after_help = "Example:\n  neox8 train configs/laptop.yml --data corpus.jsonl --tokenizer bytes --out runs/first"
-    )]
+    /// Train or fine-tune a model, or resume the run that --out holds.
+    #[command(after_help = "Examples:\n  \
+        neox8 train configs/laptop.yml --data corpus.jsonl --tokenizer bytes --out runs/first\n  \
+        neox8 train configs/finetune.yml --from EleutherAI/pythia-70m --data my.jsonl --out runs/mine")]
     Train {
         #[command(flatten)]
         config: ConfigArgs,
         #[arg(long, default_value_t, help = DEVICES)]
         device: DeviceChoice,
+        /// Show live curves in the terminal. To save and stop, press q and then s.
+        #[arg(long)]
+        dashboard: bool,
     },
     /// Print one training sample as a JSON list of token ids.
     #[command(
@@ -55,6 +60,20 @@ pub enum Command {
         after_help = "Example:\n  neox8 preprocess --input corpus.jsonl --output-prefix data/corpus --tokenizer EleutherAI/pythia-14m --append-eod"
     )]
     Preprocess(PreprocessArgs),
+    /// Print a script that has a shell complete neox8's commands and flags.
+    #[command(
+        after_help = "Example:\n  neox8 completions bash > ~/.local/share/bash-completion/completions/neox8"
+    )]
+    Completions {
+        /// The shell to write it for.
+        shell: Shell,
+    },
+}
+
+pub fn completions(shell: Shell) -> String {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "neox8", &mut script);
+    String::from_utf8_lossy(&script).into_owned()
 }
 
 #[derive(Args)]
@@ -81,11 +100,18 @@ pub struct ConfigArgs {
     /// The run folder: checkpoints and metrics go here, and training resumes from here.
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
+    /// Fine-tune this model, which supplies the shape and the tokenizer: a run folder, one
+    /// checkpoint, a Hugging Face folder or a name on the hub.
+    #[arg(long, value_name = "MODEL")]
+    from: Option<String>,
+    /// The branch, tag or commit of a model on the hub [default: main].
+    #[arg(long, requires = "from")]
+    revision: Option<String>,
 }
 
 impl ConfigArgs {
     pub fn load(self) -> Result<Config, neox_config::Error> {
-        let Self { bare, flagged, conf_dir, set, data, tokenizer, out } = self;
+        let Self { bare, flagged, conf_dir, set, data, tokenizer, out, from, revision } = self;
         Config::load(&Sources {
             files: [flagged, bare].concat(),
             conf_dir,
@@ -93,7 +119,43 @@ impl ConfigArgs {
             data,
             tokenizer,
             out,
-            from: None,
+            from: from.map(|name| Base { name, revision, step: None }),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// As a shell would, as far as the examples need: quotes, and a stop at a redirection.
+    fn words(line: &str) -> Vec<&str> {
+        let command = line.split(['>', '|', '<']).next().unwrap();
+        let pieces = command.split(['"', '\'']).enumerate();
+        pieces
+            .flat_map(
+                |(n, piece)| {
+                    if n % 2 == 0 { piece.split_whitespace().collect() } else { vec![piece] }
+                },
+            )
+            .collect()
+    }
+
+    #[test]
+    fn every_commands_help_has_examples_that_parse() {
+        for command in Cli::command().get_subcommands_mut() {
+            let (name, help) =
+                (command.get_name().to_owned(), command.render_long_help().to_string());
+            let start = format!("neox8 {name}");
+            let given = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+            let examples: Vec<_> =
+                given.lines().filter(|line| line.trim().starts_with(&start)).collect();
+            assert!(!examples.is_empty() && help.contains(&start), "{name} has no example");
+            for example in examples {
+                if let Err(error) = Cli::try_parse_from(words(example)) {
+                    panic!("{example}\n{error}");
+                }
+            }
+        }
     }
 }

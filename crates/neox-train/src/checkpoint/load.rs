@@ -1,44 +1,59 @@
-//! Finds the checkpoint to resume from, verifies it, and restores a trainer from it.
+//! Finds a checkpoint, and verifies each of its files before it is used.
 
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use burn::module::Param;
-use burn::tensor::Tensor;
-use burn_lowbit::{ParameterMapper, map_parameters};
+use burn_lowbit::Lowbit;
+use neox_config::Tokenizer;
+use neox_hf::Safetensors;
 
 use super::manifest::{Checksum, FORMAT_VERSION, Manifest};
-use super::tensors::Reader;
-use super::{LATEST, MANIFEST, MODEL, OPTIMIZER, step_folders};
-use crate::{Error, Trainer};
+use super::{Description, LATEST, MANIFEST, MODEL, OPTIMIZER, TOKENIZER, step_folders, tensors};
+use crate::Error;
 
-/// A checkpoint whose files match their checksums.
+/// A checkpoint whose manifest has been read.
+#[derive(Clone)]
 pub(crate) struct Checkpoint {
     pub folder: PathBuf,
-    pub(super) manifest: Manifest,
+    manifest: Manifest,
 }
 
 impl Checkpoint {
-    /// The checkpoint that `root` is, or that its `latest` names; without `latest`, its highest.
-    pub fn newest(root: &Path) -> Result<Option<Self>, Error> {
+    /// The checkpoint that `root` is, or that the run folder `root` has for `step`. Without a
+    /// step, that is the one that `latest` names, or else the highest.
+    pub fn find(root: &Path, step: Option<u64>) -> Result<Option<Self>, Error> {
+        if root.is_file() {
+            return Err(Error::model(root, "it is a file, and a run needs a folder"));
+        }
+        let lacks = |step, held: Vec<u64>| {
+            Error::model(
+                root,
+                format!("`iteration` asks for step {step}, and it has steps {held:?}"),
+            )
+        };
         if root.join(MANIFEST).is_file() {
-            return Self::open(root.to_owned()).map(Some);
+            let checkpoint = Self::open(root.to_owned())?;
+            return match step.filter(|&step| step != checkpoint.manifest.step) {
+                Some(step) => Err(lacks(step, vec![checkpoint.manifest.step])),
+                None => Ok(Some(checkpoint)),
+            };
+        }
+        let mut folders = step_folders(root);
+        if let Some(step) = step {
+            return match folders.iter().find(|(held, _)| *held == step) {
+                Some((_, folder)) => Self::open(folder.clone()).map(Some),
+                None => Err(lacks(step, folders.iter().map(|&(held, _)| held).collect())),
+            };
         }
         let pointer = root.join(LATEST);
         let folder = match fs::read_to_string(&pointer) {
             Ok(name) => Some(root.join(name.trim())),
-            Err(error)
-                if matches!(
-                    error.kind(),
-                    io::ErrorKind::NotFound | io::ErrorKind::NotADirectory
-                ) =>
-            {
-                if root.is_file() {
-                    return Err(Error::checkpoint(root, "it is a file, and a run needs a folder"));
+            Err(error) => match error.kind() {
+                io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => {
+                    folders.pop().map(|(_, folder)| folder)
                 }
-                step_folders(root).pop().map(|(_, folder)| folder)
-            }
-            Err(error) => return Err(Error::checkpoint(&pointer, error)),
+                _ => return Err(Error::model(&pointer, error)),
+            },
         };
         folder.map(Self::open).transpose()
     }
@@ -48,31 +63,26 @@ impl Checkpoint {
         if folder.is_dir() && !path.exists() {
             let problem =
                 format!("it has no {MANIFEST}; neox8 cannot read DeepSpeed's checkpoints");
-            return Err(Error::checkpoint(&folder, problem));
+            return Err(Error::model(&folder, problem));
         }
-        let text = fs::read(&path).map_err(|error| Error::checkpoint(&path, error))?;
+        let text = fs::read(&path).map_err(|error| Error::model(&path, error))?;
         let json: serde_json::Value =
-            serde_json::from_slice(&text).map_err(|error| Error::checkpoint(&path, error))?;
+            serde_json::from_slice(&text).map_err(|error| Error::model(&path, error))?;
         let version = &json["format_version"];
         if *version != FORMAT_VERSION {
-            return Err(Error::checkpoint(
+            return Err(Error::model(
                 &path,
                 format!("its format version is {version}, and this neox8 reads {FORMAT_VERSION}"),
             ));
         }
         let manifest: Manifest =
-            serde_json::from_value(json).map_err(|error| Error::checkpoint(&path, error))?;
-        for name in [MODEL, OPTIMIZER] {
-            let file = folder.join(name);
-            let actual = Checksum::of(&file).map_err(|error| Error::checkpoint(&file, error))?;
-            if manifest.files.get(name) != Some(&actual) {
-                let problem = format!(
-                    "it does not match its checksum; name an earlier checkpoint in `{LATEST}` to resume from that"
-                );
-                return Err(Error::checkpoint(&file, problem));
-            }
-        }
+            serde_json::from_value(json).map_err(|error| Error::model(&path, error))?;
+        manifest.description.model.check(&path.display().to_string())?;
         Ok(Self { folder, manifest })
+    }
+
+    pub fn description(&self) -> &Description {
+        &self.manifest.description
     }
 
     /// Steps done, and how many of the last were skipped.
@@ -85,45 +95,43 @@ impl Checkpoint {
         matches!((self.folder.join("..").canonicalize(), root.canonicalize()), (Ok(parent), Ok(root)) if parent == root)
     }
 
-    /// Replaces the trainer's weights and optimizer state, one tensor at a time.
-    pub fn restore(&self, mut trainer: Trainer) -> Result<Trainer, Error> {
-        let path = self.folder.join(MODEL);
-        let reader = Reader::open(&path).map_err(|error| Error::checkpoint(&path, error))?;
-        let mut weights = Weights { reader, fault: None };
-        trainer.model = map_parameters(trainer.model, &mut weights);
-        if let Some(fault) = weights.fault {
-            return Err(Error::checkpoint(&path, fault));
+    pub fn tokenizer(&self) -> Result<Tokenizer, Error> {
+        match self.manifest.files.contains_key(TOKENIZER) {
+            true => self.verified(TOKENIZER).map(Tokenizer::Json),
+            false => Ok(Tokenizer::Bytes),
         }
-
-        let path = self.folder.join(OPTIMIZER);
-        let mut reader = Reader::open(&path).map_err(|error| Error::checkpoint(&path, error))?;
-        let mut fault = None;
-        let fetch =
-            |name: &str| reader.read(name).map_err(|error| fault = Some(error.to_string())).ok();
-        trainer.optimizer = (trainer.optimizer.restore(&self.manifest.optimizer, fetch))
-            .map_err(|error| Error::checkpoint(&path, fault.unwrap_or(error.to_string())))?;
-        Ok(trainer)
     }
-}
 
-struct Weights {
-    reader: Reader,
-    /// The first thing that went wrong; a mapper cannot return it.
-    fault: Option<String>,
-}
+    pub fn weights(&self) -> Result<Safetensors, Error> {
+        let path = self.verified(MODEL)?;
+        Safetensors::open(&path).map_err(|error| Error::model(&path, error))
+    }
 
-impl ParameterMapper for Weights {
-    fn map<const D: usize>(&mut self, path: &str, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        let fault = match self.reader.read(path) {
-            Ok(data) if *data.shape() == param.shape() && data.dtype() == param.dtype() => {
-                return param.map(|old| {
-                    Tensor::from_data(data, (&old.device(), old.dtype())).require_grad()
-                });
-            }
-            Ok(_) => format!("tensor `{path}` should be {:?} {:?}", param.dtype(), param.dims()),
-            Err(error) => error.to_string(),
+    /// Replaces the optimizer's state, one tensor at a time.
+    pub fn restore(&self, optimizer: Lowbit) -> Result<Lowbit, Error> {
+        let path = self.verified(OPTIMIZER)?;
+        let file = Safetensors::open(&path).map_err(|error| Error::model(&path, error))?;
+        let mut fault = None;
+        let fetch = |name: &str| {
+            file.read(name)
+                .map(tensors::to_burn)
+                .map_err(|error| fault = Some(error.to_string()))
+                .ok()
         };
-        self.fault.get_or_insert(fault);
-        param
+        optimizer
+            .restore(&self.manifest.optimizer, fetch)
+            .map_err(|error| Error::model(&path, fault.unwrap_or(error.to_string())))
+    }
+
+    fn verified(&self, name: &str) -> Result<PathBuf, Error> {
+        let file = self.folder.join(name);
+        let actual = Checksum::of(&file).map_err(|error| Error::model(&file, error))?;
+        if self.manifest.files.get(name) != Some(&actual) {
+            let problem = format!(
+                "it does not match its checksum; name an earlier checkpoint in `{LATEST}` to use that"
+            );
+            return Err(Error::model(&file, problem));
+        }
+        Ok(file)
     }
 }

@@ -1,21 +1,23 @@
 //! The run folder: `global_step<N>/` checkpoints, and `latest`, which names the newest.
 
+mod description;
 mod load;
 mod manifest;
 mod save;
-mod tensors;
+pub(crate) mod tensors;
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
+pub(crate) use description::Description;
 pub(crate) use load::Checkpoint;
-pub(crate) use manifest::Description;
 pub(crate) use save::Saver;
 
 const LATEST: &str = "latest";
 const MANIFEST: &str = "manifest.json";
 const MODEL: &str = "model.safetensors";
 const OPTIMIZER: &str = "optimizer.safetensors";
+const TOKENIZER: &str = "tokenizer.json";
 const PREFIX: &str = "global_step";
 
 /// The `global_step<N>` folders in `root`, ascending. A root that cannot be listed has none.

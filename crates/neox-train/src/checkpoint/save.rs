@@ -11,9 +11,9 @@ use burn_lowbit::{ParameterVisitor, visit_parameters};
 use neox_config::Checkpoints;
 use neox_data::Tokenizer;
 
-use super::manifest::{Checksum, Description, FORMAT_VERSION, Manifest};
+use super::manifest::{Checksum, FORMAT_VERSION, Manifest};
 use super::tensors::{self, Deferred};
-use super::{LATEST, MANIFEST, MODEL, OPTIMIZER, PREFIX, step_folders};
+use super::{Description, LATEST, MANIFEST, MODEL, OPTIMIZER, PREFIX, TOKENIZER, step_folders};
 use crate::{Error, Trainer};
 
 pub(crate) struct Saver {
@@ -40,7 +40,7 @@ impl Saver {
         let tokenizer =
             tokenizer.to_json().map_err(|error| Error::input("the tokenizer", error))?;
         let mut texts = vec![("neox_config.json", format!("{config:#}\n"))];
-        texts.extend(tokenizer.map(|json| ("tokenizer.json", json)));
+        texts.extend(tokenizer.map(|json| (TOKENIZER, json)));
         Ok(Some(Self { root, keep_last: settings.keep_last, description, texts, unpruned: None }))
     }
 
@@ -91,8 +91,9 @@ impl Saver {
         visit_parameters(&trainer.model, &mut weights);
         tensors::write(&draft.join(MODEL), weights.0)?;
         let state = trainer.optimizer.state_tensors().map(|(name, tensor)| {
-            let (dtype, shape) = (tensor.dtype(), vec![tensor.num_elements()]);
-            (name, Deferred { dtype, shape, fetch: Box::new(move || tensor.to_data()) })
+            Deferred::new(name, tensor.dtype(), vec![tensor.num_elements()], move || {
+                tensor.to_data()
+            })
         });
         tensors::write(&draft.join(OPTIMIZER), state.collect())?;
         for (name, text) in &self.texts {
@@ -114,11 +115,6 @@ impl Saver {
             optimizer,
         };
         fs::write(draft.join(MANIFEST), serde_json::to_string_pretty(&manifest)? + "\n")?;
-        // safetensors writes through a temporary file, which only its owner may read.
-        let usual = fs::metadata(draft.join(MANIFEST))?.permissions();
-        for name in [MODEL, OPTIMIZER] {
-            fs::set_permissions(draft.join(name), usual.clone())?;
-        }
         sync_file(&draft.join(MANIFEST))?;
         sync_folder(draft)
     }
@@ -138,16 +134,13 @@ impl Saver {
     }
 }
 
-struct Weights(Vec<(String, Deferred)>);
+struct Weights(Vec<Deferred>);
 
 impl ParameterVisitor for Weights {
     fn visit<const D: usize>(&mut self, path: &str, param: &Param<Tensor<D>>) {
         let weight = param.val();
         let (dtype, shape) = (weight.dtype(), weight.dims().to_vec());
-        self.0.push((
-            path.to_owned(),
-            Deferred { dtype, shape, fetch: Box::new(move || weight.to_data()) },
-        ));
+        self.0.push(Deferred::new(path.to_owned(), dtype, shape, move || weight.to_data()));
     }
 }
 

@@ -9,7 +9,7 @@ fn bad_input_gets_one_error_that_names_its_source() {
     project.write("broken.yml", "{\"seed\": [1,");
     project.write("bad.jsonl", "{\"text\": \"fine\"}\n{\"text\": oops}\n");
     project.write("paths.yml", "vocab_file: gone.json");
-    let cases: [(&str, &[&str]); 16] = [
+    let cases: [(&str, &[&str]); 18] = [
         ("absent.yml", &["absent.yml"]),
         ("typo.yml", &["typo.yml", "weight_dekay", "weight_decay"]),
         ("range.yml", &["range.yml", "layernorm_epsilon"]),
@@ -28,6 +28,8 @@ fn bad_input_gets_one_error_that_names_its_source() {
         ),
         ("--set eval_iters=1000000000000", &["--set eval_iters"]),
         ("--set load=elsewhere", &["--set load", "elsewhere"]),
+        ("--set gas=4", &["--set gas", "use `gradient_accumulation_steps`"]),
+        ("--dashboard", &["--dashboard", "terminal"]),
         ("--device cuda:99", &["--device cuda:99"]),
     ];
     for (arguments, words) in cases {

@@ -1,11 +1,14 @@
 //! The `neox8` binary, run as a user runs it.
 
 mod errors;
+mod finetune;
 mod optimizers;
 mod profiling;
 mod reference_data;
 mod resume;
+mod tensorboard;
 mod training;
+mod upstream_configs;
 
 use std::fs;
 use std::path::PathBuf;

@@ -9,7 +9,7 @@ use crate::{Project, finish};
 
 const TOKENIZER: &str = "--tokenizer EleutherAI/pythia-14m";
 
-fn reference(name: &str) -> PathBuf {
+pub fn reference(name: &str) -> PathBuf {
     let root =
         std::env::var_os("NEOX8_SHARED_DATA").expect("NEOX8_SHARED_DATA names the reference data");
     PathBuf::from(root).join(name)

@@ -66,6 +66,7 @@ fn a_changed_config_is_refused_by_key_or_reported() {
     let refusals = [
         ("--set hidden_size=32", "hidden_size"),
         ("--set rotary_pct=0.5", "rotary_pct"),
+        ("--set num_kv_heads=1", "`num_kv_heads` 1"),
         ("--set use_bnb_optimizer=false", "log_span8"),
         ("--set quantization.state=8bit-bnb", "quantization.state"),
         ("--set quantization.block_size=64", "blocks of 256"),

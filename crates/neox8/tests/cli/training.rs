@@ -29,6 +29,7 @@ fn a_run_learns_logs_evaluates_and_saves() {
     let mut names: Vec<_> =
         project.path("run").read_dir().unwrap().map(|entry| entry.unwrap().file_name()).collect();
     names.sort();
+    assert!(names.remove(0).to_string_lossy().starts_with("events.out.tfevents."));
     assert_eq!(names, ["global_step16", "global_step20", "latest", "metrics.jsonl"]);
 }
 
@@ -48,6 +49,37 @@ fn every_precision_and_state_format_trains_alike() {
             actual != expected && actual.iter().zip(&expected).all(|(a, b)| (a - b).abs() < 0.02),
             "{actual:?} {expected:?}"
         );
+    }
+}
+
+#[test]
+fn a_bf16_block_without_precision_trains_in_bf16() {
+    let project = Project::new();
+    project.write("bf16.yml", "bf16: {enabled: true}");
+    let printed =
+        project.run("train tiny.yml bf16.yml --out run --set fp16=null --set train_iters=1");
+    assert_names(&printed.stderr, &["parameters in BF16"]);
+    let header =
+        String::from_utf8_lossy(&project.read("run/global_step1/model.safetensors")).into_owned();
+    assert!(header.contains(r#""dtype":"BF16""#) && !header.contains(r#""dtype":"F"#));
+}
+
+#[test]
+fn a_model_with_no_bias_and_no_gain_trains() {
+    let project = Project::new();
+    project.run(
+        "train tiny.yml --out run --set train_iters=4 --set eval_iters=0 --set use_bias_in_mlp=false \
+         --set use_bias_in_attn_linear=false --set norm=non_parametric_layernorm",
+    );
+    let losses = project.column("run", "loss");
+    assert!(losses[3] < losses[0] - 0.5, "{losses:?}");
+}
+
+#[test]
+fn completions_know_the_commands_and_their_flags() {
+    for shell in ["bash", "zsh", "fish"] {
+        let script = Project::new().run(&format!("completions {shell}")).stdout;
+        assert_names(&script, &["preprocess", "dashboard", "revision"]);
     }
 }
 

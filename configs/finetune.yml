@@ -1,0 +1,37 @@
+# Fine-tunes a trained model on a small file, in minutes on a laptop's CPU: FP16 and 8-bit Adam.
+#
+#   neox8 train configs/finetune.yml --from EleutherAI/pythia-70m --data my.jsonl --out runs/mine
+#
+# The shape and the tokenizer come from the model, so this file names neither.
+
+use_bnb_optimizer: true
+optimizer:
+  type: Adam
+  params:
+    lr: 3.0e-5
+    betas: [0.9, 0.95]
+    eps: 1.0e-8
+weight_decay: 0.01
+gradient_clipping: 1.0
+
+fp16:
+  enabled: true
+  initial_scale_power: 10 # a short run has few steps to spare for finding the scale
+
+# 4 x 256 tokens a step, 102,400 in all. To go by passes over the data instead:
+#   --set train_iters=null --set train_epochs=2
+seq_length: 256
+train_micro_batch_size_per_gpu: 4
+train_iters: 100
+lr_decay_style: cosine
+warmup: 0.1
+
+# One document in ten is held out. If the validation loss turns upward, train for fewer steps.
+split: "90,10,0"
+eval_interval: 25
+eval_iters: 4
+
+# Checkpoints need a folder: --out, or `save`.
+checkpoint_factor: 50
+keep_last_n_checkpoints: 2
+log_interval: 10

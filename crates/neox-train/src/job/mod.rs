@@ -1,0 +1,224 @@
+//! A run from its config to its trained model. All that can be checked is checked first.
+
+mod checks;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use burn::tensor::Device;
+use indicatif::{HumanCount, ProgressBar};
+use neox_config::{Config, Precision, Run};
+use neox_data::Tokenizer;
+
+use crate::checkpoint::{Description, Saver};
+use crate::data::{Batches, RunData};
+use crate::memory::{PeakMemory, check_fits};
+use crate::metrics::Metrics;
+use crate::profile::Profiler;
+use crate::session::Session;
+use crate::setup::Setup;
+use crate::tensorboard::Board;
+use crate::{DeviceChoice, Error, Event, Trainer, learner, optimizer, progress};
+use checks::{check_folders, check_load, lacks_precision};
+
+/// A run that has passed its checks, with its data open and its model not yet built.
+pub struct Job {
+    setup: Setup,
+    data: RunData,
+    description: Description,
+    choice: DeviceChoice,
+    device: Device,
+    dashboard: bool,
+}
+
+/// What a run leaves in memory.
+pub struct Trained {
+    /// The model and optimizer after the last step.
+    pub trainer: Trainer,
+    /// The tokenizer of its data.
+    pub tokenizer: Tokenizer,
+}
+
+impl Job {
+    /// Checks the config, the device, the folders, the data, and the model or checkpoint to start
+    /// from.
+    pub fn prepare(config: &Config, device: DeviceChoice) -> Result<Self, Error> {
+        let mut setup = Setup::new(config)?;
+        let (choice, device) = device.open()?;
+        let settings = optimizer::config(&setup.run);
+        let per_parameter = settings
+            .bytes_per_parameter()
+            .map_err(|error| Error::input(config.origin("optimizer"), error))?;
+        if !settings.precision.runs_on(&device) {
+            return Err(lacks_precision(config, setup.run.precision, choice));
+        }
+        let fits = |Setup { run, config, .. }: &Setup, vocab| {
+            check_fits(run, vocab, per_parameter, choice.uses_host_memory())
+                .map_err(|(key, problem)| Error::input(config.origin(key), problem))
+        };
+        // Once without the vocabulary, so as not to tokenise a corpus for a hopeless run.
+        fits(&setup, 0)?;
+        check_load(&setup)?;
+
+        setup.count_steps()?;
+        let data = RunData::open(&setup.config, &setup.run)?;
+        let mut description = Description::new(&setup.run, &data, setup.base.clone());
+        fits(&setup, description.vocab)?;
+
+        let mut notes = [&*setup.notes, &setup.run.notes, &data.notes].concat();
+        #[cfg(any(feature = "cuda", feature = "vulkan"))]
+        if choice != DeviceChoice::Cpu {
+            notes.extend(crate::kernel_cache::configure().map(str::to_owned));
+        }
+        notes.extend(
+            burn_lowbit::slow_products(&device)
+                .map(|why| format!("matrix products will be slower than they could be: {why}")),
+        );
+        if let Some(checkpoint) = &setup.resume {
+            notes.extend(description.reconcile(checkpoint, &setup.run, &setup.config)?);
+            setup.run.schedule = description.schedule;
+        } else if let Some(base) =
+            setup.weights.as_ref().filter(|base| base.vocab() != description.vocab)
+        {
+            let (entries, rows) = (data.tokenizer.vocab_size(), base.vocab());
+            let problem = format!(
+                "the tokenizer has {entries} entries, but {} has rows for {rows}",
+                base.name()
+            );
+            return Err(Error::input(setup.config.origin("tokenizer_type"), problem));
+        }
+        notes.extend(check_folders(&setup)?);
+        setup.notes = notes;
+        Ok(Self { setup, data, description, choice, device, dashboard: false })
+    }
+
+    /// Has Burn's dashboard take over the terminal during training, in place of the progress bar.
+    /// Standard input and output must be that terminal. What the observer prints there is lost.
+    pub fn with_dashboard(self, dashboard: bool) -> Self {
+        Self { dashboard, ..self }
+    }
+
+    /// The run's description.
+    pub fn run(&self) -> &Run {
+        &self.setup.run
+    }
+
+    /// The rows of the model's token table, padding included.
+    pub fn vocab(&self) -> usize {
+        self.description.vocab
+    }
+
+    /// Builds, loads or restores the model and trains it, telling `observer` what happens. On a
+    /// terminal, standard error also gets a progress bar.
+    pub fn train(self, mut observer: impl FnMut(Event) + Send + 'static) -> Result<Trained, Error> {
+        let mut note = |text| observer(Event::Note(text));
+        self.summary().into_iter().chain(self.setup.notes.clone()).for_each(&mut note);
+        let trainer = self.trainer(&mut note)?;
+        let Self { setup, data, description, choice, device, dashboard } = self;
+        let Setup { config, run, resume, .. } = setup;
+
+        let (step, skips_in_a_row) = resume.as_ref().map_or((0, 0), |resume| resume.position());
+        if step >= run.steps.train {
+            let length = if run.steps.epochs.is_some() { "train_epochs" } else { "train_iters" };
+            note(format!(
+                "all {step} steps are done; to go on, raise `{length}` and set `override_lr_scheduler=true`"
+            ));
+        } else if resume.is_some() && run.schedule.rate(trainer.optimizer.updates()) == 0.0 {
+            note(
+                "the learning rate has decayed to 0, so further steps change no weight".to_owned(),
+            );
+        }
+        let (metrics, superseded) = match &run.log_dir {
+            Some(folder) => Metrics::open(folder, step)?,
+            None => (Metrics::discard(), None),
+        };
+        if let Some(path) = superseded {
+            note(format!("moved the metrics after step {step} to {}", path.display()));
+        }
+        let profiler = Profiler::new(&run, step, choice, &device, note);
+
+        let batches = |samples, steps| Arc::new(Batches::new(samples, run.batch, steps, &device));
+        let validations = run.steps.train / run.steps.eval_interval + 1;
+        let train = batches(Some(data.train), run.steps.train);
+        let valid = batches(data.valid, validations * run.steps.eval_batches);
+        let resumed_in_place =
+            |save: &Path| resume.as_ref().is_some_and(|checkpoint| checkpoint.is_in(save));
+        let session = Session {
+            step,
+            skips_in_a_row,
+            test: batches(data.test, run.steps.eval_batches),
+            board: Board::new(&run, description.vocab, step),
+            saver: Saver::new(&run.checkpoints, description, &config.to_json(), &data.tokenizer)?,
+            saved_step: run
+                .checkpoints
+                .save
+                .as_deref()
+                .is_some_and(resumed_in_place)
+                .then_some(step),
+            metrics,
+            memory: PeakMemory::new(choice, &device),
+            profiler,
+            bar: if dashboard {
+                ProgressBar::hidden()
+            } else {
+                progress::bar(step, run.steps.train)
+            },
+            observer: Box::new(observer),
+            run,
+        };
+        let trainer = learner::launch(session, trainer, train, valid, dashboard)?;
+        Ok(Trained { trainer, tokenizer: data.tokenizer })
+    }
+
+    fn trainer(&self, mut note: impl FnMut(String)) -> Result<Trainer, Error> {
+        let Setup { run, weights, resume, .. } = &self.setup;
+        let Some(weights) = weights else {
+            return Trainer::new(run, self.vocab(), &self.device);
+        };
+        let (mut trainer, name) = (Trainer::load(run, weights, &self.device)?, weights.name());
+        match resume.as_ref().zip(run.start.resume.as_ref()) {
+            Some((checkpoint, wanted)) if wanted.optimizer => {
+                trainer.optimizer = checkpoint.restore(trainer.optimizer)?;
+                note(format!("resumed from {name}"));
+            }
+            Some(_) => note(format!(
+                "resumed from {name} with `no_load_optim`: the optimizer, the loss scale and the \
+                 learning rate schedule start afresh"
+            )),
+            None => note(format!("fine-tuning {name}")),
+        }
+        Ok(trainer)
+    }
+
+    fn summary(&self) -> [String; 2] {
+        let Run { model, batch, precision, steps, .. } = self.run();
+        let parameters = HumanCount(neox_model::parameter_count(model, self.vocab()) as u64);
+        let precision = match precision {
+            Precision::Fp32 if matches!(self.choice, DeviceChoice::Cuda(_)) => {
+                "FP32 (products may be TF32)"
+            }
+            Precision::Fp32 => "FP32",
+            Precision::Fp16(_) => "FP16",
+            Precision::Bf16 => "BF16",
+        };
+        let settings = optimizer::config(self.run());
+        let (bits, rule) = (settings.state.bits(), settings.rule.name());
+        let weights = match settings.precision {
+            burn_lowbit::Precision::Fp32 => String::new(),
+            _ => format!(" ({} weights)", settings.weights),
+        };
+        [
+            format!(
+                "{parameters} parameters in {precision}{weights} with {bits}-bit {rule}, on {}",
+                self.choice
+            ),
+            format!(
+                "{} steps of {} x {} tokens, from {}",
+                HumanCount(steps.train),
+                batch.global(),
+                batch.seq_length,
+                self.data.corpus.tokens(),
+            ),
+        ]
+    }
+}

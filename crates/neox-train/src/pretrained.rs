@@ -1,0 +1,188 @@
+//! A trained model, wherever it is kept.
+
+use std::cell::OnceCell;
+use std::path::{Component, Path};
+
+use burn::tensor::Device;
+use neox_config::{Base, Config, Model};
+use neox_data::Tokenizer;
+use neox_hf::{Dtype, HfModel, Safetensors, Tensor};
+use neox_model::GptNeox;
+
+use crate::checkpoint::{Checkpoint, tensors};
+use crate::{Error, memory, open_tokenizer};
+
+/// A run folder, one checkpoint, a Hugging Face folder or a model on the hub.
+///
+/// Opening reads only its description. The weights are downloaded and checked when first asked
+/// for, and optimizer state is never touched.
+pub struct Pretrained {
+    name: String,
+    source: Source,
+}
+
+enum Source {
+    Checkpoint(Box<Checkpoint>, OnceCell<Safetensors>),
+    Hf(Box<HfModel>, OnceCell<neox_hf::Weights>),
+}
+
+impl Pretrained {
+    /// A folder of that name wins over the hub.
+    pub fn open(base: &Base) -> Result<Self, Error> {
+        let Base { name, revision, step } = base;
+        let path = Path::new(name);
+        let refuse = |problem: &str| Err(Error::model(path, problem));
+        if path.is_file() {
+            return refuse("it is a file; name the folder that holds the model");
+        } else if path.is_dir() && revision.is_some() {
+            return refuse("it is a folder, and only a model on the hub has revisions");
+        } else if let Some(checkpoint) = Checkpoint::find(path, *step)? {
+            return Ok(Self::from_checkpoint(checkpoint));
+        }
+        let model = if path.is_dir() {
+            if !HfModel::is_in(path) {
+                return refuse("it holds no checkpoint, and no config.json of transformers");
+            }
+            HfModel::from_folder(path)?
+        } else if !is_hub_name(name) || revision.is_none() && starts_in_a_folder(path) {
+            return refuse("there is no such folder");
+        } else {
+            HfModel::from_hub(name, revision.as_deref().unwrap_or("main")).map_err(|error| {
+                Error::model(path, format!("there is no such folder, and {error}"))
+            })?
+        };
+        Ok(Self { name: base.to_string(), source: Source::Hf(Box::new(model), OnceCell::new()) })
+    }
+
+    pub(crate) fn from_checkpoint(checkpoint: Checkpoint) -> Self {
+        let name = checkpoint.folder.display().to_string();
+        Self { name, source: Source::Checkpoint(Box::new(checkpoint), OnceCell::new()) }
+    }
+
+    /// What messages call it: the checkpoint's folder, or the name that it was opened by.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The shape of the network.
+    pub fn model(&self) -> &Model {
+        match &self.source {
+            Source::Checkpoint(checkpoint, _) => &checkpoint.description().model,
+            Source::Hf(model, _) => model.model(),
+        }
+    }
+
+    /// The rows of the token table, which may be more than the tokenizer has entries.
+    pub fn vocab(&self) -> usize {
+        match &self.source {
+            Source::Checkpoint(checkpoint, _) => checkpoint.description().vocab,
+            Source::Hf(model, _) => model.vocab(),
+        }
+    }
+
+    /// The length of the samples that it was trained on. Only a checkpoint records that.
+    pub fn seq_length(&self) -> Option<usize> {
+        match &self.source {
+            Source::Checkpoint(checkpoint, _) => Some(checkpoint.description().batch.seq_length),
+            Source::Hf(..) => None,
+        }
+    }
+
+    /// The tokenizer that it was trained with.
+    pub fn tokenizer(&self) -> Result<Tokenizer, Error> {
+        match &self.source {
+            Source::Checkpoint(checkpoint, _) => open_tokenizer(&checkpoint.tokenizer()?)
+                .map_err(|error| Error::model(&checkpoint.folder, error)),
+            Source::Hf(model, _) => Ok(model.tokenizer()?),
+        }
+    }
+
+    /// Where that is, if the model comes with one.
+    pub(crate) fn tokenizer_source(&self) -> Result<Option<neox_config::Tokenizer>, Error> {
+        match &self.source {
+            Source::Checkpoint(checkpoint, _) => checkpoint.tokenizer().map(Some),
+            Source::Hf(model, _) => Ok(model.tokenizer_source()?),
+        }
+    }
+
+    /// Refuses a config that contradicts the model. The notes name keys that give way to it.
+    pub fn check(&self, config: &Config) -> Result<Vec<String>, Error> {
+        Ok(config.with_model(&self.name, self.model(), self.vocab(), None)?.model()?.1)
+    }
+
+    /// The type that the weights are stored in; for a checkpoint, the precision of its run.
+    pub fn dtype(&self) -> Result<Dtype, Error> {
+        match &self.source {
+            Source::Checkpoint(checkpoint, weights) => {
+                let dtype = once(weights, || checkpoint.weights())?.dtype("embed_in.weight");
+                dtype.ok_or_else(|| Error::model(&checkpoint.folder, "it has no token table"))
+            }
+            Source::Hf(model, weights) => Ok(once(weights, || Ok(model.weights()?))?.dtype()),
+        }
+    }
+
+    /// Reads one parameter as it is stored, by its name in [`GptNeox`].
+    pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor, Error> {
+        let tensor = match &self.source {
+            Source::Checkpoint(checkpoint, weights) => once(weights, || checkpoint.weights())?
+                .read(name)
+                .map_err(|error| Error::model(&checkpoint.folder, error))?,
+            Source::Hf(model, weights) => once(weights, || Ok(model.weights()?))?.read(name)?,
+        };
+        if tensor.shape != shape || tensor.dtype == Dtype::U8 {
+            let Tensor { dtype, shape: found, .. } = tensor;
+            let problem = format!("tensor `{name}` is {dtype} {found:?}, and not floats {shape:?}");
+            return Err(Error::model(Path::new(&self.name), problem));
+        }
+        Ok(tensor)
+    }
+
+    /// The model in `dtype` on `device`, read one tensor at a time.
+    pub fn load(&self, dtype: Dtype, device: &Device) -> Result<GptNeox, Error> {
+        let refuse = |problem| Error::model(Path::new(&self.name), problem);
+        if !tensors::precision(dtype).is_some_and(|precision| precision.runs_on(device)) {
+            return Err(refuse(format!("this device cannot compute in {dtype}")));
+        }
+        memory::check_model_fits(
+            self.model(),
+            self.vocab(),
+            dtype.size(),
+            *device == Device::flex(),
+        )
+        .map_err(refuse)?;
+        self.load_as(self.model(), dtype, device)
+    }
+
+    /// `model` may differ from its own only in what the weights do not depend on.
+    pub(crate) fn load_as(
+        &self,
+        model: &Model,
+        dtype: Dtype,
+        device: &Device,
+    ) -> Result<GptNeox, Error> {
+        GptNeox::load(model, self.vocab(), device, |name, shape| {
+            Ok(tensors::to_burn(self.tensor(name, shape)?.cast(dtype)))
+        })
+    }
+}
+
+fn once<T>(cell: &OnceCell<T>, make: impl FnOnce() -> Result<T, Error>) -> Result<&T, Error> {
+    match cell.get() {
+        Some(value) => Ok(value),
+        None => make().map(|value| cell.get_or_init(|| value)),
+    }
+}
+
+/// `model` or `owner/model`.
+fn is_hub_name(name: &str) -> bool {
+    let is_word = |part: &str| {
+        part.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    };
+    name.split('/').count() <= 2 && name.split('/').all(is_word)
+}
+
+/// Beside a folder `runs`, `runs/mnie` is a slip of the hand and not a name on the hub.
+fn starts_in_a_folder(path: &Path) -> bool {
+    matches!(path.components().next(), Some(Component::Normal(first)) if Path::new(first).is_dir())
+}

@@ -1,0 +1,153 @@
+//! From a config to the run that it means, given the model that it starts from and its data.
+
+use std::path::Path;
+
+use neox_config::{Base, Config, Resume, Run, Start};
+use neox_data::Tokenizer;
+
+use crate::checkpoint::Checkpoint;
+use crate::{Error, Pretrained, data, open_tokenizer};
+
+/// The token ids of training sample `index`: `seq_length + 1` of them.
+pub fn training_sample(config: &Config, index: u64) -> Result<Vec<u32>, Error> {
+    let mut setup = Setup::new(config)?;
+    setup.count_steps()?;
+    data::training_sample(&setup.config, index)
+}
+
+/// A resolved run. No weights have been read or downloaded for it yet.
+pub(crate) struct Setup {
+    /// With the keys that the model supplies.
+    pub config: Config,
+    pub run: Run,
+    /// The first weights, unless those are random: the checkpoint's, or else the base's.
+    pub weights: Option<Pretrained>,
+    pub resume: Option<Checkpoint>,
+    /// What the run set out to fine-tune, in this process or an earlier one.
+    pub base: Option<Base>,
+    pub notes: Vec<String>,
+}
+
+impl Setup {
+    pub fn new(config: &Config) -> Result<Self, Error> {
+        let start = config.start()?;
+        let resume = find_checkpoint(config, &start)?;
+        let mut notes = Vec::new();
+        let (weights, base) = match (&resume, start.base) {
+            // The checkpoint has all that the base had, so that need not be at hand any more.
+            (Some(checkpoint), _) => (
+                Some(Pretrained::from_checkpoint(checkpoint.clone())),
+                checkpoint.description().base.clone(),
+            ),
+            (None, Some(base))
+                if !(config.is_on("finetune") && is_own_folder(&base, start.resume.as_ref())) =>
+            {
+                let model = Pretrained::open(&base)
+                    .map_err(|error| Error::input(config.base_origin(), error))?;
+                (Some(model), Some(base))
+            }
+            (None, base) => {
+                if config.is_on("finetune") {
+                    notes.push(format!(
+                        "{}: there is no model to load, so the weights start at random; \
+                         name one with --from",
+                        config.origin("finetune")
+                    ));
+                }
+                (None, base)
+            }
+        };
+        let config = match weights.as_ref().filter(|_| base.is_some()) {
+            Some(model) => complete(config, model, &mut notes)?,
+            None => config.clone(),
+        };
+        Ok(Self { run: config.run()?, config, weights, resume, base, notes })
+    }
+
+    /// Works out what `train_epochs` comes to, which may mean tokenising the data.
+    pub fn count_steps(&mut self) -> Result<(), Error> {
+        let Some(epochs) = self.run.steps.epochs else {
+            return Ok(());
+        };
+        let samples = data::RunData::open(&self.config, &self.run)?.train.len();
+        let batch = self.run.batch.global() as u64;
+        let steps = epochs.saturating_mul(samples) / batch;
+        if steps == 0 {
+            let problem = format!("{epochs} x {samples} samples do not fill one batch of {batch}");
+            return Err(Error::input(self.config.origin("train_epochs"), problem));
+        }
+        self.config = self.config.with_steps(steps);
+        self.run = self.config.run()?;
+        Ok(())
+    }
+}
+
+fn find_checkpoint(config: &Config, start: &Start) -> Result<Option<Checkpoint>, Error> {
+    let Some(Resume { folder, step, .. }) = &start.resume else {
+        return Ok(None);
+    };
+    let found = Checkpoint::find(folder, *step)?;
+    if let (Some(checkpoint), Some(base)) = (&found, &start.base) {
+        let recorded = checkpoint.description().base.as_ref();
+        if !recorded.is_some_and(|recorded| is_same(recorded, base)) {
+            let began = recorded.map_or("random weights".to_owned(), Base::to_string);
+            let problem = format!(
+                "{} is from a run that started from {began}, not from {base}; \
+                 give another --out, or resume that run without naming a model to fine-tune",
+                checkpoint.folder.display()
+            );
+            return Err(Error::input(config.base_origin(), problem));
+        }
+    }
+    Ok(found)
+}
+
+/// Upstream's overlays give `load` and `save` one folder, which is empty when a run begins.
+fn is_own_folder(base: &Base, resume: Option<&Resume>) -> bool {
+    resume.is_some_and(|resume| resume.folder == Path::new(&base.name))
+}
+
+fn is_same(a: &Base, b: &Base) -> bool {
+    let place = |base: &Base| Path::new(&base.name).canonicalize().ok();
+    let revision = |base: &Base| base.revision.clone().unwrap_or("main".to_owned());
+    (a.name == b.name || place(a).is_some() && place(a) == place(b))
+        && (revision(a), a.step) == (revision(b), b.step)
+}
+
+/// Gives the config the model's shape and tokenizer.
+fn complete(config: &Config, model: &Pretrained, notes: &mut Vec<String>) -> Result<Config, Error> {
+    let own = model.tokenizer_source()?;
+    let completed = config.with_model(model.name(), model.model(), model.vocab(), own.as_ref())?;
+    if let (Some(_), Some(named)) = (own, config.tokenizer()?) {
+        let key = if config.is_set("vocab_file") { "vocab_file" } else { "tokenizer_type" };
+        let (origin, name) = (config.origin(key), model.name());
+        match open_tokenizer(&named) {
+            Ok(named) => {
+                if let Some([ours, theirs]) = vocabulary_difference(&named, &model.tokenizer()?) {
+                    let problem =
+                        format!("this tokenizer has {ours}, but that of {name} has {theirs}");
+                    return Err(Error::input(origin, problem));
+                }
+            }
+            // Published configs name files on their authors' machines.
+            Err(error) if config.is_from_file(key) => {
+                notes.push(format!("{origin}: {error}; using the tokenizer of {name}"));
+            }
+            Err(error) => return Err(Error::input(origin, error)),
+        }
+    }
+    Ok(completed)
+}
+
+/// One tokenizer is saved in many ways, so only what its ids stand for is compared.
+fn vocabulary_difference(a: &Tokenizer, b: &Tokenizer) -> Option<[String; 2]> {
+    if a.fingerprint() == b.fingerprint() {
+        return None;
+    } else if a.vocab_size() != b.vocab_size() {
+        return Some([a, b].map(|tokenizer| format!("{} entries", tokenizer.vocab_size())));
+    }
+    (0..a.vocab_size() as u32).find_map(|id| {
+        let texts = [a, b].map(|tokenizer| tokenizer.decode(&[id]).unwrap_or_default());
+        (texts[0] != texts[1]).then(|| texts.map(|text| format!("{text:?} as token {id}")))
+    })
+}

@@ -1,0 +1,103 @@
+//! A run's scalars for TensorBoard, under GPT-NeoX's tags.
+
+mod file;
+mod parameters;
+
+use std::time::Duration;
+
+use burn_lowbit::GradientSums;
+use neox_config::{Batch, Precision, Run, TensorBoard};
+use neox_model::GptNeox;
+
+use crate::log::flops_per_step;
+use crate::{Error, Evaluation, Split, StepRecord};
+use file::EventFile;
+
+pub(crate) struct Board {
+    settings: TensorBoard,
+    /// Made with the first scalar, so that a run with nothing left to do leaves no file.
+    file: Option<EventFile>,
+    first_step: u64,
+    batch: Batch,
+    log_interval: u64,
+    flops_per_step: f64,
+    has_loss_scale: bool,
+    /// The steps since the last `runtime/` figures, and their time.
+    interval: (u32, Duration),
+}
+
+impl Board {
+    /// `None` when the run has no `tensorboard_dir`. `done` steps were taken before this process.
+    pub fn new(run: &Run, vocab: usize, done: u64) -> Option<Self> {
+        Some(Self {
+            settings: run.tensorboard.clone()?,
+            file: None,
+            first_step: done.saturating_add(1),
+            batch: run.batch,
+            log_interval: run.steps.log_interval,
+            flops_per_step: flops_per_step(run, vocab),
+            has_loss_scale: matches!(run.precision, Precision::Fp16(_)),
+            interval: Default::default(),
+        })
+    }
+
+    /// Takes the weights before the step's update, and its gradients before clipping.
+    pub fn record_parameters(
+        &mut self,
+        step: u64,
+        model: &GptNeox,
+        gradients: &GradientSums,
+    ) -> Result<(), Error> {
+        let figures = parameters::measure(&self.settings, model, gradients)?;
+        if figures.is_empty() { Ok(()) } else { self.write(step, figures) }
+    }
+
+    pub fn record_step(&mut self, record: &StepRecord) -> Result<(), Error> {
+        // As in the log line, the rate and the scale are those of the next step.
+        let mut scalars =
+            vec![("train/lm_loss", record.loss), ("train/learning_rate", record.next_lr)];
+        if self.has_loss_scale {
+            scalars.push(("train/loss_scale", record.next_loss_scale));
+        }
+        self.interval = (self.interval.0.saturating_add(1), self.interval.1 + record.elapsed);
+        if record.step.is_multiple_of(self.log_interval) {
+            let (steps, elapsed) = std::mem::take(&mut self.interval);
+            let seconds = elapsed.as_secs_f64() / f64::from(steps);
+            let samples_per_second = self.batch.global() as f64 / seconds;
+            scalars.extend([
+                ("runtime/samples_per_sec", samples_per_second),
+                ("runtime/iteration_time", seconds),
+                ("runtime/steps_per_sec", 1.0 / seconds),
+                ("runtime/tokens_per_sec", samples_per_second * self.batch.seq_length as f64),
+                ("runtime/flops_per_sec_per_gpu", self.flops_per_step / seconds),
+            ]);
+        }
+        self.write(
+            record.step,
+            scalars.into_iter().map(|(tag, value)| (tag.to_owned(), value)).collect(),
+        )
+    }
+
+    pub fn record_evaluation(&mut self, evaluation: &Evaluation) -> Result<(), Error> {
+        let Evaluation { step, split, loss, .. } = *evaluation;
+        let group = match split {
+            Split::Valid => "validation",
+            Split::Test => "test",
+        };
+        self.write(
+            step,
+            vec![(format!("{group}/lm_loss"), loss), (format!("{group}/lm_loss_ppl"), loss.exp())],
+        )
+    }
+
+    fn write(&mut self, step: u64, scalars: Vec<(String, f64)>) -> Result<(), Error> {
+        let folder = &self.settings.folder;
+        let file = match &mut self.file {
+            Some(file) => file,
+            none => none.insert(
+                EventFile::create(folder, self.first_step).map_err(Error::writing(folder))?,
+            ),
+        };
+        file.scalars(step, scalars).map_err(Error::writing(folder))
+    }
+}
