@@ -30,6 +30,7 @@
 mod config;
 mod data;
 mod error;
+mod generation;
 mod inherit;
 mod keys;
 mod model;
@@ -47,6 +48,7 @@ mod yaml;
 pub use config::{Config, Sources};
 pub use data::*;
 pub use error::Error;
+pub use generation::{Decoding, Generation, Prompts, Sampling};
 pub use model::{Activation, Init, Model, Norm, Positions};
 pub use optimizer::{Optimizer, OptimizerState, ParameterGroup, Rule, WeightFormat};
 pub use run::{

@@ -122,7 +122,7 @@ fn recompute_layers(keys: &mut Reader) -> Result<Option<usize>, Error> {
 }
 
 /// One line that names every key without effect, those of one block as `block.{a, b}`.
-fn summary(config: &Config, mut unread: Vec<String>) -> Option<String> {
+pub(crate) fn summary(config: &Config, mut unread: Vec<String>) -> Option<String> {
     unread.retain(|key| !matches!(config.source(key), Some(Source::Flag(_) | Source::Model(_))));
     let names: Vec<_> =
         unread.iter().map(|key| key.rsplit_once('.').unwrap_or(("", key))).collect();

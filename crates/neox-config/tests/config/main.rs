@@ -3,6 +3,7 @@
 mod errors;
 mod files;
 mod formats;
+mod generation;
 mod model;
 mod overrides;
 mod resolution;

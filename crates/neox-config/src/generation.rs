@@ -1,0 +1,148 @@
+//! Upstream's keys for generating text.
+
+use std::path::PathBuf;
+
+use crate::reader::{Bounds, MAX_SIZE, Reader};
+use crate::{Config, Error};
+
+/// What `neox8 generate` is asked to do.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Generation {
+    /// The model, unless the command line names one.
+    pub load: Option<PathBuf>,
+    /// The step to take from a run folder, in place of its newest.
+    pub iteration: Option<u64>,
+    /// Where the prompts come from.
+    pub prompts: Prompts,
+    /// What ends a prompt, in a file or at the keyboard; never empty.
+    pub prompt_end: String,
+    /// How many texts to generate without a prompt.
+    pub samples: u64,
+    /// The JSON Lines file of results, if one is named.
+    pub output: Option<PathBuf>,
+    /// How each text is generated.
+    pub decoding: Decoding,
+    /// What the user should be told, such as the keys without effect.
+    pub notes: Vec<String>,
+}
+
+/// Upstream's `text_gen_type`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Prompts {
+    /// There are none: each text starts a document.
+    Unconditional,
+    /// They are in this file.
+    File(PathBuf),
+    /// They are typed.
+    Interactive,
+}
+
+/// How one text is generated. The default is upstream's: 64 tokens, greedily.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Decoding {
+    /// The most new tokens.
+    pub max_tokens: usize,
+    /// The most tokens, prompt included, if the model's own limit is not to be the only one.
+    pub max_length: Option<usize>,
+    /// How each token is chosen.
+    pub sampling: Sampling,
+    /// Seeds the draws.
+    pub seed: u32,
+    /// Whether each token takes a whole forward pass, with no cache of keys and values.
+    pub recompute: bool,
+    /// Whether the result holds the logits of each token.
+    pub return_logits: bool,
+}
+
+impl Default for Decoding {
+    fn default() -> Self {
+        Self {
+            max_tokens: 64,
+            max_length: None,
+            sampling: Sampling::default(),
+            seed: 1234,
+            recompute: false,
+            return_logits: false,
+        }
+    }
+}
+
+/// Three steps that shape the distribution of the next token, in this order. 0 leaves a step out,
+/// and with all three out the likeliest token is taken.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Sampling {
+    /// Divides the logits.
+    pub temperature: f64,
+    /// Keeps this many of the likeliest tokens, and any that tie with the last.
+    pub top_k: usize,
+    /// Keeps the likeliest tokens, up to the one that takes their probability past this.
+    pub top_p: f64,
+}
+
+impl Config {
+    /// Checks every key's name, and reads those of generation. No key of training is needed.
+    pub fn generation(&self) -> Result<Generation, Error> {
+        let mut keys = Reader::new(self)?;
+        let prompts = prompts(&mut keys)?;
+        let unconditional = prompts == Prompts::Unconditional;
+        let samples = keys.effective_if(unconditional, |keys| keys.count("num_samples"))?;
+        let prompt_end = keys.parse("prompt_end", "a text that is not empty", |value| {
+            value.as_str().filter(|text| !text.is_empty())
+        })?;
+        let mut generation = Generation {
+            load: keys.path("load")?,
+            iteration: keys.whole("iteration", 0..=u64::MAX)?,
+            prompts,
+            prompt_end: prompt_end.unwrap_or("\n").to_owned(),
+            samples: samples.unwrap_or(1),
+            output: keys.path("sample_output_file")?,
+            decoding: decoding(&mut keys)?,
+            notes: self.merge_notes().to_vec(),
+        };
+        generation.notes.extend(crate::resolve::summary(self, keys.into_unread()));
+        Ok(generation)
+    }
+}
+
+fn prompts(keys: &mut Reader) -> Result<Prompts, Error> {
+    const FILE: &str = "sample_input_file";
+    #[derive(Clone, Copy, PartialEq)]
+    enum Kind {
+        Unconditional,
+        File,
+        Interactive,
+    }
+    let kinds = [
+        ("unconditional", Kind::Unconditional),
+        ("input-file", Kind::File),
+        ("interactive", Kind::Interactive),
+    ];
+    let default = if keys.config.is_set(FILE) { Kind::File } else { Kind::Unconditional };
+    Ok(match keys.choice("text_gen_type", &kinds)?.unwrap_or(default) {
+        Kind::Unconditional => Prompts::Unconditional,
+        Kind::File => Prompts::File(keys.path(FILE)?.ok_or_else(|| keys.missing(FILE))?),
+        Kind::Interactive => Prompts::Interactive,
+    })
+}
+
+fn decoding(keys: &mut Reader) -> Result<Decoding, Error> {
+    let default = Decoding::default();
+    let max_tokens = match keys.whole("maximum_tokens", 0..=MAX_SIZE)? {
+        None => default.max_tokens,
+        // Upstream takes 0 for no limit.
+        Some(0) => usize::MAX,
+        Some(tokens) => tokens as usize,
+    };
+    Ok(Decoding {
+        max_tokens,
+        max_length: keys.size("seq_length")?,
+        sampling: Sampling {
+            temperature: keys.number("temperature", Bounds::NonNegative)?.unwrap_or(0.0),
+            top_k: keys.whole("top_k", 0..=MAX_SIZE)?.unwrap_or(0) as usize,
+            top_p: keys.number("top_p", Bounds::Fraction)?.unwrap_or(0.0),
+        },
+        seed: keys.u32("seed", 0..=u32::MAX)?.unwrap_or(default.seed),
+        recompute: keys.flag("recompute")?,
+        return_logits: keys.flag("return_logits")?,
+    })
+}
