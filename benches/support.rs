@@ -30,7 +30,7 @@ pub fn run(config: &str, overrides: &[&str]) -> Result<Run> {
     let sources = Sources {
         set: overrides.iter().flat_map(|set| set.split_whitespace()).map(Into::into).collect(),
         // A run must name these. The benchmarks bring their own tokens, so neither is opened.
-        data: Some("unused".into()),
+        data: vec!["unused".into()],
         tokenizer: Some("bytes".to_owned()),
         ..Sources::default()
     };

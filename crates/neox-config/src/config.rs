@@ -17,8 +17,10 @@ pub struct Sources {
     pub conf_dir: Option<PathBuf>,
     /// `KEY=VALUE` overrides, with dotted keys and YAML values. `null` unsets a key.
     pub set: Vec<String>,
-    /// Replaces every data path and weight of the files.
-    pub data: Option<PathBuf>,
+    /// Unless empty, replaces every data path and weight of the files.
+    pub data: Vec<PathBuf>,
+    /// Sets `data_fields`: `NAME`, or `PROMPT,COMPLETION`.
+    pub fields: Option<String>,
     /// Replaces the tokenizer keys of the files; see
     /// [`Tokenizer::from_arg`](crate::Tokenizer::from_arg).
     pub tokenizer: Option<String>,

@@ -18,7 +18,7 @@
 //! ";
 //! let sources = Sources {
 //!     set: vec!["train_batch_size=32".into()],
-//!     data: Some("corpus.txt".into()),
+//!     data: vec!["corpus.txt".into()],
 //!     tokenizer: Some("bytes".into()),
 //!     ..Sources::default()
 //! };

@@ -10,11 +10,16 @@ use crate::{Config, Error, Sources, Tokenizer, keys, yaml};
 const OUT: Source = Source::Flag("--out");
 
 pub(crate) fn apply(config: &mut Config, sources: &Sources) -> Result<(), Error> {
-    if let Some(data) = &sources.data {
+    if !sources.data.is_empty() {
         for key in keys::data_lists() {
             config.unset(key);
         }
-        set_path(config, "data_path", data, &Source::Flag("--data"))?;
+        let source = Source::Flag("--data");
+        let paths = sources.data.iter().map(|path| path_value("data_path", path, &source));
+        config.set("data_path", paths.collect::<Result<_, _>>()?, &source)?;
+    }
+    if let Some(fields) = &sources.fields {
+        config.set("data_fields", fields.as_str().into(), &Source::Flag("--fields"))?;
     }
     if let Some(tokenizer) = &sources.tokenizer {
         set_tokenizer(config, &Tokenizer::from_arg(tokenizer), &Source::Flag("--tokenizer"))?;
@@ -49,11 +54,13 @@ fn keep_base(config: &mut Config, load: Value, source: &Source) -> Result<(), Er
 }
 
 fn set_path(config: &mut Config, key: &str, path: &Path, source: &Source) -> Result<(), Error> {
-    // Checkpoints store the config as JSON, which holds only Unicode.
-    let text = path
-        .to_str()
-        .ok_or_else(|| source.error(key, format!("{} is not a UTF-8 path", path.display())))?;
-    config.set(key, text.into(), source)
+    config.set(key, path_value(key, path, source)?, source)
+}
+
+/// Checkpoints store the config as JSON, which holds only Unicode.
+fn path_value(key: &str, path: &Path, source: &Source) -> Result<Value, Error> {
+    let not_utf8 = || source.error(key, format!("{} is not a UTF-8 path", path.display()));
+    path.to_str().map(Value::from).ok_or_else(not_utf8)
 }
 
 pub(crate) fn set_tokenizer(

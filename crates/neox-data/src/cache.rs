@@ -1,4 +1,4 @@
-//! The cache of tokenised text: one folder for each pairing of content and tokenizer.
+//! The cache of tokenised text: one folder for each combination of content, fields and tokenizer.
 
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
@@ -7,23 +7,36 @@ use sha2::{Digest, Sha256};
 
 use crate::files;
 use crate::text::Source;
-use crate::{Corpus, Error, Preprocess, Result, Tokenizer};
+use crate::{Corpus, Error, Fields, Preprocess, Result, Tokenizer};
 
 /// Part of every key. Raise it whenever the same file would become other documents.
-const RULES_VERSION: u32 = 1;
+const RULES_VERSION: u32 = 2;
 /// The output prefix inside an entry,
 const OUTPUT_PREFIX: &str = "data";
 /// and what `Preprocess` makes of it.
-const PAIR_PREFIX: &str = "data_text_document";
+const TOKENS: &str = "data_text_document";
+const LABELS: &str = "data_label_document";
 
-/// The tokens of the text at `path`, from the cache, which is filled first if need be.
-pub(crate) fn tokenized(path: &Path, tokenizer: &Tokenizer, root: Option<&Path>) -> Result<Corpus> {
+/// The tokens of `inputs`, from the cache, which is filled first if need be.
+pub(crate) fn tokenized(
+    inputs: &[PathBuf],
+    fields: &Fields,
+    tokenizer: &Tokenizer,
+    root: Option<&Path>,
+) -> Result<Corpus> {
     let folder = root.map_or_else(cache_folder, |root| Ok(root.to_owned()))?.join("tokenized");
-    let key = entry_key(path, tokenizer)?;
-    let entry = folder.join(&key);
-    let prefix = entry.join(PAIR_PREFIX);
+    let sources = Source::list(inputs, fields)?;
+    let contents: Vec<_> = sources.iter().map(content_digest).collect::<Result<_>>()?;
+    let entry = folder.join(entry_name(&sources, &contents, tokenizer));
+    let open = || {
+        let corpus = Corpus::open(&entry.join(TOKENS))?;
+        match sources.iter().any(Source::is_prompted) {
+            true => corpus.with_labels(&entry.join(LABELS)),
+            false => Ok(corpus),
+        }
+    };
     if entry.exists() {
-        if let Ok(corpus) = Corpus::open(&prefix) {
+        if let Ok(corpus) = open() {
             return Ok(corpus);
         }
         // Cleaners of cache folders remove single files, and all of it can be made again.
@@ -36,14 +49,16 @@ pub(crate) fn tokenized(path: &Path, tokenizer: &Tokenizer, root: Option<&Path>)
         .tempdir_in(&folder)
         .map_err(Error::writing(&folder))?;
     let preprocess = Preprocess {
-        inputs: vec![path.to_owned()],
+        inputs: inputs.to_vec(),
         output_prefix: partial.path().join(OUTPUT_PREFIX),
         append_eod: true,
         ..Preprocess::default()
     };
-    preprocess.run(tokenizer)?;
-    if entry_key(path, tokenizer)? != key {
-        return Err(Error::file(path, "the file changed while it was being tokenised"));
+    preprocess.write(&sources, "text", tokenizer)?;
+    for (source, content) in sources.iter().zip(contents) {
+        if content_digest(source)? != content {
+            return Err(Error::file(&source.path, "the file changed while it was being tokenised"));
+        }
     }
     // Another process may have finished the same entry first, and its tokens are the same.
     if let Err(error) = fs::rename(partial.path(), &entry)
@@ -51,7 +66,7 @@ pub(crate) fn tokenized(path: &Path, tokenizer: &Tokenizer, root: Option<&Path>)
     {
         return Err(Error::writing(&entry)(error));
     }
-    Corpus::open(&prefix)
+    open()
 }
 
 /// Where neox8 keeps what it can make again: `NEOX8_CACHE`, or `neox8` in the user's cache folder.
@@ -63,11 +78,19 @@ pub fn cache_folder() -> Result<PathBuf> {
         .ok_or_else(|| Error::Invalid("this user has no cache folder; set NEOX8_CACHE".into()))
 }
 
-fn entry_key(path: &Path, tokenizer: &Tokenizer) -> Result<String> {
-    // The name decides the format, and so the same bytes can be two corpora.
-    let format = Source::inspect(path)?.format;
+fn content_digest(source: &Source) -> Result<String> {
     let mut digest = Sha256::new();
-    digest.update(format!("{RULES_VERSION} {format:?} {} ", tokenizer.fingerprint()));
-    io::copy(&mut files::open(path)?.0, &mut digest).map_err(Error::reading(path))?;
+    let (mut file, _) = files::open(&source.path)?;
+    io::copy(&mut file, &mut digest).map_err(Error::reading(&source.path))?;
     Ok(format!("{:x}", digest.finalize()))
+}
+
+fn entry_name(sources: &[Source], contents: &[String], tokenizer: &Tokenizer) -> String {
+    let mut digest = Sha256::new();
+    digest.update(format!("{RULES_VERSION} {}", tokenizer.fingerprint()));
+    // The name decides the format, and so the same bytes can be two corpora.
+    for (Source { format, fields, .. }, content) in sources.iter().zip(contents) {
+        digest.update(format!(" {format:?} {fields:?} {content}"));
+    }
+    format!("{:x}", digest.finalize())
 }

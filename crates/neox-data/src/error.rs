@@ -51,7 +51,7 @@ pub enum Error {
         /// Documents in the whole corpus.
         documents: usize,
     },
-    /// The hub says that the repository, the revision or the file does not exist.
+    /// The hub does not have the file.
     #[error("{file} was not found on {endpoint}; check the name and the revision")]
     NotOnHub {
         /// File, repository and revision, in words.
@@ -76,6 +76,11 @@ pub enum Error {
 }
 
 impl Error {
+    /// Whether the user's files, names or settings are at fault, and not the machine.
+    pub fn is_bad_input(&self) -> bool {
+        !matches!(self, Self::Io { action: "write", .. })
+    }
+
     pub(crate) fn reading(path: &Path) -> impl Fn(io::Error) -> Self {
         Self::io("read", path)
     }

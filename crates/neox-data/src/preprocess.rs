@@ -2,117 +2,109 @@
 
 use std::num::NonZeroUsize;
 use std::path::{PathBuf, is_separator};
+use std::sync::{Mutex, PoisonError};
 
 use rayon::prelude::*;
 
 use crate::files::with_suffix;
-use crate::indexed::PairWriter;
+use crate::indexed::{IGNORED_LABEL, PairWriter};
 use crate::progress::byte_bar;
-use crate::text::{self, Record, Source};
-use crate::{Error, Result, Tokenizer};
+use crate::text::{self, Document, Record, Source};
+use crate::tokenizer::Encoder;
+use crate::{Error, Fields, Result, Tokenizer};
 
 /// Text in a batch for each worker: enough that the wait for a batch's last document is small.
 const BATCH_BYTES_PER_WORKER: usize = 2 << 20;
 
-/// A job that turns text into `<output_prefix>_<key>_document.bin` and `.idx`.
+/// A job that turns text into `<output_prefix>_text_document.bin` and `.idx`. A field that is
+/// named alone takes the place of `text`. Prompts and completions also give GPT-NeoX's labels, as
+/// `<output_prefix>_label_document`.
 ///
-/// A JSON Lines file gives a document a line. Plain text is cut, between paragraphs where it can
-/// be, into pieces of at most a thousandth of all the text, but no limit under 512 bytes or over
-/// 64 KiB, so that a split by documents works.
-#[derive(Clone, Debug)]
+/// JSON Lines gives a document a line, and Parquet a document a row. Plain text is cut, between
+/// paragraphs where it can be, into pieces of at most a thousandth of all the text, but no limit
+/// under 512 bytes or over 64 KiB, so that a split by documents works.
+#[derive(Clone, Debug, Default)]
 pub struct Preprocess {
-    /// Text and JSON Lines files, whose documents are written in this order.
+    /// Files and folders, whose documents are written in this order. Text and JSON Lines may be
+    /// compressed with gzip or Zstandard.
     pub inputs: Vec<PathBuf>,
     /// The start of the outputs' names. Its folder is created.
     pub output_prefix: PathBuf,
-    /// The JSON fields to tokenise, each into a pair of its own. The default is `text`.
-    pub keys: Vec<String>,
+    /// What to take from each record.
+    pub fields: Fields,
     /// Whether each document ends with the tokenizer's end-of-document token.
     pub append_eod: bool,
     /// The most threads to use; `None` is one for each core. The output does not depend on it.
     pub workers: Option<usize>,
 }
 
-impl Default for Preprocess {
-    fn default() -> Self {
-        Self {
-            inputs: Vec::new(),
-            output_prefix: PathBuf::new(),
-            keys: vec!["text".to_owned()],
-            append_eod: false,
-            workers: None,
-        }
-    }
-}
-
-/// One pair that [`Preprocess::run`] wrote.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// What [`Preprocess::run`] wrote.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Written {
     /// What [`Corpus::open`](crate::Corpus::open) and `data_path` take.
     pub prefix: PathBuf,
+    /// The prefix of the labels, if any input has prompts and completions.
+    pub labels: Option<PathBuf>,
     /// Documents in the pair.
     pub documents: u64,
     /// Tokens in the pair, end-of-document tokens included.
     pub tokens: u64,
-    /// Documents left out because their text was empty or null.
+    /// Documents left out because their text or completion was empty or null.
     pub skipped: u64,
 }
 
-/// A record's token ids under each key; none where it is skipped.
-type Encoded = Vec<Vec<u32>>;
+/// A record's tokens; none where it is skipped.
+#[derive(Default)]
+struct Encoded {
+    ids: Vec<u32>,
+    prompt_len: usize,
+}
 
 impl Preprocess {
-    /// Writes a pair for each key, with a progress bar if stderr is a terminal.
+    /// Writes the files, with a progress bar if stderr is a terminal.
     ///
     /// Memory does not grow with the input. The outputs take their names, replacing any earlier
     /// ones, only once all the input has been tokenised.
-    pub fn run(&self, tokenizer: &Tokenizer) -> Result<Vec<Written>> {
-        self.check()?;
-        let sources: Vec<_> =
-            self.inputs.iter().map(|path| Source::inspect(path)).collect::<Result<_>>()?;
-        let mut outputs: Vec<_> = self
-            .keys
-            .iter()
-            .map(|key| with_suffix(&self.output_prefix, &format!("_{key}_document")))
-            .map(|prefix| Output::create(prefix, tokenizer))
-            .collect::<Result<_>>()?;
+    pub fn run(&self, tokenizer: &Tokenizer) -> Result<Written> {
+        let key = match &self.fields {
+            Fields::Text(name) => name,
+            Fields::Usual | Fields::Prompted { .. } => "text",
+        };
+        if key.contains(is_separator) {
+            return Err(Error::Invalid(format!("the field {key:?} cannot be part of a file name")));
+        }
+        self.write(&Source::list(&self.inputs, &self.fields)?, key, tokenizer)
+    }
 
-        self.thread_pool()?.install(|| self.tokenize(&sources, tokenizer, &mut outputs))?;
+    /// Tokenises `sources`, which are the files of the inputs, into the pair named by `key`.
+    pub(crate) fn write(
+        &self,
+        sources: &[Source],
+        key: &str,
+        tokenizer: &Tokenizer,
+    ) -> Result<Written> {
+        let pool = self.thread_pool()?;
+        let prefix = |key| with_suffix(&self.output_prefix, &format!("_{key}_document"));
+        let labels = sources.iter().any(Source::is_prompted).then(|| prefix("label"));
+        let mut output = Output::create(prefix(key), labels, tokenizer)?;
+        pool.install(|| self.tokenize(sources, tokenizer, &mut output))?;
 
-        if let Some(empty) = outputs.iter().position(|output| output.written.documents == 0) {
+        if output.written.documents == 0 {
             let inputs: Vec<_> = self.inputs.iter().map(|path| path.to_string_lossy()).collect();
-            let cause = match outputs[empty].written.skipped {
-                0 => "there is no text".to_owned(),
-                all => format!("{:?} is empty in all {all} documents", self.keys[empty]),
+            let field = sources.iter().find_map(|source| source.fields.last());
+            let cause = match (field, output.written.skipped) {
+                (Some(field), all @ 1..) => format!("{field:?} is empty in all {all} documents"),
+                _ => "there is no text".to_owned(),
             };
             return Err(Error::Invalid(format!("{}: {cause}", inputs.join(", "))));
         }
-        outputs.into_iter().map(Output::commit).collect()
-    }
-
-    fn check(&self) -> Result<()> {
-        let refuse = |cause: &str| Err(Error::Invalid(cause.to_owned()));
-        if self.inputs.is_empty() {
-            return refuse("there is no input file to preprocess");
-        }
-        if self.keys.is_empty() {
-            return refuse("there is no JSON key to preprocess");
-        }
-        if self.workers == Some(0) {
-            return refuse("the number of workers must be at least 1");
-        }
-        for (position, key) in self.keys.iter().enumerate() {
-            if key.contains(is_separator) {
-                return refuse(&format!("the JSON key {key:?} cannot be part of a file name"));
-            }
-            if self.keys[..position].contains(key) {
-                return refuse(&format!("the JSON key {key:?} is given twice"));
-            }
-        }
-        Ok(())
+        output.commit()
     }
 
     fn thread_pool(&self) -> Result<rayon::ThreadPool> {
+        if self.workers == Some(0) {
+            return Err(Error::Invalid("the number of workers must be at least 1".to_owned()));
+        }
         let cores = std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
         let threads = self.workers.map_or(cores, |workers| workers.min(cores));
         rayon::ThreadPoolBuilder::new()
@@ -126,8 +118,19 @@ impl Preprocess {
         &self,
         sources: &[Source],
         tokenizer: &Tokenizer,
-        outputs: &mut [Output],
+        output: &mut Output,
     ) -> Result<()> {
+        let encoders: Vec<_> = (0..rayon::current_num_threads())
+            .map(|_| Mutex::new(Encoder::new(tokenizer)))
+            .collect();
+        let encode = |record: &Record| {
+            let own = &encoders[rayon::current_thread_index().unwrap_or(0)];
+            let mut encoder = own.lock().unwrap_or_else(PoisonError::into_inner);
+            let eod = self.append_eod.then(|| tokenizer.eod());
+            Encoded::new(&record.document()?, &mut encoder, eod)
+                .map_err(|error| record.error(error))
+        };
+
         let total = sources.iter().map(|source| source.bytes).sum();
         let progress = byte_bar("tokenising".to_owned(), Some(total));
         let mut records = text::records(sources, &progress)?;
@@ -135,61 +138,69 @@ impl Preprocess {
         let mut unwritten = Vec::new();
         while !batch.is_empty() {
             let (next, encoded) = rayon::join(
-                || write(&unwritten, outputs).and_then(|()| next_batch(&mut records)),
-                || {
-                    batch
-                        .par_iter()
-                        .map(|record| self.encode(record, tokenizer))
-                        .collect::<Vec<_>>()
-                },
+                || output.extend(&unwritten).and_then(|()| next_batch(&mut records)),
+                || batch.par_iter().map(encode).collect::<Vec<_>>(),
             );
             // Collected in two steps so that the error is the first in the file, on any thread.
             unwritten = encoded.into_iter().collect::<Result<_>>()?;
             batch = next?;
         }
-        write(&unwritten, outputs)
-    }
-
-    fn encode(&self, record: &Record, tokenizer: &Tokenizer) -> Result<Encoded> {
-        let document = |text: &String| {
-            // Checked on the text, since some tokenizers start even an empty one with a token.
-            if text.is_empty() {
-                return Ok(Vec::new());
-            }
-            let mut ids = tokenizer.encode(text).map_err(|error| record.error(error))?;
-            if self.append_eod && !ids.is_empty() {
-                ids.push(tokenizer.eod());
-            }
-            Ok(ids)
-        };
-        record.texts(&self.keys)?.iter().map(document).collect()
+        output.extend(&unwritten)
     }
 }
 
-/// The pair of one key, and its counts so far.
+impl Encoded {
+    fn new(document: &Document, encoder: &mut Encoder, eod: Option<u32>) -> Result<Self> {
+        // Checked on the text, since some tokenizers start even an empty one with a token.
+        if document.text.is_empty() {
+            return Ok(Self::default());
+        }
+        let (mut ids, prompt_len) = match &document.prompt {
+            Some(prompt) => encoder.encode_prompted(prompt, &document.text)?,
+            None => (encoder.encode(&document.text)?, 0),
+        };
+        ids.extend(eod.filter(|_| !ids.is_empty()));
+        Ok(Self { ids, prompt_len })
+    }
+}
+
+/// The pairs, and their counts so far.
 struct Output {
-    writer: PairWriter,
+    tokens: PairWriter,
+    labels: Option<PairWriter>,
     written: Written,
 }
 
 impl Output {
-    fn create(prefix: PathBuf, tokenizer: &Tokenizer) -> Result<Self> {
-        let writer = PairWriter::create(&prefix, tokenizer.vocab_size())?;
-        Ok(Self { writer, written: Written { prefix, documents: 0, tokens: 0, skipped: 0 } })
+    fn create(prefix: PathBuf, labels: Option<PathBuf>, tokenizer: &Tokenizer) -> Result<Self> {
+        Ok(Self {
+            tokens: PairWriter::for_tokens(&prefix, tokenizer.vocab_size())?,
+            labels: labels.as_deref().map(PairWriter::for_labels).transpose()?,
+            written: Written { prefix, labels, ..Written::default() },
+        })
     }
 
-    fn push(&mut self, document: &[u32]) -> Result<()> {
-        if document.is_empty() {
-            self.written.skipped += 1;
-            return Ok(());
+    fn extend(&mut self, batch: &[Encoded]) -> Result<()> {
+        for Encoded { ids, prompt_len } in batch {
+            if ids.is_empty() {
+                self.written.skipped += 1;
+                continue;
+            }
+            self.written.documents += 1;
+            self.written.tokens += ids.len() as u64;
+            self.tokens.push(ids.iter().map(|&id| id.into()))?;
+            if let Some(labels) = &mut self.labels {
+                let label =
+                    |(at, &id): (_, &u32)| if at < *prompt_len { IGNORED_LABEL } else { id.into() };
+                labels.push(ids.iter().enumerate().map(label))?;
+            }
         }
-        self.written.documents += 1;
-        self.written.tokens += document.len() as u64;
-        self.writer.push(document)
+        Ok(())
     }
 
     fn commit(self) -> Result<Written> {
-        self.writer.commit()?;
+        self.labels.map_or(Ok(()), PairWriter::commit)?;
+        self.tokens.commit()?;
         Ok(self.written)
     }
 }
@@ -206,13 +217,4 @@ fn next_batch<'a>(
         batch.push(record);
     }
     Ok(batch)
-}
-
-fn write(batch: &[Encoded], outputs: &mut [Output]) -> Result<()> {
-    for record in batch {
-        for (document, output) in record.iter().zip(&mut *outputs) {
-            output.push(document)?;
-        }
-    }
-    Ok(())
 }

@@ -12,7 +12,7 @@ use crate::{Error, Pretrained, data, open_tokenizer};
 pub fn training_sample(config: &Config, index: u64) -> Result<Vec<u32>, Error> {
     let mut setup = Setup::new(config)?;
     setup.count_steps()?;
-    data::training_sample(&setup.config, index)
+    data::training_sample(&setup.config, &setup.run, index)
 }
 
 /// A resolved run. No weights have been read or downloaded for it yet.
@@ -69,7 +69,7 @@ impl Setup {
         let Some(epochs) = self.run.steps.epochs else {
             return Ok(());
         };
-        let samples = data::RunData::open(&self.config, &self.run)?.train.len();
+        let samples = data::samples_per_epoch(&self.config, &self.run)?;
         let batch = self.run.batch.global() as u64;
         let steps = epochs.saturating_mul(samples) / batch;
         if steps == 0 {

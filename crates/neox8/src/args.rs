@@ -91,9 +91,14 @@ pub struct ConfigArgs {
     /// Override a key, such as optimizer.params.lr=3e-4. Values are YAML. Repeatable.
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<String>,
-    /// A .bin/.idx prefix, or a file of text or JSON Lines, which is tokenised once and cached.
+    /// A .bin/.idx prefix; or a file or folder of text, JSON Lines or Parquet, which is tokenised
+    /// once and cached. Repeatable.
     #[arg(long, value_name = "PATH")]
-    data: Option<PathBuf>,
+    data: Vec<PathBuf>,
+    /// The field that holds the text, or two that hold a prompt and its completion [default:
+    /// prompt,completion if the records have them, else text].
+    #[arg(long, alias = "field", value_name = "NAME[,NAME]")]
+    fields: Option<String>,
     /// A Hugging Face model name, a tokenizer.json, or `bytes`.
     #[arg(long)]
     tokenizer: Option<String>,
@@ -111,12 +116,14 @@ pub struct ConfigArgs {
 
 impl ConfigArgs {
     pub fn load(self) -> Result<Config, neox_config::Error> {
-        let Self { bare, flagged, conf_dir, set, data, tokenizer, out, from, revision } = self;
+        let Self { bare, flagged, conf_dir, set, data, fields, tokenizer, out, from, revision } =
+            self;
         Config::load(&Sources {
             files: [flagged, bare].concat(),
             conf_dir,
             set,
             data,
+            fields,
             tokenizer,
             out,
             from: from.map(|name| Base { name, revision, step: None }),

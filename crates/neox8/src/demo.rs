@@ -26,7 +26,7 @@ pub fn run(out: Option<PathBuf>, device: DeviceChoice) -> Result<(), Failure> {
         output_prefix: scratch.path().join("demo"),
         ..Preprocess::default()
     };
-    let data = preprocess.run(&Tokenizer::bytes())?.pop().map(|written| written.prefix);
+    let data = vec![preprocess.run(&Tokenizer::bytes())?.prefix];
 
     let sources = Sources { data, out, ..Sources::default() };
     let job = Job::prepare(&Config::load_text("the demo's config", CONFIG, &sources)?, device)?;

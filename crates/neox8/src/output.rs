@@ -40,9 +40,10 @@ impl From<neox_config::Error> for Failure {
 
 impl From<neox_data::Error> for Failure {
     fn from(error: neox_data::Error) -> Self {
-        match error {
-            neox_data::Error::Io { action: "write", .. } => Self::Run(error.to_string()),
-            _ => Self::BadInput(error.to_string()),
+        if error.is_bad_input() {
+            Self::BadInput(error.to_string())
+        } else {
+            Self::Run(error.to_string())
         }
     }
 }

@@ -5,17 +5,18 @@ use std::path::PathBuf;
 
 use clap::{ArgGroup, Args};
 use neox_config::Tokenizer;
-use neox_data::Preprocess;
+use neox_data::{Fields, Preprocess};
 
 use crate::output::{Failure, note, result};
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("which_tokenizer").required(true))]
 pub struct PreprocessArgs {
-    /// Files of text or JSON Lines, separated by commas.
-    #[arg(long, required = true, value_name = "FILES", value_delimiter = ',')]
+    /// Files or folders of text, JSON Lines or Parquet, separated by spaces or commas. Text and
+    /// JSON Lines may be compressed with gzip or Zstandard.
+    #[arg(long, required = true, value_name = "PATHS", num_args = 1.., value_delimiter = ',')]
     input: Vec<PathBuf>,
-    /// Output goes to PREFIX_text_document.bin and .idx.
+    /// Output goes to PREFIX_text_document.bin and .idx, and any labels to PREFIX_label_document.
     #[arg(long, value_name = "PREFIX")]
     output_prefix: PathBuf,
     /// A Hugging Face model name, a tokenizer.json, or `bytes`.
@@ -24,9 +25,10 @@ pub struct PreprocessArgs {
     /// End each document with the end-of-document token.
     #[arg(long)]
     append_eod: bool,
-    /// The JSON fields to tokenise; each gets its own pair of files.
-    #[arg(long, value_name = "KEY", num_args = 1.., default_value = "text")]
-    jsonl_keys: Vec<String>,
+    /// The field that holds the text, or two that hold a prompt and its completion [default:
+    /// prompt,completion if the records have them, else text].
+    #[arg(long, alias = "field", value_name = "NAME[,NAME]")]
+    fields: Option<Fields>,
     /// Threads to use [default: all cores].
     #[arg(long, value_name = "N")]
     workers: Option<NonZeroUsize>,
@@ -40,6 +42,9 @@ pub struct PreprocessArgs {
     /// GPT-2's merges.txt.
     #[arg(long, value_name = "FILE", conflicts_with = "tokenizer", help_heading = UPSTREAM)]
     merge_file: Option<PathBuf>,
+    /// Fields that each get a pair of files of their own, PREFIX_KEY_document.
+    #[arg(long, value_name = "KEY", num_args = 1.., conflicts_with = "fields", help_heading = UPSTREAM)]
+    jsonl_keys: Vec<String>,
     /// The only format that neox8 writes.
     #[arg(long, value_parser = ["mmap"], help_heading = UPSTREAM)]
     dataset_impl: Option<String>,
@@ -67,14 +72,20 @@ pub fn run(args: PreprocessArgs) -> Result<(), Failure> {
             Tokenizer::from_upstream(&kind.unwrap_or_default(), args.vocab_file, args.merge_file)?
         }
     };
-    let job = Preprocess {
-        inputs: args.input,
-        output_prefix: args.output_prefix,
-        keys: args.jsonl_keys,
-        append_eod: args.append_eod,
-        workers: args.workers.map(NonZeroUsize::get),
-    };
-    for written in job.run(&neox_train::open_tokenizer(&source)?)? {
+    let tokenizer = neox_train::open_tokenizer(&source)?;
+    let mut selections: Vec<_> = args.jsonl_keys.into_iter().map(Fields::Text).collect();
+    if selections.is_empty() {
+        selections.push(args.fields.unwrap_or_default());
+    }
+    for fields in selections {
+        let job = Preprocess {
+            inputs: args.input.clone(),
+            output_prefix: args.output_prefix.clone(),
+            fields,
+            append_eod: args.append_eod,
+            workers: args.workers.map(NonZeroUsize::get),
+        };
+        let written = job.run(&tokenizer)?;
         if written.skipped > 0 {
             note(format_args!("skipped {} empty documents", written.skipped));
         }
@@ -84,6 +95,9 @@ pub fn run(args: PreprocessArgs) -> Result<(), Failure> {
             written.tokens,
             written.documents
         ));
+        if let Some(labels) = written.labels {
+            result(format_args!("{}: labels that mask the prompts", labels.display()));
+        }
     }
     Ok(())
 }

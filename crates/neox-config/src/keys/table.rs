@@ -8,9 +8,7 @@ use super::Status::{self, Block, Disabled, Honoured, NoEffect, Only, Refused, Re
 const ON: Status = Only(&["true"]);
 const OFF: Status = Only(&["false"]);
 
-const ONE_DATA_SET: &str =
-    "name one data set with --data or `data_path`, and divide it with `split`";
-const PLAIN_TEXT: &str = "training takes no labels, rewards or preference pairs";
+const PLAIN_TEXT: &str = "training takes no rewards or preference pairs";
 
 #[rustfmt::skip]
 pub(super) const KEYS: &[(&str, Status)] = &[
@@ -110,9 +108,6 @@ pub(super) const KEYS: &[(&str, Status)] = &[
     ("weight_server_port", NoEffect),
     ("online_dataserver_ips", NoEffect),
     ("online_dataserver_ports", NoEffect),
-    ("weight_by_num_documents", NoEffect),
-    ("weighted_sampler_alpha", NoEffect),
-    ("allow_chopped", NoEffect),
     ("short_seq_prob", NoEffect),
     ("s3_chunk_size", NoEffect),
 
@@ -234,31 +229,35 @@ pub(super) const KEYS: &[(&str, Status)] = &[
     ("train_epochs", Honoured),
     ("train_impl", Only(&["normal"])),
     ("z_loss", Only(&["0"])),
-    ("eod_mask_loss", OFF),
     ("serve_model_weights", OFF),
     ("batch_size", Shadows("train_micro_batch_size_per_gpu", "null")),
 
     // Data
     ("data_path", Honoured),
+    ("data_fields", Honoured),
     ("split", Honoured),
     ("tokenizer_type", Honoured),
     ("vocab_file", Honoured),
     ("merge_file", Honoured),
     ("data_impl", Only(&["infer", "mmap"])),
-    ("pack_impl", Only(&["packed"])),
+    ("pack_impl", Honoured),
+    ("allow_chopped", Honoured),
+    ("eod_mask_loss", Honoured),
+    ("weight_by_num_documents", Honoured),
+    ("weighted_sampler_alpha", Honoured),
     ("dataset_impl", Only(&["gpt2"])),
     ("num_workers", NoEffect),
     ("mmap_warmup", NoEffect),
     ("use_shared_fs", NoEffect),
-    ("train_data_paths", Refused(ONE_DATA_SET)),
-    ("valid_data_paths", Refused(ONE_DATA_SET)),
-    ("test_data_paths", Refused(ONE_DATA_SET)),
-    ("train_data_weights", Refused(ONE_DATA_SET)),
-    ("valid_data_weights", Refused(ONE_DATA_SET)),
-    ("test_data_weights", Refused(ONE_DATA_SET)),
-    ("train_label_data_paths", Refused(PLAIN_TEXT)),
-    ("valid_label_data_paths", Refused(PLAIN_TEXT)),
-    ("test_label_data_paths", Refused(PLAIN_TEXT)),
+    ("train_data_paths", Honoured),
+    ("valid_data_paths", Honoured),
+    ("test_data_paths", Honoured),
+    ("train_data_weights", Honoured),
+    ("valid_data_weights", Honoured),
+    ("test_data_weights", Honoured),
+    ("train_label_data_paths", Honoured),
+    ("valid_label_data_paths", Honoured),
+    ("test_label_data_paths", Honoured),
     ("train_reward_data_paths", Refused(PLAIN_TEXT)),
     ("valid_reward_data_paths", Refused(PLAIN_TEXT)),
     ("test_reward_data_paths", Refused(PLAIN_TEXT)),

@@ -1,21 +1,115 @@
-//! The data set, its split and its tokenizer.
+//! The data sets, their packing and their tokenizer.
+
+use std::path::PathBuf;
 
 use serde_json::Value;
 
-use crate::reader::Reader;
+use crate::reader::{Bounds, Reader};
 use crate::tokenizer::{Kind, Lacking};
-use crate::{Data, Error, Tokenizer};
+use crate::{Data, DataSet, DataSets, Error, Packing, Tokenizer};
+
+const BY_DOCUMENTS: &str = "weight_by_num_documents";
+const TRAIN_PATHS: &str = "train_data_paths";
 
 pub(super) fn read(keys: &mut Reader) -> Result<Data, Error> {
-    let expected = r#"up to three shares such as "969,30,1", the first above 0"#;
-    let split = keys.parse("split", expected, split)?.unwrap_or([969.0, 30.0, 1.0]);
+    let sets = sets(keys)?;
+    let expected = "a field's name, or a prompt's and a completion's with a comma between them";
+    let fields = keys.parse("data_fields", expected, Value::as_str)?.map(str::to_owned);
+    let packing = packing(keys)?;
+    let mask_after_eod = keys.flag("eod_mask_loss")?;
     let files = keys.config.files();
-    match (keys.path("data_path")?, tokenizer(keys)?) {
-        (Some(path), Some(tokenizer)) => Ok(Data { path, split, tokenizer }),
+    match (sets, tokenizer(keys)?) {
+        (Some(sets), Some(tokenizer)) => {
+            Ok(Data { sets, fields, packing, mask_after_eod, tokenizer })
+        }
         (Some(_), None) => Err(Error::NoTokenizer { files }),
         (None, Some(_)) => Err(Error::NoData { files }),
         (None, None) => Err(Error::NoDataOrTokenizer { files }),
     }
+}
+
+fn sets(keys: &mut Reader) -> Result<Option<DataSets>, Error> {
+    let has_lists = keys.config.is_set(TRAIN_PATHS);
+    let expected = r#"up to three shares such as "969,30,1", the first above 0"#;
+    let shares = keys.effective_if(!has_lists, |keys| keys.parse("split", expected, split))?;
+    let by_documents = keys.effective_if(has_lists, |keys| keys.flag(BY_DOCUMENTS))? && has_lists;
+    let alpha = keys.effective_if(by_documents, |keys| {
+        keys.number("weighted_sampler_alpha", Bounds::NonNegative)
+    })?;
+    let mut list = |part| list(keys, part, by_documents);
+    let lists = [list("train")?, list("valid")?, list("test")?];
+
+    let one = paths(keys, "data_path")?;
+    let listed = [TRAIN_PATHS, "valid_data_paths", "test_data_paths"];
+    let Some(listed) = listed.into_iter().find(|key| keys.config.is_set(key)) else {
+        let shares = shares.unwrap_or([969.0, 30.0, 1.0]);
+        return Ok(one.map(|paths| DataSets::Split { paths, shares }));
+    };
+    if one.is_some() {
+        let problem = format!(
+            "cannot be combined with {}; name the training data in `{TRAIN_PATHS}` alone",
+            keys.config.origin("data_path")
+        );
+        return Err(keys.error(listed, problem));
+    }
+    if !has_lists {
+        return Err(keys.missing(TRAIN_PATHS));
+    }
+    let is_weighted = by_documents || lists[0].iter().any(|set| set.weight != lists[0][0].weight);
+    if is_weighted && keys.config.is_set("train_epochs") {
+        let key = if by_documents { BY_DOCUMENTS } else { "train_data_weights" };
+        let problem =
+            "an epoch has each sample once, so weights need `train_iters`, not `train_epochs`";
+        return Err(keys.error(key, problem));
+    }
+    Ok(Some(DataSets::Lists { lists, alpha: by_documents.then(|| alpha.unwrap_or(1.0)) }))
+}
+
+/// The data sets of one `part`: `train`, `valid` or `test`.
+fn list(keys: &mut Reader, part: &str, by_documents: bool) -> Result<Vec<DataSet>, Error> {
+    let [paths_key, labels_key, weights_key] =
+        ["data_paths", "label_data_paths", "data_weights"].map(|key| format!("{part}_{key}"));
+    let labels = paths(keys, &labels_key)?;
+    let weights = keys.effective_if(!by_documents, |keys| {
+        keys.numbers(&weights_key, "weights that are not all 0", Bounds::NonNegative, |weights| {
+            weights.iter().any(|&weight| weight > 0.0).then(|| weights.to_vec())
+        })
+    })?;
+    let paths = paths(keys, &paths_key)?.unwrap_or_default();
+    let lengths = [labels.as_ref().map(Vec::len), weights.as_ref().map(Vec::len)];
+    for (key, length) in [labels_key, weights_key].iter().zip(lengths) {
+        if let Some(length) = length.filter(|&length| length != paths.len()) {
+            let (origin, count) = (keys.config.origin(&paths_key), paths.len());
+            return Err(keys.error(key, format!("lists {length}, but {origin} lists {count}")));
+        }
+    }
+    let set = |(at, path): (usize, _)| DataSet {
+        path,
+        labels: labels.as_ref().map(|labels| labels[at].clone()),
+        weight: weights.as_ref().map_or(1.0, |weights| weights[at]),
+    };
+    Ok(paths.into_iter().enumerate().map(set).collect())
+}
+
+fn paths(keys: &mut Reader, key: &str) -> Result<Option<Vec<PathBuf>>, Error> {
+    keys.parse(key, "a path, or a list of one or more", |value| {
+        let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+        let path = |item: &Value| item.as_str().filter(|text| !text.is_empty()).map(PathBuf::from);
+        items.iter().map(path).collect::<Option<Vec<_>>>().filter(|paths| !paths.is_empty())
+    })
+}
+
+fn packing(keys: &mut Reader) -> Result<Packing, Error> {
+    let kinds = [("packed", None), ("pack_until_overflow", Some(true)), ("unpacked", Some(false))];
+    let fills = keys.choice("pack_impl", &kinds)?.flatten();
+    let read_chop =
+        |keys: &mut Reader| keys.parse("allow_chopped", "true or false", Value::as_bool);
+    let chop = keys.effective_if(fills.is_some(), read_chop)?.unwrap_or(true);
+    Ok(match fills {
+        None => Packing::Packed,
+        Some(true) => Packing::UntilOverflow { chop },
+        Some(false) => Packing::Unpacked { chop },
+    })
 }
 
 fn split(value: &Value) -> Option<[f64; 3]> {

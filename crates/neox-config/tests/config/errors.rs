@@ -57,10 +57,6 @@ fn what_a_run_cannot_express_is_refused_by_name() {
         ("amp: {enabled: true}", "amp", "not supported"),
         ("amp: true", "amp", "not supported"),
     ]);
-    assert_error(
-        resolve("train_data_paths: [a]", &Sources::default()),
-        &["`train_data_paths`", "--data"],
-    );
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! neox-config through its public API.
 
+mod data;
 mod errors;
 mod files;
 mod formats;
@@ -29,7 +30,7 @@ train_iters: 100
 fn flags(set: &str) -> Sources {
     Sources {
         set: set.split_whitespace().map(str::to_owned).collect(),
-        data: Some("corpus.txt".into()),
+        data: vec!["corpus.txt".into()],
         tokenizer: Some("bytes".into()),
         ..Sources::default()
     }

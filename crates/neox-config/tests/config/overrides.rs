@@ -62,7 +62,9 @@ fn flags_replace_the_paths_of_the_files() {
         Sources { tokenizer: Some("owner/model".into()), out: Some("runs/a".into()), ..flags("") };
     let config = load(PATHS, &sources).unwrap();
     let run = config.run().unwrap();
-    assert_eq!(run.data.path, PathBuf::from("corpus.txt"));
+    assert!(
+        matches!(run.data.sets, neox_config::DataSets::Split { paths, .. } if paths == [PathBuf::from("corpus.txt")])
+    );
     assert_eq!(run.data.tokenizer, Tokenizer::Hub("owner/model".into()));
     for folder in [run.checkpoints.save, run.start.resume.map(|resume| resume.folder), run.log_dir]
     {

@@ -1,9 +1,9 @@
 //! Defaults and derived values.
 
 use neox_config::{
-    Activation, Batch, Checkpoints, Data, Decay, Init, LossScale, Model, Optimizer, OptimizerState,
-    Positions, Precision, Rule, Run, Schedule, ScheduleChange, Start, Steps, Tokenizer,
-    WeightFormat,
+    Activation, Batch, Checkpoints, Data, DataSets, Decay, Init, LossScale, Model, Optimizer,
+    OptimizerState, Packing, Positions, Precision, Rule, Run, Schedule, ScheduleChange, Start,
+    Steps, Tokenizer, WeightFormat,
 };
 
 use crate::{flags, idle_keys, load, resolve, run_with};
@@ -59,8 +59,10 @@ fn defaults_are_upstreams() {
         },
         batch: Batch { micro: 4, accumulation: 1, seq_length: 32 },
         data: Data {
-            path: "corpus.txt".into(),
-            split: [969.0, 30.0, 1.0],
+            sets: DataSets::Split { paths: vec!["corpus.txt".into()], shares: [969.0, 30.0, 1.0] },
+            fields: None,
+            packing: Packing::Packed,
+            mask_after_eod: false,
             tokenizer: Tokenizer::Bytes,
         },
         steps: Steps {
@@ -221,12 +223,6 @@ fn run_control_keys_reach_the_run() {
     assert_eq!((run.steps.exit_interval, run.recompute_layers), (Some(1000), Some(2)));
     let run = run_with("use_checkpoint_lr_scheduler=true");
     assert_eq!(run.checkpoints.on_schedule_change, ScheduleChange::UseCheckpoint);
-}
-
-#[test]
-fn a_split_is_padded_with_zeros() {
-    assert_eq!(run_with("split=8/1.5").data.split, [8.0, 1.5, 0.0]);
-    assert_eq!(run_with("split=100").data.split, [100.0, 0.0, 0.0]);
 }
 
 #[test]

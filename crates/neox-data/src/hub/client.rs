@@ -127,12 +127,18 @@ impl Client {
         Err(file.failed(format!("there were more than {MAX_REDIRECTS} redirects")))
     }
 
+    pub(super) fn not_found(&self, file: &HubFile) -> Error {
+        Error::NotOnHub { file: file.to_string(), endpoint: self.endpoint.clone() }
+    }
+
     fn refusal(&self, file: &HubFile, response: &Response<Body>) -> Error {
         let status = response.status();
         let advice = match (status.as_u16(), &self.token) {
-            (404, _) => {
-                return Error::NotOnHub { file: file.to_string(), endpoint: self.endpoint.clone() };
-            }
+            (404, _) => match header(response, "x-error-code") {
+                Some("RevisionNotFound") => "the model has no such branch, tag or commit",
+                Some("RepoNotFound") => "there is no such model",
+                _ => return self.not_found(file),
+            },
             // The hub answers a misspelt name so too, not to reveal private models.
             (401 | 403, None) => {
                 "check the name, and set HF_TOKEN if the model is private or gated"

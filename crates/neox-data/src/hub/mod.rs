@@ -12,6 +12,7 @@ use std::io::{Read, Write};
 use std::path::{Path, PathBuf};
 use std::{env, fmt};
 
+use indicatif::HumanBytes;
 use sha2::{Digest, Sha256};
 
 use crate::files::PartialFile;
@@ -20,6 +21,9 @@ use crate::{Error, Result};
 use cache::RepoCache;
 use client::{Client, Metadata};
 use settings::Settings;
+
+/// Bytes from which a download is announced.
+const LARGE: u64 = 10 << 20;
 
 /// A connection to the Hugging Face hub, or to a mirror, and its cache on disk.
 pub struct Hub {
@@ -76,10 +80,45 @@ impl Hub {
         Ok(snapshot)
     }
 
+    /// The first of `names` that the model has, and its local path, as [`file`](Self::file) gives.
+    ///
+    /// If the hub cannot be asked, the first that is cached serves.
+    pub fn first_file<'a>(
+        &self,
+        repo: &str,
+        revision: &str,
+        names: &[&'a str],
+    ) -> Result<(&'a str, PathBuf)> {
+        let cache = RepoCache::new(&self.cache, repo);
+        for (position, &name) in names.iter().enumerate() {
+            match self.file(repo, revision, name) {
+                Ok(path) => return Ok((name, path)),
+                Err(Error::NotOnHub { .. }) => {}
+                Err(Error::Download { file, cause }) => {
+                    let cached = |&name: &&'a str| Some((name, cache.find(revision, name)?));
+                    let Some((name, path)) = names[position + 1..].iter().find_map(cached) else {
+                        return Err(Error::Download { file, cause });
+                    };
+                    if !self.offline {
+                        eprintln!("using the cached {name} in place of {file}: {cause}");
+                    }
+                    return Ok((name, path));
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        let file = HubFile { repo, revision, name: &names.join(" or ") };
+        Err(self.client.not_found(&file))
+    }
+
     fn download(&self, file: &HubFile, metadata: &Metadata, blob: &Path) -> Result<()> {
         let partial = PartialFile::create(blob.to_owned())?;
         let mut output = partial.handle()?;
         let progress = byte_bar(file.name.to_owned(), metadata.size);
+        // A log has no bar, and would otherwise be silent for minutes.
+        if let Some(size) = metadata.size.filter(|&size| size > LARGE && progress.is_hidden()) {
+            eprintln!("downloading {file} ({})", HumanBytes(size));
+        }
         let mut body = progress.wrap_read(self.client.content(file, &metadata.commit)?);
         let (mut digest, mut size) = (Sha256::new(), 0);
         let mut buffer = vec![0; 256 << 10];

@@ -165,6 +165,34 @@ fn a_missing_file_has_its_own_error() {
 }
 
 #[test]
+fn a_missing_revision_is_not_a_missing_file() {
+    let server = Server::start(|_| Reply::status(404).header("x-error-code", "RevisionNotFound"));
+    let home = tempdir().unwrap();
+    let error = hub(&server, &home, &[]).first_file("owner/model", "step7", &["a", "b"]);
+    assert!(error.unwrap_err().to_string().contains("no such branch"));
+    assert_eq!(server.requests().len(), 1);
+}
+
+#[test]
+fn the_first_file_that_exists_is_taken_online_and_offline() {
+    let server = Server::start(|request| match request.path.rsplit('/').next() {
+        Some("b" | "c") => small_file(COMMIT, "one"),
+        Some("broken") => Reply::status(503),
+        _ => Reply::status(404),
+    });
+    let home = tempdir().unwrap();
+    let first = |offline, names: &[&'static str]| {
+        let hub = hub(&server, &home, &[("HF_HUB_OFFLINE", offline)]);
+        let found = hub.first_file("owner/model", "main", names);
+        found.map(|(name, _)| name).map_err(|error| error.to_string())
+    };
+    assert!(first("0", &["broken", "b"]).unwrap_err().contains("503"));
+    assert_eq!(first("0", &["a", "b", "c"]), Ok("b"));
+    assert_eq!(first("1", &["a", "b", "c"]), Ok("b"));
+    assert!(first("0", &["a", "z"]).unwrap_err().starts_with("a or z of owner/model@main was not"));
+}
+
+#[test]
 fn a_download_that_breaks_off_or_stalls_leaves_nothing() {
     for stalls in [false, true] {
         let server =

@@ -13,9 +13,11 @@ const MAGIC: &[u8; 9] = b"MMIDIDX\0\0";
 const LEGACY_MAGIC: &[u8] = b"TNTIDX\0\0";
 const VERSION: u64 = 1;
 pub(super) const HEADER_LEN: usize = 34;
+/// The label of a token that is not trained on.
+pub(crate) const IGNORED_LABEL: i64 = -100;
 
 /// The `.bin` and the `.idx` of a prefix.
-pub(crate) fn pair_paths(prefix: &Path) -> [PathBuf; 2] {
+pub(super) fn pair_paths(prefix: &Path) -> [PathBuf; 2] {
     [".bin", ".idx"].map(|suffix| with_suffix(prefix, suffix))
 }
 

@@ -1,8 +1,9 @@
 //! GPT-NeoX's memory-mapped data format: token ids in a `.bin`, and their documents in an `.idx`.
 
-mod corpus;
 mod layout;
+mod pair;
 mod writer;
 
-pub use corpus::Corpus;
+pub(crate) use layout::IGNORED_LABEL;
+pub(crate) use pair::Pair;
 pub(crate) use writer::PairWriter;

@@ -19,7 +19,16 @@ pub(crate) struct PairWriter {
 
 impl PairWriter {
     /// Starts a pair for ids below `vocab_size`. One already at `prefix` stays until `commit`.
-    pub(crate) fn create(prefix: &Path, vocab_size: usize) -> Result<Self> {
+    pub(crate) fn for_tokens(prefix: &Path, vocab_size: usize) -> Result<Self> {
+        Self::create(prefix, IdType::for_vocabulary(vocab_size))
+    }
+
+    /// The same for labels, which can be negative.
+    pub(crate) fn for_labels(prefix: &Path) -> Result<Self> {
+        Self::create(prefix, IdType::I32)
+    }
+
+    fn create(prefix: &Path, id_type: IdType) -> Result<Self> {
         let [data_path, index_path] = pair_paths(prefix);
         let data_file = PartialFile::create(data_path)?;
         let index_file = PartialFile::create(index_path)?;
@@ -31,18 +40,17 @@ impl PairWriter {
             index,
             data_file,
             index_file,
-            header: Header { id_type: IdType::for_vocabulary(vocab_size), documents: 0 },
+            header: Header { id_type, documents: 0 },
         })
     }
 
-    pub(crate) fn push(&mut self, document: &[u32]) -> Result<()> {
+    pub(crate) fn push(&mut self, mut document: impl ExactSizeIterator<Item = i64>) -> Result<()> {
         let length = i32::try_from(document.len()).map_err(|_| {
             Error::file(self.index_file.target(), "a document is too long for the format")
         })?;
         let width = self.header.id_type.width();
         document
-            .iter()
-            .try_for_each(|&id| self.data.write_all(&u64::from(id).to_le_bytes()[..width]))
+            .try_for_each(|id| self.data.write_all(&id.to_le_bytes()[..width]))
             .map_err(Error::writing(self.data_file.target()))?;
         self.header.documents += 1;
         self.index

@@ -2,9 +2,9 @@
 
 use std::io::{BufRead, Read};
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 
-use super::{Record, Source};
+use super::{Content, Fields, Record, Source, fields, open_decoded};
 use crate::{Error, Result};
 
 /// A line is tokenised whole, in many times its own size of memory.
@@ -13,7 +13,7 @@ const EXPECTED: &str = "JSON Lines has one whole object on each line";
 
 /// The lines of `text` that are not blank.
 pub(super) fn lines<'a>(
-    source: &'a Source<'a>,
+    source: &'a Source,
     mut text: impl BufRead,
 ) -> impl Iterator<Item = Result<Record<'a>>> {
     let mut line = 0;
@@ -21,44 +21,62 @@ pub(super) fn lines<'a>(
         line += 1;
         let mut bytes = Vec::new();
         let mut limited = Read::take(&mut text, MAX_LINE_LEN as u64 + 1);
-        if limited.read_until(b'\n', &mut bytes).map_err(Error::reading(source.path))? == 0 {
+        if limited.read_until(b'\n', &mut bytes).map_err(Error::reading(&source.path))? == 0 {
             return Ok(None);
         }
         if bytes.len() > MAX_LINE_LEN {
             let cause = format!("the line is over {} MiB; {EXPECTED}", MAX_LINE_LEN >> 20);
-            return Err(Error::line(source.path, line, cause));
+            return Err(Error::line(&source.path, line, cause));
         }
         if !bytes.trim_ascii().is_empty() {
-            return Ok(Some(Record { source, line, bytes }));
+            return Ok(Some(Record { source, line, content: Content::Object(bytes) }));
         }
     };
     std::iter::from_fn(move || next().transpose())
 }
 
-/// The text under each of `keys` in one line. A null is empty text.
-pub(super) fn fields(line: &str, keys: &[String]) -> Result<Vec<String>, String> {
+/// The names that `fields` means in this file, which its first line is checked to have.
+pub(super) fn select(source: &Source, fields: &Fields) -> Result<Vec<String>> {
+    let first = lines(source, open_decoded(&source.path)?).next().transpose()?;
+    let Some(record @ Record { content: Content::Object(bytes), .. }) = &first else {
+        return Ok(fields.select(&[]));
+    };
+    let line = record.as_text(bytes)?;
+    let in_line = |cause| record.error(cause);
+    let present: Vec<_> = parse(line).map_err(in_line)?.keys().cloned().collect();
+    let names = fields.select(&present);
+    texts(line, &names).map_err(in_line)?;
+    Ok(names)
+}
+
+/// The text under each of `names` in one line. A null is empty text.
+pub(super) fn texts(line: &str, names: &[String]) -> Result<Vec<String>, String> {
+    let mut object = parse(line)?;
+    let text = |name: &String| match object.get_mut(name).map(Value::take) {
+        Some(Value::String(text)) => Ok(text),
+        Some(Value::Null) => Ok(String::new()),
+        Some(other) => Err(format!("the field {name:?} is {}, not a string", kind(&other))),
+        None => Err(fields::lacking(name, object.keys())),
+    };
+    names.iter().map(text).collect()
+}
+
+fn parse(line: &str) -> Result<Map<String, Value>, String> {
     // Files joined with `cat` keep their byte-order marks.
     let line = line.trim_start_matches('\u{feff}').trim_end();
-    let value = serde_json::from_str(line).map_err(|error| {
-        // Its own line number is always 1.
-        let message = error.to_string();
-        let cause = message.split(" at line ").next().unwrap_or_default();
-        format!("bad JSON at column {}: {cause}; {EXPECTED}", error.column())
-    })?;
-    let Value::Object(object) = value else {
-        return Err(format!("found {}; {EXPECTED}", kind(&value)));
-    };
-    let field = |key: &String| match object.get(key) {
-        Some(Value::String(text)) => Ok(text.clone()),
-        Some(Value::Null) => Ok(String::new()),
-        Some(other) => Err(format!("the field {key:?} is {}, not a string", kind(other))),
-        None => Err(format!(
-            "there is no field {key:?}, only {:?}; \
-             `preprocess` takes another with --jsonl-keys",
-            object.keys().take(20).collect::<Vec<_>>()
-        )),
-    };
-    keys.iter().map(field).collect()
+    if line.trim_start().starts_with('[') {
+        return Err(format!("found an array; {EXPECTED}, as `jq -c '.[]'` makes of one"));
+    }
+    match serde_json::from_str(line) {
+        Ok(Value::Object(object)) => Ok(object),
+        Ok(other) => Err(format!("found {}; {EXPECTED}", kind(&other))),
+        Err(error) => {
+            // Its own line number is always 1.
+            let message = error.to_string();
+            let cause = message.split(" at line ").next().unwrap_or_default();
+            Err(format!("bad JSON at column {}: {cause}; {EXPECTED}", error.column()))
+        }
+    }
 }
 
 fn kind(value: &Value) -> &'static str {

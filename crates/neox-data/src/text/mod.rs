@@ -1,8 +1,13 @@
-//! Text and JSON Lines files, read as a stream of records.
+//! Text, JSON Lines and Parquet files, read as a stream of records.
 
+mod compression;
+mod fields;
+mod folder;
 mod json_lines;
 mod newlines;
+mod parquet;
 mod plain;
+mod source;
 
 use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
@@ -11,79 +16,79 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use indicatif::ProgressBar;
 
 use crate::{Error, Result, files};
+pub use fields::Fields;
 use newlines::UnixNewlines;
+use source::Format;
+pub(crate) use source::Source;
 
-/// How a file divides into documents.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Format {
-    JsonLines,
-    Plain,
-}
-
-/// An input file.
-pub(crate) struct Source<'a> {
-    pub path: &'a Path,
-    pub format: Format,
-    /// Size on disk.
-    pub bytes: u64,
-}
-
-impl<'a> Source<'a> {
-    /// Checks that `path` can be read, and finds its format.
-    pub(crate) fn inspect(path: &'a Path) -> Result<Self> {
-        let (_, bytes) = files::open(path)?;
-        let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
-        let format = match extension.as_str() {
-            "jsonl" | "ndjson" | "json" => Format::JsonLines,
-            "txt" => Format::Plain,
-            "gz" | "zst" | "xz" | "bz2" | "zip" | "tar" | "parquet" | "arrow" => {
-                let cause =
-                    format!(".{extension} files are not read; unpack it to text or JSON Lines");
-                return Err(Error::file(path, cause));
-            }
-            // Shards have names like `train.jsonl.00`, and as plain text they would train on JSON.
-            _ if starts_with_json_object(path)? => Format::JsonLines,
-            _ => Format::Plain,
-        };
-        Ok(Self { path, format, bytes })
-    }
-}
-
-/// A line of JSON Lines or a piece of plain text, left unparsed so that workers can parse it.
+/// One document of a file, left unparsed so that workers can parse it.
 pub(crate) struct Record<'a> {
-    source: &'a Source<'a>,
-    /// The line that it starts on.
+    source: &'a Source,
+    /// The line that it starts on, or its row; counted from 1.
     line: u64,
-    bytes: Vec<u8>,
+    content: Content,
+}
+
+enum Content {
+    /// A piece of plain text.
+    Piece(Vec<u8>),
+    /// A line of JSON Lines.
+    Object(Vec<u8>),
+    /// Parquet's cells, one for each of the source's fields.
+    Row(Vec<Vec<u8>>),
+}
+
+/// What a record says.
+pub(crate) struct Document {
+    /// Comes before the text, and is not trained on.
+    pub prompt: Option<String>,
+    pub text: String,
 }
 
 impl Record<'_> {
     /// The memory that it holds.
     pub(crate) fn size(&self) -> usize {
-        size_of::<Self>() + self.bytes.capacity()
+        size_of::<Self>()
+            + match &self.content {
+                Content::Piece(bytes) | Content::Object(bytes) => bytes.capacity(),
+                Content::Row(cells) => {
+                    cells.iter().map(|cell| size_of_val(cell) + cell.len()).sum()
+                }
+            }
     }
 
-    /// Its document under each of `keys`. Plain text has no fields, and is the same under all.
-    pub(crate) fn texts(&self, keys: &[String]) -> Result<Vec<String>> {
-        let text = self.as_text()?;
-        match self.source.format {
-            Format::JsonLines => json_lines::fields(text, keys).map_err(|cause| self.error(cause)),
-            Format::Plain => Ok(vec![text.to_owned(); keys.len()]),
-        }
+    pub(crate) fn document(&self) -> Result<Document> {
+        let mut texts = match &self.content {
+            Content::Piece(bytes) => vec![self.as_text(bytes)?.to_owned()],
+            Content::Object(bytes) => json_lines::texts(self.as_text(bytes)?, &self.source.fields)
+                .map_err(|cause| self.error(cause))?,
+            Content::Row(cells) => cells
+                .iter()
+                .map(|cell| String::from_utf8(cell.clone()))
+                .collect::<Result<_, _>>()
+                .map_err(|_| self.error("the text is not UTF-8"))?,
+        };
+        let text = texts.pop().unwrap_or_default();
+        Ok(Document { prompt: texts.pop(), text })
     }
 
     pub(crate) fn error(&self, cause: impl std::fmt::Display) -> Error {
-        Error::line(self.source.path, self.line, cause)
+        match self.content {
+            Content::Row(_) => {
+                Error::file(&self.source.path, format!("row {}: {cause}", self.line))
+            }
+            _ => Error::line(&self.source.path, self.line, cause),
+        }
     }
 
-    fn as_text(&self) -> Result<&str> {
+    fn as_text<'b>(&self, bytes: &'b [u8]) -> Result<&'b str> {
         let fault_at = |position: usize, fault: &str| {
-            let line = self.line + count_lines(&self.bytes[..position]);
-            Error::line(self.source.path, line, format!("{fault}; save the file as UTF-8 text"))
+            let line = self.line + count_lines(&bytes[..position]);
+            Error::line(&self.source.path, line, format!("{fault}; save the file as UTF-8 text"))
         };
-        let text = str::from_utf8(&self.bytes).map_err(|error| {
+        let text = str::from_utf8(bytes).map_err(|error| {
             let position = error.valid_up_to();
-            fault_at(position, &format!("byte {:#04x} is not UTF-8", self.bytes[position]))
+            fault_at(position, &format!("byte {:#04x} is not UTF-8", bytes[position]))
         })?;
         match text.find('\0') {
             Some(position) => Err(fault_at(position, "a zero byte, as in binary data or UTF-16")),
@@ -95,20 +100,18 @@ impl Record<'_> {
 type Records<'a> = Box<dyn Iterator<Item = Result<Record<'a>>> + Send + 'a>;
 
 /// The records of all `sources` in order. `progress` advances by the bytes read from disk.
-pub(crate) fn records<'a>(
-    sources: &'a [Source<'a>],
-    progress: &'a ProgressBar,
-) -> Result<Records<'a>> {
+pub(crate) fn records<'a>(sources: &'a [Source], progress: &'a ProgressBar) -> Result<Records<'a>> {
     let piece_len = plain::piece_len(sources)?;
-    Ok(Box::new(sources.iter().flat_map(move |source| -> Records<'a> {
-        let text = match files::open(source.path) {
-            Ok((file, _)) => decoded(progress.wrap_read(file)),
-            Err(error) => return Box::new(std::iter::once(Err(error))),
-        };
-        match source.format {
-            Format::JsonLines => Box::new(json_lines::lines(source, text)),
-            Format::Plain => Box::new(plain::pieces(source, text, piece_len)),
-        }
+    let open = move |source: &'a Source| -> Result<Records<'a>> {
+        let text = || decoded(progress.wrap_read(files::open(&source.path)?.0), &source.path);
+        Ok(match source.format {
+            Format::JsonLines => Box::new(json_lines::lines(source, text()?)),
+            Format::Parquet => Box::new(parquet::Rows::open(source, progress)?),
+            Format::Plain => Box::new(plain::pieces(source, text()?, piece_len)),
+        })
+    };
+    Ok(Box::new(sources.iter().flat_map(move |source| {
+        open(source).unwrap_or_else(|error| Box::new(std::iter::once(Err(error))))
     })))
 }
 
@@ -120,21 +123,15 @@ pub(crate) fn read_to_string(path: &Path) -> Result<String> {
 }
 
 fn open_decoded(path: &Path) -> Result<impl BufRead + use<>> {
-    Ok(decoded(files::open(path)?.0))
+    decoded(files::open(path)?.0, path)
 }
 
-/// Follows and drops a byte-order mark, and makes line ends `\n`. Bad UTF-8 passes through, to be
-/// reported with its line.
-fn decoded<R: Read>(raw: R) -> impl BufRead {
+/// Decompresses, follows and drops a byte-order mark, and makes line ends `\n`. Bad UTF-8 passes
+/// through, to be reported with its line.
+fn decoded<'a, R: Read + Send + 'a>(raw: R, path: &Path) -> Result<impl BufRead + use<'a, R>> {
+    let raw = compression::decompressed(raw).map_err(Error::reading(path))?;
     let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(raw);
-    BufReader::with_capacity(64 << 10, UnixNewlines::new(text))
-}
-
-fn starts_with_json_object(path: &Path) -> Result<bool> {
-    let mut start = Vec::new();
-    open_decoded(path)?.take(256).read_to_end(&mut start).map_err(Error::reading(path))?;
-    start.retain(|byte| !byte.is_ascii_whitespace());
-    Ok(start.starts_with(b"{\""))
+    Ok(BufReader::with_capacity(64 << 10, UnixNewlines::new(text)))
 }
 
 fn count_lines(bytes: &[u8]) -> u64 {

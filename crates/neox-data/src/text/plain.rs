@@ -6,7 +6,7 @@
 
 use std::io::{self, Read};
 
-use super::{Format, Record, Source, count_lines, open_decoded};
+use super::{Content, Format, Record, Source, count_lines, open_decoded};
 use crate::{Error, Result};
 
 /// The default split gives one document in a thousand to the test set.
@@ -21,15 +21,15 @@ pub(super) fn piece_len(sources: &[Source]) -> Result<usize> {
     // Decoded text is measured, not files, so that line ends and encoding do not move the cuts.
     let mut total = 0;
     for source in sources.iter().filter(|source| source.format == Format::Plain) {
-        let mut text = open_decoded(source.path)?.take(PIECES_WANTED * MAX_PIECE_LEN - total);
-        total += io::copy(&mut text, &mut io::sink()).map_err(Error::reading(source.path))?;
+        let mut text = open_decoded(&source.path)?.take(PIECES_WANTED * MAX_PIECE_LEN - total);
+        total += io::copy(&mut text, &mut io::sink()).map_err(Error::reading(&source.path))?;
     }
     Ok((total / PIECES_WANTED).max(MIN_PIECE_LEN) as usize)
 }
 
 /// `text` in pieces of at most `piece_len` bytes, with nothing left out.
 pub(super) fn pieces<'a>(
-    source: &'a Source<'a>,
+    source: &'a Source,
     mut text: impl Read,
     piece_len: usize,
 ) -> impl Iterator<Item = Result<Record<'a>>> {
@@ -38,13 +38,13 @@ pub(super) fn pieces<'a>(
     std::iter::from_fn(move || {
         let missing = piece_len + 1 - pending.len();
         if let Err(error) = text.by_ref().take(missing as u64).read_to_end(&mut pending) {
-            return Some(Err(Error::reading(source.path)(error)));
+            return Some(Err(Error::reading(&source.path)(error)));
         }
         let end = if pending.len() > piece_len { best_cut(&pending) } else { pending.len() };
         let bytes: Vec<u8> = pending.drain(..end).collect();
         let line = next_line;
         next_line += count_lines(&bytes);
-        (end > 0).then_some(Ok(Record { source, line, bytes }))
+        (end > 0).then_some(Ok(Record { source, line, content: Content::Piece(bytes) }))
     })
 }
 
@@ -74,9 +74,10 @@ mod tests {
     use super::*;
 
     fn cut(text: &str, piece_len: usize) -> Vec<String> {
-        let source = Source { path: "book.txt".as_ref(), format: Format::Plain, bytes: 0 };
+        let source =
+            Source { path: "book.txt".into(), format: Format::Plain, bytes: 0, fields: vec![] };
         pieces(&source, text.as_bytes(), piece_len)
-            .map(|piece| String::from_utf8(piece.unwrap().bytes).unwrap())
+            .map(|piece| piece.unwrap().document().unwrap().text)
             .collect()
     }
 

@@ -2,6 +2,7 @@
 
 mod gpt2;
 mod trained;
+mod words;
 
 use std::path::Path;
 
@@ -9,6 +10,7 @@ use sha2::{Digest, Sha256};
 
 use crate::{Error, Hub, Result, text};
 use trained::Trained;
+pub(crate) use words::Encoder;
 
 /// GPT-NeoX's `CharLevelTokenizer` reports twice the ids that it gives.
 const BYTE_VOCAB_SIZE: usize = 512;
@@ -53,9 +55,14 @@ impl Tokenizer {
     /// The ids of `text`, with no end-of-document token added. As in GPT-NeoX, a tokenizer that
     /// starts every text with a token of its own does so here.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
+        self.encode_with(text, true)
+    }
+
+    /// `framing` is the tokens that the tokenizer itself puts around a whole text.
+    fn encode_with(&self, text: &str, framing: bool) -> Result<Vec<u32>> {
         match &self.0 {
             Kind::Bytes => Ok(text.bytes().map(u32::from).collect()),
-            Kind::Trained(trained) => match trained.pipeline.encode_fast(text, true) {
+            Kind::Trained(trained) => match trained.pipeline.encode_fast(text, framing) {
                 Ok(encoding) => Ok(encoding.get_ids().to_vec()),
                 Err(error) => Err(Error::Invalid(format!("cannot tokenise the text: {error}"))),
             },
@@ -80,6 +87,20 @@ impl Tokenizer {
                 .pipeline
                 .decode(ids, false)
                 .map_err(|error| Error::Invalid(format!("cannot decode the tokens: {error}"))),
+        }
+    }
+
+    /// For each id, the UTF-8 bytes of text that it stands for. Special tokens, such as the end of
+    /// a document, stand for none.
+    pub fn byte_lengths(&self) -> Result<Vec<u32>> {
+        match &self.0 {
+            Kind::Bytes => {
+                let is_text = |id| id != BYTE_EOD && id <= u32::from(u8::MAX);
+                Ok((0..BYTE_VOCAB_SIZE as u32).map(|id| is_text(id).into()).collect())
+            }
+            Kind::Trained(trained) => trained
+                .byte_lengths()
+                .map_err(|error| Error::Invalid(format!("cannot decode the vocabulary: {error}"))),
         }
     }
 

@@ -35,6 +35,27 @@ impl Trained {
         let json = pipeline.to_string(false).map_err(unusable)?;
         Ok(Self { pipeline, json, vocab_size: largest + 1, eod })
     }
+
+    /// Decoding a token alone would not do: it may be part of a character.
+    pub(super) fn byte_lengths(&self) -> tokenizers::Result<Vec<u32>> {
+        let pipeline = &self.pipeline;
+        let added = pipeline.get_added_tokens_decoder();
+        let is_byte_level = serde_json::to_string(&pipeline.get_decoder())?.contains("ByteLevel");
+        // Decoders treat the first token apart, so each is measured after another.
+        let lead = pipeline.decode(&[self.eod], false)?.len();
+        let length = |id| {
+            let token = pipeline.id_to_token(id).unwrap_or_default();
+            Ok(match added.get(&id) {
+                _ if id == self.eod => 0,
+                Some(added) if added.special => 0,
+                Some(added) => added.content.len(),
+                None if is_byte_level => token.chars().count(),
+                None if token.len() == "<0xFF>".len() && token.starts_with("<0x") => 1,
+                None => pipeline.decode(&[self.eod, id], false)?.len().saturating_sub(lead),
+            } as u32)
+        };
+        (0..self.vocab_size as u32).map(length).collect()
+    }
 }
 
 /// Catches a `vocab.json` given in place of a tokenizer, and merges that lead out of the

@@ -1,13 +1,13 @@
 use std::fs;
 use std::path::Path;
 
-use neox_data::{Corpus, Tokenizer, split};
+use neox_data::{Corpus, Fields, split};
 
 use crate::support::{Scratch, assert_refused, documents, texts};
 use crate::tokenizer::tiny_gpt2;
 
 fn open(scratch: &Scratch, path: &Path) -> neox_data::Result<Corpus> {
-    Corpus::open_or_tokenize(path, &Tokenizer::bytes(), Some(&scratch.path("cache")))
+    scratch.load(&[path.to_str().unwrap()], &Fields::Usual)
 }
 
 #[test]
@@ -41,7 +41,7 @@ fn another_tokenizer_or_format_gets_its_own_entry() {
     let line = r#"{"text":"ab"}"#;
     let path = scratch.write("a.jsonl", line);
     assert_eq!(texts(&open(&scratch, &path).unwrap()), ["ab\0"]);
-    let trained = Corpus::open_or_tokenize(&path, &tiny_gpt2(), Some(&scratch.path("cache")));
+    let trained = Corpus::load(&[path], &Fields::Usual, &tiny_gpt2(), Some(&scratch.path("cache")));
     assert_eq!(documents(&trained.unwrap()), [[4, 6]]);
     let as_text = open(&scratch, &scratch.write("a.txt", line)).unwrap();
     assert_eq!(texts(&as_text), [format!("{line}\0")]);
@@ -59,7 +59,10 @@ fn a_damaged_entry_is_made_again() {
 #[test]
 fn a_failure_leaves_no_entry() {
     let scratch = Scratch::new();
-    assert_refused(open(&scratch, &scratch.write("a.jsonl", "{")), &["a.jsonl, line 1"]);
+    assert_refused(
+        open(&scratch, &scratch.write("a.jsonl", "{\"text\": \"a\"}\n{")),
+        &["a.jsonl, line 2"],
+    );
     assert!(scratch.list("cache/tokenized").is_empty());
 }
 

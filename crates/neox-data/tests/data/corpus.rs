@@ -1,6 +1,6 @@
 use std::fs;
 
-use neox_data::{Corpus, Error, Hub, Samples, Tokenizer};
+use neox_data::{Corpus, Error, Fields, Hub, Samples, Tokenizer};
 
 use crate::support::{Scratch, U16, assert_refused, documents, index};
 
@@ -11,7 +11,7 @@ fn three_documents(scratch: &Scratch) -> std::path::PathBuf {
 #[test]
 fn the_public_types_cross_threads() {
     fn shareable<T: Send + Sync + 'static>() {}
-    shareable::<(Corpus, Error, Hub, Samples, Tokenizer)>();
+    shareable::<(Corpus, Error, Fields, Hub, Samples, Tokenizer)>();
 }
 
 #[test]
@@ -47,7 +47,7 @@ fn a_prefix_may_hold_a_dot_or_be_typed_as_either_file() {
     let scratch = Scratch::new();
     scratch.pair("pile é.v2", U16, &[vec![9]]);
     for name in ["pile é.v2", "pile é.v2.bin", "pile é.v2.idx"] {
-        let corpus = Corpus::open_or_tokenize(&scratch.path(name), &Tokenizer::bytes(), None);
+        let corpus = scratch.load(&[name], &Fields::Usual);
         assert_eq!(documents(&corpus.unwrap()), [[9]]);
     }
 }
@@ -67,8 +67,10 @@ fn a_file_over_4_gib_is_read_at_its_end() {
     let corpus = std::sync::Arc::new(Corpus::open(&scratch.path("big")).unwrap());
     assert_eq!(corpus.tokens(), before_last + 2);
     assert_eq!(corpus.document(2).unwrap(), [0x0201, 0x0403]);
-    let order = neox_data::SampleOrder { wanted: 1, seq_length: 1, seed: 1, vocab_size: 2000 };
-    assert_eq!(Samples::new(corpus, 2..3, order).unwrap().get(0).unwrap(), [0x0201, 0x0403]);
+    let last_window = corpus.windows(1, 2000).unwrap().nth_back(0).unwrap();
+    assert_eq!(last_window.unwrap().tokens, [0x0201, 0x0403]);
+    let order = neox_data::SampleOrder::packed(1, 1, 1, 2000);
+    assert_eq!(Samples::new(corpus, 2..3, order).unwrap().get(0).unwrap().tokens, [0x0201, 0x0403]);
 }
 
 #[test]
@@ -131,7 +133,7 @@ fn the_data_of_another_pair_is_refused() {
 #[test]
 fn what_is_missing_is_named() {
     let scratch = Scratch::new();
-    let open = |name| Corpus::open_or_tokenize(&scratch.path(name), &Tokenizer::bytes(), None);
+    let open = |name| scratch.load(&[name], &Fields::Usual);
     scratch.pair("c_text_document", U16, &[vec![1]]);
     assert_refused(open("c"), &["no such file", "did you mean", "c_text_document?"]);
     fs::remove_file(scratch.path("c_text_document.bin")).unwrap();

@@ -2,6 +2,8 @@
 
 mod cache;
 mod corpus;
+mod inputs;
+mod orders;
 mod preprocess;
 mod samples;
 mod support;

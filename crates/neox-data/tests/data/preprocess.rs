@@ -1,7 +1,7 @@
 use std::fs;
 use std::path::PathBuf;
 
-use neox_data::{Corpus, Preprocess, Result, Tokenizer, Written};
+use neox_data::{Corpus, Fields, Preprocess, Result, Tokenizer, Written};
 use serde_json::json;
 
 use crate::support::{Scratch, U16, assert_refused, index, texts};
@@ -17,7 +17,7 @@ fn job(scratch: &Scratch, inputs: &[PathBuf]) -> Preprocess {
 }
 
 fn first_output(job: &Preprocess) -> Result<Vec<String>> {
-    Ok(texts(&Corpus::open(&job.run(&Tokenizer::bytes())?[0].prefix)?))
+    Ok(texts(&Corpus::open(&job.run(&Tokenizer::bytes())?.prefix)?))
 }
 
 fn documents_of(name: &str, content: impl AsRef<[u8]>) -> Result<Vec<String>> {
@@ -43,8 +43,8 @@ fn the_pair_has_upstreams_bytes_and_empty_texts_are_counted() {
     let lines = "{\"text\": \"ab\"}\n{\"text\": \"\"}\n{\"text\": null}\n{\"text\": \"c\"}\n";
     let job = Preprocess { append_eod: true, ..job(&scratch, &[scratch.write("a.jsonl", lines)]) };
     let prefix = scratch.path("out/c_text_document");
-    let expected = Written { prefix, documents: 2, tokens: 5, skipped: 2 };
-    assert_eq!(job.run(&Tokenizer::bytes()).unwrap(), [expected]);
+    let expected = Written { prefix, labels: None, documents: 2, tokens: 5, skipped: 2 };
+    assert_eq!(job.run(&Tokenizer::bytes()).unwrap(), expected);
     assert_eq!(scratch.list("out"), ["c_text_document.bin", "c_text_document.idx"]);
     let read = |name| fs::read(scratch.path(name)).unwrap();
     assert_eq!(read("out/c_text_document.bin"), b"a\0b\0\0\0c\0\0\0");
@@ -69,14 +69,12 @@ fn ids_take_four_bytes_from_a_vocabulary_of_65500() {
 }
 
 #[test]
-fn each_key_selects_its_field() {
+fn a_named_field_is_selected_and_names_the_output() {
     let scratch = Scratch::new();
     let input = scratch.write("a.jsonl", r#"{"text": "no", "title": "T", "body": "B"}"#);
-    let job = Preprocess { keys: vec!["body".into(), "title".into()], ..job(&scratch, &[input]) };
+    let job = Preprocess { fields: Fields::Text("body".into()), ..job(&scratch, &[input]) };
     job.run(&Tokenizer::bytes()).unwrap();
-    for (name, text) in [("out/c_body_document", "B"), ("out/c_title_document", "T")] {
-        assert_eq!(texts(&Corpus::open(&scratch.path(name)).unwrap()), [text]);
-    }
+    assert_eq!(texts(&Corpus::open(&scratch.path("out/c_body_document")).unwrap()), ["B"]);
 }
 
 #[test]
@@ -148,7 +146,7 @@ fn plain_text_that_is_not_utf8_is_refused_at_its_line() {
 fn input_without_documents_is_refused() {
     assert_refused(documents_of("a.txt", ""), &["a.txt: there is no text"]);
     assert_refused(documents_of("a.jsonl", r#"{"text": ""}"#), &["a.jsonl", "empty in all 1"]);
-    assert_refused(documents_of("a.jsonl.zst", "("), &["a.jsonl.zst", "unpack"]);
+    assert_refused(documents_of("a.jsonl.xz", "("), &["a.jsonl.xz", "unpack"]);
 }
 
 #[test]
@@ -159,11 +157,9 @@ fn a_bad_job_is_refused_before_anything_is_written() {
     for (job, cause) in [
         (job(&scratch, &[]), "no input"),
         (job(&scratch, &[input.clone(), scratch.path("gone.jsonl")]), "gone.jsonl"),
-        (job(&scratch, &[scratch.path("")]), "a folder"),
         (Preprocess { workers: Some(0), ..good() }, "workers"),
-        (Preprocess { keys: vec![], ..good() }, "no JSON key"),
-        (Preprocess { keys: vec!["text".into(); 2], ..good() }, "twice"),
-        (Preprocess { keys: vec!["a/b".into()], ..good() }, "file name"),
+        (Preprocess { fields: Fields::Text("body".into()), ..good() }, "no field \"body\""),
+        (Preprocess { fields: Fields::Text("a/b".into()), ..good() }, "file name"),
     ] {
         assert_refused(job.run(&Tokenizer::bytes()), &[cause]);
     }
@@ -174,7 +170,7 @@ fn a_bad_job_is_refused_before_anything_is_written() {
 fn a_failed_run_leaves_only_the_earlier_output() {
     let scratch = Scratch::new();
     let job = job(&scratch, &[scratch.write("a.jsonl", CLEAN)]);
-    let prefix = job.run(&Tokenizer::bytes()).unwrap().remove(0).prefix;
+    let prefix = job.run(&Tokenizer::bytes()).unwrap().prefix;
     scratch.write("a.jsonl", "{\"text\": \"new\"}\nbad\n");
     assert_refused(job.run(&Tokenizer::bytes()), &["line 2"]);
     assert_eq!(scratch.list("out"), ["c_text_document.bin", "c_text_document.idx"]);

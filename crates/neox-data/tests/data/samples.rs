@@ -1,13 +1,13 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use neox_data::{Corpus, Error, Result, SampleOrder, Samples};
+use neox_data::{Corpus, Error, MicroBatches, Result, SampleOrder, Samples};
 use serde_json::{from_value, json};
 
 use crate::support::{Scratch, U16, assert_refused};
 
 fn order(wanted: u64, seq_length: usize) -> SampleOrder {
-    SampleOrder { wanted, seq_length, seed: 1234, vocab_size: 1000 }
+    SampleOrder::packed(wanted, seq_length, 1234, 1000)
 }
 
 /// Samples over documents of these lengths, whose tokens count up from 0.
@@ -36,50 +36,54 @@ fn every_sample_matches_a_numpy_reference() {
             ["start", "end", "wanted", "seq_length", "seed"].map(|key| case[key].as_u64().unwrap());
         let order = SampleOrder { seed: seed as u32, ..order(wanted, seq_length as usize) };
         let samples = samples(&lengths, start as usize..end as usize, order).unwrap();
-        let all: Vec<_> = (0..samples.len()).map(|index| samples.get(index).unwrap()).collect();
+        let all: Vec<_> =
+            (0..samples.len()).map(|index| samples.get(index).unwrap().tokens).collect();
         assert_eq!(json!(all), case["samples"]);
     }
 }
 
 #[test]
 fn batches_drop_the_remainder_and_repeat() {
-    let samples = samples(&[25], 0..1, order(8, 2)).unwrap();
-    assert_eq!(samples.len(), 11);
-    let run = |range: Range<u64>| range.flat_map(|i| samples.get(i).unwrap()).collect::<Vec<_>>();
-    assert_eq!(samples.batch(0, 4).unwrap(), run(0..4));
-    assert_eq!(samples.batch(1, 4).unwrap(), run(4..8));
-    assert_eq!(samples.batch(2, 4).unwrap(), run(0..4));
-    assert_eq!(samples.batch(u64::MAX, 4).unwrap(), run(4..8));
+    let batches = |size| MicroBatches::new(samples(&[25], 0..1, order(8, 2))?, size);
+    let fours = batches(4).unwrap();
+    let samples = fours.samples();
+    assert_eq!((samples.len(), fours.period()), (11, 2));
+    for (index, range) in [(0, 0..4), (1, 4..8), (2, 0..4), (u64::MAX, 4..8)] {
+        let run: Vec<_> = range.flat_map(|at| samples.get(at).unwrap().tokens).collect();
+        assert_eq!(fours.get(index).unwrap().tokens, run);
+    }
     assert_refused(samples.get(11), &["no sample 11", "has 11"]);
-    assert_refused(samples.batch(0, 0), &["batch of 0"]);
-    assert_refused(samples.batch(0, usize::MAX), &["has 11"]);
+    assert_refused(batches(0).map(drop), &["batch of 0"]);
+    assert_refused(batches(usize::MAX).map(drop), &["has 11"]);
 }
 
 #[test]
 fn the_wanted_count_is_served_where_upstreams_length_is_one_short() {
-    let samples = samples(&[9], 0..1, order(4, 2)).unwrap();
-    assert_eq!(samples.len(), 3);
-    let batch = samples.batch(5, 4).unwrap();
+    let batches =
+        |size| MicroBatches::new(samples(&[9], 0..1, order(4, 2)).unwrap(), size).unwrap();
+    let whole = batches(4);
+    assert_eq!(whole.samples().len(), 3);
+    let batch = whole.get(5).unwrap().tokens;
     let mut windows: Vec<_> = batch.chunks(3).collect();
-    assert_eq!(windows[3], samples.get(3).unwrap());
+    assert_eq!(windows[3], whole.samples().get(3).unwrap().tokens);
     windows.sort();
     assert_eq!(windows, [[0, 1, 2], [2, 3, 4], [4, 5, 6], [6, 7, 8]]);
     // Two batches are wanted and upstream's loader has one, which it repeats.
-    assert_eq!(samples.batch(1, 2).unwrap(), samples.batch(0, 2).unwrap());
+    assert_eq!(batches(2).period(), 1);
 }
 
 #[test]
 fn a_range_shorter_than_a_sample_is_repeated() {
     let samples = samples(&[5, 2], 1..2, order(1, 4)).unwrap();
     assert!(samples.is_empty());
-    assert_eq!(samples.batch(0, 1).unwrap(), [5, 6, 5, 6, 5]);
+    assert_eq!(MicroBatches::new(samples, 1).unwrap().get(0).unwrap().tokens, [5, 6, 5, 6, 5]);
 }
 
 #[test]
 fn a_full_run_of_the_125m_model_fits_over_a_small_corpus() {
     let samples = samples(&[1000], 0..1, order(1_280_000, 2048)).unwrap();
     assert_eq!(samples.len(), 1_279_999);
-    let last = samples.get(1_279_999).unwrap();
+    let last = samples.get(1_279_999).unwrap().tokens;
     assert_eq!(last, (0..2049).map(|step| (last[0] + step) % 1000).collect::<Vec<_>>());
 }
 
@@ -88,7 +92,7 @@ fn a_token_beyond_the_vocabulary_names_its_file_and_document() {
     let with = |vocab_size| {
         samples(&[5, 3], 1..2, SampleOrder { vocab_size, ..order(1, 2) }).unwrap().get(0)
     };
-    assert_eq!(with(8).unwrap(), [5, 6, 7]);
+    assert_eq!(with(8).unwrap().tokens, [5, 6, 7]);
     assert_refused(with(7), &["c.bin", "document 1 holds token id 7", "has 7 entries"]);
 }
 
@@ -107,5 +111,5 @@ fn absurd_requests_are_refused_without_an_allocation() {
     assert_refused(refusal(&[5], 0..1, order(u64::MAX, 1 << 27)), &["train_iters"]);
     assert_refused(refusal(&[1], 0..1, order(1 << 20, 2048)), &["2147483649 epochs"]);
     let long = samples(&[1000], 0..1, order(300, 1 << 20)).unwrap();
-    assert_refused(long.batch(0, 300), &["over the limit"]);
+    assert_refused(MicroBatches::new(long, 300).map(drop), &["over the limit"]);
 }

@@ -4,12 +4,13 @@ use std::fmt::Debug;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use neox_data::{Corpus, Result};
+use neox_data::{Corpus, Fields, Result, Tokenizer};
 use tempfile::TempDir;
 
 /// The code and the width in bytes of an id type.
 pub type IdType = (u8, usize);
 pub const U16: IdType = (8, 2);
+pub const I32: IdType = (4, 4);
 
 /// A folder that is removed after the test.
 pub struct Scratch(TempDir);
@@ -24,6 +25,7 @@ impl Scratch {
     }
 
     pub fn write(&self, name: &str, content: impl AsRef<[u8]>) -> PathBuf {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
         fs::write(self.path(name), content).unwrap();
         self.path(name)
     }
@@ -36,6 +38,12 @@ impl Scratch {
         self.write(&format!("{name}.bin"), data);
         self.write(&format!("{name}.idx"), index(id_type, &lengths));
         self.path(name)
+    }
+
+    /// Loads its files or folders with the byte tokenizer, through a cache of its own.
+    pub fn load(&self, names: &[&str], fields: &Fields) -> Result<Corpus> {
+        let paths: Vec<_> = names.iter().map(|name| self.path(name)).collect();
+        Corpus::load(&paths, fields, &Tokenizer::bytes(), Some(&self.path("cache")))
     }
 
     /// The sorted names in one of its folders.

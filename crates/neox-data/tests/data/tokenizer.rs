@@ -1,7 +1,7 @@
-use neox_data::{Result, Tokenizer};
+use neox_data::{Corpus, Preprocess, Result, Tokenizer};
 use serde_json::{Value, json};
 
-use crate::support::{Scratch, assert_refused};
+use crate::support::{Scratch, assert_refused, documents};
 
 const VOCAB: &str = r#"{"a": 0, "b": 1, "Ġ": 2, "Ċ": 3, "ab": 4, "Ġab": 5, "<|endoftext|>": 6}"#;
 const MERGES: &str = "#version: 0.2\na b\nĠ ab\n";
@@ -13,6 +13,25 @@ fn gpt2(vocab: &str, merges: &str) -> Result<Tokenizer> {
 
 pub fn tiny_gpt2() -> Tokenizer {
     gpt2(VOCAB, MERGES).unwrap()
+}
+
+/// Checks that `Preprocess`, which may go word by word, gives each text the ids of the whole.
+#[track_caller]
+pub fn assert_preprocess_agrees(tokenizer: &Tokenizer, alphabet: &[&str], len: usize) {
+    let longer = |texts: Vec<String>| {
+        let extended = |text: String| alphabet.iter().map(move |next| format!("{text}{next}"));
+        texts.into_iter().flat_map(extended).collect()
+    };
+    let texts = (0..len).fold(vec![String::new()], |texts, _| longer(texts));
+    let lines: String = texts.iter().map(|text| format!("{}\n", json!({ "text": text }))).collect();
+    let scratch = Scratch::new();
+    let (inputs, output_prefix) = (vec![scratch.write("a.jsonl", lines)], scratch.path("c"));
+    let written = Preprocess { inputs, output_prefix, ..Preprocess::default() }.run(tokenizer);
+    let ours = documents(&Corpus::open(&written.unwrap().prefix).unwrap());
+    assert_eq!(ours.len(), texts.len());
+    for (ids, text) in ours.iter().zip(&texts) {
+        assert_eq!(*ids, tokenizer.encode(text).unwrap(), "{text:?}");
+    }
 }
 
 fn load(json: &str) -> Result<Tokenizer> {
@@ -67,6 +86,40 @@ fn truncation_and_padding_do_not_touch_documents() {
         });
     });
     assert_eq!(tokenizer.unwrap().encode("ab ab ab").unwrap(), [4, 5, 5]);
+}
+
+#[test]
+fn tokenizers_that_look_past_a_word_are_given_whole_texts() {
+    let edits: [fn(&mut Value); 6] = [
+        |_| {},
+        |json| json["pre_tokenizer"]["add_prefix_space"] = json!(true),
+        |json| json["normalizer"] = json!({"type": "Prepend", "prepend": "b"}),
+        |json| json["added_tokens"][0]["rstrip"] = json!(true),
+        |json| json["added_tokens"][0]["content"] = json!("a b"),
+        |json| {
+            json["post_processor"] =
+                json!({"type": "BertProcessing", "sep": ["a", 0], "cls": ["b", 1]})
+        },
+    ];
+    for edit in edits {
+        assert_preprocess_agrees(
+            &edited(edit).unwrap(),
+            &["a", "b", " ", "\n", "<|endoftext|>"],
+            4,
+        );
+    }
+}
+
+#[test]
+fn a_token_is_as_long_as_the_bytes_that_it_stands_for() {
+    assert_eq!(tiny_gpt2().byte_lengths().unwrap(), [1, 1, 1, 1, 2, 3, 0]);
+    let bytes = Tokenizer::bytes().byte_lengths().unwrap();
+    assert_eq!([0, 1, 255, 256].map(|id| bytes[id]), [0, 1, 1, 0]);
+    let pieces = json!({
+        "model": {"type": "BPE", "vocab": {"</s>": 0, "▁é": 1, "<0xC3>": 2, "a": 3}, "merges": []},
+        "decoder": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first"},
+    });
+    assert_eq!(load(&pieces.to_string()).unwrap().byte_lengths().unwrap(), [0, 3, 1, 1]);
 }
 
 #[test]

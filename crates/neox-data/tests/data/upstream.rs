@@ -8,6 +8,7 @@ use neox_data::{Corpus, Hub, Preprocess, SampleOrder, Samples, Tokenizer};
 use serde_json::{Value, json};
 
 use crate::support::{Scratch, read_json};
+use crate::tokenizer::assert_preprocess_agrees;
 
 fn wikitext(name: &str) -> PathBuf {
     let data = env::var_os("NEOX8_SHARED_DATA").expect("NEOX8_SHARED_DATA names the data folder");
@@ -27,7 +28,7 @@ fn preprocess_gives_gpt_neoxs_files_byte_for_byte() {
             append_eod: true,
             ..Preprocess::default()
         };
-        let written = job.run(&tokenizer).unwrap().remove(0);
+        let written = job.run(&tokenizer).unwrap();
         assert_eq!((written.documents, written.tokens), (60, tokens));
         for name in ["bin", "idx"].map(|extension| format!("{part}_text_document.{extension}")) {
             let [ours, theirs] = [scratch.path(&name), wikitext(&name)].map(fs::read);
@@ -41,19 +42,19 @@ fn preprocess_gives_gpt_neoxs_files_byte_for_byte() {
 fn samples_come_in_gpt_neoxs_order() {
     let reference = read_json(&wikitext("test_sample_order.json"));
     let number = |pointer| reference.pointer(pointer).unwrap().as_u64().unwrap();
-    let order = SampleOrder {
-        wanted: number("/num_samples"),
-        seq_length: number("/seq_length") as usize,
-        seed: number("/seed") as u32,
-        vocab_size: 50_277,
-    };
+    let (seq_length, seed) = (number("/seq_length") as usize, number("/seed") as u32);
+    let order = SampleOrder::packed(number("/num_samples"), seq_length, seed, 50_277);
     let documents = number("/documents/0") as usize..number("/documents/1") as usize;
     let corpus = Arc::new(Corpus::open(&wikitext("test_text_document")).unwrap());
     let samples = Samples::new(corpus, documents, order).unwrap();
     let expected = reference["samples"].as_object().unwrap();
     assert!(!expected.is_empty());
     for (index, ids) in expected {
-        assert_eq!(&json!(samples.get(index.parse().unwrap()).unwrap()), ids, "sample {index}");
+        assert_eq!(
+            &json!(samples.get(index.parse().unwrap()).unwrap().tokens),
+            ids,
+            "sample {index}"
+        );
     }
 }
 
@@ -74,4 +75,16 @@ fn gpt2_files_agree_with_transformers() {
         assert_eq!(json!(ids), case["ids"], "{text:?}");
         assert_eq!(tokenizer.decode(&ids).unwrap(), text);
     }
+}
+
+#[test]
+#[ignore = "downloads from huggingface.co"]
+fn pythias_ids_and_byte_counts_hold_around_every_kind_of_space() {
+    let tokenizer = Tokenizer::from_hub("EleutherAI/pythia-14m").unwrap();
+    let alphabet = ["a", "'s", "語", "\u{301}", " ", "\n", "\t", "\u{a0}", "<|endoftext|>"];
+    assert_preprocess_agrees(&tokenizer, &alphabet, 4);
+
+    let (text, lengths) = ("naïve    語🙂\n", tokenizer.byte_lengths().unwrap());
+    let ids = tokenizer.encode(&format!("{text}<|endoftext|>")).unwrap();
+    assert_eq!(ids.iter().map(|&id| lengths[id as usize]).sum::<u32>(), text.len() as u32);
 }

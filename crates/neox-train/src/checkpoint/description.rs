@@ -48,7 +48,7 @@ impl Description {
             schedule: run.schedule,
             batch: run.batch,
             seed: run.seed,
-            data_fingerprint: data.corpus.fingerprint(),
+            data_fingerprint: data.fingerprint(),
             training_samples: data.train.len(),
         }
     }

@@ -74,7 +74,7 @@ mod tests {
             let load = |flags: &[&str]| {
                 let mut set = vec!["fp16=null".to_owned(), format!("{key}={value}")];
                 set.extend(flags.iter().map(|&flag| flag.to_owned()));
-                let (data, tokenizer) = (Some("unused".into()), Some("bytes".to_owned()));
+                let (data, tokenizer) = (vec!["unused".into()], Some("bytes".to_owned()));
                 let sources = Sources { set, data, tokenizer, ..Sources::default() };
                 let yaml = include_str!("../../../../configs/bnb_125M.yml");
                 Config::load_text("bnb_125M.yml", yaml, &sources).unwrap()

@@ -217,7 +217,7 @@ impl Job {
                 HumanCount(steps.train),
                 batch.global(),
                 batch.seq_length,
-                self.data.corpus.tokens(),
+                self.data.summary(),
             ),
         ]
     }

@@ -86,7 +86,7 @@ fn unedited(files: &str) -> Config {
     let sources = Sources {
         files: files.split(' ').map(Into::into).collect(),
         conf_dir: Some(reference("neox-configs")),
-        data: Some("corpus.jsonl".into()),
+        data: vec!["corpus.jsonl".into()],
         tokenizer: Some("bytes".to_owned()),
         ..Sources::default()
     };

@@ -1,0 +1,100 @@
+//! Micro batches on a device.
+
+use std::io;
+use std::ops::{Range, RangeInclusive};
+use std::sync::Arc;
+
+use burn::data::dataloader::{DataLoader, DataLoaderIterator, Progress};
+use burn::data::dataset::DatasetError;
+use burn::tensor::Device;
+use neox_config::Batch;
+use neox_data::{MicroBatches, Sample};
+use neox_model::TokenBatch;
+
+use crate::read_ahead::ReadAhead;
+
+/// A step's micro batches are read ahead, but at least and at most this many.
+const READ_AHEAD: RangeInclusive<usize> = 2..=1024;
+
+/// Consecutive micro batches, as a Burn data loader. The order is a function of the index alone,
+/// so resuming is slicing.
+#[derive(Clone)]
+pub(crate) struct Batches {
+    samples: Option<Arc<MicroBatches>>,
+    shape: Batch,
+    range: Range<usize>,
+    device: Device,
+}
+
+impl Batches {
+    /// The micro batches of `steps` steps; none if there are no samples.
+    pub fn new(
+        samples: Option<Arc<MicroBatches>>,
+        shape: Batch,
+        steps: u64,
+        device: &Device,
+    ) -> Self {
+        let count = if samples.is_some() { steps as usize * shape.accumulation } else { 0 };
+        Self { samples, shape, range: 0..count, device: device.clone() }
+    }
+}
+
+impl DataLoader<TokenBatch> for Batches {
+    fn iter<'a>(&'a self) -> Box<dyn DataLoaderIterator<TokenBatch> + 'a> {
+        let Self { samples, shape, range, .. } = self.clone();
+        let read = move |index| Some(samples.as_ref()?.get(index as u64));
+        let depth = shape.accumulation.clamp(*READ_AHEAD.start(), *READ_AHEAD.end());
+        let tokens = ReadAhead::spawn(range.map_while(read), depth);
+        Box::new(Cursor { batches: self, tokens, rest: self.range.clone() })
+    }
+
+    fn num_items(&self) -> usize {
+        self.range.len()
+    }
+
+    fn to_device(&self, device: &Device) -> Arc<dyn DataLoader<TokenBatch>> {
+        Arc::new(Self { device: device.clone(), ..self.clone() })
+    }
+
+    fn slice(&self, start: usize, end: usize) -> Arc<dyn DataLoader<TokenBatch>> {
+        let [start, end] = [start, end].map(|offset| self.range.end.min(self.range.start + offset));
+        Arc::new(Self { range: start..end, ..self.clone() })
+    }
+}
+
+/// Only tokens are read ahead. A tensor that another thread made would be on another GPU stream.
+struct Cursor<'a> {
+    batches: &'a Batches,
+    tokens: io::Result<ReadAhead<neox_data::Result<Sample>>>,
+    rest: Range<usize>,
+}
+
+impl Iterator for Cursor<'_> {
+    type Item = Result<TokenBatch, DatasetError>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let Batches { shape, device, .. } = self.batches;
+        self.rest.next()?;
+        let tokens = match &mut self.tokens {
+            Ok(tokens) => tokens.next()?.map_err(DatasetError::new),
+            Err(error) => {
+                let problem = format!("cannot start a thread to read samples: {error}");
+                Err(DatasetError::new(io::Error::other(problem)))
+            }
+        };
+        Some(tokens.map(|Sample { tokens, counted }| {
+            TokenBatch::masked(&tokens, &counted, shape.seq_length, device)
+        }))
+    }
+}
+
+impl DataLoaderIterator<TokenBatch> for Cursor<'_> {
+    fn progress(&self) -> Progress {
+        let items_total = self.batches.num_items();
+        Progress {
+            items_processed: items_total - self.rest.len(),
+            items_total,
+            unit: Some("micro batches".to_owned()),
+        }
+    }
+}
