@@ -38,6 +38,15 @@ pub enum Error {
         /// The files that were read.
         files: String,
     },
+    /// No key describes a network, and no trained model is named.
+    #[error(
+        "no model in {files}: pass --from (a run folder, a Hugging Face folder or a hub name), \
+         or set `num_layers`, `hidden_size` and `num_attention_heads`"
+    )]
+    NoModel {
+        /// The files that were read.
+        files: String,
+    },
     /// Neither data nor a tokenizer is named.
     #[error(
         "no data and no tokenizer in {files}: pass --data (text, JSON Lines or a .bin/.idx prefix) \

@@ -24,6 +24,7 @@ pub(crate) fn apply(config: &mut Config, sources: &Sources) -> Result<(), Error>
     if let Some(tokenizer) = &sources.tokenizer {
         set_tokenizer(config, &Tokenizer::from_arg(tokenizer), &Source::Flag("--tokenizer"))?;
     }
+    let is_run_folder = config.get("load") == config.get("save");
     let named_load = config.get("load").cloned().zip(config.source("load").cloned());
     if let Some(out) = &sources.out {
         for key in ["save", "load", "log_dir", "tensorboard_dir"] {
@@ -32,19 +33,29 @@ pub(crate) fn apply(config: &mut Config, sources: &Sources) -> Result<(), Error>
     }
     sources.set.iter().try_for_each(|assignment| assign(config, assignment))?;
     match named_load {
-        Some((load, source)) if sources.from.is_none() => keep_base(config, load, &source),
+        Some((load, source)) if sources.from.is_none() => {
+            keep_base(config, load, &source, is_run_folder)
+        }
         _ => Ok(()),
     }
 }
 
 /// With `finetune`, the files' `load` is the model to start from, which `--out` must not hide.
-/// One that does not exist is a placeholder, as upstream's own files have.
-fn keep_base(config: &mut Config, load: Value, source: &Source) -> Result<(), Error> {
+///
+/// Upstream's own files name no model there, but a placeholder or the folder of a run to come.
+fn keep_base(
+    config: &mut Config,
+    load: Value,
+    source: &Source,
+    is_run_folder: bool,
+) -> Result<(), Error> {
     if !config.is_on("finetune") || config.source("load") != Some(&OUT) {
         return Ok(());
     }
     match load.as_str() {
-        Some(path) if !Path::new(path).exists() => {
+        Some(path)
+            if (is_run_folder || path.starts_with("/path/to/")) && !Path::new(path).exists() =>
+        {
             let origin = source.describe("load");
             config.add_note(format!("--out replaces {origin}, as {path} does not exist"));
             Ok(())

@@ -37,11 +37,16 @@ fn from_replaces_the_base_of_the_files() {
 }
 
 #[test]
-fn out_keeps_a_base_that_exists_and_says_when_it_drops_one() {
+fn out_keeps_the_base_of_the_files_unless_it_is_a_placeholder() {
     let sources = Sources { out: Some("out".into()), ..flags("") };
+    let run = |lines| resolve(&format!("finetune: true\n{lines}"), &sources).unwrap();
+    let expected = Start { base: base("mistyped", None), resume: resume("out", None, true) };
+    assert_eq!(run("load: mistyped").start, expected);
     // Tests run in the crate's folder.
-    let run = resolve("finetune: true\nload: src", &sources).unwrap();
-    assert_eq!(run.start, Start { base: base("src", None), resume: resume("out", None, true) });
-    let run = resolve("finetune: true\nload: gone", &sources).unwrap();
-    assert_eq!(run.notes, ["--out replaces `load` in tiny.yml, as gone does not exist"]);
+    assert_eq!(run("load: src\nsave: src").start.base, base("src", None));
+    for lines in ["load: gone\nsave: gone", "load: /path/to/gone"] {
+        let run = run(lines);
+        assert_eq!(run.start.base, base("out", None));
+        assert!(run.notes[0].starts_with("--out replaces `load` in tiny.yml"), "{:?}", run.notes);
+    }
 }

@@ -94,7 +94,9 @@ fn a_wrong_base_is_named_and_nothing_is_written() {
         "words.json",
         r#"{"model": {"type": "WordLevel", "vocab": {"<|endoftext|>": 0, "a": 1}, "unk_token": "a"}}"#,
     );
-    let cases: [(&str, &[&str]); 10] = [
+    let cases: [(&str, &[&str]); 12] = [
+        ("", &["no model in tune.yml", "--from"]),
+        ("--set finetune=true --set load=./bsae", &["--set load", "./bsae", "no such folder"]),
         ("--from base --set hidden_size=48", &["--set hidden_size", "48", "global_step6 has 64"]),
         ("--from base --set pos_emb=alibi", &["--set pos_emb", "alibi", "has rotary"]),
         ("--from base --set seq_length=17", &["17", "16", "`max_position_embeddings` of base"]),

@@ -105,8 +105,10 @@ fn shrink(config: &Config) -> String {
         ("mlp_multiple_of", 32),
         ("gradient_accumulation_steps", 2),
     ];
+    // The gradients of so small a batch overflow at 2^16, and the one step would be skipped.
+    let scale = config.is_on("fp16.enabled").then(|| "fp16.initial_scale_power=8".to_owned());
     let if_set = if_set.into_iter().filter(|(key, _)| config.is_set(key));
-    let settings = always.split(' ').map(str::to_owned);
+    let settings = always.split(' ').map(str::to_owned).chain(scale);
     let settings = settings.chain(if_set.map(|(key, value)| format!("{key}={value}")));
     settings.map(|setting| format!(" --set {setting}")).collect()
 }

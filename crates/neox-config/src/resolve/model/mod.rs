@@ -27,6 +27,9 @@ pub(super) fn read(
 }
 
 fn from_keys(keys: &mut Reader, parallelism: &Parallelism) -> Result<Model, Error> {
+    if !keys.config.is_set("num_layers") && !keys.config.is_set("hidden_size") {
+        return Err(Error::NoModel { files: keys.config.files() });
+    }
     let layers = keys.required_size("num_layers")?;
     let hidden = keys.required_size("hidden_size")?;
     let heads = heads(keys, hidden)?;
