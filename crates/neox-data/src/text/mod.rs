@@ -5,6 +5,7 @@ mod fields;
 mod folder;
 mod json_lines;
 mod newlines;
+mod panics;
 mod parquet;
 mod plain;
 mod source;

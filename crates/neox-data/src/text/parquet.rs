@@ -10,7 +10,7 @@ use parquet::data_type::ByteArrayType;
 use parquet::errors::ParquetError;
 use parquet::file::reader::{FileReader, SerializedFileReader};
 
-use super::{Content, Fields, Record, Source, fields};
+use super::{Content, Fields, Record, Source, fields, panics};
 use crate::{Error, Result, files};
 
 type Reader = SerializedFileReader<File>;
@@ -82,10 +82,11 @@ impl<'a> Iterator for Rows<'a> {
     type Item = Result<Record<'a>>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        let cells = self.next_cells().map_err(unreadable(&self.source.path)).transpose()?;
+        let source = self.source;
+        let cells = decode(&source.path, || self.next_cells()).transpose()?;
         self.row += 1;
         self.progress.inc(self.bytes_before(self.row) - self.bytes_before(self.row - 1));
-        let (source, line) = (self.source, self.row);
+        let line = self.row;
         Some(cells.map(|cells| Record { source, line, content: Content::Row(cells) }))
     }
 }
@@ -100,11 +101,18 @@ fn next_cell(column: &mut Column) -> Result<Vec<u8>, ParquetError> {
 }
 
 fn open(path: &Path) -> Result<Reader> {
-    Reader::new(files::open(path)?.0).map_err(unreadable(path))
+    let (file, _) = files::open(path)?;
+    decode(path, || Reader::new(file))
 }
 
-fn unreadable(path: &Path) -> impl Fn(ParquetError) -> Error {
-    move |error| Error::file(path, format!("this is not Parquet, or is cut or damaged ({error})"))
+/// Runs a step of the decoder, which answers some kinds of damage with a panic.
+fn decode<T>(path: &Path, step: impl FnOnce() -> Result<T, ParquetError>) -> Result<T> {
+    let cause = match panics::catch(step) {
+        Some(Ok(value)) => return Ok(value),
+        Some(Err(error)) => error.to_string(),
+        None => "a page cannot be decoded".to_owned(),
+    };
+    Err(Error::file(path, format!("this is not Parquet, or is cut or damaged ({cause})")))
 }
 
 fn column_names(reader: &Reader) -> Vec<String> {

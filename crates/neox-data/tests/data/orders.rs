@@ -110,7 +110,7 @@ fn an_epoch_of_whole_documents_counts_each_completion_once() {
 #[test]
 fn an_epoch_of_a_blend_has_each_sample_once_whatever_the_sizes() {
     let sources = [(corpus(&[(2, 1); 7], 1, true), 1.0), (corpus(&[(2, 1); 2], 101, true), 1.0)];
-    let samples = Samples::blend(&sources, order(None, 1, UNPACKED)).unwrap();
+    let samples = Samples::blend(&sources, order(None, 2, UNPACKED)).unwrap();
     assert_eq!(counted(&all(&samples, samples.len())), [2, 4, 6, 8, 10, 12, 14, 102, 104]);
 }
 

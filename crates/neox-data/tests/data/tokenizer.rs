@@ -28,9 +28,11 @@ pub fn assert_preprocess_agrees(tokenizer: &Tokenizer, alphabet: &[&str], len: u
     let (inputs, output_prefix) = (vec![scratch.write("a.jsonl", lines)], scratch.path("c"));
     let written = Preprocess { inputs, output_prefix, ..Preprocess::default() }.run(tokenizer);
     let ours = documents(&Corpus::open(&written.unwrap().prefix).unwrap());
-    assert_eq!(ours.len(), texts.len());
-    for (ids, text) in ours.iter().zip(&texts) {
-        assert_eq!(*ids, tokenizer.encode(text).unwrap(), "{text:?}");
+    let whole = texts.iter().map(|text| (text, tokenizer.encode(text).unwrap()));
+    let expected: Vec<_> = whole.filter(|(_, ids)| !ids.is_empty()).collect();
+    assert_eq!(ours.len(), expected.len());
+    for (ours, (text, ids)) in ours.iter().zip(&expected) {
+        assert_eq!(ours, ids, "{text:?}");
     }
 }
 

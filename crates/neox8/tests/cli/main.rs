@@ -1,5 +1,6 @@
 //! The `neox8` binary, run as a user runs it.
 
+mod data;
 mod errors;
 mod finetune;
 mod optimizers;

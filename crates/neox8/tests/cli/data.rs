@@ -1,0 +1,82 @@
+//! The data keys and flags, from the command line to the loss.
+
+use crate::{Project, assert_names};
+
+const TRAIN: &str = "train tiny.yml --set train_iters=2 --set eval_iters=0";
+const LISTS: &str = "--set data_path=null --set train_data_paths";
+
+/// Records whose prompts are all `x`, `len` of them, and whose completions are all `y`.
+fn prompted(len: usize) -> String {
+    format!("{{\"q\": \"{}\", \"a\": \"yyy\"}}\n", "x".repeat(len)).repeat(40)
+}
+
+fn sample(project: &Project, flags: &str, index: u32) -> Vec<u8> {
+    let printed = project.run(&format!("samples tiny.yml --index {index} {flags}"));
+    serde_json::from_str(&printed.stdout).unwrap()
+}
+
+#[test]
+fn prompts_are_masked_alike_through_data_and_through_preprocessed_labels() {
+    let project = Project::new();
+    project.write("qa.jsonl", prompted(9));
+    project.write("joined.jsonl", "{\"text\": \"xxxxxxxxxyyy\"}\n".repeat(40));
+    project.run("preprocess --input qa.jsonl --fields q,a --output-prefix qa --tokenizer bytes --append-eod");
+    let train = |out: &str, flags: &str| {
+        let stderr = project.run(&format!("{TRAIN} --out {out} {flags}")).stderr;
+        (project.column(out, "loss"), stderr)
+    };
+    let (masked, _) = train("a", &format!("{LISTS}=[qa.jsonl] --fields q,a"));
+    let labels = "--set train_label_data_paths=[qa_label_document]";
+    assert_eq!(train("b", &format!("{LISTS}=[qa_text_document] {labels}")).0, masked);
+
+    let (whole, stderr) = train("c", &format!("{LISTS}=[qa_text_document]"));
+    assert_names(&stderr, &["qa_label_document is not used"]);
+    assert_ne!(whole, masked);
+    assert_eq!(train("d", &format!("{LISTS}=[joined.jsonl]")).0, whole);
+    assert_ne!(train("e", &format!("{LISTS}=[joined.jsonl] --set eod_mask_loss=true")).0, whole);
+}
+
+#[test]
+fn prompts_longer_than_a_micro_batch_give_no_step_without_a_loss() {
+    let project = Project::new();
+    project.write("qa.jsonl", prompted(200));
+    let train = "train tiny.yml --out run --data qa.jsonl --fields q,a --set train_iters=6";
+    assert_names(&project.run(train).stderr, &["micro batches left out"]);
+    let losses = [project.column("run", "loss"), project.column("run", "valid_loss")].concat();
+    assert!(losses.len() == 8 && losses.iter().all(|&loss| loss > 0.0), "{losses:?}");
+    // One empty micro batch of the two would halve the untrained model's ln 512.
+    assert!(losses[0] > 5.0, "{losses:?}");
+    assert_names(&project.error(&format!("{train} --set pack_impl=unpacked"), 2), &["seq_length"]);
+}
+
+#[test]
+fn a_blend_follows_its_weights_and_samples_opens_no_held_out_data() {
+    let project = Project::new();
+    project.write("a.txt", "a".repeat(400));
+    project.write("b.txt", "b".repeat(400));
+    let flags = format!(
+        "{LISTS}=[a.txt,b.txt] --set train_data_weights=[1,3] --set valid_data_paths=[gone]"
+    );
+    let letter = |index| char::from(sample(&project, &flags, index).into_iter().max().unwrap());
+    assert_eq!((0..8).map(letter).collect::<String>(), "babbabbb");
+    assert_names(
+        &project.error(&format!("train tiny.yml {flags}"), 2),
+        &["valid_data_paths", "gone"],
+    );
+}
+
+#[test]
+fn epochs_over_a_folder_and_a_file_set_the_number_of_steps() {
+    let project = Project::new();
+    std::fs::create_dir(project.path("set")).unwrap();
+    project.write("set/README.md", "About");
+    project.write("set/a.jsonl", "{\"text\": \"one\"}\n".repeat(7));
+    project.write("b.jsonl", "{\"text\": \"two\"}\n".repeat(4));
+    let flags =
+        "--set train_iters=null --set train_epochs=3 --set pack_impl=unpacked --set split=1";
+    let printed =
+        project.run(&format!("train tiny.yml --out run --data set --data b.jsonl {flags}"));
+    assert_names(&printed.stderr, &["not read as data: README.md", "in 11 documents"]);
+    // Five micro batches an epoch, and two a step.
+    assert_eq!(project.column("run", "loss").len(), 7);
+}
