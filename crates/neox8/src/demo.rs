@@ -11,7 +11,7 @@ use neox_train::{DeviceChoice, Event, Job, Trained};
 
 use crate::output::{Failure, note, result};
 
-const CONFIG: &str = include_str!("../../../configs/demo.yml");
+const CONFIG: &str = include_str!(concat!(env!("OUT_DIR"), "/demo.yml"));
 const TEXT: &str = include_str!(concat!(env!("OUT_DIR"), "/demo.txt"));
 const PROMPT: &str = "/// The ";
 const SAMPLE_BYTES: usize = 320;

@@ -194,7 +194,7 @@ mod tests {
     /// Under each heading of "Keys", a table row names its keys in the first cell with backticks.
     #[test]
     fn the_manual_gives_each_key_its_status() {
-        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/compatibility.md");
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/compatibility.md");
         let manual = std::fs::read_to_string(path).unwrap();
         let mut documented = BTreeMap::new();
         for section in manual.split_once("\n## Keys").unwrap().1.split("\n### ").skip(1) {

@@ -13,7 +13,7 @@ use crate::flags;
 const DIGESTS: &str = include_str!("../fixtures/pyyaml_digests.txt");
 
 fn ours() -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../configs")
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("configs")
 }
 
 fn upstream() -> PathBuf {

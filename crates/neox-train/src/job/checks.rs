@@ -76,7 +76,7 @@ mod tests {
                 set.extend(flags.iter().map(|&flag| flag.to_owned()));
                 let (data, tokenizer) = (vec!["unused".into()], Some("bytes".to_owned()));
                 let sources = Sources { set, data, tokenizer, ..Sources::default() };
-                let yaml = include_str!("../../../../configs/bnb_125M.yml");
+                let yaml = include_str!("../../configs/bnb_125M.yml");
                 Config::load_text("bnb_125M.yml", yaml, &sources).unwrap()
             };
             let config = load(&[]);

@@ -41,7 +41,7 @@ fn bad_input_gets_one_error_that_names_its_source() {
 #[test]
 fn without_data_the_error_names_both_flags() {
     let project = Project::new();
-    project.write("bnb_125M.yml", include_str!("../../../../configs/bnb_125M.yml"));
+    project.write("bnb_125M.yml", include_str!("../../configs/bnb_125M.yml"));
     assert_names(&project.error("train -f bnb_125M.yml", 2), &["--data", "--tokenizer"]);
 }
 

@@ -154,7 +154,7 @@ fn iteration_picks_the_checkpoint_and_no_load_optim_restarts_the_optimizer() {
 #[ignore = "downloads from huggingface.co"]
 fn our_config_fine_tunes_pythia_and_resumes_without_the_hub() {
     let project = Project::new();
-    project.write("finetune.yml", include_str!("../../../../configs/finetune.yml"));
+    project.write("finetune.yml", include_str!("../../configs/finetune.yml"));
     let train = "train finetune.yml --from EleutherAI/pythia-14m --data corpus.jsonl --out run \
                  --set seq_length=32 --set train_iters=4 --set exit_interval=2 --set eval_iters=0";
     let notes = project.run(train).stderr;
