@@ -38,10 +38,11 @@ pub enum Error {
 impl Error {
     /// Whether the user's files or flags are at fault, and not the disk.
     pub fn is_bad_input(&self) -> bool {
-        !matches!(
-            self,
-            Self::Write { .. } | Self::Data(neox_data::Error::Io { action: "write", .. })
-        )
+        match self {
+            Self::Input { .. } | Self::Inexpressible(_) => true,
+            Self::Data(error) => error.is_bad_input(),
+            Self::Write { .. } => false,
+        }
     }
 
     pub(crate) fn input(place: impl Display, problem: impl Display) -> Self {

@@ -13,6 +13,9 @@ use crate::{Dtype, Error, Result, Safetensors};
 
 pub(crate) const SAFETENSORS: &str = "model.safetensors";
 const PICKLE: &str = "pytorch_model.bin";
+/// In transformers' order of choice.
+const FORMS: [&str; 4] =
+    [SAFETENSORS, "model.safetensors.index.json", PICKLE, "pytorch_model.bin.index.json"];
 const LFS_POINTER: &[u8] = b"version https://git-lfs";
 
 /// A tensor that is still on the disk.
@@ -46,27 +49,19 @@ impl Stored {
     }
 }
 
-/// Every tensor of the first form of weights that the model has, in transformers' order of choice.
+/// Every tensor of the first form of weights that the model has.
 pub(crate) fn list(source: &Source) -> Result<Vec<Stored>> {
-    type List = fn(&Path) -> Result<Vec<Stored>>;
-    for (name, list) in [(SAFETENSORS, list_safetensors as List), (PICKLE, list_pickle)] {
-        let files = match source.find(name)? {
-            Some(file) => vec![file],
-            None => match source.find(&format!("{name}.index.json"))? {
-                Some(index) => shards(source, &index)?,
-                None => continue,
-            },
-        };
-        let mut tensors = Vec::new();
-        for file in files {
-            tensors.extend(list(&file).map_err(|error| lfs_pointer(&file).unwrap_or(error))?);
-        }
-        return Ok(tensors);
+    let Some((name, path)) = source.first(&FORMS)? else {
+        let problem = format!("it has no {SAFETENSORS} and no {PICKLE}, whole or in shards");
+        return Err(Error::input(source, problem));
+    };
+    let files = if name.ends_with(".json") { shards(source, &path)? } else { vec![path] };
+    let list = if name.starts_with(SAFETENSORS) { list_safetensors } else { list_pickle };
+    let mut tensors = Vec::new();
+    for file in files {
+        tensors.extend(list(&file).map_err(|error| lfs_pointer(&file).unwrap_or(error))?);
     }
-    Err(Error::input(
-        source,
-        format!("it has no {SAFETENSORS} and no {PICKLE}, whole or in shards"),
-    ))
+    Ok(tensors)
 }
 
 fn shards(source: &Source, index: &Path) -> Result<Vec<PathBuf>> {

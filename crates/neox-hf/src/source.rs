@@ -15,23 +15,27 @@ pub(crate) enum Source {
 }
 
 impl Source {
-    /// The local path of one of the model's files, which is downloaded if need be.
-    pub fn find(&self, name: &str) -> Result<Option<PathBuf>> {
+    /// The first of `names` that the model has, and its local path. It is downloaded if need be.
+    pub fn first<'a>(&self, names: &[&'a str]) -> Result<Option<(&'a str, PathBuf)>> {
         match self {
-            Self::Folder(folder) => Ok(Some(folder.join(name)).filter(|path| path.is_file())),
-            Self::Hub { hub, repo, revision } => match hub.file(repo, revision, name) {
+            Self::Folder(folder) => {
+                let mut paths = names.iter().map(|&name| (name, folder.join(name)));
+                Ok(paths.find(|(_, path)| path.is_file()))
+            }
+            Self::Hub { hub, repo, revision } => match hub.first_file(repo, revision, names) {
                 Err(neox_data::Error::NotOnHub { .. }) => Ok(None),
                 found => Ok(Some(found?)),
             },
         }
     }
 
-    /// As [`find`](Self::find), for a file that must be there.
+    /// The local path of a file that the model must have.
     pub fn require(&self, name: &str) -> Result<PathBuf> {
         match self {
-            Self::Folder(_) => {
-                self.find(name)?.ok_or_else(|| Error::input(self, format!("it has no {name}")))
-            }
+            Self::Folder(_) => match self.first(&[name])? {
+                Some((_, path)) => Ok(path),
+                None => Err(Error::input(self, format!("it has no {name}"))),
+            },
             Self::Hub { hub, repo, revision } => Ok(hub.file(repo, revision, name)?),
         }
     }

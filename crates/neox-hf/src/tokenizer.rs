@@ -13,13 +13,14 @@ const MAX_BYTES_FILE_LEN: u64 = 1 << 16;
 
 /// The model's tokenizer files, downloaded if need be.
 pub(crate) fn locate(source: &Source) -> Result<Option<Files>> {
-    if let Some(path) = source.find(FILE)? {
-        let small = path.metadata().is_ok_and(|file| file.len() <= MAX_BYTES_FILE_LEN);
-        let bytes = small && is_bytes(&read_json(&path)?);
-        return Ok(Some(if bytes { Files::Bytes } else { Files::Json(path) }));
+    let Some((name, path)) = source.first(&[FILE, "vocab.json"])? else {
+        return Ok(None);
+    };
+    if name != FILE {
+        return Ok(Some(Files::Gpt2 { vocab: path, merges: source.require("merges.txt")? }));
     }
-    let pair = source.find("vocab.json")?.zip(source.find("merges.txt")?);
-    Ok(pair.map(|(vocab, merges)| Files::Gpt2 { vocab, merges }))
+    let small = path.metadata().is_ok_and(|file| file.len() <= MAX_BYTES_FILE_LEN);
+    Ok(Some(if small && is_bytes(&read_json(&path)?) { Files::Bytes } else { Files::Json(path) }))
 }
 
 pub(crate) fn read(source: &Source) -> Result<Tokenizer> {

@@ -7,6 +7,9 @@ use clap_complete::Shell;
 use neox_config::{Base, Config, Sources};
 use neox_train::DeviceChoice;
 
+use crate::eval::EvalArgs;
+use crate::export::ExportArgs;
+use crate::generate::GenerateArgs;
 use crate::preprocess::PreprocessArgs;
 
 /// Train GPT-NeoX models from GPT-NeoX's own configs and data, with 8-bit Adam and FP16 loss
@@ -44,6 +47,17 @@ pub enum Command {
         #[arg(long)]
         dashboard: bool,
     },
+    /// Measure a model's loss, perplexity and bits per byte.
+    #[command(after_help = "Example:\n  neox8 eval runs/mine --data held-out.jsonl")]
+    Eval(EvalArgs),
+    /// Continue a prompt with a model.
+    #[command(after_help = "Examples:\n  \
+        neox8 generate EleutherAI/pythia-70m --prompt \"Once upon a time\" --temperature 0.8\n  \
+        neox8 generate runs/mine text_generation.yml")]
+    Generate(GenerateArgs),
+    /// Write a model as a folder that transformers loads.
+    #[command(after_help = "Example:\n  neox8 export runs/mine --to hf/mine")]
+    Export(ExportArgs),
     /// Print one training sample as a JSON list of token ids.
     #[command(
         after_help = "Example:\n  neox8 samples configs/laptop.yml --data corpus.jsonl --tokenizer bytes --index 0"

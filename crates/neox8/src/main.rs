@@ -2,6 +2,10 @@
 
 mod args;
 mod demo;
+mod eval;
+mod export;
+mod generate;
+mod model_args;
 mod output;
 mod preprocess;
 mod train;
@@ -22,6 +26,9 @@ fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Demo { out, device } => demo::run(out, device),
         Command::Train { config, device, dashboard } => train::run(config, device, dashboard),
+        Command::Eval(args) => eval::run(args),
+        Command::Generate(args) => generate::run(args),
+        Command::Export(args) => export::run(args),
         Command::Samples { config, index } => train::samples(config, index),
         Command::Preprocess(args) => preprocess::run(args),
         Command::Completions { shell } => {

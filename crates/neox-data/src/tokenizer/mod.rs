@@ -112,6 +112,14 @@ impl Tokenizer {
         }
     }
 
+    /// One more than the largest id that [`encode`](Self::encode) can give.
+    pub fn id_limit(&self) -> usize {
+        match &self.0 {
+            Kind::Bytes => 1 << u8::BITS,
+            Kind::Trained(trained) => trained.vocab_size,
+        }
+    }
+
     /// The id that ends a document: that of the first of `<|endoftext|>`, `<|end_of_text|>` and
     /// `</s>` that the vocabulary has.
     pub fn eod(&self) -> u32 {

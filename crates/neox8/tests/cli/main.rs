@@ -3,6 +3,7 @@
 mod data;
 mod errors;
 mod finetune;
+mod models;
 mod optimizers;
 mod profiling;
 mod reference_data;

@@ -1,0 +1,150 @@
+//! The flags of `neox8 generate`, and how they combine with upstream's keys.
+
+use std::num::{NonZeroU64, NonZeroUsize};
+use std::path::{Path, PathBuf};
+
+use clap::{ArgGroup, Args};
+use neox_config::{Config, Decoding, Generation, Prompts, Sources};
+use neox_train::Pretrained;
+
+use crate::model_args::{Placement, Version};
+use crate::output::Failure;
+
+const SAMPLING: &str = "Sampling (greedy unless one of the first three is above 0)";
+const UPSTREAM: &str = "GPT-NeoX's generation keys (flags win over them)";
+
+#[derive(Args)]
+#[command(group = ArgGroup::new("source"))]
+pub struct GenerateArgs {
+    /// A run folder, one checkpoint, a Hugging Face folder or a hub name. A config's `load` may
+    /// name it instead.
+    model: Option<PathBuf>,
+    /// GPT-NeoX config files, such as text_generation.yml.
+    #[arg(value_name = "CONFIG")]
+    bare: Vec<PathBuf>,
+    /// The text to continue.
+    #[arg(long, value_name = "TEXT", group = "source", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// A file with a prompt on each line.
+    #[arg(long, value_name = "FILE", group = "source")]
+    prompts: Option<PathBuf>,
+    /// Read prompts from standard input until it ends.
+    #[arg(long, group = "source")]
+    interactive: bool,
+    /// How many texts to generate from --prompt, or from no prompt [default: 1].
+    #[arg(long, value_name = "N", conflicts_with_all = ["prompts", "interactive"])]
+    num_samples: Option<NonZeroU64>,
+    /// The most new tokens in a text [default: 64].
+    #[arg(long, value_name = "N")]
+    max_tokens: Option<NonZeroUsize>,
+    /// Also write each text as a line of JSON [default: samples.txt, or none with --prompt or
+    /// --interactive].
+    #[arg(long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    #[command(flatten)]
+    placement: Placement,
+    #[command(flatten)]
+    version: Version,
+    #[command(flatten)]
+    sampling: SamplingArgs,
+
+    /// Config files, after a flag; these come before the bare ones.
+    #[arg(short = 'f', long = "file", value_name = "CONFIG", num_args = 1.., help_heading = UPSTREAM)]
+    flagged: Vec<PathBuf>,
+    /// The folder that the config files are in.
+    #[arg(short = 'd', long, alias = "conf_dir", value_name = "DIR", help_heading = UPSTREAM)]
+    conf_dir: Option<PathBuf>,
+    /// Override a key, such as recompute=true. Values are YAML. Repeatable.
+    #[arg(long, value_name = "KEY=VALUE", help_heading = UPSTREAM)]
+    set: Vec<String>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = SAMPLING)]
+struct SamplingArgs {
+    /// Divide the logits by this.
+    #[arg(long, value_name = "T", value_parser = non_negative, allow_negative_numbers = true)]
+    temperature: Option<f64>,
+    /// Draw from this many of the likeliest tokens.
+    #[arg(long, value_name = "K")]
+    top_k: Option<usize>,
+    /// Draw from the likeliest tokens that together have this probability.
+    #[arg(long, value_name = "P", value_parser = fraction, allow_negative_numbers = true)]
+    top_p: Option<f64>,
+    /// The same seed gives the same texts [default: 1234].
+    #[arg(long, value_name = "N")]
+    seed: Option<u32>,
+}
+
+/// What the flags and the configs ask for together.
+pub struct Request {
+    pub pretrained: Pretrained,
+    pub placement: Placement,
+    /// If given, it stands in for the empty prompt of [`Prompts::Unconditional`].
+    pub prompt: Option<String>,
+    pub generation: Generation,
+}
+
+impl GenerateArgs {
+    pub fn resolve(mut self) -> Result<Request, Failure> {
+        let first = self.model.take_if(|path| is_config(path));
+        let files = self.flagged.into_iter().chain(first).chain(self.bare).collect();
+        let sources =
+            Sources { files, conf_dir: self.conf_dir, set: self.set, ..Sources::default() };
+        let config = Config::load(&sources)?;
+        let mut generation = config.generation()?;
+
+        if self.prompt.is_some() {
+            (generation.prompts, generation.samples) = (Prompts::Unconditional, 1);
+        } else if self.interactive {
+            generation.prompts = Prompts::Interactive;
+        } else if let Some(path) = self.prompts {
+            generation.prompts = Prompts::File(path);
+        }
+        if self.num_samples.is_some() && generation.prompts != Prompts::Unconditional {
+            let problem = "--num-samples: the config reads prompts, and each gets one text";
+            return Err(Failure::BadInput(problem.to_owned()));
+        }
+        replace(&mut generation.samples, self.num_samples.map(NonZeroU64::get));
+        replace(&mut generation.decoding.max_tokens, self.max_tokens.map(NonZeroUsize::get));
+        generation.output = self.output.or(generation.output);
+        self.sampling.apply(&mut generation.decoding);
+
+        let name = self.model.or(generation.load.clone()).ok_or_else(|| {
+            Failure::BadInput("no model: give MODEL, or set `load` in a config".to_owned())
+        })?;
+        self.version.step = self.version.step.or(generation.iteration);
+        let pretrained = self.version.open(name.to_string_lossy().into_owned())?;
+        generation.notes.extend(pretrained.check(&config)?);
+        Ok(Request { pretrained, placement: self.placement, prompt: self.prompt, generation })
+    }
+}
+
+impl SamplingArgs {
+    fn apply(self, decoding: &mut Decoding) {
+        replace(&mut decoding.sampling.temperature, self.temperature);
+        replace(&mut decoding.sampling.top_k, self.top_k);
+        replace(&mut decoding.sampling.top_p, self.top_p);
+        replace(&mut decoding.seed, self.seed);
+    }
+}
+
+fn replace<T>(setting: &mut T, flag: Option<T>) {
+    if let Some(value) = flag {
+        *setting = value;
+    }
+}
+
+fn is_config(path: &Path) -> bool {
+    let extension = path.extension().and_then(|extension| extension.to_str());
+    matches!(extension, Some("yml" | "yaml" | "json")) && !path.is_dir()
+}
+
+fn non_negative(text: &str) -> Result<f64, &'static str> {
+    let number = text.parse().ok().filter(|number| (0.0..f64::INFINITY).contains(number));
+    number.ok_or("expected a number of at least 0")
+}
+
+fn fraction(text: &str) -> Result<f64, &'static str> {
+    non_negative(text).ok().filter(|&share| share <= 1.0).ok_or("expected a number from 0 to 1")
+}

@@ -1,0 +1,123 @@
+//! `neox8 generate`, which also takes the keys of upstream's `generate.py`.
+
+mod args;
+mod samples_file;
+
+use std::fs;
+use std::io::{self, IsTerminal, Write};
+use std::path::{Path, PathBuf};
+
+use neox_config::{Generation, Prompts};
+use neox_infer::{Generator, read_prompt, split_prompts};
+
+pub use args::GenerateArgs;
+use args::Request;
+use samples_file::SamplesFile;
+
+use crate::output::{Failure, note};
+
+/// Upstream's default for `sample_output_file`.
+const SAMPLES_FILE: &str = "samples.txt";
+
+type PromptStream<'a> = Box<dyn Iterator<Item = Result<String, Failure>> + 'a>;
+
+pub fn run(args: GenerateArgs) -> Result<(), Failure> {
+    let Request { pretrained, placement, prompt, generation } = args.resolve()?;
+    let Generation { prompts, prompt_end, samples, output, decoding, notes, .. } = generation;
+    notes.iter().for_each(note);
+    let from_file = match &prompts {
+        Prompts::File(path) => read_prompts(path, &prompt_end, output.as_deref())?,
+        _ => Vec::new(),
+    };
+    let tokenizer = pretrained.tokenizer()?;
+    let (model, _) = placement.load(&pretrained)?;
+    let mut generator = Generator::new(&model, &tokenizer, decoding);
+
+    // Every prompt is checked before the first is worked on.
+    let interactive = prompts == Prompts::Interactive;
+    let output = output.or((prompt.is_none() && !interactive).then(|| PathBuf::from(SAMPLES_FILE)));
+    let refuse = |place: String| move |error| Failure::BadInput(format!("{place}: {error}"));
+    let prompts: PromptStream = match prompts {
+        Prompts::Unconditional => {
+            let prompt = prompt.unwrap_or_default();
+            generator.encode(&prompt).map_err(refuse("--prompt".to_owned()))?;
+            Box::new((0..samples).map(move |_| Ok(prompt.clone())))
+        }
+        Prompts::File(path) => {
+            for (number, prompt) in (1..).zip(&from_file) {
+                let place = format!("{}, prompt {number}", path.display());
+                generator.encode(prompt).map_err(refuse(place))?;
+            }
+            Box::new(from_file.into_iter().map(Ok))
+        }
+        Prompts::Interactive => Box::new(std::iter::from_fn(|| ask(&prompt_end).transpose())),
+    };
+
+    let mut file = output.map(SamplesFile::create).transpose()?;
+    let screen = Screen { terminal: io::stdout().is_terminal() };
+    for prompt in prompts {
+        let prompt = prompt?;
+        if !interactive {
+            screen.show_prompt(&prompt);
+        }
+        let completion = match generator.complete(&prompt, |text| screen.show(text)) {
+            // Only a typed prompt can still be too long, and the next may do.
+            Err(error @ neox_infer::Error::PromptTooLong { .. }) if io::stdin().is_terminal() => {
+                note(error);
+                continue;
+            }
+            outcome => outcome?,
+        };
+        screen.show("\n");
+        completion.message.iter().for_each(note);
+        file.as_mut().map(|file| file.append(&completion)).transpose()?;
+    }
+    Ok(())
+}
+
+fn read_prompts(
+    path: &Path,
+    prompt_end: &str,
+    output: Option<&Path>,
+) -> Result<Vec<String>, Failure> {
+    let refuse = |problem: &str| Failure::BadInput(format!("{}: {problem}", path.display()));
+    let text = fs::read_to_string(path)
+        .map_err(|error| refuse(&format!("cannot read the prompts: {error}")))?;
+    let output = output.unwrap_or(Path::new(SAMPLES_FILE));
+    if matches!((path.canonicalize(), output.canonicalize()), (Ok(a), Ok(b)) if a == b) {
+        return Err(refuse("the results would go to this file too; name another with --output"));
+    }
+    let prompts = split_prompts(&text, prompt_end);
+    if prompts.is_empty() { Err(refuse("there is no prompt in it")) } else { Ok(prompts) }
+}
+
+fn ask(prompt_end: &str) -> Result<Option<String>, Failure> {
+    let mut stdin = io::stdin().lock();
+    if stdin.is_terminal() {
+        let _ = write!(io::stderr(), ">>> ");
+    }
+    read_prompt(&mut stdin, prompt_end)
+        .map_err(|error| Failure::BadInput(format!("cannot read a prompt: {error}")))
+}
+
+/// Standard output. A pipe gets exactly the generated text; a terminal gets the prompt too, and no
+/// control character that it would obey.
+struct Screen {
+    terminal: bool,
+}
+
+impl Screen {
+    fn show_prompt(&self, prompt: &str) {
+        if self.terminal {
+            self.show(prompt);
+        }
+    }
+
+    fn show(&self, text: &str) {
+        let obeyed = |c: char| self.terminal && c.is_control() && !matches!(c, '\n' | '\t');
+        let mut stdout = io::stdout().lock();
+        // As with every result, a reader that has gone away is no error.
+        let _ = stdout.write_all(text.replace(obeyed, "\u{fffd}").as_bytes());
+        let _ = stdout.flush();
+    }
+}
