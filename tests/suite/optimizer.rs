@@ -2,7 +2,8 @@
 
 use burn::tensor::{DType, Device, Tensor};
 use lowbit_kernels::{
-    Layout, ParameterState, RandomKey, Rule, StateFormat, Step, WeightFormat, optimizer_step,
+    Layout, ParameterState, RandomKey, Rule, StateFormat, Step, VectorUpdate, WeightFormat,
+    optimizer_step, optimizer_steps,
 };
 
 use crate::reference;
@@ -19,6 +20,7 @@ on_every_backend!(
     a_weight_whose_gradient_turns_zero_comes_to_rest,
     tiny_updates_add_up_in_every_weight_format,
     a_weight_that_was_set_from_outside_counts,
+    vectors_updated_together_end_as_they_would_alone,
 );
 
 pub const FORMATS: [StateFormat; 4] =
@@ -386,5 +388,47 @@ fn a_weight_that_was_set_from_outside_counts(target: &Target) {
         subject.weight = tensor(&set, [300], dtype, &target.device);
         subject.step.lr = 0.0;
         assert_eq!(values(&subject.run([input(2)]).weight), set, "{dtype:?} {weights:?}");
+    }
+}
+
+fn vectors_updated_together_end_as_they_would_alone(target: &Target) {
+    let (device, plain) = (&target.device, Setup { state: StateFormat::Float32, ..DEFAULT });
+    let corrected = Setup { weights: WeightFormat::Corrected, ..plain };
+    // More alike than one launch takes, among others that differ in one way each.
+    let mut cases = vec![(corrected, 0.01); 18];
+    cases.insert(3, (corrected, 0.02));
+    cases.insert(5, (Setup { rule: RULES[1], ..plain }, 0.01));
+    cases.insert(7, (Setup { rule: RULES[7], ..corrected }, 0.01));
+    cases.insert(9, (DEFAULT, 0.01));
+    let vector =
+        |index: usize, seed| random([1 + 59 * index], seed + index as u64, DType::F16, device);
+    let start = cases.iter().enumerate().map(|(index, &(setup, lr))| {
+        let mut subject = setup.start(vector(index, 0), lr);
+        subject.step.key = RandomKey::new(index as u64);
+        subject
+    });
+    let start: Vec<_> = start.collect();
+
+    let mut together = start.clone();
+    for count in 1..=2 {
+        let updates =
+            together.drain(..).enumerate().map(|(index, Subject { weight, state, step })| {
+                VectorUpdate {
+                    weight,
+                    grad: vector(index, 100 * count),
+                    state,
+                    step: Step { count, ..step },
+                }
+            });
+        let results = optimizer_steps(updates.collect()).into_iter().zip(&start);
+        together.extend(results.map(|((weight, state), old)| Subject {
+            weight,
+            state,
+            step: old.step,
+        }));
+    }
+    for (index, (together, start)) in together.into_iter().zip(start).enumerate() {
+        let alone = start.run([100, 200].map(|seed| vector(index, seed)));
+        assert!(together.bytes() == alone.bytes(), "vector {index}");
     }
 }

@@ -33,7 +33,6 @@ mod ptx;
 mod random;
 mod reduce;
 mod rotary;
-#[cfg(feature = "cubecl")]
 mod softmax;
 mod support;
 
@@ -50,7 +49,7 @@ pub use matmul::{matmul, matmul_accumulate};
 pub use norm::{Norm, Standard, normalize};
 pub use optimizer::{
     BLOCK_SIZES, Layout, Moments, ParameterState, Rule, StateFormat, StateTensor, Step,
-    WeightFormat, optimizer_step,
+    VectorUpdate, WeightFormat, optimizer_step, optimizer_steps,
 };
 pub use random::{Dropout, RandomKey};
 pub use reduce::{SquareSums, column_sums};

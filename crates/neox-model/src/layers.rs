@@ -2,7 +2,7 @@
 
 use burn::module::{Module, Param};
 use burn::tensor::{DType, Int, Tensor};
-use lowbit_kernels::{Standard, normalize};
+use lowbit_kernels::{Standard, embedding, normalize};
 use neox_config::Init;
 
 use crate::init::Initializer;
@@ -30,7 +30,7 @@ impl Table {
     }
 
     pub fn look_up(&self, ids: Tensor<1, Int>) -> Tensor<2> {
-        let rows = lowbit_kernels::embedding(self.weight.val(), ids);
+        let rows = embedding(self.weight.val(), ids);
         match &self.norm {
             Some(norm) => norm.forward(rows),
             None => rows,
@@ -117,8 +117,11 @@ impl Norm {
         let width = x.dims()[1];
         let gain = match self.weight.as_ref().map(Param::val) {
             Some(gain) if gain.dims() == [width] => gain,
-            // Widened, so that the columns' gradients are summed in FP32.
-            Some(gain) => gain.cast(DType::F32).expand([width]),
+            // As a table of one row, whose gradient is summed in FP32.
+            Some(gain) => {
+                let zeros = Tensor::zeros([width], (&x.device().inner(), DType::I32));
+                embedding(gain.reshape([1, 1]), zeros).reshape([width])
+            }
             None => Tensor::ones([width], (&x.device().inner(), x.dtype())),
         };
         normalize(x, gain, self.bias.as_ref().map(Param::val), self.formula)

@@ -1,12 +1,14 @@
 //! The two passes of a step: measure the gradients, then update or skip.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use burn::module::{Module, Param, ParamId};
 use burn::optim::GradientsParams;
 use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::tensor::Tensor;
-use lowbit_kernels::{ParameterState, SquareSums, Step, WeightFormat, optimizer_step};
+use lowbit_kernels::{
+    ParameterState, SquareSums, Step, VectorUpdate, WeightFormat, optimizer_step, optimizer_steps,
+};
 
 use super::{GradientSums, Lowbit, Replaced};
 use crate::error::{Error, Failed, require};
@@ -86,11 +88,24 @@ impl Lowbit {
             lr,
             done: Replaced::default(),
             copied: 0,
+            vectors: Vec::new(),
         };
         let module = map_parameters(module, &mut update);
-        let copied = update.copied;
+        let Update { copied, vectors, .. } = update;
+        let module = self.update_vectors(module, vectors);
         (self.updates, self.skips_in_a_row) = (self.updates.saturating_add(1), 0);
         Ok((module, report(StepOutcome::Applied { gradient_norm, copied })))
+    }
+
+    /// Runs the updates that were put off, and gives each parameter its weight back.
+    fn update_vectors<M: Module>(&mut self, module: M, vectors: Vec<PutOff>) -> M {
+        let (owners, updates): (Vec<_>, _) = vectors.into_iter().unzip();
+        let mut weights = HashMap::new();
+        for ((id, path), (weight, state)) in owners.into_iter().zip(optimizer_steps(updates)) {
+            self.slots.get_mut(&path).expect("its state came from there").state = Some(state);
+            weights.insert(id, weight);
+        }
+        map_parameters(module, &mut PutBack { weights, done: Replaced::default() })
     }
 
     /// Checks all that could stop the update halfway. Returns the mean loss, and the sum of
@@ -180,6 +195,9 @@ impl ParameterVisitor for Measure<'_> {
     }
 }
 
+/// A vector's update, with its parameter's id and path.
+type PutOff = ((ParamId, String), VectorUpdate);
+
 struct Update<'a> {
     optimizer: &'a mut Lowbit,
     sums: &'a mut GradientsParams,
@@ -187,6 +205,8 @@ struct Update<'a> {
     gradient_factor: f64,
     done: Replaced,
     copied: usize,
+    /// These wait until all are known, so that they can share launches.
+    vectors: Vec<PutOff>,
 }
 
 impl ParameterMapper for Update<'_> {
@@ -211,6 +231,7 @@ impl ParameterMapper for Update<'_> {
                 count: slot.updates,
                 key: slot.key,
             };
+            let id = param.id;
             replace_value(param, |weight| {
                 let fresh = || ParameterState::new(slot.layout, &weight);
                 let state = slot.state.take().unwrap_or_else(fresh);
@@ -218,10 +239,36 @@ impl ParameterMapper for Update<'_> {
                 slot.device = weight.device();
                 let grad =
                     if grad.device() == slot.device { grad } else { grad.to_device(&slot.device) };
+                if D == 1 {
+                    // The weight must leave the module to be overwritten, so this stands in for it.
+                    let stand_in = grad.clone();
+                    let [weight, grad] =
+                        [weight, grad].map(|tensor| tensor.reshape([slot.layout.len]));
+                    self.vectors
+                        .push(((id, path.to_owned()), VectorUpdate { weight, grad, state, step }));
+                    return stand_in;
+                }
                 let (weight, state) = optimizer_step(weight, grad, state, &step);
                 slot.state = Some(state);
                 weight
             })
+        })
+    }
+}
+
+struct PutBack {
+    weights: HashMap<ParamId, Tensor<1>>,
+    done: Replaced,
+}
+
+impl ParameterMapper for PutBack {
+    fn map<const D: usize>(&mut self, _: &str, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        if D > 1 {
+            return param;
+        }
+        self.done.once(param, |param| match self.weights.remove(&param.id) {
+            Some(weight) => replace_value(param, |stand_in| weight.reshape(stand_in.dims())),
+            None => param,
         })
     }
 }

@@ -1,10 +1,10 @@
 //! Attention over the keys and values of positions that have already been read.
 
-use burn::tensor::activation::softmax;
-use burn::tensor::{DType, Tensor, TensorData};
+use burn::tensor::{DType, Tensor};
 
 use super::{AttentionTiles, Reach, causal_attention};
-use crate::{Dropout, convert, matmul};
+use crate::softmax::ScoreTile;
+use crate::{Dropout, matmul};
 
 /// One layer's keys and values for one sequence, so that a further position costs only its own
 /// work. Not differentiable.
@@ -71,14 +71,17 @@ impl KeyValueCache {
     fn mix(&self, queries: Tensor<3>, seen: Tensor<3>) -> Tensor<3> {
         let ([groups, sharing, size], length) = (queries.dims(), seen.dims()[1]);
         let [keys, values] = [0, size].map(|first| seen.clone().narrow(2, first, size));
-        let mut scores = matmul(queries, keys.transpose(), DType::F32) / (size as f32).sqrt();
-        if self.reach.alibi {
-            let slopes = (0..groups * sharing).map(|head| self.reach.slope(head, groups * sharing));
-            let fades =
-                slopes.flat_map(|slope| (0..length).rev().map(move |gap| slope * gap as f32));
-            let fades = TensorData::new(fades.collect(), [groups, sharing, length]);
-            scores = scores - Tensor::from_data(fades, (&seen.device(), DType::F32));
-        }
-        matmul(convert(softmax(scores, 2), seen.dtype()), values, seen.dtype())
+        let scores = matmul(queries, keys.transpose(), DType::F32);
+        let tile = ScoreTile {
+            scale: (size as f32).sqrt().recip(),
+            // `seen` is the window already.
+            reach: Reach { window: None, ..self.reach },
+            dropout: Dropout::NONE,
+            first_head: 0,
+            positions: length,
+            dtype: seen.dtype(),
+        };
+        let weights = tile.weights(scores.reshape([1, groups * sharing, 1, length]));
+        matmul(weights.reshape([groups, sharing, length]), values, tile.dtype)
     }
 }

@@ -62,8 +62,8 @@ impl MatmulKernels for CubeBackend {
     fn product(lhs: CubeTensor, rhs: CubeTensor, dtype: DType) -> CubeTensor {
         #[cfg(feature = "cuda")]
         if cublas::serves(&lhs, &rhs) {
-            let output = empty(&lhs, product_shape(&lhs.shape(), &rhs.shape()), dtype);
-            if cublas::writes(&lhs, &output) {
+            if cublas::writes(lhs.dtype, dtype) {
+                let output = empty(&lhs, product_shape(&lhs.shape(), &rhs.shape()), dtype);
                 return cublas::multiply(lhs, rhs, output, cublas::Start::Zero);
             }
             return Self::float_cast(Self::product(lhs, rhs, DType::F32), dtype.into());
@@ -91,7 +91,7 @@ impl MatmulKernels for CubeBackend {
 
     fn add_product(total: CubeTensor, lhs: CubeTensor, rhs: CubeTensor) -> CubeTensor {
         #[cfg(feature = "cuda")]
-        if cublas::serves(&lhs, &rhs) && cublas::writes(&lhs, &total) {
+        if cublas::serves(&lhs, &rhs) && cublas::writes(lhs.dtype, total.dtype) {
             return cublas::multiply(lhs, rhs, dense(exclusive(total)), cublas::Start::Output);
         }
         let product = Self::product(lhs, rhs, DType::F32);

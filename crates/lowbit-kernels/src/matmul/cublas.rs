@@ -72,9 +72,9 @@ pub fn serves(lhs: &CubeTensor, rhs: &CubeTensor) -> bool {
     lhs.client.name() == "cuda" && obstacle().is_none() && len(lhs) > 0 && len(rhs) > 0
 }
 
-/// Whether cuBLAS can round a product of `operand` to the type of `output`.
-pub fn writes(operand: &CubeTensor, output: &CubeTensor) -> bool {
-    [operand.dtype, DType::F32].contains(&output.dtype)
+/// Whether cuBLAS can round a product of `operand` to `output`.
+pub fn writes(operand: DType, output: DType) -> bool {
+    [operand, DType::F32].contains(&output)
 }
 
 /// What the product is added to.

@@ -8,7 +8,10 @@ mod host;
 mod layout;
 mod portable;
 mod rule;
+#[cfg(feature = "cubecl")]
+mod shared;
 mod state;
+mod vectors;
 
 use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{Backend, Dispatch, ExtensionType, backend_extension};
@@ -21,6 +24,7 @@ pub use layout::{BLOCK_SIZES, Layout, StateFormat, WeightFormat};
 use rule::{Factors, Formula};
 pub use rule::{Moments, Rule};
 pub use state::{ParameterState, StateTensor};
+pub use vectors::{VectorUpdate, optimizer_steps};
 
 /// The settings of one update.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -42,13 +46,33 @@ pub struct Step {
 }
 
 /// A [`Step`] as the kernels take it.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 struct Update {
     layout: Layout,
     formula: Formula,
     factors: Factors,
     /// Where the thresholds of stochastic rounding stand.
     phase: u32,
+}
+
+impl Update {
+    fn new<const D: usize>(
+        weight: &Tensor<D>,
+        grad: &Tensor<D>,
+        state: &ParameterState,
+        step: &Step,
+    ) -> Self {
+        let layout = *state.layout();
+        assert_eq!(weight.shape(), grad.shape(), "a gradient has its weight's shape");
+        assert_eq!(
+            (weight.shape().num_elements(), weight.dtype(), step.rule.moments()),
+            (layout.len, layout.dtype, layout.moments),
+            "state fits its weight and rule"
+        );
+        assert!(step.count > 0, "updates are counted from 1");
+        let phase = codec::dither::phase(step.key, step.count);
+        Self { layout, formula: step.rule.formula(), factors: step.into(), phase }
+    }
 }
 
 /// What a weight format keeps beside the weight.
@@ -96,22 +120,9 @@ pub fn optimizer_step<const D: usize>(
     state: ParameterState,
     step: &Step,
 ) -> (Tensor<D>, ParameterState) {
-    let layout = *state.layout();
-    assert_eq!(weight.shape(), grad.shape(), "a gradient has its weight's shape");
-    assert_eq!(
-        (weight.shape().num_elements(), weight.dtype(), step.rule.moments()),
-        (layout.len, layout.dtype, layout.moments),
-        "state fits its weight and rule"
-    );
-    assert!(step.count > 0, "updates are counted from 1");
+    let update = Update::new(&weight, &grad, &state, step);
     let mut state = state.into_device(weight.device().inner());
     let (remainder, moments) = arguments::<Dispatch, _>(Part::ALL.map(|part| state.take(part)));
-    let update = Update {
-        layout,
-        formula: step.rule.formula(),
-        factors: step.into(),
-        phase: codec::dither::phase(step.key, step.count),
-    };
 
     let (weight, remainder, moments) =
         Dispatch::update_parameter(raw(weight), remainder, moments, raw(grad), update);

@@ -115,7 +115,7 @@ impl Rule {
 }
 
 /// A [`Step`], folded in FP64 into the few FP32 factors that an element needs.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[cfg_attr(feature = "cubecl", derive(CubeLaunch, CubeType))]
 pub struct Factors {
     pub gradient: f32,

@@ -1,4 +1,4 @@
-use super::{ScoreTile, SoftmaxKernels};
+use super::{ScoreTile, SoftmaxGradientKernels, SoftmaxKernels};
 use crate::attention::reach::cube::{Sight, sight};
 use crate::cube::*;
 use crate::random::cube::{Mask, mask};
@@ -158,7 +158,9 @@ impl SoftmaxKernels for CubeBackend {
         );
         weights
     }
+}
 
+impl SoftmaxGradientKernels for CubeBackend {
     fn causal_softmax_gradient(
         scores: CubeTensor,
         grad: CubeTensor,

@@ -1,7 +1,10 @@
 //! Causal softmax over one tile of attention scores.
 
+#[cfg(feature = "cubecl")]
 mod cube;
+mod host;
 
+#[cfg(feature = "cubecl")]
 use burn::backend::fusion::custom::TensorSpec;
 use burn::backend::tensor::FloatTensor;
 use burn::backend::{Backend, Dispatch, backend_extension};
@@ -29,11 +32,15 @@ pub(crate) struct ScoreTile {
     pub dtype: DType,
 }
 
-#[backend_extension(Cube, Fusion)]
+#[backend_extension(Flex, Cube: cfg(feature = "cubecl"), Fusion: cfg(feature = "cubecl"))]
 trait SoftmaxKernels: Backend {
     #[fusion(meta = |scores, tile| TensorSpec::new(scores.shape.clone(), tile.dtype))]
     fn causal_softmax(scores: FloatTensor<Self>, tile: ScoreTile) -> FloatTensor<Self>;
+}
 
+#[cfg(feature = "cubecl")]
+#[backend_extension(Cube, Fusion)]
+trait SoftmaxGradientKernels: Backend {
     #[fusion(meta = |scores, _, tile| {
         let spec = TensorSpec::new(scores.shape.clone(), tile.dtype);
         (spec.clone(), spec)
@@ -52,6 +59,7 @@ impl ScoreTile {
     }
 
     /// The weights again, and the scores' gradient given the weights' FP32 gradient.
+    #[cfg(feature = "cubecl")]
     pub fn weights_and_gradient(
         self,
         scores: Tensor<4>,

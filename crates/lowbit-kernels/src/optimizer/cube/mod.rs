@@ -3,6 +3,7 @@
 //! the block's scales.
 
 mod moments;
+pub mod vectors;
 
 use burn::tensor::DType;
 
@@ -33,6 +34,11 @@ struct Variant {
 }
 
 impl Variant {
+    fn new(update: &Update, block_size: usize, team: usize, run: usize) -> Self {
+        let Layout { moments, state, dtype, weights, .. } = update.layout;
+        Self { formula: update.formula, moments, state, dtype, weights, block_size, team, run }
+    }
+
     /// Elements per unit.
     fn slots(&self) -> usize {
         self.block_size / self.team
@@ -131,6 +137,41 @@ fn apply(k: &Factors, grad: f32, old: (f32, f32, f32), #[comptime] formula: Form
     }
 }
 
+/// A weight with the digits that its format keeps beside it.
+#[cube]
+fn precise(weight: f32, master: f32, correction: u32, #[comptime] variant: Variant) -> f32 {
+    let resolution = comptime![Resolution::of(variant.dtype)];
+    if comptime![variant.has_master()] {
+        current(
+            weight,
+            master,
+            comptime![resolution.dropped],
+            comptime![resolution.smallest_normal],
+        )
+    } else if comptime![variant.weights == WeightFormat::Corrected] {
+        join(weight, sign_extend(correction, 8u32), comptime![resolution.dropped])
+    } else {
+        weight
+    }
+}
+
+/// The weight to store for `value`, and its correction.
+#[cube]
+fn rounded(value: f32, draw: u32, #[comptime] variant: Variant) -> (f32, u32) {
+    let dropped = comptime![Resolution::of(variant.dtype).dropped];
+    let mut weight = value;
+    let mut correction = 0u32;
+    if comptime![variant.weights == WeightFormat::Corrected] {
+        let smallest_normal = comptime![Resolution::of(variant.dtype).smallest_normal];
+        let parts = split(value, noise(draw, comptime![dropped - 8]), dropped, smallest_normal);
+        weight = parts.0;
+        correction = (parts.1 & 0xff) as u32;
+    } else if comptime![variant.weights == WeightFormat::Stochastic] {
+        weight = round(value, noise(draw, dropped), dropped);
+    }
+    (weight, correction)
+}
+
 #[cube(launch, address_type = "dynamic")]
 fn optimizer_kernel<W: Float, G: Float, N: Size, R: Size, C: Size>(
     mut weight: LinearViewMut<'_, Vector<W, N>>,
@@ -148,8 +189,7 @@ fn optimizer_kernel<W: Float, G: Float, N: Size, R: Size, C: Size>(
     if ABSOLUTE_POS / comptime![variant.team] >= state.blocks {
         terminate!();
     }
-    let dropped = comptime![Resolution::of(variant.dtype).dropped];
-    let smallest_normal = comptime![Resolution::of(variant.dtype).smallest_normal];
+
     let corrected = comptime![variant.weights == WeightFormat::Corrected];
     let scales = Scales::read::<R, C>(&*state, variant);
     let mut share = Share::new(variant);
@@ -179,31 +219,25 @@ fn optimizer_kernel<W: Float, G: Float, N: Size, R: Size, C: Size>(
             #[unroll]
             for element in 0..R::value() {
                 if comptime![element < width] || weight.is_in_bounds(first + element) {
-                    let mut value = values.extract(element);
-                    if comptime![variant.has_master()] {
-                        value = current(value, masters.extract(element), dropped, smallest_normal);
-                    } else if corrected {
-                        value = join(value, sign_extend(bytes.extract(element), 8u32), dropped);
-                    }
+                    let value = precise(
+                        values.extract(element),
+                        masters.extract(element),
+                        bytes.extract(element),
+                        variant,
+                    );
                     let gradient = fma(k.l2, value, grads.extract(element) * k.gradient);
                     let before =
                         (old.0.extract(element), old.1.extract(element), old.2.extract(element));
                     let new = apply(&k, gradient, before, comptime![variant.formula]);
                     let slot = run * R::value() + element;
-                    value = descend(&k, value, share.keep(slot, &k, new, variant));
-
-                    let draw = dither(phase, first, element);
+                    let value = descend(&k, value, share.keep(slot, &k, new, variant));
+                    let (stored, byte) = rounded(value, dither(phase, first, element), variant);
+                    values.insert(element, stored);
                     if comptime![variant.has_master()] {
                         masters.insert(element, value);
                     } else if corrected {
-                        let noise = noise(draw, comptime![dropped - 8]);
-                        let parts = split(value, noise, dropped, smallest_normal);
-                        value = parts.0;
-                        bytes.insert(element, (parts.1 & 0xff) as u32);
-                    } else if comptime![variant.weights == WeightFormat::Stochastic] {
-                        value = round(value, noise(draw, dropped), dropped);
+                        bytes.insert(element, byte);
                     }
-                    values.insert(element, value);
                 }
             }
 
@@ -218,6 +252,25 @@ fn optimizer_kernel<W: Float, G: Float, N: Size, R: Size, C: Size>(
     share.encode::<R, C>(state, &map_signed, &map_unsigned, k.epsilon, phase, variant);
 }
 
+fn launch_factors(k: Factors) -> FactorsLaunch {
+    FactorsLaunch::new(
+        k.gradient,
+        k.l2,
+        k.first_keep,
+        k.first_gain,
+        k.slow_keep,
+        k.slow_gain,
+        k.second_keep,
+        k.second_gain,
+        k.first_share,
+        k.other_share,
+        k.epsilon,
+        k.last_epsilon,
+        k.step_size,
+        k.weight_keep,
+    )
+}
+
 impl OptimizerKernels for CubeBackend {
     fn update_parameter(
         weight: CubeTensor,
@@ -226,8 +279,7 @@ impl OptimizerKernels for CubeBackend {
         grad: CubeTensor,
         update: Update,
     ) -> (CubeTensor, Remainder<Self>, Stored<Self>) {
-        let Update { layout, formula, factors: k, phase } = update;
-        let Layout { dtype, state, weights, .. } = layout;
+        let Update { layout, factors, phase, .. } = update;
         let weight = exclusive(weight);
         let (remainder, moments) = (remainder.map(exclusive), moments.map(exclusive));
         // The kernel is compiled without the code that would touch a stand-in.
@@ -246,20 +298,11 @@ impl OptimizerKernels for CubeBackend {
         // With no scales to share, one run for each unit keeps the kernel small.
         let (widest, plane) = (widest_vector(&weight.client), team_size(&weight.client));
         let block_size =
-            if state == StateFormat::Float32 { widest * plane } else { layout.block_size };
+            if layout.state == StateFormat::Float32 { widest * plane } else { layout.block_size };
         let blocks = layout.len.div_ceil(block_size);
         let team = plane.min(block_size / 2);
         let run = widest.min(block_size / team);
-        let variant = Variant {
-            formula,
-            moments: layout.moments,
-            state,
-            dtype,
-            weights,
-            block_size,
-            team,
-            run,
-        };
+        let variant = Variant::new(&update, block_size, team, run);
         let mut grid = Grid::new(blocks, team, &[&weight, &grad]);
         // Moments are indexed by element, which for 4-bit codes goes beyond their buffer's length.
         let reach = blocks * block_size * layout.moments.count().max(1);
@@ -285,22 +328,7 @@ impl OptimizerKernels for CubeBackend {
             ),
             view(&table(DynamicMap::Signed, &grad)),
             view(&table(DynamicMap::Unsigned, &grad)),
-            FactorsLaunch::new(
-                k.gradient,
-                k.l2,
-                k.first_keep,
-                k.first_gain,
-                k.slow_keep,
-                k.slow_gain,
-                k.second_keep,
-                k.second_gain,
-                k.first_share,
-                k.other_share,
-                k.epsilon,
-                k.last_epsilon,
-                k.step_size,
-                k.weight_keep,
-            ),
+            launch_factors(factors),
             phase,
             variant,
             [element(&weight), element(&grad)],
