@@ -168,10 +168,12 @@ pub fn view(tensor: &CubeTensor) -> cubecl::std::tensor::layout::linear::LinearV
 }
 
 /// CUDA shuffles only among the units that are active, and after a loop of uneven length nothing
-/// promises that all are.
+/// promises that all are. A software driver runs its planes in lockstep anyway, and on Mesa 26 this
+/// barrier makes the shuffles after it give wrong results.
 #[cube]
 fn gather(#[comptime] team: usize) {
-    if comptime![team > 1] {
+    let device = comptime::device_properties();
+    if comptime![team > 1 && device.identity.physical.is_some()] {
         sync_plane();
     }
 }
