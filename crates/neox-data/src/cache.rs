@@ -54,7 +54,9 @@ pub(crate) fn tokenized(
         append_eod: true,
         ..Preprocess::default()
     };
-    preprocess.write(&sources, "text", tokenizer)?;
+    if let skipped @ 1.. = preprocess.write(&sources, "text", tokenizer)?.skipped {
+        eprintln!("skipped {skipped} empty documents");
+    }
     for (source, content) in sources.iter().zip(contents) {
         if content_digest(source)? != content {
             return Err(Error::file(&source.path, "the file changed while it was being tokenised"));

@@ -97,6 +97,10 @@ impl Error {
         Self::File { path: path.to_owned(), cause: cause.to_string() }
     }
 
+    pub(crate) fn row(path: &Path, row: u64, cause: impl Display) -> Self {
+        Self::file(path, format!("row {row}: {cause}"))
+    }
+
     pub(crate) fn line(path: &Path, line: u64, cause: impl Display) -> Self {
         Self::Line { path: path.to_owned(), line, cause: cause.to_string() }
     }

@@ -20,7 +20,7 @@ const BATCH_BYTES_PER_WORKER: usize = 2 << 20;
 /// named alone takes the place of `text`. Prompts and completions also give GPT-NeoX's labels, as
 /// `<output_prefix>_label_document`.
 ///
-/// JSON Lines gives a document a line, and Parquet a document a row. Plain text is cut, between
+/// JSON Lines gives a document a line, and Parquet or a JSON array one a row. Plain text is cut, between
 /// paragraphs where it can be, into pieces of at most a thousandth of all the text, but no limit
 /// under 512 bytes or over 64 KiB, so that a split by documents works.
 #[derive(Clone, Debug, Default)]

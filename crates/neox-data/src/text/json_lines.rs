@@ -7,8 +7,8 @@ use serde_json::{Map, Value};
 use super::{Content, Fields, Record, Source, fields, open_decoded};
 use crate::{Error, Result};
 
-/// A line is tokenised whole, in many times its own size of memory.
-const MAX_LINE_LEN: usize = 64 << 20;
+/// A record is tokenised whole, in many times its own size of memory.
+pub(super) const MAX_RECORD_LEN: usize = 64 << 20;
 const EXPECTED: &str = "JSON Lines has one whole object on each line";
 
 /// The lines of `text` that are not blank.
@@ -20,12 +20,12 @@ pub(super) fn lines<'a>(
     let mut next = move || loop {
         line += 1;
         let mut bytes = Vec::new();
-        let mut limited = Read::take(&mut text, MAX_LINE_LEN as u64 + 1);
+        let mut limited = Read::take(&mut text, MAX_RECORD_LEN as u64 + 1);
         if limited.read_until(b'\n', &mut bytes).map_err(Error::reading(&source.path))? == 0 {
             return Ok(None);
         }
-        if bytes.len() > MAX_LINE_LEN {
-            let cause = format!("the line is over {} MiB; {EXPECTED}", MAX_LINE_LEN >> 20);
+        if bytes.len() > MAX_RECORD_LEN {
+            let cause = format!("the line is over {} MiB; {EXPECTED}", MAX_RECORD_LEN >> 20);
             return Err(Error::line(&source.path, line, cause));
         }
         if !bytes.trim_ascii().is_empty() {
@@ -41,17 +41,23 @@ pub(super) fn select(source: &Source, fields: &Fields) -> Result<Vec<String>> {
     let Some(record @ Record { content: Content::Object(bytes), .. }) = &first else {
         return Ok(fields.select(&[]));
     };
-    let line = record.as_text(bytes)?;
     let in_line = |cause| record.error(cause);
-    let present: Vec<_> = parse(line).map_err(in_line)?.keys().cloned().collect();
-    let names = fields.select(&present);
-    texts(line, &names).map_err(in_line)?;
+    let mut object = parse(record.as_text(bytes)?).map_err(in_line)?;
+    let names = fields.select(&object.keys().cloned().collect::<Vec<_>>());
+    take_texts(&mut object, &names).map_err(in_line)?;
     Ok(names)
 }
 
 /// The text under each of `names` in one line. A null is empty text.
 pub(super) fn texts(line: &str, names: &[String]) -> Result<Vec<String>, String> {
-    let mut object = parse(line)?;
+    take_texts(&mut parse(line)?, names)
+}
+
+/// Moves the text under each of `names` out of `object`.
+pub(super) fn take_texts(
+    object: &mut Map<String, Value>,
+    names: &[String],
+) -> Result<Vec<String>, String> {
     let text = |name: &String| match object.get_mut(name).map(Value::take) {
         Some(Value::String(text)) => Ok(text),
         Some(Value::Null) => Ok(String::new()),
@@ -64,9 +70,6 @@ pub(super) fn texts(line: &str, names: &[String]) -> Result<Vec<String>, String>
 fn parse(line: &str) -> Result<Map<String, Value>, String> {
     // Files joined with `cat` keep their byte-order marks.
     let line = line.trim_start_matches('\u{feff}').trim_end();
-    if line.trim_start().starts_with('[') {
-        return Err(format!("found an array; {EXPECTED}, as `jq -c '.[]'` makes of one"));
-    }
     match serde_json::from_str(line) {
         Ok(Value::Object(object)) => Ok(object),
         Ok(other) => Err(format!("found {}; {EXPECTED}", kind(&other))),

@@ -1,8 +1,9 @@
-//! Text, JSON Lines and Parquet files, read as a stream of records.
+//! Text, JSON and Parquet files, read as a stream of records.
 
 mod compression;
 mod fields;
 mod folder;
+mod json_array;
 mod json_lines;
 mod newlines;
 mod panics;
@@ -35,7 +36,7 @@ enum Content {
     Piece(Vec<u8>),
     /// A line of JSON Lines.
     Object(Vec<u8>),
-    /// Parquet's cells, one for each of the source's fields.
+    /// A row's cells, one for each of the source's fields.
     Row(Vec<Vec<u8>>),
 }
 
@@ -75,9 +76,7 @@ impl Record<'_> {
 
     pub(crate) fn error(&self, cause: impl std::fmt::Display) -> Error {
         match self.content {
-            Content::Row(_) => {
-                Error::file(&self.source.path, format!("row {}: {cause}", self.line))
-            }
+            Content::Row(_) => Error::row(&self.source.path, self.line, cause),
             _ => Error::line(&self.source.path, self.line, cause),
         }
     }
@@ -106,6 +105,7 @@ pub(crate) fn records<'a>(sources: &'a [Source], progress: &'a ProgressBar) -> R
     let open = move |source: &'a Source| -> Result<Records<'a>> {
         let text = || decoded(progress.wrap_read(files::open(&source.path)?.0), &source.path);
         Ok(match source.format {
+            Format::JsonArray => Box::new(json_array::rows(source, text()?)),
             Format::JsonLines => Box::new(json_lines::lines(source, text()?)),
             Format::Parquet => Box::new(parquet::Rows::open(source, progress)?),
             Format::Plain => Box::new(plain::pieces(source, text()?, piece_len)),

@@ -3,12 +3,13 @@
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use super::{Fields, folder, json_lines, open_decoded, parquet};
+use super::{Fields, folder, json_array, json_lines, open_decoded, parquet};
 use crate::{Error, Result, files};
 
 /// How a file divides into documents.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Format {
+    JsonArray,
     JsonLines,
     Parquet,
     Plain,
@@ -38,6 +39,9 @@ impl Source {
                 sources.push(Self::inspect(path, fields)?);
             }
         }
+        if *fields != Fields::Usual && sources.iter().all(|source| source.format == Format::Plain) {
+            eprintln!("{}: read as plain text, which has no fields", inputs[0].display());
+        }
         Ok(sources)
     }
 
@@ -52,6 +56,7 @@ impl Source {
         let format = format_of(&path)?;
         let mut source = Self { path, format, bytes, fields: Vec::new() };
         source.fields = match format {
+            Format::JsonArray => json_array::select(&source, fields)?,
             Format::JsonLines => json_lines::select(&source, fields)?,
             Format::Parquet => parquet::select(&source.path, fields)?,
             Format::Plain => Vec::new(),
@@ -72,7 +77,10 @@ pub(super) fn extension(path: &Path) -> String {
 fn format_of(path: &Path) -> Result<Format> {
     let refuse = |cause: String| Err(Error::file(path, cause));
     match extension(path).as_str() {
-        "jsonl" | "ndjson" | "json" => Ok(Format::JsonLines),
+        "jsonl" | "ndjson" | "json" => Ok(match first_marks(path)?[..] {
+            [b'[', ..] => Format::JsonArray,
+            _ => Format::JsonLines,
+        }),
         "parquet" => Ok(Format::Parquet),
         "txt" | "md" => Ok(Format::Plain),
         packed @ ("xz" | "bz2" | "zip" | "tar" | "tgz" | "7z") => {
@@ -82,15 +90,19 @@ fn format_of(path: &Path) -> Result<Format> {
         table @ ("csv" | "tsv" | "arrow" | "xlsx") => {
             refuse(format!(".{table} files are not read; convert it to JSON Lines or Parquet"))
         }
-        _ => {
-            let mut start = Vec::new();
-            open_decoded(path)?.take(256).read_to_end(&mut start).map_err(Error::reading(path))?;
-            start.retain(|byte| !byte.is_ascii_whitespace());
-            Ok(match start[..] {
-                [b'{', b'"', ..] => Format::JsonLines,
-                [b'P', b'A', b'R', b'1', 0x15, ..] => Format::Parquet,
-                _ => Format::Plain,
-            })
-        }
+        _ => Ok(match first_marks(path)?[..] {
+            [b'[', b'{', b'"', ..] => Format::JsonArray,
+            [b'{', b'"', ..] => Format::JsonLines,
+            [b'P', b'A', b'R', b'1', 0x15, ..] => Format::Parquet,
+            _ => Format::Plain,
+        }),
     }
+}
+
+/// The start of a file, without its whitespace.
+fn first_marks(path: &Path) -> Result<Vec<u8>> {
+    let mut start = Vec::new();
+    open_decoded(path)?.take(256).read_to_end(&mut start).map_err(Error::reading(path))?;
+    start.retain(|byte| !byte.is_ascii_whitespace());
+    Ok(start)
 }

@@ -70,6 +70,27 @@ fn a_compressed_file_cut_anywhere_is_refused() {
 }
 
 #[test]
+fn a_json_array_reads_as_its_lines_would() {
+    let array = format!(" [\n  {}\n]\n", PROMPTED.trim().replace('\n', " ,\r\n  "));
+    for name in ["a.json", "a"] {
+        assert_eq!(trained_on(&load(name, &array, "").unwrap()), "_yes\0no\0");
+    }
+    for length in 2..array.len() - 1 {
+        assert_refused(load("a.json", &array[..length], ""), &["a.json: row ", "the file ends"]);
+    }
+    for (content, cause) in [
+        ("[ ]", "there is no text"),
+        (r#"[{"text": "a"} {"text": "b"}]"#, "row 2: bad JSON"),
+        (r#"[{"text": "a"},]"#, "row 2: bad JSON"),
+        (r#"[{"text": "a"}, "b"]"#, "row 2: this element of the array is not an object"),
+        (r#"[{"text": "a"}, {"body": "b"}]"#, "row 2: there is no field"),
+        (r#"[{"text": "a"}] [{"text": "b"}]"#, "more follows"),
+    ] {
+        assert_refused(load("a.json", content, ""), &[cause]);
+    }
+}
+
+#[test]
 fn parquet_is_read_in_every_codec_and_over_row_groups() {
     for codec in ["snappy", "zstd", "gzip", "brotli", "lz4"] {
         for name in ["a.parquet", "0000"] {
