@@ -28,7 +28,7 @@ pub struct Export<'a> {
 }
 
 impl Export<'_> {
-    /// Creates the folder `to`, whole or not at all. It may exist only if it is empty.
+    /// Fills the folder `to`, which must be new or empty. Files appear only once all are whole.
     ///
     /// `fetch` gives one of the model's tensors, by name and shape, in any float type.
     pub fn write<E: From<Error>>(
@@ -38,7 +38,9 @@ impl Export<'_> {
     ) -> Result<(), E> {
         let exported = convert::equivalent(self.model)?;
         let target = vacant(to)?;
-        let parent = target.parent().unwrap_or(&target);
+        // A folder that is there already is kept: it may be a mount point, or someone's `.`.
+        let existed = target.exists();
+        let parent = target.parent().filter(|_| !existed).unwrap_or(&target);
         let draft = fs::create_dir_all(parent)
             .and_then(|()| tempfile::Builder::new().suffix(".partial").tempdir_in(parent))
             .map_err(Error::writing(to))?;
@@ -51,13 +53,9 @@ impl Export<'_> {
             Err(Fault::Tensor(error)) => Err(error)?,
             Ok(()) => {}
         }
-        // Neither call removes a file, even one that was put there meanwhile.
-        if target.exists() {
-            fs::remove_dir(&target).map_err(Error::writing(to))?;
-        }
-        fs::rename(draft.path(), &target).map_err(Error::writing(to))?;
-        let _moved = draft.keep();
-        Ok(())
+        let moved =
+            if existed { move_files(draft.path(), &target) } else { fs::rename(&draft, &target) };
+        Ok(moved.map_err(Error::writing(to))?)
     }
 
     fn texts(&self, exported: &Model) -> Result<Vec<(&'static str, String)>> {
@@ -110,15 +108,26 @@ impl<E> From<io::Error> for Fault<E> {
     }
 }
 
-/// The absolute path of `to`, if nothing or an empty folder is there.
+/// `to`, if it is an empty folder; its absolute path, which has a parent, if nothing is there.
 fn vacant(to: &Path) -> Result<PathBuf> {
     let found = match fs::read_dir(to).map(|mut entries| entries.next().is_none()) {
-        Ok(true) => to.canonicalize(),
+        Ok(true) => Ok(to.to_owned()),
         Ok(false) => return Err(Error::file(to, "this folder is not empty; export to a new one")),
         Err(error) if error.kind() == io::ErrorKind::NotFound => std::path::absolute(to),
         Err(error) => Err(error),
     };
     found.map_err(|error| Error::file(to, format!("cannot export to this folder: {error}")))
+}
+
+/// The config goes last, since it is what makes a folder a model.
+fn move_files(from: &Path, to: &Path) -> io::Result<()> {
+    let names = fs::read_dir(from)?.map(|entry| Ok(entry?.file_name()));
+    let mut names = names.collect::<io::Result<Vec<_>>>()?;
+    if names.iter().any(|name| to.join(name).exists()) {
+        return Err(io::ErrorKind::DirectoryNotEmpty.into());
+    }
+    names.sort_by_key(|name| name == config::FILE);
+    names.iter().try_for_each(|name| fs::rename(from.join(name), to.join(name)))
 }
 
 fn write_text(path: &Path, text: &str) -> io::Result<()> {

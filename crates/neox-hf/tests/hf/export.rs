@@ -153,9 +153,13 @@ fn an_export_fills_an_empty_folder_but_replaces_no_file() {
     let (scratch, model) = (tempdir().unwrap(), model(|_| {}));
     let to = scratch.path().join("out");
     fs::create_dir(&to).unwrap();
-    let usual = fs::metadata(&to).unwrap().permissions();
-    export(&model, Dtype::BF16, &to).unwrap();
-    assert_eq!(fs::metadata(&to).unwrap().permissions(), usual);
+    let new = scratch.path().join("new/out");
+    for folder in [&to, &new] {
+        export(&model, Dtype::BF16, folder).unwrap();
+        assert_eq!(fs::read_dir(folder).unwrap().count(), 5);
+    }
+    let permissions = |folder| fs::metadata(folder).unwrap().permissions();
+    assert_eq!(permissions(&new), permissions(&to));
 
     assert_refused(export(&model, Dtype::F32, &to), &["out", "not empty"]);
     assert_refused(export(&model, Dtype::F32, &to.join("config.json")), &["config.json"]);
