@@ -40,7 +40,8 @@ pub(crate) fn tokenized(
             return Ok(corpus);
         }
         // Cleaners of cache folders remove single files, and all of it can be made again.
-        fs::remove_dir_all(&entry).map_err(Error::io("remove the damaged cache entry", &entry))?;
+        fs::remove_dir_all(&entry)
+            .map_err(Error::changing("remove the damaged cache entry", &entry))?;
     }
 
     files::create_folder(&folder)?;

@@ -11,10 +11,18 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// The operating system refused to read or write a file.
+    /// The operating system refused to read a file.
+    #[error("cannot read {}: {cause}", path.display())]
+    Read {
+        /// The file.
+        path: PathBuf,
+        /// The system's reason.
+        cause: io::Error,
+    },
+    /// The operating system refused to make, change or remove a file or folder.
     #[error("cannot {action} {}: {cause}", path.display())]
-    Io {
-        /// The verb that failed, such as "read".
+    Write {
+        /// The verb that failed, such as "replace".
         action: &'static str,
         /// The file or folder.
         path: PathBuf,
@@ -78,19 +86,19 @@ pub enum Error {
 impl Error {
     /// Whether the user's files, names or settings are at fault, and not the machine.
     pub fn is_bad_input(&self) -> bool {
-        !matches!(self, Self::Io { action: "write", .. })
+        !matches!(self, Self::Write { .. })
     }
 
     pub(crate) fn reading(path: &Path) -> impl Fn(io::Error) -> Self {
-        Self::io("read", path)
+        move |cause| Self::Read { path: path.to_owned(), cause }
     }
 
     pub(crate) fn writing(path: &Path) -> impl Fn(io::Error) -> Self {
-        Self::io("write", path)
+        Self::changing("write", path)
     }
 
-    pub(crate) fn io(action: &'static str, path: &Path) -> impl Fn(io::Error) -> Self {
-        move |cause| Self::Io { action, path: path.to_owned(), cause }
+    pub(crate) fn changing(action: &'static str, path: &Path) -> impl Fn(io::Error) -> Self {
+        move |cause| Self::Write { action, path: path.to_owned(), cause }
     }
 
     pub(crate) fn file(path: &Path, cause: impl Display) -> Self {

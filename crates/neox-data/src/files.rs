@@ -27,7 +27,7 @@ pub(crate) fn open(path: &Path) -> Result<(File, u64)> {
 }
 
 pub(crate) fn create_folder(path: &Path) -> Result<()> {
-    fs::create_dir_all(path).map_err(Error::io("create the folder", path))
+    fs::create_dir_all(path).map_err(Error::changing("create the folder", path))
 }
 
 /// Creates the folder that `path` will lie in, and returns it.
@@ -83,7 +83,7 @@ impl PartialFile {
 pub(crate) fn remove_if_present(path: &Path) -> Result<()> {
     match fs::remove_file(path) {
         Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
-            Err(Error::io("replace", path)(error))
+            Err(Error::changing("replace", path)(error))
         }
         _ => Ok(()),
     }
