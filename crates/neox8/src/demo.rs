@@ -4,9 +4,9 @@ use std::fs;
 use std::path::PathBuf;
 
 use indicatif::HumanBytes;
-use neox_config::{Config, Sources};
+use neox_config::{Config, Sampling, Sources};
 use neox_data::{Preprocess, Tokenizer};
-use neox_model::{RandomKey, Sampling};
+use neox_model::{GptNeox, RandomKey};
 use neox_train::{DeviceChoice, Event, Job, Trained};
 
 use crate::output::{Failure, note, result};
@@ -14,7 +14,9 @@ use crate::output::{Failure, note, result};
 const CONFIG: &str = include_str!(concat!(env!("OUT_DIR"), "/demo.yml"));
 const TEXT: &str = include_str!(concat!(env!("OUT_DIR"), "/demo.txt"));
 const PROMPT: &str = "/// The ";
-const SAMPLE_BYTES: usize = 320;
+const SAMPLE_BYTES: u64 = 320;
+/// Only ASCII is drawn: a model this young cannot yet spell UTF-8.
+const DRAWN_IDS: usize = 127;
 
 pub fn run(out: Option<PathBuf>, device: DeviceChoice) -> Result<(), Failure> {
     let in_scratch = |error| Failure::Run(format!("cannot write a temporary file: {error}"));
@@ -61,14 +63,18 @@ pub fn run(out: Option<PathBuf>, device: DeviceChoice) -> Result<(), Failure> {
         100.0 * (1.0 - actual as f64 / at_32_bits as f64),
     ));
 
-    let mut tokens = tokenizer.encode(PROMPT)?;
-    // ASCII only: a model this young cannot yet spell UTF-8.
-    let sampling = Sampling { temperature: 0.6, id_limit: 127, key: RandomKey::new(0) };
-    trainer
-        .model
-        .sample(&mut tokens, SAMPLE_BYTES, sampling)
-        .map_err(|error| Failure::Run(error.to_string()))?;
+    let tokens = continued(&trainer.model, tokenizer.encode(PROMPT)?)?;
     let sample = tokenizer.decode(&tokens)?.replace(|c: char| c.is_control() && c != '\n', " ");
     result(format_args!("\nA sample, after the prompt {PROMPT:?}:\n\n{sample}"));
     Ok(())
+}
+
+/// `tokens` and a sample after them, which runs on past the model's last position.
+fn continued(model: &GptNeox, mut tokens: Vec<u32>) -> Result<Vec<u32>, neox_infer::Error> {
+    let (sampling, key) = (Sampling { temperature: 0.6, ..Sampling::default() }, RandomKey::new(0));
+    for position in 0..SAMPLE_BYTES {
+        let logits: Vec<f32> = model.next_token_logits(&tokens).try_into_vec_as()?;
+        tokens.push(neox_infer::draw(&logits[..DRAWN_IDS], sampling, key.child(position))?);
+    }
+    Ok(tokens)
 }
