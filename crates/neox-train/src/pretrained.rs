@@ -36,20 +36,25 @@ impl Pretrained {
             return refuse("it is a file; name the folder that holds the model");
         } else if path.is_dir() && revision.is_some() {
             return refuse("it is a folder, and only a model on the hub has revisions");
-        } else if let Some(checkpoint) = Checkpoint::find(path, *step)? {
+        } else if path.is_dir()
+            && (step.is_none() || !HfModel::is_in(path))
+            && let Some(checkpoint) = Checkpoint::find(path, *step)?
+        {
             return Ok(Self::from_checkpoint(checkpoint));
         }
-        let model = if path.is_dir() {
-            if !HfModel::is_in(path) {
-                return refuse("it holds no checkpoint, and no config.json of transformers");
-            }
-            HfModel::from_folder(path)?
-        } else if !is_hub_name(name) || revision.is_none() && starts_in_a_folder(path) {
+        let is_on_hub = !path.is_dir()
+            && is_hub_name(name)
+            && (revision.is_some() || !starts_in_a_folder(path));
+        let model = if !is_on_hub && !path.is_dir() {
             return refuse("there is no such folder");
+        } else if !is_on_hub && !HfModel::is_in(path) {
+            return refuse("it holds no checkpoint, and no config.json of transformers");
+        } else if step.is_some() {
+            return refuse("only a run folder has steps to choose from");
+        } else if is_on_hub {
+            from_hub(name, revision.as_deref())?
         } else {
-            HfModel::from_hub(name, revision.as_deref().unwrap_or("main")).map_err(|error| {
-                Error::model(path, format!("there is no such folder, and {error}"))
-            })?
+            HfModel::from_folder(path)?
         };
         Ok(Self { name: base.to_string(), source: Source::Hf(Box::new(model), OnceCell::new()) })
     }
@@ -164,6 +169,16 @@ impl Pretrained {
             Ok(tensors::to_burn(self.tensor(name, shape)?.cast(dtype)))
         })
     }
+}
+
+fn from_hub(name: &str, revision: Option<&str>) -> Result<HfModel, Error> {
+    HfModel::from_hub(name, revision.unwrap_or("main")).map_err(|error| match error {
+        // The name may have been meant as a path.
+        neox_hf::Error::Data(cause) if revision.is_none() && cause.is_bad_input() => {
+            Error::model(Path::new(name), format!("there is no such folder, and {cause}"))
+        }
+        error => error.into(),
+    })
 }
 
 fn once<T>(cell: &OnceCell<T>, make: impl FnOnce() -> Result<T, Error>) -> Result<&T, Error> {

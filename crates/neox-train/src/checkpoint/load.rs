@@ -28,7 +28,7 @@ impl Checkpoint {
         let lacks = |step, held: Vec<u64>| {
             Error::model(
                 root,
-                format!("`iteration` asks for step {step}, and it has steps {held:?}"),
+                format!("it has no checkpoint of step {step}; its steps are {held:?}"),
             )
         };
         if root.join(MANIFEST).is_file() {

@@ -64,6 +64,17 @@ fn a_fine_tune_resumes_bit_for_bit_without_its_base() {
 }
 
 #[test]
+fn an_exported_base_trains_as_its_checkpoint_does() {
+    let project = project();
+    project.run("export base --to hf");
+    project.run("train tune.yml --from base --out direct");
+    project.run("train tune.yml --from hf --out exported");
+    assert!(project.weights("exported", 4) == project.weights("direct", 4));
+    let step = "train tune.yml --set finetune=true --set load=hf --set iteration=6";
+    assert_names(&project.error(step, 2), &["hf", "only a run folder has steps"]);
+}
+
+#[test]
 fn a_base_in_another_precision_gives_the_same_loss() {
     let project = project();
     let loss = |run: &str, settings: &str| {
