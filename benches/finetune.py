@@ -27,7 +27,11 @@ class Peer:
 
     def __init__(self, name: str) -> None:
         self.tokenizer: Any = AutoTokenizer.from_pretrained(name)
-        self.model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        # At Pythia's huge attention scores, the default kernel's FP32 gradient is wrong on a CPU:
+        # pythia-14m's has a norm of 73.0, where this one and FP64 give 58.2.
+        self.model: Any = AutoModelForCausalLM.from_pretrained(
+            name, dtype=torch.float32, attn_implementation="eager"
+        )
 
     def documents(self, path: Path) -> list[list[int]]:
         texts = [json.loads(line)["text"] for line in path.read_bytes().splitlines()]
@@ -132,7 +136,7 @@ class Comparison:
         job += [f"--set={setting}" for setting in options.set]
         self.neox8("train", *job, "--out", run)
         ours = self.evaluate(run)
-        print("Once" + self.neox8("generate", run, "--prompt", "Once"), file=sys.stderr)
+        print(repr(self.neox8("generate", run, "--prompt", "Once")), file=sys.stderr)
         self.neox8("export", run, "--to", export)
 
         self.replay(run, job)
