@@ -1,5 +1,6 @@
 //! Text to token ids and back.
 
+mod byte_level;
 mod gpt2;
 mod trained;
 mod words;

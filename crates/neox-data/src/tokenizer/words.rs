@@ -2,12 +2,12 @@
 //!
 //! The library spends most of its time on splitting text and tracking offsets, whether or not it
 //! has seen a word before. GPT-2's pattern never joins whitespace to what comes before it, so
-//! under it a text's ids are those of its words, one after another. The library still encodes
-//! every word once.
+//! under it a text's ids are those of its words, one after another.
 
 use foldhash::HashMap;
 use tokenizers::{ModelWrapper, NormalizerWrapper, PreTokenizerWrapper};
 
+use super::byte_level::ByteLevel;
 use super::{Kind, Tokenizer};
 use crate::Result;
 
@@ -20,18 +20,23 @@ const MAX_WORD_LEN: usize = 64;
 pub(crate) struct Encoder<'a> {
     tokenizer: &'a Tokenizer,
     /// Absent if the tokenizer's ids can depend on more than one word.
-    known: Option<HashMap<Box<str>, Box<[u32]>>>,
+    by_word: Option<ByteLevel<'a>>,
+    known: HashMap<Box<str>, Box<[u32]>>,
 }
 
 impl<'a> Encoder<'a> {
     pub(crate) fn new(tokenizer: &'a Tokenizer) -> Self {
-        let by_word =
-            matches!(&tokenizer.0, Kind::Trained(trained) if goes_by_word(&trained.pipeline));
-        Self { tokenizer, known: by_word.then(HashMap::default) }
+        let by_word = match &tokenizer.0 {
+            Kind::Trained(trained) if goes_by_word(&trained.pipeline) => {
+                ByteLevel::new(&trained.pipeline)
+            }
+            _ => None,
+        };
+        Self { tokenizer, by_word, known: HashMap::default() }
     }
 
     pub(crate) fn encode(&mut self, text: &str) -> Result<Vec<u32>> {
-        let Some(known) = &mut self.known else {
+        let Self { tokenizer, by_word: Some(by_word), known } = self else {
             return self.tokenizer.encode(text);
         };
         let mut ids = Vec::with_capacity(text.len() / 4);
@@ -40,7 +45,7 @@ impl<'a> Encoder<'a> {
                 ids.extend_from_slice(found);
                 continue;
             }
-            let new = self.tokenizer.encode(word)?;
+            let new = by_word.encode(word).map_or_else(|| tokenizer.encode(word), Ok)?;
             ids.extend_from_slice(&new);
             if word.len() <= MAX_WORD_LEN {
                 if known.len() == MAX_WORDS {

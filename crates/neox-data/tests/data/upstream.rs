@@ -83,6 +83,11 @@ fn pythias_ids_and_byte_counts_hold_around_every_kind_of_space() {
     let tokenizer = Tokenizer::from_hub("EleutherAI/pythia-14m").unwrap();
     let alphabet = ["a", "'s", "語", "\u{301}", " ", "\n", "\t", "\u{a0}", "<|endoftext|>"];
     assert_preprocess_agrees(&tokenizer, &alphabet, 4);
+    let latin: Vec<_> = ('\0'..'\u{370}')
+        .chain('\u{1ff0}'..'\u{2130}')
+        .map(|c| format!("a{c}{c}1 {c}'{c}"))
+        .collect();
+    assert_preprocess_agrees(&tokenizer, &latin.iter().map(String::as_str).collect::<Vec<_>>(), 1);
 
     let (text, lengths) = ("naïve    語🙂\n", tokenizer.byte_lengths().unwrap());
     let ids = tokenizer.encode(&format!("{text}<|endoftext|>")).unwrap();
