@@ -63,7 +63,7 @@ fn draw(init: Init, rows: usize, columns: usize, key: RandomKey) -> Vec<f32> {
 }
 
 /// Strictly between 0 and 1, so that its logarithm is finite.
-pub(crate) fn unit_interval(bits: u32) -> f32 {
+fn unit_interval(bits: u32) -> f32 {
     ((bits >> 9) as f32 + 0.5) / (1 << 23) as f32
 }
 

@@ -12,7 +12,6 @@ mod init;
 mod layers;
 mod model;
 mod parameters;
-mod sampling;
 mod tokens;
 
 pub use backward::Pass;
@@ -20,5 +19,4 @@ pub use decoder::Decoder;
 pub use lowbit_kernels::RandomKey;
 pub use model::GptNeox;
 pub use parameters::{parameter_count, parameter_shapes};
-pub use sampling::Sampling;
 pub use tokens::TokenBatch;
