@@ -140,13 +140,15 @@ fn parameter_shares_kernel<X: Float, N: Size>(
     if !gain_shares.is_in_bounds(ABSOLUTE_POS) {
         terminate!();
     }
-    let first = ABSOLUTE_POS / vectors * BAND;
+    let (first, column) = (ABSOLUTE_POS / vectors * BAND, ABSOLUTE_POS % vectors);
+    let group = if comptime![groups > 1] { column * groups / vectors } else { 0usize.runtime() };
     let mut gain = Floats::<N>::new(0.0f32);
     let mut bias = Floats::<N>::new(0.0f32);
     for step in 0..min(row_count - first, BAND) {
-        let at = (first + step) * vectors + ABSOLUTE_POS % vectors;
+        let row = first + step;
+        let at = row * vectors + column;
         let incoming = widen(grad.read(at));
-        gain += incoming * standardize(x.read(at), rows[at / (vectors / groups)]);
+        gain += incoming * standardize(x.read(at), rows[row * groups + group]);
         bias += incoming;
     }
     gain_shares.write(ABSOLUTE_POS, gain);
