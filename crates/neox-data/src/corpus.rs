@@ -88,6 +88,13 @@ impl Corpus {
         self.labels.is_some()
     }
 
+    /// The prefix of labels that lie beside the tokens, as `preprocess` names them, if it has none.
+    pub fn unused_labels(&self) -> Option<PathBuf> {
+        let stem = self.prefix().to_str()?.strip_suffix("_text_document")?;
+        let labels = PathBuf::from(format!("{stem}_label_document"));
+        (!self.has_labels() && with_suffix(&labels, ".idx").exists()).then_some(labels)
+    }
+
     /// The token ids of document `index`.
     pub fn document(&self, index: usize) -> Result<Vec<u32>> {
         if index >= self.documents() {

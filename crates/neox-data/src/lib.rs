@@ -43,4 +43,4 @@ pub use sample::Sample;
 pub use samples::{MicroBatches, Misfits, Packing, SampleOrder, Samples, weights_by_documents};
 pub use split::split;
 pub use text::Fields;
-pub use tokenizer::Tokenizer;
+pub use tokenizer::{CONVENTION_FILES, Conventions, Tokenizer};

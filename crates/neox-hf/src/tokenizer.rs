@@ -1,7 +1,7 @@
 //! A model's tokenizer files.
 
 use neox_config::Tokenizer as Files;
-use neox_data::Tokenizer;
+use neox_data::{CONVENTION_FILES, Tokenizer};
 use serde_json::{Map, Value, json};
 
 use crate::source::{Source, read_json};
@@ -18,6 +18,9 @@ pub(crate) fn locate(source: &Source) -> Result<Option<Files>> {
     };
     if name != FILE {
         return Ok(Some(Files::Gpt2 { vocab: path, merges: source.require("merges.txt")? }));
+    }
+    for name in CONVENTION_FILES {
+        source.first(&[name])?;
     }
     let small = path.metadata().is_ok_and(|file| file.len() <= MAX_BYTES_FILE_LEN);
     Ok(Some(if small && is_bytes(&read_json(&path)?) { Files::Bytes } else { Files::Json(path) }))
@@ -41,7 +44,7 @@ pub(crate) fn files(
 ) -> Result<[(&'static str, String); 2]> {
     let definition = tokenizer.to_json()?.unwrap_or_else(|| bytes_definition().to_string());
     let eod = tokenizer.decode(&[tokenizer.eod()])?;
-    let config = json!({
+    let mut config = json!({
         // This class follows tokenizer.json. Those named after a model put their own rules in.
         "tokenizer_class": "PreTrainedTokenizerFast",
         "bos_token": eod,
@@ -51,6 +54,9 @@ pub(crate) fn files(
         "model_input_names": ["input_ids", "attention_mask"],
         "clean_up_tokenization_spaces": false,
     });
+    for (key, value) in tokenizer.conventions() {
+        config[key] = value;
+    }
     Ok([(FILE, definition), ("tokenizer_config.json", format!("{config:#}\n"))])
 }
 

@@ -78,6 +78,7 @@ impl<'a> Generator<'a> {
             }
         };
         let mut stream = TextStream::after(&tokens, self.tokenizer)?;
+        let ends = [self.tokenizer.eod(), self.tokenizer.id_in_role("eos_token")];
         let mut decoder = (!recompute).then(|| self.model.decoder());
         while completion.length < max_tokens {
             if tokens.len() == self.limit() {
@@ -92,7 +93,7 @@ impl<'a> Generator<'a> {
             let logits: Vec<f32> = logits.try_into_vec_as()?;
             let of_text = &logits[..self.tokenizer.id_limit()];
             let id = draw(of_text, sampling, key.child(completion.length as u64))?;
-            if id == self.tokenizer.eod() {
+            if ends.contains(&id) {
                 completion.finished = true;
                 break;
             }

@@ -27,10 +27,17 @@ enum Source {
 }
 
 impl Pretrained {
-    /// A folder of that name wins over the hub.
+    /// A folder of that name wins over the hub, where `name@revision` names a revision too.
     pub fn open(base: &Base) -> Result<Self, Error> {
         let Base { name, revision, step } = base;
         let path = Path::new(name);
+        if let (Some((repo, revision)), None) = (name.split_once('@'), revision)
+            && is_hub_name(repo)
+            && !path.exists()
+        {
+            let (name, revision) = (repo.to_owned(), Some(revision.to_owned()));
+            return Self::open(&Base { name, revision, step: *step });
+        }
         let refuse = |problem: &str| Err(Error::model(path, problem));
         if path.is_file() {
             return refuse("it is a file; name the folder that holds the model");

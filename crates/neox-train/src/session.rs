@@ -80,7 +80,7 @@ impl Session {
                 self.evaluate(&trainer, Split::Test, &self.test.clone(), true)?;
                 if trainer.optimizer.updates() == 0 {
                     self.emit(Event::Note(
-                        "every step was skipped, so the model is untrained".to_owned(),
+                        "every step was skipped, so no weight has changed".to_owned(),
                     ));
                 }
             } else if stops {

@@ -23,6 +23,9 @@ pub struct EvalArgs {
     /// The field that holds the text, or those of a prompt and its completion.
     #[arg(long, alias = "field", value_name = "NAME[,NAME]")]
     fields: Option<Fields>,
+    /// The prefix of the labels of a .bin/.idx pair, which choose the tokens that count.
+    #[arg(long, value_name = "PREFIX")]
+    labels: Option<PathBuf>,
     /// The tokens that each window predicts [default: as many as the model takes].
     #[arg(long, value_name = "N")]
     seq_length: Option<NonZeroUsize>,
@@ -42,7 +45,18 @@ pub fn run(args: EvalArgs) -> Result<(), Failure> {
     let pretrained = args.version.open(args.model)?;
     let seq_length = seq_length(args.seq_length, &pretrained)?;
     let tokenizer = pretrained.tokenizer()?;
-    let corpus = Corpus::load(&args.data, &args.fields.unwrap_or_default(), &tokenizer, None)?;
+    let mut corpus = Corpus::load(&args.data, &args.fields.unwrap_or_default(), &tokenizer, None)?;
+    if let Some(labels) = &args.labels {
+        corpus = corpus.with_labels(labels)?;
+    }
+    if let Some(labels) = corpus.unused_labels() {
+        note(format_args!("prompts count too; to mask them, give --labels {}", labels.display()));
+    }
+    if let Some(trained) = pretrained.seq_length().filter(|&trained| trained < seq_length) {
+        note(format_args!(
+            "this run trained on {trained} tokens at a time; --seq-length sets the windows' length"
+        ));
+    }
     let windows = corpus.windows(seq_length, tokenizer.vocab_size())?;
     let windows = windows.take(args.max_samples.map_or(usize::MAX, NonZeroUsize::get));
 

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::{ArgGroup, Args};
 use neox_config::Tokenizer;
-use neox_data::{Fields, Preprocess};
+use neox_data::{Corpus, Fields, Preprocess};
 
 use crate::output::{Failure, note, result};
 
@@ -97,6 +97,11 @@ pub fn run(args: PreprocessArgs) -> Result<(), Failure> {
         ));
         if let Some(labels) = written.labels {
             result(format_args!("{}: labels that mask the prompts", labels.display()));
+        } else if let Some(labels) = Corpus::open(&written.prefix)?.unused_labels() {
+            note(format_args!(
+                "{} was there already, and is not made from this input",
+                labels.display()
+            ));
         }
     }
     Ok(())

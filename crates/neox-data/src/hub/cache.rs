@@ -5,6 +5,7 @@
 //!   blobs/<etag>               the content
 //!   snapshots/<commit>/<file>  a link to a blob
 //!   refs/<revision>            the commit that a branch or tag last stood for
+//!   .no_exist/<commit>/<file>  empty, for a file that the commit lacks
 //! ```
 
 use std::fs;
@@ -57,6 +58,24 @@ impl RepoCache {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
             linked => linked.map_err(Error::writing(&snapshot)),
         }
+    }
+
+    /// Whether the hub has said that `revision` lacks the file.
+    pub(super) fn is_absent(&self, revision: &str, name: &str) -> bool {
+        self.absence(revision, name).is_some_and(|mark| mark.is_file())
+    }
+
+    /// Lets an optional file be passed over offline. A read-only cache does without.
+    pub(super) fn record_absence(&self, revision: &str, name: &str) {
+        if let Some(mark) =
+            self.absence(revision, name).filter(|mark| files::create_parent(mark).is_ok())
+        {
+            let _ = fs::write(mark, "");
+        }
+    }
+
+    fn absence(&self, revision: &str, name: &str) -> Option<PathBuf> {
+        Some(self.0.join(".no_exist").join(self.commit(revision)?).join(name))
     }
 
     /// Writes only on a change, so that a read-only cache that is up to date works.

@@ -55,7 +55,10 @@ impl Hub {
         let file = HubFile::new(repo, revision, name)?;
         let cache = RepoCache::new(&self.cache, repo);
         let cached = cache.find(revision, name);
-        if self.offline || (is_commit(revision) && cached.is_some()) {
+        let is_absent = cached.is_none() && cache.is_absent(revision, name);
+        if self.offline && is_absent {
+            return Err(self.client.not_found(&file));
+        } else if self.offline || (is_commit(revision) && cached.is_some()) {
             return cached.ok_or_else(|| {
                 file.failed(format!("HF_HUB_OFFLINE is set, and {} lacks it", self.cache.display()))
             });
@@ -65,6 +68,13 @@ impl Hub {
             (Err(Error::Download { cause, .. }), Some(cached)) => {
                 eprintln!("using the cached {file}: {cause}");
                 return Ok(cached);
+            }
+            (Err(Error::Download { .. }), None) if is_absent => {
+                return Err(self.client.not_found(&file));
+            }
+            (Err(error @ Error::NotOnHub { .. }), None) => {
+                cache.record_absence(revision, name);
+                return Err(error);
             }
             (metadata, _) => metadata?,
         };

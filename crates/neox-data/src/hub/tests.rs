@@ -190,6 +190,9 @@ fn the_first_file_that_exists_is_taken_online_and_offline() {
     assert_eq!(first("0", &["a", "b", "c"]), Ok("b"));
     assert_eq!(first("1", &["a", "b", "c"]), Ok("b"));
     assert!(first("0", &["a", "z"]).unwrap_err().starts_with("a or z of owner/model@main was not"));
+    // Offline, a file that the hub has denied is absent, and one never asked for is unknown.
+    assert!(first("1", &["z"]).unwrap_err().starts_with("z of owner/model@main was not"));
+    assert!(first("1", &["y"]).unwrap_err().contains("HF_HUB_OFFLINE"));
 }
 
 #[test]

@@ -16,12 +16,17 @@ const NAMES_SHOWN: usize = 5;
 /// The data files at any depth under `folder`, by name. A line on stderr names the other files,
 /// except hidden ones.
 pub(super) fn data_files(folder: &Path) -> Result<Vec<PathBuf>> {
-    let entries = WalkDir::new(folder).follow_links(true).sort_by_file_name().into_iter();
-    let mut files = Vec::new();
-    for entry in entries.filter_entry(|entry| entry.depth() == 0 || !is_hidden(entry.path())) {
+    let all = WalkDir::new(folder).follow_links(true).sort_by_file_name().into_iter();
+    let mut entries = all.filter_entry(|entry| entry.depth() == 0 || !is_hidden(entry.path()));
+    let (mut files, mut runs) = (Vec::new(), Vec::new());
+    while let Some(entry) = entries.next() {
         let entry = entry.map_err(|error| Error::file(folder, error))?;
         if !entry.file_type().is_dir() {
             files.push(entry.into_path());
+        } else if entry.depth() > 0 && entry.path().join("metrics.jsonl").is_file() {
+            // A run may be kept beside its data, and must not become part of it.
+            entries.skip_current_dir();
+            runs.push(entry.into_path());
         }
     }
 
@@ -33,7 +38,9 @@ pub(super) fn data_files(folder: &Path) -> Result<Vec<PathBuf>> {
         }
         return Err(Error::file(folder, cause));
     };
-    let (taken, others): (Vec<_>, Vec<_>) = files.into_iter().partition(|file| is_of(kind, file));
+    let (taken, mut others): (Vec<_>, Vec<_>) =
+        files.into_iter().partition(|file| is_of(kind, file));
+    others.append(&mut runs);
     if !others.is_empty() {
         eprintln!("{}: not read as data: {}", folder.display(), list(folder, &others));
     }

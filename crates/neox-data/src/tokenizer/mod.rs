@@ -1,6 +1,7 @@
 //! Text to token ids and back.
 
 mod byte_level;
+mod conventions;
 mod gpt2;
 mod trained;
 mod words;
@@ -10,6 +11,7 @@ use std::path::Path;
 use sha2::{Digest, Sha256};
 
 use crate::{Error, Hub, Result, text};
+pub use conventions::{CONVENTION_FILES, Conventions};
 use trained::Trained;
 pub(crate) use words::Encoder;
 
@@ -36,7 +38,8 @@ impl Tokenizer {
         Self::from_json(&gpt2::to_tokenizer_json(vocab, merges)?, vocab)
     }
 
-    /// A `tokenizer.json`. Any truncation or padding that it sets is switched off.
+    /// A `tokenizer.json`, with the [`Conventions`] beside it. Any truncation or padding that it
+    /// sets is switched off.
     pub fn from_json_file(path: &Path) -> Result<Self> {
         Self::from_json(&text::read_to_string(path)?, path)
     }
@@ -49,7 +52,9 @@ impl Tokenizer {
     }
 
     fn from_json(json: &str, origin: &Path) -> Result<Self> {
-        let trained = Trained::parse(json).map_err(|cause| Error::file(origin, cause))?;
+        let mut trained = Trained::parse(json).map_err(|cause| Error::file(origin, cause))?;
+        trained.conventions =
+            conventions::beside(origin, |token| trained.pipeline.token_to_id(token).is_some())?;
         Ok(Self(Kind::Trained(Box::new(trained))))
     }
 
@@ -128,6 +133,22 @@ impl Tokenizer {
             Kind::Bytes => BYTE_EOD,
             Kind::Trained(trained) => trained.eod,
         }
+    }
+
+    /// What its model's folder says of its special tokens and its chat template; often nothing.
+    pub fn conventions(&self) -> Conventions {
+        match &self.0 {
+            Kind::Bytes => Conventions::new(),
+            Kind::Trained(trained) => trained.conventions.clone(),
+        }
+    }
+
+    /// The id of the token that the conventions give a role such as `eos_token`, or else
+    /// [`eod`](Self::eod). A chat model ends its turns with a token of its own.
+    pub fn id_in_role(&self, role: &str) -> u32 {
+        let Kind::Trained(trained) = &self.0 else { return BYTE_EOD };
+        let token = trained.conventions.get(role).and_then(|token| token.as_str());
+        token.and_then(|token| trained.pipeline.token_to_id(token)).unwrap_or(trained.eod)
     }
 
     /// A hex digest of the vocabulary and the rules, whatever the file's name or spacing.

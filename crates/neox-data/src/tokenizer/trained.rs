@@ -14,6 +14,7 @@ pub(super) struct Trained {
     pub json: String,
     pub vocab_size: usize,
     pub eod: u32,
+    pub conventions: super::Conventions,
 }
 
 impl Trained {
@@ -33,7 +34,7 @@ impl Trained {
                 format!("there is no end-of-document token: none of {}", EOD_TOKENS.join(", "))
             })?;
         let json = pipeline.to_string(false).map_err(unusable)?;
-        Ok(Self { pipeline, json, vocab_size: largest + 1, eod })
+        Ok(Self { pipeline, json, vocab_size: largest + 1, eod, conventions: Default::default() })
     }
 
     /// Decoding a token alone would not do: it may be part of a character.

@@ -60,8 +60,12 @@ impl Export<'_> {
 
     fn texts(&self, exported: &Model) -> Result<Vec<(&'static str, String)>> {
         let eod = self.tokenizer.eod();
-        let config = config::write(exported, self.vocab, self.dtype, eod);
-        let generation = json!({ "bos_token_id": eod, "eos_token_id": eod, "pad_token_id": eod });
+        let [bos, eos, pad] =
+            ["bos_token", "eos_token", "pad_token"].map(|role| self.tokenizer.id_in_role(role));
+        let config = config::write(exported, self.vocab, self.dtype, [bos, eos]);
+        // Training ends documents with `eod`, whatever else the model has learnt to end with.
+        let ends = if eos == eod { json!(eod) } else { json!([eos, eod]) };
+        let generation = json!({ "bos_token_id": bos, "eos_token_id": ends, "pad_token_id": pad });
         let mut texts = vec![
             (config::FILE, format!("{config:#}\n")),
             ("generation_config.json", format!("{generation:#}\n")),

@@ -147,7 +147,9 @@ impl Description {
 
 fn describe(schedule: &Schedule) -> String {
     let Schedule { lr, min_lr, warmup_steps, decay_steps, decay } = schedule;
-    format!("lr {lr}, warm-up {warmup_steps} steps, {decay:?} to {min_lr} at step {decay_steps}")
+    // In FP32, to hide the rounding of the product that gave it.
+    let warmup = *warmup_steps as f32;
+    format!("lr {lr}, warm-up {warmup} steps, {decay:?} to {min_lr} at step {decay_steps}")
 }
 
 fn changed_key(now: &Schedule, then: &Schedule, run: &Run) -> &'static str {

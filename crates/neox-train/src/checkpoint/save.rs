@@ -9,7 +9,7 @@ use burn::module::Param;
 use burn::tensor::Tensor;
 use burn_lowbit::{ParameterVisitor, visit_parameters};
 use neox_config::Checkpoints;
-use neox_data::Tokenizer;
+use neox_data::{CONVENTION_FILES, Tokenizer};
 
 use super::manifest::{Checksum, FORMAT_VERSION, Manifest};
 use super::tensors::{self, Deferred};
@@ -37,10 +37,13 @@ impl Saver {
         let Some(root) = settings.save.clone() else {
             return Ok(None);
         };
+        let conventions = serde_json::Value::Object(tokenizer.conventions());
         let tokenizer =
             tokenizer.to_json().map_err(|error| Error::input("the tokenizer", error))?;
         let mut texts = vec![("neox_config.json", format!("{config:#}\n"))];
-        texts.extend(tokenizer.map(|json| (TOKENIZER, json)));
+        if let Some(json) = tokenizer {
+            texts.extend([(TOKENIZER, json), (CONVENTION_FILES[0], format!("{conventions:#}\n"))]);
+        }
         Ok(Some(Self { root, keep_last: settings.keep_last, description, texts, unpruned: None }))
     }
 

@@ -64,14 +64,14 @@ impl RunData {
         let train = batches(&training)?;
         let valid = valid.as_ref().map(&mut batches).transpose()?;
         let test = test.as_ref().map(&mut batches).transpose()?;
-        let notes = parts.notes;
+
         let fingerprint = format!(
             "{} {:?} mask_after_eod={}",
             training.fingerprint(),
-            run.data.packing,
+            parts.packing(&training),
             run.data.mask_after_eod
         );
-        let summary = training.summary();
+        let (summary, notes) = (training.summary(), parts.notes);
         Ok(Self { tokenizer, train, valid, test, notes, fingerprint, summary })
     }
 

@@ -118,6 +118,23 @@ impl<'a> Parts<'a> {
         Ok(parts)
     }
 
+    /// Unless the config says how to pack them, prompts stay in one sample with their completions.
+    /// With upstream's label files, the default is upstream's.
+    pub fn packing(&self, part: &Part) -> Packing {
+        let keys =
+            ["pack_impl".to_owned(), format!("{}_label_data_paths", KEY_PREFIXES[part.index])];
+        let keeps_whole = !keys.iter().any(|key| self.config.is_set(key))
+            && part.corpora().all(|corpus| corpus.has_labels());
+        match self.run.data.packing {
+            neox_config::Packing::Packed if keeps_whole => {
+                Packing::Whole { fill: true, chop: true }
+            }
+            neox_config::Packing::Packed => Packing::Stream,
+            neox_config::Packing::UntilOverflow { chop } => Packing::Whole { fill: true, chop },
+            neox_config::Packing::Unpacked { chop } => Packing::Whole { fill: false, chop },
+        }
+    }
+
     pub fn samples(&self, part: &Part) -> Result<Samples, Error> {
         let Run { batch, data, model, seed, .. } = self.run;
         let build = |wanted| {
@@ -126,7 +143,7 @@ impl<'a> Parts<'a> {
                 seq_length: batch.seq_length,
                 seed: *seed,
                 vocab_size: model.padded_vocab(self.tokenizer.vocab_size()),
-                packing: packing(data.packing),
+                packing: self.packing(part),
                 mask_after: data.mask_after_eod.then(|| self.tokenizer.eod()),
             };
             match &part.documents {
@@ -229,7 +246,13 @@ impl<'a> Parts<'a> {
                 .with_labels(labels)
                 .map_err(|error| Error::input(self.config.origin(labels_key), error))?;
         }
-        self.notes.extend(unused_labels(&corpus));
+        self.notes.extend(corpus.unused_labels().map(|labels| {
+            format!(
+                "{} is not used, so prompts are trained on too; \
+             to mask them, set `train_data_paths` and `train_label_data_paths`",
+                labels.display()
+            )
+        }));
         let corpus = Arc::new(corpus);
         self.opened.insert((paths, labels), corpus.clone());
         Ok(corpus)
@@ -243,24 +266,4 @@ impl<'a> Parts<'a> {
         };
         Error::input(self.config.origin(&key), format!("{} data: {error}", NAMES[part.index]))
     }
-}
-
-fn packing(packing: neox_config::Packing) -> Packing {
-    match packing {
-        neox_config::Packing::Packed => Packing::Stream,
-        neox_config::Packing::UntilOverflow { chop } => Packing::Whole { fill: true, chop },
-        neox_config::Packing::Unpacked { chop } => Packing::Whole { fill: false, chop },
-    }
-}
-
-/// A note if `preprocess` left labels beside the tokens, and the run does not name them.
-fn unused_labels(corpus: &Corpus) -> Option<String> {
-    let labels =
-        format!("{}_label_document", corpus.prefix().to_str()?.strip_suffix("_text_document")?);
-    (!corpus.has_labels() && Path::new(&format!("{labels}.idx")).exists()).then(|| {
-        format!(
-            "{labels} is not used, so prompts are trained on too; \
-             to mask them, set `train_data_paths` and `train_label_data_paths`"
-        )
-    })
 }

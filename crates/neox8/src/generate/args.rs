@@ -87,6 +87,16 @@ pub struct Request {
 
 impl GenerateArgs {
     pub fn resolve(mut self) -> Result<Request, Failure> {
+        let is_text = |path: &&PathBuf| {
+            !is_config(path)
+                && self.conf_dir.is_none()
+                && !path.with_added_extension("yml").exists()
+        };
+        if let Some(text) = self.bare.iter().find(is_text) {
+            return Err(Failure::BadInput(format!(
+                "{text:?} is no config file; a prompt goes after --prompt"
+            )));
+        }
         let first = self.model.take_if(|path| is_config(path));
         let files = self.flagged.into_iter().chain(first).chain(self.bare).collect();
         let sources =

@@ -25,7 +25,8 @@ fn prompts_are_masked_alike_through_data_and_through_preprocessed_labels() {
         let stderr = project.run(&format!("{TRAIN} --out {out} {flags}")).stderr;
         (project.column(out, "loss"), stderr)
     };
-    let (masked, _) = train("a", &format!("{LISTS}=[qa.jsonl] --fields q,a"));
+    let (masked, _) =
+        train("a", &format!("{LISTS}=[qa.jsonl] --fields q,a --set pack_impl=packed"));
     let labels = "--set train_label_data_paths=[qa_label_document]";
     assert_eq!(train("b", &format!("{LISTS}=[qa_text_document] {labels}")).0, masked);
 
@@ -37,10 +38,43 @@ fn prompts_are_masked_alike_through_data_and_through_preprocessed_labels() {
 }
 
 #[test]
+fn by_default_a_completion_stays_with_its_prompt() {
+    let project = Project::new();
+    project.write("qa.jsonl", prompted(9));
+    for index in 0..4 {
+        let tokens = sample(&project, "--data qa.jsonl --fields q,a", index);
+        assert!(tokens.starts_with(b"xxxxxxxxxyyy"), "{tokens:?}");
+    }
+}
+
+#[test]
+fn eval_takes_the_labels_of_a_pair_and_names_those_that_it_is_not_given() {
+    let project = Project::new();
+    project.write("qa.jsonl", prompted(9));
+    let preprocess = "preprocess --output-prefix qa --tokenizer bytes --append-eod --input";
+    project.run(&format!("{preprocess} qa.jsonl --fields q,a"));
+    project.run(&format!("{TRAIN} --out run"));
+    let eval = |data: &str| project.run(&format!("eval run --device cpu --data {data}"));
+    let masked = eval("qa_text_document --labels qa_label_document").stdout;
+    assert_eq!(masked, eval("qa.jsonl --fields q,a").stdout);
+    assert_names(&eval("qa_text_document").stderr, &["--labels qa_label_document"]);
+    let again = project.run(&format!("{preprocess} corpus.jsonl"));
+    assert_names(&again.stderr, &["qa_label_document was there already"]);
+}
+
+#[test]
+fn a_run_inside_its_data_folder_resumes() {
+    let project = Project::new();
+    let train = format!("{TRAIN} --data . --out run");
+    project.run(&train);
+    assert_names(&project.run(&train).stderr, &["tiny.yml, run", "in 200 documents", "resumed"]);
+}
+
+#[test]
 fn prompts_longer_than_a_micro_batch_give_no_step_without_a_loss() {
     let project = Project::new();
     project.write("qa.jsonl", prompted(200));
-    let train = "train tiny.yml --out run --data qa.jsonl --fields q,a --set train_iters=6";
+    let train = "train tiny.yml --out run --data qa.jsonl --fields q,a --set train_iters=6 --set pack_impl=packed";
     assert_names(&project.run(train).stderr, &["micro batches left out"]);
     let losses = [project.column("run", "loss"), project.column("run", "valid_loss")].concat();
     assert!(losses.len() == 8 && losses.iter().all(|&loss| loss > 0.0), "{losses:?}");

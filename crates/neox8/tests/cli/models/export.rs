@@ -2,6 +2,9 @@
 
 use std::fs;
 
+use neox_data::Tokenizer;
+use serde_json::{Value, json};
+
 use super::assert_near;
 use crate::{Project, assert_names};
 
@@ -36,4 +39,31 @@ fn a_model_that_transformers_cannot_express_is_refused_but_still_generates() {
     assert!(!project.path("hf").exists());
     project.generate("run --prompt a --max-tokens 3 --output out.jsonl");
     assert_eq!(project.samples("out.jsonl")[0]["length"], 3);
+}
+
+#[test]
+fn a_chat_models_end_token_and_template_survive_fine_tuning() {
+    let project = Project::new();
+    let vocab = json!({ "<|endoftext|>": 0, "<|end|>": 1, "word": 2 });
+    let definition = json!({
+        "pre_tokenizer": { "type": "Whitespace" },
+        "model": { "type": "WordLevel", "unk_token": "word", "vocab": vocab },
+    });
+    project.write("words.json", definition.to_string());
+    let tokenizer = Tokenizer::from_json_file(&project.path("words.json")).unwrap();
+    project.write_constant_model("chat", (&tokenizer, 8), |id| f32::from(id == 1) * 5.0);
+    project.write("chat/tokenizer_config.json", r#"{"eos_token": {"content": "<|end|>"}}"#);
+    project.write("chat/chat_template.jinja", "{{ messages }}");
+
+    project.write("tune.yml", include_str!("../../../configs/finetune.yml"));
+    let short = "--set train_iters=1 --set seq_length=8 --set eval_iters=0";
+    project.run(&format!("train tune.yml --from chat --data corpus.jsonl --out run {short}"));
+    project.generate("run --prompt word --output out.jsonl");
+    assert_eq!(project.samples("out.jsonl")[0]["finished"], true);
+
+    project.run("export run --to hf");
+    let read = |name| serde_json::from_slice::<Value>(&project.read(name)).unwrap();
+    let settings = read("hf/tokenizer_config.json");
+    assert_eq!([&settings["eos_token"], &settings["chat_template"]], ["<|end|>", "{{ messages }}"]);
+    assert_eq!(read("hf/generation_config.json")["eos_token_id"], json!([1, 0]));
 }
