@@ -1,0 +1,1 @@
+//! One self-contained HTML page of plots from run folders.
