@@ -10,6 +10,7 @@ use neox_train::DeviceChoice;
 use crate::eval::EvalArgs;
 use crate::export::ExportArgs;
 use crate::generate::GenerateArgs;
+use crate::plan;
 use crate::preprocess::PreprocessArgs;
 
 /// Train GPT-NeoX models from GPT-NeoX's own configs and data, with 8-bit Adam and FP16 loss
@@ -47,6 +48,8 @@ pub enum Command {
         #[arg(long)]
         dashboard: bool,
     },
+    /// Check a config and predict its peak memory, without data and without training.
+    Plan(plan::Args),
     /// Measure a model's loss, perplexity and bits per byte.
     #[command(after_help = "Example:\n  neox8 eval runs/mine --data held-out.jsonl")]
     Eval(EvalArgs),

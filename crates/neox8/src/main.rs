@@ -7,6 +7,7 @@ mod export;
 mod generate;
 mod model_args;
 mod output;
+mod plan;
 mod preprocess;
 mod train;
 
@@ -26,6 +27,7 @@ fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Demo { out, device } => demo::run(out, device),
         Command::Train { config, device, dashboard } => train::run(config, device, dashboard),
+        Command::Plan(args) => plan::run(args),
         Command::Eval(args) => eval::run(args),
         Command::Generate(args) => generate::run(args),
         Command::Export(args) => export::run(args),

@@ -5,6 +5,8 @@ mod errors;
 mod finetune;
 mod models;
 mod optimizers;
+mod plan;
+mod precision;
 mod profiling;
 mod reference_data;
 mod resume;

@@ -1,0 +1,1 @@
+//! `neox8 plan`, and measured memory.
