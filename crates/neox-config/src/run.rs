@@ -34,6 +34,8 @@ pub struct Run {
     pub tensorboard: Option<TensorBoard>,
     /// Whether to time the phases of every step.
     pub wall_clock_breakdown: bool,
+    /// Whether to record the memory of every step, by category and by phase.
+    pub memory_profiling: bool,
     /// The steps to trace, if any.
     pub profile: Option<Profile>,
     /// Drives initialisation, dropout and data order.

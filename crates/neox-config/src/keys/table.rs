@@ -417,7 +417,7 @@ pub(super) const KEYS: &[(&str, Status)] = &[
     ("profile_step_start", Honoured),
     ("profile_step_stop", Honoured),
     ("profile_backward", NoEffect),
-    ("memory_profiling", NoEffect),
+    ("memory_profiling", Honoured),
     ("memory_profiling_path", NoEffect),
 
     // Generation and task evaluation

@@ -59,6 +59,7 @@ pub(crate) fn run(config: &Config) -> Result<Run, Error> {
     let log_dir = keys.path("log_dir")?.or_else(|| checkpoints.save.clone());
     let tensorboard = tensorboard::read(keys)?;
     let wall_clock_breakdown = keys.flag("wall_clock_breakdown")?;
+    let memory_profiling = keys.flag("memory_profiling")?;
     let profile = profile::read(
         keys,
         tensorboard.as_ref().map(|board| &*board.folder).or(log_dir.as_deref()),
@@ -86,6 +87,7 @@ pub(crate) fn run(config: &Config) -> Result<Run, Error> {
         log_dir,
         tensorboard,
         wall_clock_breakdown,
+        memory_profiling,
         profile,
         seed,
         recompute_layers,

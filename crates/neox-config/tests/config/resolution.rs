@@ -84,6 +84,7 @@ fn defaults_are_upstreams() {
         log_dir: None,
         tensorboard: None,
         wall_clock_breakdown: false,
+        memory_profiling: false,
         profile: None,
         seed: 1234,
         recompute_layers: None,
