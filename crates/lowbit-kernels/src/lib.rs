@@ -19,6 +19,8 @@ mod blockwise;
 mod cross_entropy;
 #[cfg(feature = "cubecl")]
 mod cube;
+#[cfg(feature = "cuda")]
+mod cuda;
 mod elementwise;
 mod embedding;
 mod grouped;
@@ -54,4 +56,4 @@ pub use optimizer::{
 pub use random::{Dropout, RandomKey};
 pub use reduce::{SquareSums, column_sums};
 pub use rotary::{RotaryTable, rotary};
-pub use support::{has_kernels, is_gpu, slow_products, supports_dtype};
+pub use support::{has_kernels, is_gpu, memory_capacity, slow_products, supports_dtype};

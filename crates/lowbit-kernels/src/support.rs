@@ -45,10 +45,26 @@ pub fn is_gpu(device: &Device) -> bool {
     false
 }
 
+/// The bytes that this process may hold on a GPU: on CUDA, those that others have left. `None` for
+/// any other device, and for a driver that does not say.
+pub fn memory_capacity(device: &Device) -> Option<u64> {
+    #[cfg(feature = "cubecl")]
+    if let Some(client) = crate::cube::client_of(device).filter(|_| is_gpu(device)) {
+        #[cfg(feature = "cuda")]
+        if crate::cuda::is_cuda(&client) {
+            let held = device.memory_pool_usage()?.bytes_reserved;
+            return Some(held + crate::cuda::free_bytes(&client)?);
+        }
+        return client.properties().memory.max_memory();
+    }
+    let _ = device;
+    None
+}
+
 /// Why matrix products on `device` are slower than they could be, if they are.
 pub fn slow_products(device: &Device) -> Option<&'static str> {
     #[cfg(feature = "cuda")]
-    if crate::cube::client_of(device).is_some_and(|client| client.name() == "cuda") {
+    if crate::cube::client_of(device).is_some_and(|client| crate::cuda::is_cuda(&client)) {
         return crate::matmul::cublas::obstacle();
     }
     let _ = device;

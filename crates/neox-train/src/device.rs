@@ -77,6 +77,11 @@ impl DeviceChoice {
             .map_err(|problem| Error::input(format!("--device {self}"), problem))
     }
 
+    /// The bytes that a run may use on a GPU, if its driver says.
+    pub fn capacity(self, device: &Device) -> Option<u64> {
+        if self.uses_host_memory() { None } else { lowbit_kernels::memory_capacity(device) }
+    }
+
     pub(crate) fn uses_host_memory(self) -> bool {
         matches!(self, Self::Cpu | Self::CubeCpu)
     }

@@ -1,8 +1,5 @@
 //! Products through cuBLASLt, which has tensor-core kernels for every NVIDIA card and needs no
 //! tuning. CubeCL's own do not use Hopper's `wgmma`.
-//!
-//! CubeCL does not hand out its streams, so the products run on a stream of their own, between two
-//! context-wide events. Those order them on the card; the host waits for neither.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -11,65 +8,43 @@ use std::error::Error;
 use std::sync::OnceLock;
 
 use burn::tensor::DType;
-use cubecl::cuda::CudaRuntime;
+use cubecl::server::ServerError;
 use cudarc::cublaslt::sys::{
     cublasLtMatmulDescAttributes_t as Setting, cublasLtMatmulPreferenceAttributes_t as Wish,
     cublasLtMatrixLayoutAttribute_t as Property, cudaDataType_t,
 };
 use cudarc::cublaslt::{result as lt, sys};
-use cudarc::driver::{result as driver, sys as cuda};
 
 use super::strided::{Matrices, Product};
-use crate::cube::{Client, CubeTensor, dense, len};
+use crate::cube::{CubeTensor, dense, len};
+use crate::cuda::{Turn, enqueue, is_cuda};
 
-type Outcome<T = ()> = Result<T, Box<dyn Error + Send + Sync>>;
-type Server = <CudaRuntime as cubecl_server::runtime::Runtime>::Server;
+type Outcome<T = ()> = Result<T, Box<dyn Error>>;
 
 /// What NVIDIA recommends for Hopper. Only the few products that use it allocate it.
 const MOST_WORKSPACE: usize = 32 << 20;
 /// Generation meets a new shape at every token.
 const MOST_PLANS: usize = 4096;
 
-type EventCall = unsafe extern "C" fn(cuda::CUcontext, cuda::CUevent) -> cuda::CUresult;
-
-/// The driver's context-wide events. cudarc declares them only if it was built beside a toolkit
-/// from CUDA 12.5 on, whereas it is the driver that must be so new.
-#[derive(Clone, Copy)]
-struct ContextEvents {
-    record: EventCall,
-    wait: EventCall,
-}
-
-/// Or else why cuBLAS cannot be used on this machine. The CUDA driver must be present.
-fn prerequisites() -> Result<ContextEvents, &'static str> {
-    static FOUND: OnceLock<Result<ContextEvents, &str>> = OnceLock::new();
-    // SAFETY: NVIDIA's libraries ask nothing of who loads them, and stay loaded. Both symbols have
-    // the signature of `EventCall`, and `cuDriverGetVersion` writes one integer.
+/// Why cuBLAS cannot be used on this machine, if it cannot. The CUDA driver must be present.
+pub fn obstacle() -> Option<&'static str> {
+    static FOUND: OnceLock<Option<&str>> = OnceLock::new();
+    // SAFETY: NVIDIA's libraries ask nothing of who loads them, and `cuDriverGetVersion` writes
+    // one integer.
     *FOUND.get_or_init(|| unsafe {
-        let symbol = |name: &[u8]| {
-            let found = cuda::culib().get::<EventCall>(name);
-            found.map(|call| *call).map_err(|_| "the NVIDIA driver is older than CUDA 12.5")
-        };
-        let (record, wait) = (symbol(b"cuCtxRecordEvent")?, symbol(b"cuCtxWaitEvent")?);
         if !sys::is_culib_present() {
-            return Err("libcublasLt, of the CUDA toolkit, is not on the library path");
+            return Some("libcublasLt, of the CUDA toolkit, is not on the library path");
         }
         let mut driver = 0;
-        cuda::cuDriverGetVersion(&raw mut driver);
-        if sys::cublasLtGetCudartVersion() / 1000 > driver as usize / 1000 {
-            return Err("libcublasLt is from a later major version of CUDA than the NVIDIA driver");
-        }
-        Ok(ContextEvents { record, wait })
+        cudarc::driver::sys::cuDriverGetVersion(&raw mut driver);
+        (sys::cublasLtGetCudartVersion() / 1000 > driver as usize / 1000)
+            .then_some("libcublasLt is from a later major version of CUDA than the NVIDIA driver")
     })
-}
-
-pub fn obstacle() -> Option<&'static str> {
-    prerequisites().err()
 }
 
 /// Whether cuBLAS takes the product. It refuses empty matrices.
 pub fn serves(lhs: &CubeTensor, rhs: &CubeTensor) -> bool {
-    lhs.client.name() == "cuda" && obstacle().is_none() && len(lhs) > 0 && len(rhs) > 0
+    is_cuda(&lhs.client) && obstacle().is_none() && len(lhs) > 0 && len(rhs) > 0
 }
 
 /// Whether cuBLAS can round a product of `operand` to `output`.
@@ -112,39 +87,33 @@ fn launch(
     bias: Option<&CubeTensor>,
     accumulate: bool,
 ) {
-    let client = &output.client;
-    let run = || -> Outcome {
-        // While a resource is held, its memory neither moves nor is reused. Asking for one also
-        // makes the device's context current.
-        let hold = |tensor: &CubeTensor| client.get_resource::<Server>(tensor.handle.clone());
-        let held = [hold(rhs)?, hold(lhs)?, hold(output)?];
-        let bias = bias.map(hold).transpose()?;
-        let addresses = held.each_ref().map(|held| held.resource().ptr);
-        let call = Call {
-            product,
-            types: [lhs.dtype, output.dtype],
-            alignments: addresses.map(|address| 1 << address.trailing_zeros().min(8)),
-            has_bias: bias.is_some(),
-        };
-        let context = driver::ctx::get_current()?.ok_or("no CUDA context is current")?;
-        LIBRARIES.with_borrow_mut(|libraries| {
-            let library = match libraries.entry(context) {
-                Entry::Occupied(entry) => entry.into_mut(),
-                Entry::Vacant(entry) => entry.insert(Library::new(context)?),
+    let binding = |tensor: &CubeTensor| tensor.handle.clone().binding();
+    let ([a, b, d], bias) = ([rhs, lhs, output].map(binding), bias.map(binding));
+    let types = [lhs.dtype, output.dtype];
+    enqueue(output, move |turn| {
+        let addresses = [turn.address(a)?, turn.address(b)?, turn.address(d)?];
+        let bias = bias.map(|bias| turn.address(bias)).transpose()?;
+        let alignments = addresses.map(|address| 1 << address.trailing_zeros().min(8));
+        let call = Call { product, types, alignments, has_bias: bias.is_some() };
+        LIBRARY.with_borrow_mut(|library| {
+            let library = match library {
+                Some(library) => library,
+                None => library.insert(Library::new().map_err(failure)?),
             };
-            let bias = bias.as_ref().map(|held| held.resource().ptr);
-            // SAFETY: the buffers are held, and `product` was derived from their layouts.
-            unsafe { library.run(client, call, addresses, bias, accumulate) }
+            // SAFETY: the turn holds the buffers, and `product` was derived from their layouts.
+            unsafe { library.run(turn, call, addresses, bias, accumulate) }
         })
-    };
-    // On the device's own thread, after every kernel that has been launched so far.
-    if let Err(error) = client.exclusive(run).unwrap_or_else(|error| Err(error.into())) {
-        panic!("a matrix product failed on the GPU: {error}");
-    }
+    });
+}
+
+fn failure(error: impl std::fmt::Display) -> ServerError {
+    let reason = format!("cuBLAS could not multiply: {error}");
+    ServerError::Generic { reason, backtrace: Default::default() }
 }
 
 thread_local! {
-    static LIBRARIES: RefCell<HashMap<cuda::CUcontext, Library>> = RefCell::default();
+    /// Each device has a thread of its own.
+    static LIBRARY: RefCell<Option<Library>> = const { RefCell::new(None) };
 }
 
 /// All that decides which kernel cuBLAS takes.
@@ -157,57 +126,45 @@ struct Call {
     has_bias: bool,
 }
 
-/// One device's cuBLAS. Its handles live as long as the device's context: to the end.
+/// One device's cuBLAS. Its handle lives as long as the device's context: to the end.
 struct Library {
-    context: cuda::CUcontext,
     handle: sys::cublasLtHandle_t,
-    stream: cuda::CUstream,
-    event: cuda::CUevent,
     plans: HashMap<Call, Plan>,
 }
 
 impl Library {
-    fn new(context: cuda::CUcontext) -> Outcome<Self> {
-        Ok(Self {
-            context,
-            handle: lt::create_handle()?,
-            stream: driver::stream::create(driver::stream::StreamKind::NonBlocking)?,
-            event: driver::event::create(cuda::CUevent_flags::CU_EVENT_DISABLE_TIMING)?,
-            plans: HashMap::new(),
-        })
+    fn new() -> Outcome<Self> {
+        Ok(Self { handle: lt::create_handle()?, plans: HashMap::new() })
     }
 
     /// # Safety
-    /// The addresses must be those of live buffers, laid out as `call` says.
+    /// The addresses must be those of buffers that `turn` holds, laid out as `call` says.
     unsafe fn run(
         &mut self,
-        client: &Client,
+        turn: &mut Turn,
         call: Call,
         [a, b, d]: [u64; 3],
         bias: Option<u64>,
         accumulate: bool,
-    ) -> Outcome {
+    ) -> Result<(), ServerError> {
         if self.plans.len() >= MOST_PLANS {
             self.plans.clear();
         }
         let plan = match self.plans.entry(call) {
             Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(Plan::new(self.handle, call)?),
+            Entry::Vacant(entry) => entry.insert(Plan::new(self.handle, call).map_err(failure)?),
         };
         let size = plan.choice.workspaceSize;
-        let workspace = (size > 0).then(|| client.get_resource::<Server>(client.empty(size)));
-        let workspace = workspace.transpose()?;
+        let workspace = if size > 0 { turn.scratch(size as u64)? } else { 0 };
         if let Some(bias) = bias {
-            plan.descriptors.set(Setting::CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias)?;
+            let setting = Setting::CUBLASLT_MATMUL_DESC_BIAS_POINTER;
+            plan.descriptors.set(setting, bias).map_err(failure)?;
         }
         let Descriptors { operation, layouts, .. } = &plan.descriptors;
-        let events = prerequisites()?;
-        let (alpha, beta) = (1.0f32, f32::from(accumulate));
-        // SAFETY: the caller vouches for the buffers. The first event puts the product after all
-        // that wrote them, and the second before all that will read or reuse them.
-        unsafe {
-            (events.record)(self.context, self.event).result()?;
-            cuda::cuStreamWaitEvent(self.stream, self.event, 0).result()?;
+        let (alpha, beta, stream) = (1.0f32, f32::from(accumulate), turn.stream()?);
+        // SAFETY: the caller vouches for the buffers. The stream puts the product after all that
+        // wrote them, and before all that will read or reuse them.
+        let launched = unsafe {
             lt::matmul(
                 self.handle,
                 *operation,
@@ -222,14 +179,12 @@ impl Library {
                 d as _,
                 layouts[2],
                 &plan.choice.algo,
-                workspace.as_ref().map_or(0, |held| held.resource().ptr) as _,
+                workspace as _,
                 size,
-                self.stream.cast(),
-            )?;
-            cuda::cuEventRecord(self.event, self.stream).result()?;
-            (events.wait)(self.context, self.event).result()?;
-        }
-        Ok(())
+                stream.cast(),
+            )
+        };
+        launched.map_err(failure)
     }
 }
 
