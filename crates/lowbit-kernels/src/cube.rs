@@ -121,7 +121,9 @@ pub fn row_length(tensor: &CubeTensor) -> usize {
 /// A new tensor on the device of `neighbour`.
 pub fn empty(neighbour: &CubeTensor, shape: impl Into<Shape>, dtype: DType) -> CubeTensor {
     let (client, device) = (neighbour.client.clone(), neighbour.device.clone());
-    empty_device_contiguous_dtype(client, device, shape.into(), dtype)
+    let tensor = empty_device_contiguous_dtype(client, device, shape.into(), dtype);
+    crate::high_water::record(&tensor.client);
+    tensor
 }
 
 pub fn empty_like(tensor: &CubeTensor, dtype: DType) -> CubeTensor {

@@ -24,6 +24,7 @@ mod cuda;
 mod elementwise;
 mod embedding;
 mod grouped;
+pub mod high_water;
 mod host;
 mod linear;
 mod loss_head;

@@ -3,11 +3,13 @@
 //! A step frees and allocates hundreds of megabytes. glibc would map them afresh each time, and the
 //! system would fault in and zero every page.
 
+mod counting;
+
 use std::ffi::c_long;
 
 use libmimalloc_sys::{mi_option_set_default, mi_option_t};
 
-pub use mimalloc::MiMalloc as Allocator;
+pub use counting::{Allocator, in_use, take_peak};
 
 /// `mi_option_purge_delay`, which the bindings do not name.
 const PURGE_DELAY: mi_option_t = 15;
@@ -32,7 +34,7 @@ mod tests {
     /// Fails if a release of mimalloc renumbers its options.
     #[test]
     fn the_option_is_the_delay_that_defaults_to_a_second() {
-        // SAFETY: nothing else in this test binary uses mimalloc.
+        // SAFETY: nothing in this test binary sets an option.
         assert_eq!(unsafe { mi_option_get(PURGE_DELAY) }, 1000);
     }
 }
