@@ -54,7 +54,7 @@ pub use error::{Error, Failed};
 #[cfg(feature = "train")]
 pub use learner::{LossStep, LowbitModel};
 pub use lowbit_kernels::{
-    BLOCK_SIZE, DynamicMap, Quantized, StateFormat, StateTensor, WeightFormat, dequantize,
+    BLOCK_SIZE, DynamicMap, Layout, Quantized, StateFormat, StateTensor, WeightFormat, dequantize,
     quantize, slow_products,
 };
 pub use optimizer::{

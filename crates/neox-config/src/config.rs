@@ -108,6 +108,13 @@ impl Config {
         Self { epoch_steps: Some(steps), ..self.clone() }
     }
 
+    /// This config with further `KEY=VALUE` overrides, as `--set` takes them.
+    pub fn with_settings(&self, settings: &[impl AsRef<str>]) -> Result<Self, Error> {
+        let mut config = self.clone();
+        settings.iter().try_for_each(|text| overrides::assign(&mut config, text.as_ref()))?;
+        Ok(config)
+    }
+
     /// The merged keys, overrides included: a config that resolves to the same run.
     pub fn to_json(&self) -> Value {
         Value::Object(self.values.clone())

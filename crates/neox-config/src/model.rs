@@ -65,6 +65,16 @@ impl Model {
     pub fn padded_vocab(&self, tokens: usize) -> usize {
         tokens.next_multiple_of(self.vocab_multiple)
     }
+
+    /// The queries, keys and values of one token together, as their linear layer gives them.
+    pub fn qkv_width(&self) -> usize {
+        self.hidden / self.heads * (self.heads + 2 * self.kv_heads)
+    }
+
+    /// The outputs of the MLP's first linear layer, gates included.
+    pub fn first_mlp_width(&self) -> usize {
+        if self.gated { 2 * self.intermediate } else { self.intermediate }
+    }
 }
 
 /// How a model learns where a token stands.

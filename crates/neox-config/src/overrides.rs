@@ -90,7 +90,7 @@ pub(crate) fn set_tokenizer(
     Ok(())
 }
 
-fn assign(config: &mut Config, assignment: &str) -> Result<(), Error> {
+pub(crate) fn assign(config: &mut Config, assignment: &str) -> Result<(), Error> {
     let place = format!("--set {assignment}");
     let Some((key, text)) = assignment
         .split_once('=')

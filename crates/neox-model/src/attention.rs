@@ -27,7 +27,7 @@ fn reach(config: &Model) -> Reach {
 impl Attention {
     pub fn new(config: &Model, initializer: &mut Initializer) -> Self {
         let &Model { hidden, heads, attention_bias: bias, .. } = config;
-        let shape = [hidden, Self::projection_width(config)];
+        let shape = [hidden, config.qkv_width()];
         Self {
             query_key_value: Linear::new(shape, bias, config.init, initializer),
             qk_layernorm: config.qk_norm.then(|| {
@@ -35,11 +35,6 @@ impl Attention {
             }),
             dense: Linear::new([hidden, hidden], bias, config.output_init, initializer),
         }
-    }
-
-    /// The queries, keys and values of one token together.
-    pub fn projection_width(config: &Model) -> usize {
-        config.hidden / config.heads * (config.heads + 2 * config.kv_heads)
     }
 
     pub fn empty_cache(config: &Model) -> KeyValueCache {

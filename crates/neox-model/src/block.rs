@@ -19,7 +19,7 @@ struct Mlp {
 impl Mlp {
     fn new(config: &Model, initializer: &mut Initializer) -> Self {
         let &Model { hidden, intermediate, mlp_bias: bias, init, output_init, .. } = config;
-        let widened = if config.gated { 2 * intermediate } else { intermediate };
+        let widened = config.first_mlp_width();
         Self {
             dense_h_to_4h: Linear::new([hidden, widened], bias, init, initializer),
             dense_4h_to_h: Linear::new([intermediate, hidden], bias, output_init, initializer),

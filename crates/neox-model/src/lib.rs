@@ -17,6 +17,6 @@ mod tokens;
 pub use backward::Pass;
 pub use decoder::Decoder;
 pub use lowbit_kernels::RandomKey;
-pub use model::GptNeox;
+pub use model::{GptNeox, loss_chunk};
 pub use parameters::{parameter_count, parameter_shapes};
 pub use tokens::TokenBatch;

@@ -18,6 +18,14 @@ use crate::tokens::ids_tensor;
 /// would cost speed, since every chunk passes over the head's whole gradient.
 const LOGITS_PER_CHUNK: usize = 512 * 50_304;
 
+/// How many of a micro batch's `tokens` the loss head takes at once, at most.
+pub fn loss_chunk(tokens: usize, vocab: usize, on_gpu: bool) -> usize {
+    let chunk = LOGITS_PER_CHUNK.div_ceil(vocab);
+    // On a GPU the pass over the head's gradient costs as much as the products. A quarter of the
+    // batch keeps the logits in proportion to the other activations.
+    if on_gpu { (tokens / 4).clamp(chunk, 4 * chunk) } else { chunk }
+}
+
 /// A GPT-NeoX language model.
 #[derive(Module, Debug)]
 pub struct GptNeox {
@@ -184,12 +192,7 @@ impl GptNeox {
     }
 
     fn mean_loss(&self, x: Tensor<2>, targets: Tensor<1, Int>) -> Tensor<1> {
-        let mut chunk = LOGITS_PER_CHUNK.div_ceil(self.vocab());
-        if is_gpu(&x.device()) {
-            // There that pass costs as much as the products. A quarter of the batch keeps the
-            // logits in proportion to the other activations.
-            chunk = (x.dims()[0] / 4).clamp(chunk, 4 * chunk);
-        }
+        let chunk = loss_chunk(x.dims()[0], self.vocab(), is_gpu(&x.device()));
         linear_cross_entropy(self.final_layer_norm.forward(x), self.head(), targets, chunk)
     }
 }

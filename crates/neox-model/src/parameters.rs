@@ -7,24 +7,18 @@ use lowbit_kernels::RandomKey;
 use neox_config::{Model, Positions};
 
 use crate::GptNeox;
-use crate::attention::Attention;
 use crate::layers::Norm;
 
 /// How many parameters a model has, with `vocab` rows in its token table. It takes no memory, and
 /// holds for models that no machine could build.
 pub fn parameter_count(config: &Model, vocab: usize) -> u128 {
-    let [layers, hidden, inner, vocab, qkv] = [
-        config.layers,
-        config.hidden,
-        config.intermediate,
-        vocab,
-        Attention::projection_width(config),
-    ]
-    .map(|n| n as u128);
+    let [layers, hidden, inner, vocab, qkv] =
+        [config.layers, config.hidden, config.intermediate, vocab, config.qkv_width()]
+            .map(|n| n as u128);
     let linear = |inputs: u128, outputs: u128, bias| (inputs + u128::from(bias)) * outputs;
     let norm = Norm::lengths(config.norm, config.hidden).iter().sum::<usize>() as u128;
     let block = linear(hidden, qkv + hidden, config.attention_bias)
-        + linear(hidden, if config.gated { 2 * inner } else { inner }, config.mlp_bias)
+        + linear(hidden, config.first_mlp_width() as u128, config.mlp_bias)
         + linear(inner, hidden, config.mlp_bias)
         + norm * (1 + u128::from(!config.shared_norm) + u128::from(config.qk_norm));
     let positions =

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use burn::module::{Module, ModuleVisitor, Param, ParamId};
 use burn::tensor::{DType, Device, Tensor};
 use lowbit_kernels::{
-    ParameterState, RandomKey, Rule, StateFormat, WeightFormat, convert, has_kernels,
+    Layout, ParameterState, RandomKey, Rule, StateFormat, WeightFormat, convert, has_kernels,
     supports_dtype,
 };
 
@@ -63,6 +63,41 @@ impl LowbitConfig {
         Ok((module, Lowbit { config, rule, scaler, slots, updates: 0, skips_in_a_row: 0 }))
     }
 
+    /// The formats and sizes that [`init`](Self::init) would give a parameter of `len` elements at
+    /// `path`, found without a module. Groups that choose by id, and the 32-bit state of a
+    /// [`StableEmbedding`](crate::StableEmbedding), do not show here.
+    ///
+    /// # Errors
+    /// As for [`validate`](Self::validate).
+    pub fn layout_of(&self, path: &str, len: usize) -> Result<Layout, Error> {
+        self.validate()?;
+        let id = ParamId::new();
+        let is_in = |group: &Group| group.parameters.matches(&id, Some(path));
+        Ok(self.settle(len, self.state, self.rule.checked()?, is_in).0)
+    }
+
+    /// A parameter's layout and weight decay, once its groups have had their say.
+    fn settle(
+        &self,
+        len: usize,
+        mut state: StateFormat,
+        rule: Rule,
+        is_in: impl Fn(&Group) -> bool,
+    ) -> (Layout, f64) {
+        let (mut precision, mut weights) = (self.precision, self.weights);
+        let mut weight_decay = self.rule.weight_decay();
+        for group in self.groups.iter().filter(|group| is_in(group)) {
+            precision = group.precision.unwrap_or(precision);
+            weights = group.weights.unwrap_or(weights);
+            state = group.state.unwrap_or(state);
+            weight_decay = group.weight_decay.unwrap_or(weight_decay);
+        }
+        if len < self.min_quantized_len {
+            state = StateFormat::Float32;
+        }
+        (self.layout(len, precision.dtype(), rule.moments(), state, weights), weight_decay)
+    }
+
     /// None for a frozen parameter of a type that is not ours to convert, such as a quantised one.
     fn slot(&self, found: &Found, rule: Rule) -> Result<Option<Slot>, Error> {
         let (path, len) = (&found.paths[0], found.shape.iter().product());
@@ -70,28 +105,16 @@ impl LowbitConfig {
             let problem = format!("is {:?}, and only FP32, FP16 and BF16 are trained", found.dtype);
             return if found.trainable { Err(Error::parameter(path, problem)) } else { Ok(None) };
         }
-        let (mut precision, mut weights) = (self.precision, self.weights);
-        let mut state = if found.is_stable_embedding { StateFormat::Float32 } else { self.state };
-        let mut weight_decay = self.rule.weight_decay();
-        for group in self.groups.iter().filter(|group| found.is_in(group)) {
-            precision = group.precision.unwrap_or(precision);
-            weights = group.weights.unwrap_or(weights);
-            state = group.state.unwrap_or(state);
-            weight_decay = group.weight_decay.unwrap_or(weight_decay);
-        }
-
-        let dtype = precision.dtype();
+        let state = if found.is_stable_embedding { StateFormat::Float32 } else { self.state };
+        let (layout, weight_decay) = self.settle(len, state, rule, |group| found.is_in(group));
+        let Layout { dtype, weights, .. } = layout;
         if !has_kernels(&found.device) {
             return Err(Error::UnsupportedDevice(format!("{:?}", found.device)));
         }
         if !supports_dtype(&found.device, dtype) {
             return Err(Error::UnsupportedType(dtype));
         }
-        if len < self.min_quantized_len {
-            state = StateFormat::Float32;
-        }
-        let layout = self.layout(len, dtype, rule.moments(), state, weights);
-        if !layout.weights.suits(dtype) {
+        if !weights.suits(dtype) {
             let problem = format!("is {dtype:?}, and {weights} weights are for BF16 only");
             return Err(Error::parameter(path, problem));
         }

@@ -41,6 +41,11 @@ impl Hub {
         Ok(Self::new(settings, ureq::Proxy::try_from_env()))
     }
 
+    /// The same hub, never asked: only what the cache holds is found.
+    pub fn offline(self) -> Self {
+        Self { offline: true, ..self }
+    }
+
     fn new(settings: Settings, proxy: Option<ureq::Proxy>) -> Self {
         let client = Client::new(&settings, proxy);
         Self { client, cache: settings.cache, offline: settings.offline }

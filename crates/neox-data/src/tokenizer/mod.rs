@@ -47,8 +47,13 @@ impl Tokenizer {
     /// The `tokenizer.json` of a model on the Hugging Face hub, named `owner/model` or
     /// `owner/model@revision`. [`Hub::from_env`] lists the settings.
     pub fn from_hub(name: &str) -> Result<Self> {
+        Self::from_hub_with(&Hub::from_env()?, name)
+    }
+
+    /// The same from `hub`, which may be [offline](Hub::offline).
+    pub fn from_hub_with(hub: &Hub, name: &str) -> Result<Self> {
         let (repo, revision) = name.split_once('@').unwrap_or((name, "main"));
-        Self::from_json_file(&Hub::from_env()?.file(repo, revision, "tokenizer.json")?)
+        Self::from_json_file(&hub.file(repo, revision, "tokenizer.json")?)
     }
 
     fn from_json(json: &str, origin: &Path) -> Result<Self> {
