@@ -2,6 +2,7 @@
 //!
 //! [`Job`] is the whole run. [`Trainer`] is its core, a model and its optimizer, for callers with
 //! a loop of their own. [`Pretrained`] opens a model that has been trained, here or elsewhere.
+//! [`Plan`] says how much memory a run will take.
 
 mod checkpoint;
 mod dashboard;
@@ -17,6 +18,7 @@ mod log;
 mod memory;
 mod metrics;
 mod optimizer;
+mod plan;
 mod pretrained;
 mod profile;
 mod progress;
@@ -32,7 +34,10 @@ pub use error::Error;
 pub use event::{Evaluation, Event, Split, StepRecord};
 pub use job::{Job, Trained};
 pub use log::UpstreamLog;
-pub use memory::{PeakMemory, peak_resident_bytes};
+pub use memory::{
+    MemoryLimit, MemoryUse, PeakMemory, PhasePeaks, host_capacity, peak_resident_bytes,
+};
+pub use plan::{Advice, DryRun, Plan, precision_label};
 pub use pretrained::Pretrained;
 pub use profile::Breakdown;
 pub use setup::training_sample;

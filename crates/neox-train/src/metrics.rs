@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
+use crate::memory::StepMemory;
 use crate::{Breakdown, Error, Split, StepRecord};
 
 const FILE: &str = "metrics.jsonl";
@@ -53,9 +54,19 @@ impl Metrics {
         open().map_err(Error::writing(&path))
     }
 
-    pub fn record_step(&mut self, record: &StepRecord, times: Breakdown) -> Result<(), Error> {
+    pub fn record_step(
+        &mut self,
+        record: &StepRecord,
+        memory: Option<StepMemory>,
+        times: Breakdown,
+    ) -> Result<(), Error> {
         self.evaluations.clear();
-        self.append(serde_json::json!(record), times)
+        let mut row = serde_json::json!(record);
+        if let Some(StepMemory { at_peak, phases }) = memory {
+            row["memory"] = serde_json::json!(at_peak);
+            row["phase_peak_bytes"] = serde_json::json!(phases);
+        }
+        self.append(row, times)
     }
 
     pub fn record_evaluation(

@@ -12,7 +12,7 @@ use neox_model::TokenBatch;
 
 use crate::checkpoint::Saver;
 use crate::learner::Loader;
-use crate::memory::PeakMemory;
+use crate::memory::{PeakMemory, RunFile};
 use crate::metrics::Metrics;
 use crate::profile::{Phase, Profiler};
 use crate::tensorboard::Board;
@@ -34,6 +34,7 @@ pub(crate) struct Session {
     pub metrics: Metrics,
     pub board: Option<Board>,
     pub memory: PeakMemory,
+    pub run_file: Option<RunFile>,
     pub profiler: Profiler,
     pub bar: ProgressBar,
     pub observer: Box<dyn FnMut(Event) + Send>,
@@ -50,7 +51,7 @@ impl Session {
     ) -> Result<Trainer, Error> {
         let outcome = self.take_steps(trainer, train, valid, after_step);
         // A run that ends or fails among the profiled steps leaves a trace of those it took.
-        let traced = self.write_trace();
+        let traced = self.write_trace().and(self.write_memory());
         outcome.and_then(|trainer| traced.map(|()| trainer))
     }
 
@@ -160,7 +161,11 @@ impl Session {
             next_loss_scale: trainer.optimizer.scaler().scale(),
             valid_loss_before: self.metrics.evaluation(Split::Valid),
         };
-        self.metrics.record_step(&record, self.profiler.take_row())?;
+        let memory = self.profiler.meter.end_step(trainer.optimizer.footprint(), record.peak_bytes);
+        self.metrics.record_step(&record, memory, self.profiler.take_row())?;
+        if self.profiler.meter.is_early() {
+            self.write_memory()?;
+        }
         self.board.iter_mut().try_for_each(|board| board.record_step(&record))?;
         self.emit(Event::Step(record.clone()));
 
@@ -197,6 +202,13 @@ impl Session {
             self.emit(Event::Note(format!("wrote {}, which Perfetto opens", path.display())));
         }
         Ok(())
+    }
+
+    fn write_memory(&mut self) -> Result<(), Error> {
+        match (&mut self.run_file, self.profiler.meter.so_far(self.memory.update())) {
+            (Some(file), Some((measured, phases))) => file.record(measured, phases),
+            _ => Ok(()),
+        }
     }
 
     /// Old checkpoints go only once the newest has given a finite loss, or the run ends well.

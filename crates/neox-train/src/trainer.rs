@@ -7,6 +7,7 @@ use neox_hf::Dtype;
 use neox_model::{GptNeox, Pass, RandomKey, TokenBatch};
 
 use crate::checkpoint::tensors::file_type;
+use crate::plan::size_pages;
 use crate::{Error, Pretrained, optimizer};
 
 /// The random streams under a run's seed.
@@ -27,6 +28,7 @@ pub struct Trainer {
 impl Trainer {
     /// A freshly initialised model with `vocab` rows in its token table.
     pub fn new(run: &Run, vocab: usize, device: &Device) -> Result<Self, Error> {
+        size_pages(run, vocab, device)?;
         let key = RandomKey::new(run.seed.into()).child(INIT);
         let model = GptNeox::new(&run.model, vocab, key, &device.clone().autodiff());
         Self::with_new_optimizer(run, model)
@@ -34,6 +36,7 @@ impl Trainer {
 
     /// The weights of `source`, which has the shape of the run's model, and a new optimizer.
     pub(crate) fn load(run: &Run, source: &Pretrained, device: &Device) -> Result<Self, Error> {
+        size_pages(run, source.vocab(), device)?;
         let wanted = file_type(optimizer::config(run).precision.dtype());
         // Any rounding is left to the optimizer, whose master weights keep the other digits.
         let dtype = if source.dtype()? == wanted { wanted } else { Dtype::F32 };

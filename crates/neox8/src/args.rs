@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::{ArgGroup, Args, CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 use neox_config::{Base, Config, Sources};
-use neox_train::DeviceChoice;
+use neox_train::{DeviceChoice, MemoryLimit};
 
 use crate::eval::EvalArgs;
 use crate::export::ExportArgs;
@@ -44,6 +44,10 @@ pub enum Command {
         config: ConfigArgs,
         #[arg(long, default_value_t, help = DEVICES)]
         device: DeviceChoice,
+        /// Refuse to start if the memory plan is over this size, such as 8GiB, or `unlimited`
+        /// [default: what the device has].
+        #[arg(long, value_name = "SIZE", value_parser = crate::plan::parse_limit)]
+        memory: Option<MemoryLimit>,
         /// Show live curves in the terminal. To save and stop, press q and then s.
         #[arg(long)]
         dashboard: bool,

@@ -26,7 +26,9 @@ fn main() -> ExitCode {
     unsafe { neox_alloc::keep_memory_between_steps() };
     let outcome = match Cli::parse().command {
         Command::Demo { out, device } => demo::run(out, device),
-        Command::Train { config, device, dashboard } => train::run(config, device, dashboard),
+        Command::Train { config, device, memory, dashboard } => {
+            train::run(config, device, memory, dashboard)
+        }
         Command::Plan(args) => plan::run(args),
         Command::Eval(args) => eval::run(args),
         Command::Generate(args) => generate::run(args),

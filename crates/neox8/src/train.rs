@@ -3,17 +3,23 @@
 use std::io::{self, IsTerminal};
 use std::sync::mpsc::{Receiver, channel};
 
-use neox_train::{DeviceChoice, Event, Job, UpstreamLog};
+use neox_train::{DeviceChoice, Event, Job, MemoryLimit, UpstreamLog};
 
 use crate::args::ConfigArgs;
 use crate::output::{Failure, note, result};
 
-pub fn run(config: ConfigArgs, device: DeviceChoice, dashboard: bool) -> Result<(), Failure> {
+pub fn run(
+    config: ConfigArgs,
+    device: DeviceChoice,
+    memory: Option<MemoryLimit>,
+    dashboard: bool,
+) -> Result<(), Failure> {
     if dashboard && !(io::stdin().is_terminal() && io::stdout().is_terminal()) {
         let problem = "--dashboard needs a terminal as standard input and standard output";
         return Err(Failure::BadInput(problem.to_owned()));
     }
-    let job = Job::prepare(&config.load()?, device)?.with_dashboard(dashboard);
+    let job = Job::prepare_within(&config.load()?, device, memory.unwrap_or_default())?
+        .with_dashboard(dashboard);
     let mut log = UpstreamLog::new(job.run(), job.vocab());
     let (hold, held) = channel();
     let _held = Held(held);

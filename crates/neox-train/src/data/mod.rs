@@ -55,8 +55,7 @@ pub(crate) struct RunData {
 }
 
 impl RunData {
-    pub fn open(config: &Config, run: &Run) -> Result<Self, Error> {
-        let tokenizer = tokenizer_of(config, run)?;
+    pub fn open(config: &Config, run: &Run, tokenizer: Tokenizer) -> Result<Self, Error> {
         let mut parts = Parts::new(config, run, &tokenizer)?;
         let training = parts.training()?;
         let [valid, test] = parts.held_out()?;
@@ -86,7 +85,7 @@ impl RunData {
     }
 }
 
-fn tokenizer_of(config: &Config, run: &Run) -> Result<Tokenizer, Error> {
+pub(crate) fn tokenizer_of(config: &Config, run: &Run) -> Result<Tokenizer, Error> {
     open_tokenizer(&run.data.tokenizer).map_err(|error| {
         let key = match &run.data.tokenizer {
             neox_config::Tokenizer::Gpt2 { vocab, merges }

@@ -11,8 +11,8 @@ use neox_config::{Config, Precision, Run};
 use neox_data::Tokenizer;
 
 use crate::checkpoint::{Description, Saver};
-use crate::data::{Batches, RunData};
-use crate::memory::{PeakMemory, check_fits};
+use crate::data::{Batches, RunData, tokenizer_of};
+use crate::memory::{MemoryLimit, Meter, PeakMemory, RunFile, check_fits};
 use crate::metrics::Metrics;
 use crate::profile::Profiler;
 use crate::session::Session;
@@ -40,30 +40,35 @@ pub struct Trained {
 }
 
 impl Job {
-    /// Checks the config, the device, the folders, the data, and the model or checkpoint to start
-    /// from.
+    /// Checks the config, the device, the memory, the folders, the data, and the model or
+    /// checkpoint to start from.
     pub fn prepare(config: &Config, device: DeviceChoice) -> Result<Self, Error> {
+        Self::prepare_within(config, device, MemoryLimit::Device)
+    }
+
+    /// The same, with the run's [`Plan`](crate::Plan) held against `limit`.
+    pub fn prepare_within(
+        config: &Config,
+        device: DeviceChoice,
+        limit: MemoryLimit,
+    ) -> Result<Self, Error> {
         let mut setup = Setup::new(config)?;
         let (choice, device) = device.open()?;
         let settings = optimizer::config(&setup.run);
-        let per_parameter = settings
-            .bytes_per_parameter()
-            .map_err(|error| Error::input(config.origin("optimizer"), error))?;
+        settings.validate().map_err(|error| Error::input(config.origin("optimizer"), error))?;
         if !settings.precision.runs_on(&device) {
             return Err(lacks_precision(config, setup.run.precision, choice));
         }
-        let fits = |Setup { run, config, .. }: &Setup, vocab| {
-            check_fits(run, vocab, per_parameter, choice.uses_host_memory())
-                .map_err(|(key, problem)| Error::input(config.origin(key), problem))
-        };
-        // Once without the vocabulary, so as not to tokenise a corpus for a hopeless run.
-        fits(&setup, 0)?;
         check_load(&setup)?;
 
+        // Before the data, so as not to tokenise a corpus for a hopeless run.
+        let tokenizer = tokenizer_of(&setup.config, &setup.run)?;
+        let vocab = setup.run.model.padded_vocab(tokenizer.vocab_size());
+        setup.notes.insert(0, check_fits(&setup, vocab, (choice, &device), limit)?);
+
         setup.count_steps()?;
-        let data = RunData::open(&setup.config, &setup.run)?;
+        let data = RunData::open(&setup.config, &setup.run, tokenizer)?;
         let mut description = Description::new(&setup.run, &data, setup.base.clone());
-        fits(&setup, description.vocab)?;
 
         let mut notes = [&*setup.notes, &setup.run.notes, &data.notes].concat();
         #[cfg(any(feature = "cuda", feature = "vulkan"))]
@@ -113,6 +118,9 @@ impl Job {
     pub fn train(self, mut observer: impl FnMut(Event) + Send + 'static) -> Result<Trained, Error> {
         let mut note = |text| observer(Event::Note(text));
         self.summary().into_iter().chain(self.setup.notes.clone()).for_each(&mut note);
+        let Setup { run, resume, .. } = &self.setup;
+        let run_file = RunFile::create(run, self.vocab(), self.choice, resume.is_some())?;
+        let meter = Meter::new(&self.device, run.memory_profiling);
         let trainer = self.trainer(&mut note)?;
         let Self { setup, data, description, choice, device, dashboard } = self;
         let Setup { config, run, resume, .. } = setup;
@@ -135,7 +143,7 @@ impl Job {
         if let Some(path) = superseded {
             note(format!("moved the metrics after step {step} to {}", path.display()));
         }
-        let profiler = Profiler::new(&run, step, choice, &device, note);
+        let profiler = Profiler::new(&run, step, choice, &device, meter, note);
 
         let batches = |samples, steps| Arc::new(Batches::new(samples, run.batch, steps, &device));
         let validations = run.steps.train / run.steps.eval_interval + 1;
@@ -157,6 +165,7 @@ impl Job {
                 .then_some(step),
             metrics,
             memory: PeakMemory::new(choice, &device),
+            run_file,
             profiler,
             bar: if dashboard {
                 ProgressBar::hidden()

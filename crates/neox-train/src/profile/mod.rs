@@ -1,4 +1,5 @@
-//! Time by phase, for `wall_clock_breakdown` and `profile`, and ranges for Nsight.
+//! Time and memory by phase, for `wall_clock_breakdown`, `profile` and `memory_profiling`, and
+//! ranges for Nsight.
 
 mod nvtx;
 mod phase;
@@ -10,13 +11,16 @@ use std::time::Instant;
 use burn::tensor::Device;
 use neox_config::{Profile, Run};
 
+use crate::memory::Meter;
 use crate::{DeviceChoice, Error};
 pub use phase::Breakdown;
 pub(crate) use phase::Phase;
 use trace::Trace;
 
-/// Follows a run from phase to phase. It waits for the device only in a step that is timed.
+/// Follows a run from phase to phase. It waits for the device only in a step that is timed,
+/// or whose memory is measured.
 pub(crate) struct Profiler {
+    pub meter: Meter,
     device: Device,
     times_every_step: bool,
     profile: Option<Profile>,
@@ -40,6 +44,7 @@ impl Profiler {
         done: u64,
         choice: DeviceChoice,
         device: &Device,
+        mut meter: Meter,
         mut note: impl FnMut(String),
     ) -> Self {
         let on_cuda = matches!(choice, DeviceChoice::Cuda(_));
@@ -56,7 +61,10 @@ impl Profiler {
                 note(nvtx::MISSING.to_owned());
             }
         }
+        meter.obstacle().into_iter().map(str::to_owned).for_each(note);
+        meter.cross(None);
         Self {
+            meter,
             device: device.clone(),
             times_every_step: run.wall_clock_breakdown,
             profile: run.profile.clone(),
@@ -74,17 +82,20 @@ impl Profiler {
 
     pub fn begin_step(&mut self, step: u64) {
         self.step = Some(step);
+        self.meter.begin_step();
         self.steps_since_line += u32::from(self.is_timing());
     }
 
     /// Ends the open phase, if there is one, and begins another.
     pub fn enter(&mut self, phase: Phase) {
+        self.meter.cross(Some(phase));
         self.open = self.border().map(|now| (phase, now));
         self.range = self.nvtx.map(|open| open(phase.name()));
     }
 
     /// Ends the open phase.
     pub fn leave(&mut self) -> Result<(), Error> {
+        self.meter.cross(None);
         self.border();
         self.failure.take().map_or(Ok(()), Err)
     }

@@ -10,6 +10,8 @@ use serde::{Serialize, Serializer};
 /// A part of a run that is timed on its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Phase {
+    /// Building or reading the model, and its optimizer. It has a peak of memory, but no time.
+    Loading,
     /// Waiting for a step's tokens, and sending them to the device.
     Data,
     Model(Pass),
@@ -22,6 +24,7 @@ pub(crate) enum Phase {
 impl Phase {
     pub fn name(self) -> &'static str {
         match self {
+            Self::Loading => "loading",
             Self::Data => "data",
             Self::Model(Pass::Forward) => "forward",
             Self::Model(Pass::LossHead) => "loss_head",

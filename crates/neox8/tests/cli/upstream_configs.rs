@@ -10,7 +10,7 @@ use crate::reference_data::reference;
 use crate::{Project, assert_names, finish};
 
 /// Each with the overlay that upstream needs for it. Between them they use every overlay.
-const TRAINED: &[&str] = &[
+pub const TRAINED: &[&str] = &[
     "19M.yml local_setup.yml",
     "125M.yml local_setup_comet.yml",
     "125M.yml local_setup_wandb.yml text_generation.yml",

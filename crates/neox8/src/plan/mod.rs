@@ -1,0 +1,97 @@
+//! `neox8 plan`.
+
+mod table;
+
+use bytesize::ByteSize;
+use indicatif::HumanBytes;
+use neox_train::{Advice, DeviceChoice, DryRun, MemoryLimit, Plan, host_capacity};
+use serde_json::{Value, json};
+
+use crate::args::{ConfigArgs, DEVICES};
+use crate::output::{Failure, note, result};
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  \
+    neox8 plan configs/laptop.yml\n  \
+    neox8 plan configs/bnb_125M.yml --device cuda --memory 8GiB")]
+pub struct Args {
+    #[command(flatten)]
+    config: ConfigArgs,
+    /// If the run needs more than this, such as 8GiB, list settings that fit [default: this
+    /// machine's memory for a CPU, and no limit for a GPU].
+    #[arg(long, value_name = "SIZE", value_parser = parse_limit)]
+    memory: Option<MemoryLimit>,
+    #[arg(long, default_value_t, help = format!("{DEVICES}; it need not be here or built in"))]
+    device: DeviceChoice,
+    /// The entries of the tokenizer [default: read from it if it is on this machine, or else those
+    /// of the usual one].
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1 << 24))]
+    vocab: Option<u32>,
+    /// Print one JSON object, with sizes in bytes.
+    #[arg(long)]
+    json: bool,
+}
+
+/// A value of `--memory`.
+pub fn parse_limit(text: &str) -> Result<MemoryLimit, String> {
+    match text.parse::<ByteSize>() {
+        _ if text == "unlimited" => Ok(MemoryLimit::Unlimited),
+        // `--memory 8` does not mean bytes.
+        Ok(size) if size >= ByteSize::mib(1) => Ok(MemoryLimit::Bytes(size.as_u64())),
+        _ => {
+            Err("expected a size of 1MiB or more with its unit, such as 8GiB, or `unlimited`"
+                .into())
+        }
+    }
+}
+
+pub fn run(Args { config, memory, device, vocab, json }: Args) -> Result<(), Failure> {
+    let dry_run = DryRun::new(&config.load()?, device, vocab.map(|entries| entries as usize))?;
+    dry_run.notes().for_each(note);
+    let is_on_host = matches!(dry_run.device(), DeviceChoice::Cpu | DeviceChoice::CubeCpu);
+    let limit = match memory {
+        Some(MemoryLimit::Bytes(bytes)) => Some(bytes),
+        None if is_on_host => host_capacity(),
+        _ => None,
+    };
+    let advice = limit.map_or(Ok(Vec::new()), |limit| dry_run.advice(limit))?;
+    let alternatives = dry_run.alternatives()?;
+    if json {
+        result(to_json(&dry_run, &alternatives, limit, &advice));
+        return Ok(());
+    }
+
+    result(table::describe(&dry_run, &alternatives));
+    if let Some(limit) = limit {
+        let (peak, whose) =
+            (dry_run.plan().memory.total(), memory.map_or("this machine's ", |_| ""));
+        let size = HumanBytes(limit);
+        result(match limit.checked_sub(peak).map(HumanBytes) {
+            Some(spare) => format!("\nIt fits in {whose}{size}, with {spare} to spare."),
+            None => format!("\nIt does not fit in {whose}{size}.\n{}", Advice::describe(&advice)),
+        });
+    }
+    Ok(())
+}
+
+fn to_json(dry_run: &DryRun, others: &[Plan], limit: Option<u64>, advice: &[Advice]) -> Value {
+    let plan = dry_run.plan();
+    let alternative = |plan: &Plan| json!({ "label": plan.label, "peak_bytes": plan.memory.total(), "planned": plan.memory });
+    json!({
+        "parameters": plan.parameters,
+        "peak_bytes": plan.memory.total(),
+        "label": plan.label,
+        "device": dry_run.device().to_string(),
+        "vocab": dry_run.vocab(),
+        "vocab_assumed": dry_run.is_vocab_assumed(),
+        "micro_batch": dry_run.run().batch.micro,
+        "global_batch": dry_run.run().batch.global(),
+        "seq_length": dry_run.run().batch.seq_length,
+        "planned": plan.memory,
+        "phase_peak_bytes": plan.phases,
+        "alternatives": others.iter().map(alternative).collect::<Vec<_>>(),
+        "limit_bytes": limit,
+        "fits": limit.map(|limit| plan.memory.total() <= limit),
+        "advice": advice,
+    })
+}

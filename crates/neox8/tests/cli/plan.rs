@@ -1,1 +1,0 @@
-//! `neox8 plan`, and measured memory.

@@ -1,0 +1,100 @@
+use serde_json::Value;
+
+use super::{bytes, plan, project, set};
+use crate::{Project, assert_names};
+
+fn settings(advice: &Value) -> String {
+    let settings = advice["settings"].as_array().unwrap().iter();
+    settings.map(|setting| setting.as_str().unwrap()).collect::<Vec<_>>().join(" ")
+}
+
+fn choices(plan: &Value) -> &[Value] {
+    plan["advice"].as_array().unwrap()
+}
+
+/// The flags of each choice in a printed list.
+fn printed_flags(text: &str) -> Vec<&str> {
+    text.lines().map(str::trim).filter(|line| line.starts_with("--set ")).collect()
+}
+
+#[test]
+fn every_choice_fits_when_applied_and_keeps_the_global_batch() {
+    let project = project();
+    let keeps_all = "checkpoint_activations=false train_micro_batch_size_per_gpu=12";
+    for (device, own, gibibytes) in [
+        ("cpu", format!("{keeps_all} global_num_gpus=8"), 4.0),
+        ("cuda", format!("{keeps_all} train_batch_size=60 fp16=null use_bnb_optimizer=false"), 3.0),
+        ("vulkan", "checkpoint_num_layers=12 quantization.weights=master".to_owned(), 2.0),
+        ("cpu", "fp16=null precision=bfloat16 gradient_accumulation_steps=2".to_owned(), 1.5),
+    ] {
+        let arguments = format!("big.yml --device {device} --memory {gibibytes}GiB {}", set(&own));
+        let before = plan(&project, &arguments);
+        assert!(before["fits"] == false && !choices(&before).is_empty(), "{arguments}: {before}");
+        for advice in choices(&before) {
+            let after = plan(&project, &format!("{arguments} {}", set(&settings(advice))));
+            assert!(bytes(&after["peak_bytes"]) <= bytes(&before["limit_bytes"]), "{advice}");
+            assert_eq!(after["peak_bytes"], advice["peak_bytes"]);
+            assert!(after["fits"] == true && choices(&after).is_empty());
+            for key in ["global_batch", "seq_length", "parameters"] {
+                assert_eq!(after[key], before[key], "{advice}");
+            }
+        }
+    }
+}
+
+#[test]
+fn less_memory_first_splits_the_batch_then_recomputes_and_then_narrows_formats() {
+    let project = project();
+    let own = set("fp16=null use_bnb_optimizer=false checkpoint_activations=false");
+    let first = |memory: &str| {
+        let plan = plan(&project, &format!("big.yml --device cuda --memory {memory} {own}"));
+        choices(&plan).first().map(settings)
+    };
+    let split = "train_micro_batch_size_per_gpu=1 gradient_accumulation_steps=4";
+    assert_eq!(first("4.5GiB").unwrap(), split);
+    let mut changed = Vec::new();
+    for memory in ["3.4GiB", "2.6GiB", "1.8GiB", "1.45GiB"] {
+        changed.extend(first(memory).unwrap().rsplit(' ').next().map(str::to_owned));
+    }
+    let expected = [
+        "checkpoint_num_layers=1",
+        "quantization.state=8bit",
+        "precision=fp16",
+        "quantization.state=4bit",
+    ];
+    assert_eq!(changed, expected);
+    assert_eq!(first("0.5GiB"), None);
+    let printed = project.run("plan big.yml --device cuda --memory 0.5GiB");
+    assert_names(&printed.stdout, &["does not fit", "No settings make it fit"]);
+}
+
+#[test]
+fn train_refuses_with_advice_that_trains_to_the_same_loss() {
+    let project = Project::new();
+    let own = "train_micro_batch_size_per_gpu=8 train_iters=2 hidden_dropout=0 attention_dropout=0";
+    let arguments = format!("tiny.yml {}", set(own));
+    let limit = bytes(&plan(&project, &arguments)["peak_bytes"]) - 1;
+    let train = format!("train {arguments} --memory {limit}");
+    let refusal = project.error(&format!("{train} --out run"), 2);
+    assert_names(&refusal, &["needs at least", "--memory allows", "--memory unlimited"]);
+    assert!(!project.path("run").exists());
+
+    let planned = project.run(&format!("plan {arguments} --device cpu --memory {limit}")).stdout;
+    assert_eq!(printed_flags(&refusal), printed_flags(&planned));
+    project.run(&format!("{train} --out run {}", printed_flags(&refusal)[0]));
+    project.run(&format!("train {arguments} --memory unlimited --out whole"));
+    let [advised, whole] = ["run", "whole"].map(|run| project.column(run, "loss"));
+    assert!((advised[1] - whole[1]).abs() < 1e-3, "{advised:?} against {whole:?}");
+}
+
+#[test]
+fn a_run_that_resumes_is_not_advised_to_change_its_formats() {
+    let project = Project::new();
+    let arguments =
+        format!("tiny.yml {}", set("use_bnb_optimizer=false train_micro_batch_size_per_gpu=1"));
+    project.run(&format!("train {arguments} --out run --set exit_interval=1"));
+    let limit = bytes(&plan(&project, &arguments)["peak_bytes"]) - 1;
+    let advice = |out| plan(&project, &format!("{arguments} --memory {limit} --out {out}"));
+    assert_eq!(settings(&choices(&advice("new"))[0]), "quantization.state=8bit");
+    assert!(choices(&advice("run")).is_empty());
+}
