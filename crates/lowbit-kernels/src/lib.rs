@@ -37,6 +37,8 @@ mod random;
 mod reduce;
 mod rotary;
 mod softmax;
+#[cfg(feature = "cubecl")]
+mod special;
 mod support;
 
 pub use activation::{Activation, activate, gate};

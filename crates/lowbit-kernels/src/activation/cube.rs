@@ -1,21 +1,23 @@
 //! Each function here returns a value and its derivative.
 
-use std::f32::consts::FRAC_1_SQRT_2;
-
 use super::{Activation, ActivationKernels, CUBIC, DENSITY_PEAK, LINEAR, halved};
 use crate::cube::*;
+use crate::special::{exp, reciprocal};
 
-/// Φ.
+/// Φ. Abramowitz and Stegun 26.2.17, within 7.5e-8.
 #[cube]
 fn normal(x: f32) -> (f32, f32) {
-    let erf: f32 = Erf::erf(x * FRAC_1_SQRT_2);
-    (0.5f32 + 0.5f32 * erf, f32::exp(x * x * -0.5f32) * DENSITY_PEAK)
+    let density = exp(x * x * -0.5f32) * DENSITY_PEAK;
+    let t = reciprocal(f32::abs(x) * 0.231_641_9f32 + 1.0f32);
+    let high = t * (t * 1.330_274_5f32 - 1.821_256f32) + 1.781_477_9f32;
+    let tail = density * t * (t * (t * high - 0.356_563_78f32) + 0.319_381_54f32);
+    (select(x < 0.0f32, tail, 1.0f32 - tail), density)
 }
 
 #[cube]
 fn sigmoid(x: f32) -> (f32, f32) {
-    let decay = f32::exp(-f32::abs(x));
-    let upper = 1.0f32 / (decay + 1.0f32);
+    let decay = exp(-f32::abs(x));
+    let upper = reciprocal(decay + 1.0f32);
     let lower = decay * upper;
     (select(x < 0.0f32, lower, upper), upper * lower)
 }
@@ -30,7 +32,7 @@ fn cubic_sigmoid(x: f32) -> (f32, f32) {
 /// tanh(ln(1 + eˣ)), as a ratio of polynomials in e^−|x|, which cannot overflow.
 #[cube]
 fn tanh_softplus(x: f32) -> (f32, f32) {
-    let e = f32::exp(-f32::abs(x));
+    let e = exp(-f32::abs(x));
     let part = select(x < 0.0f32, e * (e + 2.0f32), e * 2.0f32 + 1.0f32);
     let rest = select(x < 0.0f32, 2.0f32, e * e * 2.0f32);
     let (value, (inner_slope, _)) = (part / (part + rest), sigmoid(x));

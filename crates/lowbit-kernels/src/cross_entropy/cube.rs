@@ -4,6 +4,7 @@ use burn::tensor::DType;
 
 use super::CrossEntropyKernels;
 use crate::cube::*;
+use crate::special::exp;
 
 /// The most teams in a cube. One team must be able to reduce their results.
 const MOST_TEAMS: usize = 32;
@@ -14,7 +15,18 @@ const LOWEST: f32 = -1e38;
 #[cube]
 fn merge(max: f32, sum: f32, #[comptime] team: usize) -> (f32, f32) {
     let largest = team_max::<f32>(max, team);
-    (largest, team_sum(sum * f32::exp(max - largest), team))
+    (largest, team_sum(sum * exp(max - largest), team))
+}
+
+/// e^(value − `max`) of each value.
+#[cube]
+fn powers<N: Size>(values: Floats<N>, max: f32) -> Floats<N> {
+    let mut powers = values;
+    #[unroll]
+    for element in 0..N::value() {
+        powers.insert(element, exp(values.extract(element) - max));
+    }
+    powers
 }
 
 #[cube(launch, address_type = "dynamic")]
@@ -47,7 +59,7 @@ fn cross_entropy_kernel<O: Float, N: Size>(
         for element in 0..N::value() {
             top = max(top, values.extract(element));
         }
-        running = running * f32::exp(largest - top) + total((values - Vector::new(top)).exp());
+        running = running * exp(largest - top) + total(powers(values, top));
         largest = top;
     }
     let (mut max, mut sum) = merge(largest, running, team);
@@ -65,7 +77,7 @@ fn cross_entropy_kernel<O: Float, N: Size>(
 
     let share = gain / sum;
     for column in range_stepped(unit, vectors, units) {
-        let mut values = (logits.read(start + column) - Vector::new(max)).exp();
+        let mut values = powers(logits.read(start + column), max);
         #[unroll]
         for element in 0..N::value() {
             let (scaled, hit) =

@@ -81,7 +81,7 @@ fn properties() -> DeviceProperties {
     };
     let identity = DeviceIdentity {
         name: "recorder".into(),
-        fingerprint: "recorder".into(),
+        fingerprint: "ptx_sm".into(),
         physical: Some(PhysicalDevice::default()),
     };
     let memory = MemoryDeviceProperties::new(1 << 40, ALIGNMENT as u64);

@@ -1,5 +1,7 @@
 //! The forward kernel and the two backward ones. A cube takes some rows of one head.
 
+use std::f32::consts::LOG2_E;
+
 use burn::backend::TensorMetadata;
 use burn::tensor::DType;
 
@@ -8,6 +10,7 @@ use super::{FlashKernels, Plan, ROOMY_HEAD, output_shape, queries};
 use crate::attention::reach::cube::{Sight, sight};
 use crate::cube::*;
 use crate::random::cube::{Mask, mask};
+use crate::special::exp2;
 use crate::{Dropout, Reach};
 
 /// The score of a key that its query may not see. It is finite, so that no difference is NaN.
@@ -15,7 +18,7 @@ const HIDDEN: f32 = -1e30;
 /// The lanes that share a row.
 const QUAD: usize = 4;
 
-/// A query's largest score, the logarithm of its sum, and output · gradient.
+/// A query's largest score, the binary logarithm of its sum, and output · gradient.
 type Summary = Vector<f32, Const<4>>;
 
 #[derive(CubeLaunch, CubeType)]
@@ -83,8 +86,13 @@ impl Heads {
         }
     }
 
+    /// A difference of scores as a power of two. Scaled apart, large scores would round it away.
+    fn octaves(&self, difference: f32) -> f32 {
+        difference * (self.scale * LOG2_E)
+    }
+
     fn weight(&self, score: f32, summary: Summary) -> f32 {
-        f32::exp((score - summary.extract(0usize)) * self.scale - summary.extract(1usize))
+        exp2(self.octaves(score - summary.extract(0usize)) - summary.extract(1usize))
     }
 
     fn score_gradient(&self, weight: f32, grad_weight: f32, summary: Summary) -> f32 {
@@ -142,12 +150,12 @@ fn attend_kernel<X: Float, N: Size>(
                 top = max(top, scores[column / 2 * 4 + 2 * half + column % 2]);
             }
             top = team_max::<f32>(top, QUAD);
-            let shrink = f32::exp((largest.extract(half) - top) * heads.scale);
+            let shrink = exp2(heads.octaves(largest.extract(half) - top));
             let mut sum = sums.extract(half) * shrink;
             #[unroll]
             for column in 0..comptime![tile / 4] {
                 let index = column / 2 * 4 + 2 * half + column % 2;
-                let weight = f32::exp((scores[index] - top) * heads.scale);
+                let weight = exp2(heads.octaves(scores[index] - top));
                 sum += weight;
                 let row = heads.row(first + row_of(index));
                 scores[index] = mask.apply(row, key + column_of(index), weight);
@@ -172,7 +180,8 @@ fn attend_kernel<X: Float, N: Size>(
         }
         let query = first + row_of(2 * half);
         if query < heads.positions && column_of(0usize) == 0 {
-            statistics[heads.row(query)] = pair::<f32>(largest.extract(half), f32::ln(sum));
+            statistics[heads.row(query)] =
+                pair::<f32>(largest.extract(half), f32::ln(sum) * LOG2_E);
         }
     }
     heads.matrix(0usize, 1usize).write::<X>(output, first, &mixed, plan);

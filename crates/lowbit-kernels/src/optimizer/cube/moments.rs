@@ -8,6 +8,7 @@ use crate::optimizer::StateFormat;
 use crate::optimizer::codec::dither::{offset, unrelated};
 use crate::optimizer::codec::log_span::*;
 use crate::optimizer::rule::{Factors, Outcome};
+use crate::special::{reciprocal, square_root};
 
 /// How one moment is stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -206,17 +207,17 @@ impl Share {
         new: Outcome,
         #[comptime] variant: Variant,
     ) -> f32 {
-        let root = f32::sqrt(new.3);
-        let divisor = root + k.epsilon;
+        let root = square_root(new.3);
+        let share = reciprocal(root + k.epsilon);
         self.slow[slot] = new.2;
         if comptime![variant.second().codec == Codec::Root] {
-            self.first[slot] = new.1 / divisor;
+            self.first[slot] = new.1 * share;
             self.second[slot] = root;
         } else {
             self.first[slot] = new.1;
             self.second[slot] = new.3;
         }
-        if comptime![variant.moments.second] { new.0 / divisor } else { new.0 }
+        if comptime![variant.moments.second] { new.0 * share } else { new.0 }
     }
 
     pub fn encode<R: Size, C: Size>(
