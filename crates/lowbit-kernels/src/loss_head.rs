@@ -5,7 +5,7 @@ use burn::tensor::{DType, Int, Tensor};
 use crate::autodiff::{raw, with_backward};
 use crate::cross_entropy::cross_entropy;
 use crate::elementwise::scale;
-use crate::{matmul, matmul_accumulate};
+use crate::{column_sums, matmul, matmul_accumulate};
 
 /// The logits' gradient is formed before the loss scale is known, and unscaled it would round to
 /// zero in FP16. But softmax − one-hot lies in [−1, 1], so this gain cannot overflow, and it
@@ -47,7 +47,8 @@ pub fn linear_cross_entropy(
         }
     }
 
-    let loss = Tensor::cat(losses, 0).mean();
+    // Not Burn's `mean`: on a GPU it tunes itself first, by probes that take 2 GiB.
+    let loss = column_sums(Tensor::cat(losses, 0).reshape([tokens, 1]), DType::F32) / tokens as f32;
     let Some(grad_weight) = grad_weight else {
         return loss;
     };
