@@ -1,12 +1,18 @@
-use burn::tensor::DType;
+use burn::backend::ops::FloatTensorOps;
+use burn::tensor::{DType, FloatDType};
 
 use super::{ReduceKernels, SquareKernels};
 use crate::cube::*;
 
 /// Terms that one unit adds up in a row. Longer runs would lose precision, and leave a GPU idle.
 const BAND: usize = 32;
-/// Tensors whose squares one launch sums.
-const GROUP: usize = 12;
+/// Tensors whose squares one launch sums. Each has a copy of the loop, so on a software device,
+/// where compiling costs more than launching, they are few.
+fn group_size(client: &Client) -> usize {
+    // The sums take a binding, and CubeCL one or two for the scalars.
+    let bindings = (client.properties().hardware.max_bindings as usize).saturating_sub(3);
+    bindings.clamp(1, if is_software(client) { 4 } else { 32 })
+}
 
 /// One unit per vector of each band, so that neighbouring units read neighbouring elements.
 #[cube(launch, address_type = "dynamic")]
@@ -54,41 +60,40 @@ fn column_totals_kernel<X: Float, O: Float, N: Size>(
     }
 }
 
-/// One team per run of each of the group's first `count` tensors. `sums` has a row for each run,
-/// and these tensors' columns start at `first_column`.
+/// One team per run, of all the group's tensors in turn. `ends` counts the runs up to the end of
+/// each. `sums` has a row for each run, and these tensors' columns start at `first_column`.
 #[cube(launch, address_type = "dynamic")]
 fn run_squares_kernel<X: Float, N: Size>(
     group: Sequence<Box<[Vector<X, N>]>>,
     lengths: Sequence<usize>,
+    ends: Sequence<usize>,
     sums: &mut [f32],
-    count: usize,
-    runs: usize,
     first_column: usize,
     columns: usize,
+    #[comptime] size: usize,
     #[comptime] team: usize,
     #[define(X)] _type: ElemType,
 ) {
-    let (member, run) = (ABSOLUTE_POS / team / runs, ABSOLUTE_POS / team % runs);
-    if member >= count {
+    let (mut member, mut run) = (0usize.runtime(), ABSOLUTE_POS / team);
+    #[unroll]
+    for index in 0..size {
+        let end = *ends.index(index);
+        member = select(ABSOLUTE_POS / team >= end, index + 1, member);
+        run = select(ABSOLUTE_POS / team >= end, ABSOLUTE_POS / team - end, run);
+    }
+    if member == size {
         terminate!();
     }
     let mut sum = 0.0f32;
     let (first, end) = (run * BAND * team + ABSOLUTE_POS % team, (run + 1) * BAND * team);
-    let mut length = 0usize;
     #[unroll]
-    for index in 0..GROUP {
-        length = select(index == member, *lengths.index(index), length);
-    }
-    for i in range_stepped(first, min(length, end), team) {
-        let mut stored = Vector::<X, N>::zeroed();
-        #[unroll]
-        for index in 0..GROUP {
-            if index == member {
-                stored = group.index(index)[i];
+    for index in 0..size {
+        if index == member {
+            for i in range_stepped(first, min(*lengths.index(index), end), team) {
+                let values = widen(group.index(index)[i]);
+                sum += total(values * values);
             }
         }
-        let values = widen(stored);
-        sum += total(values * values);
     }
     let whole = team_sum(sum, team);
     if ABSOLUTE_POS.is_multiple_of(team) {
@@ -138,20 +143,26 @@ impl SquareKernels for CubeBackend {
     fn sum_squares(tensors: Vec<CubeTensor>) -> CubeTensor {
         let (team, widest) = (team_size(&tensors[0].client), widest_vector(&tensors[0].client));
         let width = |x: &CubeTensor| if len(x).is_multiple_of(widest) { widest } else { 1 };
-        let runs =
-            tensors.iter().map(|x| (len(x) / width(x)).div_ceil(BAND * team)).fold(1, usize::max);
-        let sums = empty(&tensors[0], [runs, tensors.len()], DType::F32);
+        let runs = |x: &CubeTensor| (len(x) / width(x)).div_ceil(BAND * team);
+        let shape = [tensors.iter().map(runs).fold(1, usize::max), tensors.len()];
+        // Made flat, since CUDA would pad its rows.
+        let flat = [shape[0] * shape[1]].into();
+        let sums = Self::float_zeros(flat, &tensors[0].device, FloatDType::F32);
         let alike = tensors.chunk_by(|a, b| (a.dtype, width(a)) == (b.dtype, width(b)));
-        let mut first_column = 0;
-        for group in alike.flat_map(|alike| alike.chunks(GROUP)) {
+        let (size, mut first_column) = (group_size(&sums.client), 0);
+        for group in alike.flat_map(|alike| alike.chunks(size)) {
             let group: Vec<_> = group.iter().cloned().map(dense).collect();
-            // Every group is filled up, so that one compiled kernel serves all.
-            let (mut buffers, mut lengths) = (SequenceArg::new(), SequenceArg::new());
-            for x in group.iter().cycle().take(GROUP) {
+            let (mut buffers, mut lengths, mut ends) =
+                (SequenceArg::new(), SequenceArg::new(), SequenceArg::new());
+            // Every group is filled up with tensors of no runs, so that one kernel serves all.
+            let mut end = 0;
+            for (place, x) in (0..size).zip(group.iter().cycle()) {
+                end += if place < group.len() { runs(x) } else { 0 };
                 buffers.push(buffer(x));
                 lengths.push(len(x) / width(x));
+                ends.push(end);
             }
-            let mut grid = Grid::teams(group.len() * runs, &group.iter().collect::<Vec<_>>());
+            let mut grid = Grid::teams(end, &group.iter().collect::<Vec<_>>());
             grid.address = grid.address.max(sums.required_address_type());
             run_squares_kernel::launch(
                 &grid.client,
@@ -161,17 +172,17 @@ impl SquareKernels for CubeBackend {
                 width(&group[0]),
                 buffers,
                 lengths,
+                ends,
                 buffer(&sums),
-                group.len(),
-                runs,
                 first_column,
                 tensors.len(),
+                size,
                 team,
                 element(&group[0]),
             );
             first_column += group.len();
         }
-        Self::sum_columns(sums, DType::F32)
+        Self::sum_columns(Self::float_reshape(sums, shape.into()), DType::F32)
     }
 }
 

@@ -283,16 +283,17 @@ impl OptimizerKernels for CubeBackend {
         let weight = exclusive(weight);
         let (remainder, moments) = (remainder.map(exclusive), moments.map(exclusive));
         // The kernel is compiled without the code that would touch a stand-in.
-        let absent = |dtype| empty(&weight, [8], dtype);
+        let stand_in = empty(&weight, [8], DType::F32);
+        let absent = || stand_in.clone();
         let (master, corrections) = match &remainder {
-            Remainder::None => (absent(DType::F32), absent(DType::U8)),
-            Remainder::Master { master } => (master.clone(), absent(DType::U8)),
-            Remainder::Corrections { corrections } => (absent(DType::F32), corrections.clone()),
+            Remainder::None => (absent(), absent()),
+            Remainder::Master { master } => (master.clone(), absent()),
+            Remainder::Corrections { corrections } => (absent(), corrections.clone()),
         };
         let (floats, codes, scales) = match &moments {
-            Stored::None => (absent(DType::F32), absent(DType::U8), absent(DType::F32)),
-            Stored::Float { moments } => (moments.clone(), absent(DType::U8), absent(DType::F32)),
-            Stored::Coded { codes, scales } => (absent(DType::F32), codes.clone(), scales.clone()),
+            Stored::None => (absent(), absent(), absent()),
+            Stored::Float { moments } => (moments.clone(), absent(), absent()),
+            Stored::Coded { codes, scales } => (absent(), codes.clone(), scales.clone()),
         };
 
         // With no scales to share, one run for each unit keeps the kernel small.
