@@ -70,8 +70,10 @@ impl Session {
         loop {
             let stops = interrupted || self.exits_at(self.step) && self.step > first;
             let last = self.step >= steps.train;
+            let due = self.run.checkpoints.is_due(self.step)
+                || self.saver.as_ref().is_some_and(Saver::is_overdue);
             // Weights whose loss is not finite are worth less than the checkpoint before them.
-            if loss_is_finite && (last || stops || self.run.checkpoints.is_due(self.step)) {
+            if loss_is_finite && (last || stops || due) {
                 self.save(&trainer)?;
             }
             if last || self.step > 0 && self.step.is_multiple_of(steps.eval_interval) {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use burn::module::Param;
 use burn::tensor::Tensor;
@@ -16,6 +17,10 @@ use super::tensors::{self, Deferred};
 use super::{Description, LATEST, MANIFEST, MODEL, OPTIMIZER, PREFIX, TOKENIZER, step_folders};
 use crate::{Error, Trainer};
 
+/// Between timed saves pass at least this time, and this many times what the last one took.
+const LEAST_PAUSE: Duration = Duration::from_secs(10);
+const PAUSE_PER_SAVE: u32 = 50;
+
 pub(crate) struct Saver {
     root: PathBuf,
     keep_last: Option<usize>,
@@ -24,6 +29,8 @@ pub(crate) struct Saver {
     texts: Vec<(&'static str, String)>,
     /// The step last saved, until the checkpoints before it are pruned.
     unpruned: Option<u64>,
+    /// When the next timed save is due, in a run that has those.
+    due: Option<Instant>,
 }
 
 impl Saver {
@@ -44,7 +51,23 @@ impl Saver {
         if let Some(json) = tokenizer {
             texts.extend([(TOKENIZER, json), (CONVENTION_FILES[0], format!("{conventions:#}\n"))]);
         }
-        Ok(Some(Self { root, keep_last: settings.keep_last, description, texts, unpruned: None }))
+        Ok(Some(Self {
+            root,
+            keep_last: settings.keep_last,
+            description,
+            texts,
+            unpruned: None,
+            due: None,
+        }))
+    }
+
+    /// Turns saving by the clock on or off.
+    pub fn timed(self, timed: bool) -> Self {
+        Self { due: timed.then(|| Instant::now() + LEAST_PAUSE), ..self }
+    }
+
+    pub fn is_overdue(&self) -> bool {
+        self.due.is_some_and(|due| due <= Instant::now())
     }
 
     /// Saves, points `latest` at the new checkpoint, and returns its folder.
@@ -54,7 +77,7 @@ impl Saver {
         step: u64,
         skips_in_a_row: u32,
     ) -> Result<PathBuf, Error> {
-        let name = format!("{PREFIX}{step}");
+        let (started, name) = (Instant::now(), format!("{PREFIX}{step}"));
         let (folder, draft) = (self.root.join(&name), self.root.join("checkpoint.partial"));
         let publish = || {
             remove_if_present(&draft)?;
@@ -80,6 +103,8 @@ impl Saver {
             return Err(Error::Write { path: folder, cause });
         }
         self.unpruned = Some(step);
+        let pause = LEAST_PAUSE.max(PAUSE_PER_SAVE * started.elapsed());
+        self.due = self.due.map(|_| Instant::now() + pause);
         Ok(folder)
     }
 

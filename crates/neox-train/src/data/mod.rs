@@ -51,6 +51,7 @@ pub(crate) struct RunData {
     pub test: Option<Arc<MicroBatches>>,
     pub notes: Vec<String>,
     fingerprint: String,
+    valid_fingerprint: String,
     summary: String,
 }
 
@@ -59,6 +60,7 @@ impl RunData {
         let mut parts = Parts::new(config, run, &tokenizer)?;
         let training = parts.training()?;
         let [valid, test] = parts.held_out()?;
+        let valid_fingerprint = valid.as_ref().map(Part::fingerprint).unwrap_or_default();
         let mut batches = |part: &Part| parts.batches(part).map(Arc::new);
         let train = batches(&training)?;
         let valid = valid.as_ref().map(&mut batches).transpose()?;
@@ -71,12 +73,18 @@ impl RunData {
             run.data.mask_after_eod
         );
         let (summary, notes) = (training.summary(), parts.notes);
-        Ok(Self { tokenizer, train, valid, test, notes, fingerprint, summary })
+        Ok(Self { tokenizer, train, valid, test, notes, fingerprint, valid_fingerprint, summary })
     }
 
     /// All that fixes the training samples but the seed, the batch and their number.
     pub fn fingerprint(&self) -> String {
         self.fingerprint.clone()
+    }
+
+    /// The same for the validation samples too, and for what the tokens stand for.
+    pub fn whole_fingerprint(&self) -> String {
+        let Self { fingerprint, valid_fingerprint, tokenizer, .. } = self;
+        format!("{fingerprint} {valid_fingerprint} {}", tokenizer.fingerprint())
     }
 
     /// How much data there is, in words.

@@ -29,6 +29,7 @@ pub struct Job {
     choice: DeviceChoice,
     device: Device,
     dashboard: bool,
+    timed_saves: bool,
 }
 
 /// What a run leaves in memory.
@@ -94,13 +95,34 @@ impl Job {
         }
         notes.extend(check_folders(&setup)?);
         setup.notes = notes;
-        Ok(Self { setup, data, description, choice, device, dashboard: false })
+        Ok(Self { setup, data, description, choice, device, dashboard: false, timed_saves: false })
     }
 
     /// Has Burn's dashboard take over the terminal during training, in place of the progress bar.
     /// Standard input and output must be that terminal. What the observer prints there is lost.
     pub fn with_dashboard(self, dashboard: bool) -> Self {
         Self { dashboard, ..self }
+    }
+
+    /// Has the run also save by the clock, so that little is lost if it is killed: every ten
+    /// seconds, or as much less often as keeps saving under 2% of its time.
+    pub fn with_timed_saves(self) -> Self {
+        Self { timed_saves: true, ..self }
+    }
+
+    /// The device that it trains on, which is never [`DeviceChoice::Auto`].
+    pub fn device(&self) -> DeviceChoice {
+        self.choice
+    }
+
+    /// Whether it ends with a validation loss.
+    pub fn has_validation(&self) -> bool {
+        self.data.valid.is_some()
+    }
+
+    /// The same text for runs with the same tokenizer and documents to train and validate on.
+    pub fn data_fingerprint(&self) -> String {
+        self.data.whole_fingerprint()
     }
 
     /// The run's description.
@@ -122,7 +144,7 @@ impl Job {
         let run_file = RunFile::create(run, self.vocab(), self.choice, resume.is_some())?;
         let meter = Meter::new(&self.device, run.memory_profiling);
         let trainer = self.trainer(&mut note)?;
-        let Self { setup, data, description, choice, device, dashboard } = self;
+        let Self { setup, data, description, choice, device, dashboard, timed_saves } = self;
         let Setup { config, run, resume, .. } = setup;
 
         let (step, skips_in_a_row) = resume.as_ref().map_or((0, 0), |resume| resume.position());
@@ -156,7 +178,8 @@ impl Job {
             skips_in_a_row,
             test: batches(data.test, run.steps.eval_batches),
             board: Board::new(&run, description.vocab, step),
-            saver: Saver::new(&run.checkpoints, description, &config.to_json(), &data.tokenizer)?,
+            saver: Saver::new(&run.checkpoints, description, &config.to_json(), &data.tokenizer)?
+                .map(|saver| saver.timed(timed_saves)),
             saved_step: run
                 .checkpoints
                 .save
