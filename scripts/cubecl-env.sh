@@ -1,10 +1,10 @@
 # Sourced from the repository root: installs what the CubeCL backends need to build and to run
 # without a GPU, and points the build at it. Where the system has no LLVM 22 package, CubeCL's
-# build downloads an LLVM of its own.
+# build downloads an LLVM of its own. `also_install` names further packages.
 
 if command -v apt-get >/dev/null; then
     missing=()
-    for package in g++ llvm-22-dev libpolly-22-dev libzstd-dev zlib1g-dev mesa-vulkan-drivers libvulkan1; do
+    for package in g++ llvm-22-dev libpolly-22-dev libzstd-dev zlib1g-dev mesa-vulkan-drivers libvulkan1 ${also_install:-}; do
         dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || missing+=("$package")
     done
     if [ "${#missing[@]}" -gt 0 ]; then

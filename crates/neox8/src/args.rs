@@ -10,8 +10,8 @@ use neox_train::{DeviceChoice, MemoryLimit};
 use crate::eval::EvalArgs;
 use crate::export::ExportArgs;
 use crate::generate::GenerateArgs;
-use crate::plan;
 use crate::preprocess::PreprocessArgs;
+use crate::{compare, plan, report};
 
 /// Train GPT-NeoX models from GPT-NeoX's own configs and data, with 8-bit Adam and FP16 loss
 /// scaling.
@@ -26,10 +26,11 @@ pub const DEVICES: &str = "auto, cpu, cuda, cuda:N, vulkan or cube-cpu";
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Train a small model on built-in text for about a minute, and show a sample.
+    /// Train a small model on built-in text for about a minute, and write a sample and a report.
     #[command(after_help = "Example:\n  neox8 demo --out runs/demo")]
     Demo {
-        /// Keep the checkpoint and metrics in this folder.
+        /// Keep the checkpoint, metrics and report in this folder. Without it, only the report is
+        /// kept, as neox8-demo.html.
         #[arg(long, value_name = "DIR")]
         out: Option<PathBuf>,
         #[arg(long, default_value_t, help = DEVICES)]
@@ -54,6 +55,12 @@ pub enum Command {
     },
     /// Check a config and predict its peak memory, without data and without training.
     Plan(plan::Args),
+    /// Train one config at several precisions, and compare loss, memory, speed and energy.
+    Compare(compare::Args),
+    #[command(name = compare::WORKER, hide = true)]
+    CompareWorker,
+    /// Write one HTML page with the plots of one run or of several.
+    Report(report::Args),
     /// Measure a model's loss, perplexity and bits per byte.
     #[command(after_help = "Example:\n  neox8 eval runs/mine --data held-out.jsonl")]
     Eval(EvalArgs),
@@ -137,9 +144,13 @@ pub struct ConfigArgs {
 
 impl ConfigArgs {
     pub fn load(self) -> Result<Config, neox_config::Error> {
+        Config::load(&self.sources())
+    }
+
+    pub fn sources(self) -> Sources {
         let Self { bare, flagged, conf_dir, set, data, fields, tokenizer, out, from, revision } =
             self;
-        Config::load(&Sources {
+        Sources {
             files: [flagged, bare].concat(),
             conf_dir,
             set,
@@ -148,7 +159,7 @@ impl ConfigArgs {
             tokenizer,
             out,
             from: from.map(|name| Base { name, revision, step: None }),
-        })
+        }
     }
 }
 
@@ -171,7 +182,7 @@ mod tests {
 
     #[test]
     fn every_commands_help_has_examples_that_parse() {
-        for command in Cli::command().get_subcommands_mut() {
+        for command in Cli::command().get_subcommands_mut().filter(|it| !it.is_hide_set()) {
             let (name, help) =
                 (command.get_name().to_owned(), command.render_long_help().to_string());
             let start = format!("neox8 {name}");

@@ -7,12 +7,16 @@ use indicatif::HumanBytes;
 use neox_config::{Config, Sampling, Sources};
 use neox_data::{Preprocess, Tokenizer};
 use neox_model::{GptNeox, RandomKey};
+use neox_report::Report;
 use neox_train::{DeviceChoice, Event, Job, Trained};
 
 use crate::output::{Failure, note, result};
+use crate::report;
 
 const CONFIG: &str = include_str!(concat!(env!("OUT_DIR"), "/demo.yml"));
 const TEXT: &str = include_str!(concat!(env!("OUT_DIR"), "/demo.txt"));
+const RECORDING: [&str; 2] = ["wall_clock_breakdown=true", "memory_profiling=true"];
+const LONE_REPORT: &str = "neox8-demo.html";
 const PROMPT: &str = "/// The ";
 const SAMPLE_BYTES: u64 = 320;
 /// Only ASCII is drawn: a model this young cannot yet spell UTF-8.
@@ -30,7 +34,13 @@ pub fn run(out: Option<PathBuf>, device: DeviceChoice) -> Result<(), Failure> {
     };
     let data = vec![preprocess.run(&Tokenizer::bytes())?.prefix];
 
-    let sources = Sources { data, out, ..Sources::default() };
+    // Without --out, only the report outlives the demo.
+    let folder = out.clone().unwrap_or(scratch.path().join("demo"));
+    let mut set = RECORDING.map(str::to_owned).to_vec();
+    if out.is_none() {
+        set.extend(["save", "load", "tensorboard_dir"].map(|key| format!("{key}=null")));
+    }
+    let sources = Sources { data, set, out: Some(folder.clone()), ..Sources::default() };
     let job = Job::prepare(&Config::load_text("the demo's config", CONFIG, &sources)?, device)?;
     note("Training a byte-level GPT-NeoX on neox8's own documentation and source.");
     let (interval, mut losses) = (job.run().steps.log_interval, Vec::new());
@@ -50,7 +60,7 @@ pub fn run(out: Option<PathBuf>, device: DeviceChoice) -> Result<(), Failure> {
         Event::Evaluation(evaluation) => {
             result(format_args!("loss on held-out text: {:.3}", evaluation.loss))
         }
-        Event::Breakdown(breakdown) => result(breakdown),
+        Event::Breakdown(_) => {}
     })?;
 
     let footprint = trainer.optimizer.footprint();
@@ -66,6 +76,14 @@ pub fn run(out: Option<PathBuf>, device: DeviceChoice) -> Result<(), Failure> {
     let tokens = continued(&trainer.model, tokenizer.encode(PROMPT)?)?;
     let sample = tokenizer.decode(&tokens)?.replace(|c: char| c.is_control() && c != '\n', " ");
     result(format_args!("\nA sample, after the prompt {PROMPT:?}:\n\n{sample}"));
+
+    let page = out.as_ref().map_or(LONE_REPORT.into(), |out| out.join(Report::FILE));
+    match report::write(&Report::read(&[folder])?, &page) {
+        Ok(()) => note(format_args!("\nThe plots of this run are in {}.", page.display())),
+        // The demo may be run from anywhere.
+        Err(error) if out.is_none() => note(format_args!("\nFor plots, give --out: {error}")),
+        Err(error) => return Err(error.into()),
+    }
     Ok(())
 }
 

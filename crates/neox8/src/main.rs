@@ -1,6 +1,7 @@
 //! The `neox8` command.
 
 mod args;
+mod compare;
 mod demo;
 mod eval;
 mod export;
@@ -9,6 +10,7 @@ mod model_args;
 mod output;
 mod plan;
 mod preprocess;
+mod report;
 mod train;
 
 use std::process::ExitCode;
@@ -30,6 +32,9 @@ fn main() -> ExitCode {
             train::run(config, device, memory, dashboard)
         }
         Command::Plan(args) => plan::run(args),
+        Command::Compare(args) => compare::run(args),
+        Command::CompareWorker => compare::work(),
+        Command::Report(args) => report::run(args),
         Command::Eval(args) => eval::run(args),
         Command::Generate(args) => generate::run(args),
         Command::Export(args) => export::run(args),

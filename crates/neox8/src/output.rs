@@ -22,6 +22,10 @@ pub enum Failure {
 }
 
 impl Failure {
+    fn of(error: impl Display, is_bad_input: bool) -> Self {
+        (if is_bad_input { Self::BadInput } else { Self::Run })(error.to_string())
+    }
+
     pub fn report(self) -> ExitCode {
         let (message, code) = match self {
             Self::BadInput(message) => (message, 2),
@@ -40,20 +44,24 @@ impl From<neox_config::Error> for Failure {
 
 impl From<neox_data::Error> for Failure {
     fn from(error: neox_data::Error) -> Self {
-        if error.is_bad_input() {
-            Self::BadInput(error.to_string())
-        } else {
-            Self::Run(error.to_string())
-        }
+        Self::of(&error, error.is_bad_input())
     }
 }
 
 impl From<neox_train::Error> for Failure {
     fn from(error: neox_train::Error) -> Self {
-        if error.is_bad_input() {
-            Self::BadInput(error.to_string())
-        } else {
-            Self::Run(error.to_string())
-        }
+        Self::of(&error, error.is_bad_input())
+    }
+}
+
+impl From<neox_report::Error> for Failure {
+    fn from(error: neox_report::Error) -> Self {
+        Self::of(&error, error.is_bad_input())
+    }
+}
+
+impl From<neox_compare::Error> for Failure {
+    fn from(error: neox_compare::Error) -> Self {
+        Self::of(&error, matches!(error, neox_compare::Error::Input(_)))
     }
 }

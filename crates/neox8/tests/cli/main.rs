@@ -1,5 +1,7 @@
 //! The `neox8` binary, run as a user runs it.
 
+mod browser;
+mod compare;
 mod data;
 mod errors;
 mod finetune;
@@ -9,6 +11,7 @@ mod plan;
 mod precision;
 mod profiling;
 mod reference_data;
+mod report;
 mod resume;
 mod tensorboard;
 mod training;
@@ -83,7 +86,8 @@ impl Project {
             .args(line.split_whitespace())
             .current_dir(self.0.path())
             .env("NEOX8_CACHE", self.path("cache"));
-        if (line.starts_with("train") || line.starts_with("demo")) && !line.contains("--device") {
+        let takes_device = ["train", "demo", "compare"].iter().any(|name| line.starts_with(name));
+        if takes_device && !line.contains("--device") {
             command.args(["--device", "cpu"]);
         }
         command

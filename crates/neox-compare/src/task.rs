@@ -1,0 +1,84 @@
+//! One variant, as a worker is told of it.
+
+use std::path::PathBuf;
+
+use neox_config::{Base, Config, Sources};
+use neox_train::{Job, MemoryLimit};
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Task {
+    pub name: String,
+    /// The user's, with the variant's changes at the end of `set` and its folder as `out`.
+    #[serde(with = "SourcesFields")]
+    pub sources: Sources,
+    pub device: String,
+    /// The bytes that its plan must fit in, if not the device's.
+    pub memory: Option<u64>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Sources")]
+struct SourcesFields {
+    files: Vec<PathBuf>,
+    conf_dir: Option<PathBuf>,
+    set: Vec<String>,
+    data: Vec<PathBuf>,
+    fields: Option<String>,
+    tokenizer: Option<String>,
+    out: Option<PathBuf>,
+    from: Option<Base>,
+}
+
+impl Task {
+    pub fn folder(&self) -> PathBuf {
+        self.sources.out.clone().expect("a variant has a folder")
+    }
+
+    /// The config as the user gave it.
+    pub fn config(&self) -> Result<Config, Error> {
+        let config = Config::load(&self.sources)?;
+        let (keys, folder) = (config.to_json(), self.folder());
+        // With `finetune`, `load` is the model to start from.
+        let own = ["save", "log_dir", "tensorboard_dir", "load"].into_iter();
+        let mut own = own.filter(|&key| key != "load" || !config.is_on("finetune"));
+        match own.find(|&key| keys[key].as_str() != folder.to_str()) {
+            Some(key) => Err(Error::Input(format!(
+                "{}: each variant has its own folder under --out",
+                config.origin(key)
+            ))),
+            None => Ok(config),
+        }
+    }
+
+    /// The config of a run of `steps` steps, which times the phases of its last few for the report.
+    /// On a GPU that slows a step, so it is not done to the median one.
+    pub fn recording_config(&self, steps: u64) -> Result<Config, Error> {
+        let (config, mut sources) = (self.config()?, self.sources.clone());
+        if !config.is_on("profile") && !config.is_on("wall_clock_breakdown") {
+            let first = steps + 1 - (steps / 5).clamp(1, 9);
+            let (start, stop) =
+                (format!("profile_step_start={first}"), format!("profile_step_stop={steps}"));
+            sources.set.extend(["profile=true".to_owned(), start, stop]);
+        }
+        if !config.is_set("keep_last_n_checkpoints") {
+            sources.set.push("keep_last_n_checkpoints=1".to_owned());
+        }
+        Ok(Config::load(&sources)?)
+    }
+
+    pub fn prepare(&self, config: &Config) -> Result<Job, Error> {
+        let limit = self.memory.map_or(MemoryLimit::Device, MemoryLimit::Bytes);
+        let job = Job::prepare_within(config, self.device.parse().map_err(Error::Input)?, limit)?;
+        if !job.has_validation() {
+            let key = if job.run().steps.eval_batches == 0 { "eval_iters" } else { "split" };
+            return Err(Error::Input(format!(
+                "{}: this leaves no validation data, and it is validation losses that are compared",
+                config.origin(key)
+            )));
+        }
+        Ok(job)
+    }
+}

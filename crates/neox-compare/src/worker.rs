@@ -1,0 +1,135 @@
+//! What runs in a process of its own: the check of all variants, and the training of one.
+
+use neox_config::Run;
+use neox_train::{Event, Job, precision_label};
+
+use crate::Error;
+use crate::protocol::{Checked, Request, answer, receive};
+use crate::record::{Identity, Record};
+use crate::task::Task;
+use crate::usage::Recorder;
+
+/// Does what a [`Study`](crate::Study) asks on standard input, and answers on standard output.
+/// `note` gets the lines for the user.
+pub fn serve(note: fn(&str)) -> Result<(), Error> {
+    match receive()? {
+        Request::Check(tasks) => answer(check_all(&tasks)),
+        Request::Train(task, checked) => answer(train(&task, &checked, note)),
+    }
+}
+
+fn check_all(tasks: &[Task]) -> Result<Vec<Checked>, Error> {
+    let (mut all, mut earlier) = (Vec::new(), Vec::new());
+    for task in tasks {
+        let (job, identity) = check(task).map_err(|error| error.in_variant(&task.name))?;
+        let ours = Essence::of(&task.name, &job);
+        all.push(Checked {
+            identity,
+            label: precision_label(job.run()),
+            device: job.device().to_string(),
+            steps: job.run().steps.train,
+            caveat: ours.caveat(&earlier),
+        });
+        earlier.push(ours);
+    }
+    Ok(all)
+}
+
+fn check(task: &Task) -> Result<(Job, Identity), Error> {
+    let (config, folder) = (task.config()?, task.folder());
+    let record = Record::read(&folder)?;
+    let continues = |identity: &Identity| match record
+        .as_ref()
+        .and_then(|record| identity.difference(&record.identity))
+    {
+        Some(difference) => Err(Error::Input(format!(
+            "{} was trained with {difference}; give another --out, or remove that folder",
+            folder.display()
+        ))),
+        None => Ok(()),
+    };
+    // Before the checkpoint objects, with advice on how to resume in spite of the change.
+    let identity = Identity::of_keys(&config);
+    continues(&identity)?;
+    let job = task.prepare(&config)?;
+    let identity = identity.with_inputs(&job)?;
+    continues(&identity)?;
+    Ok((job, identity))
+}
+
+/// A variant's run less its folders and notes.
+struct Essence<'a> {
+    name: &'a str,
+    run: Run,
+    data: String,
+}
+
+impl<'a> Essence<'a> {
+    fn of(name: &'a str, job: &Job) -> Self {
+        Self { name, run: job.run().clone(), data: job.data_fingerprint() }
+    }
+
+    /// The first thing besides precision and optimizer in which the two differ.
+    fn difference(&self, other: &Self) -> Option<&'static str> {
+        let (ours, theirs) = (&self.run, &other.run);
+        let batches = |run: &Run| (run.batch.global(), run.batch.seq_length, run.steps.train);
+        let validation = |run: &Run| (run.steps.eval_interval, run.steps.eval_batches);
+        let differences = [
+            (ours.seed != theirs.seed, "another seed"),
+            (ours.model != theirs.model, "another model"),
+            (self.data != other.data, "other data"),
+            (batches(ours) != batches(theirs), "other batches"),
+            (validation(ours) != validation(theirs), "other validation batches"),
+            (ours.schedule != theirs.schedule, "another learning rate schedule"),
+        ];
+        differences.into_iter().find_map(|(differs, what)| differs.then_some(what))
+    }
+
+    fn repeats(&self, other: &Self) -> bool {
+        let settings =
+            |run: &Run| (run.precision, run.optimizer.clone(), run.batch, run.recompute_layers);
+        self.difference(other).is_none() && settings(&self.run) == settings(&other.run)
+    }
+
+    fn caveat(&self, earlier: &[Self]) -> Option<String> {
+        if let Some(Self { name, .. }) = earlier.iter().find(|other| self.repeats(other)) {
+            return Some(format!("trains just as `{name}` does"));
+        }
+        let what = self.difference(earlier.first()?)?;
+        Some(format!("has {what} than the baseline, so its gap is not that of precision alone"))
+    }
+}
+
+/// Returns why the run diverged, if it did.
+fn train(task: &Task, checked: &Checked, note: fn(&str)) -> Result<Option<String>, Error> {
+    let job = task.prepare(&task.recording_config(checked.steps)?)?.with_timed_saves();
+    // Hours may have passed since the check.
+    let identity = Identity::of_keys(&task.config()?).with_inputs(&job)?;
+    if let Some(difference) = identity.difference(&checked.identity) {
+        return Err(Error::Input(format!("the comparison began with {difference}")));
+    }
+    Record { identity, outcome: None }.write(&task.folder())?;
+
+    let recorder = Recorder::start(&task.folder(), job.device(), note)?;
+    let (mut record_step, steps) = (recorder.steps(), job.run().steps);
+    let trained = job.train(move |event| match event {
+        Event::Note(text) => note(&text),
+        Event::Step(step) => {
+            record_step(&step);
+            if step.step.is_multiple_of(steps.log_interval) {
+                note(&format!("step {} of {}: loss {:.4}", step.step, steps.train, step.loss));
+            }
+        }
+        Event::Evaluation(it) => {
+            note(&format!("step {}: {} loss {:.4}", it.step, it.split, it.loss))
+        }
+        Event::Breakdown(_) => {}
+    });
+    let recorded = recorder.finish();
+    use neox_train::Error::{Diverged, NonFiniteResult};
+    match trained {
+        Ok(_) => recorded.map(|()| None),
+        Err(error @ (Diverged { .. } | NonFiniteResult { .. })) => Ok(Some(error.to_string())),
+        Err(error) => Err(error.into()),
+    }
+}

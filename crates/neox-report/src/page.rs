@@ -1,0 +1,88 @@
+//! The page: tables, warnings and figures. askama escapes all that is not marked as safe.
+
+use askama::Template;
+use indicatif::{HumanBytes, HumanCount};
+
+use crate::comparison::speed;
+use crate::plots::{self, Figure, Section};
+use crate::run::Run;
+use crate::table::{Table, cell};
+use crate::{Report, median};
+
+const PLOTLY: &str = include_str!(concat!(env!("OUT_DIR"), "/plotly.min.js"));
+
+#[derive(Template)]
+#[template(path = "report.html")]
+struct Page<'a> {
+    title: &'a str,
+    comparisons: Vec<Table>,
+    runs: Table,
+    problems: Vec<String>,
+    warnings: Vec<String>,
+    sections: Vec<Section>,
+    plotly: &'static str,
+}
+
+pub(crate) fn render(report: &Report) -> String {
+    let Report { title, runs, comparisons, .. } = report;
+    let ended = comparisons
+        .iter()
+        .flat_map(|comparison| &comparison.variants)
+        .filter_map(|variant| Some(format!("{}: {}", variant.name, variant.problem.as_ref()?)));
+    let warnings = runs.iter().flat_map(|Run { name, precision, .. }| {
+        precision.warnings.iter().map(move |(step, text)| format!("{name}, step {step}: {text}"))
+    });
+    let page = Page {
+        title,
+        comparisons: comparisons.iter().map(|comparison| comparison.table()).collect(),
+        runs: overview(runs),
+        problems: ended.chain(report.notices().map(str::to_owned)).collect(),
+        warnings: warnings.collect(),
+        sections: plots::sections(report),
+        plotly: PLOTLY,
+    };
+    page.render().expect("nothing on the page can fail to display")
+}
+
+impl Figure {
+    /// The plot as JSON for a `<script>`, which no name in it can end or turn into a comment.
+    fn script(&self) -> String {
+        serde_json::to_string(&self.plot).expect("a plot is JSON").replace('<', "\\u003c")
+    }
+}
+
+fn overview(runs: &[Run]) -> Table {
+    let row = |Run { name, description, metrics, .. }: &Run| {
+        let done = HumanCount(metrics.steps_done());
+        let steps = match description.train_iters {
+            Some(all) if all != done.0 => format!("{done} of {}", HumanCount(all)),
+            _ => done.to_string(),
+        };
+        let loss = |loss: f64| format!("{loss:.4}");
+        vec![
+            name.clone(),
+            cell(description.label.as_ref(), String::clone),
+            cell(description.device.as_ref(), String::clone),
+            cell(description.parameters, HumanCount),
+            steps,
+            HumanCount(metrics.steps.iter().filter(|row| row.skipped).count() as u64).to_string(),
+            cell(metrics.steps.last().and_then(|row| row.loss), loss),
+            cell(metrics.valid_loss(), loss),
+            cell(metrics.peak_bytes(), HumanBytes),
+            cell(median(metrics.steps.iter().filter_map(|row| row.tokens_per_s)), speed),
+        ]
+    };
+    let header = vec![
+        "run",
+        "precision",
+        "device",
+        "parameters",
+        "steps",
+        "skipped",
+        "last loss",
+        "validation loss",
+        "peak memory",
+        "tokens/s",
+    ];
+    Table { header, rows: runs.iter().map(row).collect() }
+}

@@ -1,0 +1,144 @@
+//! Memory and time.
+
+use plotly::Scatter;
+use plotly::common::{Line, Mode};
+use plotly::layout::RangeMode;
+
+use super::bars::{Stack, Unit, part_label, part_names, stacked};
+use super::curves::{Curves, STRETCHES, over_steps};
+use super::style::{self, axis, part_colour};
+use super::{Figure, Traces};
+use crate::median;
+use crate::run::{Run, Shares};
+use crate::series::split;
+
+const CATEGORIES: [&str; 6] =
+    ["weights", "master", "gradients", "optimizer", "activations", "other"];
+/// The phases of a step. Saving and evaluation come between steps.
+const PHASES: [&str; 5] = ["data", "forward", "loss_head", "backward", "optimizer"];
+
+fn total(parts: &Shares) -> f64 {
+    parts.values().sum()
+}
+
+fn largest(values: impl Iterator<Item = f64>) -> f64 {
+    values.fold(0.0, f64::max)
+}
+
+pub(super) fn memory(runs: &[Run]) -> Figure {
+    const PLANNED: &str = " (planned)";
+    let own = |run: &'_ Run| match (&run.description.measured, &run.description.planned) {
+        (Some(measured), _) => Some(("", measured.clone())),
+        (None, Some(planned)) => Some((PLANNED, planned.clone())),
+        (None, None) => Some(("", [("total".to_owned(), run.metrics.peak_bytes()? as f64)].into())),
+    };
+    let mut stacks: Vec<_> = runs
+        .iter()
+        .filter_map(|run| own(run).map(|(remark, parts)| Stack { name: &run.name, remark, parts }))
+        .collect();
+    // A run on its own is shown beside what it would take at the other precisions.
+    if let ([Run { description, .. }], [own]) = (runs, &mut stacks[..]) {
+        own.name = description.label.as_deref().unwrap_or(own.name);
+        let others = description.alternatives.iter().map(|other| Stack {
+            name: &other.label,
+            remark: PLANNED,
+            parts: other.planned.clone(),
+        });
+        stacks.splice(0..0, others);
+    }
+    let unit = Unit::of_bytes(largest(stacks.iter().map(|stack| total(&stack.parts))));
+    stacked("Memory by category", &stacks, &CATEGORIES, "peak memory", unit)
+        .caption("At the peak of a step; measured, unless it says planned.")
+}
+
+pub(super) fn time(runs: &[Run]) -> Figure {
+    let medians = |run: &Run| -> Shares {
+        let timed = || run.metrics.steps.iter().filter_map(|row| row.phase_ms.as_ref());
+        let typical = |phase: &str| median(timed().filter_map(|times| times.get(phase).copied()));
+        PHASES.iter().filter_map(|&phase| Some((phase.to_owned(), typical(phase)?))).collect()
+    };
+    let stacks: Vec<_> = runs
+        .iter()
+        .map(|run| Stack { name: &run.name, remark: "", parts: medians(run) })
+        .filter(|stack| !stack.parts.is_empty())
+        .collect();
+    stacked("Time by phase", &stacks, &PHASES, "time of a step", Unit(1.0, "ms"))
+        .caption("The median of the timed steps, which wait for the device after each phase.")
+        .advice("Train with `wall_clock_breakdown: true` or `profile: true`.")
+}
+
+pub(super) fn memory_over_time(runs: &[Run]) -> Figure {
+    const TITLE: &str = "Memory over time";
+    let peaks = runs.iter().filter_map(|run| run.metrics.peak_bytes());
+    let Unit(size, unit) = Unit::of_bytes(largest(peaks.map(|bytes| bytes as f64)));
+    let bytes = axis(format!("memory ({unit})")).range_mode(RangeMode::ToZero);
+    if let [run] = runs
+        && let areas = category_areas(run, Unit(size, unit))
+        && !areas.is_empty()
+    {
+        return Figure::new(TITLE, areas, over_steps(bytes)).caption("At the peak of each step.");
+    }
+    Curves::of(runs, |curves, number, run| {
+        let held = run.metrics.series(|row| {
+            Some(row.memory.as_ref().map(total).or(row.peak_bytes.map(|it| it as f64))? / size)
+        });
+        curves.line(number, &held);
+    })
+    .over_steps(TITLE, bytes)
+    .caption("The peak so far, or with `memory_profiling: true`, that of each step.")
+}
+
+fn category_areas(run: &Run, Unit(size, unit): Unit) -> Traces {
+    let steps: Vec<_> =
+        run.metrics.steps.iter().filter_map(|row| Some((row.step, row.memory.as_ref()?))).collect();
+    let (steps, memory): (Vec<_>, Vec<_>) = split(&steps, STRETCHES)
+        .filter_map(|stretch| stretch.iter().max_by(|a, b| total(a.1).total_cmp(&total(b.1))))
+        .copied()
+        .unzip();
+    let mut areas = Traces::new();
+    for (number, category) in part_names(&CATEGORIES, memory.iter().copied()) {
+        let held = memory.iter().map(|parts| (parts.get(category).unwrap_or(&0.0) / size) as f32);
+        areas.push(
+            Scatter::new(steps.clone(), held.collect())
+                .name(part_label(category))
+                .stack_group("memory")
+                .mode(Mode::Lines)
+                .line(Line::new().color(part_colour(number)).width(0.5))
+                .fill_color(part_colour(number))
+                .hover_template(format!("step %{{x:,}}: %{{y:,.4~r}} {unit}")),
+        );
+    }
+    areas
+}
+
+pub(super) fn memory_by_phase(runs: &[Run]) -> Figure {
+    let peaks = || runs.iter().filter_map(|run| run.description.phase_peak_bytes.as_ref());
+    let Unit(size, unit) = Unit::of_bytes(largest(peaks().flat_map(Shares::values).copied()));
+    let phases = part_names(&[&["loading"], &PHASES[..]].concat(), peaks());
+    let labels: Vec<_> = phases.iter().map(|(_, phase)| part_label(phase)).collect();
+    let places = (0..phases.len()).map(|place| place as f64).collect();
+    let layout = style::layout(
+        axis("phase").tick_values(places).tick_text(labels).zero_line(false),
+        axis(format!("peak memory ({unit})")).range_mode(RangeMode::ToZero),
+    );
+    Curves::of(runs, |curves, number, run| {
+        let peak = |(place, (_, phase)): (u64, &(usize, &str))| {
+            Some((place, run.description.phase_peak_bytes.as_ref()?.get(*phase)? / size))
+        };
+        let points: Vec<_> = (0..).zip(&phases).filter_map(peak).collect();
+        curves.add(number, &points, |curve| {
+            curve.mode(Mode::LinesMarkers).hover_template(format!("%{{y:,.4~r}} {unit}"))
+        });
+    })
+    .figure("Memory by phase", layout)
+    .caption("The most that was held in each phase of a step.")
+    .advice("It is in `run.json` once the run has measured a step.")
+}
+
+pub(super) fn speed(runs: &[Run]) -> Figure {
+    Curves::of(runs, |curves, number, run| {
+        curves.noisy(number, &run.metrics.series(|row| row.tokens_per_s));
+    })
+    .over_steps("Speed", axis("tokens/s").range_mode(RangeMode::ToZero).tick_format(",~f"))
+    .caption("Of the steps alone, with the extremes faint.")
+}
