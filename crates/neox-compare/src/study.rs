@@ -147,7 +147,7 @@ fn train(
         Ok(divergence) => (Status::Diverged, divergence),
         Err(error) => (Status::Failed, Some(error.to_string())),
     };
-    outcome.steps = metrics.steps_done();
+    (outcome.steps, outcome.skipped) = (metrics.steps_done(), metrics.skipped());
     outcome.valid_loss = metrics.valid_loss().filter(|_| outcome.status == Status::Finished);
     outcome.peak_bytes = metrics.peak_bytes();
     outcome.tokens_per_s = usage.tokens_per_s;

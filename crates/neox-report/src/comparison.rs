@@ -37,6 +37,9 @@ pub struct Outcome {
     pub problem: Option<String>,
     /// Steps done.
     pub steps: u64,
+    /// Those of them that overflowed, and so changed no weight.
+    #[serde(default)]
+    pub skipped: u64,
     /// The validation loss at the end, in nats a token. Only a finished variant has one.
     pub valid_loss: Option<f64>,
     /// That loss less the baseline's.
@@ -133,6 +136,20 @@ impl Comparison {
         self.variants.iter().filter_map(objection).collect()
     }
 
+    /// A sentence for each variant that diverged, failed, or skipped enough steps to fall behind.
+    pub fn remarks(&self) -> Vec<String> {
+        let remark = |Outcome { name, problem, steps, skipped, .. }: &Outcome| match problem {
+            Some(problem) => Some(format!("`{name}`: {problem}")),
+            None => (*skipped > steps / 100).then(|| {
+                format!(
+                    "`{name}` skipped {skipped} of {steps} steps on overflow, which adds to its \
+                     gap; a lower `fp16.initial_scale_power` spares a short run most of them"
+                )
+            }),
+        };
+        self.variants.iter().filter_map(remark).collect()
+    }
+
     pub(crate) fn table(&self) -> Table {
         let header = vec![
             "variant",
@@ -200,6 +217,16 @@ mod tests {
             ]
         );
         assert_eq!(comparison(&[None, Some(2.0)]).beyond(1e9), ["`v0` has no validation loss"]);
+    }
+
+    #[test]
+    fn skipping_over_one_step_in_a_hundred_is_remarked_on() {
+        let mut comparison = comparison(&[Some(2.0); 3]);
+        for (variant, skipped) in comparison.variants.iter_mut().zip([0, 3, 4]) {
+            (variant.steps, variant.skipped) = (300, skipped);
+        }
+        let [remark] = &comparison.remarks()[..] else { panic!("{:?}", comparison.remarks()) };
+        assert!(remark.starts_with("`v2` skipped 4 of 300 steps"), "{remark}");
     }
 
     #[test]

@@ -7,7 +7,7 @@ use crate::comparison::speed;
 use crate::plots::{self, Figure, Section};
 use crate::run::Run;
 use crate::table::{Table, cell};
-use crate::{Report, median};
+use crate::{Comparison, Report, median};
 
 const PLOTLY: &str = include_str!(concat!(env!("OUT_DIR"), "/plotly.min.js"));
 
@@ -25,18 +25,15 @@ struct Page<'a> {
 
 pub(crate) fn render(report: &Report) -> String {
     let Report { title, runs, comparisons, .. } = report;
-    let ended = comparisons
-        .iter()
-        .flat_map(|comparison| &comparison.variants)
-        .filter_map(|variant| Some(format!("{}: {}", variant.name, variant.problem.as_ref()?)));
+    let remarks = comparisons.iter().flat_map(Comparison::remarks);
     let warnings = runs.iter().flat_map(|Run { name, precision, .. }| {
         precision.warnings.iter().map(move |(step, text)| format!("{name}, step {step}: {text}"))
     });
     let page = Page {
         title,
-        comparisons: comparisons.iter().map(|comparison| comparison.table()).collect(),
+        comparisons: comparisons.iter().map(Comparison::table).collect(),
         runs: overview(runs),
-        problems: ended.chain(report.notices().map(str::to_owned)).collect(),
+        problems: remarks.chain(report.notices().map(str::to_owned)).collect(),
         warnings: warnings.collect(),
         sections: plots::sections(report),
         plotly: PLOTLY,
@@ -65,7 +62,7 @@ fn overview(runs: &[Run]) -> Table {
             cell(description.device.as_ref(), String::clone),
             cell(description.parameters, HumanCount),
             steps,
-            HumanCount(metrics.steps.iter().filter(|row| row.skipped).count() as u64).to_string(),
+            HumanCount(metrics.skipped()).to_string(),
             cell(metrics.steps.last().and_then(|row| row.loss), loss),
             cell(metrics.valid_loss(), loss),
             cell(metrics.peak_bytes(), HumanBytes),

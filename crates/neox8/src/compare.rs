@@ -71,6 +71,7 @@ pub fn run(args: Args) -> Result<(), Failure> {
     } else {
         result(&comparison);
     }
+    comparison.remarks().iter().for_each(note);
     let page = study.folder().join(Report::FILE);
     report::write(&Report::read(&[study.folder()])?, &page)?;
     note(format_args!("wrote {}", page.display()));

@@ -1,15 +1,16 @@
 //! Horizontal bars, stacked from named parts.
 
 use plotly::Bar;
-use plotly::common::{Marker, Orientation, TextPosition};
-use plotly::layout::{Axis, BarMode};
+use plotly::common::{Anchor, Marker, Orientation, TextAnchor, TextPosition};
+use plotly::layout::{Annotation, Axis, BarMode, UniformText, UniformTextMode};
 
-use super::style::{self, HEIGHT, literal, part_colour};
+use super::style::{self, literal, part_colour};
 use super::{Figure, Traces};
 use crate::run::Shares;
 
-/// The pixels that one bar needs at least.
-const BAR_HEIGHT: usize = 24;
+/// In pixels: the least that a bar needs, and all but the bars.
+const BAR_HEIGHT: usize = 22;
+const MARGINS: usize = 70;
 
 /// A name, a remark that follows it, and the bar's parts.
 pub(super) struct Stack<'a> {
@@ -68,16 +69,29 @@ pub(super) fn stacked(
                 .marker(Marker::new().color(part_colour(number)))
                 .text_template("%{x:,.3~r}")
                 .text_position(TextPosition::Inside)
+                .inside_text_anchor(TextAnchor::Middle)
                 .text_angle(0.0)
                 .hover_template(format!("%{{x:,.4~r}} {unit}")),
         );
     }
+    let totals: Vec<_> = stacks.iter().map(|stack| total(&stack.parts) / size).collect();
+    let sum_at_end = |(&sum, &place): (&f64, &f64)| {
+        let text = format!(" {sum:.*}", if sum < 100.0 { 1 } else { 0 });
+        Annotation::new().text(text).x(sum).y(place).x_anchor(Anchor::Left).show_arrow(false)
+    };
+    let sums = totals.iter().zip(&places).map(sum_at_end).collect();
     let by_name = Axis::new().tick_values(places).tick_text(names).tick_length(6);
     let layout = style::layout(
         style::axis(format!("{quantity} ({unit})")),
         by_name.auto_margin(true).show_grid(false).zero_line(false).fixed_range(true),
-    );
-    let height =
-        (70 + 2 * BAR_HEIGHT * stacks.len()).min(HEIGHT).max(70 + BAR_HEIGHT * stacks.len());
-    Figure::new(title, traces, layout.bar_mode(BarMode::Stack).height(height))
+    )
+    .bar_mode(BarMode::Stack)
+    .annotations(sums)
+    .uniform_text(UniformText::new().mode(UniformTextMode::Hide).min_size(10))
+    .height(MARGINS + stacks.len() * if stacks.len() <= 4 { 2 * BAR_HEIGHT } else { BAR_HEIGHT });
+    Figure::new(title, traces, layout)
+}
+
+pub(super) fn total(parts: &Shares) -> f64 {
+    parts.values().sum()
 }

@@ -4,7 +4,7 @@ use plotly::Scatter;
 use plotly::common::{Line, Mode};
 use plotly::layout::RangeMode;
 
-use super::bars::{Stack, Unit, part_label, part_names, stacked};
+use super::bars::{Stack, Unit, part_label, part_names, stacked, total};
 use super::curves::{Curves, STRETCHES, over_steps};
 use super::style::{self, axis, part_colour};
 use super::{Figure, Traces};
@@ -16,10 +16,6 @@ const CATEGORIES: [&str; 6] =
     ["weights", "master", "gradients", "optimizer", "activations", "other"];
 /// The phases of a step. Saving and evaluation come between steps.
 const PHASES: [&str; 5] = ["data", "forward", "loss_head", "backward", "optimizer"];
-
-fn total(parts: &Shares) -> f64 {
-    parts.values().sum()
-}
 
 fn largest(values: impl Iterator<Item = f64>) -> f64 {
     values.fold(0.0, f64::max)
@@ -64,7 +60,7 @@ pub(super) fn time(runs: &[Run]) -> Figure {
         .collect();
     stacked("Time by phase", &stacks, &PHASES, "time of a step", Unit(1.0, "ms"))
         .caption("The median of the timed steps, which wait for the device after each phase.")
-        .advice("Train with `wall_clock_breakdown: true` or `profile: true`.")
+        .advice("Train with wall_clock_breakdown or profile.")
 }
 
 pub(super) fn memory_over_time(runs: &[Run]) -> Figure {
@@ -85,7 +81,7 @@ pub(super) fn memory_over_time(runs: &[Run]) -> Figure {
         curves.line(number, &held);
     })
     .over_steps(TITLE, bytes)
-    .caption("The peak so far, or with `memory_profiling: true`, that of each step.")
+    .caption("The peak so far, or with memory_profiling, that of each step.")
 }
 
 fn category_areas(run: &Run, Unit(size, unit): Unit) -> Traces {
@@ -119,7 +115,7 @@ pub(super) fn memory_by_phase(runs: &[Run]) -> Figure {
     let places = (0..phases.len()).map(|place| place as f64).collect();
     let layout = style::layout(
         axis("phase").tick_values(places).tick_text(labels).zero_line(false),
-        axis(format!("peak memory ({unit})")).range_mode(RangeMode::ToZero),
+        axis(format!("memory in use ({unit})")).range_mode(RangeMode::ToZero),
     );
     Curves::of(runs, |curves, number, run| {
         let peak = |(place, (_, phase)): (u64, &(usize, &str))| {
@@ -131,8 +127,10 @@ pub(super) fn memory_by_phase(runs: &[Run]) -> Figure {
         });
     })
     .figure("Memory by phase", layout)
-    .caption("The most that was held in each phase of a step.")
-    .advice("It is in `run.json` once the run has measured a step.")
+    .caption(
+        "The most that was in use in each phase, without the program and the allocator's reserve.",
+    )
+    .advice("It is in run.json once the run has measured a step.")
 }
 
 pub(super) fn speed(runs: &[Run]) -> Figure {

@@ -49,9 +49,9 @@ impl<'a> Curves<'a> {
         let mut changes = points.to_vec();
         changes.dedup_by_key(|&mut (_, value)| value);
         changes.extend(points.last());
-        let stairs = run_line(run).shape(LineShape::Hv);
+        let stairs = run_line(run, self.runs.len()).shape(LineShape::Hv);
         self.add(run, &extremes(&changes, STRETCHES), |curve| {
-            curve.line(stairs).hover_template(hover)
+            curve.mode(Mode::Lines).line(stairs).hover_template(hover)
         });
     }
 
@@ -79,7 +79,7 @@ impl<'a> Curves<'a> {
     }
 
     fn marks(&mut self, run: usize, points: &[Point], symbol: MarkerSymbol, hover: &str) {
-        let size = if points.len() > 40 { 4 } else { 8 };
+        let size = if points.len() > 40 { 4 } else { 7 };
         let marker = Marker::new().color(run_colour(run)).symbol(symbol).size(size);
         self.add(run, &extremes(points, STRETCHES / 4), |curve| {
             curve.mode(Mode::Markers).marker(marker).hover_template(hover)
@@ -92,7 +92,7 @@ impl<'a> Curves<'a> {
             .name(literal(&self.runs[run].name))
             .legend_group(format!("run {run}"))
             .mode(if points.len() < DOTTED_POINTS { Mode::LinesMarkers } else { Mode::Lines })
-            .line(run_line(run))
+            .line(run_line(run, self.runs.len()))
             .hover_template("step %{x:,}: %{y:.5~g}")
     }
 

@@ -15,16 +15,19 @@ const PART_COLOURS: [&str; 7] =
 const LONGEST_NAME: usize = 44;
 
 /// The height of a plot in pixels, without its legend.
-pub(super) const HEIGHT: usize = 290;
+const HEIGHT: usize = 290;
 
 pub(super) fn run_colour(run: usize) -> &'static str {
     RUN_COLOURS[run % RUN_COLOURS.len()]
 }
 
-pub(super) fn run_line(run: usize) -> Line {
+/// Precisions often give the same curve, so a line is thinner than those of the runs before it.
+pub(super) fn run_line(run: usize, runs: usize) -> Line {
     let dashes = [DashType::Solid, DashType::Dash, DashType::Dot, DashType::DashDot];
     let dash = dashes[run / RUN_COLOURS.len() % dashes.len()].clone();
-    Line::new().color(run_colour(run)).dash(dash).width(1.6)
+    let later = (runs - 1 - run) as f64;
+    let width = if runs <= 4 { 1.4 + 1.1 * later } else { 1.4 };
+    Line::new().color(run_colour(run)).dash(dash).width(width)
 }
 
 pub(super) fn part_colour(part: usize) -> &'static str {

@@ -59,7 +59,7 @@ pub(super) fn gap(runs: &[Run]) -> Figure {
             curves.validations(number, &gaps);
         }
     })
-    .over_steps("Gap to the baseline", axis("difference in loss (nats per token)"))
+    .over_steps("Gap to the baseline", axis("gap (nats per token)"))
     .caption("Each variant's loss less the first's, step by step. ◆ validation.")
     .advice("Only the baseline has started.")
 }

@@ -69,6 +69,11 @@ impl Metrics {
         self.steps.last().map_or(0, |row| row.step)
     }
 
+    /// How many steps overflowed, and were skipped.
+    pub fn skipped(&self) -> u64 {
+        self.steps.iter().filter(|row| row.skipped).count() as u64
+    }
+
     /// The newest validation loss.
     pub fn valid_loss(&self) -> Option<f64> {
         self.validations.last().map(|&(_, loss)| loss)
