@@ -1,5 +1,7 @@
 //! What runs in a process of its own: the check of all variants, and the training of one.
 
+use std::time::Duration;
+
 use neox_config::Run;
 use neox_train::{Event, Job, precision_label};
 
@@ -8,6 +10,9 @@ use crate::protocol::{Checked, Request, answer, receive};
 use crate::record::{Identity, Record};
 use crate::task::Task;
 use crate::usage::Recorder;
+
+/// The work that an interruption costs, unless the model is slow to save.
+const SAVE_PAUSE: Duration = Duration::from_secs(10);
 
 /// Does what a [`Study`](crate::Study) asks on standard input, and answers on standard output.
 /// `note` gets the lines for the user.
@@ -102,7 +107,7 @@ impl<'a> Essence<'a> {
 
 /// Returns why the run diverged, if it did.
 fn train(task: &Task, checked: &Checked, note: fn(&str)) -> Result<Option<String>, Error> {
-    let job = task.prepare(&task.recording_config(checked.steps)?)?.with_timed_saves();
+    let job = task.prepare(&task.recording_config(checked.steps)?)?.with_timed_saves(SAVE_PAUSE);
     // Hours may have passed since the check.
     let identity = Identity::of_keys(&task.config()?).with_inputs(&job)?;
     if let Some(difference) = identity.difference(&checked.identity) {

@@ -70,17 +70,20 @@ impl<'a> Curves<'a> {
     }
 
     pub fn validations(&mut self, run: usize, points: &[Point]) {
-        self.marks(run, points, MarkerSymbol::Diamond, "validation at step %{x:,}: %{y:.5~g}");
+        let size = if points.len() > 40 { 4 } else { 7 };
+        let diamond = Marker::new().symbol(MarkerSymbol::Diamond).size(size);
+        self.marks(run, points, diamond, "validation at step %{x:,}: %{y:.5~g}");
     }
 
     /// Steps at which `what` went wrong.
     pub fn crosses(&mut self, run: usize, points: &[Point], what: &str) {
-        self.marks(run, points, MarkerSymbol::X, &format!("step %{{x:,}}: {what}"));
+        let outline = Line::new().color("#1f2328").width(0.7);
+        let cross = Marker::new().symbol(MarkerSymbol::X).size(8).line(outline);
+        self.marks(run, points, cross, &format!("step %{{x:,}}: {what}"));
     }
 
-    fn marks(&mut self, run: usize, points: &[Point], symbol: MarkerSymbol, hover: &str) {
-        let size = if points.len() > 40 { 4 } else { 7 };
-        let marker = Marker::new().color(run_colour(run)).symbol(symbol).size(size);
+    fn marks(&mut self, run: usize, points: &[Point], marker: Marker, hover: &str) {
+        let marker = marker.color(run_colour(run));
         self.add(run, &extremes(points, STRETCHES / 4), |curve| {
             curve.mode(Mode::Markers).marker(marker).hover_template(hover)
         });

@@ -54,8 +54,11 @@ fn names(layers: &BTreeSet<Layer>) -> Axis {
         Layer::Embedding => Some((place as f64, "in".to_owned())),
         Layer::Head => Some((place as f64, "out".to_owned())),
         // Not so near to either end as to run into its name.
-        Layer::Block(number) => (place % every == 0 && place + every / 2 < layers.len())
-            .then(|| (place as f64, number.to_string())),
+        Layer::Block(number) => {
+            let is_clear = place > every / 2 && place + every / 2 + 1 < layers.len();
+            (every == 1 || is_clear && (number as usize).is_multiple_of(every))
+                .then(|| (place as f64, number.to_string()))
+        }
     };
     let (places, labels): (_, Vec<_>) = layers.iter().enumerate().filter_map(label).unzip();
     axis("layer (in: embedding, out: head)").tick_values(places).tick_text(labels).zero_line(false)

@@ -19,7 +19,7 @@ fn validations(run: &Run) -> Vec<Point> {
 }
 
 fn log_axis(title: &str) -> Axis {
-    axis(title).type_(AxisType::Log).tick_format(",.3~g")
+    axis(title).type_(AxisType::Log).tick_format(",.4~g").n_ticks(4)
 }
 
 pub(super) fn loss(runs: &[Run]) -> Figure {

@@ -17,8 +17,7 @@ use super::tensors::{self, Deferred};
 use super::{Description, LATEST, MANIFEST, MODEL, OPTIMIZER, PREFIX, TOKENIZER, step_folders};
 use crate::{Error, Trainer};
 
-/// Between timed saves pass at least this time, and this many times what the last one took.
-const LEAST_PAUSE: Duration = Duration::from_secs(10);
+/// The pause between timed saves grows to this many times what the slowest took.
 const PAUSE_PER_SAVE: u32 = 50;
 
 pub(crate) struct Saver {
@@ -29,8 +28,8 @@ pub(crate) struct Saver {
     texts: Vec<(&'static str, String)>,
     /// The step last saved, until the checkpoints before it are pruned.
     unpruned: Option<u64>,
-    /// When the next timed save is due, in a run that has those.
-    due: Option<Instant>,
+    /// The pause before the next timed save, and when it began, in a run that has those.
+    clock: Option<(Duration, Instant)>,
 }
 
 impl Saver {
@@ -57,17 +56,17 @@ impl Saver {
             description,
             texts,
             unpruned: None,
-            due: None,
+            clock: None,
         }))
     }
 
-    /// Turns saving by the clock on or off.
-    pub fn timed(self, timed: bool) -> Self {
-        Self { due: timed.then(|| Instant::now() + LEAST_PAUSE), ..self }
+    /// Saves by the clock too, if there is a `pause`.
+    pub fn timed(self, pause: Option<Duration>) -> Self {
+        Self { clock: pause.map(|pause| (pause, Instant::now())), ..self }
     }
 
     pub fn is_overdue(&self) -> bool {
-        self.due.is_some_and(|due| due <= Instant::now())
+        self.clock.is_some_and(|(pause, since)| since.elapsed() >= pause)
     }
 
     /// Saves, points `latest` at the new checkpoint, and returns its folder.
@@ -103,8 +102,8 @@ impl Saver {
             return Err(Error::Write { path: folder, cause });
         }
         self.unpruned = Some(step);
-        let pause = LEAST_PAUSE.max(PAUSE_PER_SAVE * started.elapsed());
-        self.due = self.due.map(|_| Instant::now() + pause);
+        let least = PAUSE_PER_SAVE * started.elapsed();
+        self.clock = self.clock.map(|(pause, _)| (pause.max(least), Instant::now()));
         Ok(folder)
     }
 

@@ -4,6 +4,7 @@ mod checks;
 
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use burn::tensor::Device;
 use indicatif::{HumanCount, ProgressBar};
@@ -29,7 +30,7 @@ pub struct Job {
     choice: DeviceChoice,
     device: Device,
     dashboard: bool,
-    timed_saves: bool,
+    save_pause: Option<Duration>,
 }
 
 /// What a run leaves in memory.
@@ -95,7 +96,7 @@ impl Job {
         }
         notes.extend(check_folders(&setup)?);
         setup.notes = notes;
-        Ok(Self { setup, data, description, choice, device, dashboard: false, timed_saves: false })
+        Ok(Self { setup, data, description, choice, device, dashboard: false, save_pause: None })
     }
 
     /// Has Burn's dashboard take over the terminal during training, in place of the progress bar.
@@ -104,10 +105,10 @@ impl Job {
         Self { dashboard, ..self }
     }
 
-    /// Has the run also save by the clock, so that little is lost if it is killed: every ten
-    /// seconds, or as much less often as keeps saving under 2% of its time.
-    pub fn with_timed_saves(self) -> Self {
-        Self { timed_saves: true, ..self }
+    /// Has the run also save by the clock, so that little is lost if it is killed: after each
+    /// `pause`, or as much less often as keeps saving under 2% of its time.
+    pub fn with_timed_saves(self, pause: Duration) -> Self {
+        Self { save_pause: Some(pause), ..self }
     }
 
     /// The device that it trains on, which is never [`DeviceChoice::Auto`].
@@ -144,7 +145,7 @@ impl Job {
         let run_file = RunFile::create(run, self.vocab(), self.choice, resume.is_some())?;
         let meter = Meter::new(&self.device, run.memory_profiling);
         let trainer = self.trainer(&mut note)?;
-        let Self { setup, data, description, choice, device, dashboard, timed_saves } = self;
+        let Self { setup, data, description, choice, device, dashboard, save_pause } = self;
         let Setup { config, run, resume, .. } = setup;
 
         let (step, skips_in_a_row) = resume.as_ref().map_or((0, 0), |resume| resume.position());
@@ -179,7 +180,7 @@ impl Job {
             test: batches(data.test, run.steps.eval_batches),
             board: Board::new(&run, description.vocab, step),
             saver: Saver::new(&run.checkpoints, description, &config.to_json(), &data.tokenizer)?
-                .map(|saver| saver.timed(timed_saves)),
+                .map(|saver| saver.timed(save_pause)),
             saved_step: run
                 .checkpoints
                 .save
