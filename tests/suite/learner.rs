@@ -103,6 +103,19 @@ fn the_learner_steps_as_a_loop_of_ones_own_does() {
 }
 
 #[test]
+fn the_learner_keeps_the_monitors_warnings_and_its_last_reading() {
+    let folder = tempfile::tempdir().unwrap();
+    let config = config(Precision::Fp16)
+        .with_loss_scale(Some(LossScalerConfig::fixed(1e-7)))
+        .with_monitor(Some(MonitorConfig::new().with_interval(3)));
+    let model =
+        launch(training(folder.path(), 1), &config, Network::new(16, &Device::flex())).model;
+    assert_eq!(model.reading().unwrap().update, 6);
+    let symptoms: Vec<_> = model.warnings().iter().map(|warning| warning.symptom).collect();
+    assert_eq!(symptoms, [Symptom::Underflow]);
+}
+
+#[test]
 fn the_learners_accumulation_and_its_several_devices_step_once_for_two_batches() {
     let devices =
         ExecutionStrategy::MultiDevice(vec![Device::flex(); 2], MultiDeviceOptim::OptimMainDevice);

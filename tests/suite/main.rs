@@ -13,6 +13,7 @@ mod learner;
 mod mixed_precision;
 mod model;
 mod modules;
+mod monitor;
 mod optimizer;
 mod reference;
 mod rules;

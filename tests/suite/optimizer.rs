@@ -28,7 +28,7 @@ pub const FORMATS: [StateFormat; 4] =
 
 const ADAM: Rule = Rule::Adam { betas: [0.9, 0.999], epsilon: 1e-8 };
 /// With an `epsilon` that matters beside the smaller of the test's gradients.
-const RULES: [Rule; 8] = [
+pub const RULES: [Rule; 8] = [
     Rule::Adam { betas: [0.9, 0.95], epsilon: 1e-3 },
     Rule::AdEMAMix {
         betas: [0.8, 0.95, 0.99],
@@ -46,7 +46,7 @@ const RULES: [Rule; 8] = [
 ];
 
 /// Every way in which `target` can store a weight.
-fn weight_formats(target: &Target) -> impl Iterator<Item = (DType, WeightFormat)> {
+pub fn weight_formats(target: &Target) -> impl Iterator<Item = (DType, WeightFormat)> {
     let formats = [WeightFormat::Master, WeightFormat::Corrected, WeightFormat::Stochastic];
     let all = target.dtypes.iter().flat_map(move |&dtype| formats.map(|format| (dtype, format)));
     all.filter(|&(dtype, format)| format.suits(dtype))
@@ -54,22 +54,22 @@ fn weight_formats(target: &Target) -> impl Iterator<Item = (DType, WeightFormat)
 
 /// One parameter under one optimizer.
 #[derive(Clone)]
-struct Subject<const D: usize> {
-    weight: Tensor<D>,
-    state: ParameterState,
-    step: Step,
+pub struct Subject<const D: usize> {
+    pub weight: Tensor<D>,
+    pub state: ParameterState,
+    pub step: Step,
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Setup {
-    rule: Rule,
-    state: StateFormat,
-    weights: WeightFormat,
-    block_size: usize,
+pub struct Setup {
+    pub rule: Rule,
+    pub state: StateFormat,
+    pub weights: WeightFormat,
+    pub block_size: usize,
 }
 
 /// Small blocks make small kernels, which compile sooner.
-const DEFAULT: Setup = Setup {
+pub const DEFAULT: Setup = Setup {
     rule: ADAM,
     state: StateFormat::LogSpan8,
     weights: WeightFormat::Master,
@@ -77,7 +77,7 @@ const DEFAULT: Setup = Setup {
 };
 
 impl Setup {
-    fn start<const D: usize>(self, weight: Tensor<D>, lr: f64) -> Subject<D> {
+    pub fn start<const D: usize>(self, weight: Tensor<D>, lr: f64) -> Subject<D> {
         let Self { rule, state, weights, block_size } = self;
         let (len, dtype) = (weight.shape().num_elements(), weight.dtype());
         let layout = Layout { len, dtype, moments: rule.moments(), state, block_size, weights };
@@ -89,7 +89,7 @@ impl Setup {
 }
 
 impl<const D: usize> Subject<D> {
-    fn run(self, grads: impl IntoIterator<Item = Tensor<D>>) -> Self {
+    pub fn run(self, grads: impl IntoIterator<Item = Tensor<D>>) -> Self {
         grads.into_iter().fold(self, |Self { weight, state, mut step }, grad| {
             step.count += 1;
             let (weight, state) = optimizer_step(weight, grad, state, &step);
@@ -97,7 +97,7 @@ impl<const D: usize> Subject<D> {
         })
     }
 
-    fn precise(&self) -> Vec<f32> {
+    pub fn precise(&self) -> Vec<f32> {
         reference::weights(&self.weight, &self.state)
     }
 
@@ -108,7 +108,7 @@ impl<const D: usize> Subject<D> {
 }
 
 /// Over eight octaves, and zero for every eleventh element.
-fn uneven(len: usize, seed: u64) -> Vec<f32> {
+pub fn uneven(len: usize, seed: u64) -> Vec<f32> {
     let scale =
         |(i, x): (usize, f32)| if i % 11 == 5 { 0.0 } else { x / (1 << (i * 7 % 9)) as f32 };
     noise(len, seed).into_iter().enumerate().map(scale).collect()
@@ -246,18 +246,22 @@ fn rounding_does_not_compound_over_thousands_of_steps() {
     }
 }
 
-fn layout_does_not_change_a_step(target: &Target) {
-    type View = fn(Tensor<2>) -> Tensor<2>;
-    let transposed: View = |x| {
+pub type View = fn(Tensor<2>) -> Tensor<2>;
+
+/// The same values, transposed in memory, with padded rows, and in the middle of a buffer.
+pub const VIEWS: [View; 3] = [
+    |x| {
         tensor(&values(&x.clone().transpose()), [x.dims()[1], x.dims()[0]], x.dtype(), &x.device())
             .transpose()
-    };
-    let row_padded: View =
-        |x| Tensor::cat(vec![x.clone(), x.clone() * 3], 1).narrow(1, 0, x.dims()[1]);
-    let sliced: View = |x| {
+    },
+    |x| Tensor::cat(vec![x.clone(), x.clone() * 3], 1).narrow(1, 0, x.dims()[1]),
+    |x| {
         let [rows, _] = x.dims();
         Tensor::cat(vec![x.clone() * 3, x.clone(), x.clone() * 5], 0).narrow(0, rows, rows)
-    };
+    },
+];
+
+fn layout_does_not_change_a_step(target: &Target) {
     let setups = [
         (DType::F32, Setup { state: StateFormat::Float32, ..DEFAULT }),
         (DType::F16, Setup { state: StateFormat::Dynamic8, ..DEFAULT }),
@@ -270,7 +274,7 @@ fn layout_does_not_change_a_step(target: &Target) {
                 setup.start(input(0), 0.01).run([input(1), input(2)]).bytes()
             };
             let expected = result(|x| x);
-            for view in [transposed, row_padded, sliced] {
+            for view in VIEWS {
                 assert!(result(view) == expected, "{setup:?} {dtype:?} {shape:?}");
             }
         }

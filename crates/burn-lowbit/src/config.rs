@@ -10,7 +10,7 @@ use lowbit_kernels::{
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, require};
-use crate::{LossScalerConfig, RuleConfig};
+use crate::{LossScalerConfig, MonitorConfig, RuleConfig};
 
 /// The type of a module's weights, and so of its activations and gradients.
 #[derive(Config, Debug, Copy, PartialEq, Eq)]
@@ -86,6 +86,10 @@ pub struct LowbitConfig {
     pub seed: u64,
     /// Exceptions for some parameters. Later groups win, setting by setting.
     pub groups: Vec<Group>,
+    /// Measures what low precision costs, and warns of it, in each [`StepReport`](crate::StepReport).
+    /// It is off by default.
+    #[serde(default)]
+    pub monitor: Option<MonitorConfig>,
 }
 
 impl Config for LowbitConfig {}
@@ -116,6 +120,7 @@ impl LowbitConfig {
             max_skips: Some(100),
             seed: 0,
             groups: Vec::new(),
+            monitor: None,
         }
     }
 
@@ -130,6 +135,7 @@ impl LowbitConfig {
         with_fp32_gradients(fp32_gradients: bool),
         with_max_skips(max_skips: Option<u32>),
         with_seed(seed: u64),
+        with_monitor(monitor: Option<MonitorConfig>),
     );
 
     /// Checks the settings that do not depend on a module, as [`init`](Self::init) does.
@@ -145,6 +151,7 @@ impl LowbitConfig {
             return Err(Error::Misuse(problem.into()));
         }
         self.loss_scale.map(|scale| scale.init()).transpose()?;
+        self.monitor.iter().try_for_each(MonitorConfig::validate)?;
         let size = self.block_size;
         let valid = size.is_power_of_two() && BLOCK_SIZES.contains(&size);
         require("block_size", size as f64, valid, "a power of two from 32 to 1024")?;

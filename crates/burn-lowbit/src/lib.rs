@@ -3,7 +3,8 @@
 //! A [`LowbitConfig`] joins an update rule ([`AdamWConfig`], [`LionConfig`] and others), a
 //! [`StateFormat`], a [`Precision`] and a [`WeightFormat`]. With 8-bit AdamW in FP16, weights,
 //! gradients and state take 7 bytes a parameter in place of 16. Loss scaling, skipped steps,
-//! gradient accumulation and clipping by global norm come with it.
+//! gradient accumulation and clipping by global norm come with it. A [`MonitorConfig`] measures what
+//! the low precision costs, and says which setting to change.
 //!
 //! For Burn's stock `Learner`, implement `LossStep` and call `LowbitConfig::learner`. For a loop of
 //! your own, call [`LowbitConfig::init`]:
@@ -43,6 +44,7 @@ mod embedding;
 mod error;
 #[cfg(feature = "train")]
 mod learner;
+mod monitor;
 mod optimizer;
 mod parameters;
 mod rules;
@@ -57,6 +59,7 @@ pub use lowbit_kernels::{
     BLOCK_SIZE, DynamicMap, Layout, Quantized, StateFormat, StateTensor, WeightFormat, dequantize,
     quantize, slow_products,
 };
+pub use monitor::{MonitorConfig, MonitorState, Reading, Remedy, Symptom, TensorReading, Warning};
 pub use optimizer::{
     Footprint, GradientSums, Header, Lowbit, SavedParameter, StepOutcome, StepReport,
 };

@@ -74,6 +74,10 @@ impl LossScaler {
         self.state.scale
     }
 
+    pub(crate) fn config(&self) -> LossScalerConfig {
+        self.config
+    }
+
     /// Whether another overflow would call for a scale below the minimum.
     pub fn is_at_floor(&self) -> bool {
         let Self { config, state } = self;

@@ -7,7 +7,7 @@
 //! are composed once from those kernels, with hand-written backward passes.
 //!
 //! [`optimizer_step`] is the fused update of one parameter, for any [`Rule`], [`StateFormat`] and
-//! [`WeightFormat`].
+//! [`WeightFormat`]. A [`Sampler`] finds what such an update loses to rounding.
 //!
 //! An operation that works in place does so only when nothing else refers to the tensor, and
 //! works on a copy otherwise.
@@ -23,6 +23,7 @@ mod cube;
 mod cuda;
 mod elementwise;
 mod embedding;
+mod excerpt;
 mod grouped;
 pub mod high_water;
 mod host;
@@ -56,6 +57,7 @@ pub use optimizer::{
     BLOCK_SIZES, Layout, Moments, ParameterState, Rule, StateFormat, StateTensor, Step,
     VectorUpdate, WeightFormat, optimizer_step, optimizer_steps,
 };
+pub use optimizer::{Fp16Range, Rounding, Sample, Sampler};
 pub use random::{Dropout, RandomKey};
 pub use reduce::{SquareSums, column_sums};
 pub use rotary::{RotaryTable, rotary};

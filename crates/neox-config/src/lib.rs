@@ -52,8 +52,8 @@ pub use generation::{Decoding, Generation, Prompts, Sampling};
 pub use model::{Activation, Init, Model, Norm, Positions};
 pub use optimizer::{Optimizer, OptimizerState, ParameterGroup, Rule, WeightFormat};
 pub use run::{
-    Batch, Checkpoints, Decay, LossScale, Precision, Profile, Run, Schedule, ScheduleChange, Steps,
-    TensorBoard,
+    Batch, Checkpoints, Decay, LossScale, Monitor, Precision, Profile, Run, Schedule,
+    ScheduleChange, Steps, TensorBoard,
 };
 pub use settings::Difference;
 pub use start::{Base, Resume, Start};

@@ -36,6 +36,8 @@ pub struct Run {
     pub wall_clock_breakdown: bool,
     /// Whether to record the memory of every step, by category and by phase.
     pub memory_profiling: bool,
+    /// Precision monitoring, unless it is off.
+    pub monitor: Option<Monitor>,
     /// The steps to trace, if any.
     pub profile: Option<Profile>,
     /// Drives initialisation, dropout and data order.
@@ -152,6 +154,25 @@ pub struct Steps {
     pub eval_batches: u64,
     /// Steps between log lines; at least 1.
     pub log_interval: u64,
+}
+
+/// When to measure what low precision costs, and when to warn. What is unset takes the default of
+/// burn-lowbit's monitor.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Monitor {
+    /// Updates between readings; at least 1.
+    pub interval: Option<u64>,
+    /// The bound on the relative error that quantised state adds to an update.
+    pub max_update_error: Option<f64>,
+    /// The bound on the share of a tensor's FP16 gradients that round to zero.
+    pub max_underflow: Option<f64>,
+    /// The bound on the share that are near overflow.
+    pub max_near_overflow: Option<f64>,
+    /// The bound on the share of its updates that are lost to rounding.
+    pub max_lost_updates: Option<f64>,
+    /// The bound on the share of recent steps that were skipped.
+    pub max_skipped: Option<f64>,
 }
 
 /// Steps whose phases are timed and written as a trace.

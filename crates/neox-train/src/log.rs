@@ -23,7 +23,8 @@ struct Interval {
     steps: u32,
     skipped: u32,
     nan: u32,
-    loss: f64,
+    /// Of the steps that counted, and of those that were skipped.
+    losses: [f64; 2],
     elapsed: Duration,
 }
 
@@ -46,12 +47,17 @@ impl UpstreamLog {
         self.interval.elapsed += record.elapsed;
         self.interval.skipped += u32::from(record.skipped);
         self.interval.nan += u32::from(record.skipped && !record.loss.is_finite());
-        self.interval.loss += if record.skipped { 0.0 } else { record.loss };
+        self.interval.losses[usize::from(record.skipped)] += record.loss;
         if !record.step.is_multiple_of(self.log_interval) && record.step != self.train_steps {
             return None;
         }
 
-        let Interval { steps, skipped, nan, loss, elapsed } = std::mem::take(&mut self.interval);
+        let Interval { steps, skipped, nan, losses, elapsed } = std::mem::take(&mut self.interval);
+        // A step whose gradient overflows still has a loss, which serves if no other step does.
+        let loss = match steps - skipped {
+            0 => losses[1] / f64::from(skipped),
+            counted => losses[0] / f64::from(counted),
+        };
         let seconds = elapsed.as_secs_f64() / f64::from(steps);
         let mut fields = vec![
             format!("samples/sec: {:.3}", self.samples_per_step as f64 / seconds),
@@ -59,7 +65,7 @@ impl UpstreamLog {
             format!("elapsed time per iteration (ms): {:.1}", seconds * 1e3),
             format!("learning rate: {}", scientific(record.next_lr, 3)),
             format!("approx flops per GPU: {}", flops(self.flops_per_step / seconds)),
-            format!("lm_loss: {}", scientific(loss / f64::from(steps - skipped), 6)),
+            format!("lm_loss: {}", scientific(loss, 6)),
         ];
         if self.shows_loss_scale {
             fields.push(format!("loss scale: {:.1}", record.next_loss_scale));
@@ -120,16 +126,32 @@ fn flops(rate: f64) -> String {
 mod tests {
     use super::*;
 
-    #[test]
-    fn a_line_averages_the_unskipped_steps_and_then_resets() {
-        let mut log = UpstreamLog {
+    fn log() -> UpstreamLog {
+        UpstreamLog {
             log_interval: 3,
             train_steps: 4,
             samples_per_step: 4,
             flops_per_step: 6.2e12,
             shows_loss_scale: true,
             interval: Interval::default(),
-        };
+        }
+    }
+
+    #[test]
+    fn a_line_of_only_skipped_steps_has_their_loss() {
+        let mut log = log();
+        let mut lines = [(1, 9.0), (2, 10.0), (3, 14.0), (4, f64::NAN)].into_iter().filter_map(
+            |(step, loss)| {
+                log.step(&StepRecord { step, loss, skipped: true, ..StepRecord::default() })
+            },
+        );
+        assert!(lines.next().unwrap().contains("lm_loss: 1.100000E+01"));
+        assert!(lines.next().unwrap().contains("lm_loss: NAN"), "a loss that is NaN says so");
+    }
+
+    #[test]
+    fn a_line_averages_the_unskipped_steps_and_then_resets() {
+        let mut log = log();
         let mut step = |step, loss, skipped| {
             let (elapsed, next_lr, next_loss_scale) = (Duration::from_millis(500), 6e-4, 32768.0);
             log.step(&StepRecord {

@@ -1,25 +1,21 @@
 //! `metrics.jsonl`: one row per step and per evaluation.
 
-use std::fs::{self, File, OpenOptions};
-use std::io::{self, BufRead, BufReader, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
 use crate::memory::StepMemory;
+use crate::rows::Rows;
 use crate::{Breakdown, Error, Split, StepRecord};
-
-const FILE: &str = "metrics.jsonl";
 
 #[derive(Deserialize)]
 struct Row {
-    step: u64,
     valid_loss: Option<f64>,
     test_loss: Option<f64>,
 }
 
 pub(crate) struct Metrics {
-    file: Option<(PathBuf, File)>,
+    file: Option<Rows>,
     /// The evaluations on record for the newest step.
     evaluations: Vec<(Split, f64)>,
 }
@@ -30,28 +26,16 @@ impl Metrics {
         Self { file: None, evaluations: Vec::new() }
     }
 
-    /// Opens the file in `folder` to carry on after `step`.
-    ///
-    /// Rows past that step are about to be trained again. They move to a file of their own,
-    /// whose path is returned, so that each step is in `metrics.jsonl` once and none is lost.
+    /// Opens the file in `folder` to carry on after `step`, as [`Rows::open`] does.
     pub fn open(folder: &Path, step: u64) -> Result<(Self, Option<PathBuf>), Error> {
-        let path = folder.join(FILE);
-        let open = || {
-            fs::create_dir_all(folder)?;
-            let mut file = OpenOptions::new()
-                .read(true)
-                .write(true)
-                .create(true)
-                .truncate(false)
-                .open(&path)?;
-            let (kept, evaluations) = scan(&file, step)?;
-            let moved = (kept < file.metadata()?.len())
-                .then(|| move_tail(&mut file, kept, folder))
-                .transpose()?;
-            file.seek(SeekFrom::End(0))?;
-            Ok((Self { file: Some((path.clone(), file)), evaluations }, moved))
-        };
-        open().map_err(Error::writing(&path))
+        let mut evaluations = Vec::new();
+        let (file, moved) = Rows::open(folder, "metrics", step, |line| {
+            if let Ok(row) = serde_json::from_slice::<Row>(line) {
+                evaluations.extend(row.valid_loss.map(|loss| (Split::Valid, loss)));
+                evaluations.extend(row.test_loss.map(|loss| (Split::Test, loss)));
+            }
+        })?;
+        Ok((Self { file: Some(file), evaluations }, moved))
     }
 
     pub fn record_step(
@@ -90,41 +74,12 @@ impl Metrics {
     }
 
     fn append(&mut self, mut row: serde_json::Value, times: Breakdown) -> Result<(), Error> {
-        let Some((path, file)) = &mut self.file else {
+        let Some(file) = &mut self.file else {
             return Ok(());
         };
         if !times.is_empty() {
             row["phase_ms"] = serde_json::json!(times);
         }
-        file.write_all(format!("{row}\n").as_bytes()).map_err(Error::writing(path))
+        file.append(&row)
     }
-}
-
-/// The length of the whole rows up to `step`, and the evaluations at that step.
-fn scan(file: &File, step: u64) -> io::Result<(u64, Vec<(Split, f64)>)> {
-    let (mut reader, mut line) = (BufReader::new(file), Vec::new());
-    let (mut kept, mut evaluations) = (0, Vec::new());
-    while reader.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
-        // A line that is not a row is somebody's edit, and stays.
-        if let Ok(row) = serde_json::from_slice::<Row>(&line) {
-            if row.step > step {
-                break;
-            }
-            if row.step == step {
-                evaluations.extend(row.valid_loss.map(|loss| (Split::Valid, loss)));
-                evaluations.extend(row.test_loss.map(|loss| (Split::Test, loss)));
-            }
-        }
-        kept += line.len() as u64;
-        line.clear();
-    }
-    Ok((kept, evaluations))
-}
-
-fn move_tail(file: &mut File, kept: u64, folder: &Path) -> io::Result<PathBuf> {
-    let path = crate::unused_path(|n| folder.join(format!("metrics.superseded-{n}.jsonl")));
-    file.seek(SeekFrom::Start(kept))?;
-    io::copy(file, &mut File::create_new(&path)?)?;
-    file.set_len(kept)?;
-    Ok(path)
 }

@@ -3,9 +3,9 @@
 use burn::module::ParamGroup;
 use burn_lowbit::{
     AdEMAMixConfig, AdaGradConfig, AdamConfig, AdamWConfig, Group, LionConfig, LossScalerConfig,
-    LowbitConfig, RmsPropConfig, RuleConfig, SgdConfig, StateFormat,
+    LowbitConfig, MonitorConfig, RmsPropConfig, RuleConfig, SgdConfig, StateFormat,
 };
-use neox_config::{LossScale, Model, OptimizerState, Precision, Rule, Run, WeightFormat};
+use neox_config::{LossScale, Model, Monitor, OptimizerState, Precision, Rule, Run, WeightFormat};
 
 use crate::Error;
 
@@ -27,6 +27,7 @@ pub(crate) fn config(run: &Run) -> LowbitConfig {
         .with_fp32_gradients(settings.fp32_gradients)
         // The session has its own rule for a run that diverges.
         .with_max_skips(None)
+        .with_monitor(run.monitor.map(monitor))
         .with_seed(run.seed.into());
     groups(run).into_iter().fold(config, |config, (_, group)| config.with_group(group))
 }
@@ -135,6 +136,17 @@ fn weight_format(weights: WeightFormat) -> burn_lowbit::WeightFormat {
         WeightFormat::Corrected => burn_lowbit::WeightFormat::Corrected,
         WeightFormat::Stochastic => burn_lowbit::WeightFormat::Stochastic,
     }
+}
+
+fn monitor(given: Monitor) -> MonitorConfig {
+    let default = MonitorConfig::new();
+    default
+        .with_interval(given.interval.unwrap_or(default.interval))
+        .with_max_update_error(given.max_update_error.unwrap_or(default.max_update_error))
+        .with_max_underflow(given.max_underflow.unwrap_or(default.max_underflow))
+        .with_max_near_overflow(given.max_near_overflow.unwrap_or(default.max_near_overflow))
+        .with_max_lost_updates(given.max_lost_updates.unwrap_or(default.max_lost_updates))
+        .with_max_skipped(given.max_skipped.unwrap_or(default.max_skipped))
 }
 
 fn scaler(scale: LossScale) -> LossScalerConfig {

@@ -5,7 +5,7 @@ use std::time::Instant;
 use burn::data::dataset::DatasetError;
 use burn::module::Module;
 use burn::tensor::Tensor;
-use burn_lowbit::StepOutcome;
+use burn_lowbit::{StepOutcome, StepReport};
 use indicatif::ProgressBar;
 use neox_config::{Run, Steps};
 use neox_model::TokenBatch;
@@ -14,6 +14,7 @@ use crate::checkpoint::Saver;
 use crate::learner::Loader;
 use crate::memory::{PeakMemory, RunFile};
 use crate::metrics::Metrics;
+use crate::precision::PrecisionLog;
 use crate::profile::{Phase, Profiler};
 use crate::tensorboard::Board;
 use crate::{Error, Evaluation, Event, Split, StepRecord, Trainer};
@@ -32,6 +33,7 @@ pub(crate) struct Session {
     /// The step of the newest checkpoint in the `save` folder.
     pub saved_step: Option<u64>,
     pub metrics: Metrics,
+    pub precision: PrecisionLog,
     pub board: Option<Board>,
     pub memory: PeakMemory,
     pub run_file: Option<RunFile>,
@@ -141,7 +143,7 @@ impl Session {
         let (trainer, report) = trainer.update(lr, gradients)?;
         self.profiler.leave()?;
 
-        let (grad_norm, overflow) = match report.outcome {
+        let (grad_norm, overflow) = match report.outcome.clone() {
             StepOutcome::Applied { gradient_norm, copied } => {
                 debug_assert_eq!(copied, 0, "something still refers to the weights or the state");
                 (Some(gradient_norm), None)
@@ -170,6 +172,7 @@ impl Session {
         }
         self.board.iter_mut().try_for_each(|board| board.record_step(&record))?;
         self.emit(Event::Step(record.clone()));
+        self.record_precision(&report)?;
 
         self.skips_in_a_row =
             if record.skipped { self.skips_in_a_row.saturating_add(1) } else { 0 };
@@ -184,6 +187,16 @@ impl Session {
             self.emit(Event::Note(format!("step {step} skipped: {cause}")));
         }
         Ok((trainer, record))
+    }
+
+    fn record_precision(&mut self, report: &StepReport) -> Result<(), Error> {
+        if let Some((board, reading)) = self.board.as_mut().zip(report.reading.as_ref()) {
+            board.record_precision(self.step, reading)?;
+        }
+        for warning in self.precision.record(&self.run, self.step, report)? {
+            self.emit(Event::Note(warning));
+        }
+        Ok(())
     }
 
     fn save(&mut self, trainer: &Trainer) -> Result<(), Error> {

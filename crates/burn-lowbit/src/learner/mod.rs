@@ -15,7 +15,7 @@ use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
 use burn::tensor::Tensor;
 use burn::train::{InferenceStep, Interrupter, ItemLazy, Learner};
 
-use crate::{Error, Lowbit, LowbitConfig};
+use crate::{Error, Lowbit, LowbitConfig, Reading, Warning};
 pub use model::LowbitModel;
 
 /// Takes the place of Burn's `TrainStep`. It stops short of the backward pass, because the loss
@@ -44,6 +44,9 @@ struct Training {
     state_loaded: bool,
     /// The first thing that went wrong. Burn's traits cannot return it.
     error: Option<Error>,
+    /// The monitor's latest.
+    reading: Option<Reading>,
+    warnings: Vec<Warning>,
 }
 
 impl Shared {
@@ -136,9 +139,10 @@ impl LowbitConfig {
             schedule: scheduler.into(),
             interrupter,
             steps: 0,
-
             state_loaded: false,
             error: None,
+            reading: None,
+            warnings: Vec::new(),
         })));
         let (optimizer, scheduler) = records::handles(&shared);
         Ok(Learner::new(LowbitModel::new(model, shared), optimizer, scheduler))

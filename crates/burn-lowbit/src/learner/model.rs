@@ -11,7 +11,7 @@ use burn::train::{InferenceStep, TrainOutput, TrainStep};
 
 use super::{LossStep, Shared, Training, records};
 use crate::optimizer::HEADER;
-use crate::{Error, Failed, StepOutcome};
+use crate::{Error, Failed, Reading, StepOutcome, Warning};
 
 /// A model under Burn's `Learner`; made by [`LowbitConfig::learner`](crate::LowbitConfig::learner).
 ///
@@ -52,6 +52,16 @@ impl<M> LowbitModel<M> {
         self.shared.lock().optimizer.scaler().scale()
     }
 
+    /// The latest reading of the [monitor](crate::LowbitConfig::monitor).
+    pub fn reading(&self) -> Option<Reading> {
+        self.shared.lock().reading.clone()
+    }
+
+    /// What it has warned of in this process. Each warning also goes to the log.
+    pub fn warnings(&self) -> Vec<Warning> {
+        self.shared.lock().warnings.clone()
+    }
+
     fn with(self, change: impl FnOnce(M) -> M) -> Self {
         Self { model: change(self.model), ..self }
     }
@@ -89,6 +99,9 @@ impl Training {
                 report.loss_scale
             ),
         }
+        self.reading = report.reading.or(self.reading.take());
+        report.warnings.iter().for_each(|warning| log::warn!("{warning}"));
+        self.warnings.extend(report.warnings);
         Ok(model)
     }
 }

@@ -59,8 +59,8 @@ impl LowbitConfig {
         let scaler = self.loss_scale.unwrap_or(default_scale).init()?;
         let module =
             map_parameters(module, &mut Adopt { slots: &mut slots, done: Replaced::default() });
-        let config = self.clone();
-        Ok((module, Lowbit { config, rule, scaler, slots, updates: 0, skips_in_a_row: 0 }))
+        let (config, monitor) = (self.clone(), Default::default());
+        Ok((module, Lowbit { config, rule, scaler, slots, updates: 0, skips_in_a_row: 0, monitor }))
     }
 
     /// The formats and sizes that [`init`](Self::init) would give a parameter of `len` elements at
@@ -121,6 +121,7 @@ impl LowbitConfig {
         Ok(Some(Slot {
             shape: found.shape.clone(),
             layout,
+            is_table: found.container.contains("Embedding") || path.contains("embed"),
             device: found.device.clone(),
             weight_decay,
             key: path.bytes().fold(RandomKey::new(self.seed), |key, byte| key.child(byte.into())),
@@ -139,6 +140,8 @@ struct Found {
     device: Device,
     trainable: bool,
     is_stable_embedding: bool,
+    /// Burn's name for the struct that it first stands in.
+    container: String,
 }
 
 impl Found {
@@ -149,8 +152,8 @@ impl Found {
 
 #[derive(Default)]
 struct Census {
-    /// Each level's field, and whether it is one of a `StableEmbedding`.
-    levels: Vec<(String, bool)>,
+    /// Each level's field, and Burn's name for what it is a field of.
+    levels: Vec<(String, String)>,
     found: Vec<Found>,
     indices: HashMap<ParamId, usize>,
     conflict: Option<Error>,
@@ -158,7 +161,7 @@ struct Census {
 
 impl ModuleVisitor for Census {
     fn enter_module(&mut self, name: &str, container: &str) {
-        self.levels.push((name.to_owned(), container == embedding::CONTAINER));
+        self.levels.push((name.to_owned(), container.to_owned()));
     }
 
     fn exit_module(&mut self, _name: &str, _container: &str) {
@@ -166,6 +169,7 @@ impl ModuleVisitor for Census {
     }
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        let container = self.levels.last().map_or("", |(_, container)| container);
         let index = *self.indices.entry(param.id).or_insert(self.found.len());
         if index == self.found.len() {
             self.found.push(Found {
@@ -176,6 +180,7 @@ impl ModuleVisitor for Census {
                 device: param.device().inner(),
                 trainable: param.is_require_grad(),
                 is_stable_embedding: false,
+                container: container.to_owned(),
             });
         }
         let names: Vec<&str> = self.levels.iter().map(|(name, _)| name.as_str()).collect();
@@ -188,7 +193,7 @@ impl ModuleVisitor for Census {
             self.conflict.get_or_insert(Error::parameter(&path, problem));
         }
         found.paths.push(path);
-        found.is_stable_embedding |= self.levels.last().is_some_and(|level| level.1);
+        found.is_stable_embedding |= container == embedding::CONTAINER;
     }
 }
 

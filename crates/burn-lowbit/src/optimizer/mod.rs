@@ -5,15 +5,16 @@ mod gradients;
 mod init;
 mod saved;
 mod step;
+mod watch;
 
 use std::any::Any;
 use std::collections::{BTreeMap, HashMap};
 
 use burn::module::{Param, ParamId};
 use burn::tensor::{Device, Tensor};
-use lowbit_kernels::{Layout, ParameterState, RandomKey, Rule};
+use lowbit_kernels::{Layout, ParameterState, RandomKey, Rule, Step};
 
-use crate::{LossScaler, LowbitConfig};
+use crate::{LossScaler, LowbitConfig, MonitorState};
 pub use gradients::GradientSums;
 #[cfg(feature = "train")]
 pub(crate) use saved::HEADER;
@@ -24,7 +25,7 @@ pub use step::{StepOutcome, StepReport};
 /// [`LowbitConfig::init`].
 ///
 /// A step reads the gradients twice: once for their norm, which also finds overflow, and once in
-/// the fused update. It waits for the device once, between the two.
+/// the fused update. It waits for the device once, between the two, and again if the monitor reads it.
 #[derive(Clone, Debug)]
 pub struct Lowbit {
     config: LowbitConfig,
@@ -34,6 +35,7 @@ pub struct Lowbit {
     slots: BTreeMap<String, Slot>,
     updates: u64,
     skips_in_a_row: u32,
+    monitor: MonitorState,
 }
 
 /// One parameter's settings and state.
@@ -41,12 +43,24 @@ pub struct Lowbit {
 struct Slot {
     shape: Vec<usize>,
     layout: Layout,
+    /// Whether it is an embedding, whose unused rows have a gradient of zero.
+    is_table: bool,
     device: Device,
     weight_decay: f64,
     key: RandomKey,
     updates: u64,
     /// A frozen parameter has none, until it is unfrozen and gets a gradient.
     state: Option<ParameterState>,
+}
+
+impl Slot {
+    fn next_step(&self, config: &LowbitConfig, rule: Rule, lr: f64, gradient_factor: f64) -> Step {
+        let (weight_decay, l2) = match config.rule.decouples_decay() {
+            true => (self.weight_decay, 0.0),
+            false => (0.0, self.weight_decay),
+        };
+        Step { rule, lr, weight_decay, l2, gradient_factor, count: self.updates + 1, key: self.key }
+    }
 }
 
 /// What training holds for the parameters that have state, in bytes.

@@ -7,7 +7,7 @@ use lowbit_kernels::{Layout, ParameterState, StateFormat, StateTensor, WeightFor
 use serde::{Deserialize, Serialize};
 
 use super::{Lowbit, Slot};
-use crate::{Error, LossScalerState};
+use crate::{Error, LossScalerState, MonitorState};
 
 const VERSION: u32 = 1;
 /// The name under which a header is stored beside the tensors.
@@ -27,6 +27,9 @@ pub struct Header {
     pub updates: u64,
     /// The loss scaler.
     pub scaler: LossScalerState,
+    /// What monitoring remembers, if it is on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub monitor: Option<MonitorState>,
     /// Every float parameter by path, with nothing for those that have always been frozen.
     pub parameters: BTreeMap<String, Option<SavedParameter>>,
 }
@@ -112,6 +115,7 @@ impl Lowbit {
             moments: self.rule.moments().count(),
             updates: self.updates,
             scaler: self.scaler.state(),
+            monitor: self.config.monitor.map(|_| self.monitor.clone()),
             parameters: self.slots.iter().map(describe).collect(),
         }
     }
@@ -148,6 +152,11 @@ impl Lowbit {
         self.check_header(header)?;
         self.scaler.restore(header.scaler)?;
         (self.updates, self.skips_in_a_row) = (header.updates, 0);
+        self.monitor = header.monitor.clone().unwrap_or_default();
+        // Someone has acted on the loss scale, and will want to know if that was not enough.
+        if self.scaler.scale() != header.scaler.scale {
+            self.monitor.rearm();
+        }
         for (path, slot) in &mut self.slots {
             slot.updates = 0;
             // Dropped first, so that the two are never held at once.

@@ -7,7 +7,7 @@ use burn::optim::GradientsParams;
 use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::tensor::Tensor;
 use lowbit_kernels::{
-    ParameterState, SquareSums, Step, VectorUpdate, WeightFormat, optimizer_step, optimizer_steps,
+    ParameterState, SquareSums, VectorUpdate, WeightFormat, optimizer_step, optimizer_steps,
 };
 
 use super::{GradientSums, Lowbit, Replaced};
@@ -15,6 +15,7 @@ use crate::error::{Error, Failed, require};
 use crate::parameters::{
     ParameterMapper, ParameterVisitor, map_parameters, replace_value, visit_parameters,
 };
+use crate::{Reading, Warning};
 
 /// What one call of [`Lowbit::step`] saw and did.
 #[derive(Clone, Debug, PartialEq)]
@@ -26,6 +27,10 @@ pub struct StepReport {
     pub loss_scale: f64,
     /// Whether the weights moved.
     pub outcome: StepOutcome,
+    /// What low precision cost, if the [monitor](crate::LowbitConfig::monitor) read this step.
+    pub reading: Option<Reading>,
+    /// What it has found wrong for the first time.
+    pub warnings: Vec<Warning>,
 }
 
 /// Whether a step moved the weights.
@@ -44,6 +49,15 @@ pub enum StepOutcome {
         /// The path of the first such parameter.
         parameter: String,
     },
+}
+
+/// What the first pass found, of a step that counts.
+pub(super) struct Verdict {
+    pub loss: f64,
+    /// Each gradient's sum of squares, with its parameter's path.
+    pub squares: Vec<(String, f64)>,
+    /// Undoes the loss scale, and clips.
+    pub gradient_factor: f64,
 }
 
 impl Lowbit {
@@ -66,7 +80,13 @@ impl Lowbit {
             Ok(measured) => measured,
             Err(error) => return Err(Failed::new(error, module)),
         };
-        let report = |outcome| StepReport { loss, loss_scale, outcome };
+        let report = |outcome, reading, warnings| StepReport {
+            loss,
+            loss_scale,
+            outcome,
+            reading,
+            warnings,
+        };
 
         let overflow = squares.iter().find(|(_, sum)| !sum.is_finite());
         self.scaler.update(overflow.is_some());
@@ -76,13 +96,20 @@ impl Lowbit {
             if self.config.max_skips.is_some_and(|most| skips > most) {
                 return Err(Failed::new(Error::Diverged { parameter, skips }, module));
             }
-            return Ok((module, report(StepOutcome::Skipped { parameter })));
+            let warnings = self.watch_skip(path, &gradients, loss).into_iter().collect();
+            return Ok((module, report(StepOutcome::Skipped { parameter }, None, warnings)));
         }
 
         let gradient_norm = squares.iter().map(|(_, sum)| sum).sum::<f64>().sqrt() / loss_scale;
         let excess = |bound: f64| ((gradient_norm + 1e-6) / bound).max(1.0);
+        let gradient_factor = 1.0 / (loss_scale * self.config.clip_norm.map_or(1.0, excess));
+        let verdict = Verdict { loss, squares, gradient_factor };
+        let (reading, warnings) = match self.watch_update(&module, &gradients, &lr, &verdict) {
+            Ok(found) => found,
+            Err(error) => return Err(Failed::new(error, module)),
+        };
         let mut update = Update {
-            gradient_factor: 1.0 / (loss_scale * self.config.clip_norm.map_or(1.0, excess)),
+            gradient_factor,
             optimizer: self,
             sums: &mut gradients.sums,
             lr,
@@ -94,7 +121,7 @@ impl Lowbit {
         let Update { copied, vectors, .. } = update;
         let module = self.update_vectors(module, vectors);
         (self.updates, self.skips_in_a_row) = (self.updates.saturating_add(1), 0);
-        Ok((module, report(StepOutcome::Applied { gradient_norm, copied })))
+        Ok((module, report(StepOutcome::Applied { gradient_norm, copied }, reading, warnings)))
     }
 
     /// Runs the updates that were put off, and gives each parameter its weight back.
@@ -217,20 +244,9 @@ impl ParameterMapper for Update<'_> {
             let (Some(grad), Some(slot)) = (self.sums.remove::<D>(param.id), slot) else {
                 return param;
             };
-            slot.updates += 1;
-            let (weight_decay, l2) = match config.rule.decouples_decay() {
-                true => (slot.weight_decay, 0.0),
-                false => (0.0, slot.weight_decay),
-            };
-            let step = Step {
-                rule: *rule,
-                lr: self.lr.lr_from_param(param.id, Some(path)),
-                weight_decay,
-                l2,
-                gradient_factor: self.gradient_factor,
-                count: slot.updates,
-                key: slot.key,
-            };
+            let lr = self.lr.lr_from_param(param.id, Some(path));
+            let step = slot.next_step(config, *rule, lr, self.gradient_factor);
+            slot.updates = step.count;
             let id = param.id;
             replace_value(param, |weight| {
                 let fresh = || ParameterState::new(slot.layout, &weight);

@@ -8,6 +8,7 @@ mod host;
 mod layout;
 mod portable;
 mod rule;
+mod sample;
 #[cfg(feature = "cubecl")]
 mod shared;
 mod state;
@@ -23,6 +24,7 @@ use layout::Part;
 pub use layout::{BLOCK_SIZES, Layout, StateFormat, WeightFormat};
 use rule::{Factors, Formula};
 pub use rule::{Moments, Rule};
+pub use sample::{Fp16Range, Rounding, Sample, Sampler};
 pub use state::{ParameterState, StateTensor};
 pub use vectors::{VectorUpdate, optimizer_steps};
 

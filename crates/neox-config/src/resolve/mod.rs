@@ -7,6 +7,7 @@ mod data;
 mod formats;
 mod groups;
 mod model;
+mod monitor;
 mod optimizer;
 mod precision;
 mod profile;
@@ -60,6 +61,7 @@ pub(crate) fn run(config: &Config) -> Result<Run, Error> {
     let tensorboard = tensorboard::read(keys)?;
     let wall_clock_breakdown = keys.flag("wall_clock_breakdown")?;
     let memory_profiling = keys.flag("memory_profiling")?;
+    let monitor = monitor::read(keys, precision)?;
     let profile = profile::read(
         keys,
         tensorboard.as_ref().map(|board| &*board.folder).or(log_dir.as_deref()),
@@ -88,6 +90,7 @@ pub(crate) fn run(config: &Config) -> Result<Run, Error> {
         tensorboard,
         wall_clock_breakdown,
         memory_profiling,
+        monitor,
         profile,
         seed,
         recompute_layers,

@@ -169,3 +169,17 @@ fn groups_are_one_list_that_is_set_whole() {
         );
     }
 }
+
+#[test]
+fn the_monitors_thresholds_count_only_where_they_can_be_crossed() {
+    let set = "quantization.monitor.max_underflow=0.5 quantization.monitor.max_lost_updates=0.9";
+    let monitor = run_with(&format!("{set} quantization.monitor.interval=7")).monitor.unwrap();
+    let given = (monitor.interval, monitor.max_underflow, monitor.max_lost_updates);
+    assert_eq!(given, (Some(7), Some(0.5), Some(0.9)));
+    assert_eq!(idle_keys(&format!("{set} precision=fp16")), "");
+    assert_eq!(idle_keys(set), "quantization.monitor.max_underflow");
+
+    let off = format!("{set} precision=fp16 quantization.monitor.interval=0");
+    assert_eq!(run_with(&off).monitor, None);
+    assert_eq!(idle_keys(&off), "quantization.monitor.{max_underflow, max_lost_updates}");
+}

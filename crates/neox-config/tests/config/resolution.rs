@@ -85,6 +85,7 @@ fn defaults_are_upstreams() {
         tensorboard: None,
         wall_clock_breakdown: false,
         memory_profiling: false,
+        monitor: Some(neox_config::Monitor::default()),
         profile: None,
         seed: 1234,
         recompute_layers: None,

@@ -15,6 +15,7 @@ use crate::checkpoint::{Description, Saver};
 use crate::data::{Batches, RunData, tokenizer_of};
 use crate::memory::{MemoryLimit, Meter, PeakMemory, RunFile, check_fits};
 use crate::metrics::Metrics;
+use crate::precision::PrecisionLog;
 use crate::profile::Profiler;
 use crate::session::Session;
 use crate::setup::Setup;
@@ -163,7 +164,8 @@ impl Job {
             Some(folder) => Metrics::open(folder, step)?,
             None => (Metrics::discard(), None),
         };
-        if let Some(path) = superseded {
+        let (precision, readings) = PrecisionLog::open(&run, step)?;
+        for path in superseded.into_iter().chain(readings) {
             note(format!("moved the metrics after step {step} to {}", path.display()));
         }
         let profiler = Profiler::new(&run, step, choice, &device, meter, note);
@@ -188,6 +190,7 @@ impl Job {
                 .is_some_and(resumed_in_place)
                 .then_some(step),
             metrics,
+            precision,
             memory: PeakMemory::new(choice, &device),
             run_file,
             profiler,

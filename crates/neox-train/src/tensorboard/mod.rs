@@ -3,9 +3,10 @@
 mod file;
 mod parameters;
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use burn_lowbit::GradientSums;
+use burn_lowbit::{GradientSums, Reading, TensorReading};
 use neox_config::{Batch, Precision, Run, TensorBoard};
 use neox_model::GptNeox;
 
@@ -76,6 +77,16 @@ impl Board {
             record.step,
             scalars.into_iter().map(|(tag, value)| (tag.to_owned(), value)).collect(),
         )
+    }
+
+    /// Takes the worst of each figure over all tensors.
+    pub fn record_precision(&mut self, step: u64, reading: &Reading) -> Result<(), Error> {
+        let mut worst = BTreeMap::new();
+        for (name, value) in reading.tensors.iter().flat_map(TensorReading::figures) {
+            let most: &mut f64 = worst.entry(format!("precision/{name}")).or_default();
+            *most = most.max(value);
+        }
+        self.write(step, worst.into_iter().collect())
     }
 
     pub fn record_evaluation(&mut self, evaluation: &Evaluation) -> Result<(), Error> {

@@ -1,8 +1,9 @@
 //! The figures that a config can ask for about every parameter.
 
 use burn::module::Param;
-use burn::tensor::{DType, Tensor};
+use burn::tensor::Tensor;
 use burn_lowbit::{GradientSums, ParameterVisitor, visit_parameters};
+use lowbit_kernels::SquareSums;
 use neox_config::TensorBoard;
 use neox_model::GptNeox;
 
@@ -25,6 +26,13 @@ pub(super) fn measure(
     Ok(measure.tags.into_iter().zip(values).collect())
 }
 
+/// On CUDA, the first of Burn's own reductions runs throughput probes that take gigabytes.
+fn sum_of_squares<const D: usize>(tensor: Tensor<D>) -> Tensor<1> {
+    let mut sums = SquareSums::default();
+    sums.push(tensor);
+    sums.finish().expect("it has one tensor")
+}
+
 struct Measure<'a> {
     wanted: &'a TensorBoard,
     gradients: &'a GradientSums,
@@ -39,15 +47,16 @@ impl ParameterVisitor for Measure<'_> {
             self.tags.push(format!("{group}/{path}"));
             self.values.push(value);
         };
-        let norm = |tensor: Tensor<D>| tensor.square().sum().sqrt();
+        let norm = |tensor| sum_of_squares::<D>(tensor).sqrt();
         if parameter_norms {
-            add("parameter_norms", norm(param.val().inner().cast(DType::F32)));
+            add("parameter_norms", norm(param.val()));
         }
         if (gradient_norms || gradient_zeros)
             && let Some(gradient) = self.gradients.unscaled(param)
         {
             if gradient_zeros {
-                add("pct_grad_zeros", gradient.clone().equal_elem(0.0).float().mean() * 100.0);
+                let zeros = sum_of_squares(gradient.clone().equal_elem(0.0).float());
+                add("pct_grad_zeros", zeros * (100.0 / gradient.shape().num_elements() as f64));
             }
             if gradient_norms {
                 add("gradient_norms", norm(gradient));

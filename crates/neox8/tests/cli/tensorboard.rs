@@ -94,7 +94,13 @@ fn the_curves_have_upstreams_tags_and_each_step_once_after_going_back() {
     assert_eq!(curves["train/loss_scale"][6], (7, 1024.0));
     assert_eq!(steps("validation/lm_loss_ppl"), [5, 7]);
     assert_eq!(steps("runtime/tokens_per_sec"), [5]);
-    assert_eq!(curves.len(), 12, "{:?}", curves.keys());
+    assert_eq!(steps("precision/update_error"), [1]);
+    assert_eq!(
+        curves.keys().filter(|tag| !tag.starts_with("precision/")).count(),
+        12,
+        "{:?}",
+        curves.keys()
+    );
 }
 
 #[test]

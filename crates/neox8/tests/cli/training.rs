@@ -30,7 +30,17 @@ fn a_run_learns_logs_evaluates_and_saves() {
         project.path("run").read_dir().unwrap().map(|entry| entry.unwrap().file_name()).collect();
     names.sort();
     assert!(names.remove(0).to_string_lossy().starts_with("events.out.tfevents."));
-    assert_eq!(names, ["global_step16", "global_step20", "latest", "metrics.jsonl", "run.json"]);
+    assert_eq!(
+        names,
+        [
+            "global_step16",
+            "global_step20",
+            "latest",
+            "metrics.jsonl",
+            "precision.jsonl",
+            "run.json"
+        ]
+    );
 }
 
 #[test]

@@ -1,0 +1,157 @@
+//! Which figures call for a warning, and which setting would remove each.
+
+use lowbit_kernels::StateFormat;
+
+use super::reading::FP16_SMALLEST;
+use super::{MonitorConfig, MonitorState, Observed, Remedy, Symptom, TensorReading, Warning};
+use crate::LossScalerConfig;
+
+/// Where a new loss scale puts the largest gradient seen. If one that was not seen overflows, the
+/// scale falls by itself.
+const AIM: f64 = 32_768.0;
+/// A scale that turns out too high costs a skipped step for each halving, so there is a limit.
+const MOST_RAISE: f64 = (1 << 26) as f64;
+
+/// A step's loss scale, with its settings.
+#[derive(Clone, Copy)]
+pub(crate) struct Scaling {
+    pub config: LossScalerConfig,
+    pub scale: f64,
+}
+
+impl Scaling {
+    /// The power of two at or below `factor` times this scale.
+    fn power(&self, factor: f64) -> u32 {
+        ((self.scale * factor).log2() as u32).min(f32::MAX_EXP as u32 - 1)
+    }
+
+    /// For a scale that is too high, and does not fall by itself.
+    fn lowered(&self) -> Remedy {
+        let default = LossScalerConfig::new();
+        if self.scale <= default.minimum {
+            return Remedy::Bf16;
+        }
+        Remedy::DynamicLossScale(self.power((default.initial / self.scale).min(1.0 / 8.0)))
+    }
+}
+
+impl MonitorState {
+    /// The warnings that a reading calls for, and that have not been given.
+    pub(crate) fn review(
+        &mut self,
+        config: &MonitorConfig,
+        (all, readings): (&[Observed], &[TensorReading]),
+        scaling: Scaling,
+        lr: f64,
+    ) -> Vec<Warning> {
+        // A dynamic scale is meant to stay near overflow.
+        let can_fall = scaling.config.dynamic && scaling.scale > scaling.config.minimum;
+        // A warm-up and the end of a decay are meant to have tiny updates.
+        let at_full_rate = lr <= self.last_lr && lr >= self.peak_lr / 2.0;
+        // FP32 too loses the updates of a few large gains, so that counts only of a model as a whole.
+        let size = |one: &Observed| one.layout.len;
+        let stuck: usize = all.iter().filter(|one| one.is_stuck_in_fp32(config)).map(size).sum();
+        let is_stalled = 2 * stuck > all.iter().map(size).sum();
+        let should_move = |one: &Observed| {
+            at_full_rate && !cancels(one, all) && (is_stalled || !one.is_stuck_in_fp32(config))
+        };
+        let mut warnings = Vec::new();
+        for symptom in
+            [Symptom::Underflow, Symptom::NearOverflow, Symptom::UpdateError, Symptom::LostUpdates]
+        {
+            let excessive = |(one, reading): (_, &TensorReading)| {
+                let (value, bound) = match symptom {
+                    Symptom::Underflow => (reading.underflow, config.max_underflow),
+                    Symptom::NearOverflow if !can_fall => {
+                        (reading.near_overflow, config.max_near_overflow)
+                    }
+                    Symptom::UpdateError => (reading.update_error, config.max_update_error),
+                    Symptom::LostUpdates if should_move(one) => {
+                        (reading.lost_updates, config.max_lost_updates)
+                    }
+                    _ => return None,
+                };
+                Some((one, value.filter(|&value| value > bound)?))
+            };
+            let over: Vec<_> = all.iter().zip(readings).filter_map(excessive).collect();
+            // Reversed, so that the first of equals is named.
+            let worst = over.iter().rev().max_by(|(_, a), (_, b)| a.total_cmp(b));
+            let Some(&(worst, value)) = worst.filter(|_| self.announce(symptom)) else {
+                continue;
+            };
+            let remedy = match symptom {
+                Symptom::Underflow => self.for_underflow(all, &over, scaling),
+                Symptom::UpdateError if worst.layout.state == StateFormat::LogSpan8 => {
+                    Remedy::State(StateFormat::Float32)
+                }
+                Symptom::UpdateError => Remedy::State(StateFormat::LogSpan8),
+                Symptom::LostUpdates if worst.is_stuck_in_fp32(config) => {
+                    Remedy::HigherLearningRate
+                }
+                Symptom::LostUpdates => Remedy::MasterWeights,
+                Symptom::NearOverflow | Symptom::Skipped => scaling.lowered(),
+            };
+            let (parameter, others) = (worst.path.clone(), over.len() - 1);
+            warnings.push(Warning { symptom, parameter, value, others, remedy });
+        }
+        warnings
+    }
+
+    /// A higher scale, if the largest gradient leaves room to lift the faintest clear of zero.
+    fn for_underflow(
+        &self,
+        all: &[Observed],
+        over: &[(&Observed, f64)],
+        scaling: Scaling,
+    ) -> Remedy {
+        let in_fp16 = all.iter().filter(|one| one.is_fp16());
+        let largest = in_fp16.map(|one| f64::from(one.range.largest));
+        let room = AIM / largest.fold(AIM / MOST_RAISE, f64::max);
+        // Nothing says how far below the range a gradient of zeros lies, so that is a guess.
+        let faintest = over.iter().map(|(one, _)| one.rms).fold(f64::INFINITY, f64::min);
+        let needed = (8.0 * FP16_SMALLEST / faintest.max(FP16_SMALLEST / 512.0)).max(16.0);
+        // A scale that has overflowed has found its limit, which may be an activation's.
+        if self.has_overflowed || room < needed {
+            return Remedy::Bf16;
+        }
+        Remedy::DynamicLossScale(scaling.power(room))
+    }
+
+    /// Takes note of a step that `parameter` made skip. `scaling` is there if the loss scale may be
+    /// the cause: the parameter is FP16, and the loss was not infinite or NaN.
+    pub(crate) fn note_skip(
+        &mut self,
+        config: &MonitorConfig,
+        parameter: &str,
+        scaling: Option<Scaling>,
+        updates: u64,
+    ) -> Option<Warning> {
+        // A dynamic scale rightly skips on its way down, unless it keeps climbing back.
+        let climbs_back = |config: LossScalerConfig| config.window < u64::BITS && updates > 0;
+        let blamed =
+            scaling.filter(|Scaling { config, .. }| !config.dynamic || climbs_back(*config));
+        self.has_overflowed |= scaling.is_some();
+        self.skipped_since_reading = self.skipped_since_reading.saturating_add(1);
+        self.recent_skips = self.recent_skips << 1 | u64::from(blamed.is_some());
+
+        let value = f64::from(self.recent_skips.count_ones()) / f64::from(u64::BITS);
+        let symptom = Symptom::Skipped;
+        let scaling = blamed.filter(|_| value > config.max_skipped && self.announce(symptom))?;
+        let remedy = match scaling.config.dynamic {
+            true => Remedy::LossScaleWindow(LossScalerConfig::new().window),
+            false => scaling.lowered(),
+        };
+        Some(Warning { symptom, parameter: parameter.to_owned(), value, others: 0, remedy })
+    }
+}
+
+impl Observed {
+    fn is_stuck_in_fp32(&self, config: &MonitorConfig) -> bool {
+        self.rounding.lost_in_fp32 as f64 > config.max_lost_updates * self.rounding.updates as f64
+    }
+}
+
+/// Whether it is a bias whose gradient is only the rounding error of terms that cancel.
+fn cancels(one: &Observed, all: &[Observed]) -> bool {
+    one.weight_beside(all).is_some_and(|weight| one.rms < weight.rms / 32.0)
+}

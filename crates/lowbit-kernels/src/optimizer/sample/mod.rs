@@ -1,0 +1,109 @@
+//! Some whole blocks of a parameter on the host, where an update can be tried on them and what it
+//! loses to rounding measured.
+
+mod moments;
+mod range;
+mod rounding;
+
+use burn::tensor::Tensor;
+
+use super::layout::Part;
+use super::{Layout, ParameterState, StateTensor};
+use crate::RandomKey;
+use crate::autodiff::raw;
+use crate::excerpt::{self, Excerpt, Picks, Values};
+pub use range::Fp16Range;
+pub use rounding::Rounding;
+
+/// Takes a [`Sample`] of each of many parameters, for one read of their device.
+#[derive(Debug, Default)]
+pub struct Sampler {
+    /// Of the samples, not of their parameters.
+    layouts: Vec<Layout>,
+    /// For each sample in turn: its weight, its gradient, and the parts of its state.
+    excerpts: Vec<Excerpt>,
+}
+
+/// The same blocks of a weight, its gradient and its state, as if they were a whole parameter.
+#[derive(Clone, Debug)]
+pub struct Sample {
+    layout: Layout,
+    weight: Values,
+    grad: Values,
+    /// Bytes are widened too. A part that the layout lacks is empty.
+    parts: [Values; Part::ALL.len()],
+}
+
+impl Sampler {
+    /// Asks for about `len` elements of a parameter, or all of a smaller one. The blocks are spread
+    /// evenly, from a start that `key` picks.
+    ///
+    /// # Panics
+    /// If the weight or the gradient does not fit the state's layout.
+    pub fn push<const D: usize>(
+        &mut self,
+        weight: Tensor<D>,
+        grad: Tensor<D>,
+        state: &ParameterState,
+        len: usize,
+        key: RandomKey,
+    ) {
+        let whole = *state.layout();
+        assert_eq!(weight.shape(), grad.shape(), "a gradient has its weight's shape");
+        assert_eq!(weight.shape().num_elements(), whole.len, "state fits its weight");
+        let (blocks, count) = (whole.len / whole.block_size, len.div_ceil(whole.block_size).max(1));
+        let (layout, blocks, count) = match count < blocks {
+            true => (Layout { len: count * whole.block_size, ..whole }, blocks, count),
+            false => (whole, 1, 1),
+        };
+        let (first, stride) = ((key.bits(0) % blocks as u64) as usize, stride(blocks, count));
+        let picks = |planes: usize, of_whole: usize, of_sample: usize| {
+            let (pitch, run) = (of_whole / planes, of_sample / planes / count);
+            Picks { planes, pitch, blocks, run, count, first, stride }
+        };
+
+        for tensor in [weight, grad] {
+            let (dtype, device) = (tensor.dtype(), tensor.device().inner());
+            let picks = picks(1, whole.len, layout.len);
+            self.excerpts.push(Excerpt { tensor: raw(tensor), dtype, device, picks });
+        }
+        for ((part, len), (_, tensor)) in layout.parts().zip(state.tensors()) {
+            let has_planes = matches!(part, Part::Moments | Part::Codes);
+            let planes = if has_planes { layout.moments.count() } else { 1 };
+            let (device, tensor) = match tensor.clone() {
+                StateTensor::Values(tensor) => (tensor.device(), raw(tensor)),
+                StateTensor::Codes(tensor) => (tensor.device(), raw(tensor)),
+            };
+            let picks = picks(planes, whole.len_of(part), len);
+            self.excerpts.push(Excerpt { tensor, dtype: part.dtype(), device, picks });
+        }
+        self.layouts.push(layout);
+    }
+
+    /// The samples, in their order. Nothing refers to the parameters' tensors afterwards.
+    ///
+    /// # Errors
+    /// The device's message, if it fails.
+    pub fn read(self) -> Result<Vec<Sample>, String> {
+        let mut values = excerpt::read(&self.excerpts)?.into_iter();
+        let mut next = || values.next().expect("each excerpt is read");
+        let sample = |layout: Layout| Sample {
+            layout,
+            weight: next(),
+            grad: next(),
+            parts: Part::ALL
+                .map(|part| if layout.len_of(part) > 0 { next() } else { Values::default() }),
+        };
+        Ok(self.layouts.into_iter().map(sample).collect())
+    }
+}
+
+/// A stride that shares no factor with the number of blocks: it never meets a block twice, and does
+/// not keep to the same columns of a matrix.
+fn stride(blocks: usize, count: usize) -> usize {
+    fn common_factor(a: usize, b: usize) -> usize {
+        if b == 0 { a } else { common_factor(b, a % b) }
+    }
+    let mut strides = blocks / count..=blocks + 1;
+    strides.find(|&stride| common_factor(stride, blocks) == 1).expect("the last one is coprime")
+}

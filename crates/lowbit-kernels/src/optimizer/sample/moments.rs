@@ -1,0 +1,96 @@
+//! A sample's moments: decoded, and advanced by the kernel itself.
+
+use burn::tensor::{DType, Device, Tensor, TensorData};
+
+use super::Sample;
+use crate::DynamicMap::{Signed, Unsigned};
+use crate::optimizer::codec::log_span::{decode_companded, decode_ratio, decode_root, stride};
+use crate::optimizer::layout::Part;
+use crate::optimizer::{Layout, ParameterState, StateFormat, Step, WeightFormat, optimizer_step};
+
+/// The first, slow and second moment of each element. One that the rule lacks is zeros.
+pub type Decoded = [Vec<f32>; 3];
+
+impl Sample {
+    /// `epsilon` is that of the update which stored them.
+    pub(super) fn moments(&self, epsilon: f32) -> Decoded {
+        let Layout { len, state, .. } = self.layout;
+        if state != StateFormat::Float32 {
+            return decode(
+                &self.layout,
+                &self.codes(),
+                &self.parts[Part::Scales as usize],
+                epsilon,
+            );
+        }
+        let values = &self.parts[Part::Moments as usize];
+        planes(&self.layout, |plane| values[plane * self.layout.padded_len()..][..len].to_vec())
+    }
+
+    /// The quantised moments that `step` would store. `grads` are as the rule gets them.
+    pub(super) fn stored_after(&self, step: &Step, grads: &[f32], epsilon: f32) -> Decoded {
+        let layout = Layout { dtype: DType::F32, weights: WeightFormat::Master, ..self.layout };
+        let (codes, scales) = (self.codes(), self.parts[Part::Scales as usize].to_vec());
+        let (device, shapes) = (Device::flex(), [[codes.len()], [scales.len()]]);
+        let mut parts =
+            [TensorData::new(codes, shapes[0]), TensorData::new(scales, shapes[1])].into_iter();
+        let state = ParameterState::restore(layout, &device, |_| parts.next())
+            .expect("a sample has its layout's codes and scales");
+        let grad = TensorData::new(grads.to_vec(), [layout.len]);
+        let grad = Tensor::<1>::from_data(grad, (&device, DType::F32));
+        let step = Step { gradient_factor: 1.0, l2: 0.0, ..*step };
+        let (_, state) = optimizer_step(grad.zeros_like(), grad, state, &step);
+        let parts: Vec<_> = state.tensors().map(|(_, tensor)| tensor.to_data()).collect();
+        let scales = parts[1].as_slice().expect("scales are FP32");
+        decode(&layout, parts[0].as_bytes(), scales, epsilon)
+    }
+
+    fn codes(&self) -> Vec<u8> {
+        self.parts[Part::Codes as usize].iter().map(|&code| code as u8).collect()
+    }
+}
+
+/// Puts each stored plane in the place of its moment.
+fn planes(layout: &Layout, read: impl Fn(usize) -> Vec<f32>) -> Decoded {
+    let moments = layout.moments;
+    [(moments.first, 0), (moments.slow, 1), (moments.second, moments.signed())]
+        .map(|(present, plane)| if present { read(plane) } else { vec![0.0; layout.len] })
+}
+
+fn decode(layout: &Layout, codes: &[u8], scales: &[f32], epsilon: f32) -> Decoded {
+    let (bits, moments) = (layout.state.bits(), layout.moments);
+    let codes: Vec<u8> = match bits {
+        4 => codes.iter().flat_map(|byte| [byte & 15, byte >> 4]).collect(),
+        _ => codes.to_vec(),
+    };
+    let signed = |code: u8| i32::from((code << (8 - bits)) as i8 >> (8 - bits));
+    let mut decoded = planes(layout, |plane| {
+        let is_second = plane == moments.signed();
+        let blocks = codes[plane * layout.padded_len()..][..layout.len].chunks(layout.block_size);
+        let scales = scales.chunks(layout.state.scales_per_block(moments));
+        let mut values = Vec::with_capacity(layout.len);
+        for (codes, scales) in blocks.zip(scales) {
+            let (codes, scale) = (codes.iter().copied(), scales[plane]);
+            if layout.state == StateFormat::Dynamic8 {
+                let map = if is_second { Unsigned } else { Signed }.values();
+                values.extend(codes.map(|code| map[usize::from(code)] * scale));
+            } else if is_second {
+                let stride = stride(scale, scales[plane + 1], bits);
+                values.extend(codes.map(|code| decode_root(code.into(), scale, stride)));
+            } else if moments.second {
+                values.extend(codes.map(|code| decode_ratio(signed(code), scale)));
+            } else {
+                values.extend(codes.map(|code| decode_companded(signed(code), scale, bits)));
+            }
+        }
+        values
+    });
+    if layout.state.is_log_span() && moments.second {
+        let [firsts, slows, roots] = &mut decoded;
+        for ((first, slow), root) in firsts.iter_mut().zip(slows).zip(roots) {
+            let denominator = *root + epsilon;
+            (*first, *slow, *root) = (*first * denominator, *slow * denominator, *root * *root);
+        }
+    }
+    decoded
+}
