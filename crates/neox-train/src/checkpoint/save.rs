@@ -117,11 +117,8 @@ impl Saver {
         let mut weights = Weights(Vec::new());
         visit_parameters(&trainer.model, &mut weights);
         tensors::write(&draft.join(MODEL), weights.0)?;
-        let state = trainer.optimizer.state_tensors().map(|(name, tensor)| {
-            Deferred::new(name, tensor.dtype(), vec![tensor.num_elements()], move || {
-                tensor.to_data()
-            })
-        });
+        let state = trainer.optimizer.state_tensors();
+        let state = state.map(|(name, tensor)| Deferred::state(name, tensor));
         tensors::write(&draft.join(OPTIMIZER), state.collect())?;
         for (name, text) in &self.texts {
             fs::write(draft.join(name), text)?;
@@ -165,9 +162,7 @@ struct Weights(Vec<Deferred>);
 
 impl ParameterVisitor for Weights {
     fn visit<const D: usize>(&mut self, path: &str, param: &Param<Tensor<D>>) {
-        let weight = param.val();
-        let (dtype, shape) = (weight.dtype(), weight.dims().to_vec());
-        self.0.push(Deferred::new(path.to_owned(), dtype, shape, move || weight.to_data()));
+        self.0.push(Deferred::floats(path.to_owned(), param.val()));
     }
 }
 
