@@ -134,7 +134,12 @@ impl GptNeox {
     /// # Panics
     /// If `tokens` is empty.
     pub fn next_token_logits(&self, tokens: &[u32]) -> Tensor<1> {
-        self.decoder().feed(&tokens[tokens.len().saturating_sub(self.config.max_positions)..])
+        assert!(!tokens.is_empty(), "logits follow a token");
+        let read = &tokens[tokens.len().saturating_sub(self.config.max_positions)..];
+        let model = self.valid();
+        let inputs = ids_tensor(read.iter().copied(), [1, read.len()], &model.device());
+        let last = model.hidden_states(&inputs, None).narrow(0, read.len() - 1, 1);
+        model.project(last).reshape([self.vocab()])
     }
 
     pub(crate) fn context(&self, positions: usize, noise: Option<RandomKey>) -> Context<'_> {

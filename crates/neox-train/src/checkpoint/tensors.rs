@@ -40,7 +40,8 @@ pub(super) struct Deferred {
 
 impl Deferred {
     pub fn floats<const D: usize>(name: String, tensor: burn::Tensor<D>) -> Self {
-        let info = TensorInfo { name, dtype: file_type(tensor.dtype()), shape: tensor.dims().into() };
+        let info =
+            TensorInfo { name, dtype: file_type(tensor.dtype()), shape: tensor.dims().into() };
         let tensor = tensor.inner();
         let fetch = move || {
             Bytes::of(tensor.clone().try_into_primitive::<Flex>().ok(), || tensor.to_data())

@@ -230,7 +230,7 @@ impl Job {
         let Run { model, batch, precision, steps, .. } = self.run();
         let parameters = HumanCount(neox_model::parameter_count(model, self.vocab()) as u64);
         let precision = match precision {
-            Precision::Fp32 if matches!(self.choice, DeviceChoice::Cuda(_)) => {
+            Precision::Fp32 if lowbit_kernels::slow_products(&self.device).is_some() => {
                 "FP32 (products may be TF32)"
             }
             Precision::Fp32 => "FP32",
