@@ -4,7 +4,7 @@ use std::io;
 use std::path::Path;
 
 use burn::backend::tensor::FloatTensor;
-use burn::backend::{Flex, TensorMetadata};
+use burn::backend::Flex;
 use burn::tensor::{DType, TensorData};
 use burn_lowbit::{Precision, StateTensor};
 use neox_hf::{Dtype, Tensor, TensorInfo, write_safetensors};
