@@ -3,8 +3,8 @@
 use std::io;
 use std::path::Path;
 
-use burn::backend::tensor::FloatTensor;
 use burn::backend::Flex;
+use burn::backend::tensor::FloatTensor;
 use burn::tensor::{DType, TensorData};
 use burn_lowbit::{Precision, StateTensor};
 use neox_hf::{Dtype, Tensor, TensorInfo, write_safetensors};

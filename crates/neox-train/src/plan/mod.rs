@@ -19,8 +19,9 @@ use state::State;
 pub(crate) use state::position_tables;
 use step::Step;
 
-/// The program's code and stacks, and the allocator's pages of small blocks.
-const PROGRAM: f64 = 32.0 * MIB;
+/// The program's code and stacks, and the allocator's pages of small blocks. LLVM adds to it.
+const PROGRAM: f64 =
+    if cfg!(any(feature = "cuda", feature = "cube-cpu")) { 56.0 } else { 32.0 } * MIB;
 /// What a trained tokenizer keeps for each entry: its text, its merge, and both as JSON.
 const TOKENIZER_ENTRY: f64 = 512.0;
 /// A thread's packed panels and sums for matrix products.
@@ -94,7 +95,7 @@ impl Plan {
         let device = built_in(device);
         let step = Step::new(run, state, vocab, device);
         let positions = Blocks::one(position_tables(&run.model));
-        let at_rest = state.at_rest() + positions;
+        let at_rest = (state.at_rest() + positions).lasting();
         let (mut phases, mut in_step, mut peak) =
             (PhasePeaks::default(), Blocks::NONE, Blocks::NONE);
         for (phase, passing) in step.phases() {
