@@ -17,7 +17,7 @@ const PROBE: &str = r#"<script>setTimeout(() => {
     }).length,
     axes: texts(figure, ".xtitle, .ytitle"),
     legend: texts(figure, ".legendtext"),
-    ticks: texts(figure, ".ytick"),
+    ticks: texts(figure, ".ytick text"),
   }));
   const findings = { figures, texts: texts(document, "h1, td, li"), links: texts(document, "a[href], text a, img") };
   const escaped = (letter) => "\\u" + letter.charCodeAt(0).toString(16).padStart(4, "0");

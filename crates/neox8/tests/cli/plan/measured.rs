@@ -15,7 +15,7 @@ fn the_plan_is_what_the_allocator_counts_in_every_category_and_phase() {
     let common = "num_layers=4 hidden_size=128 intermediate_size=null seq_length=32 \
                   max_position_embeddings=32 train_micro_batch_size_per_gpu=8 train_iters=2 \
                   gradient_accumulation_steps=1 eval_iters=0 checkpoint_activations=false \
-                  hidden_dropout=0";
+                  hidden_dropout=0 quantization.monitor.interval=0";
     let project = Project::new();
     for (own, run) in [
         "",
