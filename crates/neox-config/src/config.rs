@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 use serde_json::{Map, Value};
 
 use crate::inherit::Inherited;
-use crate::{Base, Error, Model, Run, Start, Tokenizer, overrides, resolve, yaml};
+use crate::{
+    Base, Error, Model, Run, Start, Tokenizer, expand_home, keys, overrides, resolve, yaml,
+};
 
 /// What a config is made from. Files apply first, then the flags, then `set`.
 #[derive(Clone, Debug, Default)]
@@ -56,6 +58,7 @@ pub(crate) enum Source {
 
 impl Source {
     pub(crate) fn describe(&self, key: &str) -> String {
+        let key = yaml::shorten(key, keys::MAX_LEN);
         match self {
             Self::File(file) => format!("`{key}` in {file}"),
             Self::Flag(flag) => (*flag).to_owned(),
@@ -136,10 +139,15 @@ impl Config {
 
     fn extend(mut self, sources: &Sources) -> Result<Self, Error> {
         for file in &sources.files {
-            let path = locate(sources.conf_dir.as_deref(), file);
+            let path = locate(sources.conf_dir.as_deref(), file)?;
             self.merge(&path.display().to_string(), &yaml::read_file(&path)?)?;
         }
         self.from = sources.from.clone();
+        if let Some(Base { name, .. }) = &mut self.from {
+            let path = expand_home(Path::new(name))
+                .map_err(|cause| Source::Flag("--from").error("load", cause.to_string()))?;
+            *name = path.to_string_lossy().into_owned();
+        }
         overrides::apply(&mut self, sources)?;
         Ok(self)
     }
@@ -275,12 +283,14 @@ impl Config {
 }
 
 /// Adds `.yml` as upstream does, unless only the name as given exists.
-fn locate(conf_dir: Option<&Path>, file: &Path) -> PathBuf {
-    let given = conf_dir.map_or_else(|| file.to_owned(), |dir| dir.join(file));
+fn locate(conf_dir: Option<&Path>, file: &Path) -> Result<PathBuf, Error> {
+    let expand =
+        |path: &Path| expand_home(path).map_err(|cause| Error::Read { path: path.into(), cause });
+    let given = expand(conf_dir.unwrap_or(Path::new("")))?.join(expand(file)?);
     let extension = given.extension().and_then(|extension| extension.to_str());
     if matches!(extension, Some("yml" | "yaml" | "json")) {
-        return given;
+        return Ok(given);
     }
     let completed = given.with_added_extension("yml");
-    if given.exists() && !completed.exists() { given } else { completed }
+    Ok(if given.exists() && !completed.exists() { given } else { completed })
 }

@@ -36,6 +36,7 @@ mod keys;
 mod model;
 mod optimizer;
 mod overrides;
+mod paths;
 mod reader;
 mod resolve;
 mod run;
@@ -51,6 +52,7 @@ pub use error::Error;
 pub use generation::{Decoding, Generation, Prompts, Sampling};
 pub use model::{Activation, Init, Model, Norm, Positions};
 pub use optimizer::{Optimizer, OptimizerState, ParameterGroup, Rule, WeightFormat};
+pub use paths::expand_home;
 pub use run::{
     Batch, Checkpoints, Decay, LossScale, Monitor, Precision, Profile, Run, Schedule,
     ScheduleChange, Steps, TensorBoard,

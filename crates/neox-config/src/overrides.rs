@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::Value;
 
 use crate::config::Source;
-use crate::{Config, Error, Sources, Tokenizer, keys, yaml};
+use crate::{Config, Error, Sources, Tokenizer, keys, paths, yaml};
 
 const OUT: Source = Source::Flag("--out");
 
@@ -54,7 +54,8 @@ fn keep_base(
     }
     match load.as_str() {
         Some(path)
-            if (is_run_folder || path.starts_with("/path/to/")) && !Path::new(path).exists() =>
+            if (is_run_folder || path.starts_with("/path/to/"))
+                && paths::from_value(&load).is_ok_and(|folder| !folder.exists()) =>
         {
             let origin = source.describe("load");
             config.add_note(format!("--out replaces {origin}, as {path} does not exist"));
@@ -91,7 +92,7 @@ pub(crate) fn set_tokenizer(
 }
 
 pub(crate) fn assign(config: &mut Config, assignment: &str) -> Result<(), Error> {
-    let place = format!("--set {assignment}");
+    let place = format!("--set {}", yaml::shorten(assignment, 2 * keys::MAX_LEN));
     let Some((key, text)) = assignment
         .split_once('=')
         .map(|(key, text)| (key.trim(), text.trim()))
@@ -104,7 +105,12 @@ pub(crate) fn assign(config: &mut Config, assignment: &str) -> Result<(), Error>
     let (top, nested) = key.split_at(key.find('.').unwrap_or(key.len()));
     let key = top.replace('-', "_") + nested;
 
-    let value = yaml::parse_value(&place, text)?;
+    let value = yaml::parse_value(&place, text, key.split('.').count())?;
+    if loses_a_comment(text, &value) {
+        let problem = "YAML takes the text from `#` for a comment; put the value in quotes, \
+                       as in --set \"save='run #2'\"";
+        return Err(Error::Syntax { place, problem: problem.to_owned() });
+    }
     // Unsetting an unknown key that a file holds is how such a file is made usable.
     if value.is_null() && config.unset(&key) {
         return Ok(());
@@ -116,4 +122,10 @@ pub(crate) fn assign(config: &mut Config, assignment: &str) -> Result<(), Error>
         Value::Null => Ok(()),
         value => config.set(&key, value, &Source::Set),
     }
+}
+
+/// Nobody writes a comment in an argument, so there a `#` was meant as part of the text.
+fn loses_a_comment(text: &str, value: &Value) -> bool {
+    let rest = text.strip_prefix(value.as_str().unwrap_or_default());
+    rest.is_some_and(|rest| rest.trim_start().starts_with('#'))
 }

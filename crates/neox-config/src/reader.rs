@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::keys::{self, Status};
 use crate::yaml::quote;
-use crate::{Config, Error};
+use crate::{Config, Error, paths};
 
 /// The largest size of one dimension, so that it fits the 32-bit indices of kernels and data files.
 pub(crate) const MAX_SIZE: u64 = i32::MAX as u64;
@@ -174,9 +174,7 @@ impl<'a> Reader<'a> {
     }
 
     pub(crate) fn path(&mut self, key: &str) -> Result<Option<PathBuf>, Error> {
-        self.parse(key, "a path", |value| {
-            value.as_str().filter(|text| !text.is_empty()).map(PathBuf::from)
-        })
+        self.convert(key, paths::from_value)
     }
 
     pub(crate) fn choice<T: Copy>(

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use crate::config::Source;
 use crate::reader::choose;
-use crate::{Error, Tokenizer};
+use crate::{Error, Tokenizer, expand_home};
 
 const JSON_NAME: &str = "tokenizer.json";
 
@@ -65,7 +65,8 @@ impl Tokenizer {
     /// What is plainly a path is never taken for a hub name, so that a mistyped one is reported as
     /// a missing file.
     pub fn from_arg(arg: &str) -> Self {
-        let path = Path::new(arg);
+        // One that cannot be expanded is then reported as missing.
+        let path = &expand_home(Path::new(arg)).unwrap_or_else(|_| arg.into());
         let inside = path.join(JSON_NAME);
         if arg == "bytes" {
             Self::Bytes

@@ -4,34 +4,54 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
+use encoding_rs::UTF_8;
 use serde_json::{Map, Value};
+use serde_saphyr::budget::BudgetBreach;
 use serde_saphyr::{NonFiniteFloatPolicy, UserMessageFormatter};
 
 use crate::Error;
 
-/// Keeps a corpus that is given in place of a config from being read whole.
-const MAX_FILE_MIB: usize = 4;
+/// Bounds a file, so that a corpus given in its place is not read whole, and the text that its
+/// aliases expand to.
+const MAX_MIB: usize = 4;
+/// Keys, values, lists and maps, with every alias expanded.
+const MAX_NODES: usize = 250_000;
+/// Lists and maps inside one another. GPT-NeoX's own files reach five.
+const MAX_DEPTH: usize = 32;
+/// What editors take a tab for.
+const TAB_WIDTHS: [usize; 3] = [2, 4, 8];
 
 pub(crate) fn read_file(path: &Path) -> Result<String, Error> {
     read_text(path).map_err(|cause| Error::Read { path: path.to_owned(), cause })
 }
 
+/// UTF-8, or the UTF-16 that a byte-order mark announces.
 fn read_text(path: &Path) -> io::Result<String> {
-    let limit = MAX_FILE_MIB << 20;
+    let limit = MAX_MIB << 20;
     let mut bytes = Vec::new();
     File::open(path)?.take(limit as u64 + 1).read_to_end(&mut bytes)?;
     if bytes.len() > limit {
-        return Err(io::Error::other(format!("it is larger than {MAX_FILE_MIB} MiB")));
+        return Err(io::Error::other(format!("it is larger than {MAX_MIB} MiB")));
     }
-    String::from_utf8(bytes).map_err(|error| {
-        let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
-        let line = 1 + valid.iter().filter(|&&byte| byte == b'\n').count();
-        io::Error::other(format!("line {line} is not UTF-8 text"))
-    })
+    let (text, encoding, is_malformed) = UTF_8.decode(&bytes);
+    let is_fault = |c| c == '\0' || is_malformed && c == char::REPLACEMENT_CHARACTER;
+    match text.find(is_fault) {
+        None => Ok(text.into_owned()),
+        Some(position) => Err(io::Error::other(format!(
+            "line {} is not {} text; save the file as UTF-8",
+            1 + text[..position].matches('\n').count(),
+            encoding.name(),
+        ))),
+    }
 }
 
-/// Parses any YAML value. `place` names the text in errors.
-pub(crate) fn parse_value(place: &str, text: &str) -> Result<Value, Error> {
+/// Parses any YAML value, which is to lie inside `outer` maps. `place` names the text in errors.
+pub(crate) fn parse_value(place: &str, text: &str, outer: usize) -> Result<Value, Error> {
+    let refuse = |problem| Error::Syntax { place: place.to_owned(), problem };
+    if text.len() > MAX_MIB << 20 {
+        return Err(refuse(format!("it is larger than {MAX_MIB} MiB")));
+    }
+    let max_depth = MAX_DEPTH.checked_sub(outer).ok_or_else(|| refuse(too_deep()))?;
     let options = serde_saphyr::options! {
         // JSON has no NaN. As text it reaches the range checks, which know the key.
         non_finite_float_policy: NonFiniteFloatPolicy::AsString,
@@ -39,16 +59,43 @@ pub(crate) fn parse_value(place: &str, text: &str) -> Result<Value, Error> {
         legacy_octal_numbers: true,
         emit_comments: false,
         with_snippet: false,
+        budget: serde_saphyr::budget! {
+            max_depth: max_depth,
+            max_nodes: MAX_NODES,
+            max_total_scalar_bytes: MAX_MIB << 20,
+            // A long blend may well give every data set one weight, by its alias.
+            enforce_alias_anchor_ratio: false,
+        },
     };
-    serde_saphyr::from_str_with_options(text, options).map_err(|error| Error::Syntax {
-        place: place.to_owned(),
-        problem: error.render_with_formatter(&UserMessageFormatter),
-    })
+    serde_saphyr::from_str_with_options(text, options).map_err(|error| refuse(describe(&error)))
+}
+
+fn describe(error: &serde_saphyr::Error) -> String {
+    let limit = match error.budget_breach() {
+        Some(BudgetBreach::Depth { .. }) => too_deep(),
+        Some(BudgetBreach::Nodes { .. }) => {
+            format!("with its aliases expanded, it has more than {MAX_NODES} keys and values")
+        }
+        Some(BudgetBreach::ScalarBytes { .. }) => {
+            format!("with its aliases expanded, it is larger than {MAX_MIB} MiB")
+        }
+        _ => return error.render_with_formatter(&UserMessageFormatter),
+    };
+    match error.location() {
+        Some(location) => format!("{limit}, at line {}", location.line()),
+        None => limit,
+    }
+}
+
+fn too_deep() -> String {
+    format!("lists and maps are nested more than {MAX_DEPTH} deep")
 }
 
 /// Parses a whole config. One that holds only comments has no keys.
 pub(crate) fn parse_keys(file: &str, text: &str) -> Result<Map<String, Value>, Error> {
-    match parse_value(file, text)? {
+    match parse_value(file, text, 0)
+        .or_else(|error| parse_tabbed(file, text).unwrap_or(Err(error)))?
+    {
         Value::Object(keys) => Ok(keys),
         Value::Null => Ok(Map::new()),
         other => Err(Error::Syntax {
@@ -58,11 +105,41 @@ pub(crate) fn parse_keys(file: &str, text: &str) -> Result<Map<String, Value>, E
     }
 }
 
+/// YAML forbids indenting with tabs because their width is unknown. This is what `text` says at
+/// every width, if that is one thing.
+fn parse_tabbed(file: &str, text: &str) -> Option<Result<Value, Error>> {
+    if text.len() > MAX_MIB << 20 || !text.lines().any(|line| indentation(line).contains('\t')) {
+        return None;
+    }
+    let [first, others @ ..] = TAB_WIDTHS.map(|width| parse_value(file, &untabbed(text, width), 0));
+    others.iter().all(|other| other.as_ref().ok() == first.as_ref().ok()).then_some(first)
+}
+
+fn untabbed(text: &str, width: usize) -> String {
+    let mut spaced = String::new();
+    for line in text.split_inclusive('\n') {
+        let indentation = indentation(line);
+        let advance =
+            |column: usize, c| (column + 1).next_multiple_of(if c == '\t' { width } else { 1 });
+        spaced.extend(std::iter::repeat_n(' ', indentation.chars().fold(0, advance)));
+        spaced += &line[indentation.len()..];
+    }
+    spaced
+}
+
+fn indentation(line: &str) -> &str {
+    &line[..line.len() - line.trim_start_matches([' ', '\t']).len()]
+}
+
 /// A value as it appears in messages: JSON, cut short if it is long.
 pub(crate) fn quote(value: &Value) -> String {
-    let text = value.to_string();
-    match text.char_indices().nth(60) {
+    shorten(&value.to_string(), 60)
+}
+
+/// The first `most` characters of `text`, with dots if it has more.
+pub(crate) fn shorten(text: &str, most: usize) -> String {
+    match text.char_indices().nth(most) {
         Some((end, _)) => format!("{}...", &text[..end]),
-        None => text,
+        None => text.to_owned(),
     }
 }

@@ -4,9 +4,12 @@ mod table;
 
 use serde_json::{Map, Value};
 
-use crate::yaml::quote;
+use crate::yaml::{quote, shorten};
 use crate::{Config, Error};
 use table::KEYS;
+
+/// Longer than any key. No more of an unknown one is shown, or compared with those of the table.
+pub(crate) const MAX_LEN: usize = 100;
 
 /// What neox8 does with a key. Values in the table are written as in YAML, without quotes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -66,6 +69,7 @@ fn check_block(
         if name.contains('.') {
             // It could match a row of the table, yet never be read.
             let holder = prefix.strip_suffix('.').unwrap_or(name);
+            let name = shorten(name, MAX_LEN);
             let problem = format!("`{name}` must be written as nested blocks, without dots");
             return Err(config.error(holder, problem));
         }
@@ -127,6 +131,7 @@ pub(crate) fn unsupported(value: &Value, accepted: &[&str]) -> String {
 
 /// The message for a key that is not in the table.
 pub(crate) fn unknown(key: &str) -> String {
+    let key = &shorten(key, MAX_LEN);
     let mut holders = key.match_indices(['.', '[']).map(|(end, _)| &key[..end]);
     if let Some(holder) = holders.find(|holder| status(holder) == Some(Status::Honoured)) {
         return format!("unknown key; `{holder}` can only be set as a whole");

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use crate::reader::{Bounds, Reader};
 use crate::tokenizer::{Kind, Lacking};
-use crate::{Data, DataSet, DataSets, Error, Packing, Tokenizer};
+use crate::{Data, DataSet, DataSets, Error, Packing, Tokenizer, paths};
 
 const BY_DOCUMENTS: &str = "weight_by_num_documents";
 const TRAIN_PATHS: &str = "train_data_paths";
@@ -92,10 +92,12 @@ fn list(keys: &mut Reader, part: &str, by_documents: bool) -> Result<Vec<DataSet
 }
 
 fn paths(keys: &mut Reader, key: &str) -> Result<Option<Vec<PathBuf>>, Error> {
-    keys.parse(key, "a path, or a list of one or more", |value| {
-        let items = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
-        let path = |item: &Value| item.as_str().filter(|text| !text.is_empty()).map(PathBuf::from);
-        items.iter().map(path).collect::<Option<Vec<_>>>().filter(|paths| !paths.is_empty())
+    keys.convert(key, |value| match value.as_array() {
+        Some(items) if items.is_empty() => {
+            Err("expected a path, or a list of one or more, found []".to_owned())
+        }
+        Some(items) => items.iter().map(paths::from_value).collect(),
+        None => Ok(vec![paths::from_value(value)?]),
     })
 }
 

@@ -50,6 +50,27 @@ fn scalars_are_read_as_pyyaml_reads_them() {
 }
 
 #[test]
+fn tabs_indent_unless_their_width_matters() {
+    let tabbed = "a:\n\tb:\n\t\t- c: 1\n\t\t  d: 2\n\te:\t3\n";
+    assert_eq!(parse(tabbed).unwrap(), json!({"a": {"b": [{"c": 1, "d": 2}], "e": 3}}));
+    // `c` lies inside `b`, beside it or outside it.
+    assert_error(parse("a:\n    b:\n\tc: 1\n"), &["a.yml", "line 3", "tab"]);
+    assert_error(parse("a:\n\tb: 1\nc: [1}\n"), &["a.yml", "line 3"]);
+}
+
+#[test]
+fn utf16_is_read_by_its_mark() {
+    let text = format!("\u{feff}{TINY}save: données\n").replace('\n', "\r\n");
+    let read = |bytes: &[u8]| merge(&[("a.yml", bytes)], &["a"]).map(|config| config.to_json());
+    for to_bytes in [u16::to_le_bytes, u16::to_be_bytes] {
+        let bytes: Vec<_> = text.encode_utf16().flat_map(to_bytes).collect();
+        assert_eq!(read(&bytes).unwrap(), read(text.as_bytes()).unwrap());
+        assert_error(read(&bytes[..bytes.len() - 1]), &["a.yml", "line 9 is not UTF-16"]);
+        assert_error(read(&bytes[2..]), &["a.yml", "line 1 is not UTF-8"]);
+    }
+}
+
+#[test]
 fn a_file_of_comments_has_no_keys() {
     assert_eq!(parse("# nothing yet\n").unwrap(), json!({}));
 }

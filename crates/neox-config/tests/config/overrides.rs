@@ -44,6 +44,18 @@ fn malformed_assignments_are_named() {
     assert_error(load("fp16: true", &flags("fp16.enabled=true")), &["`fp16` is not a block"]);
 }
 
+#[test]
+fn a_value_is_not_cut_at_a_hash() {
+    let save = |text: &str| {
+        resolve("", &Sources { set: vec![format!("save={text}")], ..flags("") })
+            .map(|run| run.checkpoints.save.unwrap())
+    };
+    assert_error(save("run #2"), &["--set save=run #2", "quotes"]);
+    assert_error(save("#2"), &["--set save=#2", "quotes"]);
+    assert_eq!(save("'run #2'").unwrap(), PathBuf::from("run #2"));
+    assert_eq!(save("run#2").unwrap(), PathBuf::from("run#2"));
+}
+
 const PATHS: &str = "
 train-data-paths: [a, b]
 valid-data-paths: [a]
@@ -102,7 +114,7 @@ fn a_tokenizer_argument_is_bytes_a_path_or_a_hub_name() {
     for name in ["gpt2", "EleutherAI/pythia-1.4b"] {
         assert_eq!(Tokenizer::from_arg(name), Tokenizer::Hub(name.into()));
     }
-    for absent in ["absent.json", "./absent", "/absent", "~/absent", "a/b/c", r"C:\absent"] {
+    for absent in ["absent.json", "./absent", "/absent", "a/b/c", r"C:\absent"] {
         assert_eq!(Tokenizer::from_arg(absent), Tokenizer::Json(absent.into()));
     }
     // Tests run in the crate's folder, and this name alone would pass for a hub name.
