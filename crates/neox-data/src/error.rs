@@ -68,12 +68,16 @@ pub enum Error {
         endpoint: String,
     },
     /// A file could not be had from the hub for another reason.
-    #[error("cannot get {file} from the Hugging Face hub: {cause}")]
+    #[error("cannot get {file} from the Hugging Face hub: {cause}; {advice}")]
     Download {
         /// File, repository and revision, in words.
         file: String,
-        /// What happened, and what to do about it.
+        /// What happened.
         cause: String,
+        /// What to do about it.
+        advice: &'static str,
+        /// Whether the same request may work later.
+        may_pass: bool,
     },
     /// An argument or an environment variable is out of range.
     #[error("{0}")]

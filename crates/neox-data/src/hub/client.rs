@@ -3,7 +3,7 @@
 use std::io::Read;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use ureq::http::{Method, Request, Response, Uri};
+use ureq::http::{Method, Request, Response, StatusCode, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body, Proxy};
 
@@ -12,6 +12,7 @@ use super::{HubFile, is_commit, is_plain_name};
 use crate::{Error, Result};
 
 const MAX_REDIRECTS: usize = 10;
+const CHECK_ENDPOINT: &str = "check HF_ENDPOINT and any proxy";
 const ESCAPED_IN_REVISION: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 const ESCAPED_IN_NAME: &AsciiSet = &ESCAPED_IN_REVISION.remove(b'/');
 
@@ -55,7 +56,7 @@ impl Client {
     pub(super) fn metadata(&self, file: &HubFile) -> Result<Metadata> {
         // A large file's tag and size are on the redirect to its storage, not on the file.
         let is_linked = |response: &Response<Body>| header(response, "x-linked-etag").is_some();
-        let response = self.follow(Method::HEAD, file, file.revision, is_linked)?;
+        let response = self.follow(Method::HEAD, file, file.revision, 0, is_linked)?;
         let (etag, size) = if is_linked(&response) {
             ("x-linked-etag", "x-linked-size")
         } else {
@@ -66,18 +67,30 @@ impl Client {
             .map(|etag| etag.trim_start_matches("W/").trim_matches('"'))
             .filter(|etag| is_plain_name(etag));
         let (commit, etag) = commit.zip(etag).ok_or_else(|| {
-            file.failed(format!(
-                "{} named no commit and tag, as a hub does; check HF_ENDPOINT and any proxy",
-                self.endpoint
-            ))
+            file.failed(
+                format!("{} named no commit and tag, as a hub does", self.endpoint),
+                CHECK_ENDPOINT,
+            )
         })?;
         let size = header(&response, size).and_then(|size| size.parse().ok());
         Ok(Metadata { commit: commit.to_owned(), etag: etag.to_owned(), size })
     }
 
-    /// The file at `commit`, since its branch may have moved since `metadata`.
-    pub(super) fn content(&self, file: &HubFile, commit: &str) -> Result<impl Read + use<>> {
-        Ok(self.follow(Method::GET, file, commit, |_| false)?.into_body().into_reader())
+    /// The file at `commit`, since its branch may have moved since `metadata`. It comes from byte
+    /// `start` on, unless the flag says that the server sends the whole.
+    pub(super) fn content(
+        &self,
+        file: &HubFile,
+        commit: &str,
+        start: u64,
+    ) -> Result<(impl Read + use<>, bool)> {
+        let response = self.follow(Method::GET, file, commit, start, |_| false)?;
+        let is_whole = response.status() != StatusCode::PARTIAL_CONTENT;
+        let is_rest = |range: &str| range.starts_with(&format!("bytes {start}-"));
+        if !is_whole && !header(&response, "content-range").is_some_and(is_rest) {
+            return Err(file.failed("another part came than was asked for", CHECK_ENDPOINT));
+        }
+        Ok((response.into_body().into_reader(), is_whole))
     }
 
     /// Follows redirects up to a success, or up to one that `is_enough`.
@@ -86,6 +99,7 @@ impl Client {
         method: Method,
         file: &HubFile,
         revision: &str,
+        start: u64,
         is_enough: impl Fn(&Response<Body>) -> bool,
     ) -> Result<Response<Body>> {
         let first: Uri = format!(
@@ -96,7 +110,7 @@ impl Client {
             utf8_percent_encode(file.name, ESCAPED_IN_NAME),
         )
         .parse()
-        .map_err(|error| file.failed(error))?;
+        .map_err(|error| file.failed(error, CHECK_ENDPOINT))?;
 
         let mut address = first.clone();
         for _ in 0..=MAX_REDIRECTS {
@@ -106,11 +120,18 @@ impl Client {
             if let Some(token) = self.token.as_ref().filter(|_| on_hub) {
                 request = request.header("authorization", format!("Bearer {token}"));
             }
-            let request =
-                request.body(()).map_err(|_| file.failed("the token is not one line of text"))?;
+            if start > 0 {
+                request = request.header("range", format!("bytes={start}-"));
+            }
+            let request = request
+                .body(())
+                .map_err(|_| file.failed("the token is not one line of text", "check HF_TOKEN"))?;
             let response = self.agent.run(request).map_err(|error| {
-                let host = address.host().unwrap_or_default();
-                file.failed(format!("{host} cannot be reached ({error})"))
+                file.interrupted(
+                    format!("{} cannot be reached ({error})", address.host().unwrap_or_default()),
+                    "check the network and any proxy, set HF_ENDPOINT to a mirror, or give a path \
+                     to a copy",
+                )
             })?;
 
             let status = response.status();
@@ -122,9 +143,9 @@ impl Client {
             }
             address = header(&response, "location")
                 .and_then(|location| resolve(&address, location))
-                .ok_or_else(|| file.failed("a redirect has no usable address"))?;
+                .ok_or_else(|| file.failed("a redirect has no usable address", CHECK_ENDPOINT))?;
         }
-        Err(file.failed(format!("there were more than {MAX_REDIRECTS} redirects")))
+        Err(file.failed(format!("there were more than {MAX_REDIRECTS} redirects"), CHECK_ENDPOINT))
     }
 
     pub(super) fn not_found(&self, file: &HubFile) -> Error {
@@ -133,6 +154,7 @@ impl Client {
 
     fn refusal(&self, file: &HubFile, response: &Response<Body>) -> Error {
         let status = response.status();
+        let cause = format!("the answer was {status}");
         let advice = match (status.as_u16(), &self.token) {
             (404, _) => match header(response, "x-error-code") {
                 Some("RevisionNotFound") => "the model has no such branch, tag or commit",
@@ -144,9 +166,14 @@ impl Client {
                 "check the name, and set HF_TOKEN if the model is private or gated"
             }
             (401 | 403, Some(_)) => "check the name, and that your token gives access to the model",
-            _ => "try again later",
+            (429, None) => {
+                return file
+                    .interrupted(cause, "try again later, or set HF_TOKEN to be allowed more");
+            }
+            (408 | 429 | 500.., _) => return file.interrupted(cause, "try again later"),
+            _ => CHECK_ENDPOINT,
         };
-        file.failed(format!("the answer was {status}; {advice}"))
+        file.failed(cause, advice)
     }
 }
 

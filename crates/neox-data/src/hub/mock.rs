@@ -10,6 +10,8 @@ pub(super) struct Request {
     pub method: String,
     pub path: String,
     pub authorization: Option<String>,
+    /// The byte from which the body is wanted, if not the first.
+    pub start: Option<usize>,
 }
 
 #[derive(Default)]
@@ -24,6 +26,11 @@ pub(super) struct Reply {
 }
 
 impl Reply {
+    /// Closes the connection without a word.
+    pub fn none() -> Self {
+        Self::default()
+    }
+
     pub fn status(status: u16) -> Self {
         Self { status, ..Self::default() }
     }
@@ -75,7 +82,9 @@ fn read_request(stream: &TcpStream) -> Request {
     let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
     let start: Vec<_> = head[0].split(' ').collect();
     let authorization = head.iter().find_map(|line| line.strip_prefix("authorization: "));
+    let range = head.iter().find_map(|line| line.strip_prefix("range: bytes=")?.strip_suffix('-'));
     Request {
+        start: range.map(|start| start.parse().unwrap()),
         method: start[0].to_owned(),
         path: start[1].to_owned(),
         authorization: authorization.map(str::to_owned),
@@ -84,6 +93,9 @@ fn read_request(stream: &TcpStream) -> Request {
 
 fn render(request: &Request, reply: &Reply) -> String {
     let Reply { status, body, .. } = reply;
+    if *status == 0 {
+        return String::new();
+    }
     let mut text = format!("HTTP/1.1 {status} Mock\r\nconnection: close\r\n");
     for (name, value) in &reply.headers {
         text += &format!("{name}: {value}\r\n");

@@ -2,34 +2,31 @@
 
 mod cache;
 mod client;
+mod download;
 #[cfg(test)]
 mod mock;
+mod retry;
 mod settings;
 #[cfg(test)]
 mod tests;
 
-use std::io::{Read, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
+use std::time::Duration;
 use std::{env, fmt};
 
-use indicatif::HumanBytes;
-use sha2::{Digest, Sha256};
-
-use crate::files::PartialFile;
-use crate::progress::byte_bar;
 use crate::{Error, Result};
 use cache::RepoCache;
-use client::{Client, Metadata};
+use client::Client;
+use download::download;
+use retry::{FIRST_PAUSE, retrying};
 use settings::Settings;
-
-/// Bytes from which a download is announced.
-const LARGE: u64 = 10 << 20;
 
 /// A connection to the Hugging Face hub, or to a mirror, and its cache on disk.
 pub struct Hub {
     client: Client,
     cache: PathBuf,
     offline: bool,
+    first_pause: Duration,
 }
 
 impl Hub {
@@ -48,14 +45,14 @@ impl Hub {
 
     fn new(settings: Settings, proxy: Option<ureq::Proxy>) -> Self {
         let client = Client::new(&settings, proxy);
-        Self { client, cache: settings.cache, offline: settings.offline }
+        Self { client, cache: settings.cache, offline: settings.offline, first_pause: FIRST_PAUSE }
     }
 
     /// The local path of file `name` in model `repo` at `revision`: a branch, a tag or a commit.
     ///
     /// It is downloaded unless the cache has its current content. If the hub cannot be asked, the
-    /// cached copy serves, and a line on stderr says so. A file that the hub does not have gives
-    /// [`Error::NotOnHub`].
+    /// cached copy serves, and a line on stderr says so. Otherwise faults of the network and the
+    /// server are retried. A file that the hub does not have gives [`Error::NotOnHub`].
     pub fn file(&self, repo: &str, revision: &str, name: &str) -> Result<PathBuf> {
         let file = HubFile::new(repo, revision, name)?;
         let cache = RepoCache::new(&self.cache, repo);
@@ -65,11 +62,16 @@ impl Hub {
             return Err(self.client.not_found(&file));
         } else if self.offline || (is_commit(revision) && cached.is_some()) {
             return cached.ok_or_else(|| {
-                file.failed(format!("HF_HUB_OFFLINE is set, and {} lacks it", self.cache.display()))
+                let cause = format!("HF_HUB_OFFLINE is set, and {} lacks it", self.cache.display());
+                file.failed(cause, "unset that for one run, or give a path to a copy")
             });
         }
 
-        let metadata = match (self.client.metadata(&file), cached) {
+        let ask = || self.client.metadata(&file);
+        // Nobody should wait for the hub where the cache has an answer.
+        let has_answer = cached.is_some() || is_absent;
+        let answer = if has_answer { ask() } else { retrying(self.first_pause, ask) };
+        let metadata = match (answer, cached) {
             (Err(Error::Download { cause, .. }), Some(cached)) => {
                 eprintln!("using the cached {file}: {cause}");
                 return Ok(cached);
@@ -87,7 +89,7 @@ impl Hub {
         if !snapshot.is_file() {
             let blob = cache.blob(&metadata.etag);
             if !blob.is_file() {
-                self.download(&file, &metadata, &blob)?;
+                download(&self.client, &file, &metadata, &blob, self.first_pause)?;
             }
             cache.link(&metadata.commit, name, &metadata.etag)?;
         }
@@ -109,10 +111,10 @@ impl Hub {
             match self.file(repo, revision, name) {
                 Ok(path) => return Ok((name, path)),
                 Err(Error::NotOnHub { .. }) => {}
-                Err(Error::Download { file, cause }) => {
+                Err(Error::Download { file, cause, advice, may_pass }) => {
                     let cached = |&name: &&'a str| Some((name, cache.find(revision, name)?));
                     let Some((name, path)) = names[position + 1..].iter().find_map(cached) else {
-                        return Err(Error::Download { file, cause });
+                        return Err(Error::Download { file, cause, advice, may_pass });
                     };
                     if !self.offline {
                         eprintln!("using the cached {name} in place of {file}: {cause}");
@@ -124,38 +126,6 @@ impl Hub {
         }
         let file = HubFile { repo, revision, name: &names.join(" or ") };
         Err(self.client.not_found(&file))
-    }
-
-    fn download(&self, file: &HubFile, metadata: &Metadata, blob: &Path) -> Result<()> {
-        let partial = PartialFile::create(blob.to_owned())?;
-        let mut output = partial.handle()?;
-        let progress = byte_bar(file.name.to_owned(), metadata.size);
-        // A log has no bar, and would otherwise be silent for minutes.
-        if let Some(size) = metadata.size.filter(|&size| size > LARGE && progress.is_hidden()) {
-            eprintln!("downloading {file} ({})", HumanBytes(size));
-        }
-        let mut body = progress.wrap_read(self.client.content(file, &metadata.commit)?);
-        let (mut digest, mut size) = (Sha256::new(), 0);
-        let mut buffer = vec![0; 256 << 10];
-        loop {
-            let read = body
-                .read(&mut buffer)
-                .map_err(|error| file.failed(format!("the download broke off: {error}")))?;
-            if read == 0 {
-                break;
-            }
-            output.write_all(&buffer[..read]).map_err(Error::writing(blob))?;
-            digest.update(&buffer[..read]);
-            size += read as u64;
-        }
-        if let Some(expected) = metadata.size.filter(|&expected| expected != size) {
-            return Err(file.failed(format!("got {size} bytes in place of {expected}")));
-        }
-        // The tag of a large file is its SHA-256.
-        if is_hex(&metadata.etag, 64) && format!("{:x}", digest.finalize()) != metadata.etag {
-            return Err(file.failed("the download does not match its checksum"));
-        }
-        partial.commit()
     }
 }
 
@@ -180,8 +150,18 @@ impl<'a> HubFile<'a> {
         Ok(Self { repo, revision, name })
     }
 
-    fn failed(&self, cause: impl fmt::Display) -> Error {
-        Error::Download { file: self.to_string(), cause: cause.to_string() }
+    fn failed(&self, cause: impl fmt::Display, advice: &'static str) -> Error {
+        Error::Download {
+            file: self.to_string(),
+            cause: cause.to_string(),
+            advice,
+            may_pass: false,
+        }
+    }
+
+    /// A failure that is worth another try.
+    fn interrupted(&self, cause: String, advice: &'static str) -> Error {
+        Error::Download { file: self.to_string(), cause, advice, may_pass: true }
     }
 }
 

@@ -7,6 +7,7 @@ use std::{fs, io};
 
 use ureq::http::Uri;
 
+use crate::files::expand_home;
 use crate::{Error, Result};
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
@@ -53,13 +54,6 @@ impl Settings {
             timeout: text("HF_HUB_DOWNLOAD_TIMEOUT")
                 .map_or(Ok(DEFAULT_TIMEOUT), |seconds| parse_timeout(&seconds))?,
         })
-    }
-}
-
-fn expand_home(path: PathBuf) -> PathBuf {
-    match (path.strip_prefix("~"), dirs::home_dir()) {
-        (Ok(rest), Some(home)) => home.join(rest),
-        _ => path,
     }
 }
 

@@ -1,7 +1,8 @@
 use std::fs;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
+use sha2::{Digest, Sha256};
 use tempfile::{TempDir, tempdir};
 
 use super::mock::{Reply, Server};
@@ -17,10 +18,11 @@ fn settings(variables: &[(&str, &str)]) -> Result<Settings> {
     })
 }
 
-/// A hub that sees nothing of the real environment.
+/// A hub that sees nothing of the real environment, and retries at once.
 fn hub(server: &Server, home: &TempDir, more: &[(&str, &str)]) -> Hub {
     let base = [("HF_ENDPOINT", &*server.address), ("HF_HOME", home.path().to_str().unwrap())];
-    Hub::new(settings(&[&base, more].concat()).unwrap(), None)
+    let hub = Hub::new(settings(&[&base, more].concat()).unwrap(), None);
+    Hub { first_pause: Duration::ZERO, ..hub }
 }
 
 fn fetch(hub: &Hub) -> Result<String> {
@@ -117,6 +119,7 @@ fn the_cache_serves_while_the_hub_is_down() {
     fetch(&hub(&server, &home, &[])).unwrap();
     down.store(true, Ordering::SeqCst);
     assert_eq!(fetch(&hub(&server, &home, &[])).unwrap(), "one");
+    assert_eq!(server.methods(), ["HEAD", "GET", "HEAD"], "the cache spares the retries");
     assert!(failure(&hub(&server, &empty_home, &[])).contains("503"));
 }
 
@@ -201,11 +204,60 @@ fn a_download_that_breaks_off_or_stalls_leaves_nothing() {
         let server =
             Server::start(move |_| Reply { cut_at: Some(2), stalls, ..small_file(COMMIT, "one") });
         let home = tempdir().unwrap();
-        let timeout = if stalls { "2" } else { "60" };
+        let timeout = if stalls { "1" } else { "60" };
         let message = failure(&hub(&server, &home, &[("HF_HUB_DOWNLOAD_TIMEOUT", timeout)]));
         assert!(message.contains("the download broke off"), "{message}");
         assert_eq!(blobs(&home), 0);
     }
+}
+
+#[test]
+fn faults_that_may_pass_are_retried_three_times_and_refusals_are_not() {
+    let cases: [(fn() -> Reply, _, _); 5] = [
+        (Reply::none, 4, "check the network"),
+        (|| Reply::status(503), 4, "try again later"),
+        (|| Reply::status(429), 4, "set HF_TOKEN"),
+        (|| Reply::status(403), 1, "private or gated"),
+        (|| Reply::status(407), 1, "any proxy"),
+    ];
+    for (fault, attempts, advice) in cases {
+        let served = AtomicUsize::new(0);
+        // The last attempt of the second fetch is the first to work.
+        let server = Server::start(move |_| match served.fetch_add(1, Ordering::SeqCst) {
+            earlier if earlier < 2 * attempts - 1 => fault(),
+            _ => small_file(COMMIT, "one"),
+        });
+        let home = tempdir().unwrap();
+        let message = failure(&hub(&server, &home, &[]));
+        assert!(message.contains(advice), "{message}");
+        assert_eq!(server.requests().len(), attempts);
+        assert_eq!(fetch(&hub(&server, &home, &[])).unwrap(), "one");
+    }
+}
+
+#[test]
+fn a_download_that_keeps_breaking_off_goes_on_from_where_it_was() {
+    let storage = Server::start(|request| {
+        let start = request.start.unwrap_or(0);
+        let reply = Reply { body: &"weights"[start..], cut_at: Some(1), ..Reply::status(206) };
+        reply.header("content-range", format!("bytes {start}-6/7"))
+    });
+    let (server, home) = (hub_in_front_of(&storage, "weights"), tempdir().unwrap());
+    assert_eq!(fetch(&hub(&server, &home, &[])).unwrap(), "weights");
+    assert_eq!(storage.requests().len(), 7);
+}
+
+#[test]
+fn a_server_that_ignores_or_mistakes_a_range_spoils_no_file() {
+    let resumed = |status| {
+        let storage = Server::start(move |request| match request.start {
+            None => Reply { body: "weights", cut_at: Some(3), ..Reply::status(200) },
+            Some(_) => Reply { body: "weights", ..Reply::status(status) },
+        });
+        fetch(&hub(&hub_in_front_of(&storage, "weights"), &tempdir().unwrap(), &[]))
+    };
+    assert_eq!(resumed(200).unwrap(), "weights");
+    assert!(resumed(206).unwrap_err().to_string().contains("another part"));
 }
 
 #[test]
