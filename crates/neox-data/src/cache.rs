@@ -5,17 +5,19 @@ use std::{env, fs, io};
 
 use sha2::{Digest, Sha256};
 
-use crate::files;
+use crate::files::{self, names};
 use crate::text::Source;
 use crate::{Corpus, Error, Fields, Preprocess, Result, Tokenizer};
 
 /// Part of every key. Raise it whenever the same file would become other documents.
-const RULES_VERSION: u32 = 2;
+const RULES_VERSION: u32 = 3;
 /// The output prefix inside an entry,
 const OUTPUT_PREFIX: &str = "data";
 /// and what `Preprocess` makes of it.
 const TOKENS: &str = "data_text_document";
 const LABELS: &str = "data_label_document";
+/// Holds the number of documents that were left out, for every later run to say.
+const SKIPPED: &str = "skipped";
 
 /// The tokens of `inputs`, from the cache, which is filled first if need be.
 pub(crate) fn tokenized(
@@ -29,11 +31,16 @@ pub(crate) fn tokenized(
     let contents: Vec<_> = sources.iter().map(content_digest).collect::<Result<_>>()?;
     let entry = folder.join(entry_name(&sources, &contents, tokenizer));
     let open = || {
-        let corpus = Corpus::open(&entry.join(TOKENS))?;
-        match sources.iter().any(Source::is_prompted) {
-            true => corpus.with_labels(&entry.join(LABELS)),
-            false => Ok(corpus),
+        let mut corpus = Corpus::open(&entry.join(TOKENS))?;
+        if sources.iter().any(Source::is_prompted) {
+            corpus = corpus.with_labels(&entry.join(LABELS))?;
         }
+        let count = entry.join(SKIPPED);
+        let skipped = fs::read_to_string(&count).map_err(Error::reading(&count))?.parse::<u64>();
+        if let skipped @ 1.. = skipped.map_err(|error| Error::file(&count, error))? {
+            eprintln!("{}: skipped {skipped} empty documents", names(inputs));
+        }
+        Ok(corpus)
     };
     if entry.exists() {
         if let Ok(corpus) = open() {
@@ -55,9 +62,9 @@ pub(crate) fn tokenized(
         append_eod: true,
         ..Preprocess::default()
     };
-    if let skipped @ 1.. = preprocess.write(&sources, "text", tokenizer)?.skipped {
-        eprintln!("skipped {skipped} empty documents");
-    }
+    let skipped = preprocess.write(&sources, "text", tokenizer)?.skipped;
+    fs::write(partial.path().join(SKIPPED), skipped.to_string())
+        .map_err(Error::writing(&folder))?;
     for (source, content) in sources.iter().zip(contents) {
         if content_digest(source)? != content {
             return Err(Error::file(&source.path, "the file changed while it was being tokenised"));
@@ -76,7 +83,7 @@ pub(crate) fn tokenized(
 pub fn cache_folder() -> Result<PathBuf> {
     env::var_os("NEOX8_CACHE")
         .filter(|root| !root.is_empty())
-        .map(PathBuf::from)
+        .map(|root| files::expand_home(root.into()))
         .or_else(|| Some(dirs::cache_dir()?.join("neox8")))
         .ok_or_else(|| Error::Invalid("this user has no cache folder; set NEOX8_CACHE".into()))
 }

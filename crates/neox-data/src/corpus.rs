@@ -10,33 +10,38 @@ use crate::indexed::Pair;
 use crate::sample::{Stretch, check_seq_length};
 use crate::{Error, Fields, Result, Sample, Tokenizer, cache};
 
-/// Tokenised documents in a memory-mapped `.bin`/`.idx` pair, with their labels if they have any.
+/// Tokenised documents in a `.bin`/`.idx` pair, with their labels if they have any.
 ///
 /// The files must not be changed in place while they are open. Replacing them is safe.
 #[derive(Debug)]
 pub struct Corpus {
     tokens: Pair,
     labels: Option<Pair>,
+    digest: Sha256,
+    /// The first of the files and folders that it was tokenised from.
+    input: Option<PathBuf>,
 }
 
 impl Corpus {
     /// Opens `<prefix>.bin` and `<prefix>.idx`, and checks the whole index against the data's
     /// length. The name of either file may stand for the prefix.
     pub fn open(prefix: &Path) -> Result<Self> {
-        Ok(Self { tokens: Pair::open(prefix)?, labels: None })
+        let mut digest = Sha256::new();
+        Ok(Self { tokens: Pair::open(prefix, &mut digest)?, labels: None, digest, input: None })
     }
 
     /// Adds GPT-NeoX's labels: a pair of the same shape, which holds each token that is trained
     /// on, and a negative number in place of every other.
     pub fn with_labels(self, prefix: &Path) -> Result<Self> {
-        let (tokens, labels) = (self.tokens, Pair::open(prefix)?);
+        let Self { tokens, mut digest, input, .. } = self;
+        let labels = Pair::open(prefix, &mut digest)?;
         let differs = |&document: &usize| labels.len_of(document) != tokens.len_of(document);
         let (what, found, expected) = if labels.documents() != tokens.documents() {
             ("documents".to_owned(), labels.documents() as u64, tokens.documents() as u64)
         } else if let Some(at) = (0..tokens.documents()).find(differs) {
             (format!("tokens in document {at}"), labels.len_of(at), tokens.len_of(at))
         } else {
-            return Ok(Self { tokens, labels: Some(labels) });
+            return Ok(Self { tokens, labels: Some(labels), digest, input });
         };
         let cause = format!(
             "these labels have {found} {what}, but {} has {expected}",
@@ -70,7 +75,8 @@ impl Corpus {
                 return Err(nothing_at(path));
             }
         }
-        cache::tokenized(paths, fields, tokenizer, cache_dir)
+        let corpus = cache::tokenized(paths, fields, tokenizer, cache_dir)?;
+        Ok(Self { input: paths.first().cloned(), ..corpus })
     }
 
     /// The number of documents.
@@ -90,9 +96,7 @@ impl Corpus {
 
     /// The prefix of labels that lie beside the tokens, as `preprocess` names them, if it has none.
     pub fn unused_labels(&self) -> Option<PathBuf> {
-        let stem = self.prefix().to_str()?.strip_suffix("_text_document")?;
-        let labels = PathBuf::from(format!("{stem}_label_document"));
-        (!self.has_labels() && with_suffix(&labels, ".idx").exists()).then_some(labels)
+        labels_beside(self.prefix()).filter(|_| !self.has_labels())
     }
 
     /// The token ids of document `index`.
@@ -128,14 +132,17 @@ impl Corpus {
     /// It covers each file's length, and all of a file up to 4 MiB. Of a larger file it covers
     /// 4 MiB, in evenly spread blocks, so an edit between them that keeps every length can escape.
     pub fn fingerprint(&self) -> String {
-        let mut digest = Sha256::new();
-        std::iter::once(&self.tokens).chain(&self.labels).for_each(|pair| pair.hash(&mut digest));
-        format!("{:x}", digest.finalize())
+        format!("{:x}", self.digest.clone().finalize())
     }
 
     /// The path of the tokens, less `.bin` and `.idx`. For tokenised text it lies in the cache.
     pub fn prefix(&self) -> &Path {
         self.tokens.prefix()
+    }
+
+    /// What its user knows it by, which is never the cache.
+    pub(crate) fn name(&self) -> &Path {
+        self.input.as_deref().unwrap_or(self.prefix())
     }
 
     /// Tokens in `document`.
@@ -144,12 +151,12 @@ impl Corpus {
     }
 
     /// Whether any of the first `len` tokens of `document` is trained on.
-    pub(crate) fn counts_any(&self, document: usize, len: u64) -> bool {
+    pub(crate) fn counts_any(&self, document: usize, len: u64) -> Result<bool> {
         let within = 0..len.min(self.document_len(document));
-        match &self.labels {
-            Some(labels) => labels.values(document, within).any(|label| label >= 0),
+        Ok(match &self.labels {
+            Some(labels) => labels.values(document, within)?.iter().any(|&label| label >= 0),
             None => !within.is_empty(),
-        }
+        })
     }
 
     /// Up to `len` tokens of `documents` joined, after the first `skip`.
@@ -183,7 +190,7 @@ impl Corpus {
         stretch: &mut Stretch,
     ) -> Result<()> {
         let start = stretch.ids.len();
-        for id in self.tokens.values(document, within.clone()) {
+        for id in self.tokens.values(document, within.clone())? {
             let fault = match u32::try_from(id) {
                 Ok(id) if u64::from(id) < vocab_size => {
                     stretch.ids.push(id);
@@ -202,7 +209,8 @@ impl Corpus {
             stretch.counted.resize(stretch.ids.len(), true);
             return Ok(());
         };
-        for (label, &id) in labels.values(document, within).zip(&stretch.ids[start..]) {
+        for (label, &id) in labels.values(document, within)?.into_iter().zip(&stretch.ids[start..])
+        {
             if label >= 0 && label != i64::from(id) {
                 let fault = format!(
                     "the label {label} for token {id}; a label is its own token, unshifted, or -100"
@@ -213,6 +221,13 @@ impl Corpus {
         }
         Ok(())
     }
+}
+
+/// The prefix of the labels that `preprocess` puts beside the tokens at `prefix`, if they exist.
+pub(crate) fn labels_beside(prefix: &Path) -> Option<PathBuf> {
+    let stem = prefix.to_str()?.strip_suffix("_text_document")?;
+    let labels = PathBuf::from(format!("{stem}_label_document"));
+    with_suffix(&labels, ".idx").exists().then_some(labels)
 }
 
 fn nothing_at(path: &Path) -> Error {

@@ -1,17 +1,27 @@
 //! File handling that the readers, the writers and both caches share.
 
 use std::fs::{self, File};
+use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Once;
 
 use tempfile::NamedTempFile;
 
 use crate::{Error, Result};
+
+/// Enough for the tokens and labels of any real blend.
+const OPEN_FILES_WANTED: u64 = 1 << 16;
 
 /// Appends to the last component. `with_extension` would eat the tail of a prefix like `pile.v2`.
 pub(crate) fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
     let mut name = path.as_os_str().to_owned();
     name.push(suffix);
     name.into()
+}
+
+/// `paths` as a message lists them.
+pub(crate) fn names(paths: &[PathBuf]) -> String {
+    paths.iter().map(|path| path.to_string_lossy()).collect::<Vec<_>>().join(", ")
 }
 
 /// Opens a regular file, and gives its length. Pipes are refused, since inputs are read twice.
@@ -24,6 +34,40 @@ pub(crate) fn open(path: &Path) -> Result<(File, u64)> {
         return Err(Error::file(path, "this is a pipe or a device; save it as a file first"));
     }
     Ok((File::open(path).map_err(Error::reading(path))?, metadata.len()))
+}
+
+/// Raises the limit on open files, which often starts at 256 or 1024. Where the system refuses,
+/// the file that is one too many says so.
+pub(crate) fn allow_many_open() {
+    static RAISED: Once = Once::new();
+    RAISED.call_once(|| drop(rlimit::increase_nofile_limit(OPEN_FILES_WANTED)));
+}
+
+/// The `len` bytes at `offset`, which the file had when it was opened. Threads may share the file.
+pub(crate) fn read_at(file: &File, offset: u64, len: usize) -> io::Result<Vec<u8>> {
+    let (mut bytes, mut filled) = (vec![0; len], 0);
+    while filled < len {
+        let (rest, offset) = (&mut bytes[filled..], offset + filled as u64);
+        #[cfg(unix)]
+        let read = std::os::unix::fs::FileExt::read_at(file, rest, offset);
+        #[cfg(windows)]
+        let read = std::os::windows::fs::FileExt::seek_read(file, rest, offset);
+        match read {
+            Ok(0) => return Err(io::Error::other("it was cut short while it was in use")),
+            Ok(read) => filled += read,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(bytes)
+}
+
+/// `path` with the home folder for a leading `~`, which only a shell expands in a variable.
+pub(crate) fn expand_home(path: PathBuf) -> PathBuf {
+    match (path.strip_prefix("~"), dirs::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => path,
+    }
 }
 
 pub(crate) fn create_folder(path: &Path) -> Result<()> {
@@ -70,10 +114,15 @@ impl PartialFile {
         &self.target
     }
 
+    /// Waits for the disk.
+    pub(crate) fn sync(&self) -> Result<()> {
+        self.file.as_file().sync_all().map_err(Error::writing(&self.target))
+    }
+
     /// Waits for the disk, then gives the file its name.
     pub(crate) fn commit(self) -> Result<()> {
+        self.sync()?;
         let failed = Error::writing(&self.target);
-        self.file.as_file().sync_all().map_err(&failed)?;
         self.file.persist(&self.target).map_err(|error| failed(error.error))?;
         Ok(())
     }
@@ -82,7 +131,7 @@ impl PartialFile {
 /// Removes a file that may not be there.
 pub(crate) fn remove_if_present(path: &Path) -> Result<()> {
     match fs::remove_file(path) {
-        Err(error) if error.kind() != std::io::ErrorKind::NotFound => {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => {
             Err(Error::changing("replace", path)(error))
         }
         _ => Ok(()),

@@ -6,7 +6,8 @@ use std::sync::{Mutex, PoisonError};
 
 use rayon::prelude::*;
 
-use crate::files::with_suffix;
+use crate::corpus::labels_beside;
+use crate::files::{names, with_suffix};
 use crate::indexed::{IGNORED_LABEL, PairWriter};
 use crate::progress::byte_bar;
 use crate::text::{self, Document, Record, Source};
@@ -49,8 +50,15 @@ pub struct Written {
     pub documents: u64,
     /// Tokens in the pair, end-of-document tokens included.
     pub tokens: u64,
-    /// Documents left out because their text or completion was empty or null.
+    /// Documents left out because their text or completion was empty, null or missing.
     pub skipped: u64,
+}
+
+impl Written {
+    /// The prefix of labels that an earlier job left beside these tokens, which have none.
+    pub fn earlier_labels(&self) -> Option<PathBuf> {
+        labels_beside(&self.prefix).filter(|_| self.labels.is_none())
+    }
 }
 
 /// A record's tokens; none where it is skipped.
@@ -90,13 +98,12 @@ impl Preprocess {
         pool.install(|| self.tokenize(sources, tokenizer, &mut output))?;
 
         if output.written.documents == 0 {
-            let inputs: Vec<_> = self.inputs.iter().map(|path| path.to_string_lossy()).collect();
             let field = sources.iter().find_map(|source| source.fields.last());
             let cause = match (field, output.written.skipped) {
                 (Some(field), all @ 1..) => format!("{field:?} is empty in all {all} documents"),
                 _ => "there is no text".to_owned(),
             };
-            return Err(Error::Invalid(format!("{}: {cause}", inputs.join(", "))));
+            return Err(Error::Invalid(format!("{}: {cause}", names(&self.inputs))));
         }
         output.commit()
     }
@@ -199,8 +206,8 @@ impl Output {
     }
 
     fn commit(self) -> Result<Written> {
-        self.labels.map_or(Ok(()), PairWriter::commit)?;
-        self.tokens.commit()?;
+        // Labels first, so that tokens are never there without them.
+        PairWriter::commit(self.labels.into_iter().chain([self.tokens]).collect())?;
         Ok(self.written)
     }
 }

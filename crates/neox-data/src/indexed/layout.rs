@@ -22,7 +22,7 @@ pub(super) fn pair_paths(prefix: &Path) -> [PathBuf; 2] {
 }
 
 /// The `N` bytes at `offset`.
-pub(super) fn bytes_at<const N: usize>(bytes: &[u8], offset: usize) -> [u8; N] {
+fn bytes_at<const N: usize>(bytes: &[u8], offset: usize) -> [u8; N] {
     std::array::from_fn(|i| bytes[offset + i])
 }
 
@@ -86,18 +86,17 @@ pub(super) struct Header {
 }
 
 impl Header {
-    /// Reads the header of a whole `index`, and checks that the arrays it claims are there.
-    pub(super) fn parse(index: &[u8]) -> Result<Self, String> {
-        let found = index.len();
+    /// Reads the start of an `index` of `found` bytes, and checks that the arrays it claims are there.
+    pub(super) fn parse(index: &[u8], found: u64) -> Result<Self, String> {
         if index.starts_with(LEGACY_MAGIC) {
             return Err("this is the older `lazy` or `cached` format; \
                         preprocess the text again to get the `mmap` format"
                 .into());
         }
-        if !MAGIC.starts_with(&index[..found.min(MAGIC.len())]) {
+        if !MAGIC.starts_with(&index[..index.len().min(MAGIC.len())]) {
             return Err("this is not a GPT-NeoX index: it does not start with MMIDIDX".into());
         }
-        if found < HEADER_LEN {
+        if index.len() < HEADER_LEN {
             return Err(format!("truncated: {found} bytes are less than a header"));
         }
         let number = |offset| u64::from_le_bytes(bytes_at(index, offset));
@@ -107,8 +106,8 @@ impl Header {
         }
         let id_type = IdType::from_code(index[17])?;
         let needed = HEADER_LEN as u128 + 12 * u128::from(documents) + 8 * u128::from(boundaries);
-        if needed != found as u128 {
-            let fault = if needed > found as u128 { "truncated" } else { "damaged" };
+        if needed != found.into() {
+            let fault = if needed > found.into() { "truncated" } else { "damaged" };
             return Err(format!(
                 "{fault}: its {documents} documents take {needed} bytes, but the file has {found}"
             ));

@@ -1,5 +1,6 @@
-//! GPT-NeoX's memory-mapped data format: token ids in a `.bin`, and their documents in an `.idx`.
+//! GPT-NeoX's `mmap` data format: token ids in a `.bin`, and their documents in an `.idx`.
 
+mod index;
 mod layout;
 mod pair;
 mod writer;

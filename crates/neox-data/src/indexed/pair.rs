@@ -1,42 +1,41 @@
 //! Reading a `.bin`/`.idx` pair.
 
+use std::fs::File;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use memmap2::Mmap;
 use sha2::{Digest, Sha256};
 
-use super::layout::{HEADER_LEN, Header, IdType, bytes_at, pair_paths};
+use super::index::Index;
+use super::layout::pair_paths;
 use crate::files::{self, with_suffix};
 use crate::{Error, Result};
 
 /// The fingerprint reads this many blocks of each file,
-const FINGERPRINT_BLOCKS: usize = 256;
+const FINGERPRINT_BLOCKS: u64 = 256;
 /// of this many bytes.
-const FINGERPRINT_BLOCK_LEN: usize = 16 << 10;
+const FINGERPRINT_BLOCK_LEN: u64 = 16 << 10;
 
-/// A memory-mapped `.bin`/`.idx` pair.
+/// An open `.bin`/`.idx` pair. It maps nothing: a run's resident memory would grow with every page
+/// that it had read, and a file cut short under it would kill it.
 #[derive(Debug)]
 pub(crate) struct Pair {
     prefix: PathBuf,
-    data: Mmap,
-    index: Mmap,
-    id_type: IdType,
-    documents: usize,
+    data: File,
+    data_path: PathBuf,
+    index: Index,
 }
 
 impl Pair {
-    /// Checks the whole index against the data's length. Either file's name may be the prefix.
-    pub(crate) fn open(prefix: &Path) -> Result<Self> {
+    /// Checks the whole index against the data's length, and adds the fingerprint of both files to
+    /// `digest`. Either file's name may be the prefix.
+    pub(crate) fn open(prefix: &Path, digest: &mut Sha256) -> Result<Self> {
+        files::allow_many_open();
         let prefix = without_pair_extension(prefix);
         let [data_path, index_path] = pair_paths(&prefix);
-        let index = map(&index_path)?;
-        let header = Header::parse(&index).map_err(|cause| Error::file(&index_path, cause))?;
-        let (id_type, documents) = (header.id_type, header.documents as usize);
-        let pair = Self { prefix, data: map(&data_path)?, index, id_type, documents };
-
-        let needed = pair.indexed_bytes().map_err(|cause| Error::file(&index_path, cause))?;
-        let found = pair.data.len() as u64;
+        let (index_file, index_size) = files::open(&index_path)?;
+        let index = Index::read(&index_file, index_size, &index_path)?;
+        let ((data, found), needed) = (files::open(&data_path)?, index.bytes());
         if found != needed {
             let fault = if found < needed { "truncated" } else { "too long" };
             let cause = format!(
@@ -46,7 +45,9 @@ impl Pair {
             );
             return Err(Error::file(&data_path, cause));
         }
-        Ok(pair)
+        hash(&index_file, index_size, digest).map_err(Error::reading(&index_path))?;
+        hash(&data, found, digest).map_err(Error::reading(&data_path))?;
+        Ok(Self { prefix, data, data_path, index })
     }
 
     /// Whether `path` names a pair, or what is left of one, and not text.
@@ -62,80 +63,48 @@ impl Pair {
     }
 
     pub(crate) fn documents(&self) -> usize {
-        self.documents
+        self.index.lengths.len()
     }
 
     pub(crate) fn tokens(&self) -> u64 {
-        (self.data.len() / self.id_type.width()) as u64
+        self.index.tokens
     }
 
     /// Tokens in `document`.
     pub(crate) fn len_of(&self, document: usize) -> u64 {
-        u32::from_le_bytes(bytes_at(&self.index, HEADER_LEN + 4 * document)).into()
+        self.index.lengths[document].into()
     }
 
     /// The numbers stored `within` a document.
-    pub(crate) fn values(&self, document: usize, within: Range<u64>) -> impl Iterator<Item = i64> {
-        let width = self.id_type.width();
-        let byte = |token: u64| self.document_offset(document) as usize + token as usize * width;
-        let stored = self.data[byte(within.start)..byte(within.end)].chunks_exact(width);
-        stored.map(|bytes| self.id_type.decode(bytes))
+    pub(crate) fn values(&self, document: usize, within: Range<u64>) -> Result<Vec<i64>> {
+        let (id_type, width) = (self.index.id_type, self.index.id_type.width());
+        let offset = (self.index.start_of(document) + within.start) * width as u64;
+        let stored =
+            files::read_at(&self.data, offset, (within.end - within.start) as usize * width)
+                .map_err(Error::reading(&self.data_path))?;
+        Ok(stored.chunks_exact(width).map(|bytes| id_type.decode(bytes)).collect())
     }
 
-    /// The document that holds the pair's token number `position`, and the tokens before it there.
+    /// A document that starts shortly before token number `position`, and the tokens between them.
     pub(crate) fn locate(&self, position: u64) -> (usize, u64) {
-        let width = self.id_type.width() as u64;
-        let (offsets, _) = self.index[HEADER_LEN + 4 * self.documents..].as_chunks::<8>();
-        let starts_before = |&offset: &[u8; 8]| u64::from_le_bytes(offset) <= position * width;
-        let document = offsets[..self.documents].partition_point(starts_before) - 1;
-        (document, position - self.document_offset(document) / width)
-    }
-
-    /// Adds both lengths and evenly spread blocks of both files to `digest`.
-    pub(crate) fn hash(&self, digest: &mut Sha256) {
-        for file in [&self.index, &self.data] {
-            digest.update((file.len() as u64).to_le_bytes());
-            let stride = file.len().div_ceil(FINGERPRINT_BLOCKS).max(FINGERPRINT_BLOCK_LEN);
-            for stretch in file.chunks(stride) {
-                digest.update(&stretch[..stretch.len().min(FINGERPRINT_BLOCK_LEN)]);
-            }
-        }
+        self.index.locate(position)
     }
 
     /// The error for a `document` that holds what it should not.
     pub(crate) fn fault(&self, document: usize, found: String) -> Error {
-        let cause = format!("document {document} holds {found}");
-        Error::file(&with_suffix(&self.prefix, ".bin"), cause)
-    }
-
-    fn document_offset(&self, document: usize) -> u64 {
-        u64::from_le_bytes(bytes_at(&self.index, HEADER_LEN + 4 * self.documents + 8 * document))
-    }
-
-    /// Checks that the documents lie back to back, which is what keeps `values` in bounds, and
-    /// gives their total size.
-    fn indexed_bytes(&self) -> Result<u64, String> {
-        (0..self.documents).try_fold(0_u64, |end, document| {
-            let (offset, length) = (self.document_offset(document), self.len_of(document));
-            if i32::try_from(length).is_err() {
-                return Err(format!("damaged: document {document} has a negative length"));
-            }
-            if offset != end {
-                return Err(format!(
-                    "damaged: document {document} starts at byte {offset}, \
-                     but those before it end at {end}"
-                ));
-            }
-            Ok(end.saturating_add(length * self.id_type.width() as u64))
-        })
+        Error::file(&self.data_path, format!("document {document} holds {found}"))
     }
 }
 
-fn map(path: &Path) -> Result<Mmap> {
-    let (file, _) = files::open(path)?;
-    // SAFETY: a map is sound while nobody changes the file in place. This crate only ever replaces
-    // a pair by renaming, and `Corpus` documents the same demand on others.
-    unsafe { Mmap::map(&file) }.map_err(Error::reading(path))
+/// Adds the `size` of `file`, and evenly spread blocks of it, to `digest`.
+fn hash(file: &File, size: u64, digest: &mut Sha256) -> std::io::Result<()> {
+    digest.update(size.to_le_bytes());
+    let stride = size.div_ceil(FINGERPRINT_BLOCKS).max(FINGERPRINT_BLOCK_LEN);
+    for start in (0..size).step_by(stride as usize) {
+        let len = FINGERPRINT_BLOCK_LEN.min(size - start);
+        digest.update(files::read_at(file, start, len as usize)?);
+    }
+    Ok(())
 }
 
 fn has_pair_extension(path: &Path) -> bool {

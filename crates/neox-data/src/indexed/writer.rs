@@ -58,16 +58,26 @@ impl PairWriter {
             .map_err(Error::writing(self.index_file.target()))
     }
 
-    /// Completes both files and gives them their names.
-    pub(crate) fn commit(mut self) -> Result<()> {
+    /// Completes `pairs` that belong together, and only then gives any file its name.
+    pub(crate) fn commit(mut pairs: Vec<Self>) -> Result<()> {
+        pairs.iter_mut().try_for_each(Self::complete)?;
+        // Old indexes go first and each new one comes last: an index never meets other data.
+        for pair in pairs.iter().rev() {
+            files::remove_if_present(pair.index_file.target())?;
+        }
+        pairs.into_iter().try_for_each(|pair| {
+            pair.data_file.commit()?;
+            pair.index_file.commit()
+        })
+    }
+
+    fn complete(&mut self) -> Result<()> {
         self.data.flush().map_err(Error::writing(self.data_file.target()))?;
         let lengths = self.index_file.reopen()?;
         complete_index(&mut self.index, lengths, self.header)
             .map_err(Error::writing(self.index_file.target()))?;
-        // The old index goes first and the new one comes last: an index never meets other data.
-        files::remove_if_present(self.index_file.target())?;
-        self.data_file.commit()?;
-        self.index_file.commit()
+        self.data_file.sync()?;
+        self.index_file.sync()
     }
 }
 

@@ -96,7 +96,7 @@ impl Samples {
     /// An empty range gives [`Error::EmptyRange`], and an order of more than 2^30 entries
     /// [`Error::TooManySamples`].
     pub fn new(corpus: Arc<Corpus>, documents: Range<usize>, order: SampleOrder) -> Result<Self> {
-        let (prefix, in_corpus) = (corpus.prefix(), corpus.documents());
+        let (prefix, in_corpus) = (corpus.name(), corpus.documents());
         if documents.is_empty() {
             return Err(Error::EmptyRange { prefix: prefix.to_owned(), documents: in_corpus });
         }

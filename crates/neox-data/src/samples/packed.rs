@@ -68,6 +68,15 @@ fn lengths(Part { corpus, documents }: &Part, order: SampleOrder) -> Result<(usi
             format!("documents {documents:?} hold no tokens"),
         ));
     }
+    // A held-out part of a split is often this short, so only a whole corpus is refused.
+    if corpus.tokens() <= order.seq_length as u64 {
+        let cause = format!(
+            "its {} tokens are less than one sample of {}; use more text, or lower seq_length",
+            corpus.tokens(),
+            order.seq_length + 1
+        );
+        return Err(Error::file(corpus.name(), cause));
+    }
     let (tokens, stride) = (u128::from(tokens), order.seq_length as u128);
     let epochs = (u128::from(order.wanted.unwrap_or(0)) * stride + 1).div_ceil(tokens);
     let windows = (epochs * tokens - 1) / stride;

@@ -126,12 +126,12 @@ fn survey(part: &Part, room: u64, examined: u64, chop: bool) -> Result<(Vec<bool
     let mut misfits = Misfits::default();
     let is_usable = |document| {
         let is_long = corpus.document_len(document) > room;
-        let usable = (chop || !is_long) && corpus.counts_any(document, examined);
+        let usable = (chop || !is_long) && corpus.counts_any(document, examined)?;
         misfits.chopped += usize::from(usable && is_long);
         misfits.left_out += usize::from(!usable);
-        usable
+        Ok(usable)
     };
-    let usable: Vec<_> = documents.clone().map(is_usable).collect();
+    let usable: Vec<_> = documents.clone().map(is_usable).collect::<Result<_>>()?;
     if misfits.left_out == usable.len() {
         let advice = if chop { "" } else { ", or set allow_chopped" };
         return Err(Error::Invalid(format!(

@@ -2,22 +2,16 @@
 
 use std::io::{self, BufRead, Read};
 
-use serde_json::{Map, Value};
+use serde_json::Value;
 
-use super::json_lines::{MAX_RECORD_LEN, take_texts};
-use super::{Content, Fields, Record, Source, open_decoded};
+use super::json_lines::{Object, texts};
+use super::{Content, MAX_RECORD_LEN, Record, Source, open_decoded};
 use crate::{Error, Result};
 
-/// The names that `fields` means in this file, which its first element is checked to have.
-pub(super) fn select(source: &Source, fields: &Fields) -> Result<Vec<String>> {
-    let in_first = |cause| Error::row(&source.path, 1, cause);
-    let Some(mut first) = next_object(&mut open_decoded(&source.path)?, 1).map_err(in_first)?
-    else {
-        return Ok(fields.select(&[]));
-    };
-    let names = fields.select(&first.keys().cloned().collect::<Vec<_>>());
-    take_texts(&mut first, &names).map_err(in_first)?;
-    Ok(names)
+/// The first object of the file, and its row.
+pub(super) fn first(source: &Source) -> Result<Option<(u64, Object)>> {
+    let first = next_object(&mut open_decoded(&source.path)?, 1);
+    Ok(first.map_err(|cause| Error::row(&source.path, 1, cause))?.map(|object| (1, object)))
 }
 
 /// The elements of the array that `text` is.
@@ -27,7 +21,7 @@ pub(super) fn rows<'a>(
 ) -> impl Iterator<Item = Result<Record<'a>>> {
     (1..).map_while(move |row| {
         let object = next_object(&mut text, row).transpose()?;
-        let texts = object.and_then(|mut object| take_texts(&mut object, &source.fields));
+        let texts = object.and_then(|object| texts(object, source));
         let record = |texts: Vec<String>| {
             let cells = texts.into_iter().map(String::into_bytes).collect();
             Record { source, line: row, content: Content::Row(cells) }
@@ -37,7 +31,7 @@ pub(super) fn rows<'a>(
 }
 
 /// Element number `row`, with the `[` or `,` before it; `None` after the `]` that ends the file.
-fn next_object(text: &mut impl BufRead, row: u64) -> Result<Option<Map<String, Value>>, String> {
+fn next_object(text: &mut impl BufRead, row: u64) -> Result<Option<Object>, String> {
     let mut mark = take_mark(text)?;
     if row == 1 && peek_mark(text).map_err(|error| error.to_string())? == Some(b']') {
         mark = take_mark(text)?;

@@ -4,11 +4,11 @@ use std::io::{BufRead, Read};
 
 use serde_json::{Map, Value};
 
-use super::{Content, Fields, Record, Source, fields, open_decoded};
+use super::{Content, MAX_RECORD_LEN, Record, Source, fields, open_decoded};
 use crate::{Error, Result};
 
-/// A record is tokenised whole, in many times its own size of memory.
-pub(super) const MAX_RECORD_LEN: usize = 64 << 20;
+pub(super) type Object = Map<String, Value>;
+
 const EXPECTED: &str = "JSON Lines has one whole object on each line";
 
 /// The lines of `text` that are not blank.
@@ -35,39 +35,33 @@ pub(super) fn lines<'a>(
     std::iter::from_fn(move || next().transpose())
 }
 
-/// The names that `fields` means in this file, which its first line is checked to have.
-pub(super) fn select(source: &Source, fields: &Fields) -> Result<Vec<String>> {
+/// The first object of the file, and its line.
+pub(super) fn first(source: &Source) -> Result<Option<(u64, Object)>> {
     let first = lines(source, open_decoded(&source.path)?).next().transpose()?;
     let Some(record @ Record { content: Content::Object(bytes), .. }) = &first else {
-        return Ok(fields.select(&[]));
+        return Ok(None);
     };
-    let in_line = |cause| record.error(cause);
-    let mut object = parse(record.as_text(bytes)?).map_err(in_line)?;
-    let names = fields.select(&object.keys().cloned().collect::<Vec<_>>());
-    take_texts(&mut object, &names).map_err(in_line)?;
-    Ok(names)
+    let object = parse(record.as_text(bytes)?).map_err(|cause| record.error(cause))?;
+    Ok(Some((record.line, object)))
 }
 
-/// The text under each of `names` in one line. A null is empty text.
-pub(super) fn texts(line: &str, names: &[String]) -> Result<Vec<String>, String> {
-    take_texts(&mut parse(line)?, names)
-}
-
-/// Moves the text under each of `names` out of `object`.
-pub(super) fn take_texts(
-    object: &mut Map<String, Value>,
-    names: &[String],
-) -> Result<Vec<String>, String> {
+/// The text under each of the source's fields. A null is empty text. So is a missing field, as
+/// many exporters write a null, unless the text may be there under another name.
+pub(super) fn texts(mut object: Object, source: &Source) -> Result<Vec<String>, String> {
+    let may_be_renamed = |(name, value): (&String, &Value)| {
+        (value.is_string() || value.is_array() || value.is_object())
+            && !source.first_names.contains(name)
+    };
     let text = |name: &String| match object.get_mut(name).map(Value::take) {
         Some(Value::String(text)) => Ok(text),
-        Some(Value::Null) => Ok(String::new()),
+        None if object.iter().any(may_be_renamed) => Err(fields::lacking(name, object.keys())),
+        Some(Value::Null) | None => Ok(String::new()),
         Some(other) => Err(format!("the field {name:?} is {}, not a string", kind(&other))),
-        None => Err(fields::lacking(name, object.keys())),
     };
-    names.iter().map(text).collect()
+    source.fields.iter().map(text).collect()
 }
 
-fn parse(line: &str) -> Result<Map<String, Value>, String> {
+pub(super) fn parse(line: &str) -> Result<Object, String> {
     // Files joined with `cat` keep their byte-order marks.
     let line = line.trim_start_matches('\u{feff}').trim_end();
     match serde_json::from_str(line) {

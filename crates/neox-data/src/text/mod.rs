@@ -11,7 +11,7 @@ mod parquet;
 mod plain;
 mod source;
 
-use std::io::{BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
@@ -22,6 +22,11 @@ pub use fields::Fields;
 use newlines::UnixNewlines;
 use source::Format;
 pub(crate) use source::Source;
+
+/// A record is tokenised whole, in many times its own size of memory.
+const MAX_RECORD_LEN: usize = 64 << 20;
+/// Of a file that is read whole. The largest tokenizers have about 35 MB.
+const MAX_WHOLE_LEN: u64 = 256 << 20;
 
 /// One document of a file, left unparsed so that workers can parse it.
 pub(crate) struct Record<'a> {
@@ -62,7 +67,8 @@ impl Record<'_> {
     pub(crate) fn document(&self) -> Result<Document> {
         let mut texts = match &self.content {
             Content::Piece(bytes) => vec![self.as_text(bytes)?.to_owned()],
-            Content::Object(bytes) => json_lines::texts(self.as_text(bytes)?, &self.source.fields)
+            Content::Object(bytes) => json_lines::parse(self.as_text(bytes)?)
+                .and_then(|object| json_lines::texts(object, self.source))
                 .map_err(|cause| self.error(cause))?,
             Content::Row(cells) => cells
                 .iter()
@@ -116,9 +122,16 @@ pub(crate) fn records<'a>(sources: &'a [Source], progress: &'a ProgressBar) -> R
     })))
 }
 
-/// Reads a whole small file, less its byte-order mark, with `\n` line ends.
+/// Reads a tokenizer's file whole, less its byte-order mark, with `\n` line ends.
 pub(crate) fn read_to_string(path: &Path) -> Result<String> {
-    let mut text = String::new();
+    // Measured first, so that a corpus given in its place is never held.
+    let mut start = open_decoded(path)?.take(MAX_WHOLE_LEN + 1);
+    let len = io::copy(&mut start, &mut io::sink()).map_err(Error::reading(path))?;
+    if len > MAX_WHOLE_LEN {
+        let cause = format!("it is over {} MiB, which no tokenizer is", MAX_WHOLE_LEN >> 20);
+        return Err(Error::file(path, cause));
+    }
+    let mut text = String::with_capacity(len as usize);
     open_decoded(path)?.read_to_string(&mut text).map_err(Error::reading(path))?;
     Ok(text)
 }

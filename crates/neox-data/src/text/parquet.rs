@@ -6,11 +6,11 @@ use std::path::Path;
 use indicatif::ProgressBar;
 use parquet::basic::Type;
 use parquet::column::reader::ColumnReaderImpl;
-use parquet::data_type::ByteArrayType;
+use parquet::data_type::{ByteArray, ByteArrayType};
 use parquet::errors::ParquetError;
 use parquet::file::reader::{FileReader, SerializedFileReader};
 
-use super::{Content, Fields, Record, Source, fields, panics};
+use super::{Content, Fields, MAX_RECORD_LEN, Record, Source, fields, panics};
 use crate::{Error, Result, files};
 
 type Reader = SerializedFileReader<File>;
@@ -53,7 +53,7 @@ impl<'a> Rows<'a> {
         })
     }
 
-    fn next_cells(&mut self) -> Result<Option<Vec<Vec<u8>>>, ParquetError> {
+    fn next_cells(&mut self) -> Result<Option<Vec<Option<ByteArray>>>, ParquetError> {
         while self.left_in_group <= 0 {
             if self.next_group == self.reader.num_row_groups() {
                 return Ok(None);
@@ -87,16 +87,25 @@ impl<'a> Iterator for Rows<'a> {
         self.row += 1;
         self.progress.inc(self.bytes_before(self.row) - self.bytes_before(self.row - 1));
         let line = self.row;
-        Some(cells.map(|cells| Record { source, line, content: Content::Row(cells) }))
+        Some(cells.and_then(|cells| {
+            if cells.iter().flatten().map(ByteArray::len).sum::<usize>() > MAX_RECORD_LEN {
+                let cause = format!("the text is over {} MiB", MAX_RECORD_LEN >> 20);
+                return Err(Error::row(&source.path, line, cause));
+            }
+            // A null is empty text.
+            let bytes =
+                |cell: Option<ByteArray>| cell.map_or(Vec::new(), |cell| cell.data().into());
+            let content = Content::Row(cells.into_iter().map(bytes).collect());
+            Ok(Record { source, line, content })
+        }))
     }
 }
 
-/// A null is empty text.
-fn next_cell(column: &mut Column) -> Result<Vec<u8>, ParquetError> {
+fn next_cell(column: &mut Column) -> Result<Option<ByteArray>, ParquetError> {
     let mut values = Vec::new();
     match column.read_records(1, Some(&mut Vec::new()), None, &mut values)? {
         (0, ..) => Err(ParquetError::EOF("a column ends before its row group".to_owned())),
-        _ => Ok(values.first().map_or_else(Vec::new, |value| value.data().to_vec())),
+        _ => Ok(values.pop()),
     }
 }
 

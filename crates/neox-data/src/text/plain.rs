@@ -74,8 +74,13 @@ mod tests {
     use super::*;
 
     fn cut(text: &str, piece_len: usize) -> Vec<String> {
-        let source =
-            Source { path: "book.txt".into(), format: Format::Plain, bytes: 0, fields: vec![] };
+        let source = Source {
+            path: "book.txt".into(),
+            format: Format::Plain,
+            bytes: 0,
+            fields: vec![],
+            first_names: vec![],
+        };
         pieces(&source, text.as_bytes(), piece_len)
             .map(|piece| piece.unwrap().document().unwrap().text)
             .collect()

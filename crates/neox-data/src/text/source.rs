@@ -3,7 +3,8 @@
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use super::{Fields, folder, json_array, json_lines, open_decoded, parquet};
+use super::json_lines::Object;
+use super::{Fields, fields, folder, json_array, json_lines, open_decoded, parquet};
 use crate::{Error, Result, files};
 
 /// How a file divides into documents.
@@ -23,6 +24,8 @@ pub(crate) struct Source {
     pub bytes: u64,
     /// The name of the text, or those of the prompt and the completion. Plain text has none.
     pub fields: Vec<String>,
+    /// Every name in the first record of JSON.
+    pub(super) first_names: Vec<String>,
 }
 
 impl Source {
@@ -54,14 +57,32 @@ impl Source {
     fn inspect(path: PathBuf, fields: &Fields) -> Result<Self> {
         let (_, bytes) = files::open(&path)?;
         let format = format_of(&path)?;
-        let mut source = Self { path, format, bytes, fields: Vec::new() };
-        source.fields = match format {
-            Format::JsonArray => json_array::select(&source, fields)?,
-            Format::JsonLines => json_lines::select(&source, fields)?,
-            Format::Parquet => parquet::select(&source.path, fields)?,
-            Format::Plain => Vec::new(),
-        };
+        let mut source = Self { path, format, bytes, fields: Vec::new(), first_names: Vec::new() };
+        match format {
+            Format::JsonArray => source.select(json_array::first(&source)?, fields, Error::row)?,
+            Format::JsonLines => source.select(json_lines::first(&source)?, fields, Error::line)?,
+            Format::Parquet => source.fields = parquet::select(&source.path, fields)?,
+            Format::Plain => {}
+        }
         Ok(source)
+    }
+
+    /// Sets the names that `fields` means in JSON whose `first` record lies at a line or row. That
+    /// record must have them, so that a misspelt name is not a file of empty documents.
+    fn select(
+        &mut self,
+        first: Option<(u64, Object)>,
+        fields: &Fields,
+        error_at: fn(&Path, u64, String) -> Error,
+    ) -> Result<()> {
+        self.first_names = first.iter().flat_map(|(_, object)| object.keys().cloned()).collect();
+        self.fields = fields.select(&self.first_names);
+        let Some((at, object)) = first else { return Ok(()) };
+        let checked = match self.fields.iter().find(|name| !object.contains_key(*name)) {
+            Some(name) => Err(fields::lacking(name, object.keys())),
+            None => json_lines::texts(object, self).map(drop),
+        };
+        checked.map_err(|cause| error_at(&self.path, at, cause))
     }
 }
 
@@ -86,6 +107,7 @@ fn format_of(path: &Path) -> Result<Format> {
         packed @ ("xz" | "bz2" | "zip" | "tar" | "tgz" | "7z") => {
             refuse(format!(".{packed} files are not read; unpack it, or use gzip or Zstandard"))
         }
+        "partial" => refuse("this is the unfinished output of a run that was stopped".to_owned()),
         // As plain text, a table would train on its commas and quotes.
         table @ ("csv" | "tsv" | "arrow" | "xlsx") => {
             refuse(format!(".{table} files are not read; convert it to JSON Lines or Parquet"))

@@ -110,6 +110,15 @@ fn either_file_cut_at_any_byte_is_called_truncated() {
 }
 
 #[test]
+fn data_that_is_cut_while_it_is_open_is_an_error() {
+    let scratch = Scratch::new();
+    let corpus = Corpus::open(&three_documents(&scratch)).unwrap();
+    scratch.write("c.bin", [1, 0, 2, 0, 3, 0, 4, 0]);
+    assert_eq!(corpus.document(0).unwrap(), [1, 2, 3]);
+    assert_refused(corpus.document(2), &["c.bin", "cut short"]);
+}
+
+#[test]
 fn no_flipped_bit_in_what_the_index_is_read_for_goes_unnoticed() {
     let scratch = Scratch::new();
     let prefix = three_documents(&scratch);
@@ -148,6 +157,8 @@ fn the_fingerprint_follows_tokens_and_boundaries_but_not_the_name() {
     };
     let original = of("a", &[vec![1, 2], vec![3]]);
     assert_eq!(original, of("b", &[vec![1, 2], vec![3]]));
+    // Checkpoints hold it. This is SHA-256 of each file after its length, the index first.
+    assert_eq!(original, "27fcd8627acde54bffb5772cf826766a42152207707ef8170f5cc8563febb8c5");
     assert_ne!(original, of("c", &[vec![1, 2], vec![4]]));
     assert_ne!(original, of("d", &[vec![1], vec![2, 3]]));
 }

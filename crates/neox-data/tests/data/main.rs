@@ -3,8 +3,11 @@
 mod cache;
 mod corpus;
 mod inputs;
+mod invariants;
+mod limits;
 mod orders;
 mod preprocess;
+mod properties;
 mod samples;
 mod support;
 mod tokenizer;

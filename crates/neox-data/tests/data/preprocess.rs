@@ -52,6 +52,22 @@ fn the_pair_has_upstreams_bytes_and_empty_texts_are_counted() {
 }
 
 #[test]
+fn a_later_record_without_the_field_is_counted_unless_it_may_have_renamed_it() {
+    let records = [r#"{"url": "u", "text": "a"}"#, r#"{"url": "v", "stars": 1}"#, "{}"];
+    for content in [records.join("\n"), format!("[{}]", records.join(","))] {
+        let scratch = Scratch::new();
+        let written = job(&scratch, &[scratch.write("a.json", &content)]).run(&Tokenizer::bytes());
+        assert!(matches!(written, Ok(Written { documents: 1, skipped: 2, .. })), "{written:?}");
+        let renamed = content.replace(r#""stars": 1"#, r#""Text": "b""#);
+        assert_refused(documents_of("a.json", renamed), &[" 2: there is no field", "\"Text\""]);
+    }
+    assert_refused(
+        documents_of("a.jsonl", format!("\n{{}}\n{CLEAN}")),
+        &["line 2: there is no field"],
+    );
+}
+
+#[test]
 fn ids_take_four_bytes_from_a_vocabulary_of_65500() {
     for (size, id_type) in [(65_499_u32, U16), (65_500, (4, 4))] {
         let scratch = Scratch::new();
@@ -147,6 +163,7 @@ fn input_without_documents_is_refused() {
     assert_refused(documents_of("a.txt", ""), &["a.txt: there is no text"]);
     assert_refused(documents_of("a.jsonl", r#"{"text": ""}"#), &["a.jsonl", "empty in all 1"]);
     assert_refused(documents_of("a.jsonl.xz", "("), &["a.jsonl.xz", "unpack"]);
+    assert_refused(documents_of("c.bin.Xy12ab.partial", "a"), &["unfinished"]);
 }
 
 #[test]
@@ -175,6 +192,16 @@ fn a_failed_run_leaves_only_the_earlier_output() {
     assert_refused(job.run(&Tokenizer::bytes()), &["line 2"]);
     assert_eq!(scratch.list("out"), ["c_text_document.bin", "c_text_document.idx"]);
     assert_eq!(texts(&Corpus::open(&prefix).unwrap()), ["café\n", "two"]);
+}
+
+#[test]
+fn new_labels_never_lie_beside_old_tokens() {
+    let scratch = Scratch::new();
+    let job = job(&scratch, &[scratch.write("a.jsonl", r#"{"prompt": "a", "completion": "b"}"#)]);
+    // A folder cannot be replaced, so the job stops between its two pairs.
+    scratch.write("out/c_text_document.idx/in the way", "");
+    assert_refused(job.run(&Tokenizer::bytes()), &["cannot replace", "c_text_document.idx"]);
+    assert_eq!(scratch.list("out"), ["c_text_document.idx"]);
 }
 
 #[test]

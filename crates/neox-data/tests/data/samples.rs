@@ -1,7 +1,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use neox_data::{Corpus, Error, MicroBatches, Result, SampleOrder, Samples};
+use neox_data::{Corpus, Error, Fields, MicroBatches, Result, SampleOrder, Samples};
 use serde_json::{from_value, json};
 
 use crate::support::{Scratch, U16, assert_refused};
@@ -80,8 +80,18 @@ fn a_range_shorter_than_a_sample_is_repeated() {
 }
 
 #[test]
+fn a_corpus_shorter_than_a_sample_has_its_own_error_under_the_name_it_was_given() {
+    let scratch = Scratch::new();
+    scratch.write("note.txt", "abc");
+    let corpus = Arc::new(scratch.load(&["note.txt"], &Fields::Usual).unwrap());
+    let samples = |seq_length| Samples::new(corpus.clone(), 0..1, order(1, seq_length));
+    assert_eq!(samples(3).unwrap().get(0).unwrap().tokens, [97, 98, 99, 0]);
+    assert_refused(samples(4).map(drop), &["note.txt: its 4 tokens", "one sample of 5"]);
+}
+
+#[test]
 fn a_full_run_of_the_125m_model_fits_over_a_small_corpus() {
-    let samples = samples(&[1000], 0..1, order(1_280_000, 2048)).unwrap();
+    let samples = samples(&[1000, 2000], 0..1, order(1_280_000, 2048)).unwrap();
     assert_eq!(samples.len(), 1_279_999);
     let last = samples.get(1_279_999).unwrap().tokens;
     assert_eq!(last, (0..2049).map(|step| (last[0] + step) % 1000).collect::<Vec<_>>());
@@ -108,8 +118,8 @@ fn absurd_requests_are_refused_without_an_allocation() {
     assert_refused(refusal(&[5, 0], 1..2, order(1, 2)), &["no tokens"]);
     assert_refused(refusal(&[5], 0..1, order(1, 0)), &["seq_length is 0"]);
     assert_refused(refusal(&[5], 0..1, order(1, usize::MAX)), &["seq_length"]);
-    assert_refused(refusal(&[5], 0..1, order(u64::MAX, 1 << 27)), &["train_iters"]);
-    assert_refused(refusal(&[1], 0..1, order(1 << 20, 2048)), &["2147483649 epochs"]);
-    let long = samples(&[1000], 0..1, order(300, 1 << 20)).unwrap();
+    assert_refused(refusal(&[5], 0..1, order(u64::MAX, 4)), &["train_iters"]);
+    assert_refused(refusal(&[1, 2048], 0..1, order(1 << 20, 2048)), &["2147483649 epochs"]);
+    let long = samples(&[1000, 1 << 20], 0..1, order(300, 1 << 20)).unwrap();
     assert_refused(MicroBatches::new(long, 300).map(drop), &["over the limit"]);
 }
