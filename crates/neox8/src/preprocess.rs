@@ -1,11 +1,11 @@
 //! `neox8 preprocess`, which also takes the flags of upstream's `preprocess_data.py`.
 
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::{ArgGroup, Args};
-use neox_config::Tokenizer;
-use neox_data::{Corpus, Fields, Preprocess};
+use neox_config::{Tokenizer, expand_home};
+use neox_data::{Fields, Preprocess};
 
 use crate::output::{Failure, note, result};
 
@@ -14,7 +14,7 @@ use crate::output::{Failure, note, result};
 pub struct PreprocessArgs {
     /// Files or folders of text, JSON Lines or Parquet, separated by spaces or commas. Text and
     /// JSON Lines may be compressed with gzip or Zstandard.
-    #[arg(long, required = true, value_name = "PATHS", num_args = 1.., value_delimiter = ',')]
+    #[arg(long, required = true, value_name = "PATHS", num_args = 1..)]
     input: Vec<PathBuf>,
     /// Output goes to PREFIX_text_document.bin and .idx, and any labels to PREFIX_label_document.
     #[arg(long, value_name = "PREFIX")]
@@ -69,9 +69,14 @@ pub fn run(args: PreprocessArgs) -> Result<(), Failure> {
     let source = match (args.tokenizer, args.tokenizer_type) {
         (Some(name), _) => Tokenizer::from_arg(&name),
         (None, kind) => {
-            Tokenizer::from_upstream(&kind.unwrap_or_default(), args.vocab_file, args.merge_file)?
+            let [vocab, merges] = [args.vocab_file, args.merge_file]
+                .map(|file| file.as_deref().map(expanded).transpose());
+            Tokenizer::from_upstream(&kind.unwrap_or_default(), vocab?, merges?)?
         }
     };
+    let inputs = args.input.iter().flat_map(|list| paths_in(list)).map(expanded);
+    let inputs = inputs.collect::<Result<Vec<_>, _>>()?;
+    let output_prefix = expanded(&args.output_prefix)?;
     let tokenizer = neox_train::open_tokenizer(&source)?;
     let mut selections: Vec<_> = args.jsonl_keys.into_iter().map(Fields::Text).collect();
     if selections.is_empty() {
@@ -79,8 +84,8 @@ pub fn run(args: PreprocessArgs) -> Result<(), Failure> {
     }
     for fields in selections {
         let job = Preprocess {
-            inputs: args.input.clone(),
-            output_prefix: args.output_prefix.clone(),
+            inputs: inputs.clone(),
+            output_prefix: output_prefix.clone(),
             fields,
             append_eod: args.append_eod,
             workers: args.workers.map(NonZeroUsize::get),
@@ -95,9 +100,9 @@ pub fn run(args: PreprocessArgs) -> Result<(), Failure> {
             written.tokens,
             written.documents
         ));
-        if let Some(labels) = written.labels {
+        if let Some(labels) = &written.labels {
             result(format_args!("{}: labels that mask the prompts", labels.display()));
-        } else if let Some(labels) = Corpus::open(&written.prefix)?.unused_labels() {
+        } else if let Some(labels) = written.earlier_labels() {
             note(format_args!(
                 "{} was there already, and is not made from this input",
                 labels.display()
@@ -105,4 +110,16 @@ pub fn run(args: PreprocessArgs) -> Result<(), Failure> {
         }
     }
     Ok(())
+}
+
+/// The paths between commas, as upstream lists them, unless the commas are part of a name.
+fn paths_in(list: &Path) -> Vec<&Path> {
+    match list.to_str() {
+        Some(text) if !list.exists() => text.split(',').map(Path::new).collect(),
+        _ => vec![list],
+    }
+}
+
+fn expanded(path: &Path) -> Result<PathBuf, Failure> {
+    expand_home(path).map_err(|cause| Failure::BadInput(format!("{}: {cause}", path.display())))
 }

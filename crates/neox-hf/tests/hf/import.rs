@@ -146,8 +146,12 @@ fn absent_or_damaged_files_are_named() {
     assert_refused(folder.weights(), &["pytorch_model.bin"]);
 
     let whole = fs::read(fixture("model.safetensors")).unwrap();
+    let header =
+        br#"{"a":{"dtype":"U8","shape":[1099511627776],"data_offsets":[0,1099511627776]}}"#;
+    let claims_a_tebibyte = [&(header.len() as u64).to_le_bytes()[..], &header[..]].concat();
     let cases = [
         (&whole[..whole.len() - 1], "its header describes"),
+        (&claims_a_tebibyte[..], "its header describes"),
         (&whole[..40], "its header is damaged"),
         (&[], "not a safetensors file"),
         (&[0xff; 64], "not a safetensors file"),

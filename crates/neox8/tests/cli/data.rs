@@ -1,6 +1,10 @@
 //! The data keys and flags, from the command line to the loss.
 
-use crate::{Project, assert_names};
+use std::fs;
+use std::thread::sleep;
+use std::time::Duration;
+
+use crate::{Project, assert_names, finish};
 
 const TRAIN: &str = "train tiny.yml --set train_iters=2 --set eval_iters=0";
 const LISTS: &str = "--set data_path=null --set train_data_paths";
@@ -102,7 +106,7 @@ fn a_blend_follows_its_weights_and_samples_opens_no_held_out_data() {
 #[test]
 fn epochs_over_a_folder_and_a_file_set_the_number_of_steps() {
     let project = Project::new();
-    std::fs::create_dir(project.path("set")).unwrap();
+    fs::create_dir(project.path("set")).unwrap();
     project.write("set/README.md", "About");
     project.write("set/a.jsonl", "{\"text\": \"one\"}\n".repeat(7));
     project.write("b.jsonl", "{\"text\": \"two\"}\n".repeat(4));
@@ -113,4 +117,92 @@ fn epochs_over_a_folder_and_a_file_set_the_number_of_steps() {
     assert_names(&printed.stderr, &["not read as data: README.md", "in 11 documents"]);
     // Five micro batches an epoch, and two a step.
     assert_eq!(project.column("run", "loss").len(), 7);
+}
+
+#[test]
+fn skipped_documents_are_counted_on_every_run_and_by_preprocess() {
+    let project = Project::new();
+    let gaps = b"{\"text\": \"\"}\n\n{\"text\": null}\n{\"id\": 7}";
+    project.write("gaps.jsonl", [&project.read("corpus.jsonl")[..], &gaps[..]].concat());
+    let samples = "samples tiny.yml --index 0 --data gaps.jsonl";
+    let preprocess = "preprocess --input gaps.jsonl --output-prefix gaps --tokenizer bytes";
+    for line in [samples, samples, preprocess] {
+        assert_names(&project.run(line).stderr, &["skipped 3 empty documents"]);
+    }
+    assert_eq!(sample(&project, "--data gaps.jsonl", 0), sample(&project, "", 0));
+}
+
+#[test]
+fn paths_may_have_a_tilde_spaces_accents_and_commas() {
+    let project = Project::new();
+    let home = project.path("chez moi");
+    fs::create_dir(&home).unwrap();
+    project.write("chez moi/a.txt", "a".repeat(20));
+    project.write("été, 1999.txt", "b".repeat(20));
+    let run = |line: &str, last: &str| {
+        let mut command = project.command(line);
+        command.arg(last).env("HOME", &home).env("USERPROFILE", &home);
+        finish(command.env("NEOX8_CACHE", "~/cache"), 0).stdout
+    };
+    let preprocess = "preprocess --tokenizer bytes --output-prefix=~/c --input ~/a.txt,~/a.txt";
+    assert_names(&run(preprocess, "été, 1999.txt"), &["60 tokens in 3 documents"]);
+    for data in ["--data=~/c_text_document.bin", "--data=~/a.txt"] {
+        run("samples tiny.yml --index 0", data);
+    }
+    assert!(home.join("cache/tokenized").is_dir() && !project.path("~").exists());
+}
+
+#[test]
+fn a_killed_preprocess_leaves_the_earlier_pair_and_nothing_that_passes_for_one() {
+    let project = Project::new();
+    let preprocess = "preprocess --output-prefix out/c --tokenizer bytes --input";
+    project.run(&format!("{preprocess} corpus.jsonl"));
+    let pair = || ["bin", "idx"].map(|kind| project.read(&format!("out/c_text_document.{kind}")));
+    let earlier = pair();
+    let partial_files = || -> Vec<_> {
+        let paths = fs::read_dir(project.path("out")).unwrap().map(|entry| entry.unwrap().path());
+        paths.filter(|path| path.extension().unwrap() == "partial").collect()
+    };
+
+    // 10 GB in all, so that it cannot finish first.
+    project.write("big.jsonl", project.read("corpus.jsonl").repeat(1000));
+    let line = format!("{preprocess} {}", "big.jsonl ".repeat(1000));
+    let mut job = project.command(&line).spawn().unwrap();
+    while !partial_files().iter().any(|path| path.metadata().unwrap().len() > 0) {
+        assert_eq!(job.try_wait().unwrap(), None);
+        sleep(Duration::from_millis(5));
+    }
+    job.kill().unwrap();
+    job.wait().unwrap();
+
+    assert!(pair() == earlier);
+    assert_eq!(fs::read_dir(project.path("out")).unwrap().count(), 4);
+    for path in partial_files() {
+        let name = path.file_name().unwrap().to_str().unwrap();
+        let error = project.error(&format!("samples tiny.yml --index 0 --data out/{name}"), 2);
+        assert_names(&error, &[name, "unfinished"]);
+    }
+}
+
+#[test]
+fn each_kind_of_unusable_data_has_its_own_error() {
+    let project = Project::new();
+    project.run("preprocess --input corpus.jsonl --output-prefix c --tokenizer bytes");
+    let tokens = project.read("c_text_document.bin");
+    for (name, data) in [("cut", tokens[1..].to_vec()), ("foreign", vec![0x7f; tokens.len()])] {
+        project.write(&format!("{name}.bin"), data);
+        project.write(&format!("{name}.idx"), project.read("c_text_document.idx"));
+    }
+    project.write("short.txt", "Too short.");
+    let cases: [(&str, &[&str]); 4] = [
+        ("--data cut", &["cut.bin: truncated"]),
+        ("--data foreign", &["foreign.bin", "token id 32639", "use the tokenizer that made"]),
+        ("--set split='0,1,1'", &["split", "none of the 200 documents for training"]),
+        ("--data short.txt", &["short.txt", "11 tokens are less than one sample of 17"]),
+    ];
+    for (flags, words) in cases {
+        let output = project.command(&format!("{TRAIN} --out run {flags}")).output().unwrap();
+        assert!(!output.status.success(), "{flags}");
+        assert_names(&String::from_utf8(output.stderr).unwrap(), words);
+    }
 }
