@@ -1,0 +1,1 @@
+../../../configs/bnb_125M.yml

@@ -1,0 +1,1 @@
+../../../configs/laptop.yml
