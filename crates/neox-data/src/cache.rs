@@ -6,6 +6,7 @@ use std::{env, fs, io};
 use sha2::{Digest, Sha256};
 
 use crate::files::{self, names};
+use crate::progress::note;
 use crate::text::Source;
 use crate::{Corpus, Error, Fields, Preprocess, Result, Tokenizer};
 
@@ -38,7 +39,7 @@ pub(crate) fn tokenized(
         let count = entry.join(SKIPPED);
         let skipped = fs::read_to_string(&count).map_err(Error::reading(&count))?.parse::<u64>();
         if let skipped @ 1.. = skipped.map_err(|error| Error::file(&count, error))? {
-            eprintln!("{}: skipped {skipped} empty documents", names(inputs));
+            note(format_args!("{}: skipped {skipped} empty documents", names(inputs)));
         }
         Ok(corpus)
     };

@@ -1,4 +1,7 @@
-//! The progress bar of tokenising and of downloads.
+//! What long jobs show on stderr.
+
+use std::fmt::Display;
+use std::io::{self, Write};
 
 use indicatif::{ProgressBar, ProgressStyle};
 
@@ -7,4 +10,9 @@ pub(crate) fn byte_bar(label: String, total: Option<u64>) -> ProgressBar {
     let template = "{prefix} {wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left";
     let style = ProgressStyle::with_template(template).expect("the template is well formed");
     total.map_or_else(ProgressBar::no_length, ProgressBar::new).with_style(style).with_prefix(label)
+}
+
+/// Writes a line. Unlike `eprintln!`, it does not panic when a reader such as `head` has gone.
+pub(crate) fn note(text: impl Display) {
+    let _ = writeln!(io::stderr(), "{text}");
 }

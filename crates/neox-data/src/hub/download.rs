@@ -12,7 +12,7 @@ use super::client::{Client, Metadata};
 use super::retry::retrying;
 use super::{HubFile, is_hex};
 use crate::files::PartialFile;
-use crate::progress::byte_bar;
+use crate::progress::{byte_bar, note};
 use crate::{Error, Result};
 
 /// Bytes from which a download is announced.
@@ -31,7 +31,7 @@ pub(super) fn download(
     let progress = byte_bar(file.name.to_owned(), metadata.size);
     // A log has no bar, and would otherwise be silent for minutes.
     if let Some(size) = metadata.size.filter(|&size| size > LARGE && progress.is_hidden()) {
-        eprintln!("downloading {file} ({})", HumanBytes(size));
+        note(format_args!("downloading {file} ({})", HumanBytes(size)));
     }
     let (output, digest) = (partial.handle()?, Sha256::new());
     let mut received = Received { blob, output, digest, size: 0, progress };

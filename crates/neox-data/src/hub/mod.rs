@@ -14,6 +14,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 use std::{env, fmt};
 
+use crate::progress::note;
 use crate::{Error, Result};
 use cache::RepoCache;
 use client::Client;
@@ -73,7 +74,7 @@ impl Hub {
         let answer = if has_answer { ask() } else { retrying(self.first_pause, ask) };
         let metadata = match (answer, cached) {
             (Err(Error::Download { cause, .. }), Some(cached)) => {
-                eprintln!("using the cached {file}: {cause}");
+                note(format_args!("using the cached {file}: {cause}"));
                 return Ok(cached);
             }
             (Err(Error::Download { .. }), None) if is_absent => {
@@ -117,7 +118,7 @@ impl Hub {
                         return Err(Error::Download { file, cause, advice, may_pass });
                     };
                     if !self.offline {
-                        eprintln!("using the cached {name} in place of {file}: {cause}");
+                        note(format_args!("using the cached {name} in place of {file}: {cause}"));
                     }
                     return Ok((name, path));
                 }

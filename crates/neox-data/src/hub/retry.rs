@@ -3,6 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
+use crate::progress::note;
 use crate::{Error, Result};
 
 /// The wait before the first retry. Each later one doubles it.
@@ -18,7 +19,7 @@ pub(super) fn retrying<T>(
         match attempt() {
             Err(Error::Download { file, cause, advice: _, may_pass: true }) => {
                 let pause = first_pause * (1 << retry);
-                eprintln!("{file}: {cause}; trying again in {pause:?}");
+                note(format_args!("{file}: {cause}; trying again in {pause:?}"));
                 thread::sleep(pause);
             }
             outcome => return outcome,

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use walkdir::WalkDir;
 
 use super::source::extension;
+use crate::progress::note;
 use crate::{Error, Result};
 
 /// A folder gives its files of the first of these kinds that it has. So the `README.md` and the
@@ -42,7 +43,7 @@ pub(super) fn data_files(folder: &Path) -> Result<Vec<PathBuf>> {
         files.into_iter().partition(|file| is_of(kind, file));
     others.append(&mut runs);
     if !others.is_empty() {
-        eprintln!("{}: not read as data: {}", folder.display(), list(folder, &others));
+        note(format_args!("{}: not read as data: {}", folder.display(), list(folder, &others)));
     }
     Ok(taken)
 }

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::json_lines::Object;
 use super::{Fields, fields, folder, json_array, json_lines, open_decoded, parquet};
+use crate::progress::note;
 use crate::{Error, Result, files};
 
 /// How a file divides into documents.
@@ -43,7 +44,7 @@ impl Source {
             }
         }
         if *fields != Fields::Usual && sources.iter().all(|source| source.format == Format::Plain) {
-            eprintln!("{}: read as plain text, which has no fields", inputs[0].display());
+            note(format_args!("{}: read as plain text, which has no fields", inputs[0].display()));
         }
         Ok(sources)
     }
