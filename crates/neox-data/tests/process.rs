@@ -32,12 +32,12 @@ fn a_blend_may_pass_the_usual_limit_on_files_and_reading_leaves_nothing_resident
     scratch.write("large.idx", index(U16, &[1 << 17; 1024]));
     fs::File::create(scratch.path("large.bin")).unwrap().set_len(256 << 20).unwrap();
     let corpus = Arc::new(Corpus::open(&scratch.path("large")).unwrap());
-    let samples = Samples::new(corpus, 0..1024, SampleOrder::packed(4000, 512, 1, 1)).unwrap();
     let before = resident_kib();
+    let samples = Samples::new(corpus, 0..1024, SampleOrder::packed(4000, 64, 1, 1)).unwrap();
     for index in 0..4000 {
-        assert_eq!(samples.get(index).unwrap().tokens.len(), 513);
+        assert_eq!(samples.get(index).unwrap().tokens.len(), 65);
     }
-    // A mapped file would keep at least a page of 4 KiB for each sample.
+    // A mapped file would keep a page of 4 KiB for each sample, and the whole order takes 8 MiB.
     let growth = resident_kib().saturating_sub(before);
     assert!(growth < 4000, "{growth} KiB");
 }

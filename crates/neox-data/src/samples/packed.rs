@@ -6,7 +6,7 @@
 
 use rand_mt::Mt;
 
-use super::shuffle::shuffle;
+use super::shuffle::{Permutation, shuffle};
 use super::{MAX_ORDER_ENTRIES, Part, SampleOrder, cycle, over_the_limit};
 use crate::{Error, Result, Sample};
 
@@ -20,7 +20,7 @@ pub(super) struct Packed {
     /// Where every [`MILESTONE_SPACING`]th document starts in the stream, in tokens.
     milestones: Vec<u64>,
     /// The window that each sample is.
-    windows: Vec<u32>,
+    windows: Permutation,
 }
 
 impl Packed {
@@ -29,8 +29,8 @@ impl Packed {
         let mut generator = Mt::new(order.seed);
         let mut stream = cycle(part.documents.len(), stream_len)?;
         shuffle(&mut stream, &mut generator);
-        let mut windows = cycle(window_count, window_count)?;
-        shuffle(&mut windows, &mut generator);
+        let wanted = order.wanted.map_or(window_count, |wanted| wanted as usize);
+        let windows = Permutation::new(window_count, wanted, generator)?;
 
         let mut position = 0;
         let milestones = stream
@@ -45,11 +45,11 @@ impl Packed {
     }
 
     pub(super) fn count(&self) -> u64 {
-        self.windows.len() as u64
+        self.windows.len as u64
     }
 
     pub(super) fn read(&self, index: usize, order: SampleOrder) -> Result<Sample> {
-        let start = u64::from(self.windows[index]) * order.seq_length as u64;
+        let start = u64::from(self.windows.get(index)?) * order.seq_length as u64;
         let milestone = self.milestones.partition_point(|&position| position <= start) - 1;
         let skip = start - self.milestones[milestone];
         let rest = self.stream[milestone * MILESTONE_SPACING..].iter();
