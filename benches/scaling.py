@@ -1,7 +1,7 @@
 """Checks how neox8 scales on the CPU, on Linux, and fails if a figure is over its bound.
 
 Ten times the corpus or the steps may take ten times as long, with a tenth more for noise, and 5%
-more memory. So may the last of 1000 steps hold 5% more than the tenth. An index of ten million
+more memory. The last of 1000 steps may hold 5% more than the tenth. An index of ten million
 documents must give its first step within 30 s. Memory is the process's peak resident size, and of
 several rounds the quickest counts. It writes about 1 GB to the temporary folder.
 """
