@@ -51,6 +51,11 @@ impl fmt::Display for Source {
 }
 
 pub(crate) fn read_json(path: &Path) -> Result<Value> {
+    /// The index of a model with 100,000 tensors takes a tenth of this.
+    const MOST_BYTES: u64 = 100 << 20;
+    if path.metadata().is_ok_and(|file| file.len() > MOST_BYTES) {
+        return Err(Error::file(path, "it is over the limit of 100 MiB for a model's JSON files"));
+    }
     let text = fs::read(path).map_err(|error| Error::file(path, error))?;
     serde_json::from_slice(&text)
         .map_err(|error| Error::file(path, format!("this is not JSON: {error}")))

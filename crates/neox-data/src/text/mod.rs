@@ -1,6 +1,7 @@
 //! Text, JSON and Parquet files, read as a stream of records.
 
 mod compression;
+mod encoding;
 mod fields;
 mod folder;
 mod json_array;
@@ -14,7 +15,6 @@ mod source;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
-use encoding_rs_io::DecodeReaderBytesBuilder;
 use indicatif::ProgressBar;
 
 use crate::{Error, Result, files};
@@ -144,7 +144,7 @@ fn open_decoded(path: &Path) -> Result<impl BufRead + use<>> {
 /// through, to be reported with its line.
 fn decoded<'a, R: Read + Send + 'a>(raw: R, path: &Path) -> Result<impl BufRead + use<'a, R>> {
     let raw = compression::decompressed(raw).map_err(Error::reading(path))?;
-    let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(raw);
+    let text = encoding::as_utf8(raw).map_err(Error::reading(path))?;
     Ok(BufReader::with_capacity(64 << 10, UnixNewlines::new(text)))
 }
 

@@ -197,7 +197,7 @@ fn each_kind_of_unusable_data_has_its_own_error() {
     let cases: [(&str, &[&str]); 4] = [
         ("--data cut", &["cut.bin: truncated"]),
         ("--data foreign", &["foreign.bin", "token id 32639", "use the tokenizer that made"]),
-        ("--set split='0,1,1'", &["split", "none of the 200 documents for training"]),
+        ("--set split='1,999,0'", &["split", "none of the 200 documents for training"]),
         ("--data short.txt", &["short.txt", "11 tokens are less than one sample of 17"]),
     ];
     for (flags, words) in cases {
