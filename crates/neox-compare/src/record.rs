@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader};
 use std::path::Path;
 
-use neox_config::{Base, Config};
+use neox_config::{Base, Config, dotted_keys};
 use neox_report::{Outcome, read_json, replace_file};
 use neox_train::{Job, Pretrained};
 use serde::{Deserialize, Serialize};
@@ -66,8 +66,7 @@ impl Record {
 impl Identity {
     /// The part that is known before any data is opened.
     pub fn of_keys(config: &Config) -> Self {
-        let mut keys = BTreeMap::new();
-        flatten("", &config.to_json(), &mut keys);
+        let mut keys = dotted_keys(&config.to_json());
         keys.retain(|key, _| !FREE_KEYS.contains(&key.as_str()));
         Self { keys, inputs: BTreeMap::new() }
     }
@@ -94,16 +93,6 @@ impl Identity {
         }
         let changed = |(what, now): &(&String, &String)| earlier.inputs.get(*what) != Some(now);
         self.inputs.iter().find(changed).map(|(what, _)| what.clone())
-    }
-}
-
-fn flatten(prefix: &str, block: &Value, keys: &mut BTreeMap<String, Value>) {
-    for (name, value) in block.as_object().into_iter().flatten() {
-        match value {
-            Value::Object(_) => flatten(&format!("{prefix}{name}."), value, keys),
-            Value::Null => {}
-            _ => drop(keys.insert(format!("{prefix}{name}"), value.clone())),
-        }
     }
 }
 

@@ -101,7 +101,10 @@ impl Study {
         let above = self.folder.ancestors().map(Path::to_owned);
         let new: Vec<_> = own.chain(above).filter(|folder| !folder.exists()).collect();
         ask(worker, &Request::Check(self.tasks.clone())).inspect_err(|_| {
-            new.iter().for_each(|folder| drop(fs::remove_dir(folder)));
+            for folder in &new {
+                let _ = fs::remove_file(folder.join(neox_train::LOCK_FILE));
+                let _ = fs::remove_dir(folder);
+            }
         })
     }
 

@@ -96,6 +96,11 @@ impl Config {
         resolve::start_alone(self)
     }
 
+    /// The folder that checkpoints go to. Like [`Config::start`], this needs no other key.
+    pub fn save_folder(&self) -> Result<Option<PathBuf>, Error> {
+        resolve::save_alone(self)
+    }
+
     /// The tokenizer that the keys name, if they name one.
     pub fn tokenizer(&self) -> Result<Option<Tokenizer>, Error> {
         resolve::tokenizer_alone(self)

@@ -29,6 +29,7 @@
 
 mod config;
 mod data;
+mod dotted;
 mod error;
 mod generation;
 mod inherit;
@@ -48,13 +49,14 @@ mod yaml;
 
 pub use config::{Config, Sources};
 pub use data::*;
+pub use dotted::dotted_keys;
 pub use error::Error;
 pub use generation::{Decoding, Generation, Prompts, Sampling};
 pub use model::{Activation, Init, Model, Norm, Positions};
 pub use optimizer::{Optimizer, OptimizerState, ParameterGroup, Rule, WeightFormat};
 pub use paths::expand_home;
 pub use run::{
-    Batch, Checkpoints, Decay, LossScale, Monitor, Precision, Profile, Run, Schedule,
+    Batch, Checkpoints, Decay, Divergence, LossScale, Monitor, Precision, Profile, Run, Schedule,
     ScheduleChange, Steps, TensorBoard,
 };
 pub use settings::Difference;

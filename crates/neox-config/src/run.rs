@@ -28,6 +28,8 @@ pub struct Run {
     pub start: Start,
     /// When and where to save.
     pub checkpoints: Checkpoints,
+    /// When to give up, or to roll back.
+    pub divergence: Divergence,
     /// The folder for `metrics.jsonl`: `log_dir`, else `save`.
     pub log_dir: Option<PathBuf>,
     /// What to write for TensorBoard, if anything.
@@ -218,6 +220,37 @@ impl Checkpoints {
     pub fn is_due(&self, step: u64) -> bool {
         let on_interval = step > 0 && self.interval.is_some_and(|n| step.is_multiple_of(n));
         self.save.is_some() && (on_interval || self.extra_steps.contains(&step))
+    }
+
+    /// How many saves there are after step `done` of a run of `steps`, the last one included.
+    pub fn count_after(&self, done: u64, steps: u64) -> u64 {
+        if self.save.is_none() || done >= steps {
+            return 0;
+        }
+        let on_interval = self.interval.map_or(0, |n| (steps - 1) / n - done / n);
+        let is_extra = |&&step: &&u64| {
+            done < step && step < steps && !self.interval.is_some_and(|n| step.is_multiple_of(n))
+        };
+        on_interval + self.extra_steps.iter().filter(is_extra).count() as u64 + 1
+    }
+}
+
+/// When a run counts as diverged, and what it does then.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Divergence {
+    /// So many skipped steps in a row are a divergence; at least 1.
+    pub max_skips: u32,
+    /// How often the whole run may go back to a checkpoint, where it would otherwise stop.
+    pub rollbacks: u32,
+    /// It then passes over the skipped steps, and so many before them.
+    pub steps_before: u64,
+}
+
+impl Default for Divergence {
+    fn default() -> Self {
+        // Upstream gives up after as many skips.
+        Self { max_skips: 50, rollbacks: 0, steps_before: 10 }
     }
 }
 

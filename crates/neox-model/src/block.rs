@@ -75,16 +75,18 @@ impl Block {
         context: Context,
         cache: Option<&mut KeyValueCache>,
     ) -> Tensor<2> {
-        let attend = |x| self.attention.forward(x, self.layer, context, cache);
-        let mlp = |x| self.mlp.forward(x, self.layer, context);
+        let shown = |part, x| context.shown(self.layer, part, x);
+        let first_norm = |x| shown("input_layernorm", self.input_layernorm.forward(x));
+        let attend = |x| shown("attention", self.attention.forward(x, self.layer, context, cache));
+        let mlp = |x| shown("mlp", self.mlp.forward(x, self.layer, context));
         let Some(second_norm) = &self.post_attention_layernorm else {
             return residual(x, |x| {
-                let x = self.input_layernorm.forward(x);
+                let x = first_norm(x);
                 add(attend(x.clone()), mlp(x))
             });
         };
-        let attend = |x| attend(self.input_layernorm.forward(x));
-        let mlp = |x| mlp(second_norm.forward(x));
+        let attend = |x| attend(first_norm(x));
+        let mlp = |x| mlp(shown("post_attention_layernorm", second_norm.forward(x)));
         if context.config.parallel_residual {
             add(residual(x.clone(), attend), mlp(x))
         } else {

@@ -1,7 +1,10 @@
 //! What the layers share in one pass.
 
+use burn::tensor::Tensor;
 use lowbit_kernels::{Dropout, RandomKey, RotaryTable};
 use neox_config::Model;
+
+use crate::probe::Probe;
 
 /// What a block needs to know of the pass that it is part of.
 #[derive(Clone, Copy)]
@@ -14,6 +17,8 @@ pub(crate) struct Context<'a> {
     pub positions: usize,
     /// `None` turns dropout off.
     pub noise: Option<RandomKey>,
+    /// Is shown the output of each part of a block.
+    pub probe: Option<&'a Probe>,
 }
 
 /// The places that dropout acts on. Each has a random stream of its own.
@@ -26,6 +31,14 @@ pub(crate) enum Site {
 }
 
 impl Context<'_> {
+    /// `x`, which is the output of `part` in block number `layer`.
+    pub fn shown(&self, layer: usize, part: &str, x: Tensor<2>) -> Tensor<2> {
+        if let Some(probe) = self.probe {
+            probe.look(&format!("layers.{layer}.{part}"), &x);
+        }
+        x
+    }
+
     pub fn dropout(&self, layer: usize, site: Site) -> Dropout {
         let probability = match site {
             Site::AttentionWeights => self.config.attention_dropout,

@@ -12,6 +12,7 @@ mod init;
 mod layers;
 mod model;
 mod parameters;
+mod probe;
 mod tokens;
 
 pub use backward::Pass;

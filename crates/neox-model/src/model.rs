@@ -32,7 +32,7 @@ pub struct GptNeox {
     embed_in: Table,
     embed_positions: Option<Table>,
     pub(crate) layers: Vec<Block>,
-    final_layer_norm: Norm,
+    pub(crate) final_layer_norm: Norm,
     /// Absent when the head is tied to `embed_in`.
     embed_out: Option<Table>,
     #[module(skip)]
@@ -151,6 +151,7 @@ impl GptNeox {
             first_position: 0,
             positions,
             noise,
+            probe: None,
         }
     }
 

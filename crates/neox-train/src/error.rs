@@ -42,13 +42,13 @@ pub enum Error {
     },
     /// Gradients keep overflowing, and a smaller loss scale cannot help.
     #[error(
-        "training diverged at step {step}: the gradient of `{parameter}` is not finite ({skipped} skipped in a row, loss scale {loss_scale})"
+        "training diverged at step {step} ({skipped} skipped in a row, loss scale {loss_scale}): {cause}"
     )]
     Diverged {
         /// The last step tried.
         step: u64,
-        /// The first parameter whose gradient was not finite.
-        parameter: String,
+        /// The first layer whose values were not finite, and the samples that made them so.
+        cause: String,
         /// Steps skipped in a row.
         skipped: u32,
         /// The last scale tried.

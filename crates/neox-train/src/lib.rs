@@ -8,12 +8,14 @@ mod checkpoint;
 mod dashboard;
 mod data;
 mod device;
+mod diagnosis;
 mod error;
 mod event;
 mod job;
 #[cfg(any(feature = "cuda", feature = "vulkan"))]
 mod kernel_cache;
 mod learner;
+mod lock;
 mod log;
 mod memory;
 mod metrics;
@@ -30,11 +32,13 @@ mod setup;
 mod tensorboard;
 mod trainer;
 
+pub use checkpoint::check_manifest;
 pub use data::open_tokenizer;
 pub use device::DeviceChoice;
 pub use error::Error;
 pub use event::{Evaluation, Event, Split, StepRecord};
 pub use job::{Job, Trained};
+pub use lock::LOCK_FILE;
 pub use log::UpstreamLog;
 pub use memory::{
     MemoryLimit, MemoryUse, PeakMemory, PhasePeaks, host_capacity, peak_resident_bytes,

@@ -73,6 +73,15 @@ impl Metrics {
         self.evaluations.iter().find(|(recorded, _)| *recorded == split).map(|(_, loss)| *loss)
     }
 
+    /// Takes note that the newest step is one without a row.
+    pub fn pass_over(&mut self) {
+        self.evaluations.clear();
+    }
+
+    pub fn sync(&self) -> Result<(), Error> {
+        self.file.iter().try_for_each(Rows::sync)
+    }
+
     fn append(&mut self, mut row: serde_json::Value, times: Breakdown) -> Result<(), Error> {
         let Some(file) = &mut self.file else {
             return Ok(());

@@ -25,6 +25,10 @@ impl PrecisionLog {
         Ok((Self(Some(rows)), moved))
     }
 
+    pub fn sync(&self) -> Result<(), Error> {
+        self.0.iter().try_for_each(Rows::sync)
+    }
+
     /// Writes what the monitor found in a step, if anything, and returns the lines to print.
     pub fn record(
         &mut self,

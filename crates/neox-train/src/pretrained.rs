@@ -9,13 +9,13 @@ use neox_data::Tokenizer;
 use neox_hf::{Dtype, HfModel, Safetensors, Tensor};
 use neox_model::GptNeox;
 
-use crate::checkpoint::{Checkpoint, tensors};
+use crate::checkpoint::{Checkpoint, Needs, tensors};
 use crate::{Error, memory, open_tokenizer};
 
 /// A run folder, one checkpoint, a Hugging Face folder or a model on the hub.
 ///
-/// Opening reads only its description. The weights are downloaded and checked when first asked
-/// for, and optimizer state is never touched.
+/// Opening verifies a checkpoint's files, but for its optimizer's state, which is never touched. Of
+/// any other model it reads only the description; the weights are downloaded when first asked for.
 pub struct Pretrained {
     name: String,
     source: Source,
@@ -29,6 +29,10 @@ enum Source {
 impl Pretrained {
     /// A folder of that name wins over the hub, where `name@revision` names a revision too.
     pub fn open(base: &Base) -> Result<Self, Error> {
+        Self::open_for(base, Needs::Weights)
+    }
+
+    pub(crate) fn open_for(base: &Base, needs: Needs) -> Result<Self, Error> {
         let Base { name, revision, step } = base;
         let path = Path::new(name);
         if let (Some((repo, revision)), None) = (name.split_once('@'), revision)
@@ -36,7 +40,7 @@ impl Pretrained {
             && !path.exists()
         {
             let (name, revision) = (repo.to_owned(), Some(revision.to_owned()));
-            return Self::open(&Base { name, revision, step: *step });
+            return Self::open_for(&Base { name, revision, step: *step }, needs);
         }
         let refuse = |problem: &str| Err(Error::model(path, problem));
         if path.is_file() {
@@ -45,7 +49,7 @@ impl Pretrained {
             return refuse("it is a folder, and only a model on the hub has revisions");
         } else if path.is_dir()
             && (step.is_none() || !HfModel::is_in(path))
-            && let Some(checkpoint) = Checkpoint::find(path, *step)?
+            && let Some(checkpoint) = Checkpoint::find(path, *step, needs)?
         {
             return Ok(Self::from_checkpoint(checkpoint));
         }
@@ -74,6 +78,14 @@ impl Pretrained {
     /// What messages call it: the checkpoint's folder, or the name that it was opened by.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// Lines for the user, if a run's newest checkpoint is damaged and this is an earlier one.
+    pub fn notes(&self) -> &[String] {
+        match &self.source {
+            Source::Checkpoint(checkpoint, _) => &checkpoint.notes,
+            Source::Hf(..) => &[],
+        }
     }
 
     /// The shape of the network.

@@ -50,6 +50,10 @@ impl Rows {
     pub fn append(&mut self, row: &serde_json::Value) -> Result<(), Error> {
         self.file.write_all(format!("{row}\n").as_bytes()).map_err(Error::writing(&self.path))
     }
+
+    pub fn sync(&self) -> Result<(), Error> {
+        self.file.sync_data().map_err(Error::writing(&self.path))
+    }
 }
 
 /// The length of the whole rows up to `step`.
@@ -75,7 +79,9 @@ fn scan(file: &File, step: u64, mut at_step: impl FnMut(&[u8])) -> io::Result<u6
 fn move_tail(file: &mut File, kept: u64, folder: &Path, name: &str) -> io::Result<PathBuf> {
     let path = crate::unused_path(|n| Rows::path(folder, &format!("{name}.superseded-{n}")));
     file.seek(SeekFrom::Start(kept))?;
-    io::copy(file, &mut File::create_new(&path)?)?;
+    let mut tail = File::create_new(&path)?;
+    io::copy(file, &mut tail)?;
+    tail.sync_data()?;
     file.set_len(kept)?;
     Ok(path)
 }

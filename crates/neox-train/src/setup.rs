@@ -5,12 +5,12 @@ use std::path::Path;
 use neox_config::{Base, Config, Resume, Run, Start};
 use neox_data::Tokenizer;
 
-use crate::checkpoint::Checkpoint;
+use crate::checkpoint::{Checkpoint, Needs};
 use crate::{Error, Pretrained, data, open_tokenizer};
 
 /// The token ids of training sample `index`: `seq_length + 1` of them.
 pub fn training_sample(config: &Config, index: u64) -> Result<Vec<u32>, Error> {
-    let mut setup = Setup::new(config)?;
+    let mut setup = Setup::new(config, Needs::Description)?;
     setup.count_steps()?;
     data::training_sample(&setup.config, &setup.run, index)
 }
@@ -29,9 +29,9 @@ pub(crate) struct Setup {
 }
 
 impl Setup {
-    pub fn new(config: &Config) -> Result<Self, Error> {
+    pub fn new(config: &Config, needs: Needs) -> Result<Self, Error> {
         let start = config.start()?;
-        let resume = find_checkpoint(config, &start)?;
+        let resume = find_checkpoint(config, &start, needs)?;
         let mut notes = Vec::new();
         let (weights, base) = match (&resume, start.base) {
             // The checkpoint has all that the base had, so that need not be at hand any more.
@@ -42,7 +42,7 @@ impl Setup {
             (None, Some(base))
                 if !(config.is_on("finetune") && is_own_folder(&base, start.resume.as_ref())) =>
             {
-                let model = Pretrained::open(&base)
+                let model = Pretrained::open_for(&base, needs.min(Needs::Weights))
                     .map_err(|error| Error::input(config.base_origin(), error))?;
                 (Some(model), Some(base))
             }
@@ -57,6 +57,7 @@ impl Setup {
                 (None, base)
             }
         };
+        notes.extend(weights.iter().flat_map(Pretrained::notes).cloned());
         let config = match weights.as_ref().filter(|_| base.is_some()) {
             Some(model) => complete(config, model, &mut notes)?,
             None => config.clone(),
@@ -82,11 +83,16 @@ impl Setup {
     }
 }
 
-fn find_checkpoint(config: &Config, start: &Start) -> Result<Option<Checkpoint>, Error> {
-    let Some(Resume { folder, step, .. }) = &start.resume else {
+fn find_checkpoint(
+    config: &Config,
+    start: &Start,
+    needs: Needs,
+) -> Result<Option<Checkpoint>, Error> {
+    let Some(Resume { folder, step, optimizer }) = &start.resume else {
         return Ok(None);
     };
-    let found = Checkpoint::find(folder, *step)?;
+    let needs = if *optimizer { needs } else { needs.min(Needs::Weights) };
+    let found = Checkpoint::find(folder, *step, needs)?;
     if let (Some(checkpoint), Some(base)) = (&found, &start.base) {
         let recorded = checkpoint.description().base.as_ref();
         if !recorded.is_some_and(|recorded| is_same(recorded, base)) {

@@ -22,7 +22,7 @@ pub struct Trainer {
     /// Its moments, its loss scale, and the digits that its weights lack.
     pub optimizer: Lowbit,
     dropout: RandomKey,
-    recompute_layers: Option<usize>,
+    pub(crate) recompute_layers: Option<usize>,
 }
 
 impl Trainer {
@@ -37,6 +37,15 @@ impl Trainer {
     /// The weights of `source`, which has the shape of the run's model, and a new optimizer.
     pub(crate) fn load(run: &Run, source: &Pretrained, device: &Device) -> Result<Self, Error> {
         size_pages(run, source.vocab(), device)?;
+        Self::load_again(run, source, device)
+    }
+
+    /// The same on a device whose pool has served this run before.
+    pub(crate) fn load_again(
+        run: &Run,
+        source: &Pretrained,
+        device: &Device,
+    ) -> Result<Self, Error> {
         let wanted = file_type(optimizer::config(run).precision.dtype());
         // Any rounding is left to the optimizer, whose master weights keep the other digits.
         let dtype = if source.dtype()? == wanted { wanted } else { Dtype::F32 };
@@ -71,11 +80,15 @@ impl Trainer {
     ) -> GradientSums {
         let mut sums = self.optimizer.begin_step(micro_batches.len());
         for (batch, index) in micro_batches.iter().zip(0..) {
-            let noise = self.dropout.child(step).child(index);
-            let recompute = self.recompute_layers;
+            let (noise, recompute) = (self.noise(step, index), self.recompute_layers);
             self.model.accumulate_gradients_with(batch, noise, recompute, &mut sums, &mut enter);
         }
         sums
+    }
+
+    /// What draws the dropout masks of a step's micro batch.
+    pub(crate) fn noise(&self, step: u64, micro_batch: u64) -> RandomKey {
+        self.dropout.child(step).child(micro_batch)
     }
 
     /// Applies the gradients in place, or skips the step if they overflowed.

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{ArgGroup, Args, CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 use neox_config::{Base, Config, Sources};
@@ -12,6 +13,11 @@ use crate::export::ExportArgs;
 use crate::generate::GenerateArgs;
 use crate::preprocess::PreprocessArgs;
 use crate::{compare, plan, report};
+
+/// Reads a path in which the shell may have left a `~`, as it does in `--to=~/model`.
+pub fn typed_path() -> impl TypedValueParser<Value = PathBuf> {
+    PathBufValueParser::new().try_map(|path| neox_config::expand_home(&path))
+}
 
 /// Train GPT-NeoX models from GPT-NeoX's own configs and data, with 8-bit Adam and FP16 loss
 /// scaling.
@@ -31,7 +37,7 @@ pub enum Command {
     Demo {
         /// Keep the checkpoint, metrics and report in this folder. Without it, only the report is
         /// kept, as neox8-demo.html.
-        #[arg(long, value_name = "DIR")]
+        #[arg(long, value_name = "DIR", value_parser = typed_path())]
         out: Option<PathBuf>,
         #[arg(long, default_value_t, help = DEVICES)]
         device: DeviceChoice,
@@ -131,7 +137,7 @@ pub struct ConfigArgs {
     #[arg(long)]
     tokenizer: Option<String>,
     /// The run folder: checkpoints and metrics go here, and training resumes from here.
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", value_parser = typed_path())]
     out: Option<PathBuf>,
     /// Fine-tune this model, which supplies the shape and the tokenizer: a run folder, one
     /// checkpoint, a Hugging Face folder or a name on the hub.

@@ -10,6 +10,7 @@ use neox_infer::Score;
 use neox_train::Pretrained;
 use serde_json::json;
 
+use crate::args::typed_path;
 use crate::model_args::{MODEL, Placement, Version};
 use crate::output::{Failure, note, result};
 
@@ -18,13 +19,13 @@ pub struct EvalArgs {
     #[arg(help = MODEL)]
     model: String,
     /// A .bin/.idx prefix, or a file or folder of text, JSON Lines or Parquet. Repeatable.
-    #[arg(long, required = true, value_name = "PATH")]
+    #[arg(long, required = true, value_name = "PATH", value_parser = typed_path())]
     data: Vec<PathBuf>,
     /// The field that holds the text, or those of a prompt and its completion.
     #[arg(long, alias = "field", value_name = "NAME[,NAME]")]
     fields: Option<Fields>,
     /// The prefix of the labels of a .bin/.idx pair, which choose the tokens that count.
-    #[arg(long, value_name = "PREFIX")]
+    #[arg(long, value_name = "PREFIX", value_parser = typed_path())]
     labels: Option<PathBuf>,
     /// The tokens that each window predicts [default: as many as the model takes].
     #[arg(long, value_name = "N")]

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 use neox_hf::Export;
 
+use crate::args::typed_path;
 use crate::model_args::{MODEL, Precision, Version};
 use crate::output::{Failure, result};
 
@@ -13,7 +14,7 @@ pub struct ExportArgs {
     #[arg(help = MODEL)]
     model: String,
     /// The folder to write; it must be new or empty.
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", value_parser = typed_path())]
     to: PathBuf,
     /// The type to write the weights in [default: the one that they are stored in].
     #[arg(long, value_name = "P", ignore_case = true)]

@@ -11,6 +11,7 @@ mod output;
 mod plan;
 mod preprocess;
 mod report;
+mod signals;
 mod train;
 
 use std::process::ExitCode;
@@ -26,6 +27,7 @@ static ALLOCATOR: neox_alloc::Allocator = neox_alloc::Allocator;
 fn main() -> ExitCode {
     // SAFETY: no other thread has started.
     unsafe { neox_alloc::keep_memory_between_steps() };
+    signals::survive_file_size_limit();
     let outcome = match Cli::parse().command {
         Command::Demo { out, device } => demo::run(out, device),
         Command::Train { config, device, memory, dashboard } => {
@@ -45,5 +47,7 @@ fn main() -> ExitCode {
             Ok(())
         }
     };
-    outcome.map_or_else(Failure::report, |()| ExitCode::SUCCESS)
+    outcome
+        .and_then(|()| output::check_results())
+        .map_or_else(Failure::report, |()| ExitCode::SUCCESS)
 }

@@ -1,8 +1,10 @@
 //! What `eval`, `generate` and `export` share: naming a model, and where and how it runs.
 
+use std::path::Path;
+
 use burn::tensor::Device;
 use clap::{Args, ValueEnum};
-use neox_config::Base;
+use neox_config::{Base, expand_home};
 use neox_hf::Dtype;
 use neox_model::GptNeox;
 use neox_train::{DeviceChoice, Pretrained};
@@ -24,7 +26,13 @@ pub struct Version {
 
 impl Version {
     pub fn open(self, name: String) -> Result<Pretrained, Failure> {
-        Ok(Pretrained::open(&Base { name, revision: self.revision, step: self.step })?)
+        let name = expand_home(Path::new(&name))
+            .map_err(|cause| Failure::BadInput(format!("{name}: {cause}")))?
+            .to_string_lossy()
+            .into_owned();
+        let model = Pretrained::open(&Base { name, revision: self.revision, step: self.step })?;
+        model.notes().iter().for_each(note);
+        Ok(model)
     }
 }
 

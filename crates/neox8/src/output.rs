@@ -3,10 +3,29 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
+use std::sync::OnceLock;
 
-/// A reader that has gone away, such as `head`, is no reason to end a run.
+/// Why a result could not be written, the first time that one could not.
+static LOST_RESULT: OnceLock<io::Error> = OnceLock::new();
+
 pub fn result(text: impl Display) {
-    let _ = writeln!(io::stdout(), "{text}");
+    partial_result(format_args!("{text}\n"));
+}
+
+/// A failure is no reason to end a run, and waits for [`check_results`]. A reader that has gone
+/// away, such as `head`, is no failure at all.
+pub fn partial_result(text: impl Display) {
+    let mut stdout = io::stdout().lock();
+    if let Err(error) = write!(stdout, "{text}").and_then(|()| stdout.flush())
+        && error.kind() != io::ErrorKind::BrokenPipe
+    {
+        LOST_RESULT.get_or_init(|| error);
+    }
+}
+
+pub fn check_results() -> Result<(), Failure> {
+    let failure = |error| Failure::Run(format!("cannot write to standard output: {error}"));
+    LOST_RESULT.get().map(failure).map_or(Ok(()), Err)
 }
 
 pub fn note(text: impl Display) {

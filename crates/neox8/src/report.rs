@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use neox_report::Report;
 
+use crate::args::typed_path;
 use crate::output::{Failure, note, result};
 
 #[derive(clap::Args)]
@@ -12,10 +13,10 @@ use crate::output::{Failure, note, result};
     neox8 report runs/first runs/second runs/compare --out all.html")]
 pub struct Args {
     /// Run folders, live or finished, or the folders of comparisons.
-    #[arg(value_name = "RUN", required = true)]
+    #[arg(value_name = "RUN", required = true, value_parser = typed_path())]
     runs: Vec<PathBuf>,
     /// The file to write [default: report.html, in the folder if there is just one].
-    #[arg(short, long, alias = "output", value_name = "FILE")]
+    #[arg(short, long, alias = "output", value_name = "FILE", value_parser = typed_path())]
     out: Option<PathBuf>,
 }
 

@@ -7,6 +7,7 @@ use neox_train::{DeviceChoice, Event, Job, MemoryLimit, UpstreamLog};
 
 use crate::args::ConfigArgs;
 use crate::output::{Failure, note, result};
+use crate::signals::Signals;
 
 pub fn run(
     config: ConfigArgs,
@@ -20,10 +21,13 @@ pub fn run(
     }
     let job = Job::prepare_within(&config.load()?, device, memory.unwrap_or_default())?
         .with_dashboard(dashboard);
+    // Until here there has been nothing to save, and a signal has ended the process at once.
+    let signals =
+        Signals::catch().map_err(|error| Failure::Run(format!("cannot catch signals: {error}")))?;
     let mut log = UpstreamLog::new(job.run(), job.vocab());
     let (hold, held) = channel();
-    let _held = Held(held);
-    job.train(move |event| {
+    let held = Held(held);
+    job.with_stop(signals.stop.clone()).train(move |event| {
         let line = match event {
             Event::Note(text) => Some(Line::Note(text)),
             Event::Step(record) => log.step(&record).map(Line::Result),
@@ -39,6 +43,8 @@ pub fn run(
             line => line.into_iter().for_each(Line::print),
         }
     })?;
+    drop(held);
+    signals.pass_on();
     Ok(())
 }
 

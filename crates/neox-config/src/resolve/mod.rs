@@ -4,6 +4,7 @@ mod architecture;
 mod batch;
 mod checkpoints;
 mod data;
+mod divergence;
 mod formats;
 mod groups;
 mod model;
@@ -17,6 +18,8 @@ mod start;
 mod tensorboard;
 
 use crate::config::Source;
+use std::path::PathBuf;
+
 use crate::reader::Reader;
 use crate::{Config, Error, Model, Run, Start, Steps, Tokenizer};
 use batch::Parallelism;
@@ -29,6 +32,10 @@ fn reader(config: &Config) -> Result<Reader<'_>, Error> {
 
 pub(crate) fn start_alone(config: &Config) -> Result<Start, Error> {
     start::read(&mut reader(config)?)
+}
+
+pub(crate) fn save_alone(config: &Config) -> Result<Option<PathBuf>, Error> {
+    reader(config)?.path("save")
 }
 
 pub(crate) fn tokenizer_alone(config: &Config) -> Result<Option<Tokenizer>, Error> {
@@ -57,6 +64,7 @@ pub(crate) fn run(config: &Config) -> Result<Run, Error> {
     let schedule = schedule::read(keys, optimizer.rule, steps.train)?;
     let start = start::read(keys)?;
     let checkpoints = checkpoints::read(keys, steps.train, start.resume.is_some())?;
+    let divergence = divergence::read(keys, checkpoints.save.is_some())?;
     let log_dir = keys.path("log_dir")?.or_else(|| checkpoints.save.clone());
     let tensorboard = tensorboard::read(keys)?;
     let wall_clock_breakdown = keys.flag("wall_clock_breakdown")?;
@@ -86,6 +94,7 @@ pub(crate) fn run(config: &Config) -> Result<Run, Error> {
         steps,
         start,
         checkpoints,
+        divergence,
         log_dir,
         tensorboard,
         wall_clock_breakdown,

@@ -81,6 +81,7 @@ fn defaults_are_upstreams() {
             keep_last: None,
             on_schedule_change: ScheduleChange::Refuse,
         },
+        divergence: Default::default(),
         log_dir: None,
         tensorboard: None,
         wall_clock_breakdown: false,

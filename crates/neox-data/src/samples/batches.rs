@@ -1,5 +1,7 @@
 //! Samples, grouped as GPT-NeoX's loader groups them.
 
+use std::ops::Range;
+
 use super::Samples;
 use crate::sample::MAX_BATCH_TOKENS;
 use crate::{Error, Result, Sample};
@@ -58,29 +60,34 @@ impl MicroBatches {
 
     /// Batch `index`: its samples back to back.
     pub fn get(&self, index: u64) -> Result<Sample> {
-        let index = index % self.period();
         let mut batch = Sample::default();
-        for sample in self.read(self.kept.as_ref().map_or(index, |kept| kept[index as usize])) {
-            let Sample { tokens, counted } = sample?;
+        for sample in self.indices(index) {
+            let Sample { tokens, counted } = self.samples.get(sample)?;
             batch.tokens.extend(tokens);
             batch.counted.extend(counted);
         }
         Ok(batch)
     }
 
+    /// Which of the [`samples`](Self::samples) batch `index` holds.
+    pub fn indices(&self, index: u64) -> Range<u64> {
+        let index = index % self.period();
+        self.span(self.kept.as_ref().map_or(index, |kept| kept[index as usize]))
+    }
+
     fn drawn(&self) -> u64 {
         (self.samples.len() / self.size).max(1)
     }
 
-    fn read(&self, batch: u64) -> impl Iterator<Item = Result<Sample>> {
-        (batch * self.size..(batch + 1) * self.size).map(|index| self.samples.get(index))
+    fn span(&self, batch: u64) -> Range<u64> {
+        batch * self.size..(batch + 1) * self.size
     }
 
     fn with_targets(&self) -> Result<Vec<u64>> {
         let mut kept = Vec::new();
         for batch in 0..self.drawn() {
-            for sample in self.read(batch) {
-                if sample?.counted.contains(&true) {
+            for sample in self.span(batch) {
+                if self.samples.get(sample)?.counted.contains(&true) {
                     kept.push(batch);
                     break;
                 }

@@ -64,9 +64,10 @@ impl Metrics {
         }
     }
 
-    /// The number of the newest step.
+    /// The number of the newest step. One that a rollback passed over may have only a validation.
     pub fn steps_done(&self) -> u64 {
-        self.steps.last().map_or(0, |row| row.step)
+        let validated = self.validations.last().map_or(0, |&(step, _)| step);
+        self.steps.last().map_or(0, |row| row.step).max(validated)
     }
 
     /// How many steps overflowed, and were skipped.

@@ -1,14 +1,21 @@
 //! What a checkpoint records of its run, and whether another run may continue from it.
 
+use std::collections::BTreeSet;
+
 use burn_lowbit::StateFormat;
 use neox_config::{
-    Base, Batch, Config, Difference, Model, Precision, Run, Schedule, ScheduleChange,
+    Base, Batch, Config, Difference, Model, Precision, Run, Schedule, ScheduleChange, dotted_keys,
 };
 use serde::{Deserialize, Serialize};
 
 use super::Checkpoint;
 use crate::data::RunData;
 use crate::{Error, optimizer};
+
+/// Keys that say where a run is kept and where this process starts and stops. They are meant to
+/// change from one command to the next.
+const PER_PROCESS: [&str; 6] =
+    ["save", "load", "log_dir", "tensorboard_dir", "iteration", "exit_interval"];
 
 /// The settings that a checkpoint's numbers depend on.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -25,6 +32,8 @@ pub(crate) struct Description {
     pub batch: Batch,
     seed: u32,
     data_fingerprint: String,
+    /// Empty without validation data.
+    validation_fingerprint: String,
     /// The order of samples depends on how many there are.
     training_samples: u64,
 }
@@ -48,9 +57,23 @@ impl Description {
             schedule: run.schedule,
             batch: run.batch,
             seed: run.seed,
-            data_fingerprint: data.fingerprint(),
+            data_fingerprint: data.fingerprint.clone(),
+            validation_fingerprint: data.valid_fingerprint.clone(),
             training_samples: data.train.len(),
         }
+    }
+
+    /// Refuses a description, read from a file, that no run could have had.
+    pub(super) fn check(&self) -> Result<(), String> {
+        self.model.check("its model").map_err(|error| error.to_string())?;
+        let Schedule { lr, min_lr, warmup_steps, decay_steps, .. } = self.schedule;
+        let fields = [
+            ("vocab", (1..=i32::MAX as usize).contains(&self.vocab)),
+            ("seq_length", (1..=self.model.max_positions).contains(&self.batch.seq_length)),
+            ("schedule", decay_steps > 0 && [lr, min_lr, warmup_steps].iter().all(|&x| x >= 0.0)),
+        ];
+        let invalid = fields.iter().find(|(_, is_valid)| !is_valid);
+        invalid.map_or(Ok(()), |(field, _)| Err(format!("its `{field}` is out of range")))
     }
 
     /// Compares this run with the one that wrote `checkpoint`. A change that would give its
@@ -79,7 +102,7 @@ impl Description {
             return Err(Error::input(config.origin(key), problem));
         }
 
-        let mut notes = Vec::new();
+        let mut notes = Vec::from_iter(changed_keys(&checkpoint.config()?, config));
         if with_optimizer && self.schedule != saved.schedule {
             let (now, then) = (describe(&self.schedule), describe(&saved.schedule));
             match run.checkpoints.on_schedule_change {
@@ -102,14 +125,22 @@ impl Description {
                 }
             }
         }
+        let key = if config.is_set("train_data_paths") { "train_data_paths" } else { "data_path" };
+        let data = format!("the training data of {}", config.origin(key));
         let reordering = [
-            (self.data_fingerprint != saved.data_fingerprint, "the data"),
+            (self.data_fingerprint != saved.data_fingerprint, &*data),
             (self.seed != saved.seed, "`seed`"),
             (self.batch != saved.batch, "the batch"),
             (self.training_samples != saved.training_samples, "the number of samples"),
         ];
         if let Some((_, what)) = reordering.iter().find(|(changed, _)| *changed) {
             notes.push(format!("{what} changed since the checkpoint, so samples come in another order and may repeat"));
+        }
+        let validation = [&self.validation_fingerprint, &saved.validation_fingerprint];
+        if validation[0] != validation[1] && validation.iter().all(|it| !it.is_empty()) {
+            let note = "the validation data changed since the checkpoint, so its losses will not \
+                        compare with those before";
+            notes.push(note.to_owned());
         }
         Ok(notes)
     }
@@ -143,6 +174,19 @@ impl Description {
             ("quantization.block_size", blocks),
         ]
     }
+}
+
+fn changed_keys(saved: &serde_json::Value, config: &Config) -> Option<String> {
+    let (then, now) = (dotted_keys(saved), dotted_keys(&config.to_json()));
+    let keys: BTreeSet<_> = then.keys().chain(now.keys()).collect();
+    let change = |key: &String| {
+        let values = [then.get(key), now.get(key)];
+        let [from, to] = values.map(|value| value.map_or("unset".to_owned(), ToString::to_string));
+        let counts = values[0] != values[1] && !PER_PROCESS.contains(&key.as_str());
+        counts.then(|| format!("`{key}` from {from} to {to}"))
+    };
+    let changes: Vec<_> = keys.into_iter().filter_map(change).collect();
+    (!changes.is_empty()).then(|| format!("changed since the checkpoint: {}", changes.join(", ")))
 }
 
 fn describe(schedule: &Schedule) -> String {

@@ -1,10 +1,9 @@
 //! Writes a checkpoint aside, syncs it, and only then gives it its name.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
+use std::{fs, io};
 
 use burn::module::Param;
 use burn::tensor::Tensor;
@@ -12,9 +11,14 @@ use burn_lowbit::{ParameterVisitor, visit_parameters};
 use neox_config::Checkpoints;
 use neox_data::{CONVENTION_FILES, Tokenizer};
 
+use super::disk::{remove_if_present, sync_file, sync_folder};
 use super::manifest::{Checksum, FORMAT_VERSION, Manifest};
+use super::prune::prune;
 use super::tensors::{self, Deferred};
-use super::{Description, LATEST, MANIFEST, MODEL, OPTIMIZER, PREFIX, TOKENIZER, step_folders};
+use super::{
+    CONFIG, Checkpoint, DRAFT, Description, LATEST, MANIFEST, MODEL, OPTIMIZER, Position,
+    TOKENIZER, name_of, step_folders,
+};
 use crate::{Error, Trainer};
 
 /// The pause between timed saves grows to this many times what the slowest took.
@@ -26,8 +30,11 @@ pub(crate) struct Saver {
     description: Description,
     /// The files that are the same in every checkpoint.
     texts: Vec<(&'static str, String)>,
-    /// The step last saved, until the checkpoints before it are pruned.
-    unpruned: Option<u64>,
+    /// The step of the checkpoint in `root` that the run last wrote or went on from. Any later
+    /// ones are from before it went back.
+    newest: Option<u64>,
+    /// Whether the checkpoints before that one have yet to be pruned.
+    unpruned: bool,
     /// The pause before the next timed save, and when it began, in a run that has those.
     clock: Option<(Duration, Instant)>,
 }
@@ -43,10 +50,12 @@ impl Saver {
         let Some(root) = settings.save.clone() else {
             return Ok(None);
         };
+        let draft = root.join(DRAFT);
+        remove_if_present(&draft).map_err(Error::writing(&draft))?;
         let conventions = serde_json::Value::Object(tokenizer.conventions());
         let tokenizer =
             tokenizer.to_json().map_err(|error| Error::input("the tokenizer", error))?;
-        let mut texts = vec![("neox_config.json", format!("{config:#}\n"))];
+        let mut texts = vec![(CONFIG, format!("{config:#}\n"))];
         if let Some(json) = tokenizer {
             texts.extend([(TOKENIZER, json), (CONVENTION_FILES[0], format!("{conventions:#}\n"))]);
         }
@@ -55,7 +64,8 @@ impl Saver {
             keep_last: settings.keep_last,
             description,
             texts,
-            unpruned: None,
+            newest: None,
+            unpruned: false,
             clock: None,
         }))
     }
@@ -69,51 +79,53 @@ impl Saver {
         self.clock.is_some_and(|(pause, since)| since.elapsed() >= pause)
     }
 
+    pub fn newest(&self) -> Option<u64> {
+        self.newest
+    }
+
+    /// Takes note that the run goes on from `checkpoint`.
+    pub fn go_on_from(&mut self, checkpoint: &Checkpoint) {
+        self.newest = checkpoint.is_in(&self.root).then_some(checkpoint.position().step);
+        self.unpruned = false;
+    }
+
     /// Saves, points `latest` at the new checkpoint, and returns its folder.
-    pub fn save(
-        &mut self,
-        trainer: &Trainer,
-        step: u64,
-        skips_in_a_row: u32,
-    ) -> Result<PathBuf, Error> {
-        let (started, name) = (Instant::now(), format!("{PREFIX}{step}"));
-        let (folder, draft) = (self.root.join(&name), self.root.join("checkpoint.partial"));
-        let publish = || {
-            remove_if_present(&draft)?;
-            fs::create_dir(&draft)?;
-            self.write(&draft, trainer, step, skips_in_a_row)?;
-            // Present only if this run went back to an earlier checkpoint and has caught up.
-            if folder.exists() {
-                fs::rename(
-                    &folder,
-                    crate::unused_path(|n| self.root.join(format!("{name}.superseded-{n}"))),
-                )?;
-            }
-            fs::rename(&draft, &folder)?;
-            let pointer = self.root.join("latest.partial");
-            fs::write(&pointer, &name)?;
-            sync_file(&pointer)?;
-            fs::rename(pointer, self.root.join(LATEST))?;
-            sync_folder(&self.root)
-        };
-        if let Err(cause) = publish() {
+    pub fn save(&mut self, trainer: &Trainer, position: &Position) -> Result<PathBuf, Error> {
+        let (started, draft) = (Instant::now(), self.root.join(DRAFT));
+        let folder = self.root.join(name_of(position.step));
+        let saved = self.write(&draft, trainer, position);
+        if let Err(cause) = saved.and_then(|()| self.publish(&draft, position.step)) {
             // On a full disk, the draft is what filled it. The first error is the one to report.
             let _ = remove_if_present(&draft);
             return Err(Error::Write { path: folder, cause });
         }
-        self.unpruned = Some(step);
+        (self.newest, self.unpruned) = (Some(position.step), true);
         let least = PAUSE_PER_SAVE * started.elapsed();
         self.clock = self.clock.map(|(pause, _)| (pause.max(least), Instant::now()));
         Ok(folder)
     }
 
-    fn write(
-        &self,
-        draft: &Path,
-        trainer: &Trainer,
-        step: u64,
-        skips_in_a_row: u32,
-    ) -> io::Result<()> {
+    /// Each rename is durable before the next, so `latest` never names what a power cut can undo.
+    fn publish(&self, draft: &Path, step: u64) -> io::Result<()> {
+        let (name, pointer) = (name_of(step), self.root.join("latest.partial"));
+        fs::write(&pointer, &name)?;
+        sync_file(&pointer)?;
+        // What a run that went back has caught up with must be neither pruned nor resumed from.
+        for (held, folder) in step_folders(&self.root) {
+            if self.newest < Some(held) && held <= step {
+                let aside = |n| folder.with_extension(format!("superseded-{n}"));
+                fs::rename(&folder, crate::unused_path(aside))?;
+            }
+        }
+        fs::rename(draft, self.root.join(name))?;
+        sync_folder(&self.root)?;
+        fs::rename(pointer, self.root.join(LATEST))?;
+        sync_folder(&self.root)
+    }
+
+    fn write(&self, draft: &Path, trainer: &Trainer, position: &Position) -> io::Result<()> {
+        remove_if_present(draft)?;
+        fs::create_dir(draft)?;
         let mut weights = Weights(Vec::new());
         visit_parameters(&trainer.model, &mut weights);
         tensors::write(&draft.join(MODEL), weights.0)?;
@@ -129,32 +141,24 @@ impl Saver {
             sync_file(&draft.join(name))?;
             files.insert(name.to_owned(), Checksum::of(&draft.join(name))?);
         }
-        let (description, optimizer) = (self.description.clone(), trainer.optimizer.header());
         let manifest = Manifest {
             format_version: FORMAT_VERSION,
-            step,
-            skips_in_a_row,
-            description,
+            position: position.clone(),
+            description: self.description.clone(),
             files,
-            optimizer,
+            optimizer: trainer.optimizer.header(),
         };
-        fs::write(draft.join(MANIFEST), serde_json::to_string_pretty(&manifest)? + "\n")?;
+        fs::write(draft.join(MANIFEST), manifest.to_bytes()?)?;
         sync_file(&draft.join(MANIFEST))?;
         sync_folder(draft)
     }
 
     /// Removes what `keep_last_n_checkpoints` does not keep, counting back from the last save.
     pub fn prune(&mut self) -> Result<(), Error> {
-        let Some(newest) = self.unpruned.take() else {
-            return Ok(());
-        };
-        let ours = step_folders(&self.root)
-            .into_iter()
-            .filter(|(step, folder)| *step <= newest && is_ours(folder));
-        for (_, folder) in ours.rev().skip(self.keep_last.unwrap_or(usize::MAX).max(1)) {
-            fs::remove_dir_all(&folder).map_err(Error::writing(&folder))?;
+        match (std::mem::take(&mut self.unpruned), self.newest, self.keep_last) {
+            (true, Some(newest), Some(keep)) => prune(&self.root, newest, keep),
+            _ => Ok(()),
         }
-        Ok(())
     }
 }
 
@@ -164,21 +168,4 @@ impl ParameterVisitor for Weights {
     fn visit<const D: usize>(&mut self, path: &str, param: &Param<Tensor<D>>) {
         self.0.push(Deferred::floats(path.to_owned(), param.val()));
     }
-}
-
-fn is_ours(folder: &Path) -> bool {
-    folder.join(MANIFEST).is_file()
-}
-
-fn remove_if_present(folder: &Path) -> io::Result<()> {
-    if folder.exists() { fs::remove_dir_all(folder) } else { Ok(()) }
-}
-
-fn sync_file(path: &Path) -> io::Result<()> {
-    File::options().write(true).open(path)?.sync_all()
-}
-
-/// Makes new names durable. Only Unix can open a folder for that.
-fn sync_folder(path: &Path) -> io::Result<()> {
-    if cfg!(unix) { File::open(path)?.sync_all() } else { Ok(()) }
 }

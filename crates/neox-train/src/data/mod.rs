@@ -50,8 +50,9 @@ pub(crate) struct RunData {
     pub valid: Option<Arc<MicroBatches>>,
     pub test: Option<Arc<MicroBatches>>,
     pub notes: Vec<String>,
-    fingerprint: String,
-    valid_fingerprint: String,
+    /// All that fixes the training samples but the seed, the batch and their number.
+    pub fingerprint: String,
+    pub valid_fingerprint: String,
     summary: String,
 }
 
@@ -76,12 +77,7 @@ impl RunData {
         Ok(Self { tokenizer, train, valid, test, notes, fingerprint, valid_fingerprint, summary })
     }
 
-    /// All that fixes the training samples but the seed, the batch and their number.
-    pub fn fingerprint(&self) -> String {
-        self.fingerprint.clone()
-    }
-
-    /// The same for the validation samples too, and for what the tokens stand for.
+    /// Both fingerprints, and that of what the tokens stand for.
     pub fn whole_fingerprint(&self) -> String {
         let Self { fingerprint, valid_fingerprint, tokenizer, .. } = self;
         format!("{fingerprint} {valid_fingerprint} {}", tokenizer.fingerprint())

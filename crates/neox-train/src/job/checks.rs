@@ -2,8 +2,10 @@
 
 use neox_config::{Config, Precision};
 
+use crate::checkpoint::{self, Room};
+use crate::lock::Locks;
 use crate::setup::Setup;
-use crate::{DeviceChoice, Error, check_writable, checkpoint};
+use crate::{DeviceChoice, Error, Plan, check_writable};
 
 /// With one folder for `load` and `save`, finding nothing to load is how every run begins.
 pub(super) fn check_load(Setup { config, run, resume, .. }: &Setup) -> Result<(), Error> {
@@ -18,26 +20,67 @@ pub(super) fn check_load(Setup { config, run, resume, .. }: &Setup) -> Result<()
     }
 }
 
-/// Makes the folders that the run writes to. The note is for a run that saves nothing.
+/// Locks the `save` folder if it exists, so that no other trainer changes the checkpoints that this
+/// run chooses from. A run that is refused must not have made the folder.
+pub(super) fn lock_early(config: &Config) -> Result<Locks, Error> {
+    let mut locks = Locks::default();
+    if let Some(save) = config.save_folder()?.filter(|save| save.is_dir()) {
+        locks.take(&save).map_err(|problem| Error::input(config.origin("save"), problem))?;
+    }
+    Ok(locks)
+}
+
+/// Makes and locks the folders that the run writes to, and returns notes on them.
 pub(super) fn check_folders(
     Setup { config, run, resume, .. }: &Setup,
-) -> Result<Option<String>, Error> {
+    locks: &mut Locks,
+) -> Result<Vec<String>, Error> {
+    // Runs can share a folder of event files, since each has its own.
     let folders = [
-        ("save", run.checkpoints.save.as_ref()),
-        ("log_dir", run.log_dir.as_ref()),
-        ("tensorboard_dir", run.tensorboard.as_ref().map(|board| &board.folder)),
+        ("save", run.checkpoints.save.as_ref(), true),
+        ("log_dir", run.log_dir.as_ref(), true),
+        ("tensorboard_dir", run.tensorboard.as_ref().map(|board| &board.folder), false),
     ];
-    for (key, folder) in folders {
-        if let Some(folder) = folder {
-            check_writable(folder).map_err(|error| Error::input(config.origin(key), error))?;
+    for (key, folder, is_exclusive) in folders {
+        let Some(folder) = folder else { continue };
+        check_writable(folder).map_err(|error| Error::input(config.origin(key), error))?;
+        if is_exclusive {
+            locks.take(folder).map_err(|problem| Error::input(config.origin(key), problem))?;
         }
     }
-    let Some(save) = &run.checkpoints.save else {
-        return Ok(Some("the model will not be saved: give --out or set `save`".to_owned()));
+    let mut notes = std::mem::take(&mut locks.notes);
+    match &run.checkpoints.save {
+        Some(save) => checkpoint::check_not_foreign(save, resume.as_ref())
+            .map_err(|problem| Error::input(config.origin("save"), problem))?,
+        None => notes.push("the model will not be saved: give --out or set `save`".to_owned()),
+    }
+    Ok(notes)
+}
+
+/// Refuses a run whose first checkpoint will not fit on its disk, and warns if later ones will not.
+pub(super) fn check_room(
+    Setup { config, run, resume, .. }: &Setup,
+    vocab: usize,
+    notes: &mut Vec<String>,
+) -> Result<Option<Room>, Error> {
+    let done = resume.as_ref().map_or(0, |checkpoint| checkpoint.position().step);
+    let saves = run.checkpoints.count_after(done, run.steps.train);
+    let Some(save) = run.checkpoints.save.as_ref().filter(|_| saves > 0) else {
+        return Ok(None);
     };
-    checkpoint::check_not_foreign(save, resume.as_ref())
-        .map_err(|problem| Error::input(config.origin("save"), problem))?;
-    Ok(None)
+    let memory = Plan::new(run, vocab, DeviceChoice::Cpu)?.memory;
+    let room = Room::new(save, memory.weights + memory.master + memory.optimizer);
+    if let Some(shortage) = room.shortage(1) {
+        return Err(Error::input(config.origin("save"), shortage));
+    }
+    // A new checkpoint is whole before an old one goes.
+    let held = checkpoint::count(save);
+    let most = run.checkpoints.keep_last.map(|keep| (keep as u64).saturating_add(1));
+    let more = most.map_or(saves, |most| saves.min(most.saturating_sub(held)));
+    notes.extend(room.shortage(more).map(|shortage| {
+        format!("warning: {shortage}; make room, or lower `keep_last_n_checkpoints`")
+    }));
+    Ok(Some(room))
 }
 
 /// Names the keys that chose a type which the device lacks, and the flags that choose another.

@@ -2,8 +2,8 @@
 
 mod checks;
 
-use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use burn::tensor::Device;
@@ -11,19 +11,18 @@ use indicatif::{HumanCount, ProgressBar};
 use neox_config::{Config, Precision, Run};
 use neox_data::Tokenizer;
 
-use crate::checkpoint::{Description, Saver};
+use crate::checkpoint::{Description, Needs, Room, Saver};
 use crate::data::{Batches, RunData, tokenizer_of};
+use crate::lock::Locks;
 use crate::memory::{MemoryLimit, Meter, PeakMemory, RunFile, check_fits};
-use crate::metrics::Metrics;
-use crate::precision::PrecisionLog;
 use crate::profile::Profiler;
-use crate::session::Session;
+use crate::session::{Logs, Session};
 use crate::setup::Setup;
-use crate::tensorboard::Board;
 use crate::{DeviceChoice, Error, Event, Trainer, learner, optimizer, progress};
-use checks::{check_folders, check_load, lacks_precision};
+use checks::{check_folders, check_load, check_room, lacks_precision, lock_early};
 
-/// A run that has passed its checks, with its data open and its model not yet built.
+/// A run that has passed its checks, with its data open and its model not yet built. It keeps
+/// other trainers out of its folders until it ends or is dropped.
 pub struct Job {
     setup: Setup,
     data: RunData,
@@ -32,6 +31,9 @@ pub struct Job {
     device: Device,
     dashboard: bool,
     save_pause: Option<Duration>,
+    stop: Arc<AtomicBool>,
+    room: Option<Room>,
+    locks: Locks,
 }
 
 /// What a run leaves in memory.
@@ -55,7 +57,8 @@ impl Job {
         device: DeviceChoice,
         limit: MemoryLimit,
     ) -> Result<Self, Error> {
-        let mut setup = Setup::new(config)?;
+        let mut locks = lock_early(config)?;
+        let mut setup = Setup::new(config, Needs::All)?;
         let (choice, device) = device.open()?;
         let settings = optimizer::config(&setup.run);
         settings.validate().map_err(|error| Error::input(config.origin("optimizer"), error))?;
@@ -95,9 +98,22 @@ impl Job {
             );
             return Err(Error::input(setup.config.origin("tokenizer_type"), problem));
         }
-        notes.extend(check_folders(&setup)?);
+        notes.extend(check_folders(&setup, &mut locks)?);
+        let room = check_room(&setup, vocab, &mut notes)?;
         setup.notes = notes;
-        Ok(Self { setup, data, description, choice, device, dashboard: false, save_pause: None })
+        let (dashboard, save_pause, stop) = Default::default();
+        Ok(Self {
+            setup,
+            data,
+            description,
+            choice,
+            device,
+            dashboard,
+            save_pause,
+            stop,
+            room,
+            locks,
+        })
     }
 
     /// Has Burn's dashboard take over the terminal during training, in place of the progress bar.
@@ -110,6 +126,11 @@ impl Job {
     /// `pause`, or as much less often as keeps saving under 2% of its time.
     pub fn with_timed_saves(self, pause: Duration) -> Self {
         Self { save_pause: Some(pause), ..self }
+    }
+
+    /// Has the run finish its step, save and return once `stop` is set.
+    pub fn with_stop(self, stop: Arc<AtomicBool>) -> Self {
+        Self { stop, ..self }
     }
 
     /// The device that it trains on, which is never [`DeviceChoice::Auto`].
@@ -146,10 +167,11 @@ impl Job {
         let run_file = RunFile::create(run, self.vocab(), self.choice, resume.is_some())?;
         let meter = Meter::new(&self.device, run.memory_profiling);
         let trainer = self.trainer(&mut note)?;
-        let Self { setup, data, description, choice, device, dashboard, save_pause } = self;
+        let Self { setup, data, description, choice, device, locks: _locks, .. } = self;
         let Setup { config, run, resume, .. } = setup;
 
-        let (step, skips_in_a_row) = resume.as_ref().map_or((0, 0), |resume| resume.position());
+        let at = resume.as_ref().map(|resume| resume.position().clone()).unwrap_or_default();
+        let step = at.step;
         if step >= run.steps.train {
             let length = if run.steps.epochs.is_some() { "train_epochs" } else { "train_iters" };
             note(format!(
@@ -160,41 +182,35 @@ impl Job {
                 "the learning rate has decayed to 0, so further steps change no weight".to_owned(),
             );
         }
-        let (metrics, superseded) = match &run.log_dir {
-            Some(folder) => Metrics::open(folder, step)?,
-            None => (Metrics::discard(), None),
-        };
-        let (precision, readings) = PrecisionLog::open(&run, step)?;
-        for path in superseded.into_iter().chain(readings) {
-            note(format!("moved the metrics after step {step} to {}", path.display()));
-        }
+        let (logs, moved) = Logs::open(&run, description.vocab, step)?;
+        moved.into_iter().for_each(&mut note);
         let profiler = Profiler::new(&run, step, choice, &device, meter, note);
 
         let batches = |samples, steps| Arc::new(Batches::new(samples, run.batch, steps, &device));
         let validations = run.steps.train / run.steps.eval_interval + 1;
-        let train = batches(Some(data.train), run.steps.train);
+        let train = batches(Some(data.train.clone()), run.steps.train);
         let valid = batches(data.valid, validations * run.steps.eval_batches);
-        let resumed_in_place =
-            |save: &Path| resume.as_ref().is_some_and(|checkpoint| checkpoint.is_in(save));
+        let mut saver =
+            Saver::new(&run.checkpoints, description, &config.to_json(), &data.tokenizer)?
+                .map(|saver| saver.timed(self.save_pause));
+        if let Some((saver, checkpoint)) = saver.as_mut().zip(resume) {
+            saver.go_on_from(&checkpoint);
+        }
         let session = Session {
-            step,
-            skips_in_a_row,
+            device: device.clone(),
+            at,
+            is_loss_finite: true,
+            samples: data.train,
             test: batches(data.test, run.steps.eval_batches),
-            board: Board::new(&run, description.vocab, step),
-            saver: Saver::new(&run.checkpoints, description, &config.to_json(), &data.tokenizer)?
-                .map(|saver| saver.timed(save_pause)),
-            saved_step: run
-                .checkpoints
-                .save
-                .as_deref()
-                .is_some_and(resumed_in_place)
-                .then_some(step),
-            metrics,
-            precision,
+            saver,
+            has_failed_to_save: false,
+            room: self.room,
+            logs,
+            stop: self.stop,
             memory: PeakMemory::new(choice, &device),
             run_file,
             profiler,
-            bar: if dashboard {
+            bar: if self.dashboard {
                 ProgressBar::hidden()
             } else {
                 progress::bar(step, run.steps.train)
@@ -202,7 +218,7 @@ impl Job {
             observer: Box::new(observer),
             run,
         };
-        let trainer = learner::launch(session, trainer, train, valid, dashboard)?;
+        let trainer = learner::launch(session, trainer, train, valid, self.dashboard)?;
         Ok(Trained { trainer, tokenizer: data.tokenizer })
     }
 

@@ -7,6 +7,7 @@ use neox_config::{Config, Run};
 use neox_data::{Hub, Tokenizer};
 
 use super::{Advice, Advisor, Plan, built_in};
+use crate::checkpoint::Needs;
 use crate::setup::Setup;
 use crate::{DeviceChoice, Error, open_tokenizer};
 
@@ -130,9 +131,10 @@ fn resolve(config: &Config) -> Result<(Setup, bool), Error> {
         notes.push(format!("{origin}: {} is not here, so the config gives the shape", base.name));
     }
     let config = config.with_settings(&settings)?;
-    let (mut setup, names_tokenizer) = match Setup::new(&config) {
+    let set_up = |config: &Config| Setup::new(config, Needs::Description);
+    let (mut setup, names_tokenizer) = match set_up(&config) {
         Err(Error::Config(neox_config::Error::NoTokenizer { .. })) => {
-            (Setup::new(&config.with_settings(&["tokenizer_type=CharLevelTokenizer"])?)?, false)
+            (set_up(&config.with_settings(&["tokenizer_type=CharLevelTokenizer"])?)?, false)
         }
         setup => (setup?, true),
     };

@@ -7,6 +7,7 @@ use clap::{ArgGroup, Args};
 use neox_config::{Config, Decoding, Generation, Prompts, Sources};
 use neox_train::Pretrained;
 
+use crate::args::typed_path;
 use crate::model_args::{Placement, Version};
 use crate::output::Failure;
 
@@ -26,7 +27,7 @@ pub struct GenerateArgs {
     #[arg(long, value_name = "TEXT", group = "source", allow_hyphen_values = true)]
     prompt: Option<String>,
     /// A file with a prompt on each line.
-    #[arg(long, value_name = "FILE", group = "source")]
+    #[arg(long, value_name = "FILE", group = "source", value_parser = typed_path())]
     prompts: Option<PathBuf>,
     /// Read prompts from standard input until it ends.
     #[arg(long, group = "source")]
@@ -39,7 +40,7 @@ pub struct GenerateArgs {
     max_tokens: Option<NonZeroUsize>,
     /// Also write each text as a line of JSON [default: samples.txt, or none with --prompt or
     /// --interactive].
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = typed_path())]
     output: Option<PathBuf>,
     #[command(flatten)]
     placement: Placement,

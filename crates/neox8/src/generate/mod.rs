@@ -14,7 +14,7 @@ pub use args::GenerateArgs;
 use args::Request;
 use samples_file::SamplesFile;
 
-use crate::output::{Failure, note};
+use crate::output::{Failure, note, partial_result};
 
 /// Upstream's default for `sample_output_file`.
 const SAMPLES_FILE: &str = "samples.txt";
@@ -115,9 +115,6 @@ impl Screen {
 
     fn show(&self, text: &str) {
         let obeyed = |c: char| self.terminal && c.is_control() && !matches!(c, '\n' | '\t');
-        let mut stdout = io::stdout().lock();
-        // As with every result, a reader that has gone away is no error.
-        let _ = stdout.write_all(text.replace(obeyed, "\u{fffd}").as_bytes());
-        let _ = stdout.flush();
+        partial_result(text.replace(obeyed, "\u{fffd}"));
     }
 }

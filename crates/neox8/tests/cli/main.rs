@@ -13,6 +13,7 @@ mod profiling;
 mod reference_data;
 mod report;
 mod resume;
+mod survival;
 mod tensorboard;
 mod training;
 mod upstream_configs;

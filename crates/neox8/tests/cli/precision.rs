@@ -103,8 +103,7 @@ fn a_resumed_run_has_the_readings_and_warnings_of_a_whole_one() {
     );
     assert_eq!(project.warnings(&train).len(), 1);
     let whole = project.readings("run");
-    project.write("run/latest", "global_step3");
-    assert_eq!(project.warnings(&train), [""; 0]);
+    assert_eq!(project.warnings(&format!("{train} --set iteration=3")), [""; 0]);
     assert_eq!(project.readings("run"), whole);
     assert!(project.read("run/precision.superseded-1.jsonl").starts_with(b"{\"step\":4,"));
 }

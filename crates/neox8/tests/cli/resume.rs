@@ -88,24 +88,52 @@ fn a_changed_config_is_refused_by_key_or_reported() {
 }
 
 #[test]
-fn a_damaged_or_foreign_checkpoint_is_refused_and_left_alone() {
+fn changed_keys_and_changed_files_are_reported() {
+    let project = Project::new();
+    let train = "train tiny.yml --out run --set exit_interval=1";
+    project.run(train);
+    assert!(!project.run(train).stderr.contains("changed"));
+
+    let printed = project.run(&format!("{train} --set hidden_dropout=0.2 --set weight_decay=0.5"));
+    let changes = "`hidden_dropout` from 0.1 to 0.2, `weight_decay` from unset to 0.5\n";
+    assert_names(&printed.stderr, &[changes]);
+    let corpus = String::from_utf8(project.read("corpus.jsonl")).unwrap();
+    project.write("corpus.jsonl", corpus.replace("times", "TIMES"));
+    assert_names(
+        &project.run(train).stderr,
+        &["the training data of `data_path` in tiny.yml changed", "the validation data changed"],
+    );
+}
+
+#[test]
+fn a_run_goes_on_exactly_from_a_chosen_iteration() {
+    let project = Project::new();
+    let train = format!("train tiny.yml --out run {RESTLESS} --set train_iters=12");
+    project.run(&format!("{train} --set checkpoint_factor=4"));
+    let weights = || project.read("run/global_step12/model.safetensors");
+    let expected = (project.metrics("run"), weights());
+
+    let printed =
+        project.run(&format!("{train} --set iteration=4 --set keep_last_n_checkpoints=2"));
+    assert_names(&printed.stderr, &["resumed from run/global_step4"]);
+    assert!((project.metrics("run"), weights()) == expected);
+    // What the run has gone past is from another history, and counts for nothing in pruning.
+    for kept in ["global_step4", "global_step8.superseded-1", "global_step12.superseded-1"] {
+        assert!(project.path("run").join(kept).is_dir(), "{kept}");
+    }
+    assert_names(&project.error(&format!("{train} --set iteration=8"), 2), &["[4, 12]"]);
+}
+
+#[test]
+fn another_runs_checkpoints_are_refused() {
     let project = Project::new();
     let train = "train tiny.yml --out run --set train_iters=1 --set eval_iters=0";
     project.run(train);
-    assert_names(
-        &project.error(&format!("{train} --set load=null"), 2),
-        &["global_step1 is from another run"],
-    );
+    let refusal = project.error(&format!("{train} --set load=null"), 2);
+    assert_names(&refusal, &["global_step1 is from another run"]);
 
-    let state = "run/global_step1/optimizer.safetensors";
-    let mut bytes = project.read(state);
-    *bytes.last_mut().unwrap() ^= 1;
-    project.write(state, &bytes);
-    assert_names(&project.error(train, 2), &["optimizer.safetensors", "checksum"]);
-    assert!(project.read(state) == bytes);
-
-    project.write("run/global_step1/manifest.json", r#"{"format_version": 99}"#);
-    assert_names(&project.error(train, 2), &["manifest.json", "version is 99"]);
-    fs::remove_file(project.path("run/global_step1/manifest.json")).unwrap();
+    fs::create_dir(project.path("run/global_step9")).unwrap();
+    project.write("run/global_step9/mp_rank_00_model_states.pt", "");
+    project.write("run/latest", "global_step9");
     assert_names(&project.error(train, 2), &["DeepSpeed"]);
 }

@@ -29,10 +29,11 @@ fn a_run_learns_logs_evaluates_and_saves() {
     let mut names: Vec<_> =
         project.path("run").read_dir().unwrap().map(|entry| entry.unwrap().file_name()).collect();
     names.sort();
-    assert!(names.remove(0).to_string_lossy().starts_with("events.out.tfevents."));
+    assert!(names.remove(1).to_string_lossy().starts_with("events.out.tfevents."));
     assert_eq!(
         names,
         [
+            ".lock",
             "global_step16",
             "global_step20",
             "latest",

@@ -1,0 +1,90 @@
+//! Takes a step that overflowed once more, to find the micro batch and the layer where it began.
+
+use std::fmt;
+
+use burn::module::Param;
+use burn::tensor::Tensor;
+use burn_lowbit::{GradientSums, ParameterVisitor, visit_parameters};
+use lowbit_kernels::SquareSums;
+use neox_model::TokenBatch;
+
+use crate::{Error, Trainer};
+
+/// The first values of a pass that are not finite.
+pub(crate) enum Fault {
+    /// The output of a layer, which may have a weight that is not finite itself.
+    Forward { layer: String, weight: Option<String> },
+    /// The gradient of a parameter, after a forward pass that was finite throughout.
+    Backward { parameter: String },
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Forward { layer, weight: None } => write!(f, "the output of `{layer}`"),
+            Self::Forward { layer, weight: Some(weight) } => {
+                write!(f, "the weight `{weight}`, and so the output of `{layer}`")
+            }
+            Self::Backward { parameter } => write!(f, "the gradient of `{parameter}`"),
+        }
+    }
+}
+
+impl Trainer {
+    /// The first of step `step`'s micro batches that overflows, and where. A skipped step changes
+    /// no weight, so with empty `sums` of its loss scale it comes out the same again.
+    pub(crate) fn diagnose(
+        &self,
+        step: u64,
+        micro_batches: &[TokenBatch],
+        mut sums: GradientSums,
+    ) -> Result<Option<(u64, Fault)>, Error> {
+        for (batch, index) in micro_batches.iter().zip(0..) {
+            let noise = self.noise(step, index);
+            self.model.accumulate_gradients(batch, noise, self.recompute_layers, &mut sums);
+            // Gradients flow from the last layer to the first, and so does an overflow.
+            let Some(parameter) = self.non_finite(Some(&sums))?.pop() else {
+                continue;
+            };
+            let Some(layer) = self.model.first_non_finite(batch, Some(noise)) else {
+                return Ok(Some((index, Fault::Backward { parameter })));
+            };
+            let prefix = format!("{layer}.");
+            let weight = self.non_finite(None)?.into_iter().find(|path| path.starts_with(&prefix));
+            return Ok(Some((index, Fault::Forward { layer, weight })));
+        }
+        Ok(None)
+    }
+
+    /// The paths of the parameters whose `gradients` are not finite, or else whose weights.
+    fn non_finite(&self, gradients: Option<&GradientSums>) -> Result<Vec<String>, Error> {
+        let mut squares = Squares { gradients, paths: Vec::new(), sums: Vec::new() };
+        visit_parameters(&self.model, &mut squares);
+        let sums: Vec<f64> = Tensor::cat(squares.sums, 0)
+            .try_into_vec_as()
+            .map_err(|error| burn_lowbit::Error::Device(error.to_string()))?;
+        let paths = squares.paths.into_iter().zip(sums);
+        Ok(paths.filter_map(|(path, sum)| (!sum.is_finite()).then_some(path)).collect())
+    }
+}
+
+struct Squares<'a> {
+    gradients: Option<&'a GradientSums>,
+    paths: Vec<String>,
+    sums: Vec<Tensor<1>>,
+}
+
+impl ParameterVisitor for Squares<'_> {
+    fn visit<const D: usize>(&mut self, path: &str, param: &Param<Tensor<D>>) {
+        // One at a time, since an unscaled gradient is a copy.
+        let mut sum = SquareSums::default();
+        match self.gradients {
+            Some(gradients) => gradients.unscaled(param).into_iter().for_each(|it| sum.push(it)),
+            None => sum.push(param.val()),
+        }
+        if let Some(sum) = sum.finish() {
+            self.paths.push(path.to_owned());
+            self.sums.push(sum);
+        }
+    }
+}

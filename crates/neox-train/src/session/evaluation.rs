@@ -1,0 +1,72 @@
+//! The loss on held-out data.
+
+use burn::module::Module;
+use burn::tensor::Tensor;
+use neox_config::Steps;
+
+use super::{Session, unreadable};
+use crate::learner::Loader;
+use crate::profile::Phase;
+use crate::{Error, Evaluation, Event, Split, Trainer};
+
+impl Session {
+    /// A request to stop cuts this short. The run then evaluates when it resumes.
+    pub(super) fn evaluate(
+        &mut self,
+        trainer: &Trainer,
+        split: Split,
+        data: &Loader,
+        at_end: bool,
+    ) -> Result<(), Error> {
+        let step = self.at.step;
+        if data.num_items() == 0 {
+            return Ok(());
+        }
+        if let Some(loss) = self.logs.metrics.evaluation(split) {
+            self.note(format!("the {split} loss at step {step} is on record: {loss:.6}"));
+            return Ok(());
+        }
+        // Each validation carries on where the one before it stopped.
+        let Steps { train, eval_interval, eval_batches, .. } = self.run.steps;
+        let earlier = match split {
+            Split::Valid => step.min(train).saturating_sub(1) / eval_interval,
+            Split::Test => 0,
+        };
+        let count = eval_batches as usize * self.run.batch.accumulation;
+        let first = earlier as usize * count;
+        self.profiler.enter(Phase::Evaluation);
+        let loss = self.mean_loss(trainer, &data.slice(first, first + count));
+        self.bar.set_prefix("");
+        self.profiler.leave()?;
+        let Some(loss) = loss? else {
+            return Ok(());
+        };
+        self.logs.metrics.record_evaluation(step, split, loss, self.profiler.take_row())?;
+        let evaluation = Evaluation { step, split, loss, at_end };
+        self.logs.board.iter_mut().try_for_each(|board| board.record_evaluation(&evaluation))?;
+        self.emit(Event::Evaluation(evaluation));
+        if at_end && !loss.is_finite() {
+            return Err(Error::NonFiniteResult { step, split });
+        }
+        Ok(())
+    }
+
+    fn mean_loss(&self, trainer: &Trainer, data: &Loader) -> Result<Option<f64>, Error> {
+        let (model, mut total, mut targets) = (trainer.model.valid(), 0.0, 0.0);
+        for (batch, done) in data.iter().zip(0..) {
+            if self.is_asked_to_stop() {
+                return Ok(None);
+            }
+            self.bar.set_prefix(format!("eval {done}/{} ", data.num_items()));
+            let batch = batch.map_err(unreadable)?;
+            let (loss, counted): (Tensor<1>, _) =
+                (model.loss(&batch, None), batch.counted() as f64);
+            targets += counted;
+            total += counted
+                * loss
+                    .try_into_scalar::<f64>()
+                    .map_err(|error| burn_lowbit::Error::Device(error.to_string()))?;
+        }
+        Ok(Some(total / targets))
+    }
+}
