@@ -1,9 +1,9 @@
 """Checks how neox8 scales on the CPU, on Linux, and fails if a figure is over its bound.
 
 Ten times the corpus or the steps may take ten times as long, with a tenth more for noise, and 5%
-more memory. The last of 1000 steps may hold 5% more than the tenth. An index of ten million
-documents must give its first step within 30 s. Memory is the process's peak resident size, and of
-several rounds the quickest counts. It writes about 1 GB to the temporary folder.
+more memory. The last of 1000 steps may hold 5% more than the tenth. A save may add a tenth. An
+index of ten million documents must give its first step within 30 s. Memory is the process's peak
+resident size, and of several rounds the quickest counts. It writes 2 GB to the temporary folder.
 """
 
 import argparse
@@ -23,7 +23,7 @@ from pathlib import Path
 
 from command import ROOT, Neox8
 
-LINEAR, FLAT, START_SECONDS = 11.0, 1.05, 30.0
+LINEAR, FLAT, SAVING, START_SECONDS = 11.0, 1.05, 1.1, 30.0
 DOCUMENTS, WORDS_EACH, STEPS = 5_000, 800, 100
 INDEX_DOCUMENTS = 10_000_000
 BLOCK = 10_000
@@ -126,7 +126,14 @@ class Bench:
         write_corpus(corpus, documents)
         flags = ["--input", corpus, "--output-prefix", self.folder / name, "--tokenizer", "bytes"]
         arguments: list[object] = ["preprocess", *flags]
-        return min(Process(self.neox8, arguments, self.folder).cost() for _ in range(self.rounds))
+        costs = []
+        for _ in range(self.rounds):
+            # A round must not wait for the disk to take the corpus, or the round before.
+            for output in self.folder.glob(f"{name}_*"):
+                output.unlink()
+            os.sync()
+            costs.append(Process(self.neox8, arguments, self.folder).cost())
+        return min(costs)
 
     def start_training(self, data: str, steps: int) -> tuple[Process, Path]:
         run = Path(tempfile.mkdtemp(dir=self.folder))
@@ -140,6 +147,15 @@ class Bench:
         started = (self.start_training(data, steps) for _ in range(self.rounds))
         return min((process.cost(), run) for process, run in started)
 
+    def big_step(self, *flags: object) -> float:
+        """The peak of a step that is so short that its activations cannot hide a save."""
+        arguments: list[object] = ["train", ROOT / "configs/bnb_125M.yml", "--device", "cpu"]
+        arguments += ["--data", self.folder / "small_text_document", "--tokenizer", "bytes", *flags]
+        for setting in ["train_iters=1", "eval_iters=0", "seq_length=8"]:
+            arguments += ["--set", setting]
+        arguments += ["--set", "make_vocab_size_divisible_by=50304"]
+        return Process(self.neox8, arguments, self.folder).cost().megabytes
+
     def run(self) -> None:
         print("| Check | Figures | Value | Bound |\n|---|---|---|---|")
         small, large = self.preprocess("small", DOCUMENTS), self.preprocess("large", 10 * DOCUMENTS)
@@ -152,6 +168,9 @@ class Bench:
         self.check_tenfold("`train`, ten times the steps", large, long)
         peaks = peaks_by_step(run)
         self.check_ratio("Memory, step 10 to step 1000", peaks[10], peaks[10 * STEPS], "MB", FLAT)
+
+        without, saving = self.big_step(), self.big_step("--out", self.folder / "saved")
+        self.check_ratio("Memory, 125M without and with a save", without, saving, "MB", SAVING)
 
         write_pair(self.folder / "index", INDEX_DOCUMENTS)
         process, run = self.start_training("index", 320_000)
