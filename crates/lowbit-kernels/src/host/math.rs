@@ -19,7 +19,9 @@ fn fold(values: &[f32], start: f32, combine: impl Fn(f32, f32) -> f32) -> f32 {
 
 /// Folds by halves, which takes five dependent steps in place of 32.
 #[inline(always)]
-fn fold_lanes(mut lanes: [f32; LANES], combine: impl Fn(f32, f32) -> f32) -> f32 {
+fn fold_lanes(lanes: [f32; LANES], combine: impl Fn(f32, f32) -> f32) -> f32 {
+    // Or LLVM gives the caller's whole loop the width of the last steps here: two lanes.
+    let mut lanes = std::hint::black_box(lanes);
     for half in [16, 8, 4, 2, 1] {
         for i in 0..half {
             lanes[i] = combine(lanes[i], lanes[i + half]);
