@@ -192,6 +192,18 @@ pub fn team_sum(value: f32, #[comptime] team: usize) -> f32 {
     total
 }
 
+/// The same for integers.
+#[cube]
+pub fn team_integer_sum(value: i32, #[comptime] team: usize) -> i32 {
+    gather(team);
+    let mut total = value;
+    #[unroll]
+    for round in 0..comptime![team.ilog2()] {
+        total += plane_shuffle_xor(total, 1u32 << round);
+    }
+    total
+}
+
 /// The maximum over a team, in each of its units.
 #[cube]
 pub fn team_max<N: Numeric>(value: N, #[comptime] team: usize) -> N {

@@ -1,5 +1,6 @@
 use burn::backend::ops::FloatTensorOps;
-use burn::tensor::{DType, FloatDType};
+use burn::tensor::DType;
+use burn_cubecl::ops::numeric::zeros_client;
 
 use super::{ReduceKernels, SquareKernels};
 use crate::cube::*;
@@ -147,7 +148,8 @@ impl SquareKernels for CubeBackend {
         let shape = [tensors.iter().map(runs).fold(1, usize::max), tensors.len()];
         // Made flat, since CUDA would pad its rows.
         let flat = [shape[0] * shape[1]].into();
-        let sums = Self::float_zeros(flat, &tensors[0].device, FloatDType::F32);
+        let (client, device) = (tensors[0].client.clone(), tensors[0].device.clone());
+        let sums = zeros_client(client, device, flat, DType::F32);
         let alike = tensors.chunk_by(|a, b| (a.dtype, width(a)) == (b.dtype, width(b)));
         let (size, mut first_column) = (group_size(&sums.client), 0);
         for group in alike.flat_map(|alike| alike.chunks(size)) {

@@ -403,7 +403,9 @@ impl FlashKernels for CubeBackend {
             &[(true, false), (false, true)]
         };
         for &(for_keys, for_values) in passes {
-            let (count, dim, heads) = layout(&qkv, reach, plan.backward());
+            // The values' gradient alone holds no more than the forward pass, and takes its tile.
+            let (count, dim, heads) =
+                layout(&qkv, reach, if for_keys { plan.backward() } else { plan });
             key_gradient_kernel::launch(
                 &qkv.client,
                 count,

@@ -12,7 +12,8 @@ use super::codec::weight::{Resolution, current, join, noise, round, split};
 
 use super::rule::{self, Factors, FactorsLaunch, Formula, Outcome, descend};
 use super::{
-    Layout, Moments, OptimizerKernels, Remainder, StateFormat, Stored, Update, WeightFormat,
+    BLOCK_SIZES, Layout, Moments, OptimizerKernels, Remainder, StateFormat, Stored, Update,
+    WeightFormat,
 };
 use crate::DynamicMap;
 use crate::blockwise::cube::{fits_registers, table};
@@ -304,7 +305,12 @@ impl OptimizerKernels for CubeBackend {
         let team = plane.min(block_size / 2);
         let run = widest.min(block_size / team);
         let variant = Variant::new(&update, block_size, team, run);
-        let mut grid = Grid::new(blocks, team, &[&weight, &grad]);
+        // The largest blocks fill the registers, and ptxas would spill to fit one more large cube.
+        let mut grid = if team > 1 && block_size == *BLOCK_SIZES.end() {
+            Grid::cubes(blocks.div_ceil(2), 2 * team, &[&weight, &grad])
+        } else {
+            Grid::new(blocks, team, &[&weight, &grad])
+        };
         // Moments are indexed by element, which for 4-bit codes goes beyond their buffer's length.
         let reach = blocks * block_size * layout.moments.count().max(1);
         grid.address = grid.address.max(AddressType::from_len(reach));
@@ -340,8 +346,8 @@ impl OptimizerKernels for CubeBackend {
 
 #[cfg(all(test, feature = "cuda"))]
 crate::ptx::check!(|gpu| {
+    use super::Rule;
     use super::layout::Part;
-    use super::{BLOCK_SIZES, Rule};
 
     let (betas, epsilon) = ([0.9, 0.95], 1e-8);
     let adam = Rule::Adam { betas, epsilon };
