@@ -14,7 +14,7 @@ use burn_autodiff::ops::{Backward, Ops, OpsKind};
 /// The most inputs that one operation may have.
 const SLOTS: usize = 3;
 
-type BackwardFn = dyn FnOnce(DispatchTensor) -> Vec<DispatchTensor> + Send;
+type BackwardFn = dyn FnOnce(DispatchTensor) -> Vec<Option<DispatchTensor>> + Send;
 
 /// Burn wants a cloneable state, but runs it once; taking the closure out lets it free, or
 /// overwrite, what it saved.
@@ -67,6 +67,7 @@ where
         let grad = Tensor::<1>::from_primitive::<B>(grads.consume::<B>(&ops.node));
         for (parent, grad) in ops.parents.into_iter().zip(pass(grad.into_dispatch())) {
             if let Some(parent) = parent {
+                let grad = grad.expect("a tracked input gets a gradient");
                 let grad = Tensor::<1>::from_dispatch(grad).try_into_primitive::<B>();
                 grads.register::<B>(parent.id, grad.expect("gradients stay on their backend"));
             }
@@ -102,6 +103,11 @@ where
     tensor.inner().into_dispatch()
 }
 
+/// Whether a gradient is wanted for `tensor`.
+pub(crate) fn is_tracked<const D: usize>(tensor: &Tensor<D>) -> bool {
+    tensor.is_autodiff() && tensor.is_tracked()
+}
+
 /// Records that `output`, computed outside autodiff, is a function of `inputs`.
 ///
 /// `backward` maps the output's gradient to the inputs' gradients, in their order. It is dropped
@@ -110,6 +116,15 @@ pub(crate) fn with_backward<const D: usize, const N: usize>(
     output: Tensor<D>,
     inputs: [DispatchTensor; N],
     backward: impl FnOnce(Tensor<D>) -> [DispatchTensor; N] + Send + 'static,
+) -> Tensor<D> {
+    with_partial_backward(output, inputs, |grad| backward(grad).map(Some))
+}
+
+/// The same, where `backward` leaves out the gradients of inputs that are not tracked.
+pub(crate) fn with_partial_backward<const D: usize, const N: usize>(
+    output: Tensor<D>,
+    inputs: [DispatchTensor; N],
+    backward: impl FnOnce(Tensor<D>) -> [Option<DispatchTensor>; N] + Send + 'static,
 ) -> Tensor<D> {
     const { assert!(N <= SLOTS) };
     let output = output.into_dispatch();

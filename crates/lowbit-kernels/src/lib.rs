@@ -6,6 +6,8 @@
 //! CubeCL runtime. [`linear`], [`causal_attention`], [`linear_cross_entropy`] and [`embedding`]
 //! are composed once from those kernels, with hand-written backward passes.
 //!
+//! [`int8_matmul`] multiplies through 8-bit codes, and [`frozen_linear`] by an [`Int8Matrix`].
+//!
 //! [`optimizer_step`] is the fused update of one parameter, for any [`Rule`], [`StateFormat`] and
 //! [`WeightFormat`]. A [`Sampler`] finds what such an update loses to rounding.
 //!
@@ -27,6 +29,7 @@ mod excerpt;
 mod grouped;
 pub mod high_water;
 mod host;
+mod int8;
 mod linear;
 mod loss_head;
 mod matmul;
@@ -49,7 +52,8 @@ pub use blockwise::{BLOCK_SIZE, DynamicMap, Quantized, dequantize, quantize};
 pub use elementwise::{accumulate, add, convert, dropout, residual};
 pub use embedding::embedding;
 pub use grouped::ungroup_heads;
-pub use linear::linear;
+pub use int8::{Int8Matrix, MAX_INT8_DEPTH, frozen_linear, int8_matmul};
+pub use linear::{Arithmetic, LinearProduct, linear, linear_with};
 pub use loss_head::linear_cross_entropy;
 pub use matmul::{matmul, matmul_accumulate};
 pub use norm::{Norm, Standard, normalize};
@@ -61,4 +65,4 @@ pub use optimizer::{Fp16Range, Rounding, Sample, Sampler};
 pub use random::{Dropout, RandomKey};
 pub use reduce::{SquareSums, column_sums};
 pub use rotary::{RotaryTable, rotary};
-pub use support::{has_kernels, is_gpu, memory_capacity, slow_products, supports_dtype};
+pub use support::{has_kernels, is_gpu, memory_capacity, slow_int8, slow_products, supports_dtype};

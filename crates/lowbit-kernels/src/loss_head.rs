@@ -2,7 +2,7 @@
 
 use burn::tensor::{DType, Int, Tensor};
 
-use crate::autodiff::{raw, with_backward};
+use crate::autodiff::{is_tracked, raw, with_partial_backward};
 use crate::cross_entropy::cross_entropy;
 use crate::elementwise::scale;
 use crate::{column_sums, matmul, matmul_accumulate};
@@ -26,7 +26,7 @@ pub fn linear_cross_entropy(
     let (tokens, dtype) = (x.dims()[0], x.dtype());
     assert_eq!(targets.dims(), [tokens], "each token has one target");
     assert!(tokens > 0 && chunk > 0, "a mean needs at least one token");
-    let tracked = [&x, &weight].iter().any(|input| input.is_autodiff() && input.is_tracked());
+    let (for_x, for_weight) = (is_tracked(&x), is_tracked(&weight));
     let inputs = [x.clone().into_dispatch(), weight.clone().into_dispatch()];
     let (x, weight, targets) = (x.inner(), weight.inner(), targets.inner());
 
@@ -38,8 +38,10 @@ pub fn linear_cross_entropy(
         let (loss, grad) =
             cross_entropy(logits, targets.clone().narrow(0, first, count), GAIN, dtype);
         losses.push(loss);
-        if tracked {
+        if for_x {
             grad_x.push(matmul(grad.clone(), weight.clone(), DType::F32));
+        }
+        if for_weight {
             grad_weight = Some(match grad_weight {
                 None => matmul(grad.transpose(), rows, DType::F32),
                 Some(total) => matmul_accumulate(total, grad.transpose(), rows),
@@ -49,11 +51,12 @@ pub fn linear_cross_entropy(
 
     // Not Burn's `mean`: on a GPU it tunes itself first, by probes that take 2 GiB.
     let loss = column_sums(Tensor::cat(losses, 0).reshape([tokens, 1]), DType::F32) / tokens as f32;
-    let Some(grad_weight) = grad_weight else {
+    if !for_x && !for_weight {
         return loss;
-    };
-    with_backward(loss, inputs, move |grad| {
+    }
+    with_partial_backward(loss, inputs, move |grad| {
         let factor = grad / (GAIN * tokens as f32);
-        [Tensor::cat(grad_x, 0), grad_weight].map(|sums| raw(scale(sums, factor.clone(), dtype)))
+        [for_x.then(|| Tensor::cat(grad_x, 0)), grad_weight]
+            .map(|sums| Some(raw(scale(sums?, factor.clone(), dtype))))
     })
 }

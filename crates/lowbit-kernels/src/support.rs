@@ -61,6 +61,17 @@ pub fn memory_capacity(device: &Device) -> Option<u64> {
     None
 }
 
+/// Why INT8 products on `device` are slower than those of floats, if they are.
+pub fn slow_int8(device: &Device) -> Option<&'static str> {
+    #[cfg(feature = "cubecl")]
+    if let Some(client) = crate::cube::client_of(device) {
+        let is_fast = is_gpu(device) && crate::int8::cube::Cores::of(&client).is_some();
+        return (!is_fast).then_some("it takes NVIDIA's tensor cores, from Turing on, under CUDA");
+    }
+    let _ = device;
+    (!crate::host::integer::is_fast()).then_some("it takes AVX2, or NEON with dot products")
+}
+
 /// Why matrix products on `device` are slower than they could be, if they are.
 pub fn slow_products(device: &Device) -> Option<&'static str> {
     #[cfg(feature = "cuda")]

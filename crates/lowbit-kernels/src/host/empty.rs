@@ -19,6 +19,7 @@ pub fn empty(shape: Shape, dtype: DType) -> FlexTensor {
         DType::F32 => Bytes::from_elems(arbitrary::<f32>(len)),
         DType::F16 => Bytes::from_elems(arbitrary::<f16>(len)),
         DType::BF16 => Bytes::from_elems(arbitrary::<bf16>(len)),
+        DType::I32 => Bytes::from_elems(arbitrary::<i32>(len)),
         other => unsupported(other),
     };
     FlexTensor::new(bytes, Layout::contiguous(shape), dtype)

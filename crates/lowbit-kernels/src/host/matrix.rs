@@ -67,8 +67,21 @@ impl<'a> Matrix<'a> {
         self.transposed().rows(range).transposed()
     }
 
-    pub(super) fn has_dense_rows(&self) -> bool {
+    pub fn has_dense_rows(&self) -> bool {
         self.strides[1] == 1
+    }
+
+    /// Fills `out` with a row, which must be dense.
+    #[inline]
+    pub fn widen_row(&self, row: usize, out: &mut [f32]) {
+        assert!(out.len() == self.shape[1] && (self.has_dense_rows() || out.len() == 1));
+        self.data.widen(self.offset + row * self.strides[0], out);
+    }
+
+    /// Asks the cache for such a row, which need not exist.
+    #[inline]
+    pub fn prefetch_row(&self, row: usize) {
+        self.data.prefetch(self.offset + row * self.strides[0], self.shape[1]);
     }
 
     #[inline]

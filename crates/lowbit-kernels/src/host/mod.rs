@@ -1,8 +1,10 @@
 //! What the host kernels share: access to Flex's buffers, threads, and vector arithmetic.
 
+mod aligned;
 pub mod cpu;
 mod empty;
 mod floats;
+pub mod integer;
 pub mod math;
 mod matrix;
 mod prefetch;
@@ -13,6 +15,7 @@ use std::ops::Range;
 use burn_flex::FlexTensor;
 use rayon::prelude::*;
 
+pub use aligned::Aligned;
 pub use empty::{empty, empty_like, zeros};
 pub use floats::{Floats, FloatsMut};
 pub use matrix::{Matrix, MatrixMut};
@@ -40,6 +43,20 @@ pub fn ranges(total: usize, length: usize) -> impl Iterator<Item = Range<usize>>
 /// The same values in row-major order with no gaps; a copy only where needed.
 pub fn dense(tensor: FlexTensor) -> FlexTensor {
     if tensor.is_contiguous() { tensor } else { tensor.to_contiguous() }
+}
+
+/// The tensor itself if its rows or its columns are dense, or else a copy.
+pub fn with_dense_runs(tensor: FlexTensor) -> FlexTensor {
+    let strides = tensor.layout().strides();
+    let usable =
+        strides.iter().all(|&stride| stride >= 0) && strides[strides.len() - 2..].contains(&1);
+    if usable {
+        return tensor;
+    }
+    // A contiguous tensor may have any stride along a dimension of length 1.
+    let tensor = tensor.to_contiguous();
+    let layout = burn_flex::Layout::contiguous(tensor.layout().shape().clone());
+    tensor.with_layout(layout)
 }
 
 /// The length of the last dimension.

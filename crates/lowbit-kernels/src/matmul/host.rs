@@ -8,7 +8,9 @@ use rayon::prelude::*;
 
 use super::{MatmulKernels, product_shape};
 use crate::host::product::{Product, Start};
-use crate::host::{Floats, FloatsMut, Matrix, MatrixMut, dense, empty, math, ranges, row_length};
+use crate::host::{
+    Floats, FloatsMut, Matrix, MatrixMut, dense, empty, math, ranges, row_length, with_dense_runs,
+};
 
 /// A sum is cut into segments no shorter than this.
 const SEGMENT: usize = 4096;
@@ -30,20 +32,6 @@ impl MatmulKernels for Flex {
     fn add_product(total: FlexTensor, lhs: FlexTensor, rhs: FlexTensor) -> FlexTensor {
         multiply(dense(total), lhs, rhs, Start::Output)
     }
-}
-
-/// The tensor itself if its rows or its columns are dense, or else a copy.
-fn with_dense_runs(tensor: FlexTensor) -> FlexTensor {
-    let strides = tensor.layout().strides();
-    let usable =
-        strides.iter().all(|&stride| stride >= 0) && strides[strides.len() - 2..].contains(&1);
-    if usable {
-        return tensor;
-    }
-    // A contiguous tensor may have any stride along a dimension of length 1.
-    let tensor = tensor.to_contiguous();
-    let layout = burn_flex::Layout::contiguous(tensor.layout().shape().clone());
-    tensor.with_layout(layout)
 }
 
 /// Fills the leading rows of each matrix of `output`, as many as `lhs` has.

@@ -5,29 +5,15 @@ use std::ops::Range;
 use super::micro::{MicroKernel, Strip, Upcoming};
 use super::pack::pack;
 use super::{BAND, DEPTH, PANEL_ROWS, PITCH, Product, Start};
-use crate::host::{CACHE_LINE, ranges};
-
-/// Floats that start on a cache line.
-#[derive(Default)]
-struct Aligned(Vec<f32>);
-
-impl Aligned {
-    fn get(&mut self, len: usize) -> &mut [f32] {
-        if self.0.len() < len + CACHE_LINE {
-            self.0.resize(len + CACHE_LINE, 0.0);
-        }
-        let skip = self.0.as_ptr().addr().wrapping_neg() % CACHE_LINE / size_of::<f32>();
-        &mut self.0[skip..][..len]
-    }
-}
+use crate::host::{Aligned, ranges};
 
 /// A tile's FP32 sums and the packed operands. All are padded to whole panels; the padding holds
 /// leftovers, which reach only the padding of the sums.
 #[derive(Default)]
 pub struct Workspace {
-    sums: Aligned,
-    left: Aligned,
-    right: Aligned,
+    sums: Aligned<f32>,
+    left: Aligned<f32>,
+    right: Aligned<f32>,
 }
 
 /// The range of at most `length` that follows `range`, below `end`.

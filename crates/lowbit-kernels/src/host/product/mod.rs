@@ -23,6 +23,7 @@ use rayon::prelude::*;
 use super::{FloatsMut, Matrix, MatrixMut, ranges};
 use blocks::Workspace;
 use micro::MicroKernel;
+pub use tiling::Work;
 
 /// Rows of sums in the registers.
 const PANEL_ROWS: usize = 6;
@@ -79,7 +80,7 @@ impl Product<'_> {
     pub fn run_on_all_cores(products: Vec<Self>) {
         let Some(first) = products.first() else { return };
         let ([rows, columns], [_, depth]) = (first.output.shape(), first.lhs.shape());
-        let work = tiling::Work { products: products.len(), rows, columns, depth };
+        let work = Work { products: products.len(), rows, columns, depth };
         let tile = work.best_tile(rayon::current_num_threads(), micro::best().columns());
         let tiles: Vec<_> = products.into_iter().flat_map(|product| product.tiles(tile)).collect();
         tiles.into_par_iter().with_max_len(1).for_each(Self::run);

@@ -1,0 +1,285 @@
+//! From floats to codes, and back.
+
+use burn::backend::ops::FloatTensorOps;
+use burn::tensor::DType;
+
+use super::Words;
+use crate::blockwise::MAGNITUDE;
+use crate::cube::*;
+use crate::int8::{LEAST_PEAK, ROUNDER, TOP, pitch};
+
+/// Rows of which one unit finds a column's peak.
+const BAND: usize = 32;
+/// Codes that one unit makes of a column: a whole sector of a GPU's cache.
+const RUN: usize = 32;
+
+/// Compared as integers, a NaN is the largest magnitude of all.
+#[cube]
+fn magnitude(value: f32) -> u32 {
+    u32::reinterpret(value) & MAGNITUDE
+}
+
+#[cube]
+fn inverse(peak: f32) -> f32 {
+    select(peak >= LEAST_PEAK, TOP / peak, 0.0f32)
+}
+
+/// The code of `value`, as byte number `place` of a word.
+#[cube]
+fn code(value: f32, inverse: f32, #[comptime] place: usize) -> i32 {
+    (i32::reinterpret(value * inverse + ROUNDER) & 0xff) << comptime![8 * place as i32]
+}
+
+/// A vector of a row, with zeros for outliers.
+#[cube]
+fn kept<X: Float, N: Size>(
+    x: &LinearView<'_, Vector<X, N>>,
+    peaks: &ComptimeOption<Box<[f32]>>,
+    threshold: f32,
+    start: usize,
+    vector: usize,
+) -> Floats<N> {
+    let mut values = widen(x.read(start + vector));
+    #[comptime]
+    if let ComptimeOption::Some(peaks) = peaks {
+        #[unroll]
+        for element in 0..N::value() {
+            let is_kept = peaks[vector * N::value() + element] < threshold;
+            values.insert(element, select(is_kept, values.extract(element), 0.0f32));
+        }
+    }
+    values
+}
+
+/// One team per row, which it reads twice.
+#[cube(launch, address_type = "dynamic")]
+fn encode_rows_kernel<X: Float, N: Size>(
+    x: LinearView<'_, Vector<X, N>>,
+    peaks: ComptimeOption<Box<[f32]>>,
+    words: &mut [i32],
+    mut scales: LinearViewMut<'_, f32>,
+    vectors: usize,
+    pitch: usize,
+    threshold: f32,
+    #[comptime] per_word: usize,
+    #[comptime] team: usize,
+    #[define(X)] _type: ElemType,
+) {
+    let (row, unit) = (ABSOLUTE_POS / team, ABSOLUTE_POS % team);
+    if !scales.is_in_bounds(row) {
+        terminate!();
+    }
+    let mut largest = 0u32;
+    for vector in range_stepped(unit, vectors, team) {
+        let values = kept(&x, &peaks, threshold, row * vectors, vector);
+        #[unroll]
+        for element in 0..N::value() {
+            largest = max(largest, magnitude(values.extract(element)));
+        }
+    }
+    let peak = f32::reinterpret(team_max::<u32>(largest, team));
+    let inverse = inverse(peak);
+    for index in range_stepped(unit, pitch, team) {
+        let mut word = 0i32;
+        #[unroll]
+        for part in 0..per_word {
+            if index * per_word + part < vectors {
+                let values = kept(&x, &peaks, threshold, row * vectors, index * per_word + part);
+                #[unroll]
+                for element in 0..comptime![4 / per_word] {
+                    let place = comptime![part * 4 / per_word + element];
+                    word |= code(values.extract(element), inverse, place);
+                }
+            }
+        }
+        words[row * pitch + index] = word;
+    }
+    if unit == 0 {
+        scales.write(row, peak / TOP);
+    }
+}
+
+/// One unit per column of each band, so that neighbouring units read neighbouring elements.
+#[cube(launch, address_type = "dynamic")]
+fn band_peaks_kernel<X: Float>(
+    x: LinearView<'_, X>,
+    mut peaks: LinearViewMut<'_, f32>,
+    rows: usize,
+    columns: usize,
+    #[define(X)] _type: ElemType,
+) {
+    if !peaks.is_in_bounds(ABSOLUTE_POS) {
+        terminate!();
+    }
+    let (first, column) = (ABSOLUTE_POS / columns * BAND, ABSOLUTE_POS % columns);
+    let mut largest = 0u32;
+    for row in first..min(rows, first + BAND) {
+        largest = max(largest, magnitude(f32::cast_from(x.read(row * columns + column))));
+    }
+    peaks.write(ABSOLUTE_POS, f32::reinterpret(largest));
+}
+
+/// One unit per run of each column, in the same order.
+#[cube(launch, address_type = "dynamic")]
+fn encode_columns_kernel<X: Float>(
+    x: LinearView<'_, X>,
+    peaks: &[f32],
+    words: &mut [Words],
+    scales: &mut [f32],
+    depth: usize,
+    columns: usize,
+    runs: usize,
+    #[define(X)] _type: ElemType,
+) {
+    let (run, column) = (ABSOLUTE_POS / columns, ABSOLUTE_POS % columns);
+    if run >= runs {
+        terminate!();
+    }
+    let inverse = inverse(peaks[column]);
+    for half in 0..RUN / 16 {
+        let mut vector = Words::new(0i32);
+        #[unroll]
+        for step in 0..16usize {
+            let row = run * RUN + half * 16 + step;
+            let value = f32::cast_from(x.read(min(row, depth - 1) * columns + column));
+            let byte = code(select(row < depth, value, 0.0f32), inverse, comptime![step % 4]);
+            vector.insert(comptime![step / 4], vector.extract(comptime![step / 4]) | byte);
+        }
+        words[(column * runs + run) * (RUN / 16) + half] = vector;
+    }
+    if run == 0 {
+        scales[column] = peaks[column] / TOP;
+    }
+}
+
+#[cube(launch, address_type = "dynamic")]
+fn decode_kernel<O: Float>(
+    words: LinearView<'_, i32>,
+    scales: LinearView<'_, f32>,
+    columns: LinearView<'_, i32>,
+    mut output: LinearViewMut<'_, O>,
+    pitch: usize,
+    #[define(O)] _type: ElemType,
+) {
+    if !output.is_in_bounds(ABSOLUTE_POS) {
+        terminate!();
+    }
+    let (row, column) =
+        (ABSOLUTE_POS / columns.shape(), columns.read(ABSOLUTE_POS % columns.shape()));
+    let byte = words.read(row * pitch + column as usize / 4) >> (8 * (column & 3)) & 0xff;
+    output
+        .write(ABSOLUTE_POS, O::cast_from(f32::cast_from((byte ^ 0x80) - 0x80) * scales.read(row)));
+}
+
+fn words_and_scales(x: &CubeTensor) -> (CubeTensor, CubeTensor) {
+    let rows = x.meta.shape()[0];
+    (empty(x, [rows, pitch(row_length(x))], DType::I32), empty(x, [rows], DType::F32))
+}
+
+pub fn by_rows(
+    x: CubeTensor,
+    peaks: Option<CubeTensor>,
+    threshold: f32,
+) -> (CubeTensor, CubeTensor) {
+    let ((words, scales), width) = (words_and_scales(&x), vector_width_within(4, &[&x]));
+    let grid = Grid::teams(len(&scales), &[&x, &words]);
+    encode_rows_kernel::launch(
+        &grid.client,
+        grid.count,
+        grid.dim,
+        grid.address,
+        width,
+        view(&x),
+        peaks.map(|peaks| buffer(&dense(peaks))).into(),
+        buffer(&words),
+        view(&scales),
+        row_length(&x) / width,
+        row_length(&words),
+        threshold,
+        4 / width,
+        grid.team,
+        element(&x),
+    );
+    (words, scales)
+}
+
+pub fn column_peaks(mut x: CubeTensor) -> CubeTensor {
+    loop {
+        let (rows, columns) = (len(&x) / row_length(&x), row_length(&x));
+        let peaks = match rows.div_ceil(BAND) {
+            1 => empty(&x, [columns], DType::F32),
+            bands => empty(&x, [bands, columns], DType::F32),
+        };
+        let grid = Grid::units(len(&peaks), &[&x, &peaks]);
+        band_peaks_kernel::launch(
+            &grid.client,
+            grid.count,
+            grid.dim,
+            grid.address,
+            view(&x),
+            view(&peaks),
+            rows,
+            columns,
+            element(&x),
+        );
+        if rows <= BAND {
+            return peaks;
+        }
+        x = peaks;
+    }
+}
+
+/// For a matrix that is stored by columns.
+pub fn by_columns(x: CubeTensor) -> (CubeTensor, CubeTensor) {
+    let ((words, scales), depth) = (words_and_scales(&x), row_length(&x));
+    let (stored, runs) = (CubeBackend::float_swap_dims(x, 0, 1), 4 * pitch(depth) / RUN);
+    let peaks = column_peaks(stored.clone());
+    let grid = Grid::units(runs * len(&scales), &[&stored, &words]);
+    encode_columns_kernel::launch(
+        &grid.client,
+        grid.count,
+        grid.dim,
+        grid.address,
+        view(&stored),
+        buffer(&peaks),
+        buffer(&words),
+        buffer(&scales),
+        depth,
+        len(&scales),
+        runs,
+        element(&stored),
+    );
+    (words, scales)
+}
+
+pub fn decode(
+    words: CubeTensor,
+    scales: CubeTensor,
+    columns: CubeTensor,
+    dtype: DType,
+) -> CubeTensor {
+    let output = empty(&words, [len(&scales), len(&columns)], dtype);
+    let grid = Grid::units(len(&output), &[&words, &output]);
+    decode_kernel::launch(
+        &grid.client,
+        grid.count,
+        grid.dim,
+        grid.address,
+        view(&words),
+        view(&scales),
+        view(&columns),
+        view(&output),
+        row_length(&words),
+        element(&output),
+    );
+    output
+}
+
+#[cfg(all(test, feature = "cuda"))]
+crate::ptx::check!(|gpu| {
+    let (x, peaks) = (gpu.floats([8192, 768]), gpu.tensor([768], DType::F32));
+    by_rows(x.clone(), None, 0.0);
+    by_columns(x.clone());
+    let (words, scales) = by_rows(x, Some(peaks), 6.0);
+    decode(words, scales, gpu.tensor([12], DType::I32), gpu.dtype);
+});

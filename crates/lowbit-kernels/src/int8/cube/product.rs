@@ -1,0 +1,172 @@
+//! What every product shares, and the kernel for few rows or no tensor cores.
+
+use burn::tensor::DType;
+
+use super::{Cores, Words, tiles};
+use crate::cube::*;
+
+/// Up to this many rows, as in generating a token, a product is bound by reading the weights.
+const FEW_ROWS: usize = 4;
+
+/// What a sum is multiplied by, and what is added to it.
+pub struct Terms {
+    pub scales: [CubeTensor; 2],
+    pub bias: Option<CubeTensor>,
+    pub addend: Option<CubeTensor>,
+}
+
+#[derive(CubeLaunch, CubeType)]
+pub struct Rescale<B: Float> {
+    left: Box<[f32]>,
+    right: Box<[f32]>,
+    bias: ComptimeOption<Box<[B]>>,
+    addend: ComptimeOption<Box<[f32]>>,
+}
+
+#[derive(CubeLaunch, CubeType)]
+pub struct Product<B: Float> {
+    pub lhs: Box<[Words]>,
+    pub rhs: Box<[Words]>,
+    rescale: ComptimeOption<Rescale<B>>,
+    pub rows: usize,
+    pub columns: usize,
+    /// In each row of either operand.
+    pub vectors: usize,
+}
+
+#[cube]
+impl<B: Float> Product<B> {
+    /// The result that an exact `sum` comes to.
+    pub fn finish<O: Numeric>(&self, sum: i32, row: usize, column: usize) -> O {
+        #[comptime]
+        match &self.rescale {
+            ComptimeOption::Some(rescale) => {
+                // One scale at a time: their product may leave FP32's range.
+                let mut value = f32::cast_from(sum) * rescale.left[row] * rescale.right[column];
+                #[comptime]
+                if let ComptimeOption::Some(addend) = &rescale.addend {
+                    value += addend[row * self.columns + column];
+                }
+                #[comptime]
+                if let ComptimeOption::Some(bias) = &rescale.bias {
+                    value += f32::cast_from(bias[column]);
+                }
+                O::cast_from(value)
+            }
+            ComptimeOption::None => O::cast_from(sum),
+        }
+    }
+}
+
+/// One team per result. Those of one column are neighbours, so that they share its weights.
+#[cube(launch, address_type = "dynamic")]
+fn dots_kernel<B: Float, O: Numeric>(
+    product: Product<B>,
+    output: &mut [O],
+    #[comptime] team: usize,
+    #[define(B, O)] _types: [ElemType; 2],
+) {
+    let (row, column) = (ABSOLUTE_POS / team % product.rows, ABSOLUTE_POS / team / product.rows);
+    if column >= product.columns {
+        terminate!();
+    }
+    let mut sum = 0i32;
+    for vector in range_stepped(ABSOLUTE_POS % team, product.vectors, team) {
+        let left = product.lhs[row * product.vectors + vector];
+        let right = product.rhs[column * product.vectors + vector];
+        #[unroll]
+        for word in 0..4usize {
+            sum = dp4a(left.extract(word), right.extract(word), sum);
+        }
+    }
+    let total = team_integer_sum(sum, team);
+    if ABSOLUTE_POS.is_multiple_of(team) {
+        output[row * product.columns + column] = product.finish::<O>(total, row, column);
+    }
+}
+
+/// A product's dense operands, with the tensor that it fills.
+pub struct Task {
+    operands: [CubeTensor; 2],
+    terms: Option<Terms>,
+    pub output: CubeTensor,
+}
+
+impl Task {
+    pub fn tensors(&self) -> [&CubeTensor; 3] {
+        [&self.output, &self.operands[0], &self.operands[1]]
+    }
+
+    /// Those of the bias and of the output.
+    pub fn types(&self) -> [ElemType; 2] {
+        let bias = self.terms.as_ref().and_then(|terms| terms.bias.as_ref());
+        [bias.map_or(f32::elem_type_native(), element), element(&self.output)]
+    }
+
+    pub fn argument<B: Float>(&self) -> ProductLaunch<B> {
+        let flat = |tensor: &CubeTensor| buffer(&dense(tensor.clone()));
+        let rescale = self.terms.as_ref().map(|Terms { scales: [left, right], bias, addend }| {
+            let (bias, addend) = (bias.as_ref().map(flat), addend.as_ref().map(flat));
+            RescaleLaunch::new(flat(left), flat(right), bias.into(), addend.into())
+        });
+        let ([lhs, rhs], shape) = (&self.operands, self.output.meta.shape());
+        ProductLaunch::new(
+            flat(lhs),
+            flat(rhs),
+            rescale.into(),
+            shape[0],
+            shape[1],
+            row_length(lhs) / 4,
+        )
+    }
+}
+
+/// `lhs × rhsᵀ` as a tensor of `dtype`, which without `terms` is `I32`.
+pub fn multiply(
+    cores: Option<Cores>,
+    operands: [CubeTensor; 2],
+    terms: Option<Terms>,
+    dtype: DType,
+) -> CubeTensor {
+    let [rows, columns] = operands.each_ref().map(|operand| operand.meta.shape()[0]);
+    let output = empty(&operands[0], [rows, columns], dtype);
+    let task = Task { operands: operands.map(dense), terms, output };
+    match cores.filter(|_| rows > FEW_ROWS) {
+        Some(cores) => tiles::launch(cores, &task),
+        None => {
+            let Grid { client, count, dim, address, team } =
+                Grid::teams(rows * columns, &task.tensors());
+            let output = buffer(&task.output);
+            dots_kernel::launch(
+                &client,
+                count,
+                dim,
+                address,
+                task.argument(),
+                output,
+                team,
+                task.types(),
+            );
+        }
+    }
+    task.output
+}
+
+/// A layer's products: with all their terms, with none, and with no scales.
+#[cfg(all(test, feature = "cuda"))]
+pub fn try_on(gpu: &crate::ptx::Gpu, cores: Option<Cores>) {
+    let operands = || [8192, 3072].map(|rows| gpu.tensor([rows, 192], DType::I32));
+    let scales = || [8192, 3072].map(|rows| gpu.tensor([rows], DType::F32));
+    let (bias, addend) = (gpu.floats([3072]), gpu.tensor([8192, 3072], DType::F32));
+    let variants = [
+        (Some(Terms { scales: scales(), bias: Some(bias), addend: Some(addend) }), gpu.dtype),
+        (Some(Terms { scales: scales(), bias: None, addend: None }), DType::F16),
+        (None, DType::I32),
+    ];
+    for (terms, dtype) in gpu.share(variants) {
+        multiply(cores, operands(), terms, dtype);
+    }
+}
+
+#[cfg(all(test, feature = "cuda"))]
+crate::ptx::check!(|gpu| try_on(gpu, None));

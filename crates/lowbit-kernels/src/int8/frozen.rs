@@ -1,0 +1,81 @@
+//! A linear layer over frozen INT8 weights, after Dettmers et al., "LLM.int8()".
+
+use burn::backend::Dispatch;
+use burn::tensor::{DType, Tensor};
+
+use super::host::few_rows;
+use super::{Int8Kernels, Int8Matrix};
+use crate::autodiff::{is_tracked, raw, with_partial_backward};
+use crate::host::ranges;
+use crate::{column_sums, convert, matmul, matmul_accumulate};
+
+/// The backward pass decodes a quarter of the weight at a time, but no fewer rows than make a
+/// product worth its pass over the sums.
+const BANDS: usize = 4;
+const LEAST_BAND: usize = 256;
+
+/// x · weightᵀ + bias, for `x` of `[rows, in]` and `weight` of `[out, in]`.
+///
+/// Columns of `x` in which any magnitude reaches `outlier_threshold` are multiplied as floats, so
+/// that they do not coarsen their rows' scales. Finding them waits for the device. The input's
+/// gradient is a product of floats too, and nothing of `x` is kept for it.
+///
+/// # Panics
+/// If `x` is empty, or has more than [`MAX_INT8_DEPTH`](super::MAX_INT8_DEPTH) columns.
+pub fn frozen_linear(
+    x: Tensor<2>,
+    weight: &Int8Matrix,
+    bias: Option<Tensor<1>>,
+    outlier_threshold: Option<f32>,
+) -> Tensor<2> {
+    let (values, dtype) = (x.clone().inner(), x.dtype());
+    assert_eq!(x.dims()[1], weight.dims()[1], "a layer's input is as wide as its weight");
+    let output = match outlier_threshold.and_then(|threshold| split(&values, threshold)) {
+        None => Int8Matrix::quantize(values).product(weight, bias.clone(), None, dtype),
+        Some((rest, outliers)) if few_rows::suits(&values) => {
+            few_rows::product(values, &rest, &outliers, weight, bias.clone())
+        }
+        Some((rest, outliers)) => {
+            let columns = weight.indices(outliers.into_iter());
+            let factors = weight.decode(columns.clone(), dtype).transpose();
+            let in_floats = matmul(values.select(1, columns), factors, DType::F32);
+            rest.product(weight, bias.clone(), Some(in_floats), dtype)
+        }
+    };
+
+    let wanted = [is_tracked(&x), bias.as_ref().is_some_and(is_tracked)];
+    let bias = bias.map_or_else(|| raw(output.clone()), Tensor::into_dispatch);
+    let weight = weight.clone();
+    with_partial_backward(output, [x.into_dispatch(), bias], move |grad| {
+        [
+            wanted[0].then(|| raw(input_gradient(grad.clone(), &weight))),
+            wanted[1].then(|| raw(column_sums(grad, dtype))),
+        ]
+    })
+}
+
+/// `x` less its outlier columns, and which those are, if it has any.
+fn split(x: &Tensor<2>, threshold: f32) -> Option<(Int8Matrix, Vec<usize>)> {
+    let peaks = Tensor::<1>::from_dispatch(Dispatch::column_peaks(raw(x.clone())));
+    let data = peaks.to_data();
+    let is_outlier = |&(_, peak): &(usize, f32)| peak >= threshold || peak.is_nan();
+    let found: Vec<_> =
+        data.iter().enumerate().filter(is_outlier).map(|(column, _)| column).collect();
+    (!found.is_empty())
+        .then(|| (Int8Matrix::quantize_below(x.clone(), Some(peaks), threshold), found))
+}
+
+fn input_gradient(grad: Tensor<2>, weight: &Int8Matrix) -> Tensor<2> {
+    let ([outputs, inputs], dtype) = (weight.dims(), grad.dtype());
+    let columns = weight.indices(0..inputs);
+    let bands = ranges(outputs, outputs.div_ceil(BANDS).max(LEAST_BAND));
+    let total = bands.fold(None, |total, band| {
+        let lhs = grad.clone().narrow(1, band.start, band.len());
+        let rhs = weight.rows(band.start, band.len()).decode(columns.clone(), dtype);
+        Some(match total {
+            None => matmul(lhs, rhs, DType::F32),
+            Some(total) => matmul_accumulate(total, lhs, rhs),
+        })
+    });
+    convert(total.expect("a weight has rows"), dtype)
+}

@@ -1,0 +1,122 @@
+//! Quantising the rows of a matrix that is stored by rows, or by columns.
+
+use rayon::prelude::*;
+
+use crate::blockwise::MAGNITUDE;
+use crate::host::{Matrix, TASK, vectorized};
+use crate::int8::{LEAST_PEAK, PADDING, ROUNDER, TOP, pitch};
+
+/// Columns that a thread takes down a whole matrix. Its second pass finds them in the L2 cache.
+const STRIP: usize = 128;
+/// Such short runs must be asked for, this many rows ahead.
+const AHEAD: usize = 12;
+
+/// Compared as integers, a NaN is the largest magnitude of all.
+#[inline(always)]
+fn larger(peak: f32, value: f32) -> f32 {
+    f32::from_bits(peak.to_bits().max(value.to_bits() & MAGNITUDE))
+}
+
+#[inline(always)]
+fn inverse(peak: f32) -> f32 {
+    if peak >= LEAST_PEAK { TOP / peak } else { 0.0 }
+}
+
+#[inline(always)]
+fn code(value: f32, inverse: f32) -> u8 {
+    (value * inverse + ROUNDER).to_bits() as u8
+}
+
+/// `outliers` has each column's peak, and the threshold that leaves a column out.
+pub fn rows(x: Matrix, outliers: Option<(&[f32], f32)>, words: &mut [i32], scales: &mut [f32]) {
+    let [_, depth] = x.shape();
+    let rows = words.par_chunks_mut(pitch(depth)).zip(scales).enumerate();
+    rows.with_min_len(TASK.div_ceil(depth)).for_each_init(
+        || vec![0.0; 4 * pitch(depth)],
+        |values, (row, (words, scale))| {
+            x.widen_row(row, &mut values[..depth]);
+            vectorized(
+                #[inline(always)]
+                || {
+                    if let Some((peaks, threshold)) = outliers {
+                        for (value, &peak) in values.iter_mut().zip(peaks) {
+                            *value = if peak < threshold { *value } else { 0.0 };
+                        }
+                    }
+                    let magnitudes = values.iter().map(|value| value.to_bits() & MAGNITUDE);
+                    let peak = f32::from_bits(magnitudes.fold(0, u32::max));
+                    let (codes, inverse) =
+                        (bytemuck::cast_slice_mut::<_, u8>(words), inverse(peak));
+                    for (out, &value) in codes.iter_mut().zip(&*values) {
+                        *out = code(value, inverse);
+                    }
+                    *scale = peak / TOP;
+                },
+            );
+        },
+    );
+}
+
+fn strips(x: Matrix<'_>) -> impl IndexedParallelIterator<Item = Matrix<'_>> {
+    let [rows, columns] = x.shape();
+    let strip = move |first| x.columns(first..columns.min(first + STRIP));
+    (0..columns).into_par_iter().step_by(STRIP).with_min_len(TASK.div_ceil(rows * STRIP)).map(strip)
+}
+
+pub fn column_peaks(x: Matrix, peaks: &mut [f32]) {
+    strips(x).zip(peaks.par_chunks_mut(STRIP)).for_each(|(strip, peaks)| {
+        peaks.copy_from_slice(&strip_peaks(strip)[..peaks.len()]);
+    });
+}
+
+fn strip_peaks(strip: Matrix) -> [f32; STRIP] {
+    let ([rows, columns], mut peaks, mut values) = (strip.shape(), [0.0; STRIP], [0.0; STRIP]);
+    vectorized(
+        #[inline(always)]
+        || {
+            for row in 0..rows {
+                strip.prefetch_row(row + AHEAD);
+                strip.widen_row(row, &mut values[..columns]);
+                for (peak, &value) in peaks.iter_mut().zip(&values) {
+                    *peak = larger(*peak, value);
+                }
+            }
+        },
+    );
+    peaks
+}
+
+/// Makes each column of `x` a row of codes. Four rows are joined into words before anything is
+/// transposed, which leaves a quarter as many values to move.
+pub fn columns(x: Matrix, words: &mut [i32], scales: &mut [f32]) {
+    let [depth, _] = x.shape();
+    let outputs = words.par_chunks_mut(STRIP * pitch(depth)).zip(scales.par_chunks_mut(STRIP));
+    strips(x).zip(outputs).for_each(|(strip, (words, scales))| {
+        let peaks = strip_peaks(strip);
+        let (inverses, mut values) = (peaks.map(inverse), [0.0; STRIP]);
+        for (scale, peak) in scales.iter_mut().zip(peaks) {
+            *scale = peak / TOP;
+        }
+        vectorized(
+            #[inline(always)]
+            || {
+                for first in (0..depth).step_by(PADDING) {
+                    let mut joined = [[0; STRIP]; PADDING / 4];
+                    for (step, row) in (first..depth).take(PADDING).enumerate() {
+                        strip.widen_row(row, &mut values[..scales.len()]);
+                        for (word, (&value, &inverse)) in
+                            joined[step / 4].iter_mut().zip(values.iter().zip(&inverses))
+                        {
+                            *word |= i32::from(code(value, inverse)) << (8 * (step % 4));
+                        }
+                    }
+                    for (column, words) in (0..STRIP).zip(words.chunks_exact_mut(pitch(depth))) {
+                        for (word, joined) in words[first / 4..].iter_mut().zip(&joined) {
+                            *word = joined[column];
+                        }
+                    }
+                }
+            },
+        );
+    });
+}

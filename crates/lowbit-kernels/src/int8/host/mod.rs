@@ -1,0 +1,166 @@
+//! Threads take tiles of the output, and rescale each row of sums as it leaves the registers.
+
+mod encode;
+pub mod few_rows;
+
+use burn::backend::Flex;
+use burn::tensor::DType;
+use burn_flex::FlexTensor;
+use rayon::prelude::*;
+
+use super::{Int8Kernels, Optional, pitch};
+use crate::host::integer::{self, Codes};
+use crate::host::product::Work;
+use crate::host::{
+    Floats, FloatsMut, Matrix, MatrixMut, Rows, by_rows, dense, empty, math, ranges, row_length,
+    slice_mut, vectorized, with_dense_runs,
+};
+
+impl Int8Kernels for Flex {
+    fn column_peaks(x: FlexTensor) -> FlexTensor {
+        let (mut peaks, x) = (empty([row_length(&x)].into(), DType::F32), dense(x));
+        encode::column_peaks(Matrix::new(Floats::of(&x), row_length(&x)), slice_mut(&mut peaks));
+        peaks
+    }
+
+    fn encode_rows(
+        x: FlexTensor,
+        peaks: Optional<Self>,
+        threshold: f32,
+    ) -> (FlexTensor, FlexTensor) {
+        let peaks = peaks.get().map(to_vec);
+        let x = with_dense_runs(if peaks.is_some() { dense(x) } else { x });
+        let x = Matrix::in_batch(&x, 0);
+        let [rows, depth] = x.shape();
+        let mut words = empty([rows, pitch(depth)].into(), DType::I32);
+        let mut scales = empty([rows].into(), DType::F32);
+        if x.has_dense_rows() || peaks.is_some() {
+            let outliers = peaks.as_deref().map(|peaks| (peaks, threshold));
+            encode::rows(x, outliers, slice_mut(&mut words), slice_mut(&mut scales));
+        } else {
+            encode::columns(x.transposed(), slice_mut(&mut words), slice_mut(&mut scales));
+        }
+        (words, scales)
+    }
+
+    fn decode_columns(
+        words: FlexTensor,
+        scales: FlexTensor,
+        columns: FlexTensor,
+        dtype: DType,
+    ) -> FlexTensor {
+        let (words, scales, columns) = (dense(words), to_vec(scales), dense(columns));
+        let columns: &[i32] = columns.as_slice().expect("indices are dense I32");
+        let (words, mut output) =
+            (codes(&words), empty([scales.len(), columns.len()].into(), dtype));
+        by_rows(
+            [Rows::write(&mut output, columns.len())],
+            #[inline(always)]
+            |row, [values], _| {
+                let codes: &[i8] = bytemuck::cast_slice(words.row(row));
+                for (value, &column) in values.iter_mut().zip(columns) {
+                    *value = f32::from(codes[column as usize]);
+                }
+                math::multiply(values, scales[row]);
+            },
+        );
+        output
+    }
+
+    fn integer_product(lhs: FlexTensor, rhs: FlexTensor) -> FlexTensor {
+        multiply(lhs, rhs, DType::I32, |_, sums, _, output| {
+            output.into_bytes().copy_from_slice(bytemuck::cast_slice(sums));
+        })
+    }
+
+    fn rescaled_product(
+        lhs: FlexTensor,
+        rhs: FlexTensor,
+        lhs_scales: FlexTensor,
+        rhs_scales: FlexTensor,
+        bias: Optional<Self>,
+        addend: Optional<Self>,
+        dtype: DType,
+    ) -> FlexTensor {
+        let (scales, addend) = ([lhs_scales, rhs_scales].map(to_vec), addend.get().map(dense));
+        let addend = addend.as_ref().map(|it| it.as_slice::<f32>().expect("it is dense FP32"));
+        rescaled([lhs, rhs], &scales, bias.get(), dtype, |[row, first], values| {
+            if let Some(addend) = addend {
+                math::add(values, &addend[row * scales[1].len() + first..]);
+            }
+        })
+    }
+}
+
+/// `add(place, values)` has its turn on each run of a row, between the scales and the bias.
+fn rescaled(
+    [lhs, rhs]: [FlexTensor; 2],
+    [left, right]: &[Vec<f32>; 2],
+    bias: Option<FlexTensor>,
+    dtype: DType,
+    add: impl Fn([usize; 2], &mut [f32]) + Sync,
+) -> FlexTensor {
+    let bias = bias.map(to_vec);
+    multiply(lhs, rhs, dtype, |[row, first], sums, values, mut output| {
+        let left = left[row];
+        vectorized(
+            #[inline(always)]
+            || {
+                // One scale at a time: their product may leave FP32's range.
+                for ((value, &sum), right) in values.iter_mut().zip(sums).zip(&right[first..]) {
+                    *value = sum as f32 * left * right;
+                }
+                add([row, first], values);
+                if let Some(bias) = &bias {
+                    math::add(values, &bias[first..]);
+                }
+            },
+        );
+        output.narrow(0, values);
+    })
+}
+
+fn to_vec(tensor: FlexTensor) -> Vec<f32> {
+    Floats::of(&dense(tensor)).to_vec()
+}
+
+fn codes(words: &FlexTensor) -> Codes<'_> {
+    Codes { words: words.as_slice().expect("words are dense I32"), pitch: row_length(words) }
+}
+
+/// Calls `finish(place, sums, scratch, output)` for each run of a row, which starts at `place`.
+fn multiply(
+    lhs: FlexTensor,
+    rhs: FlexTensor,
+    dtype: DType,
+    finish: impl Fn([usize; 2], &[i32], &mut [f32], FloatsMut) + Sync,
+) -> FlexTensor {
+    let (lhs, rhs, kernel) = (dense(lhs), dense(rhs), integer::best());
+    let (lhs, rhs) = (codes(&lhs), codes(&rhs));
+    let (rows, columns) = (lhs.count(), rhs.count());
+    let mut output = empty([rows, columns].into(), dtype);
+    // A word takes about as long as a float does.
+    let work = Work { products: 1, rows, columns, depth: lhs.pitch };
+    let [height, width] = work.best_tile(rayon::current_num_threads(), kernel.columns());
+
+    let data = match dtype {
+        DType::I32 => {
+            FloatsMut::new(bytemuck::cast_slice_mut(slice_mut::<i32>(&mut output)), dtype)
+        }
+        _ => FloatsMut::of(&mut output),
+    };
+    let (mut rest, mut tiles) = (MatrixMut::new(data, columns), Vec::new());
+    for rows in ranges(rows, height) {
+        let mut band = rest.take_rows(rows.len());
+        tiles.extend(
+            ranges(columns, width).map(|at| (rows.clone(), band.take_columns(at.len()), at)),
+        );
+    }
+    tiles.into_par_iter().with_max_len(1).for_each(|(rows, mut tile, columns)| {
+        let mut scratch = vec![0.0; columns.len()];
+        kernel.multiply(lhs.rows(rows.clone()), rhs.rows(columns.clone()), &mut |row, sums| {
+            finish([rows.start + row, columns.start], sums, &mut scratch, tile.row(row));
+        });
+    });
+    output
+}

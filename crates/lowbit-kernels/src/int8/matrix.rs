@@ -1,0 +1,116 @@
+//! A matrix in 8 bits, with a scale for each row.
+
+use burn::backend::Dispatch;
+use burn::tensor::{DType, Int, Tensor, TensorData};
+
+use super::{Int8Kernels, optional, pitch};
+use crate::autodiff::raw;
+
+/// A matrix whose element `[i, j]` is `codes[i, j] * scales[i]`.
+///
+/// On its device the codes lie four to an `I32` word, the first in the low byte, and each row is
+/// padded with zeros to a multiple of 64 codes. That is what every kernel loads.
+#[derive(Clone, Debug)]
+pub struct Int8Matrix {
+    words: Tensor<2, Int>,
+    scales: Tensor<1>,
+    columns: usize,
+}
+
+impl Int8Matrix {
+    /// Rounds each element to the nearest 127th of its row's largest magnitude. A row that holds an
+    /// infinity or NaN gets a scale that is not finite.
+    ///
+    /// # Panics
+    /// If `x` is empty.
+    pub fn quantize(x: Tensor<2>) -> Self {
+        Self::quantize_below(x, None, 0.0)
+    }
+
+    /// The same, less the columns whose `peaks` are not below `threshold`.
+    pub(super) fn quantize_below(x: Tensor<2>, peaks: Option<Tensor<1>>, threshold: f32) -> Self {
+        let [rows, columns] = x.dims();
+        assert!(rows > 0 && columns > 0, "an empty matrix has no scales");
+        let (words, scales) = Dispatch::encode_rows(raw(x), optional(peaks), threshold);
+        Self { words: Tensor::from_dispatch(words), scales: Tensor::from_dispatch(scales), columns }
+    }
+
+    /// From `codes`, row by row, on the device of the FP32 `scales`.
+    ///
+    /// # Panics
+    /// If there are no codes, or not as many for each scale.
+    pub fn from_codes(codes: &[i8], scales: Tensor<1>) -> Self {
+        let [rows] = scales.dims();
+        assert!(!codes.is_empty() && codes.len().is_multiple_of(rows), "rows have one length");
+        let columns = codes.len() / rows;
+        let mut words = vec![0i32; rows * pitch(columns)];
+        for (words, codes) in words.chunks_mut(pitch(columns)).zip(codes.chunks(columns)) {
+            bytemuck::cast_slice_mut(words)[..columns].copy_from_slice(codes);
+        }
+        let words = TensorData::new(words, [rows, pitch(columns)]);
+        let words = Tensor::from_data(words, (&scales.device().inner(), DType::I32));
+        Self::from_words(words, scales, columns)
+    }
+
+    /// From what [`words`](Self::words) and [`scales`](Self::scales) gave.
+    ///
+    /// # Panics
+    /// If their types or shapes are not those of a matrix of so many `columns`.
+    pub fn from_words(words: Tensor<2, Int>, scales: Tensor<1>, columns: usize) -> Self {
+        assert_eq!((words.dtype(), scales.dtype()), (DType::I32, DType::F32), "words and scales");
+        assert_eq!(words.dims(), [scales.dims()[0], pitch(columns)], "the shape of the words");
+        Self { words: words.inner(), scales: scales.inner(), columns }
+    }
+
+    /// The bytes that a matrix of this shape takes.
+    pub fn bytes([rows, columns]: [usize; 2]) -> usize {
+        rows * size_of::<i32>() * (pitch(columns) + 1)
+    }
+
+    /// Its rows and columns.
+    pub fn dims(&self) -> [usize; 2] {
+        [self.scales.dims()[0], self.columns]
+    }
+
+    /// The codes as they lie on the device.
+    pub fn words(&self) -> Tensor<2, Int> {
+        self.words.clone()
+    }
+
+    /// One `F32` for each row.
+    pub fn scales(&self) -> Tensor<1> {
+        self.scales.clone()
+    }
+
+    /// The codes, row by row.
+    pub fn codes(&self) -> Vec<i8> {
+        let words = self.words.to_data();
+        let rows = bytemuck::cast_slice(words.as_bytes()).chunks(4 * pitch(self.columns));
+        rows.map(|row: &[i8]| &row[..self.columns]).collect::<Vec<_>>().concat()
+    }
+
+    /// The values that it stands for.
+    pub fn dequantize(&self, dtype: DType) -> Tensor<2> {
+        self.decode(self.indices(0..self.columns), dtype)
+    }
+
+    pub(super) fn indices(&self, columns: impl Iterator<Item = usize>) -> Tensor<1, Int> {
+        let columns: Vec<_> = columns.map(|column| column as i32).collect();
+        Tensor::from_data(&columns[..], (&self.words.device(), DType::I32))
+    }
+
+    /// The values of some columns.
+    pub(super) fn decode(&self, columns: Tensor<1, Int>, dtype: DType) -> Tensor<2> {
+        let (words, scales) = (raw(self.words()), raw(self.scales()));
+        Tensor::from_dispatch(Dispatch::decode_columns(words, scales, raw(columns), dtype))
+    }
+
+    pub(super) fn rows(&self, first: usize, count: usize) -> Self {
+        let (words, scales) = (self.words(), self.scales());
+        Self {
+            words: words.narrow(0, first, count),
+            scales: scales.narrow(0, first, count),
+            ..*self
+        }
+    }
+}
