@@ -7,6 +7,7 @@ mod bitsandbytes;
 mod blockwise;
 mod host;
 mod huge;
+mod int8;
 mod kernels;
 mod layers;
 mod learner;

@@ -10,7 +10,7 @@ use lowbit_kernels::{
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, require};
-use crate::{LossScalerConfig, MonitorConfig, RuleConfig};
+use crate::{Int8, LossScalerConfig, MonitorConfig, RuleConfig};
 
 /// The type of a module's weights, and so of its activations and gradients.
 #[derive(Config, Debug, Copy, PartialEq, Eq)]
@@ -90,6 +90,10 @@ pub struct LowbitConfig {
     /// It is off by default.
     #[serde(default)]
     pub monitor: Option<MonitorConfig>,
+    /// What made the module's INT8 layers, if the monitor is to measure their products too. It is
+    /// not saved with the other settings.
+    #[serde(skip)]
+    pub watched_int8: Option<Int8>,
 }
 
 impl Config for LowbitConfig {}
@@ -121,6 +125,7 @@ impl LowbitConfig {
             seed: 0,
             groups: Vec::new(),
             monitor: None,
+            watched_int8: None,
         }
     }
 
@@ -136,6 +141,7 @@ impl LowbitConfig {
         with_max_skips(max_skips: Option<u32>),
         with_seed(seed: u64),
         with_monitor(monitor: Option<MonitorConfig>),
+        with_watched_int8(watched_int8: Option<Int8>),
     );
 
     /// Checks the settings that do not depend on a module, as [`init`](Self::init) does.

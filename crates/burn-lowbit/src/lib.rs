@@ -6,6 +6,9 @@
 //! gradient accumulation and clipping by global norm come with it. A [`MonitorConfig`] measures what
 //! the low precision costs, and says which setting to change.
 //!
+//! [`Int8Config`] makes linear layers that train with INT8 products, and a [`FrozenLinear`] keeps its
+//! weight in 8 bits, for inference or under a [`Lora`].
+//!
 //! For Burn's stock `Learner`, implement `LossStep` and call `LowbitConfig::learner`. For a loop of
 //! your own, call [`LowbitConfig::init`]:
 //!
@@ -42,6 +45,7 @@
 mod config;
 mod embedding;
 mod error;
+mod int8;
 #[cfg(feature = "train")]
 mod learner;
 mod monitor;
@@ -53,11 +57,14 @@ mod scaler;
 pub use config::{Group, LowbitConfig, Precision};
 pub use embedding::{StableEmbedding, StableEmbeddingConfig};
 pub use error::{Error, Failed};
+pub use int8::{
+    FrozenLinear, FrozenWeight, Int8, Int8Config, Int8Linear, Lora, LoraConfig, OUTLIER_THRESHOLD,
+};
 #[cfg(feature = "train")]
 pub use learner::{LossStep, LowbitModel};
 pub use lowbit_kernels::{
-    BLOCK_SIZE, DynamicMap, Layout, Quantized, StateFormat, StateTensor, WeightFormat, dequantize,
-    quantize, slow_products,
+    BLOCK_SIZE, DynamicMap, Int8Matrix, Layout, Quantized, StateFormat, StateTensor, WeightFormat,
+    dequantize, int8_matmul, quantize, slow_int8, slow_products,
 };
 pub use monitor::{MonitorConfig, MonitorState, Reading, Remedy, Symptom, TensorReading, Warning};
 pub use optimizer::{

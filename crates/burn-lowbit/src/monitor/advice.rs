@@ -37,10 +37,10 @@ impl Scaling {
 
 impl MonitorState {
     /// The warnings that a reading calls for, and that have not been given.
-    pub(crate) fn review(
+    pub(crate) fn review<'a>(
         &mut self,
         config: &MonitorConfig,
-        (all, readings): (&[Observed], &[TensorReading]),
+        (all, readings): (&'a [Observed], &[TensorReading]),
         scaling: Scaling,
         lr: f64,
     ) -> Vec<Warning> {
@@ -56,10 +56,14 @@ impl MonitorState {
             at_full_rate && !cancels(one, all) && (is_stalled || !one.is_stuck_in_fp32(config))
         };
         let mut warnings = Vec::new();
-        for symptom in
-            [Symptom::Underflow, Symptom::NearOverflow, Symptom::UpdateError, Symptom::LostUpdates]
-        {
-            let excessive = |(one, reading): (_, &TensorReading)| {
+        for symptom in [
+            Symptom::Underflow,
+            Symptom::NearOverflow,
+            Symptom::UpdateError,
+            Symptom::LostUpdates,
+            Symptom::Int8Error,
+        ] {
+            let excessive = |(one, reading): (&'a Observed, &TensorReading)| {
                 let (value, bound) = match symptom {
                     Symptom::Underflow => (reading.underflow, config.max_underflow),
                     Symptom::NearOverflow if !can_fall => {
@@ -69,6 +73,10 @@ impl MonitorState {
                     Symptom::LostUpdates if should_move(one) => {
                         (reading.lost_updates, config.max_lost_updates)
                     }
+                    Symptom::Int8Error => (
+                        one.int8_errors.into_iter().flatten().reduce(f64::max),
+                        config.max_int8_error,
+                    ),
                     _ => return None,
                 };
                 Some((one, value.filter(|&value| value > bound)?))
@@ -89,6 +97,7 @@ impl MonitorState {
                     Remedy::HigherLearningRate
                 }
                 Symptom::LostUpdates => Remedy::MasterWeights,
+                Symptom::Int8Error => Remedy::SkipInt8,
                 Symptom::NearOverflow | Symptom::Skipped => scaling.lowered(),
             };
             let (parameter, others) = (worst.path.clone(), over.len() - 1);

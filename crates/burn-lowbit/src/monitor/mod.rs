@@ -64,14 +64,20 @@ pub struct MonitorConfig {
     /// The bound on the share of the last 64 steps that the loss scale's settings made skip.
     #[config(default = 0.1)]
     pub max_skipped: f64,
+    /// The bound on [`TensorReading::int8_output_error`], and on those of the two gradients.
+    #[config(default = 0.2)]
+    pub max_int8_error: f64,
 }
 
 impl MonitorConfig {
     pub(crate) fn validate(&self) -> Result<(), Error> {
         require("interval", self.interval as f64, self.interval > 0, "at least 1")?;
         require("sample_len", self.sample_len as f64, self.sample_len > 0, "at least 1")?;
-        let error = self.max_update_error;
-        require("max_update_error", error, error >= 0.0, "at least 0")?;
+        for (name, error) in
+            [("max_update_error", self.max_update_error), ("max_int8_error", self.max_int8_error)]
+        {
+            require(name, error, error >= 0.0, "at least 0")?;
+        }
         for (name, share) in [
             ("max_underflow", self.max_underflow),
             ("max_near_overflow", self.max_near_overflow),

@@ -46,6 +46,15 @@ pub struct TensorReading {
     /// Of the weights that had a gradient, the share whose update changed nothing. One that
     /// stochastic rounding keeps on average is not lost.
     pub lost_updates: Option<f64>,
+    /// For the weight of an INT8 layer, what quantising added to its forward product, less the bias.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub int8_output_error: Option<f64>,
+    /// The same for its input's gradient.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub int8_input_gradient_error: Option<f64>,
+    /// The same for its own gradient.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub int8_weight_gradient_error: Option<f64>,
 }
 
 impl TensorReading {
@@ -59,6 +68,9 @@ impl TensorReading {
             ("subnormal", self.subnormal),
             ("near_overflow", self.near_overflow),
             ("lost_updates", self.lost_updates),
+            ("int8_output_error", self.int8_output_error),
+            ("int8_input_gradient_error", self.int8_input_gradient_error),
+            ("int8_weight_gradient_error", self.int8_weight_gradient_error),
         ];
         figures.into_iter().filter_map(|(name, value)| Some((name, value?)))
     }
@@ -73,6 +85,8 @@ pub(crate) struct Observed {
     pub rms: f64,
     pub range: Fp16Range,
     pub rounding: Rounding,
+    /// Those of the output, the input's gradient and the weight's.
+    pub int8_errors: [Option<f64>; 3],
 }
 
 fn share(part: usize, whole: usize) -> Option<f64> {
@@ -135,7 +149,7 @@ impl Observed {
             false => all.iter().any(|one| one.is_faint() && one.weight_beside(all).is_none()),
         };
         let reading = |one: &Self| {
-            let Self { range, rounding, .. } = one;
+            let Self { range, rounding, int8_errors, .. } = one;
             // A bias sums what its layer's weight does. If it alone is faint, its terms cancel, as
             // those of attention's key bias do.
             let weight = one.weight_beside(all);
@@ -149,6 +163,9 @@ impl Observed {
                 subnormal: one.share_of(range.subnormal, fading),
                 near_overflow: one.share_of(range.near_overflow, fading),
                 lost_updates: share(rounding.lost, rounding.updates),
+                int8_output_error: int8_errors[0],
+                int8_input_gradient_error: int8_errors[1],
+                int8_weight_gradient_error: int8_errors[2],
             }
         };
         all.iter().map(reading).collect()

@@ -36,6 +36,8 @@ pub enum Symptom {
     LostUpdates,
     /// Many steps are skipped.
     Skipped,
+    /// INT8 distorts one of a layer's products.
+    Int8Error,
 }
 
 /// A change of setting that removes a [`Symptom`].
@@ -54,6 +56,8 @@ pub enum Remedy {
     MasterWeights,
     /// A higher learning rate, where even FP32 weights would not move.
     HigherLearningRate,
+    /// Leaving the layer out of INT8.
+    SkipInt8,
 }
 
 impl Warning {
@@ -74,6 +78,7 @@ impl Warning {
             Symptom::LostUpdates => {
                 format!("{percent} of the updates of `{parameter}` are lost to rounding")
             }
+            Symptom::Int8Error => format!("INT8 changes a product of `{parameter}` by {percent}"),
             Symptom::Skipped => {
                 let skips = value * f64::from(u64::BITS);
                 format!("{skips} recent steps were skipped, the last as `{parameter}` overflowed")
@@ -104,6 +109,7 @@ impl fmt::Display for Remedy {
             Self::State(format) => write!(f, "set its `state` to `{format:?}`"),
             Self::MasterWeights => f.write_str("set its `weights` to `Master`"),
             Self::HigherLearningRate => f.write_str("raise the learning rate"),
+            Self::SkipInt8 => f.write_str("add it to the `skip` of its `Int8Config`"),
         }
     }
 }

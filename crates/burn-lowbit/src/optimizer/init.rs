@@ -12,7 +12,7 @@ use lowbit_kernels::{
 use super::{Lowbit, Replaced, Slot};
 use crate::error::Error;
 use crate::parameters::{ParameterMapper, map_parameters, replace_value};
-use crate::{Group, LossScalerConfig, LowbitConfig, embedding};
+use crate::{Group, LossScalerConfig, LowbitConfig, embedding, int8};
 
 impl LowbitConfig {
     /// Converts `module` to the chosen precision, and makes the optimizer for it.
@@ -98,9 +98,12 @@ impl LowbitConfig {
         (self.layout(len, precision.dtype(), rule.moments(), state, weights), weight_decay)
     }
 
-    /// None for a frozen parameter of a type that is not ours to convert, such as a quantised one.
+    /// None for a frozen parameter that is not ours to convert, such as a quantised one.
     fn slot(&self, found: &Found, rule: Rule) -> Result<Option<Slot>, Error> {
         let (path, len) = (&found.paths[0], found.shape.iter().product());
+        if found.container == int8::FROZEN_CONTAINER {
+            return Ok(None);
+        }
         if !WeightFormat::Master.suits(found.dtype) {
             let problem = format!("is {:?}, and only FP32, FP16 and BF16 are trained", found.dtype);
             return if found.trainable { Err(Error::parameter(path, problem)) } else { Ok(None) };

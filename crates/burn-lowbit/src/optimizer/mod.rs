@@ -83,6 +83,7 @@ impl Lowbit {
     /// Empty gradient sums for a step of `micro_batches` backward passes, whose losses are
     /// averaged.
     pub fn begin_step(&self, micro_batches: usize) -> GradientSums {
+        self.ready_gauge();
         // A lone gradient gains nothing from being widened.
         let widen = self.config.fp32_gradients && micro_batches > 1;
         GradientSums::new(self.scaler.scale(), micro_batches.max(1), widen)
@@ -91,6 +92,7 @@ impl Lowbit {
     /// Sums for one backward pass, which someone else may add to others.
     #[cfg(feature = "train")]
     pub(crate) fn begin_part(&self) -> GradientSums {
+        self.ready_gauge();
         GradientSums::new(self.scaler.scale(), 1, self.config.fp32_gradients)
     }
 

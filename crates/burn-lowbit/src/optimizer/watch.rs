@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 use std::time::Instant;
 
-use burn::module::{Module, Param};
+use burn::module::{Module, Param, ParamId};
 use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::tensor::{DType, Tensor};
-use lowbit_kernels::{Sampler, Step};
+use lowbit_kernels::{LinearProduct, Sampler, Step};
 
 use super::step::Verdict;
 use super::{GradientSums, Lowbit, Slot};
@@ -15,6 +15,13 @@ use crate::parameters::{ParameterVisitor, visit_parameters};
 use crate::{Error, MonitorConfig, Reading, Warning};
 
 impl Lowbit {
+    /// Has the INT8 layers measure the passes that follow, if the next update is to be read.
+    pub(super) fn ready_gauge(&self) {
+        let update = self.updates.saturating_add(1);
+        let is_due = self.config.monitor.is_some_and(|config| config.is_due(update));
+        self.config.watched_int8.iter().for_each(|int8| int8.gauge.switch(is_due));
+    }
+
     /// Takes note of the update that is about to be made, and reads it if that is due.
     pub(super) fn watch_update(
         &mut self,
@@ -78,12 +85,16 @@ impl Lowbit {
         };
         visit_parameters(module, &mut take);
         let samples = take.sampler.read().map_err(Error::Device)?;
+        let errors = self.config.watched_int8.as_ref().map(|int8| int8.gauge.read()).transpose()?;
+        let products =
+            [LinearProduct::Output, LinearProduct::InputGradient, LinearProduct::WeightGradient];
         let observed =
-            take.taken.into_iter().zip(samples).map(|((path, squares, step), sample)| {
+            take.taken.into_iter().zip(samples).map(|((path, id, squares, step), sample)| {
+                let int8_errors = products.map(|it| errors.as_ref()?.get(&(id, it)).copied());
                 let Slot { layout, is_table, .. } = self.slots[&path];
                 let (range, rounding) = (sample.fp16_range(), sample.rounding(&step));
                 let rms = (squares / layout.len as f64).sqrt();
-                Observed { path, layout, is_table, rms, range, rounding }
+                Observed { path, layout, is_table, rms, range, rounding, int8_errors }
             });
         Ok(observed.collect())
     }
@@ -98,7 +109,7 @@ struct Take<'a> {
     /// The gradient's sum of squares, for each parameter that the step updates.
     squares: HashMap<&'a str, f64>,
     sampler: Sampler,
-    taken: Vec<(String, f64, Step)>,
+    taken: Vec<(String, ParamId, f64, Step)>,
 }
 
 impl ParameterVisitor for Take<'_> {
@@ -113,7 +124,7 @@ impl ParameterVisitor for Take<'_> {
                 (self.config.sample_len_of(slot.layout.len), slot.key.child(slot.updates));
             self.sampler.push(param.val(), grad, state, len, key);
             let step = slot.next_step(config, *rule, lr, self.gradient_factor);
-            self.taken.push((path.to_owned(), squares, step));
+            self.taken.push((path.to_owned(), param.id, squares, step));
         }
     }
 }
