@@ -1,4 +1,5 @@
-//! A precision and a state format by one name, such as `fp16-8bit`.
+//! A precision and a state format by one name, such as `fp16-8bit`, or with INT8
+//! products, `fp16-8bit-int8`.
 
 use std::str::FromStr;
 
@@ -14,6 +15,7 @@ pub(crate) struct Preset {
     name: &'static str,
     precision: &'static str,
     state: &'static str,
+    is_int8: bool,
 }
 
 impl FromStr for Preset {
@@ -21,17 +23,23 @@ impl FromStr for Preset {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let lower = text.to_lowercase();
-        let (precision, state) = lower.split_once('-').unwrap_or((&lower, UNQUANTISED));
+        let floats = lower.strip_suffix("-int8").unwrap_or(&lower);
+        let (precision, state) = floats.split_once('-').unwrap_or((floats, UNQUANTISED));
         let precision = PRECISIONS.into_iter().find(|&(name, _)| name == precision);
         let state = STATES.into_iter().find(|&known| known == state);
         let ((name, precision), state) = precision.zip(state).ok_or_else(|| {
             format!(
                 "`{text}` is neither KEY=VALUE nor a precision: fp32, fp16 or bf16, \
-                 with -32bit, -8bit, -8bit-bnb or -4bit after it for the optimizer's state"
+                 with -32bit, -8bit, -8bit-bnb or -4bit after it for the optimizer's state, \
+                 and then -int8 for INT8 products"
             )
         })?;
-        Ok(Self { name, precision, state })
+        Ok(Self { name, precision, state, is_int8: floats != lower })
     }
+}
+
+pub(crate) fn asks_for_int8(config: &Value) -> bool {
+    config["quantization"]["matmul"].as_str().is_some_and(|name| name.eq_ignore_ascii_case("int8"))
 }
 
 impl Preset {
@@ -45,6 +53,11 @@ impl Preset {
             format!("precision={}", self.precision),
             format!("quantization.state={}", self.state),
         ];
+        if self.is_int8 {
+            set.push("quantization.matmul=int8".to_owned());
+        } else if asks_for_int8(config) {
+            set.push("quantization.matmul=null".to_owned());
+        }
         if self.state == UNQUANTISED && self.name != "fp32" {
             set.push("quantization.weights=master".to_owned());
         } else if self.overrules("weights", &config["quantization"]["weights"]) {

@@ -12,7 +12,7 @@ use crate::protocol::{Checked, Request, ask};
 use crate::record::Record;
 use crate::task::Task;
 use crate::usage::Usage;
-use crate::{Error, Sweep, Variant, variant};
+use crate::{Error, Sweep, Variant, preset, variant};
 
 const DEFAULT_FOLDER: &str = "runs/compare";
 const LOCK: &str = "comparison.lock";
@@ -26,7 +26,8 @@ pub struct Study {
 
 impl Study {
     /// A comparison of `variants`, and of every combination of the values of `sweeps`. The first
-    /// is the baseline. With neither, it is one of FP32, FP16 and FP16 with 8-bit state.
+    /// is the baseline. With neither, it is one of FP32, FP16 and FP16 with 8-bit state, and of
+    /// that with INT8 products if the config has them.
     ///
     /// `sources.out` is the comparison's folder, or else `runs/compare` is.
     pub fn new(
@@ -35,8 +36,8 @@ impl Study {
         sweeps: &[Sweep],
         device: DeviceChoice,
     ) -> Result<Self, Error> {
-        let variants = variant::list(variants, sweeps)?;
         let config = Config::load(sources)?.to_json();
+        let variants = variant::list(variants, sweeps, preset::asks_for_int8(&config))?;
         let folder = sources.out.clone().unwrap_or(DEFAULT_FOLDER.into());
         let task = |(variant, own): (&Variant, String)| {
             let mut sources = Sources { out: Some(folder.join(own)), ..sources.clone() };

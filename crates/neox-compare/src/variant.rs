@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::Error;
 use crate::preset::Preset;
 
-const DEFAULTS: [&str; 3] = ["fp32", "fp16-32bit", "fp16-8bit"];
+const DEFAULTS: [&str; 4] = ["fp32", "fp16-32bit", "fp16-8bit", "fp16-8bit-int8"];
 /// More is a slip of the hand, and even checking them would take long.
 const MAX_VARIANTS: usize = 1000;
 /// In characters, of up to four bytes each; file systems take 255 bytes.
@@ -81,11 +81,16 @@ impl Variant {
 }
 
 /// The variants given, then every combination of the sweeps' values. With none given, FP32 is the
-/// sweeps' baseline; with no sweep either, there are the three usual ones.
-pub(crate) fn list(given: &[Variant], sweeps: &[Sweep]) -> Result<Vec<Variant>, Error> {
+/// sweeps' baseline; with no sweep either, there are the three usual ones, and one more for a
+/// config that `has_int8`.
+pub(crate) fn list(
+    given: &[Variant],
+    sweeps: &[Sweep],
+    has_int8: bool,
+) -> Result<Vec<Variant>, Error> {
     let default = |name: &&str| Variant { is_default: true, ..name.parse().expect("a preset") };
     let mut variants = match (given, sweeps) {
-        ([], []) => DEFAULTS.iter().map(default).collect(),
+        ([], []) => DEFAULTS[..3 + usize::from(has_int8)].iter().map(default).collect(),
         ([], _) => vec![default(&DEFAULTS[0])],
         _ => given.to_vec(),
     };
@@ -171,7 +176,7 @@ mod tests {
 
     fn listed(variants: &[&str], sweeps: &[&str]) -> Result<Vec<Variant>, Error> {
         let variants: Vec<_> = variants.iter().map(|text| text.parse().unwrap()).collect();
-        list(&variants, &sweeps.iter().map(|text| text.parse().unwrap()).collect::<Vec<_>>())
+        list(&variants, &sweeps.iter().map(|text| text.parse().unwrap()).collect::<Vec<_>>(), false)
     }
 
     #[test]

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Data, Model, Optimizer, Start};
+use crate::{Data, Frozen, Int8Matmul, Model, Optimizer, Start};
 
 /// Everything that a training run needs to know.
 #[derive(Clone, Debug, PartialEq)]
@@ -14,6 +14,10 @@ pub struct Run {
     pub model: Model,
     /// The number format of weights and activations.
     pub precision: Precision,
+    /// INT8 products, if the run has them.
+    pub int8: Option<Int8Matmul>,
+    /// For a LoRA run, its base and its adapters.
+    pub frozen: Option<Frozen>,
     /// The update rule, and the formats of state and weights.
     pub optimizer: Optimizer,
     /// The learning rate over time.
@@ -175,6 +179,8 @@ pub struct Monitor {
     pub max_lost_updates: Option<f64>,
     /// The bound on the share of recent steps that were skipped.
     pub max_skipped: Option<f64>,
+    /// The bound on the relative error of an INT8 product.
+    pub max_int8_error: Option<f64>,
 }
 
 /// Steps whose phases are timed and written as a trace.

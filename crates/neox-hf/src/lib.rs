@@ -25,7 +25,7 @@ mod tokenizer;
 mod weights;
 
 pub use error::{Error, Result};
-pub use export::Export;
+pub use export::{AdapterExport, Export};
 pub use import::HfModel;
 pub use tensor::{Dtype, Tensor};
 pub use tensor_file::{Safetensors, TensorInfo, write_safetensors};

@@ -83,7 +83,7 @@ fn list_safetensors(path: &Path) -> Result<Vec<Stored>> {
     let file = Arc::new(Safetensors::open(path).map_err(|error| Error::file(path, error))?);
     let describe = |name: String| {
         let info = file.info(&name)?;
-        let dtype = file.dtype(&name).filter(|&dtype| dtype != Dtype::U8);
+        let dtype = file.dtype(&name).filter(|dtype| dtype.is_float());
         Some(Stored {
             file: path.to_owned(),
             dtype: dtype.ok_or_else(|| info.dtype.to_string()),

@@ -20,6 +20,8 @@ pub enum Dtype {
     BF16,
     /// The codes of 8-bit optimizer state; never a weight.
     U8,
+    /// The codes of a weight that is frozen in INT8, which mean nothing without their scales.
+    I8,
 }
 
 impl Dtype {
@@ -28,8 +30,13 @@ impl Dtype {
         match self {
             Self::F32 => 4,
             Self::F16 | Self::BF16 => 2,
-            Self::U8 => 1,
+            Self::U8 | Self::I8 => 1,
         }
+    }
+
+    /// Whether it is a type of weights, and not of codes.
+    pub fn is_float(self) -> bool {
+        self.size() > 1
     }
 
     fn decode(self, bytes: &[u8]) -> Vec<f32> {
@@ -38,6 +45,7 @@ impl Dtype {
             Self::F16 => widen::<f16>(bytes),
             Self::BF16 => widen::<bf16>(bytes),
             Self::U8 => bytes.iter().copied().map(f32::from).collect(),
+            Self::I8 => bytes.iter().map(|&byte| f32::from(byte as i8)).collect(),
         }
     }
 
@@ -47,6 +55,7 @@ impl Dtype {
             Self::F16 => narrow::<f16>(values, bytes),
             Self::BF16 => narrow::<bf16>(values, bytes),
             Self::U8 => bytes.extend(values.iter().map(|&value| value as u8)),
+            Self::I8 => bytes.extend(values.iter().map(|&value| value as i8 as u8)),
         }
     }
 }
@@ -59,6 +68,7 @@ impl fmt::Display for Dtype {
             Self::F16 => "float16",
             Self::BF16 => "bfloat16",
             Self::U8 => "uint8",
+            Self::I8 => "int8",
         })
     }
 }

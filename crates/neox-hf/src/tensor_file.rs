@@ -22,6 +22,7 @@ fn stored_as(dtype: Dtype) -> format::Dtype {
         Dtype::F16 => format::Dtype::F16,
         Dtype::BF16 => format::Dtype::BF16,
         Dtype::U8 => format::Dtype::U8,
+        Dtype::I8 => format::Dtype::I8,
     }
 }
 
@@ -127,7 +128,7 @@ impl Safetensors {
     /// The type of a tensor, if the file has it and it is one of [`Dtype`]'s.
     pub fn dtype(&self, name: &str) -> Option<Dtype> {
         let stored = self.header.info(name)?.dtype;
-        let known = [Dtype::F32, Dtype::F16, Dtype::BF16, Dtype::U8];
+        let known = [Dtype::F32, Dtype::F16, Dtype::BF16, Dtype::U8, Dtype::I8];
         known.into_iter().find(|&dtype| stored_as(dtype) == stored)
     }
 

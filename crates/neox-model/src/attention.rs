@@ -9,15 +9,16 @@ use neox_config::{Model, Positions};
 
 use crate::context::{Context, Site};
 use crate::init::Initializer;
-use crate::layers::{Linear, Norm};
+use crate::layers::Norm;
+use crate::linear::Linear;
 
 #[derive(Module, Debug)]
 pub(crate) struct Attention {
     /// Its rows are each head's query, key and value in turn; with fewer keys than queries, all
     /// queries, then all keys, then all values.
-    query_key_value: Linear,
+    pub query_key_value: Linear,
     qk_layernorm: Option<Norm>,
-    dense: Linear,
+    pub dense: Linear,
 }
 
 fn reach(config: &Model) -> Reach {

@@ -3,12 +3,13 @@
 use burn::module::Module;
 use burn::tensor::Tensor;
 use lowbit_kernels::{Activation, KeyValueCache, activate, add, dropout, gate, residual};
-use neox_config::Model;
+use neox_config::{LINEAR_LAYERS, Model};
 
 use crate::attention::Attention;
 use crate::context::{Context, Site};
 use crate::init::Initializer;
-use crate::layers::{Linear, Norm};
+use crate::layers::Norm;
+use crate::linear::Linear;
 
 #[derive(Module, Debug)]
 struct Mlp {
@@ -57,6 +58,10 @@ pub(crate) struct Block {
     layer: usize,
 }
 
+fn paths(layer: usize) -> impl Iterator<Item = String> {
+    LINEAR_LAYERS.into_iter().map(move |name| format!("layers.{layer}.{name}"))
+}
+
 impl Block {
     pub fn new(layer: usize, config: &Model, initializer: &mut Initializer) -> Self {
         let norm = || Norm::new(config.norm, config.hidden, config.norm_epsilon, initializer);
@@ -67,6 +72,23 @@ impl Block {
             mlp: Mlp::new(config, initializer),
             layer,
         }
+    }
+
+    /// Each linear layer with its path in the model.
+    pub fn linears(&self) -> impl Iterator<Item = (String, &Linear)> {
+        let Self { attention, mlp, layer, .. } = self;
+        let (attention, mlp) = (
+            [&attention.query_key_value, &attention.dense],
+            [&mlp.dense_h_to_4h, &mlp.dense_4h_to_h],
+        );
+        paths(*layer).zip(attention.into_iter().chain(mlp))
+    }
+
+    pub fn linears_mut(&mut self) -> impl Iterator<Item = (String, &mut Linear)> {
+        let Self { attention, mlp, layer, .. } = self;
+        let attention = [&mut attention.query_key_value, &mut attention.dense];
+        let mlp = [&mut mlp.dense_h_to_4h, &mut mlp.dense_4h_to_h];
+        paths(*layer).zip(attention.into_iter().chain(mlp))
     }
 
     pub fn forward(

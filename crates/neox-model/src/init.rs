@@ -25,6 +25,16 @@ impl<'a> Initializer<'a> {
         self.on_first_use([rows, columns], move || draw(init, rows, columns, key))
     }
 
+    /// The two matrices of a new adapter, as peft draws them.
+    pub fn adapter(&mut self, [outputs, inputs]: [usize; 2], rank: usize) -> [Param<Tensor<2>>; 2] {
+        self.drawn += 1;
+        let (key, bound) = (self.key.child(self.drawn), (inputs as f64).sqrt().recip());
+        [
+            self.on_first_use([rank, inputs], move || uniform(rank * inputs, bound, key)),
+            self.on_first_use([outputs, rank], move || vec![0.0; outputs * rank]),
+        ]
+    }
+
     pub fn constant(&self, value: f32, len: usize) -> Param<Tensor<1>> {
         self.on_first_use([len], move || vec![value; len])
     }
@@ -47,11 +57,7 @@ fn draw(init: Init, rows: usize, columns: usize, key: RandomKey) -> Vec<f32> {
     match init {
         Init::Normal { std } => normal(len, std, key),
         Init::XavierNormal => normal(len, (2.0 / fans).sqrt(), key),
-        Init::XavierUniform => {
-            let bound = (6.0 / fans).sqrt() as f32;
-            let value = |i| bound * (2.0 * unit_interval(key.bits(i as u64) as u32) - 1.0);
-            (0..len).into_par_iter().map(value).collect()
-        }
+        Init::XavierUniform => uniform(len, (6.0 / fans).sqrt(), key),
         Init::Orthogonal { gain } => {
             let mut vectors = normal(len, 1.0, key);
             orthonormalize(&mut vectors, rows.max(columns));
@@ -65,6 +71,11 @@ fn draw(init: Init, rows: usize, columns: usize, key: RandomKey) -> Vec<f32> {
 /// Strictly between 0 and 1, so that its logarithm is finite.
 fn unit_interval(bits: u32) -> f32 {
     ((bits >> 9) as f32 + 0.5) / (1 << 23) as f32
+}
+
+fn uniform(len: usize, bound: f64, key: RandomKey) -> Vec<f32> {
+    let value = |i| bound as f32 * (2.0 * unit_interval(key.bits(i as u64) as u32) - 1.0);
+    (0..len).into_par_iter().map(value).collect()
 }
 
 /// The Box-Muller transform.

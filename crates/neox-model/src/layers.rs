@@ -1,4 +1,4 @@
-//! The layers that hold parameters, over the fused kernels.
+//! The tables and the norms, over the fused kernels.
 
 use burn::module::{Module, Param};
 use burn::tensor::{DType, Int, Tensor};
@@ -35,31 +35,6 @@ impl Table {
             Some(norm) => norm.forward(rows),
             None => rows,
         }
-    }
-}
-
-#[derive(Module, Debug)]
-pub(crate) struct Linear {
-    /// `[outputs, inputs]`.
-    weight: Param<Tensor<2>>,
-    bias: Option<Param<Tensor<1>>>,
-}
-
-impl Linear {
-    pub fn new(
-        [inputs, outputs]: [usize; 2],
-        bias: bool,
-        init: Init,
-        initializer: &mut Initializer,
-    ) -> Self {
-        Self {
-            weight: initializer.matrix(init, outputs, inputs),
-            bias: bias.then(|| initializer.constant(0.0, outputs)),
-        }
-    }
-
-    pub fn forward(&self, x: Tensor<2>) -> Tensor<2> {
-        lowbit_kernels::linear(x, self.weight.val(), self.bias.as_ref().map(Param::val))
     }
 }
 

@@ -9,7 +9,9 @@ mod block;
 mod context;
 mod decoder;
 mod init;
+mod int8;
 mod layers;
+mod linear;
 mod model;
 mod parameters;
 mod probe;
@@ -17,6 +19,7 @@ mod tokens;
 
 pub use backward::Pass;
 pub use decoder::Decoder;
+pub use int8::{LORA_SUFFIXES, SCALES_SUFFIX, linear_shapes};
 pub use lowbit_kernels::RandomKey;
 pub use model::{GptNeox, loss_chunk};
 pub use parameters::{parameter_count, parameter_shapes};

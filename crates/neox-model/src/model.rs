@@ -19,8 +19,9 @@ use crate::tokens::ids_tensor;
 const LOGITS_PER_CHUNK: usize = 512 * 50_304;
 
 /// How many of a micro batch's `tokens` the loss head takes at once, at most.
-pub fn loss_chunk(tokens: usize, vocab: usize, on_gpu: bool) -> usize {
-    let chunk = LOGITS_PER_CHUNK.div_ceil(vocab);
+pub fn loss_chunk(tokens: usize, vocab: usize, on_gpu: bool, is_trained: bool) -> usize {
+    // A frozen head has no gradient to pass over.
+    let chunk = LOGITS_PER_CHUNK.div_ceil(if is_trained { vocab } else { 4 * vocab });
     // On a GPU the pass over the head's gradient costs as much as the products. A quarter of the
     // batch keeps the logits in proportion to the other activations.
     if on_gpu { (tokens / 4).clamp(chunk, 4 * chunk) } else { chunk }
@@ -198,7 +199,9 @@ impl GptNeox {
     }
 
     fn mean_loss(&self, x: Tensor<2>, targets: Tensor<1, Int>) -> Tensor<1> {
-        let chunk = loss_chunk(x.dims()[0], self.vocab(), is_gpu(&x.device()));
-        linear_cross_entropy(self.final_layer_norm.forward(x), self.head(), targets, chunk)
+        let head = self.head();
+        let chunk =
+            loss_chunk(x.dims()[0], self.vocab(), is_gpu(&x.device()), head.is_require_grad());
+        linear_cross_entropy(self.final_layer_norm.forward(x), head, targets, chunk)
     }
 }

@@ -63,9 +63,15 @@ impl GptNeox {
         device: &Device,
         fetch: impl FnMut(&str, &[usize]) -> Result<TensorData, E>,
     ) -> Result<Self, E> {
+        Self::new(config, vocab, RandomKey::new(0), device).filled(fetch)
+    }
+
+    pub(crate) fn filled<E>(
+        self,
+        fetch: impl FnMut(&str, &[usize]) -> Result<TensorData, E>,
+    ) -> Result<Self, E> {
         let mut loader = Loader { fetch, fault: None };
-        let model =
-            map_parameters(Self::new(config, vocab, RandomKey::new(0), device), &mut loader);
+        let model = map_parameters(self, &mut loader);
         loader.fault.map_or(Ok(model), Err)
     }
 }

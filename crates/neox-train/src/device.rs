@@ -82,6 +82,12 @@ impl DeviceChoice {
         if self.uses_host_memory() { None } else { lowbit_kernels::memory_capacity(device) }
     }
 
+    /// A line for a user who asks for INT8 on a device that is slow at it.
+    pub fn int8_note(self, device: &Device) -> Option<String> {
+        let why = burn_lowbit::slow_int8(device)?;
+        Some(format!("warning: {self} has no fast INT8, so this will be slower than floats: {why}"))
+    }
+
     pub(crate) fn uses_host_memory(self) -> bool {
         matches!(self, Self::Cpu | Self::CubeCpu)
     }

@@ -2,8 +2,9 @@
 
 use burn::module::ParamGroup;
 use burn_lowbit::{
-    AdEMAMixConfig, AdaGradConfig, AdamConfig, AdamWConfig, Group, LionConfig, LossScalerConfig,
-    LowbitConfig, MonitorConfig, RmsPropConfig, RuleConfig, SgdConfig, StateFormat,
+    AdEMAMixConfig, AdaGradConfig, AdamConfig, AdamWConfig, Group, Int8, Int8Config, LionConfig,
+    LossScalerConfig, LowbitConfig, MonitorConfig, RmsPropConfig, RuleConfig, SgdConfig,
+    StateFormat,
 };
 use neox_config::{LossScale, Model, Monitor, OptimizerState, Precision, Rule, Run, WeightFormat};
 
@@ -30,6 +31,18 @@ pub(crate) fn config(run: &Run) -> LowbitConfig {
         .with_monitor(run.monitor.map(monitor))
         .with_seed(run.seed.into());
     groups(run).into_iter().fold(config, |config, (_, group)| config.with_group(group))
+}
+
+/// What the run's INT8 layers share, if it has any.
+pub(crate) fn int8(run: &Run) -> Option<Int8> {
+    let given = run.int8.as_ref()?;
+    let skip = Some(given.skip.0.clone()).filter(|texts| !texts.is_empty());
+    let config = Int8Config::new()
+        .with_output(given.output)
+        .with_input_gradient(given.input_gradient)
+        .with_weight_gradient(given.weight_gradient)
+        .with_skip(skip.map(ParamGroup::from_any_predicates));
+    Some(config.init())
 }
 
 /// Each group with the text that it looks for in a path. The user's come last, and so win.
@@ -147,6 +160,7 @@ fn monitor(given: Monitor) -> MonitorConfig {
         .with_max_near_overflow(given.max_near_overflow.unwrap_or(default.max_near_overflow))
         .with_max_lost_updates(given.max_lost_updates.unwrap_or(default.max_lost_updates))
         .with_max_skipped(given.max_skipped.unwrap_or(default.max_skipped))
+        .with_max_int8_error(given.max_int8_error.unwrap_or(default.max_int8_error))
 }
 
 fn scaler(scale: LossScale) -> LossScalerConfig {

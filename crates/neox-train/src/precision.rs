@@ -100,6 +100,12 @@ fn advice(run: &Run, Warning { parameter, remedy, .. }: &Warning) -> String {
         Remedy::HigherLearningRate => {
             "FP32 would lose them too, so raise `optimizer.params.lr`".into()
         }
+        Remedy::SkipInt8 => {
+            let layer = parameter.strip_suffix("weight").unwrap_or(parameter);
+            let skipped = run.int8.iter().flat_map(|int8| &int8.skip.0).map(String::as_str);
+            let texts: Vec<_> = skipped.chain([layer]).collect();
+            format!("set `quantization.int8.skip` to {}", json!(texts))
+        }
         other => other.to_string(),
     }
 }

@@ -14,6 +14,18 @@ use crate::{Error, Pretrained, optimizer};
 const INIT: u64 = 0;
 const DROPOUT: u64 = 1;
 
+pub(crate) const NOTHING_TO_ADAPT: &str =
+    "LoRA needs a trained model to adapt; name one with --from";
+
+/// What a run's weights are loaded from.
+#[derive(Clone, Copy)]
+pub(crate) enum Weights<'a> {
+    /// A model to fine-tune.
+    Base(&'a Pretrained),
+    /// One of its own checkpoints.
+    Own(&'a Pretrained),
+}
+
 /// A model and its optimizer, set up as a run describes.
 #[derive(Debug)]
 pub struct Trainer {
@@ -28,6 +40,9 @@ pub struct Trainer {
 impl Trainer {
     /// A freshly initialised model with `vocab` rows in its token table.
     pub fn new(run: &Run, vocab: usize, device: &Device) -> Result<Self, Error> {
+        if run.frozen.is_some() {
+            return Err(Error::input("`quantization.lora.rank`", NOTHING_TO_ADAPT));
+        }
         size_pages(run, vocab, device)?;
         let key = RandomKey::new(run.seed.into()).child(INIT);
         let model = GptNeox::new(&run.model, vocab, key, &device.clone().autodiff());
@@ -35,29 +50,35 @@ impl Trainer {
     }
 
     /// The weights of `source`, which has the shape of the run's model, and a new optimizer.
-    pub(crate) fn load(run: &Run, source: &Pretrained, device: &Device) -> Result<Self, Error> {
-        size_pages(run, source.vocab(), device)?;
+    pub(crate) fn load(run: &Run, source: Weights, device: &Device) -> Result<Self, Error> {
+        let (Weights::Base(model) | Weights::Own(model)) = source;
+        size_pages(run, model.vocab(), device)?;
         Self::load_again(run, source, device)
     }
 
     /// The same on a device whose pool has served this run before.
-    pub(crate) fn load_again(
-        run: &Run,
-        source: &Pretrained,
-        device: &Device,
-    ) -> Result<Self, Error> {
+    pub(crate) fn load_again(run: &Run, source: Weights, device: &Device) -> Result<Self, Error> {
+        let (source, fresh) = match source {
+            Weights::Base(model) => (model, Some(RandomKey::new(run.seed.into()).child(INIT))),
+            Weights::Own(model) => (model, None),
+        };
         let wanted = file_type(optimizer::config(run).precision.dtype());
-        // Any rounding is left to the optimizer, whose master weights keep the other digits.
-        let dtype = if source.dtype()? == wanted { wanted } else { Dtype::F32 };
-        Self::with_new_optimizer(
-            run,
-            source.load_as(&run.model, dtype, &device.clone().autodiff())?,
-        )
+        let device = device.clone().autodiff();
+        let model = match &run.frozen {
+            Some(frozen) => source.load_frozen(&run.model, frozen, fresh, wanted, &device)?,
+            None if source.dtype()? == wanted => source.load_as(&run.model, wanted, &device)?,
+            // Any rounding is left to the optimizer, whose master weights keep the other digits.
+            None => source.load_as(&run.model, Dtype::F32, &device)?,
+        };
+        Self::with_new_optimizer(run, model)
     }
 
     fn with_new_optimizer(run: &Run, model: GptNeox) -> Result<Self, Error> {
+        let int8 = optimizer::int8(run);
+        let model = int8.iter().fold(model, GptNeox::with_int8);
+        let settings = optimizer::config(run).with_watched_int8(int8);
         let (model, optimizer) =
-            optimizer::config(run).init(model).map_err(|error| optimizer::explain(run, error))?;
+            settings.init(model).map_err(|error| optimizer::explain(run, error))?;
         Ok(Self::from_parts(run, model, optimizer))
     }
 

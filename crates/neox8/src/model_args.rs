@@ -3,8 +3,11 @@
 use std::path::Path;
 
 use burn::tensor::Device;
+use burn_lowbit::Int8Matrix;
+use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, ValueEnum};
-use neox_config::{Base, expand_home};
+use indicatif::HumanBytes;
+use neox_config::{Base, Frozen, expand_home};
 use neox_hf::Dtype;
 use neox_model::GptNeox;
 use neox_train::{DeviceChoice, Pretrained};
@@ -56,29 +59,97 @@ impl From<Precision> for Dtype {
     }
 }
 
+/// A [`Precision`], or 8-bit weights.
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum Format {
+    #[value(alias = "float32")]
+    Fp32,
+    #[value(alias = "float16")]
+    Fp16,
+    #[value(alias = "bfloat16")]
+    Bf16,
+    Int8,
+}
+
 #[derive(Args)]
 pub struct Placement {
-    /// The type of weights and activations [default: fp32 on the CPU; on a GPU, that of the stored
-    /// weights].
+    /// The type of weights and activations. With int8, that is the blocks' matrices, and the rest
+    /// has 16 bits [default: fp32 on the CPU; on a GPU, that of the stored weights].
     #[arg(long, value_name = "P", ignore_case = true)]
-    precision: Option<Precision>,
+    precision: Option<Format>,
+    /// With int8: multiply a column of activations as floats if it reaches this magnitude; 0 for
+    /// never [default: 6, or that of a LoRA run].
+    #[arg(long, value_name = "X", value_parser = parse_threshold)]
+    outlier_threshold: Option<f64>,
+    /// With int8: leave out the layers whose path contains this, such as `layers.0.`. Repeatable.
+    #[arg(long, value_name = "TEXT", value_parser = NonEmptyStringValueParser::new())]
+    int8_skip: Vec<String>,
     #[arg(long, default_value_t, help = DEVICES)]
     device: DeviceChoice,
+}
+
+fn parse_threshold(text: &str) -> Result<f64, &'static str> {
+    let threshold = text.parse().ok().filter(|value| (0.0..f64::INFINITY).contains(value));
+    threshold.ok_or("expected a number of at least 0")
 }
 
 impl Placement {
     /// Loads the weights, and says where they went.
     pub fn load(&self, pretrained: &Pretrained) -> Result<(GptNeox, Device), Failure> {
-        let (choice, device) = self.device.open()?;
+        let (frozen, (choice, device)) = (self.frozen(pretrained)?, self.device.open()?);
         let dtype = match self.precision {
-            Some(precision) => precision.into(),
+            Some(Format::Fp32) => Dtype::F32,
+            // Activations of a model that was trained in BF16 may not fit FP16.
+            Some(Format::Int8) if pretrained.dtype()? == Dtype::BF16 => Dtype::BF16,
+            Some(Format::Fp16 | Format::Int8) => Dtype::F16,
+            Some(Format::Bf16) => Dtype::BF16,
             // A CPU computes in FP32 whatever the weights are, so there the exact answer is cheap.
             None if choice == DeviceChoice::Cpu => Dtype::F32,
             None => pretrained.dtype()?,
         };
-        let model = pretrained.load(dtype, &device)?;
-        note(format_args!("running on {choice} in {dtype}"));
+        let Some(frozen) = frozen else {
+            let model = pretrained.load(dtype, &device)?;
+            note(format_args!("running on {choice} in {dtype}"));
+            return Ok((model, device));
+        };
+        let model = pretrained.load_int8(&frozen, dtype, &device)?;
+        let shapes: Vec<_> = model.int8_weights().map(|(_, matrix)| matrix.dims()).collect();
+        let bytes: usize = shapes.iter().copied().map(Int8Matrix::bytes).sum();
+        let floats: usize =
+            shapes.iter().map(|[rows, columns]| rows * columns * dtype.size()).sum();
+        note(format_args!(
+            "running on {choice} in {dtype}, with {} matrices in int8: {} in place of {}",
+            shapes.len(),
+            HumanBytes(bytes as u64),
+            HumanBytes(floats as u64),
+        ));
+        choice.int8_note(&device).into_iter().for_each(note);
         Ok((model, device))
+    }
+
+    fn frozen(&self, pretrained: &Pretrained) -> Result<Option<Frozen>, Failure> {
+        let refuse = |problem: &str| Err(Failure::BadInput(problem.to_owned()));
+        let skips = !self.int8_skip.is_empty();
+        if self.precision != Some(Format::Int8) {
+            return match skips || self.outlier_threshold.is_some() {
+                true => refuse("--int8-skip and --outlier-threshold need --precision int8"),
+                false => Ok(None),
+            };
+        }
+        let mut frozen = match pretrained.frozen() {
+            Some(_) if skips => {
+                return refuse("--int8-skip: a LoRA run has its layers in INT8 already");
+            }
+            own => own.cloned().unwrap_or_default(),
+        };
+        frozen.skip.0.extend(self.int8_skip.iter().cloned());
+        if let Err(problem) = frozen.skip.check(pretrained.model().layers) {
+            return refuse(&format!("--int8-skip: {problem}"));
+        }
+        if let Some(threshold) = self.outlier_threshold {
+            frozen.outlier_threshold = (threshold > 0.0).then_some(threshold);
+        }
+        Ok(Some(frozen))
     }
 }
 

@@ -53,7 +53,7 @@ fn field<T>(
     value.map(convert).transpose().map_err(|problem| format!("`{name}`: {problem}"))
 }
 
-fn patterns(value: &Value) -> Result<Vec<String>, String> {
+pub(super) fn patterns(value: &Value) -> Result<Vec<String>, String> {
     let texts = match value {
         Value::Array(list) if !list.is_empty() => list.as_slice(),
         single => std::slice::from_ref(single),

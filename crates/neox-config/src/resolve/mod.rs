@@ -7,6 +7,7 @@ mod data;
 mod divergence;
 mod formats;
 mod groups;
+mod int8;
 mod model;
 mod monitor;
 mod optimizer;
@@ -61,6 +62,7 @@ pub(crate) fn run(config: &Config) -> Result<Run, Error> {
     let precision = precision::read(keys)?;
     let fp32_gradients = precision::fp32_gradients(keys, precision, parallelism.zero_stage)?;
     let optimizer = optimizer::read(keys, precision, fp32_gradients)?;
+    let (int8, frozen) = int8::read(keys, &model)?;
     let schedule = schedule::read(keys, optimizer.rule, steps.train)?;
     let start = start::read(keys)?;
     let checkpoints = checkpoints::read(keys, steps.train, start.resume.is_some())?;
@@ -69,7 +71,7 @@ pub(crate) fn run(config: &Config) -> Result<Run, Error> {
     let tensorboard = tensorboard::read(keys)?;
     let wall_clock_breakdown = keys.flag("wall_clock_breakdown")?;
     let memory_profiling = keys.flag("memory_profiling")?;
-    let monitor = monitor::read(keys, precision)?;
+    let monitor = monitor::read(keys, precision, int8.is_some())?;
     let profile = profile::read(
         keys,
         tensorboard.as_ref().map(|board| &*board.folder).or(log_dir.as_deref()),
@@ -87,6 +89,8 @@ pub(crate) fn run(config: &Config) -> Result<Run, Error> {
     Ok(Run {
         model,
         precision,
+        int8,
+        frozen,
         optimizer,
         schedule,
         batch,

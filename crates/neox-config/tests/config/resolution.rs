@@ -11,6 +11,8 @@ use crate::{flags, idle_keys, load, resolve, run_with};
 #[test]
 fn defaults_are_upstreams() {
     let expected = Run {
+        int8: None,
+        frozen: None,
         model: Model {
             layers: 2,
             hidden: 64,

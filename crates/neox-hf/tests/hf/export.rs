@@ -174,6 +174,6 @@ fn a_weight_that_overflows_the_type_fails_the_export_and_leaves_nothing() {
         "final_layer_norm.bias" => Ok(Tensor::from_values(&[7e4; 16], shape, Dtype::BF16)),
         _ => Ok(weight(name, shape)),
     });
-    assert_refused(outcome, &["`final_layer_norm.bias`", "not finite in float16"]);
+    assert_refused(outcome, &["`gpt_neox.final_layer_norm.bias`", "not finite in float16"]);
     assert_eq!(fs::read_dir(&scratch).unwrap().count(), 0);
 }

@@ -19,7 +19,7 @@ pub(crate) struct Reading {
     pub applies: &'static str,
 }
 
-pub(crate) const READINGS: [Reading; 6] = [
+pub(crate) const READINGS: [Reading; 7] = [
     Reading {
         value: |tensor| tensor.update_error,
         title: "Quantisation error of the update",
@@ -56,6 +56,21 @@ pub(crate) const READINGS: [Reading; 6] = [
         axis: "share of a tensor (%)",
         applies: "16-bit weights",
     },
+    Reading {
+        value: |tensor| {
+            let Tensor {
+                int8_output_error,
+                int8_input_gradient_error,
+                int8_weight_gradient_error,
+                ..
+            } = *tensor;
+            let errors = [int8_output_error, int8_input_gradient_error, int8_weight_gradient_error];
+            errors.into_iter().flatten().reduce(f64::max)
+        },
+        title: "Error of a layer's worst INT8 product",
+        axis: "relative error (%)",
+        applies: "INT8 products",
+    },
 ];
 
 #[derive(Deserialize)]
@@ -76,6 +91,9 @@ struct Tensor {
     underflow: Option<f64>,
     near_overflow: Option<f64>,
     lost_updates: Option<f64>,
+    int8_output_error: Option<f64>,
+    int8_input_gradient_error: Option<f64>,
+    int8_weight_gradient_error: Option<f64>,
 }
 
 #[derive(Default)]

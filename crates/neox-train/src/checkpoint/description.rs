@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use burn_lowbit::StateFormat;
 use neox_config::{
-    Base, Batch, Config, Difference, Model, Precision, Run, Schedule, ScheduleChange, dotted_keys,
+    Base, Batch, Config, Difference, Frozen, Lora, Model, Precision, Run, Schedule, ScheduleChange,
+    dotted_keys,
 };
 use serde::{Deserialize, Serialize};
 
@@ -25,6 +26,9 @@ pub(crate) struct Description {
     block_size: usize,
     /// The model that the run fine-tunes.
     pub base: Option<Base>,
+    /// For a LoRA run, how that model is stored, and its adapters.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub frozen: Option<Frozen>,
     pub model: Model,
     pub vocab: usize,
     tokenizer_fingerprint: String,
@@ -51,6 +55,7 @@ impl Description {
             state_format: optimizer.state,
             block_size: optimizer.block_size,
             base,
+            frozen: run.frozen.clone(),
             model: run.model.clone(),
             vocab: run.model.padded_vocab(data.tokenizer.vocab_size()),
             tokenizer_fingerprint: data.tokenizer.fingerprint(),
@@ -67,7 +72,9 @@ impl Description {
     pub(super) fn check(&self) -> Result<(), String> {
         self.model.check("its model").map_err(|error| error.to_string())?;
         let Schedule { lr, min_lr, warmup_steps, decay_steps, .. } = self.schedule;
+        let is_sound = |lora: &Lora| (1..=Lora::MOST_RANK).contains(&lora.rank) && lora.alpha > 0.0;
         let fields = [
+            ("frozen", self.frozen.iter().all(|it| it.lora.as_ref().is_some_and(is_sound))),
             ("vocab", (1..=i32::MAX as usize).contains(&self.vocab)),
             ("seq_length", (1..=self.model.max_positions).contains(&self.batch.seq_length)),
             ("schedule", decay_steps > 0 && [lr, min_lr, warmup_steps].iter().all(|&x| x >= 0.0)),
@@ -94,7 +101,8 @@ impl Description {
         let changed = formats
             .filter(|_| with_optimizer)
             .find_map(|((key, now), (_, then))| (now != then).then_some((key, now, then)))
-            .or_else(|| self.model_change(saved));
+            .or_else(|| self.model_change(saved))
+            .or_else(|| self.lora_change(saved));
         if let Some((key, now, then)) = changed {
             let problem = format!(
                 "this run has {now}, but {folder} has {then}; restore it, or use another folder"
@@ -155,6 +163,22 @@ impl Description {
                 ("make_vocab_size_divisible_by", now, saved.vocab.to_string())
             }),
         }
+    }
+
+    fn lora_change(&self, saved: &Self) -> Option<(&'static str, String, String)> {
+        let describe = |frozen: &Option<Frozen>| {
+            let Some(Frozen { skip, lora: Some(lora), .. }) = frozen else {
+                return vec![("quantization.lora.rank", "no adapters".to_owned())];
+            };
+            vec![
+                ("quantization.lora.rank", format!("adapters of rank {}", lora.rank)),
+                ("quantization.lora.alpha", format!("an alpha of {}", lora.alpha)),
+                ("quantization.lora.targets", format!("adapters on {:?}", lora.targets.0)),
+                ("quantization.int8.skip", format!("floats in {:?}", skip.0)),
+            ]
+        };
+        let mut settings = describe(&self.frozen).into_iter().zip(describe(&saved.frozen));
+        settings.find_map(|((key, now), (_, then))| (now != then).then_some((key, now, then)))
     }
 
     /// How weights and state are stored, each with the key that decides it. The optimizer checks

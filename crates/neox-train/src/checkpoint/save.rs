@@ -126,7 +126,8 @@ impl Saver {
     fn write(&self, draft: &Path, trainer: &Trainer, position: &Position) -> io::Result<()> {
         remove_if_present(draft)?;
         fs::create_dir(draft)?;
-        let mut weights = Weights(Vec::new());
+        let codes = trainer.model.int8_weights().map(|(name, codes)| Deferred::codes(name, codes));
+        let mut weights = Weights(codes.collect());
         visit_parameters(&trainer.model, &mut weights);
         tensors::write(&draft.join(MODEL), weights.0)?;
         let state = trainer.optimizer.state_tensors();

@@ -6,14 +6,15 @@ use std::path::Path;
 use burn::backend::Flex;
 use burn::backend::tensor::FloatTensor;
 use burn::tensor::{DType, TensorData};
-use burn_lowbit::{Precision, StateTensor};
+use burn_lowbit::{Int8Matrix, Precision, StateTensor};
 use neox_hf::{Dtype, Tensor, TensorInfo, write_safetensors};
 
-const TYPES: [(DType, Dtype); 4] = [
+const TYPES: [(DType, Dtype); 5] = [
     (DType::F32, Dtype::F32),
     (DType::F16, Dtype::F16),
     (DType::BF16, Dtype::BF16),
     (DType::U8, Dtype::U8),
+    (DType::I8, Dtype::I8),
 ];
 
 pub(crate) fn file_type(dtype: DType) -> Dtype {
@@ -46,6 +47,12 @@ impl Deferred {
         let fetch = move || {
             Bytes::of(tensor.clone().try_into_primitive::<Flex>().ok(), || tensor.to_data())
         };
+        Self { info, fetch: Box::new(fetch) }
+    }
+
+    pub fn codes(name: String, matrix: Int8Matrix) -> Self {
+        let info = TensorInfo { name, dtype: Dtype::I8, shape: matrix.dims().into() };
+        let fetch = move || Bytes::Copied(TensorData::new(matrix.codes(), matrix.dims()));
         Self { info, fetch: Box::new(fetch) }
     }
 

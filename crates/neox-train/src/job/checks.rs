@@ -5,16 +5,20 @@ use neox_config::{Config, Precision};
 use crate::checkpoint::{self, Room};
 use crate::lock::Locks;
 use crate::setup::Setup;
+use crate::trainer::NOTHING_TO_ADAPT;
 use crate::{DeviceChoice, Error, Plan, check_writable};
 
 /// With one folder for `load` and `save`, finding nothing to load is how every run begins.
-pub(super) fn check_load(Setup { config, run, resume, .. }: &Setup) -> Result<(), Error> {
+pub(super) fn check_load(Setup { config, run, resume, weights, .. }: &Setup) -> Result<(), Error> {
     match &run.start.resume {
         Some(wanted)
             if resume.is_none() && run.checkpoints.save.as_ref() != Some(&wanted.folder) =>
         {
             let problem = format!("{} holds no checkpoint", wanted.folder.display());
             Err(Error::input(config.origin("load"), problem))
+        }
+        _ if run.frozen.is_some() && weights.is_none() => {
+            Err(Error::input(config.origin("quantization.lora.rank"), NOTHING_TO_ADAPT))
         }
         _ => Ok(()),
     }

@@ -15,9 +15,11 @@ use crate::checkpoint::{Description, Needs, Room, Saver};
 use crate::data::{Batches, RunData, tokenizer_of};
 use crate::lock::Locks;
 use crate::memory::{MemoryLimit, Meter, PeakMemory, RunFile, check_fits};
+use crate::plan::adapter_parameters;
 use crate::profile::Profiler;
 use crate::session::{Logs, Session};
 use crate::setup::Setup;
+use crate::trainer::Weights;
 use crate::{DeviceChoice, Error, Event, Trainer, learner, optimizer, progress};
 use checks::{check_folders, check_load, check_room, lacks_precision, lock_early};
 
@@ -85,6 +87,9 @@ impl Job {
             burn_lowbit::slow_products(&device)
                 .map(|why| format!("matrix products will be slower than they could be: {why}")),
         );
+        if setup.run.int8.is_some() || setup.run.frozen.is_some() {
+            notes.extend(choice.int8_note(&device));
+        }
         if let Some(checkpoint) = &setup.resume {
             notes.extend(description.reconcile(checkpoint, &setup.run, &setup.config)?);
             setup.run.schedule = description.schedule;
@@ -227,7 +232,8 @@ impl Job {
         let Some(weights) = weights else {
             return Trainer::new(run, self.vocab(), &self.device);
         };
-        let (mut trainer, name) = (Trainer::load(run, weights, &self.device)?, weights.name());
+        let source = if resume.is_some() { Weights::Own(weights) } else { Weights::Base(weights) };
+        let (mut trainer, name) = (Trainer::load(run, source, &self.device)?, weights.name());
         match resume.as_ref().zip(run.start.resume.as_ref()) {
             Some((checkpoint, wanted)) if wanted.optimizer => {
                 trainer.optimizer = checkpoint.restore(trainer.optimizer)?;
@@ -259,9 +265,17 @@ impl Job {
             burn_lowbit::Precision::Fp32 => String::new(),
             _ => format!(" ({} weights)", settings.weights),
         };
+        let parameters = match &self.run().frozen {
+            Some(_) => format!(
+                "LoRA over {parameters} frozen parameters, the blocks' matrices in INT8: {}",
+                HumanCount(adapter_parameters(self.run()))
+            ),
+            None => parameters.to_string(),
+        };
+        let products = if self.run().int8.is_some() { " and INT8 products" } else { "" };
         [
             format!(
-                "{parameters} parameters in {precision}{weights} with {bits}-bit {rule}, on {}",
+                "{parameters} parameters in {precision}{weights} with {bits}-bit {rule}{products}, on {}",
                 self.choice
             ),
             format!(

@@ -1,10 +1,10 @@
 //! Measures memory by category and by phase, from the allocator's count of the bytes in use.
 
 use burn::tensor::Device;
-use burn_lowbit::Footprint;
 use lowbit_kernels::high_water;
 
 use super::{MemoryUse, PhasePeaks};
+use crate::Trainer;
 use crate::profile::Phase;
 
 /// The steps of a process that are measured even where that takes time. The first may lack what
@@ -106,12 +106,13 @@ impl Meter {
     }
 
     /// Splits the `held` bytes of the step that has just ended. Only profiling returns them.
-    pub fn end_step(&mut self, state: Footprint, held: u64) -> Option<StepMemory> {
+    pub fn end_step(&mut self, trainer: &Trainer, held: u64) -> Option<StepMemory> {
         self.counter()?;
+        let state = trainer.optimizer.footprint();
         let (with_gradients, at_rest) = self.around_update;
         let peak = self.of_step.iter().map(|(_, bytes)| bytes).max().unwrap_or(0);
         let memory = MemoryUse {
-            weights: state.weights as u64,
+            weights: trainer.model.weight_bytes() as u64,
             master: state.remainders as u64,
             gradients: with_gradients.saturating_sub(at_rest),
             optimizer: state.moments as u64,

@@ -16,7 +16,7 @@ pub(crate) use advice::Advisor;
 use blocks::{Blocks, MIB};
 pub use dry_run::DryRun;
 use state::State;
-pub(crate) use state::position_tables;
+pub(crate) use state::{adapter_parameters, position_tables};
 use step::Step;
 
 /// The program's code and stacks, and the allocator's pages of small blocks. LLVM adds to it.
@@ -57,7 +57,7 @@ impl Plan {
     }
 
     /// The plans of the same run in FP32, in FP16 with master weights and 32-bit state, and in FP16
-    /// with 8-bit state, less the one that it is itself.
+    /// with 8-bit state, less the one that it is itself. They train all weights, and have no INT8.
     pub fn alternatives(run: &Run, vocab: usize, device: DeviceChoice) -> Result<Vec<Self>, Error> {
         let fp16 = Precision::Fp16(LossScale::Static(1.0));
         let formats = [
@@ -66,7 +66,7 @@ impl Plan {
             (fp16, OptimizerState::Bits8, WeightFormat::Corrected),
         ];
         let others = formats.map(|(precision, state, weights)| {
-            let mut other = Run { precision, ..run.clone() };
+            let mut other = Run { precision, int8: None, frozen: None, ..run.clone() };
             (other.optimizer.state, other.optimizer.weights) = (state, weights);
             other.optimizer.groups.clear();
             other.optimizer.fp32_gradients &= matches!(run.precision, Precision::Fp16(_));
@@ -175,6 +175,15 @@ fn beside_tensors(run: &Run, vocab: usize) -> f64 {
 
 /// A run's formats in a few words, such as `FP16, 8-bit Adam`; `FP32` if nothing is narrower.
 pub fn precision_label(run: &Run) -> String {
+    let int8 = match (&run.int8, &run.frozen) {
+        (Some(_), _) => ", INT8",
+        (_, Some(_)) => ", LoRA on INT8",
+        _ => "",
+    };
+    float_label(run) + int8
+}
+
+fn float_label(run: &Run) -> String {
     let settings = optimizer::config(run);
     let precision = match run.precision {
         Precision::Fp32 if settings.state.bits() == 32 => return "FP32".to_owned(),

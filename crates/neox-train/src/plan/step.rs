@@ -4,11 +4,11 @@
 //! holds each phase against the allocator's count, and fails when they drift apart.
 
 use lowbit_kernels::AttentionTiles;
-use neox_config::{Model, Run};
+use neox_config::{LINEAR_LAYERS, Model, Run};
 use neox_model::Pass;
 
 use super::blocks::Blocks;
-use super::state::State;
+use super::state::{LISTED_BLOCKS, State};
 use crate::profile::Phase;
 use crate::{DeviceChoice, optimizer};
 
@@ -54,7 +54,7 @@ impl<'a> Step<'a> {
     /// The gradients of a whole step.
     pub fn sums(&self) -> Blocks {
         let widened = self.accumulates() && self.run.optimizer.fp32_gradients;
-        if widened { self.state.widened } else { self.state.weights }
+        if widened { self.state.widened } else { self.state.trained }
     }
 
     fn accumulates(&self) -> bool {
@@ -76,9 +76,30 @@ impl<'a> Step<'a> {
         self.rows(self.model.hidden)
     }
 
-    /// A matrix with the shape of the token table.
+    fn is_frozen(&self) -> bool {
+        self.run.frozen.is_some()
+    }
+
+    /// A gradient of the token table or of the head, unless those are frozen.
     fn table(&self, element: usize) -> Blocks {
-        matrix(self.vocab, self.model.hidden, element)
+        matrix(self.vocab, self.model.hidden, element).when(!self.is_frozen())
+    }
+
+    /// Whether linear layer number `index` keeps its input, for its weight or for an adapter.
+    fn keeps_input(&self, index: usize) -> bool {
+        let path = |block| format!("layers.{block}.{}", LINEAR_LAYERS[index]);
+        let blocks = || (0..self.model.layers).take(LISTED_BLOCKS);
+        self.run
+            .frozen
+            .as_ref()
+            .is_none_or(|it| blocks().any(|block| it.lora_of(&path(block)).is_some()))
+    }
+
+    /// The codes of both operands of the widest INT8 product.
+    fn codes(&self) -> Blocks {
+        let (widest, hidden) = (self.model.first_mlp_width(), self.model.hidden);
+        let operands = matrix(self.tokens, widest, 1) + matrix(self.tokens.max(widest), hidden, 1);
+        operands.when(self.run.int8.is_some())
     }
 
     /// Flex copies the zeros of each new tensor of state. That shows when the last one is made.
@@ -106,18 +127,23 @@ impl<'a> Step<'a> {
     fn kept_by_attention(&self) -> Blocks {
         let before_norm = self.rows(2 * self.model.hidden).when(self.model.qk_norm);
         let statistics = matrix(self.tokens, 2 * self.model.heads, FP32);
-        self.stream() * 2
+        let is_flash = self.attention() == Attention::Flash;
+        self.stream().when(self.keeps_input(0))
+            + self.stream().when(self.keeps_input(1) || is_flash)
             + self.qkv()
             + before_norm
-            + statistics.when(self.attention() == Attention::Flash)
+            + statistics.when(is_flash)
     }
 
     /// Of the MLP: its norm's input and output unless attention has the same, and both sides of
     /// the nonlinearity.
     fn kept_by_mlp(&self) -> Blocks {
         let Model { parallel_residual, shared_norm, intermediate, .. } = *self.model;
-        let own = usize::from(!parallel_residual && !shared_norm) + usize::from(!shared_norm);
-        self.stream() * own + self.rows(self.model.first_mlp_width()) + self.rows(intermediate)
+        let own = usize::from(!parallel_residual && !shared_norm)
+            + usize::from(!shared_norm && self.keeps_input(2));
+        self.stream() * own
+            + self.rows(self.model.first_mlp_width())
+            + self.rows(intermediate).when(self.keeps_input(3))
     }
 
     /// Of a block, with its input.
@@ -144,9 +170,17 @@ impl<'a> Step<'a> {
     /// The last block, at the sum of a branch. A block that will be recomputed holds one side of
     /// its nonlinearity and the other, or its queries, keys and values before and after turning.
     fn forward(&self) -> Blocks {
-        let mlp = self.rows(self.model.first_mlp_width()) + self.rows(self.model.intermediate);
-        let passing = mlp.or(self.qkv() * 2 + self.scores(1));
-        let passing = passing.when(self.run.recompute_layers.is_some());
+        let widest = self.rows(self.model.first_mlp_width());
+        // An adapter's output is added to a copy of its layer's.
+        let adapted = (widest * 3).when(self.is_frozen() && self.keeps_input(2));
+        let mlp = (widest + self.rows(self.model.intermediate)).or(adapted);
+        let intermediate = self.rows(self.model.intermediate);
+        let codes =
+            self.codes() + matrix(self.tokens, self.model.intermediate, 1).when(self.is_frozen());
+        let passing = match self.run.recompute_layers {
+            Some(_) => mlp.or(intermediate + codes).or(self.qkv() * 2 + self.scores(1)),
+            None => intermediate.when(!self.keeps_input(3)) + codes,
+        };
         self.after_forward() + self.stream() + passing
     }
 
@@ -161,7 +195,8 @@ impl<'a> Step<'a> {
 
     fn loss_head(&self) -> Blocks {
         let on_gpu = !self.device.uses_host_memory();
-        let chunk = neox_model::loss_chunk(self.tokens, self.vocab, on_gpu).min(self.tokens);
+        let chunk = neox_model::loss_chunk(self.tokens, self.vocab, on_gpu, !self.is_frozen())
+            .min(self.tokens);
         let logits =
             |tokens| matrix(tokens, self.vocab, FP32) + matrix(tokens, self.vocab, self.element);
         let (table_sums, input_sums) = (self.table(FP32), matrix(chunk, self.model.hidden, FP32));
@@ -206,8 +241,11 @@ impl<'a> Step<'a> {
     fn inside_block(&self) -> Blocks {
         let Model { hidden, intermediate, .. } = *self.model;
         let widest = self.model.first_mlp_width();
-        let [first, second] = [widest, intermediate].map(|rows| matrix(rows, hidden, self.element));
-        let in_mlp = self.kept_by_block() + self.rows(widest) + second;
+        let [first, second] = [widest, intermediate]
+            .map(|rows| matrix(rows, hidden, self.element).when(!self.is_frozen()));
+        // A frozen layer sums its input's gradient in FP32.
+        let frozen = matrix(self.tokens, intermediate, FP32).when(self.is_frozen());
+        let in_mlp = self.kept_by_block() + self.rows(widest) + second + frozen + self.codes();
         // Tiles' gradients are joined into a copy.
         let gradients = self.qkv() * if self.attention() == Attention::Tiled { 2 } else { 1 };
         let in_attention =

@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::step::Step;
 use super::{Logs, Session};
 use crate::checkpoint::Checkpoint;
+use crate::trainer::Weights;
 use crate::{Error, Pretrained, Trainer};
 
 impl Session {
@@ -82,7 +83,7 @@ impl Session {
 
     fn go_back_to(&mut self, checkpoint: Checkpoint) -> Result<Trainer, Error> {
         let weights = Pretrained::from_checkpoint(checkpoint.clone());
-        let mut trainer = Trainer::load_again(&self.run, &weights, &self.device)?;
+        let mut trainer = Trainer::load_again(&self.run, Weights::Own(&weights), &self.device)?;
         trainer.optimizer = checkpoint.restore(trainer.optimizer)?;
         self.saver.iter_mut().for_each(|saver| saver.go_on_from(&checkpoint));
         let position = checkpoint.position();

@@ -100,7 +100,7 @@ impl Session {
             next_loss_scale: optimizer.scaler().scale(),
             valid_loss_before: self.logs.metrics.evaluation(Split::Valid),
         };
-        let memory = self.profiler.meter.end_step(optimizer.footprint(), record.peak_bytes);
+        let memory = self.profiler.meter.end_step(trainer, record.peak_bytes);
         self.logs.metrics.record_step(&record, memory, self.profiler.take_row())?;
         if self.profiler.meter.is_early() {
             self.write_memory()?;

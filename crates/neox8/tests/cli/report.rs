@@ -101,7 +101,7 @@ fn what_is_not_a_run_or_cannot_be_written_is_refused_by_name() {
 fn in_a_browser_every_plot_of_a_comparison_is_drawn_and_names_stay_text() {
     let project = Project::new();
     let mut compare = project.command("compare tiny.yml --set train_iters=6 --out <i>&amp;");
-    for (name, precision) in NAMES.iter().zip(["fp32", "fp16", "fp16-8bit", "bf16-4bit"]) {
+    for (name, precision) in NAMES.iter().zip(["fp32", "fp16", "fp16-8bit-int8", "bf16-4bit"]) {
         compare.args(["--variant", &format!("{name}: {precision}")]);
     }
     crate::finish(&mut compare, 0);
@@ -113,7 +113,7 @@ fn in_a_browser_every_plot_of_a_comparison_is_drawn_and_names_stay_text() {
 
     let seen = browser::open(&page(&project, "<i>&amp;/report.html"), project.0.path());
     assert_eq!(seen.faults(), [""; 0]);
-    assert_eq!(seen.figures.len(), 23);
+    assert_eq!(seen.figures.len(), 25);
     assert_eq!(seen.figure("Loss").legend, NAMES);
     assert_eq!(seen.figure("Loss").axes, ["step", "loss (nats per token)"]);
     let memory = seen.figure("Memory by category");

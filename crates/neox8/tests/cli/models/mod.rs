@@ -3,6 +3,7 @@
 mod evaluation;
 mod export;
 mod generation;
+mod int8;
 mod pythia;
 
 use neox_data::Tokenizer;

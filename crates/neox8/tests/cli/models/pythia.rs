@@ -45,6 +45,13 @@ fn pythia_70m_has_transformers_loss() {
 }
 
 #[test]
+#[ignore = "needs NEOX8_SHARED_DATA"]
+fn pythia_160m_in_int8_is_near_transformers_loss() {
+    let score = project().score(&format!("EleutherAI/pythia-160m {WINDOWS} --precision int8"));
+    assert_near(&score["loss"], 3.48580, 0.02);
+}
+
+#[test]
 #[ignore = "downloads from huggingface.co"]
 fn pythia_70m_has_transformers_greedy_text() {
     let project = Project::new();

@@ -1,16 +1,16 @@
 //! A trained model, wherever it is kept.
 
+mod weights;
+
 use std::cell::OnceCell;
 use std::path::{Component, Path};
 
-use burn::tensor::Device;
-use neox_config::{Base, Config, Model};
+use neox_config::{Base, Config, Frozen, Lora, Model};
 use neox_data::Tokenizer;
-use neox_hf::{Dtype, HfModel, Safetensors, Tensor};
-use neox_model::GptNeox;
+use neox_hf::{HfModel, Safetensors};
 
-use crate::checkpoint::{Checkpoint, Needs, tensors};
-use crate::{Error, memory, open_tokenizer};
+use crate::checkpoint::{Checkpoint, Needs};
+use crate::{Error, open_tokenizer};
 
 /// A run folder, one checkpoint, a Hugging Face folder or a model on the hub.
 ///
@@ -134,59 +134,18 @@ impl Pretrained {
         Ok(config.with_model(&self.name, self.model(), self.vocab(), None)?.model()?.1)
     }
 
-    /// The type that the weights are stored in; for a checkpoint, the precision of its run.
-    pub fn dtype(&self) -> Result<Dtype, Error> {
+    /// For the checkpoint of a LoRA run: its adapters, and the model that they were trained over.
+    pub fn lora(&self) -> Option<(&Lora, Option<&Base>)> {
+        let Source::Checkpoint(checkpoint, _) = &self.source else { return None };
+        Some((self.frozen()?.lora.as_ref()?, checkpoint.description().base.as_ref()))
+    }
+
+    /// For the checkpoint of a LoRA run, how its weights are stored.
+    pub fn frozen(&self) -> Option<&Frozen> {
         match &self.source {
-            Source::Checkpoint(checkpoint, weights) => {
-                let dtype = once(weights, || checkpoint.weights())?.dtype("embed_in.weight");
-                dtype.ok_or_else(|| Error::model(&checkpoint.folder, "it has no token table"))
-            }
-            Source::Hf(model, weights) => Ok(once(weights, || Ok(model.weights()?))?.dtype()),
+            Source::Checkpoint(checkpoint, _) => checkpoint.description().frozen.as_ref(),
+            Source::Hf(..) => None,
         }
-    }
-
-    /// Reads one parameter as it is stored, by its name in [`GptNeox`].
-    pub fn tensor(&self, name: &str, shape: &[usize]) -> Result<Tensor, Error> {
-        let tensor = match &self.source {
-            Source::Checkpoint(checkpoint, weights) => once(weights, || checkpoint.weights())?
-                .read(name)
-                .map_err(|error| Error::model(&checkpoint.folder, error))?,
-            Source::Hf(model, weights) => once(weights, || Ok(model.weights()?))?.read(name)?,
-        };
-        if tensor.shape != shape || tensor.dtype == Dtype::U8 {
-            let Tensor { dtype, shape: found, .. } = tensor;
-            let problem = format!("tensor `{name}` is {dtype} {found:?}, and not floats {shape:?}");
-            return Err(Error::model(Path::new(&self.name), problem));
-        }
-        Ok(tensor)
-    }
-
-    /// The model in `dtype` on `device`, read one tensor at a time.
-    pub fn load(&self, dtype: Dtype, device: &Device) -> Result<GptNeox, Error> {
-        let refuse = |problem| Error::model(Path::new(&self.name), problem);
-        if !tensors::precision(dtype).is_some_and(|precision| precision.runs_on(device)) {
-            return Err(refuse(format!("this device cannot compute in {dtype}")));
-        }
-        memory::check_model_fits(
-            self.model(),
-            self.vocab(),
-            dtype.size(),
-            *device == Device::flex(),
-        )
-        .map_err(refuse)?;
-        self.load_as(self.model(), dtype, device)
-    }
-
-    /// `model` may differ from its own only in what the weights do not depend on.
-    pub(crate) fn load_as(
-        &self,
-        model: &Model,
-        dtype: Dtype,
-        device: &Device,
-    ) -> Result<GptNeox, Error> {
-        GptNeox::load(model, self.vocab(), device, |name, shape| {
-            Ok(tensors::to_burn(self.tensor(name, shape)?.cast(dtype)))
-        })
     }
 }
 
@@ -198,13 +157,6 @@ fn from_hub(name: &str, revision: Option<&str>) -> Result<HfModel, Error> {
         }
         error => error.into(),
     })
-}
-
-fn once<T>(cell: &OnceCell<T>, make: impl FnOnce() -> Result<T, Error>) -> Result<&T, Error> {
-    match cell.get() {
-        Some(value) => Ok(value),
-        None => make().map(|value| cell.get_or_init(|| value)),
-    }
 }
 
 /// `model` or `owner/model`.

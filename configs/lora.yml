@@ -1,0 +1,43 @@
+# Fine-tunes a trained model in a fraction of the memory: its blocks' matrices are frozen in INT8,
+# and only low-rank adapters are trained.
+#
+#   neox8 train configs/lora.yml --from EleutherAI/pythia-160m --data my.jsonl --out runs/mine
+#
+# The shape and the tokenizer come from the model, so this file names neither.
+
+quantization:
+  lora:
+    rank: 8
+    alpha: 16
+checkpoint_activations: true # beside such small weights, activations would be most of the memory
+
+optimizer:
+  type: Adam
+  params:
+    lr: 3.0e-4 # ten times that of a full fine-tune
+    betas: [0.9, 0.95]
+    eps: 1.0e-8
+weight_decay: 0.01
+gradient_clipping: 1.0
+
+fp16:
+  enabled: true
+  initial_scale_power: 10 # a short run has few steps to spare for finding the scale
+
+# 4 x 256 tokens a step, 102,400 in all. To go by passes over the data instead:
+#   --set train_iters=null --set train_epochs=2
+seq_length: 256
+train_micro_batch_size_per_gpu: 4
+train_iters: 100
+lr_decay_style: cosine
+warmup: 0.1
+
+# One document in ten is held out. If the validation loss turns upward, train for fewer steps.
+split: "90,10,0"
+eval_interval: 25
+eval_iters: 4
+
+# Checkpoints need a folder: --out, or `save`.
+checkpoint_factor: 50
+keep_last_n_checkpoints: 2
+log_interval: 10

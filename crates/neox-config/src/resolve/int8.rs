@@ -1,0 +1,83 @@
+//! INT8 products, and LoRA over frozen INT8 weights.
+
+use super::groups::patterns;
+use crate::reader::{Bounds, Reader};
+use crate::{Error, Frozen, Int8Matmul, LINEAR_LAYERS, Layers, Lora, Model};
+
+const MATMUL: &str = "quantization.matmul";
+const RANK: &str = "quantization.lora.rank";
+const FORMATS: &[(&str, bool)] = &[("int8", true), ("float", false)];
+
+/// At most one of the two.
+pub(super) fn read(
+    keys: &mut Reader,
+    model: &Model,
+) -> Result<(Option<Int8Matmul>, Option<Frozen>), Error> {
+    let rank = keys.whole(RANK, 1..=Lora::MOST_RANK as u64)?.map(|rank| rank as usize);
+    let is_int8 = keys.choice(MATMUL, FORMATS)? == Some(true);
+    if is_int8 && rank.is_some() {
+        let problem = format!(
+            "it is for training all weights, and {} freezes them in INT8 already; unset one",
+            keys.config.origin(RANK)
+        );
+        return Err(keys.error(MATMUL, problem));
+    }
+    let skip = keys
+        .effective_if(is_int8 || rank.is_some(), |keys| {
+            layers(keys, "quantization.int8.skip", model)
+        })?
+        .unwrap_or_default();
+    let matmul = keys.effective_if(is_int8, |keys| matmul(keys, skip.clone()))?;
+    let frozen = keys.effective_if(rank.is_some(), |keys| frozen(keys, model, skip, rank))?;
+    if is_int8 && !(matmul.output || matmul.input_gradient || matmul.weight_gradient) {
+        return Err(keys.error(MATMUL, "`quantization.int8` makes all three products floats"));
+    }
+    Ok((is_int8.then_some(matmul), rank.map(|_| frozen)))
+}
+
+fn matmul(keys: &mut Reader, skip: Layers) -> Result<Int8Matmul, Error> {
+    let mut is_int8 = |product: &str| {
+        Ok(keys.choice(&format!("quantization.int8.{product}"), FORMATS)?.unwrap_or(true))
+    };
+    Ok(Int8Matmul {
+        output: is_int8("output")?,
+        input_gradient: is_int8("input_gradient")?,
+        weight_gradient: is_int8("weight_gradient")?,
+        skip,
+    })
+}
+
+fn frozen(
+    keys: &mut Reader,
+    model: &Model,
+    skip: Layers,
+    rank: Option<usize>,
+) -> Result<Frozen, Error> {
+    let threshold = keys.number("quantization.int8.outlier_threshold", Bounds::NonNegative)?;
+    let alpha = keys.number("quantization.lora.alpha", Bounds::Positive)?;
+    let targets = layers(keys, "quantization.lora.targets", model)?;
+    // Were this only idle, a forgotten rank would train every weight at an adapter's learning rate.
+    if rank.is_none() && (alpha.is_some() || targets.is_some()) {
+        return Err(keys.missing(RANK));
+    }
+    if targets.as_ref().is_some_and(|targets| targets.0.is_empty()) {
+        return Err(keys.error("quantization.lora.targets", "it leaves nothing to train"));
+    }
+    let lora = rank.map(|rank| Lora {
+        rank,
+        alpha: alpha.unwrap_or(2.0 * rank as f64),
+        targets: targets.unwrap_or(Layers(LINEAR_LAYERS.map(str::to_owned).into())),
+    });
+    // As in bitsandbytes, 0 means no outliers.
+    let outlier_threshold =
+        threshold.or(Frozen::default().outlier_threshold).filter(|&it| it > 0.0);
+    Ok(Frozen { skip, outlier_threshold, lora })
+}
+
+fn layers(keys: &mut Reader, key: &str, model: &Model) -> Result<Option<Layers>, Error> {
+    keys.convert(key, |value| {
+        let is_empty = value.as_array().is_some_and(Vec::is_empty);
+        let layers = Layers(if is_empty { Vec::new() } else { patterns(value)? });
+        layers.check(model.layers).map(|()| layers)
+    })
+}
