@@ -63,6 +63,8 @@ class Results:
 LARGE = "--shape 125m --samples 1 --tokens 1024 --steps 1"
 SMALL = "--shape 14m --samples 4 --tokens 256 --steps 3"
 OURS = Job("step", LARGE)
+INT8 = Job("step", f"{LARGE} quantization.matmul=int8")
+SWITCHBACK = Job("step", f"{INT8.arguments} quantization.int8.weight_gradient=float")
 BITSANDBYTES = Job("peer", f"bitsandbytes {LARGE}")
 FUSED = Job("peer", f"fused {LARGE}")
 OURS_SMALL = Job("step", SMALL)
@@ -98,6 +100,14 @@ def large(results: Results) -> Iterator[str]:
     ours, theirs = results.mib(OURS), results.mib(BITSANDBYTES)
     title = "125M, 1 x 1024, against bitsandbytes, peak MiB"
     yield f"{title} | {ours:,.0f} | {theirs:,.0f} | {at_most(ours / theirs, 0.45)}"
+
+
+def int8(results: Results) -> Iterator[str]:
+    yield speed(results, "125M, 1 x 1024, INT8 against FP16", INT8, OURS, 1.25)
+    yield speed(results, "125M, 1 x 1024, INT8 against fused AdamW", INT8, FUSED, 1.4)
+    ours, fp16 = results.tokens_per_s(SWITCHBACK), results.tokens_per_s(OURS)
+    title = "125M, 1 x 1024, INT8 but for weight gradients against FP16, tokens/s"
+    yield f"{title} | {ours:,.0f} | {fp16:,.0f} | {ours / fp16:.2f} | none | "
 
 
 def small(results: Results) -> Iterator[str]:
@@ -149,6 +159,7 @@ class Group:
 
 GROUPS = {
     "125m": Group(large, [OURS, BITSANDBYTES, FUSED]),
+    "int8": Group(int8, [INT8, SWITCHBACK, OURS, FUSED]),
     "14m": Group(small, [OURS_SMALL, FUSED_SMALL]),
     "threads": Group(threads, [TWO_THREADS, ONE_THREAD]),
     "flops": Group(flops, [OURS, PEAK]),

@@ -5,6 +5,7 @@ use std::cmp::Reverse;
 
 use burn::module::Module;
 use burn::tensor::Device;
+use clap::Parser;
 use neox_config::Run;
 use neox_model::TokenBatch;
 use neox_train::Trainer;
@@ -29,6 +30,26 @@ const SETUPS: [(&str, &str, &str, &str); 8] = [
     ("BF16", BF16, "master", "32bit"),
     ("BF16", BF16, "corrected", "8bit"),
 ];
+
+/// A name and overrides, on top of FP16's defaults. The first is the reference.
+const INT8_SETUPS: [(&str, &str); 3] = [
+    ("None", ""),
+    ("All three", "quantization.matmul=int8"),
+    (
+        "All but the weight's gradient",
+        "quantization.matmul=int8 quantization.int8.weight_gradient=float",
+    ),
+];
+
+#[derive(Parser)]
+struct Args {
+    /// Compare INT8 products with FP16's, and not the formats of weights and state.
+    #[arg(long)]
+    int8: bool,
+    /// Cargo passes this.
+    #[arg(long, hide = true)]
+    bench: bool,
+}
 
 /// Numbers the tokens by how often they occur in the first text. All the rare ones share an id.
 fn shrink_vocabulary(texts: [Vec<u32>; 2]) -> [Vec<u32>; 2] {
@@ -60,20 +81,31 @@ fn final_loss(run: &Run, train: &[u32], valid: &[u32]) -> Result<f64> {
     Ok(losses.iter().sum::<f64>() / losses.len() as f64)
 }
 
+/// Each setup's cells in the table, and its overrides.
+fn setups(int8: bool) -> (&'static str, Vec<(String, String)>) {
+    let formats = |(name, precision, weights, state)| {
+        let settings =
+            format!("{precision} quantization.weights={weights} quantization.state={state}");
+        (format!("{name} | {weights} | {state}"), settings)
+    };
+    let products = |(name, settings): (&str, &str)| {
+        (name.to_owned(), format!("{} {settings}", formats(SETUPS[1]).1))
+    };
+    match int8 {
+        true => ("INT8 products", INT8_SETUPS.map(products).into()),
+        false => ("Precision | Weights | State", SETUPS.map(formats).into()),
+    }
+}
+
 fn main() -> Result {
+    let (columns, setups) = setups(Args::parse().int8);
     let [train, valid] = shrink_vocabulary([wikitext("test")?, wikitext("valid")?]);
-    println!("| Precision | Weights | State | Loss by seed | Mean against FP32 | Worst seed |");
-    println!("{}|", "|---".repeat(6));
+    println!("| {columns} | Loss by seed | Mean against the first | Worst seed |");
+    println!("{}|", "|---".repeat(columns.split('|').count() + 3));
     let mut reference = None;
-    for (name, precision, weights, state) in SETUPS {
-        let loss = |seed| {
-            let formats = format!("quantization.weights={weights} quantization.state={state}");
-            final_loss(
-                &run(SMALL, &[precision, &formats, &format!("seed={seed}")])?,
-                &train,
-                &valid,
-            )
-        };
+    for (cells, settings) in setups {
+        let loss =
+            |seed| final_loss(&run(SMALL, &[&settings, &format!("seed={seed}")])?, &train, &valid);
         let losses: Vec<f64> = SEEDS.into_par_iter().map(loss).collect::<Result<_>>()?;
         let reference = reference.get_or_insert(losses.clone());
         let excess: Vec<f64> =
@@ -82,10 +114,7 @@ fn main() -> Result {
         let worst =
             excess.into_iter().max_by(|a, b| a.abs().total_cmp(&b.abs())).unwrap_or(f64::NAN);
         let losses: Vec<String> = losses.iter().map(|loss| format!("{loss:.4}")).collect();
-        println!(
-            "| {name} | {weights} | {state} | {} | {mean:+.2}% | {worst:+.2}% |",
-            losses.join(", ")
-        );
+        println!("| {cells} | {} | {mean:+.2}% | {worst:+.2}% |", losses.join(", "));
     }
     Ok(())
 }

@@ -19,10 +19,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 PROMPT = "The capital of France is"
 
 
-def time_neox8(neox8: Neox8, name: str, prompt: str, tokens: int) -> tuple[str, int, float]:
+def time_neox8(
+    neox8: Neox8, name: str, prompt: str, tokens: int, precision: str = "fp32"
+) -> tuple[str, int, float]:
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder, "samples.jsonl")
-        settings = ["--device", "cpu", "--precision", "fp32", "--max-tokens", tokens]
+        settings = ["--device", "cpu", "--precision", precision, "--max-tokens", tokens]
         # The first text warms the process up, as earlier calls have warmed transformers.
         texts = ["--prompt", prompt, "--num-samples", 2, "--output", output]
         neox8("generate", name, *settings, *texts)

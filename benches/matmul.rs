@@ -76,19 +76,19 @@ fn operand([rows, columns]: [usize; 2], transposed: bool, dtype: DType) -> Tenso
     if transposed { random([columns, rows]).transpose() } else { random([rows, columns]) }
 }
 
-/// The GFLOP/s of Flex in FP32, and ours in FP32, FP16 and BF16.
-fn rates([m, k, n]: [usize; 3], transposed: [bool; 2], rounds: u32) -> [f64; 4] {
-    let operands = [DType::F32, DType::F32, DType::F16, DType::BF16].map(|dtype| {
+/// The GFLOP/s of Flex in FP32, and ours in FP32, FP16, BF16, and from FP16 through INT8.
+fn rates([m, k, n]: [usize; 3], transposed: [bool; 2], rounds: u32) -> [f64; 5] {
+    let operands = [DType::F32, DType::F32, DType::F16, DType::BF16, DType::F16].map(|dtype| {
         (operand([m, k], transposed[0], dtype), operand([k, n], transposed[1], dtype), dtype)
     });
-    let mut best = [0f64; 4];
+    let mut best = [0f64; 5];
     for _ in 0..rounds {
         for (index, (lhs, rhs, dtype)) in operands.iter().cloned().enumerate() {
             let started = Instant::now();
-            black_box(if index == 0 {
-                lhs.matmul(rhs)
-            } else {
-                lowbit_kernels::matmul(lhs, rhs, dtype)
+            black_box(match index {
+                0 => lhs.matmul(rhs),
+                4 => lowbit_kernels::int8_matmul(lhs, rhs, None, dtype),
+                _ => lowbit_kernels::matmul(lhs, rhs, dtype),
             });
             let rate = 2e-9 * (m * k) as f64 * n as f64 / started.elapsed().as_secs_f64();
             best[index] = best[index].max(rate);
@@ -101,7 +101,10 @@ fn main() {
     // SAFETY: no other thread has started.
     unsafe { neox_alloc::keep_memory_between_steps() };
     let args = Args::parse();
-    println!("| GFLOP/s | m x k x n | Flex FP32 | FP32 | FP16 | BF16 |\n|---|---|---|---|---|---|");
+    println!(
+        "| GFLOP/s | m x k x n | Flex FP32 | FP32 | FP16 | BF16 | INT8 |\n{}|",
+        "|---".repeat(7)
+    );
     let mut best_peak = 0f64;
     for (layer, [tokens, inputs, outputs]) in LAYERS {
         let shapes =

@@ -192,6 +192,15 @@ def step(check: Check) -> None:
             )
 
 
+def int8(check: Check) -> None:
+    fp16, ours = check.step(), check.step("quantization.matmul=int8")
+    rates = [f"{result['tokens'] / result['median']:,.0f}" for result in [ours, fp16]]
+    check.write(
+        f"With INT8 products the step takes {rates[0]} tokens/s, against {rates[1]} in FP16: "
+        f"{fp16['median'] / ours['median']:.2f} times as fast."
+    )
+
+
 def optimizer(check: Check) -> None:
     ours = check.step("--optimizer-only")
     rate = ours["optimizer_bytes"] / ours["median"]
@@ -227,6 +236,7 @@ PARTS: dict[str, tuple[Callable[[Check], None], int]] = {
     "training": (training, 7),
     "step": (step, 15),
     "optimizer": (optimizer, 5),
+    "int8": (int8, 5),
 }
 
 
@@ -235,7 +245,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="parts to run")
     parser.add_argument("--device", choices=SUITE_FILTER, default="cuda", help="others rehearse")
     parser.add_argument("--out", type=Path, default="gpu-results.md", help="the results file")
-    parser.add_argument("--seconds", type=int, default=460, help="the time for all the parts")
+    parser.add_argument("--seconds", type=int, default=510, help="the time for all the parts")
     jobs = min(os.cpu_count() or 1, 8)
     parser.add_argument("--jobs", type=int, default=jobs, help="tests to run at once")
     args = parser.parse_args()
