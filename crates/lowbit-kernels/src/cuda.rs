@@ -13,6 +13,8 @@ use crate::cube::{Client, CubeTensor};
 
 type CudaServer = <CudaRuntime as Runtime>::Server;
 type Resource = <<CudaServer as ServerStorage>::Storage as ComputeStorage>::Resource;
+/// While a resource is held, its memory neither moves nor is reused.
+pub type Held = Vec<ManagedResource<Resource>>;
 
 pub fn is_cuda(client: &Client) -> bool {
     client.name() == "cuda"
@@ -29,8 +31,7 @@ pub fn free_bytes(client: &Client) -> Option<u64> {
 pub struct Turn<'a> {
     server: &'a mut CudaServer,
     output: &'a BufferBinding,
-    /// While a resource is held, its memory neither moves nor is reused.
-    held: Vec<ManagedResource<Resource>>,
+    held: Held,
 }
 
 impl Turn<'_> {
@@ -48,6 +49,11 @@ impl Turn<'_> {
         let handle = Handle::new(self.output.service, StreamId::current(), bytes);
         self.server.initialize_memory(handle.memory.clone(), bytes, StreamId::current())?;
         self.address(handle.binding())
+    }
+
+    /// Takes the buffers so far out of this turn, for work on another stream that outlasts it.
+    pub fn keep(&mut self) -> Held {
+        std::mem::take(&mut self.held)
     }
 
     pub fn stream(&mut self) -> Result<CUstream, ServerError> {

@@ -11,6 +11,8 @@
 //! [`optimizer_step`] is the fused update of one parameter, for any [`Rule`], [`StateFormat`] and
 //! [`WeightFormat`]. A [`Sampler`] finds what such an update loses to rounding.
 //!
+//! [`Ranks`] is a group of processes that sum and gather their tensors.
+//!
 //! An operation that works in place does so only when nothing else refers to the tensor, and
 //! works on a copy otherwise.
 
@@ -18,6 +20,7 @@ mod activation;
 mod attention;
 mod autodiff;
 mod blockwise;
+mod collective;
 mod cross_entropy;
 #[cfg(feature = "cubecl")]
 mod cube;
@@ -49,16 +52,17 @@ pub use activation::{Activation, activate, gate};
 pub use attention::{AttentionTiles, KeyValueCache, Reach, causal_attention};
 pub use autodiff::backward_from;
 pub use blockwise::{BLOCK_SIZE, DynamicMap, Quantized, dequantize, quantize};
+pub use collective::{Alone, Collective, Pending, Ranks, linear_map, over_nccl};
 pub use elementwise::{accumulate, add, convert, dropout, residual};
 pub use embedding::embedding;
 pub use grouped::ungroup_heads;
 pub use int8::{Int8Matrix, MAX_INT8_DEPTH, frozen_linear, int8_matmul};
 pub use linear::{Arithmetic, LinearProduct, linear, linear_with};
-pub use loss_head::linear_cross_entropy;
+pub use loss_head::{linear_cross_entropy, split_cross_entropy};
 pub use matmul::{matmul, matmul_accumulate};
 pub use norm::{Norm, Standard, normalize};
 pub use optimizer::{
-    BLOCK_SIZES, Layout, Moments, ParameterState, Rule, StateFormat, StateTensor, Step,
+    BLOCK_SIZES, Grain, Layout, Moments, ParameterState, Rule, StateFormat, StateTensor, Step,
     VectorUpdate, WeightFormat, optimizer_step, optimizer_steps,
 };
 pub use optimizer::{Fp16Range, Rounding, Sample, Sampler};

@@ -11,6 +11,9 @@ pub struct Reach {
     /// With n heads, n a power of two, head h has the slope 2^(−8(h + 1) / n). Heads beyond a
     /// power of two take every other slope of the next.
     pub alibi: bool,
+    /// Where the heads are split across ranks: how many come before those at hand, and how many
+    /// after them. Only the slopes depend on it.
+    pub other_heads: [usize; 2],
 }
 
 impl Reach {
@@ -29,8 +32,13 @@ impl Reach {
         self.window.map_or(limit, |window| window.min(limit))
     }
 
+    /// The largest power of two within all heads, of which `heads` are at hand.
+    fn base(self, heads: usize) -> usize {
+        1 << (heads + self.other_heads.iter().sum::<usize>()).ilog2()
+    }
+
     pub(crate) fn slope(self, head: usize, heads: usize) -> f32 {
-        let base = 1 << heads.ilog2();
+        let (head, base) = (self.other_heads[0] + head, self.base(heads));
         let halves = if head < base { 2 * head + 2 } else { 2 * (head - base) + 1 };
         if self.alibi { (-4.0 * halves as f32 / base as f32).exp2() } else { 0.0 }
     }
@@ -47,7 +55,7 @@ pub(crate) mod cube {
     pub struct Sight {
         pub window: usize,
         heads: usize,
-        /// The largest power of two within `heads`.
+        first_head: usize,
         base: usize,
         #[cube(comptime)]
         pub windowed: bool,
@@ -57,7 +65,8 @@ pub(crate) mod cube {
 
     pub fn sight(reach: Reach, heads: usize, positions: usize) -> SightLaunch {
         let window = reach.span(positions);
-        SightLaunch::new(window, heads, 1 << heads.ilog2(), window < positions, reach.alibi)
+        let (first_head, base) = (reach.other_heads[0], reach.base(heads));
+        SightLaunch::new(window, heads, first_head, base, window < positions, reach.alibi)
     }
 
     #[cube]
@@ -72,7 +81,7 @@ pub(crate) mod cube {
 
         /// `head` may count on through the samples.
         pub fn slope(&self, head: usize) -> f32 {
-            let head = head % self.heads;
+            let head = self.first_head + head % self.heads;
             let halves = select(head < self.base, 2 * head + 2, 2 * (head % self.base) + 1);
             f32::exp(halves as f32 / self.base as f32 * comptime![-4.0 * std::f32::consts::LN_2])
         }

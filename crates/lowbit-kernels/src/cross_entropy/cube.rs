@@ -2,7 +2,7 @@
 
 use burn::tensor::DType;
 
-use super::CrossEntropyKernels;
+use super::{CrossEntropyKernels, SUMMARY};
 use crate::cube::*;
 use crate::special::exp;
 
@@ -29,6 +29,91 @@ fn powers<N: Size>(values: Floats<N>, max: f32) -> Floats<N> {
     powers
 }
 
+/// A unit's place in the cube that takes one row.
+#[derive(CubeType)]
+struct Row {
+    index: usize,
+    unit: usize,
+    vectors: usize,
+    #[cube(comptime)]
+    team: usize,
+    #[cube(comptime)]
+    teams: usize,
+}
+
+#[cube]
+impl Row {
+    fn new(vectors: usize, #[comptime] team: usize, #[comptime] teams: usize) -> Row {
+        let units = comptime![team * teams];
+        Row { index: ABSOLUTE_POS / units, unit: ABSOLUTE_POS % units, vectors, team, teams }
+    }
+
+    /// The largest logit, and the sum of e^(logit − largest).
+    fn statistics<N: Size>(&self, logits: &LinearView<'_, Floats<N>>) -> (f32, f32) {
+        let (unit, team, teams) = (self.unit, comptime![self.team], comptime![self.teams]);
+        let mut largest = LOWEST.runtime();
+        let mut running = 0.0f32;
+        for column in range_stepped(unit, self.vectors, comptime![team * teams]) {
+            let values = logits.read(self.index * self.vectors + column);
+            let mut top = largest;
+            #[unroll]
+            for element in 0..N::value() {
+                top = max(top, values.extract(element));
+            }
+            running = running * exp(largest - top) + total(powers(values, top));
+            largest = top;
+        }
+        let (mut max, mut sum) = merge(largest, running, team);
+        if comptime![teams > 1] {
+            let mut results = Shared::<[f32]>::new_slice(comptime![2 * teams]);
+            if unit.is_multiple_of(team) {
+                results[unit / team] = max;
+                results[teams + unit / team] = sum;
+            }
+            sync_cube();
+            let merged = merge(results[unit % teams], results[teams + unit % teams], teams);
+            max = merged.0;
+            sum = merged.1;
+        }
+        (max, sum)
+    }
+
+    /// `first` is the class of the row's first logit.
+    #[allow(clippy::too_many_arguments)]
+    fn write_gradient<O: Float, N: Size>(
+        &self,
+        logits: &LinearView<'_, Floats<N>>,
+        grad: &mut LinearViewMut<'_, Vector<O, N>>,
+        first: usize,
+        target: usize,
+        max: f32,
+        sum: f32,
+        gain: f32,
+    ) {
+        let (start, share) = (self.index * self.vectors, gain / sum);
+        for column in range_stepped(self.unit, self.vectors, comptime![self.team * self.teams]) {
+            let mut values = powers(logits.read(start + column), max);
+            #[unroll]
+            for element in 0..N::value() {
+                let scaled = values.extract(element) * share;
+                let hit = first + column * N::value() + element == target;
+                values.insert(element, select(hit, scaled - gain, scaled));
+            }
+            grad.write(start + column, Vector::cast_from(values));
+        }
+    }
+
+    fn logit<N: Size>(&self, logits: &LinearView<'_, Floats<N>>, column: usize) -> f32 {
+        let values = logits.read(self.index * self.vectors + column / N::value());
+        let mut logit = 0.0f32;
+        #[unroll]
+        for element in 0..N::value() {
+            logit = select(column % N::value() == element, values.extract(element), logit);
+        }
+        logit
+    }
+}
+
 #[cube(launch, address_type = "dynamic")]
 fn cross_entropy_kernel<O: Float, N: Size>(
     logits: LinearView<'_, Floats<N>>,
@@ -43,62 +128,89 @@ fn cross_entropy_kernel<O: Float, N: Size>(
     #[comptime] teams: usize,
     #[define(O)] _type: ElemType,
 ) {
-    let units = comptime![team * teams];
-    let (row, unit) = (ABSOLUTE_POS / units, ABSOLUTE_POS % units);
-    if !targets.is_in_bounds(row) {
+    let row = Row::new(vectors, team, teams);
+    if !targets.is_in_bounds(row.index) {
         terminate!();
     }
-    let (start, target) = (row * vectors, targets.read(row) as usize);
-
-    let mut largest = LOWEST.runtime();
-    let mut running = 0.0f32;
-    for column in range_stepped(unit, vectors, units) {
-        let values = logits.read(start + column);
-        let mut top = largest;
-        #[unroll]
-        for element in 0..N::value() {
-            top = max(top, values.extract(element));
-        }
-        running = running * exp(largest - top) + total(powers(values, top));
-        largest = top;
-    }
-    let (mut max, mut sum) = merge(largest, running, team);
-    if comptime![teams > 1] {
-        let mut results = Shared::<[f32]>::new_slice(comptime![2 * teams]);
-        if unit.is_multiple_of(team) {
-            results[unit / team] = max;
-            results[teams + unit / team] = sum;
-        }
-        sync_cube();
-        let merged = merge(results[unit % teams], results[teams + unit % teams], teams);
-        max = merged.0;
-        sum = merged.1;
-    }
-
-    let share = gain / sum;
-    for column in range_stepped(unit, vectors, units) {
-        let mut values = powers(logits.read(start + column), max);
-        #[unroll]
-        for element in 0..N::value() {
-            let (scaled, hit) =
-                (values.extract(element) * share, column * N::value() + element == target);
-            values.insert(element, select(hit, scaled - gain, scaled));
-        }
-        grad.write(start + column, Vector::cast_from(values));
-    }
-    if unit == 0 {
+    let target = targets.read(row.index) as usize;
+    let (max, sum) = row.statistics::<N>(&logits);
+    row.write_gradient::<O, N>(&logits, &mut grad, 0usize, target, max, sum, gain);
+    if row.unit == 0 {
         let mut loss = nan;
         if target < vectors * N::value() {
-            let values = logits.read(start + target / N::value());
-            let mut logit = 0.0f32;
-            #[unroll]
-            for element in 0..N::value() {
-                logit = select(target % N::value() == element, values.extract(element), logit);
-            }
-            loss = (max - logit) + f32::ln(sum);
+            loss = (max - row.logit::<N>(&logits, target)) + f32::ln(sum);
         }
-        losses.write(row, loss);
+        losses.write(row.index, loss);
     }
+}
+
+#[cube(launch, address_type = "dynamic")]
+fn summary_kernel<N: Size>(
+    logits: LinearView<'_, Floats<N>>,
+    targets: LinearView<'_, i32>,
+    mut summaries: LinearViewMut<'_, f32>,
+    vectors: usize,
+    #[comptime] team: usize,
+    #[comptime] teams: usize,
+) {
+    let row = Row::new(vectors, team, teams);
+    if !targets.is_in_bounds(row.index) {
+        terminate!();
+    }
+    let (max, sum) = row.statistics::<N>(&logits);
+    if row.unit == 0 {
+        let column = targets.read(row.index) as usize % (vectors * N::value());
+        summaries.write(SUMMARY * row.index, max);
+        summaries.write(SUMMARY * row.index + 1, sum);
+        summaries.write(SUMMARY * row.index + 2, row.logit::<N>(&logits, column));
+    }
+}
+
+#[cube(launch, address_type = "dynamic")]
+fn finish_kernel<O: Float, N: Size>(
+    logits: LinearView<'_, Floats<N>>,
+    targets: LinearView<'_, i32>,
+    summaries: LinearView<'_, f32>,
+    mut losses: LinearViewMut<'_, f32>,
+    mut grad: LinearViewMut<'_, Vector<O, N>>,
+    vectors: usize,
+    rank: usize,
+    ranks: usize,
+    gain: f32,
+    nan: f32,
+    #[comptime] team: usize,
+    #[comptime] teams: usize,
+    #[define(O)] _type: ElemType,
+) {
+    let row = Row::new(vectors, team, teams);
+    if !targets.is_in_bounds(row.index) {
+        terminate!();
+    }
+    let (target, classes) = (targets.read(row.index) as usize, vectors * N::value());
+    let mut largest = LOWEST.runtime();
+    let mut sum = 0.0f32;
+    let mut logit = nan;
+    for other in 0..ranks {
+        let at = SUMMARY * (other * targets.shape() + row.index);
+        let top = max(largest, summaries.read(at));
+        sum = sum * exp(largest - top) + summaries.read(at + 1) * exp(summaries.read(at) - top);
+        largest = top;
+        logit = select(target / classes == other, summaries.read(at + 2), logit);
+    }
+    row.write_gradient::<O, N>(&logits, &mut grad, rank * classes, target, largest, sum, gain);
+    if row.unit == 0 {
+        losses.write(row.index, (largest - logit) + f32::ln(sum));
+    }
+}
+
+/// A cube for each row of `logits`, with the width of a vector, a row's vectors and a cube's teams.
+fn by_rows(logits: &CubeTensor) -> (Grid, [usize; 3]) {
+    let (width, team) = (vector_width(&[logits]), team_size(&logits.client));
+    let vectors = row_length(logits) / width;
+    let units = logits.client.properties().hardware.max_units_per_cube as usize;
+    let room = if has_shared_memory(&logits.client) { units / team } else { 1 };
+    let teams = 1 << vectors.div_ceil(team).min(room).clamp(1, team.min(MOST_TEAMS)).ilog2();
+    (Grid::cubes(logits.meta.shape()[0], team * teams, &[logits]), [width, vectors, teams])
 }
 
 impl CrossEntropyKernels for CubeBackend {
@@ -109,17 +221,12 @@ impl CrossEntropyKernels for CubeBackend {
         dtype: DType,
     ) -> (CubeTensor, CubeTensor) {
         let (losses, grad) = (empty_like(&targets, DType::F32), empty_like(&logits, dtype));
-        let (width, team) = (vector_width(&[&logits]), team_size(&logits.client));
-        let vectors = row_length(&logits) / width;
-        let units = logits.client.properties().hardware.max_units_per_cube as usize;
-        let room = if has_shared_memory(&logits.client) { units / team } else { 1 };
-        let teams = 1 << vectors.div_ceil(team).min(room).clamp(1, team.min(MOST_TEAMS)).ilog2();
-        let grid = Grid::cubes(len(&targets), team * teams, &[&logits, &grad]);
+        let (grid, [width, vectors, teams]) = by_rows(&logits);
         cross_entropy_kernel::launch(
             &grid.client,
             grid.count,
             grid.dim,
-            grid.address,
+            grid.address.max(grad.required_address_type()),
             width,
             view(&logits),
             view(&targets),
@@ -128,7 +235,59 @@ impl CrossEntropyKernels for CubeBackend {
             vectors,
             gain,
             f32::NAN,
-            team,
+            grid.team,
+            teams,
+            element(&grad),
+        );
+        (losses, grad)
+    }
+
+    fn summarize_rows(logits: CubeTensor, targets: CubeTensor) -> CubeTensor {
+        let summaries = empty(&logits, [SUMMARY * len(&targets)], DType::F32);
+        let (grid, [width, vectors, teams]) = by_rows(&logits);
+        summary_kernel::launch(
+            &grid.client,
+            grid.count,
+            grid.dim,
+            grid.address,
+            width,
+            view(&logits),
+            view(&targets),
+            view(&summaries),
+            vectors,
+            grid.team,
+            teams,
+        );
+        summaries
+    }
+
+    fn finish_rows(
+        logits: CubeTensor,
+        targets: CubeTensor,
+        summaries: CubeTensor,
+        rank: usize,
+        gain: f32,
+        dtype: DType,
+    ) -> (CubeTensor, CubeTensor) {
+        let (losses, grad) = (empty_like(&targets, DType::F32), empty_like(&logits, dtype));
+        let (grid, [width, vectors, teams]) = by_rows(&logits);
+        finish_kernel::launch(
+            &grid.client,
+            grid.count,
+            grid.dim,
+            grid.address.max(grad.required_address_type()),
+            width,
+            view(&logits),
+            view(&targets),
+            view(&summaries),
+            view(&losses),
+            view(&grad),
+            vectors,
+            rank,
+            len(&summaries) / len(&targets) / SUMMARY,
+            gain,
+            f32::NAN,
+            grid.team,
             teams,
             element(&grad),
         );
@@ -139,5 +298,8 @@ impl CrossEntropyKernels for CubeBackend {
 #[cfg(all(test, feature = "cuda"))]
 crate::ptx::check!(|gpu| {
     let (logits, targets) = (gpu.tensor([512, 50304], DType::F32), gpu.tensor([512], DType::I32));
-    CubeBackend::cross_entropy_rows(logits, targets, 1.0, gpu.dtype);
+    CubeBackend::cross_entropy_rows(logits.clone(), targets.clone(), 1.0, gpu.dtype);
+    CubeBackend::summarize_rows(logits.clone(), targets.clone());
+    let summaries = gpu.tensor([2 * 512 * SUMMARY], DType::F32);
+    CubeBackend::finish_rows(logits, targets, summaries, 1, 1.0, gpu.dtype);
 });

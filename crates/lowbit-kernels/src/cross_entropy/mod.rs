@@ -10,7 +10,12 @@ use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{Backend, Dispatch, backend_extension};
 use burn::tensor::{DType, Int, IntDType, Tensor};
 
+use crate::Ranks;
 use crate::autodiff::raw;
+
+/// What a rank tells the others of a row: its largest logit, the sum of e^(logit − largest), and
+/// the target's logit, which counts only from the rank that has it.
+const SUMMARY: usize = 3;
 
 #[backend_extension(Flex, Cube: cfg(feature = "cubecl"), Fusion: cfg(feature = "cubecl"))]
 trait CrossEntropyKernels: Backend {
@@ -21,6 +26,23 @@ trait CrossEntropyKernels: Backend {
     fn cross_entropy_rows(
         logits: FloatTensor<Self>,
         targets: IntTensor<Self>,
+        gain: f32,
+        dtype: DType,
+    ) -> (FloatTensor<Self>, FloatTensor<Self>);
+
+    #[fusion(meta = |logits, _| TensorSpec::new([SUMMARY * logits.shape[0]].into(), DType::F32))]
+    fn summarize_rows(logits: FloatTensor<Self>, targets: IntTensor<Self>) -> FloatTensor<Self>;
+
+    /// `summaries` are those of all ranks, end to end.
+    #[fusion(meta = |logits, targets, _, _, _, dtype| (
+        TensorSpec::new(targets.shape.clone(), DType::F32),
+        TensorSpec::new(logits.shape.clone(), *dtype),
+    ))]
+    fn finish_rows(
+        logits: FloatTensor<Self>,
+        targets: IntTensor<Self>,
+        summaries: FloatTensor<Self>,
+        rank: usize,
         gain: f32,
         dtype: DType,
     ) -> (FloatTensor<Self>, FloatTensor<Self>);
@@ -36,5 +58,20 @@ pub(crate) fn cross_entropy(
 ) -> (Tensor<1>, Tensor<2>) {
     let targets = raw(targets.cast(IntDType::I32));
     let (losses, grad) = Dispatch::cross_entropy_rows(raw(logits), targets, gain, dtype);
+    (Tensor::from_dispatch(losses), Tensor::from_dispatch(grad))
+}
+
+/// The same where each of `ranks` has an equal run of the classes.
+pub(crate) fn cross_entropy_of_part(
+    logits: Tensor<2>,
+    targets: Tensor<1, Int>,
+    gain: f32,
+    dtype: DType,
+    ranks: &(dyn Ranks + 'static),
+) -> (Tensor<1>, Tensor<2>) {
+    let (logits, targets, rank) = (raw(logits), raw(targets.cast(IntDType::I32)), ranks.rank());
+    let own = Dispatch::summarize_rows(logits.clone(), targets.clone());
+    let all = raw(ranks.gather(Tensor::<1>::from_dispatch(own)));
+    let (losses, grad) = Dispatch::finish_rows(logits, targets, all, rank, gain, dtype);
     (Tensor::from_dispatch(losses), Tensor::from_dispatch(grad))
 }

@@ -131,7 +131,34 @@ impl Part {
     }
 }
 
+/// Where a tensor of state keeps what belongs to a run of the weight's elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Grain {
+    /// It is so many equal planes end to end, each of which covers the whole weight.
+    pub planes: usize,
+    /// The fewest elements that can be moved on their own.
+    pub elements: usize,
+    /// What those take in each plane.
+    pub bytes: usize,
+}
+
 impl Layout {
+    /// The [`Grain`] of each of [`tensors`](Self::tensors), in their order.
+    pub fn grains(&self) -> impl Iterator<Item = Grain> {
+        self.parts().map(|(part, _)| {
+            let (moments, size) = (self.moments.count(), part.dtype().size());
+            let (planes, elements, bytes) = match part {
+                Part::Master | Part::Corrections => (1, 1, size),
+                Part::Moments => (moments, 1, size),
+                Part::Codes => (moments, GROUP, GROUP / 8 * self.state.bits() as usize),
+                Part::Scales => {
+                    (1, self.block_size, size * self.state.scales_per_block(self.moments))
+                }
+            };
+            Grain { planes, elements, bytes }
+        })
+    }
+
     /// The name, type and length of each tensor of the state.
     pub fn tensors(&self) -> impl Iterator<Item = (&'static str, DType, usize)> {
         self.parts().map(|(part, len)| (part.name(), part.dtype(), len))

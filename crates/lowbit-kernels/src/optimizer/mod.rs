@@ -21,7 +21,7 @@ use burn::tensor::Tensor;
 use crate::RandomKey;
 use crate::autodiff::raw;
 use layout::Part;
-pub use layout::{BLOCK_SIZES, Layout, StateFormat, WeightFormat};
+pub use layout::{BLOCK_SIZES, Grain, Layout, StateFormat, WeightFormat};
 use rule::{Factors, Formula};
 pub use rule::{Moments, Rule};
 pub use sample::{Fp16Range, Rounding, Sample, Sampler};

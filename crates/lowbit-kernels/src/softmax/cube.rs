@@ -190,7 +190,7 @@ impl SoftmaxGradientKernels for CubeBackend {
 crate::ptx::check!(|gpu| {
     let scores = || gpu.tensor([4, 12, 128, 2048], DType::F32);
     for (probability, window) in [(0.0, None), (0.1, Some(256))] {
-        let reach = crate::Reach { window, alibi: window.is_some() };
+        let reach = crate::Reach { window, alibi: window.is_some(), ..Default::default() };
         let dropout = crate::Dropout::new(probability, crate::RandomKey::new(0));
         let tile = ScoreTile {
             scale: 0.125,

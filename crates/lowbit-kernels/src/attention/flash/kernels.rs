@@ -432,7 +432,8 @@ crate::ptx::check!(|gpu| {
     use super::Cores;
 
     let cores = if gpu.arch < 80 { Cores::Shallow } else { Cores::Deep };
-    let (plain, near) = (Reach::default(), Reach { window: Some(512), alibi: true });
+    let (plain, near) =
+        (Reach::default(), Reach { window: Some(512), alibi: true, ..Default::default() });
     let variants =
         [(64, DType::F16, 0.1, plain), (80, DType::BF16, 0.0, plain), (128, DType::F16, 0.0, near)];
     for (head_size, dtype, probability, reach) in gpu.share(variants) {

@@ -1,0 +1,274 @@
+//! Collectives between NVIDIA GPUs. CubeCL's own reach only the devices of one process.
+//!
+//! A group has a stream of its own. That waits for CubeCL's when a bucket starts, and CubeCL's
+//! waits for it when the results are asked for, so the host waits for neither.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::error::Error;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use burn::backend::TensorMetadata;
+use burn::backend::fusion::custom::{
+    CustomOpIr, HandleContainer, OperationFn, OperationIr, StreamId, TensorIr,
+};
+use burn::backend::fusion::{Fusion, FusionBackend, FusionHandle};
+use burn::tensor::{DType, Device, Tensor};
+use cubecl::server::ServerError;
+use cudarc::driver::result::{event, stream};
+use cudarc::driver::sys::{CUevent, CUevent_flags, CUevent_wait_flags, CUstream};
+use cudarc::nccl::{result as nccl, sys};
+
+use super::{Collective, Pending, Ranks};
+use crate::convert;
+use crate::cube::{CubeBackend, CubeTensor, client_of, dense, empty, len};
+use crate::cuda::{Held, Turn, enqueue, is_cuda};
+
+type Fused = Fusion<CubeBackend>;
+type Handles = HandleContainer<FusionHandle<<CubeBackend as FusionBackend>::FusionRuntime>>;
+type Outcome<T = ()> = Result<T, Box<dyn Error>>;
+
+thread_local! {
+    /// Each device has a thread of its own. A group lives as long as its context: to the end.
+    static GROUPS: RefCell<HashMap<u64, (sys::ncclComm_t, CUstream)>> = RefCell::default();
+    /// The buckets under way: the event that follows each, and its memory.
+    static FLIGHTS: RefCell<HashMap<u64, (CUevent, Held)>> = RefCell::default();
+}
+
+fn new_key() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
+
+#[derive(Debug)]
+pub struct Nccl {
+    host: Arc<dyn Ranks>,
+    group: u64,
+    in_fp32: bool,
+}
+
+impl Nccl {
+    pub fn join(host: Arc<dyn Ranks>, device: &Device, in_fp32: bool) -> Result<Self, String> {
+        let client = client_of(device).filter(is_cuda);
+        let obstacle = match client {
+            None => Some("its device is no NVIDIA GPU"),
+            // SAFETY: NVIDIA's libraries ask nothing of who loads them.
+            _ if !unsafe { sys::is_culib_present() } => {
+                Some("libnccl.so is not on its library path")
+            }
+            _ => None,
+        };
+        agree(&*host, obstacle.map_or(Ok(()), |why| Err(why.to_owned())))?;
+        let client = client.expect("every rank has one");
+
+        let first = (host.rank() == 0).then(|| nccl::get_uniqueid().map_err(describe));
+        let first = agree(&*host, first.transpose().map_err(|error| error.to_string()))?;
+        let bytes = first.map_or(Vec::new(), |id| bytemuck::cast_slice(&id.internal).to_vec());
+        let id =
+            sys::ncclUniqueId { internal: bytemuck::pod_read_unaligned(&host.exchange(bytes)[0]) };
+
+        let (group, rank, size) = (new_key(), host.rank() as i32, host.size() as i32);
+        let open = move || -> Outcome {
+            let mut communicator = std::ptr::null_mut();
+            // SAFETY: this writes one pointer. The device's context is current on its own thread.
+            unsafe { nccl::comm_init_rank(&raw mut communicator, size, id, rank) }
+                .map_err(describe)?;
+            // Ahead of the kernels that fill the GPU, or a bucket would wait for all of them.
+            let side = stream::create_with_priority(stream::StreamKind::NonBlocking, -1)?;
+            GROUPS.with_borrow_mut(|groups| groups.insert(group, (communicator, side)));
+            Ok(())
+        };
+        let opened = client.exclusive(move || open().map_err(|error| error.to_string()));
+        agree(&*host, opened.unwrap_or_else(|error| Err(error.to_string())))?;
+        Ok(Self { host, group, in_fp32 })
+    }
+}
+
+/// Fails on every rank if `outcome` has on any.
+fn agree<T>(ranks: &dyn Ranks, outcome: Result<T, String>) -> Result<T, String> {
+    let own = outcome.as_ref().err().cloned().unwrap_or_default();
+    match ranks.exchange(own.into()).iter().enumerate().find(|(_, why)| !why.is_empty()) {
+        Some((rank, why)) => Err(format!("on rank {rank}, {}", String::from_utf8_lossy(why))),
+        None => outcome,
+    }
+}
+
+fn describe(error: nccl::NcclError) -> Box<dyn Error> {
+    format!("NCCL failed with {:?}, of which NCCL_DEBUG=WARN says more", error.0).into()
+}
+
+impl Ranks for Nccl {
+    fn rank(&self) -> usize {
+        self.host.rank()
+    }
+
+    fn size(&self) -> usize {
+        self.host.size()
+    }
+
+    fn start(&self, operation: Collective, bucket: Vec<Tensor<1>>) -> Pending {
+        let types: Vec<_> = bucket.iter().map(Tensor::dtype).collect();
+        let widens = self.in_fp32 && operation != Collective::Gather;
+        let bucket = bucket.into_iter().map(|x| if widens { convert(x, DType::F32) } else { x });
+        let (group, key, size) = (self.group, new_key(), self.size());
+        let output_len = move |len| operation.output_len(len, size);
+        let outputs = in_order("nccl_start", bucket.collect(), output_len, move |inputs| {
+            let inputs: Vec<_> = inputs.into_iter().map(dense).collect();
+            let outputs: Vec<_> =
+                inputs.iter().map(|x| empty(x, [output_len(len(x))], x.dtype)).collect();
+            let pairs: Vec<_> = inputs.into_iter().zip(outputs.clone()).collect();
+            enqueue(&outputs[0], move |turn| {
+                launch(turn, group, key, operation, &pairs).map_err(failure)
+            });
+            outputs
+        });
+        let mut flight = Flight { key, outputs };
+        Box::new(move || {
+            flight.land().into_iter().zip(types).map(|(x, it)| convert(x, it)).collect()
+        })
+    }
+
+    fn exchange(&self, bytes: Vec<u8>) -> Vec<Vec<u8>> {
+        self.host.exchange(bytes)
+    }
+}
+
+/// Tensors that NCCL may still be writing.
+struct Flight {
+    key: u64,
+    outputs: Vec<Tensor<1>>,
+}
+
+impl Flight {
+    fn land(&mut self) -> Vec<Tensor<1>> {
+        let key = self.key;
+        in_order(
+            "nccl_wait",
+            std::mem::take(&mut self.outputs),
+            |len| len,
+            move |outputs| {
+                enqueue(&outputs[0], move |turn| wait(turn, key).map_err(failure));
+                outputs
+            },
+        )
+    }
+}
+
+/// A bucket that nobody waits for must still give its memory back.
+impl Drop for Flight {
+    fn drop(&mut self) {
+        self.land();
+    }
+}
+
+/// Takes `work` through Fusion by hand: `backend_extension` takes no list of tensors.
+fn in_order(
+    name: &'static str,
+    tensors: Vec<Tensor<1>>,
+    output_len: impl Fn(usize) -> usize,
+    work: impl Fn(Vec<CubeTensor>) -> Vec<CubeTensor> + Send + Sync + 'static,
+) -> Vec<Tensor<1>> {
+    let primitive = |x: Tensor<1>| x.try_into_primitive::<Fused>().expect("a CUDA tensor");
+    let tensors: Vec<_> = tensors.into_iter().map(primitive).collect();
+    let Some(client) = tensors.first().map(|tensor| tensor.client.clone()) else {
+        return Vec::new();
+    };
+    let blank = |len, dtype| TensorIr::uninit(client.create_empty_handle(), [len].into(), dtype);
+    let outputs: Vec<_> =
+        tensors.iter().map(|x| blank(output_len(x.shape()[0]), x.dtype())).collect();
+    let inputs: Vec<_> = tensors.into_iter().map(|tensor| tensor.into_ir()).collect();
+    let description = OperationIr::Custom(CustomOpIr::new(name, &inputs, &outputs));
+    let operation = OperationFn(move |handles: &mut Handles| {
+        let tensors = inputs.iter().map(|input| handles.get_float_tensor::<CubeBackend>(input));
+        for (output, tensor) in outputs.iter().zip(work(tensors.collect())) {
+            handles.register_float_tensor::<CubeBackend>(&output.id, tensor);
+        }
+        Ok(())
+    });
+    let results = client.register(StreamId::current(), description, operation);
+    // Fusion may reorder what shares no tensor, and each rank in its own way. This drains its
+    // queue, and does not wait for the GPU.
+    client.sync(|| ());
+    results.into_iter().map(Tensor::from_primitive::<Fused>).collect()
+}
+
+fn failure(error: Box<dyn Error>) -> ServerError {
+    let reason = format!("a collective failed: {error}");
+    ServerError::Generic { reason, backtrace: Default::default() }
+}
+
+/// An event that follows all the work in `stream` so far.
+///
+/// # Safety
+/// `stream` must be one of the current context.
+unsafe fn mark(stream: CUstream) -> Outcome<CUevent> {
+    let mark = event::create(CUevent_flags::CU_EVENT_DISABLE_TIMING)?;
+    // SAFETY: the event is new, and the caller vouches for the stream.
+    unsafe { event::record(mark, stream) }?;
+    Ok(mark)
+}
+
+/// Has all later work in `stream` wait for `mark`, which is used up.
+///
+/// # Safety
+/// Both must be of the current context.
+unsafe fn follow(stream: CUstream, mark: CUevent) -> Outcome {
+    // SAFETY: the driver keeps a destroyed event until the wait is over.
+    unsafe {
+        stream::wait_event(stream, mark, CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT)?;
+        Ok(event::destroy(mark)?)
+    }
+}
+
+fn launch(
+    turn: &mut Turn,
+    group: u64,
+    key: u64,
+    operation: Collective,
+    pairs: &[(CubeTensor, CubeTensor)],
+) -> Outcome {
+    let (communicator, side) = GROUPS.with_borrow(|groups| groups[&group]);
+    let mut address = |tensor: &CubeTensor| turn.address(tensor.handle.clone().binding());
+    let mut calls = Vec::new();
+    for (input, output) in pairs {
+        let dtype = match input.dtype {
+            DType::F16 => sys::ncclDataType_t::ncclFloat16,
+            DType::BF16 => sys::ncclDataType_t::ncclBfloat16,
+            DType::F32 => sys::ncclDataType_t::ncclFloat32,
+            other => return Err(format!("it takes no {other:?}").into()),
+        };
+        calls.push((address(input)?, address(output)?, len(input).min(len(output)), dtype));
+    }
+    let (own, sum) = (turn.stream()?, sys::ncclRedOp_t::ncclSum);
+    // SAFETY: `Turn::address` has made the context current. Each call counts the shorter of its
+    // two dense buffers, as NCCL asks, and they are held until CubeCL's stream has waited for it.
+    let done = unsafe {
+        follow(side, mark(own)?)?;
+        nccl::group_start().map_err(describe)?;
+        let queued = calls.into_iter().try_for_each(|(from, to, count, dtype)| {
+            let (from, to, side) = (from as _, to as _, side.cast());
+            match operation {
+                Collective::Sum => {
+                    nccl::all_reduce(from, to, count, dtype, sum, communicator, side)
+                }
+                Collective::SumPart => {
+                    nccl::reduce_scatter(from, to, count, dtype, sum, communicator, side)
+                }
+                Collective::Gather => nccl::all_gather(from, to, count, dtype, communicator, side),
+            }
+            .map(drop)
+        });
+        nccl::group_end().and(queued).map_err(describe)?;
+        mark(side)?
+    };
+    FLIGHTS.with_borrow_mut(|flights| flights.insert(key, (done, turn.keep())));
+    Ok(())
+}
+
+fn wait(turn: &mut Turn, key: u64) -> Outcome {
+    let flight = FLIGHTS.with_borrow_mut(|flights| flights.remove(&key));
+    let (done, _memory) = flight.ok_or("it could not start")?;
+    // SAFETY: `launch` made the event on this thread, whose context stays current.
+    unsafe { follow(turn.stream()?, done) }
+}
