@@ -9,6 +9,9 @@
 //! [`Int8Config`] makes linear layers that train with INT8 products, and a [`FrozenLinear`] keeps its
 //! weight in 8 bits, for inference or under a [`Lora`].
 //!
+//! [`LowbitConfig::init_parallel`] averages gradients over processes, and can divide the state among
+//! them.
+//!
 //! For Burn's stock `Learner`, implement `LossStep` and call `LowbitConfig::learner`. For a loop of
 //! your own, call [`LowbitConfig::init`]:
 //!
@@ -50,6 +53,7 @@ mod int8;
 mod learner;
 mod monitor;
 mod optimizer;
+mod parallel;
 mod parameters;
 mod rules;
 mod scaler;
@@ -63,13 +67,16 @@ pub use int8::{
 #[cfg(feature = "train")]
 pub use learner::{LossStep, LowbitModel};
 pub use lowbit_kernels::{
-    BLOCK_SIZE, DynamicMap, Int8Matrix, Layout, Quantized, StateFormat, StateTensor, WeightFormat,
-    dequantize, int8_matmul, quantize, slow_int8, slow_products,
+    Alone, BLOCK_SIZE, Collective, DynamicMap, Int8Matrix, Layout, Pending, Quantized, Ranks,
+    StateFormat, StateTensor, WeightFormat, dequantize, int8_matmul, quantize, slow_int8,
+    slow_products,
 };
 pub use monitor::{MonitorConfig, MonitorState, Reading, Remedy, Symptom, TensorReading, Warning};
 pub use optimizer::{
-    Footprint, GradientSums, Header, Lowbit, SavedParameter, StepOutcome, StepReport,
+    Copies, Footprint, GradientSums, Header, Lowbit, SavedParameter, StepOutcome, StepReport,
+    WholeState,
 };
+pub use parallel::{Parallel, Sharding, Split};
 pub use parameters::{ParameterMapper, ParameterVisitor, map_parameters, visit_parameters};
 pub use rules::{
     AdEMAMixConfig, AdaGradConfig, AdamConfig, AdamWConfig, LionConfig, RmsPropConfig, RuleConfig,

@@ -18,6 +18,9 @@ impl Lowbit {
     /// Writes the state, keyed by parameter path, to a file in Burn's burnpack format. A file that
     /// is there already is replaced only once the new one is whole. Save the module beside it.
     ///
+    /// Where ranks divide the state, all must call this, and each writes the whole of it. For one to
+    /// write alone, see [`whole_state`](Self::whole_state).
+    ///
     /// ```
     /// # use burn::module::Module;
     /// # use burn::{nn::LinearConfig, tensor::Device};
@@ -40,9 +43,9 @@ impl Lowbit {
     /// If the file cannot be written.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
         // Deferred, so that the host holds a copy of one tensor at a time.
-        let tensors = self.state_tensors().map(|(name, tensor)| {
-            let (dtype, len) = (tensor.dtype(), tensor.num_elements());
-            let bytes = move || Ok(tensor.to_data().into_bytes());
+        let tensors = self.whole_state().map(|tensor| {
+            let (name, dtype, len) = (tensor.name.clone(), tensor.dtype(), tensor.num_elements());
+            let bytes = move || Ok(tensor.gather().into_bytes());
             burn_pack::Tensor::deferred(name, dtype, [len], None, len * dtype.size(), bytes)
         });
         Writer::new(tensors.collect())

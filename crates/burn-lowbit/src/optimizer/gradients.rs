@@ -5,6 +5,9 @@ use burn::optim::GradientsParams;
 use burn::tensor::{DType, Gradients, Tensor};
 use lowbit_kernels::{accumulate, convert};
 
+use super::reduction::Reduction;
+use crate::Parallel;
+
 /// The loss-scaled gradients of one step; made by [`begin_step`](crate::Lowbit::begin_step).
 #[derive(Debug)]
 pub struct GradientSums {
@@ -13,28 +16,45 @@ pub struct GradientSums {
     pub(super) losses: Vec<Tensor<1>>,
     pub(super) loss_scale: f64,
     pub(super) micro_batches: usize,
+    replicas: usize,
     widen: bool,
+    /// Until the gradients have been summed over the replicas.
+    reduction: Option<Reduction>,
 }
 
 impl GradientSums {
     pub(super) fn new(loss_scale: f64, micro_batches: usize, widen: bool) -> Self {
-        Self { sums: GradientsParams::new(), losses: Vec::new(), loss_scale, micro_batches, widen }
+        let (sums, losses) = (GradientsParams::new(), Vec::new());
+        Self { sums, losses, loss_scale, micro_batches, replicas: 1, widen, reduction: None }
+    }
+
+    pub(super) fn among(self, parallel: &Parallel, block_size: usize) -> Self {
+        let reduction = Reduction::new(parallel, block_size);
+        Self { replicas: parallel.replicas.size(), reduction, ..self }
+    }
+
+    /// Sums that never leave this replica, to look at its own gradients. They are not for a step.
+    #[must_use]
+    pub fn kept_here(self) -> Self {
+        Self { reduction: None, ..self }
     }
 
     /// Backpropagates one micro batch's mean loss, and adds the gradients of `module`.
     pub fn backward(&mut self, module: &impl Module, loss: Tensor<1>) {
         let mut gradients = self.scale_loss(loss).backward();
         self.collect(module, &mut gradients);
+        self.send(module);
     }
 
     /// Notes one micro batch's mean loss, and returns what to backpropagate in its place: in
-    /// FP32, the loss times the loss scale over the number of micro batches.
+    /// FP32, the loss times the loss scale over the number of micro batches on all replicas. So
+    /// each gradient is its share of the mean already, and no sum grows with their number.
     ///
     /// With [`collect`](Self::collect), this is for callers who run the backward pass in pieces.
     pub fn scale_loss(&mut self, loss: Tensor<1>) -> Tensor<1> {
         let loss = loss.cast(DType::F32);
         self.losses.push(loss.clone().inner());
-        loss * (self.loss_scale / self.micro_batches as f64)
+        loss * (self.loss_scale / (self.micro_batches * self.replicas) as f64)
     }
 
     /// Moves the gradients of `module`, which may be a part of the whole, into the sums.
@@ -52,7 +72,25 @@ impl GradientSums {
         self.sums.register(param.id, sum);
     }
 
-    /// A parameter's gradient so far, as an FP32 copy without the loss scale.
+    /// Says that this micro batch adds no more to the gradients of `module`, which may be a part of
+    /// the whole. Those that are due set off to the other replicas, and this does not wait for them.
+    pub fn send(&mut self, module: &impl Module) {
+        let is_last = self.losses.len() >= self.micro_batches;
+        if let Some(reduction) = &mut self.reduction {
+            module.visit(&mut reduction.sender(&mut self.sums, is_last));
+        }
+    }
+
+    /// Sends what is left, and waits for the sums over the replicas. A step begins with this.
+    pub fn finish(&mut self, module: &impl Module) {
+        if let Some(mut reduction) = self.reduction.take() {
+            module.visit(&mut reduction.sender(&mut self.sums, true));
+            module.visit(&mut reduction.receiver(&mut self.sums));
+        }
+    }
+
+    /// A parameter's gradient so far, as an FP32 copy without the loss scale. Among replicas, call
+    /// [`finish`](Self::finish) first; a shard is then one row, with zeros past the tensor's end.
     pub fn unscaled<const D: usize>(&self, param: &Param<Tensor<D>>) -> Option<Tensor<D>> {
         self.sums.get::<D>(param.id).map(|sum| convert(sum, DType::F32) / self.loss_scale)
     }

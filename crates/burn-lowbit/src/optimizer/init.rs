@@ -11,8 +11,9 @@ use lowbit_kernels::{
 
 use super::{Lowbit, Replaced, Slot};
 use crate::error::Error;
+use crate::parallel::Shard;
 use crate::parameters::{ParameterMapper, map_parameters, replace_value};
-use crate::{Group, LossScalerConfig, LowbitConfig, embedding, int8};
+use crate::{Group, LossScalerConfig, LowbitConfig, Parallel, embedding, int8};
 
 impl LowbitConfig {
     /// Converts `module` to the chosen precision, and makes the optimizer for it.
@@ -29,6 +30,19 @@ impl LowbitConfig {
     /// If a setting is out of range, a group matches nothing, the device lacks the precision or the
     /// kernels, or there is nothing to train.
     pub fn init<M: Module>(&self, module: M) -> Result<(M, Lowbit), Error> {
+        self.init_parallel(module, Parallel::default())
+    }
+
+    /// The same for one of several processes, which take every step together: one decision on
+    /// overflow, one gradient norm and one loss scale hold for all.
+    ///
+    /// # Errors
+    /// As for [`init`](Self::init), or if a split does not fit its parameter.
+    pub fn init_parallel<M: Module>(
+        &self,
+        module: M,
+        parallel: Parallel,
+    ) -> Result<(M, Lowbit), Error> {
         let rule = self.rule.checked()?;
         self.validate()?;
         // This settles any running statistics that a forward pass has left pending in the old type.
@@ -44,9 +58,11 @@ impl LowbitConfig {
             return Err(Error::EmptyGroup { index, example: example.paths[0].clone() });
         }
 
+        check_splits(&parallel, &found)?;
+
         let mut slots = BTreeMap::new();
         for found in &found {
-            if let Some(slot) = self.slot(found, rule)?
+            if let Some(slot) = self.slot(found, rule, &parallel)?
                 && slots.insert(found.paths[0].clone(), slot).is_some()
             {
                 return Err(Error::parameter(&found.paths[0], "shares its path with another"));
@@ -60,7 +76,19 @@ impl LowbitConfig {
         let module =
             map_parameters(module, &mut Adopt { slots: &mut slots, done: Replaced::default() });
         let (config, monitor) = (self.clone(), Default::default());
-        Ok((module, Lowbit { config, rule, scaler, slots, updates: 0, skips_in_a_row: 0, monitor }))
+        Ok((
+            module,
+            Lowbit {
+                config,
+                rule,
+                scaler,
+                slots,
+                updates: 0,
+                skips_in_a_row: 0,
+                monitor,
+                parallel,
+            },
+        ))
     }
 
     /// The formats and sizes that [`init`](Self::init) would give a parameter of `len` elements at
@@ -99,7 +127,7 @@ impl LowbitConfig {
     }
 
     /// None for a frozen parameter that is not ours to convert, such as a quantised one.
-    fn slot(&self, found: &Found, rule: Rule) -> Result<Option<Slot>, Error> {
+    fn slot(&self, found: &Found, rule: Rule, parallel: &Parallel) -> Result<Option<Slot>, Error> {
         let (path, len) = (&found.paths[0], found.shape.iter().product());
         if found.container == int8::FROZEN_CONTAINER {
             return Ok(None);
@@ -109,7 +137,12 @@ impl LowbitConfig {
             return if found.trainable { Err(Error::parameter(path, problem)) } else { Ok(None) };
         }
         let state = if found.is_stable_embedding { StateFormat::Float32 } else { self.state };
-        let (layout, weight_decay) = self.settle(len, state, rule, |group| found.is_in(group));
+        let (split, parts) = (parallel.splits.get(path), parallel.parts.size());
+        let whole_len = if split.is_some() { len * parts } else { len };
+        let (whole, weight_decay) = self.settle(whole_len, state, rule, |group| found.is_in(group));
+        let whole = split.map_or(whole, |it| it.suit(whole, &found.shape, parallel.most_parts));
+        let shard = parallel.shard(len, self.block_size);
+        let layout = Layout { len: shard.map_or(len, Shard::len), ..whole };
         let Layout { dtype, weights, .. } = layout;
         if !has_kernels(&found.device) {
             return Err(Error::UnsupportedDevice(format!("{:?}", found.device)));
@@ -124,6 +157,8 @@ impl LowbitConfig {
         Ok(Some(Slot {
             shape: found.shape.clone(),
             layout,
+            split: split.filter(|_| parts > 1).cloned(),
+            shard,
             is_table: found.container.contains("Embedding") || path.contains("embed"),
             device: found.device.clone(),
             weight_decay,
@@ -132,6 +167,28 @@ impl LowbitConfig {
             state: None,
         }))
     }
+}
+
+fn check_splits(parallel: &Parallel, found: &[Found]) -> Result<(), Error> {
+    let (parts, most) = (parallel.parts.size(), parallel.most_parts);
+    if most == 0 || !most.is_multiple_of(parts) {
+        return Err(Error::Misuse(format!("`most_parts` is {most}, and there are {parts} parts")));
+    }
+    for (path, split) in &parallel.splits {
+        let Some(Found { shape, .. }) = found.iter().find(|found| found.paths[0] == *path) else {
+            return Err(Error::parameter(path, "has a split, and is not in the module"));
+        };
+        if split.axis >= shape.len()
+            || !split.divides(most)
+            || split.part_shape(shape, parts) != *shape
+        {
+            let problem = format!(
+                "is {shape:?}, which is not one of {parts} parts of {split:?}, or that has no {most}"
+            );
+            return Err(Error::parameter(path, problem));
+        }
+    }
+    Ok(())
 }
 
 /// A float parameter, with every place where it stands.
@@ -217,7 +274,10 @@ impl ParameterMapper for Adopt<'_> {
                 if slot.layout.len == 0 {
                     return value.cast(slot.layout.dtype);
                 }
-                slot.state = trainable.then(|| ParameterState::new(slot.layout, &value));
+                slot.state = trainable.then(|| match slot.shard {
+                    Some(shard) => ParameterState::new(slot.layout, &shard.cut(value.clone())),
+                    None => ParameterState::new(slot.layout, &value),
+                });
                 convert(value, slot.layout.dtype)
             })
         })

@@ -3,9 +3,11 @@
 mod file;
 mod gradients;
 mod init;
+mod reduction;
 mod saved;
 mod step;
 mod watch;
+mod whole;
 
 use std::any::Any;
 use std::collections::{BTreeMap, HashMap};
@@ -14,12 +16,14 @@ use burn::module::{Param, ParamId};
 use burn::tensor::{Device, Tensor};
 use lowbit_kernels::{Layout, ParameterState, RandomKey, Rule, Step};
 
-use crate::{LossScaler, LowbitConfig, MonitorState};
+use crate::parallel::Shard;
+use crate::{LossScaler, LowbitConfig, MonitorState, Parallel, Split};
 pub use gradients::GradientSums;
 #[cfg(feature = "train")]
 pub(crate) use saved::HEADER;
 pub use saved::{Header, SavedParameter};
 pub use step::{StepOutcome, StepReport};
+pub use whole::WholeState;
 
 /// An optimizer for a whole module that unscales, checks and clips its gradients together; made by
 /// [`LowbitConfig::init`].
@@ -36,13 +40,19 @@ pub struct Lowbit {
     updates: u64,
     skips_in_a_row: u32,
     monitor: MonitorState,
+    parallel: Parallel,
 }
 
 /// One parameter's settings and state.
 #[derive(Clone, Debug)]
 struct Slot {
     shape: Vec<usize>,
+    /// Of the elements that this process updates.
     layout: Layout,
+    /// Set if other ranks have other parts of the weight, and `shape` is that of one.
+    split: Option<Split>,
+    /// Set if other replicas update other elements.
+    shard: Option<Shard>,
     /// Whether it is an embedding, whose unused rows have a gradient of zero.
     is_table: bool,
     device: Device,
@@ -63,7 +73,18 @@ impl Slot {
     }
 }
 
-/// What training holds for the parameters that have state, in bytes.
+/// How many processes hold each element that this one has of a parameter. A figure that each takes
+/// of its own elements, divided by that, [sums](Parallel::sum_numbers) to the whole parameter's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Copies {
+    /// Of the weight.
+    pub weight: usize,
+    /// Of the gradient, once it is [finished](GradientSums::finish).
+    pub gradient: usize,
+}
+
+/// What this process holds for the parameters that have state, in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Footprint {
@@ -81,12 +102,14 @@ pub struct Footprint {
 
 impl Lowbit {
     /// Empty gradient sums for a step of `micro_batches` backward passes, whose losses are
-    /// averaged.
+    /// averaged. Every replica takes as many.
     pub fn begin_step(&self, micro_batches: usize) -> GradientSums {
         self.ready_gauge();
         // A lone gradient gains nothing from being widened.
-        let widen = self.config.fp32_gradients && micro_batches > 1;
+        let is_lone = micro_batches <= 1 && self.parallel.replicas.size() == 1;
+        let widen = self.config.fp32_gradients && !is_lone;
         GradientSums::new(self.scaler.scale(), micro_batches.max(1), widen)
+            .among(&self.parallel, self.config.block_size)
     }
 
     /// Sums for one backward pass, which someone else may add to others.
@@ -107,12 +130,27 @@ impl Lowbit {
         &self.scaler
     }
 
+    /// Its place among other processes.
+    pub fn parallel(&self) -> &Parallel {
+        &self.parallel
+    }
+
+    /// For the parameter at `path`.
+    pub fn copies(&self, path: &str) -> Copies {
+        let (slot, Parallel { replicas, parts, .. }) = (self.slots.get(path), &self.parallel);
+        let in_replica = if slot.is_some_and(|it| it.split.is_some()) { 1 } else { parts.size() };
+        let weight = in_replica * replicas.size();
+        let gradient = if slot.is_some_and(|it| it.shard.is_some()) { in_replica } else { weight };
+        Copies { weight, gradient }
+    }
+
     /// The sizes of the weights and of their state.
     pub fn footprint(&self) -> Footprint {
         let mut total = Footprint::default();
-        for Slot { layout, .. } in self.slots.values().filter(|slot| slot.state.is_some()) {
-            total.parameters += layout.len;
-            total.weights += layout.len * layout.dtype.size();
+        for Slot { layout, shape, .. } in self.slots.values().filter(|slot| slot.state.is_some()) {
+            let len: usize = shape.iter().product();
+            total.parameters += len;
+            total.weights += len * layout.dtype.size();
             total.remainders += layout.remainder_bytes();
             total.moments += layout.moment_bytes();
             total.moments_at_32_bits += layout.len * layout.moments.count() * size_of::<f32>();

@@ -85,7 +85,7 @@ fn differ(name: &str, what: &str, saved: impl ToString, now: impl ToString) -> R
 impl Slot {
     fn describe(&self) -> SavedParameter {
         let Layout { dtype, weights, state, block_size, .. } = self.layout;
-        let (shape, updates) = (self.shape.clone(), self.updates);
+        let (shape, updates) = (self.whole_shape(), self.updates);
         SavedParameter { shape, dtype, weights, state, block_size, updates }
     }
 
@@ -104,7 +104,7 @@ impl Slot {
 }
 
 impl Lowbit {
-    /// What to save beside [`state_tensors`](Self::state_tensors). [`save`](Self::save) does both.
+    /// What to save beside [`whole_state`](Self::whole_state). [`save`](Self::save) does both.
     pub fn header(&self) -> Header {
         let describe = |(path, slot): (&String, &Slot)| {
             (path.clone(), slot.state.is_some().then(|| slot.describe()))
@@ -120,8 +120,8 @@ impl Lowbit {
         }
     }
 
-    /// Every state tensor, named `<parameter path>.<part>`. These are handles and not copies:
-    /// drop them before the next step, or it cannot work in place.
+    /// This process's state tensors, named `<parameter path>.<part>`. These are handles and not
+    /// copies: drop them before the next step, or it cannot work in place.
     pub fn state_tensors(&self) -> impl Iterator<Item = (String, StateTensor)> {
         self.slots.iter().flat_map(|(path, slot)| {
             let tensors = slot.state.iter().flat_map(ParameterState::tensors);
@@ -163,9 +163,9 @@ impl Lowbit {
             slot.state = None;
             if let Some(Some(saved)) = header.parameters.get(path) {
                 let name = |part: &str| format!("{path}.{part}");
-                let state =
-                    ParameterState::restore(slot.layout, &slot.device, |part| fetch(&name(part)))
-                        .map_err(|(part, problem)| Error::state(name(part), problem))?;
+                let state = slot
+                    .restored(&self.parallel, |part| fetch(&name(part)))
+                    .map_err(|(part, problem)| Error::state(name(part), problem))?;
                 (slot.state, slot.updates) = (Some(state), saved.updates);
             }
         }

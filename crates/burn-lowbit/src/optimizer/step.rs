@@ -7,11 +7,13 @@ use burn::optim::GradientsParams;
 use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::tensor::Tensor;
 use lowbit_kernels::{
-    ParameterState, SquareSums, VectorUpdate, WeightFormat, optimizer_step, optimizer_steps,
+    Collective, ParameterState, SquareSums, VectorUpdate, WeightFormat, optimizer_step,
+    optimizer_steps,
 };
 
 use super::{GradientSums, Lowbit, Replaced};
 use crate::error::{Error, Failed, require};
+use crate::parallel::{Buckets, padded};
 use crate::parameters::{
     ParameterMapper, ParameterVisitor, map_parameters, replace_value, visit_parameters,
 };
@@ -21,7 +23,7 @@ use crate::{Reading, Warning};
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct StepReport {
-    /// The mean of the micro batches' losses; NaN if none was noted.
+    /// The mean of the micro batches' losses, on all replicas; NaN if none was noted.
     pub loss: f64,
     /// The scale that the step's gradients carried.
     pub loss_scale: f64,
@@ -76,8 +78,9 @@ impl Lowbit {
         mut gradients: GradientSums,
     ) -> Result<(M, StepReport), Failed<M>> {
         let (lr, loss_scale) = (lr.into(), gradients.loss_scale);
+        gradients.finish(&module);
         let (loss, squares) = match self.measure(&lr, &module, &gradients) {
-            Ok(measured) => measured,
+            Ok((loss, squares)) => self.over_all_ranks(loss, squares),
             Err(error) => return Err(Failed::new(error, module)),
         };
         let report = |outcome, reading, warnings| StepReport {
@@ -110,6 +113,8 @@ impl Lowbit {
         };
         let mut update = Update {
             gradient_factor,
+            shards: Buckets::new(&self.parallel, Collective::Gather),
+            put_back: PutBack::default(),
             optimizer: self,
             sums: &mut gradients.sums,
             lr,
@@ -118,21 +123,33 @@ impl Lowbit {
             vectors: Vec::new(),
         };
         let module = map_parameters(module, &mut update);
-        let Update { copied, vectors, .. } = update;
-        let module = self.update_vectors(module, vectors);
+        let Update { copied, vectors, mut shards, mut put_back, .. } = update;
+        shards.flush();
+        put_back.weights.extend(self.update_vectors(vectors));
+        put_back.weights.extend(shards.finish());
+        let module = map_parameters(module, &mut put_back);
         (self.updates, self.skips_in_a_row) = (self.updates.saturating_add(1), 0);
         Ok((module, report(StepOutcome::Applied { gradient_norm, copied }, reading, warnings)))
     }
 
-    /// Runs the updates that were put off, and gives each parameter its weight back.
-    fn update_vectors<M: Module>(&mut self, module: M, vectors: Vec<PutOff>) -> M {
+    /// The mean loss and the sums of squares of all processes. Each gets the same bits, and so comes
+    /// to the same verdict.
+    fn over_all_ranks(&self, loss: f64, squares: Vec<(String, f64)>) -> (f64, Vec<(String, f64)>) {
+        let ranks = self.parallel.replicas.size() * self.parallel.parts.size();
+        let shares = squares.iter().map(|(path, sum)| sum / self.copies(path).gradient as f64);
+        let sums = self.parallel.sum_numbers(&Vec::from_iter(shares.chain([loss / ranks as f64])));
+        (sums[squares.len()], squares.into_iter().map(|(path, _)| path).zip(sums).collect())
+    }
+
+    /// Runs the updates that were put off, and returns their weights.
+    fn update_vectors(&mut self, vectors: Vec<PutOff>) -> HashMap<ParamId, Tensor<1>> {
         let (owners, updates): (Vec<_>, _) = vectors.into_iter().unzip();
         let mut weights = HashMap::new();
         for ((id, path), (weight, state)) in owners.into_iter().zip(optimizer_steps(updates)) {
             self.slots.get_mut(&path).expect("its state came from there").state = Some(state);
             weights.insert(id, weight);
         }
-        map_parameters(module, &mut PutBack { weights, done: Replaced::default() })
+        weights
     }
 
     /// Checks all that could stop the update halfway. Returns the mean loss, and the sum of
@@ -202,7 +219,11 @@ impl Measure<'_> {
                 (describe(param.dtype(), &param.dims()), describe(slot.layout.dtype, &slot.shape));
             return refuse(format!("is {now}, and `init` left it {then}"));
         }
-        if grad.shape() != param.shape() || !WeightFormat::Master.suits(grad.dtype()) {
+        let fits = match slot.shard {
+            Some(shard) => grad.shape().num_elements() == shard.each,
+            None => grad.shape() == param.shape(),
+        };
+        if !fits || !WeightFormat::Master.suits(grad.dtype()) {
             return refuse(format!("has a gradient of {}", describe(grad.dtype(), &grad.dims())));
         }
         Ok(())
@@ -234,6 +255,9 @@ struct Update<'a> {
     copied: usize,
     /// These wait until all are known, so that they can share launches.
     vectors: Vec<PutOff>,
+    /// Updated shards, on their way to the other replicas.
+    shards: Buckets,
+    put_back: PutBack,
 }
 
 impl ParameterMapper for Update<'_> {
@@ -249,6 +273,19 @@ impl ParameterMapper for Update<'_> {
             slot.updates = step.count;
             let id = param.id;
             replace_value(param, |weight| {
+                if let Some(shard) = slot.shard {
+                    self.put_back.shapes.insert(id, slot.shape.clone());
+                    // The old weight goes now, so that the gathered one can take its room.
+                    let stand_in = Tensor::empty([1; D], (&weight.device(), weight.dtype()));
+                    let own = shard.cut(weight);
+                    let state =
+                        slot.state.take().unwrap_or_else(|| ParameterState::new(slot.layout, &own));
+                    self.copied += usize::from(!state.is_unshared());
+                    let (own, state) = optimizer_step(own, shard.trim(grad), state, &step);
+                    slot.state = Some(state);
+                    self.put_back.weights.extend(self.shards.push(id, padded(own, shard.each)));
+                    return stand_in;
+                }
                 let fresh = || ParameterState::new(slot.layout, &weight);
                 let state = slot.state.take().unwrap_or_else(fresh);
                 self.copied += usize::from(!(weight.can_mut() && state.is_unshared()));
@@ -258,6 +295,7 @@ impl ParameterMapper for Update<'_> {
                 if D == 1 {
                     // The weight must leave the module to be overwritten, so this stands in for it.
                     let stand_in = grad.clone();
+                    self.put_back.shapes.insert(id, slot.shape.clone());
                     let [weight, grad] =
                         [weight, grad].map(|tensor| tensor.reshape([slot.layout.len]));
                     self.vectors
@@ -272,19 +310,26 @@ impl ParameterMapper for Update<'_> {
     }
 }
 
+/// Gives parameters their weights in place of the stand-ins.
+#[derive(Default)]
 struct PutBack {
+    shapes: HashMap<ParamId, Vec<usize>>,
+    /// Flat, and maybe padded.
     weights: HashMap<ParamId, Tensor<1>>,
     done: Replaced,
 }
 
 impl ParameterMapper for PutBack {
     fn map<const D: usize>(&mut self, _: &str, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        if D > 1 {
+        let Some(shape) = self.shapes.get(&param.id) else {
             return param;
-        }
-        self.done.once(param, |param| match self.weights.remove(&param.id) {
-            Some(weight) => replace_value(param, |stand_in| weight.reshape(stand_in.dims())),
-            None => param,
+        };
+        let (dims, len) =
+            (std::array::from_fn::<_, D, _>(|axis| shape[axis]), shape.iter().product());
+        self.done.once(param, |param| {
+            let weight = self.weights.remove(&param.id).expect("its update has ended");
+            let weight = if weight.dims() == [len] { weight } else { weight.narrow(0, 0, len) };
+            replace_value(param, |_| weight.reshape(dims))
         })
     }
 }

@@ -93,7 +93,7 @@ impl Lowbit {
                 let int8_errors = products.map(|it| errors.as_ref()?.get(&(id, it)).copied());
                 let Slot { layout, is_table, .. } = self.slots[&path];
                 let (range, rounding) = (sample.fp16_range(), sample.rounding(&step));
-                let rms = (squares / layout.len as f64).sqrt();
+                let rms = (squares / self.slots[&path].whole_len() as f64).sqrt();
                 Observed { path, layout, is_table, rms, range, rounding, int8_errors }
             });
         Ok(observed.collect())
@@ -122,7 +122,10 @@ impl ParameterVisitor for Take<'_> {
             let (slot, lr) = (&slots[path], self.lr.lr_from_param(param.id, Some(path)));
             let (len, key) =
                 (self.config.sample_len_of(slot.layout.len), slot.key.child(slot.updates));
-            self.sampler.push(param.val(), grad, state, len, key);
+            match slot.shard {
+                Some(it) => self.sampler.push(it.cut(param.val()), it.trim(grad), state, len, key),
+                None => self.sampler.push(param.val(), grad, state, len, key),
+            }
             let step = slot.next_step(config, *rule, lr, self.gradient_factor);
             self.taken.push((path.to_owned(), param.id, squares, step));
         }
