@@ -260,8 +260,18 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
+def link_nccl() -> None:
+    """PyTorch's packages and the system's runtime package bring NCCL only by its versioned name."""
+    link = BUNDLE / "lib/libnccl.so"
+    folders = [*(Path(it, "nvidia/nccl/lib") for it in sys.path), *Path("/usr/lib").glob("*-gnu")]
+    found = [library for folder in folders for library in folder.glob("libnccl.so.2")]
+    if found and not link.is_symlink():
+        link.symlink_to(found[0].resolve())
+
+
 def main() -> None:
     args = parse_arguments()
+    link_nccl()
     parts = {name: part for name, part in PARTS.items() if name in args.only}
     seconds_per_share = args.seconds / sum(share for _, share in parts.values())
     check = Check(args.device, args.out, args.jobs, deadline=time.monotonic())

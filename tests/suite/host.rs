@@ -77,8 +77,8 @@ fn attend(qkv: Tensor<4>, attention: impl Fn(Tensor<4>) -> Tensor<4>) -> Vec<Vec
 #[test]
 fn attention_over_several_tiles_matches_reference_on_any_pool() {
     check_attention(Reach::default(), ALL_TYPES);
-    check_attention(Reach { window: Some(7), alibi: false }, &[DType::F16]);
-    check_attention(Reach { window: Some(100), alibi: true }, &[DType::F32]);
+    check_attention(Reach { window: Some(7), alibi: false, ..Default::default() }, &[DType::F16]);
+    check_attention(Reach { window: Some(100), alibi: true, ..Default::default() }, &[DType::F32]);
 }
 
 fn check_attention(reach: Reach, dtypes: &[DType]) {

@@ -355,7 +355,7 @@ fn attention_matches_reference_at_any_tiling(target: &Target) {
 }
 
 fn attention_keeps_to_its_window_and_slopes(target: &Target) {
-    let reach = Reach { window: Some(2), alibi: true };
+    let reach = Reach { window: Some(2), alibi: true, ..Default::default() };
     check_attention(target, [2, 11, 3, 4], reach, 0.25, AttentionTiles { queries: 4, scores: 1 });
 }
 
@@ -370,7 +370,7 @@ fn fused_attention_matches_reference(target: &Target) {
     for (shape, probability) in cases {
         check_attention(&target, shape, Reach::default(), probability, AttentionTiles::default());
     }
-    let near = Reach { window: Some(21), alibi: true };
+    let near = Reach { window: Some(21), alibi: true, ..Default::default() };
     check_attention(&target, [1, 130, 3, 16], near, 0.0, AttentionTiles::default());
 }
 

@@ -16,6 +16,7 @@ mod model;
 mod modules;
 mod monitor;
 mod optimizer;
+mod parallel;
 mod reference;
 mod rules;
 mod saving;

@@ -1,11 +1,13 @@
 //! Merged keys, and where each came from.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
 
 use crate::inherit::Inherited;
+use crate::parallel::Launch;
 use crate::{
     Base, Error, Model, Run, Start, Tokenizer, expand_home, keys, overrides, resolve, yaml,
 };
@@ -44,6 +46,7 @@ pub struct Config {
     inherited: Option<Inherited>,
     /// What `train_epochs` comes to, once the data is known.
     epoch_steps: Option<u64>,
+    launch: Launch,
 }
 
 /// What set a key.
@@ -114,6 +117,18 @@ impl Config {
     /// This config, knowing that its `train_epochs` come to `steps` steps.
     pub fn with_steps(&self, steps: u64) -> Self {
         Self { epoch_steps: Some(steps), ..self.clone() }
+    }
+
+    /// This config for a run in `ranks` processes. Unless `global_num_gpus` is set, their number
+    /// takes its place in the batch arithmetic, as in GPT-NeoX.
+    pub fn with_ranks(&self, ranks: NonZeroU32) -> Self {
+        Self { launch: Launch { ranks: ranks.get().into(), ..self.launch }, ..self.clone() }
+    }
+
+    /// This config for a run that began with these [`batch_ranks`](crate::Parallel::batch_ranks),
+    /// and so keeps its global batch on any number of processes. `global_num_gpus` still wins.
+    pub fn with_batch_ranks(&self, batch_ranks: u64) -> Self {
+        Self { launch: Launch { batch_ranks: Some(batch_ranks), ..self.launch }, ..self.clone() }
     }
 
     /// This config with further `KEY=VALUE` overrides, as `--set` takes them.
@@ -204,6 +219,10 @@ impl Config {
 
     pub(crate) fn inherited(&self) -> Option<&Inherited> {
         self.inherited.as_ref()
+    }
+
+    pub(crate) fn launch(&self) -> Launch {
+        self.launch
     }
 
     pub(crate) fn epoch_steps(&self) -> Option<u64> {

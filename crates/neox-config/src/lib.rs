@@ -38,6 +38,7 @@ mod keys;
 mod model;
 mod optimizer;
 mod overrides;
+mod parallel;
 mod paths;
 mod reader;
 mod resolve;
@@ -56,6 +57,7 @@ pub use generation::{Decoding, Generation, Prompts, Sampling};
 pub use int8::{Frozen, Int8Matmul, LINEAR_LAYERS, Layers, Lora};
 pub use model::{Activation, Init, Model, Norm, Positions};
 pub use optimizer::{Optimizer, OptimizerState, ParameterGroup, Rule, WeightFormat};
+pub use parallel::Parallel;
 pub use paths::expand_home;
 pub use run::{
     Batch, Checkpoints, Decay, Divergence, LossScale, Monitor, Precision, Profile, Run, Schedule,

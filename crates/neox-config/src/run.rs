@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Data, Frozen, Int8Matmul, Model, Optimizer, Start};
+use crate::{Data, Frozen, Int8Matmul, Model, Optimizer, Parallel, Start};
 
 /// Everything that a training run needs to know.
 #[derive(Clone, Debug, PartialEq)]
@@ -24,6 +24,8 @@ pub struct Run {
     pub schedule: Schedule,
     /// How a step's samples are grouped.
     pub batch: Batch,
+    /// Its processes.
+    pub parallel: Parallel,
     /// Where tokens come from.
     pub data: Data,
     /// How long to train, and how often to evaluate and log.
@@ -55,6 +57,11 @@ pub struct Run {
 }
 
 impl Run {
+    /// The forward passes that each replica takes in a step.
+    pub fn own_micro_batches(&self) -> usize {
+        self.batch.accumulation / self.parallel.replicas
+    }
+
     /// How many samples the training, validation and test sets are built for. The sample order
     /// depends on these counts, so they are upstream's.
     pub fn samples_wanted(&self) -> [u64; 3] {
@@ -131,7 +138,7 @@ pub enum Decay {
 pub struct Batch {
     /// Samples in one forward pass.
     pub micro: usize,
-    /// Forward passes in one step, those of data-parallel ranks that are not there included.
+    /// Forward passes in one step, on all replicas together.
     pub accumulation: usize,
     /// Tokens that the model reads per sample.
     pub seq_length: usize,

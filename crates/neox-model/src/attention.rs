@@ -11,6 +11,7 @@ use crate::context::{Context, Site};
 use crate::init::Initializer;
 use crate::layers::Norm;
 use crate::linear::Linear;
+use crate::parts::Parts;
 
 #[derive(Module, Debug)]
 pub(crate) struct Attention {
@@ -21,8 +22,10 @@ pub(crate) struct Attention {
     pub dense: Linear,
 }
 
-fn reach(config: &Model) -> Reach {
-    Reach { window: config.window, alibi: config.positions == Positions::Alibi }
+fn reach(config: &Model, parts: &Parts) -> Reach {
+    let others = [parts.index(), parts.count() - 1 - parts.index()];
+    let other_heads = others.map(|ranks| ranks * config.heads / parts.count());
+    Reach { window: config.window, alibi: config.positions == Positions::Alibi, other_heads }
 }
 
 impl Attention {
@@ -38,13 +41,14 @@ impl Attention {
         }
     }
 
-    pub fn empty_cache(config: &Model) -> KeyValueCache {
+    pub fn empty_cache(config: &Model, parts: &Parts) -> KeyValueCache {
         // The norm's gains differ by head, so after it no two heads have the same key.
         let sharing = if config.qk_norm { 1 } else { config.heads / config.kv_heads };
-        KeyValueCache::new(reach(config), sharing)
+        KeyValueCache::new(reach(config, parts), sharing)
     }
 
-    /// With a `cache`, `x` continues the sequence that it holds.
+    /// With a `cache`, `x` continues the sequence that it holds. Of a split model, this gives one
+    /// rank's part of the output.
     pub fn forward(
         &self,
         x: Tensor<2>,
@@ -52,7 +56,9 @@ impl Attention {
         context: Context,
         cache: Option<&mut KeyValueCache>,
     ) -> Tensor<2> {
-        let ([tokens, hidden], &Model { heads, kv_heads, .. }) = (x.dims(), context.config);
+        let (Context { config, parts, .. }, tokens) = (context, x.dims()[0]);
+        let [hidden, heads, kv_heads] =
+            [config.hidden, config.heads, config.kv_heads].map(|all| all / parts.count());
         let mut qkv = self.query_key_value.forward(x);
         if kv_heads < heads {
             qkv = ungroup_heads(qkv, heads, kv_heads);
@@ -69,11 +75,11 @@ impl Attention {
             Some(cache) => cache.attend(qkv),
             None => {
                 let noise = context.dropout(layer, Site::AttentionWeights);
-                causal_attention(qkv, reach(context.config), noise, AttentionTiles::default())
+                causal_attention(qkv, reach(config, parts), noise, AttentionTiles::default())
             }
         };
         dropout(
-            self.dense.forward(mixed.reshape([tokens, hidden])),
+            self.dense.forward_part(mixed.reshape([tokens, hidden]), parts),
             context.dropout(layer, Site::AttentionOutput),
         )
     }

@@ -2,7 +2,8 @@
 //!
 //! Burn's backward pass holds its graph's lock, so layers cannot be recomputed from inside it.
 //! Each group therefore gets a graph of its own. That also lets a group's gradients go into the
-//! running sums, and its activations be freed, before the next group starts.
+//! running sums, and its activations be freed, before the next group starts. Among replicas, they
+//! travel while it runs.
 
 use burn::module::Module;
 use burn::tensor::Tensor;
@@ -89,6 +90,8 @@ impl GptNeox {
         enter(Pass::LossHead);
         let mut gradients = sums.scale_loss(self.head_loss(x.clone(), batch)).backward();
         sums.collect(self, &mut gradients);
+        // A tied head has its other gradient yet to come.
+        sums.send(&self.embed_out);
         let mut grad = x.grad_remove(&mut gradients).expect("the loss depends on the last block");
 
         enter(Pass::Backward);
@@ -97,6 +100,7 @@ impl GptNeox {
             let mut gradients = backward_from(output, grad);
             for block in blocks {
                 sums.collect(block, &mut gradients);
+                sums.send(block);
             }
             grad = input.grad_remove(&mut gradients).expect("a block depends on its input");
         }
@@ -104,5 +108,6 @@ impl GptNeox {
         if embedded.is_tracked() {
             sums.collect(self, &mut backward_from(embedded, grad));
         }
+        sums.send(self);
     }
 }

@@ -44,7 +44,8 @@ impl Mlp {
         } else {
             activate(widened, function)
         };
-        dropout(self.dense_4h_to_h.forward(inner), context.dropout(layer, Site::MlpOutput))
+        let output = self.dense_4h_to_h.forward_part(inner, context.parts);
+        dropout(output, context.dropout(layer, Site::MlpOutput))
     }
 }
 
@@ -98,21 +99,26 @@ impl Block {
         cache: Option<&mut KeyValueCache>,
     ) -> Tensor<2> {
         let shown = |part, x| context.shown(self.layer, part, x);
-        let first_norm = |x| shown("input_layernorm", self.input_layernorm.forward(x));
+        let parts = context.parts;
+        let first_norm = |x| parts.enter(shown("input_layernorm", self.input_layernorm.forward(x)));
         let attend = |x| shown("attention", self.attention.forward(x, self.layer, context, cache));
         let mlp = |x| shown("mlp", self.mlp.forward(x, self.layer, context));
         let Some(second_norm) = &self.post_attention_layernorm else {
             return residual(x, |x| {
                 let x = first_norm(x);
-                add(attend(x.clone()), mlp(x))
+                parts.leave(add(attend(x.clone()), mlp(x)))
             });
         };
         let attend = |x| attend(first_norm(x));
-        let mlp = |x| mlp(shown("post_attention_layernorm", second_norm.forward(x)));
-        if context.config.parallel_residual {
-            add(residual(x.clone(), attend), mlp(x))
+        let mlp = |x| mlp(parts.enter(shown("post_attention_layernorm", second_norm.forward(x))));
+        if !context.config.parallel_residual {
+            let x = residual(x, |x| parts.leave(attend(x)));
+            residual(x, |x| parts.leave(mlp(x)))
+        } else if parts.count() > 1 {
+            // One sum over the ranks serves both branches.
+            residual(x, |x| parts.leave(add(attend(x.clone()), mlp(x))))
         } else {
-            residual(residual(x, attend), mlp)
+            add(residual(x.clone(), attend), mlp(x))
         }
     }
 }

@@ -4,12 +4,14 @@ use burn::tensor::Tensor;
 use lowbit_kernels::{Dropout, RandomKey, RotaryTable};
 use neox_config::Model;
 
+use crate::parts::Parts;
 use crate::probe::Probe;
 
 /// What a block needs to know of the pass that it is part of.
 #[derive(Clone, Copy)]
 pub(crate) struct Context<'a> {
     pub config: &'a Model,
+    pub parts: &'a Parts,
     /// Its first row is that of `first_position`.
     pub rotary: Option<&'a RotaryTable>,
     /// Where the pass's sequences begin; above 0 only in decoding.
@@ -47,7 +49,14 @@ impl Context<'_> {
             }
         };
         self.noise.map_or(Dropout::NONE, |key| {
-            Dropout::new(probability, key.child(layer as u64).child(site as u64))
+            let key = key.child(layer as u64).child(site as u64);
+            // Other ranks have other heads. Every other mask must be the same on all of them.
+            match (site, self.parts.index()) {
+                (Site::AttentionWeights, part @ 1..) => {
+                    Dropout::new(probability, key.child(part as u64))
+                }
+                _ => Dropout::new(probability, key),
+            }
         })
     }
 }

@@ -20,7 +20,7 @@ pub struct Decoder {
 impl GptNeox {
     /// A decoder that has read nothing. It shares the model's weights.
     pub fn decoder(&self) -> Decoder {
-        let caches = vec![Attention::empty_cache(self.config()); self.layers.len()];
+        let caches = vec![Attention::empty_cache(self.config(), &self.parts); self.layers.len()];
         Decoder { model: self.valid(), caches, positions: 0 }
     }
 }

@@ -6,6 +6,7 @@ use lowbit_kernels::{Standard, embedding, normalize};
 use neox_config::Init;
 
 use crate::init::Initializer;
+use crate::parts::Parts;
 
 /// PyTorch's default, which bitsandbytes leaves in place whatever `layernorm_epsilon` is.
 const STABLE_EPSILON: f64 = 1e-5;
@@ -29,8 +30,8 @@ impl Table {
         Self { norm: stable.then(|| Norm::new(kind, hidden, STABLE_EPSILON, initializer)), ..self }
     }
 
-    pub fn look_up(&self, ids: Tensor<1, Int>) -> Tensor<2> {
-        let rows = embedding(self.weight.val(), ids);
+    pub fn look_up(&self, ids: Tensor<1, Int>, parts: &Parts) -> Tensor<2> {
+        let rows = parts.look_up(self.weight.val(), ids);
         match &self.norm {
             Some(norm) => norm.forward(rows),
             None => rows,

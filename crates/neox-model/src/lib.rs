@@ -14,6 +14,7 @@ mod layers;
 mod linear;
 mod model;
 mod parameters;
+mod parts;
 mod probe;
 mod tokens;
 
@@ -23,4 +24,5 @@ pub use int8::{LORA_SUFFIXES, SCALES_SUFFIX, linear_shapes};
 pub use lowbit_kernels::RandomKey;
 pub use model::{GptNeox, loss_chunk};
 pub use parameters::{parameter_count, parameter_shapes};
+pub use parts::splits;
 pub use tokens::TokenBatch;

@@ -6,6 +6,7 @@ use burn_lowbit::{FrozenWeight, Int8, Lora};
 use neox_config::Init;
 
 use crate::init::Initializer;
+use crate::parts::Parts;
 
 #[derive(Module, Debug)]
 pub(crate) struct Linear {
@@ -35,7 +36,15 @@ impl Linear {
     }
 
     pub fn forward(&self, x: Tensor<2>) -> Tensor<2> {
-        let bias = self.bias.as_ref().map(Param::val);
+        self.with_bias(x, self.bias.as_ref().map(Param::val))
+    }
+
+    /// This rank's part of the output, where each has some of the inputs.
+    pub fn forward_part(&self, x: Tensor<2>, parts: &Parts) -> Tensor<2> {
+        self.with_bias(x, self.bias.as_ref().map(|bias| parts.once(bias.val())))
+    }
+
+    fn with_bias(&self, x: Tensor<2>, bias: Option<Tensor<1>>) -> Tensor<2> {
         let base = |x| match (&self.weight, &self.int8) {
             (Some(weight), None) => lowbit_kernels::linear(x, weight.val(), bias),
             (Some(weight), Some(int8)) => int8.forward(weight.id, x, weight.val(), bias),

@@ -4,6 +4,7 @@ use burn::module::Module;
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 use lowbit_kernels::{
     RandomKey, RotaryTable, add, convert, dropout, embedding, is_gpu, linear_cross_entropy, matmul,
+    split_cross_entropy,
 };
 use neox_config::{Init, Model, Positions};
 
@@ -12,6 +13,7 @@ use crate::block::Block;
 use crate::context::{Context, Site};
 use crate::init::Initializer;
 use crate::layers::{Norm, Table};
+use crate::parts::Parts;
 use crate::tokens::ids_tensor;
 
 /// The loss head holds about this many logits at once: 512 tokens at GPT-2's vocabulary. Fewer
@@ -35,7 +37,9 @@ pub struct GptNeox {
     pub(crate) layers: Vec<Block>,
     pub(crate) final_layer_norm: Norm,
     /// Absent when the head is tied to `embed_in`.
-    embed_out: Option<Table>,
+    pub(crate) embed_out: Option<Table>,
+    #[module(skip)]
+    pub(crate) parts: Parts,
     #[module(skip)]
     config: Model,
     #[module(skip)]
@@ -87,6 +91,7 @@ impl GptNeox {
                 initializer,
             ),
             embed_out: (!config.tied_head).then(|| table(vocab, initializer)),
+            parts: Parts::default(),
             config: config.clone(),
             rotary: match config.positions {
                 Positions::Rotary { dims, base } if dims > 0 => {
@@ -104,9 +109,9 @@ impl GptNeox {
         &self.config
     }
 
-    /// The rows of its token table, padding included.
+    /// The rows of its token table, padding and other ranks' included.
     pub fn vocab(&self) -> usize {
-        self.embed_in.weight.lazy_shape()[0]
+        self.embed_in.weight.lazy_shape()[0] * self.parts.count()
     }
 
     pub(crate) fn device(&self) -> Device {
@@ -148,6 +153,7 @@ impl GptNeox {
         assert!(positions <= limit, "{positions} positions are more than the model's {limit}");
         Context {
             config: &self.config,
+            parts: &self.parts,
             rotary: self.rotary.as_ref(),
             first_position: 0,
             positions,
@@ -158,13 +164,13 @@ impl GptNeox {
 
     pub(crate) fn embed(&self, inputs: &Tensor<2, Int>, context: Context) -> Tensor<2> {
         let tokens = inputs.shape().num_elements();
-        let mut x = self.embed_in.look_up(inputs.clone().reshape([tokens]));
+        let mut x = self.embed_in.look_up(inputs.clone().reshape([tokens]), &self.parts);
         let positions = || {
             let position = |token| (context.first_position + token % context.positions) as u32;
             ids_tensor((0..tokens).map(position), [tokens], &inputs.device())
         };
         if let Some(table) = &self.embed_positions {
-            x = add(x, table.look_up(positions()));
+            x = add(x, table.look_up(positions(), &Parts::default()));
         }
         if let Some(table) = &self.sinusoids {
             let waves = convert(table.clone().select(0, positions()), x.dtype());
@@ -185,7 +191,8 @@ impl GptNeox {
     }
 
     pub(crate) fn project(&self, x: Tensor<2>) -> Tensor<2> {
-        matmul(self.final_layer_norm.forward(x), self.head().transpose(), DType::F32)
+        let logits = matmul(self.final_layer_norm.forward(x), self.head().transpose(), DType::F32);
+        self.parts.join_columns(logits)
     }
 
     pub(crate) fn head_loss(&self, x: Tensor<2>, batch: &TokenBatch) -> Tensor<1> {
@@ -201,7 +208,11 @@ impl GptNeox {
     fn mean_loss(&self, x: Tensor<2>, targets: Tensor<1, Int>) -> Tensor<1> {
         let head = self.head();
         let chunk =
-            loss_chunk(x.dims()[0], self.vocab(), is_gpu(&x.device()), head.is_require_grad());
-        linear_cross_entropy(self.final_layer_norm.forward(x), head, targets, chunk)
+            loss_chunk(x.dims()[0], head.dims()[0], is_gpu(&x.device()), head.is_require_grad());
+        let x = self.parts.enter(self.final_layer_norm.forward(x));
+        match &self.parts.0 {
+            Some(ranks) => split_cross_entropy(x, head, targets, chunk, &**ranks),
+            None => linear_cross_entropy(x, head, targets, chunk),
+        }
     }
 }

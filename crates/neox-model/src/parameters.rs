@@ -1,13 +1,18 @@
 //! A model's parameters by name: how many, their shapes, and filling them from elsewhere.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
 use burn::module::Param;
 use burn::tensor::{Device, Tensor, TensorData};
-use burn_lowbit::{ParameterMapper, ParameterVisitor, map_parameters, visit_parameters};
+use burn_lowbit::{
+    Alone, ParameterMapper, ParameterVisitor, Ranks, Split, map_parameters, visit_parameters,
+};
 use lowbit_kernels::RandomKey;
 use neox_config::{Model, Positions};
 
-use crate::GptNeox;
 use crate::layers::Norm;
+use crate::{GptNeox, splits};
 
 /// How many parameters a model has, with `vocab` rows in its token table. It takes no memory, and
 /// holds for models that no machine could build.
@@ -66,30 +71,53 @@ impl GptNeox {
         Self::new(config, vocab, RandomKey::new(0), device).filled(fetch)
     }
 
+    /// This process's [part](Self::split_among) of that model. `fetch` gives whole tensors, which
+    /// are cut before they go to the device.
+    pub fn load_part<E>(
+        config: &Model,
+        vocab: usize,
+        ranks: &Arc<dyn Ranks>,
+        device: &Device,
+        fetch: impl FnMut(&str, &[usize]) -> Result<TensorData, E>,
+    ) -> Result<Self, E> {
+        let splits = if ranks.size() > 1 { splits(config, vocab) } else { BTreeMap::new() };
+        let loader = Loader { fetch, splits, ranks: &**ranks, fault: None };
+        Ok(Self::new(config, vocab, RandomKey::new(0), device).filled_by(loader)?.held_by(ranks))
+    }
+
     pub(crate) fn filled<E>(
         self,
         fetch: impl FnMut(&str, &[usize]) -> Result<TensorData, E>,
     ) -> Result<Self, E> {
-        let mut loader = Loader { fetch, fault: None };
+        self.filled_by(Loader { fetch, splits: BTreeMap::new(), ranks: &Alone, fault: None })
+    }
+
+    fn filled_by<E>(
+        self,
+        mut loader: Loader<impl FnMut(&str, &[usize]) -> Result<TensorData, E>, E>,
+    ) -> Result<Self, E> {
         let model = map_parameters(self, &mut loader);
         loader.fault.map_or(Ok(model), Err)
     }
 }
 
-struct Loader<F, E> {
+struct Loader<'a, F, E> {
     fetch: F,
+    splits: BTreeMap<String, Split>,
+    ranks: &'a dyn Ranks,
     /// A mapper cannot return an error, so it keeps the first and leaves the rest undone.
     fault: Option<E>,
 }
 
-impl<F: FnMut(&str, &[usize]) -> Result<TensorData, E>, E> ParameterMapper for Loader<F, E> {
+impl<F: FnMut(&str, &[usize]) -> Result<TensorData, E>, E> ParameterMapper for Loader<'_, F, E> {
     fn map<const D: usize>(&mut self, path: &str, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
         let shape = param.lazy_shape();
         if self.fault.is_none() {
             match (self.fetch)(path, &shape.to_vec()) {
                 Ok(data) => {
                     assert_eq!(*data.shape(), shape, "the shape of `{path}`");
-                    let dtype = data.dtype();
+                    let (dtype, split) = (data.dtype(), self.splits.get(path));
+                    let data = split.into_iter().fold(data, |data, it| it.take(&data, self.ranks));
                     return Param::from_tensor(Tensor::from_data(
                         data,
                         (&param.lazy_device(), dtype),

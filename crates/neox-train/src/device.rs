@@ -57,24 +57,28 @@ impl fmt::Display for DeviceChoice {
 impl DeviceChoice {
     /// The device, and the choice that `Auto` came to.
     pub fn open(self) -> Result<(Self, Device), Error> {
+        self.open_for(0)
+    }
+
+    /// The same for the rank that is number `place` on its machine. Those take NVIDIA's GPUs in turn,
+    /// from the chosen one on.
+    pub(crate) fn open_for(self, place: usize) -> Result<(Self, Device), Error> {
         #[cfg(any(feature = "cuda", feature = "vulkan"))]
         if self != Self::Cpu {
             crate::kernel_cache::configure();
         }
         let device = match self {
             Self::Auto => {
-                let gpu = cuda(0).map(|device| (Self::Cuda(0), device));
+                let gpu = cuda(0, place);
                 let gpu = gpu.or_else(|_| vulkan(false).map(|device| (Self::Vulkan, device)));
                 return Ok(gpu.unwrap_or_else(|_| (Self::Cpu, Device::flex())));
             }
-            Self::Cpu => Ok(Device::flex()),
-            Self::Cuda(index) => cuda(index),
-            Self::Vulkan => vulkan(true),
-            Self::CubeCpu => cube_cpu(),
+            Self::Cpu => Ok((self, Device::flex())),
+            Self::Cuda(first) => cuda(first, place),
+            Self::Vulkan => vulkan(true).map(|device| (self, device)),
+            Self::CubeCpu => cube_cpu().map(|device| (self, device)),
         };
-        device
-            .map(|device| (self, device))
-            .map_err(|problem| Error::input(format!("--device {self}"), problem))
+        device.map_err(|problem| Error::input(format!("--device {self}"), problem))
     }
 
     /// The bytes that a run may use on a GPU, if its driver says.
@@ -94,21 +98,24 @@ impl DeviceChoice {
 }
 
 #[cfg(not(all(feature = "cuda", feature = "vulkan", feature = "cube-cpu")))]
-fn not_built_in(feature: &str) -> Result<Device, String> {
+fn not_built_in<T>(feature: &str) -> Result<T, String> {
     Err(format!("this build does not have that backend; build with `--features {feature}`"))
 }
 
 #[cfg(feature = "cuda")]
-fn cuda(index: usize) -> Result<Device, String> {
+fn cuda(first: usize, place: usize) -> Result<(DeviceChoice, Device), String> {
     match Device::enumerate(burn::tensor::DeviceType::Cuda).len() {
         0 => Err("found no NVIDIA GPU with a working driver".to_owned()),
-        count if index >= count => Err(format!("the last GPU here is cuda:{}", count - 1)),
-        _ => Ok(Device::cuda(index)),
+        count if first >= count => Err(format!("the last GPU here is cuda:{}", count - 1)),
+        count => {
+            let index = first + place % (count - first);
+            Ok((DeviceChoice::Cuda(index), Device::cuda(index)))
+        }
     }
 }
 
 #[cfg(not(feature = "cuda"))]
-fn cuda(_index: usize) -> Result<Device, String> {
+fn cuda(_first: usize, _place: usize) -> Result<(DeviceChoice, Device), String> {
     not_built_in("cuda")
 }
 

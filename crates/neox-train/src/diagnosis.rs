@@ -31,15 +31,16 @@ impl fmt::Display for Fault {
 }
 
 impl Trainer {
-    /// The first of step `step`'s micro batches that overflows, and where. A skipped step changes
+    /// The first of this replica's micro batches that overflows in step `step`, and where. A skipped step changes
     /// no weight, so with empty `sums` of its loss scale it comes out the same again.
     pub(crate) fn diagnose(
         &self,
         step: u64,
         micro_batches: &[TokenBatch],
-        mut sums: GradientSums,
+        sums: GradientSums,
     ) -> Result<Option<(u64, Fault)>, Error> {
-        for (batch, index) in micro_batches.iter().zip(0..) {
+        let mut sums = sums.kept_here();
+        for (batch, index) in self.numbered(micro_batches) {
             let noise = self.noise(step, index);
             self.model.accumulate_gradients(batch, noise, self.recompute_layers, &mut sums);
             // Gradients flow from the last layer to the first, and so does an overflow.
@@ -63,6 +64,8 @@ impl Trainer {
         let sums: Vec<f64> = Tensor::cat(squares.sums, 0)
             .try_into_vec_as()
             .map_err(|error| burn_lowbit::Error::Device(error.to_string()))?;
+        // The parts of a model take the next pass together, or not at all.
+        let sums = self.optimizer.parallel().parts.sum_numbers(&sums);
         let paths = squares.paths.into_iter().zip(sums);
         Ok(paths.filter_map(|(path, sum)| (!sum.is_finite()).then_some(path)).collect())
     }

@@ -65,6 +65,19 @@ pub enum Error {
     /// The optimizer or its device failed.
     #[error(transparent)]
     Optimizer(#[from] burn_lowbit::Error),
+    /// Another process of the run failed.
+    #[error("rank {rank}: {problem}")]
+    #[non_exhaustive]
+    Rank {
+        /// The first that did.
+        rank: usize,
+        /// Its error.
+        problem: String,
+        /// Whether the user's files or flags are at fault.
+        is_bad_input: bool,
+        /// Whether the weights and the optimizer are still worth saving.
+        spares_the_model: bool,
+    },
     /// Burn's event thread failed.
     #[error("reporting progress failed: {0}")]
     Progress(String),
@@ -77,12 +90,20 @@ impl Error {
         match self {
             Self::Config(_) | Self::Input { .. } | Self::Model { .. } | Self::Sample(_) => true,
             Self::Import(error) => error.is_bad_input(),
+            Self::Rank { is_bad_input, .. } => *is_bad_input,
             Self::Optimizer(error) => matches!(error, Setting { .. } | UnsupportedType(_)),
             Self::Write { .. }
             | Self::Diverged { .. }
             | Self::NonFiniteResult { .. }
             | Self::Progress(_) => false,
         }
+    }
+
+    pub(crate) fn spares_the_model(&self) -> bool {
+        matches!(
+            self,
+            Self::Write { .. } | Self::Sample(_) | Self::Rank { spares_the_model: true, .. }
+        )
     }
 
     pub(crate) fn input(origin: impl Into<String>, problem: impl ToString) -> Self {

@@ -29,6 +29,7 @@ mod read_ahead;
 mod rows;
 mod session;
 mod setup;
+mod team;
 mod tensorboard;
 mod trainer;
 

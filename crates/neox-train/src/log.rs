@@ -35,7 +35,7 @@ impl UpstreamLog {
             log_interval: run.steps.log_interval,
             train_steps: run.steps.train,
             samples_per_step: run.batch.global(),
-            flops_per_step: flops_per_step(run, vocab),
+            flops_per_step: flops_per_step(run, vocab) / run.parallel.ranks() as f64,
             shows_loss_scale: matches!(run.precision, Precision::Fp16(_)),
             interval: Interval::default(),
         }

@@ -3,12 +3,13 @@
 use burn::module::ParamGroup;
 use burn_lowbit::{
     AdEMAMixConfig, AdaGradConfig, AdamConfig, AdamWConfig, Group, Int8, Int8Config, LionConfig,
-    LossScalerConfig, LowbitConfig, MonitorConfig, RmsPropConfig, RuleConfig, SgdConfig,
-    StateFormat,
+    LossScalerConfig, LowbitConfig, MonitorConfig, Parallel, RmsPropConfig, RuleConfig, SgdConfig,
+    Sharding, StateFormat,
 };
 use neox_config::{LossScale, Model, Monitor, OptimizerState, Precision, Rule, Run, WeightFormat};
 
 use crate::Error;
+use crate::team::Team;
 
 pub(crate) fn config(run: &Run) -> LowbitConfig {
     let settings = &run.optimizer;
@@ -31,6 +32,27 @@ pub(crate) fn config(run: &Run) -> LowbitConfig {
         .with_monitor(run.monitor.map(monitor))
         .with_seed(run.seed.into());
     groups(run).into_iter().fold(config, |config, (_, group)| config.with_group(group))
+}
+
+pub(crate) fn sharding(run: &Run) -> Sharding {
+    [Sharding::None, Sharding::State, Sharding::Gradients][usize::from(run.parallel.zero_stage)]
+}
+
+/// GPT-NeoX's configs ask for buckets that would hold a small model's whole gradient, and so
+/// overlap with nothing. The key is therefore only a bound.
+pub(crate) fn bucket_len(run: &Run) -> usize {
+    run.parallel.bucket_len.into_iter().fold(Parallel::default().bucket_len, usize::min)
+}
+
+/// This rank's place in `team`, for a model with `vocab` rows in its token table.
+pub(crate) fn parallel(run: &Run, vocab: usize, team: &Team) -> Parallel {
+    let mut parallel = Parallel::data(team.replicas.clone(), sharding(run));
+    parallel.bucket_len = bucket_len(run);
+    (parallel.parts, parallel.most_parts) = (team.parts.clone(), run.parallel.most_parts);
+    if parallel.most_parts > 1 {
+        parallel.splits = neox_model::splits(&run.model, vocab);
+    }
+    parallel
 }
 
 /// What the run's INT8 layers share, if it has any.

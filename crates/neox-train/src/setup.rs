@@ -32,6 +32,8 @@ impl Setup {
     pub fn new(config: &Config, needs: Needs) -> Result<Self, Error> {
         let start = config.start()?;
         let resume = find_checkpoint(config, &start, needs)?;
+        let began = resume.iter().map(|checkpoint| checkpoint.description().batch_ranks);
+        let config = &began.fold(config.clone(), |config, ranks| config.with_batch_ranks(ranks));
         let mut notes = Vec::new();
         let (weights, base) = match (&resume, start.base) {
             // The checkpoint has all that the base had, so that need not be at hand any more.

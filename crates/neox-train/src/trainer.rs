@@ -8,6 +8,7 @@ use neox_model::{GptNeox, Pass, RandomKey, TokenBatch};
 
 use crate::checkpoint::tensors::file_type;
 use crate::plan::size_pages;
+use crate::team::Team;
 use crate::{Error, Pretrained, optimizer};
 
 /// The random streams under a run's seed.
@@ -38,26 +39,45 @@ pub struct Trainer {
 }
 
 impl Trainer {
-    /// A freshly initialised model with `vocab` rows in its token table.
+    /// A freshly initialised model with `vocab` rows in its token table, for a process alone.
     pub fn new(run: &Run, vocab: usize, device: &Device) -> Result<Self, Error> {
+        Self::fresh(run, vocab, &Team::alone(), device)
+    }
+
+    pub(crate) fn fresh(
+        run: &Run,
+        vocab: usize,
+        team: &Team,
+        device: &Device,
+    ) -> Result<Self, Error> {
         if run.frozen.is_some() {
             return Err(Error::input("`quantization.lora.rank`", NOTHING_TO_ADAPT));
         }
         size_pages(run, vocab, device)?;
         let key = RandomKey::new(run.seed.into()).child(INIT);
         let model = GptNeox::new(&run.model, vocab, key, &device.clone().autodiff());
-        Self::with_new_optimizer(run, model)
+        Self::with_new_optimizer(run, model.split_among(&team.parts), team)
     }
 
     /// The weights of `source`, which has the shape of the run's model, and a new optimizer.
-    pub(crate) fn load(run: &Run, source: Weights, device: &Device) -> Result<Self, Error> {
+    pub(crate) fn load(
+        run: &Run,
+        source: Weights,
+        team: &Team,
+        device: &Device,
+    ) -> Result<Self, Error> {
         let (Weights::Base(model) | Weights::Own(model)) = source;
         size_pages(run, model.vocab(), device)?;
-        Self::load_again(run, source, device)
+        Self::load_again(run, source, team, device)
     }
 
     /// The same on a device whose pool has served this run before.
-    pub(crate) fn load_again(run: &Run, source: Weights, device: &Device) -> Result<Self, Error> {
+    pub(crate) fn load_again(
+        run: &Run,
+        source: Weights,
+        team: &Team,
+        device: &Device,
+    ) -> Result<Self, Error> {
         let (source, fresh) = match source {
             Weights::Base(model) => (model, Some(RandomKey::new(run.seed.into()).child(INIT))),
             Weights::Own(model) => (model, None),
@@ -66,19 +86,23 @@ impl Trainer {
         let device = device.clone().autodiff();
         let model = match &run.frozen {
             Some(frozen) => source.load_frozen(&run.model, frozen, fresh, wanted, &device)?,
-            None if source.dtype()? == wanted => source.load_as(&run.model, wanted, &device)?,
+            None if source.dtype()? == wanted => {
+                source.load_as(&run.model, wanted, team, &device)?
+            }
             // Any rounding is left to the optimizer, whose master weights keep the other digits.
-            None => source.load_as(&run.model, Dtype::F32, &device)?,
+            None => source.load_as(&run.model, Dtype::F32, team, &device)?,
         };
-        Self::with_new_optimizer(run, model)
+        Self::with_new_optimizer(run, model, team)
     }
 
-    fn with_new_optimizer(run: &Run, model: GptNeox) -> Result<Self, Error> {
+    fn with_new_optimizer(run: &Run, model: GptNeox, team: &Team) -> Result<Self, Error> {
         let int8 = optimizer::int8(run);
         let model = int8.iter().fold(model, GptNeox::with_int8);
         let settings = optimizer::config(run).with_watched_int8(int8);
-        let (model, optimizer) =
-            settings.init(model).map_err(|error| optimizer::explain(run, error))?;
+        let parallel = optimizer::parallel(run, model.vocab(), team);
+        let (model, optimizer) = settings
+            .init_parallel(model, parallel)
+            .map_err(|error| optimizer::explain(run, error))?;
         Ok(Self::from_parts(run, model, optimizer))
     }
 
@@ -100,11 +124,20 @@ impl Trainer {
         mut enter: impl FnMut(Pass),
     ) -> GradientSums {
         let mut sums = self.optimizer.begin_step(micro_batches.len());
-        for (batch, index) in micro_batches.iter().zip(0..) {
+        for (batch, index) in self.numbered(micro_batches) {
             let (noise, recompute) = (self.noise(step, index), self.recompute_layers);
             self.model.accumulate_gradients_with(batch, noise, recompute, &mut sums, &mut enter);
         }
         sums
+    }
+
+    /// Its micro batches with their places in the step. Replicas take those in turn.
+    pub(crate) fn numbered<'a>(
+        &self,
+        own: &'a [TokenBatch],
+    ) -> impl Iterator<Item = (&'a TokenBatch, u64)> + use<'a> {
+        let replicas = &self.optimizer.parallel().replicas;
+        own.iter().zip((replicas.rank() as u64..).step_by(replicas.size()))
     }
 
     /// What draws the dropout masks of a step's micro batch.

@@ -45,7 +45,8 @@ pub enum Command {
     /// Train or fine-tune a model, or resume the run that --out holds.
     #[command(after_help = "Examples:\n  \
         neox8 train configs/laptop.yml --data corpus.jsonl --tokenizer bytes --out runs/first\n  \
-        neox8 train configs/finetune.yml --from EleutherAI/pythia-70m --data my.jsonl --out runs/mine")]
+        neox8 train configs/finetune.yml --from EleutherAI/pythia-70m --data my.jsonl --out runs/mine\n  \
+        mpirun -n 4 neox8 train configs/laptop.yml --data corpus.jsonl --tokenizer bytes --out runs/four")]
     Train {
         #[command(flatten)]
         config: ConfigArgs,
@@ -58,6 +59,9 @@ pub enum Command {
         /// Show live curves in the terminal. To save and stop, press q and then s.
         #[arg(long)]
         dashboard: bool,
+        /// Under mpirun or srun, stop if a rank has waited this long for the others in training.
+        #[arg(long, value_name = "SECONDS", default_value_t = 1800, value_parser = clap::value_parser!(u64).range(1..))]
+        rank_timeout: u64,
     },
     /// Check a config and predict its peak memory, without data and without training.
     Plan(plan::Args),

@@ -15,6 +15,7 @@ mod signals;
 mod train;
 
 use std::process::ExitCode;
+use std::time::Duration;
 
 use clap::Parser;
 
@@ -30,8 +31,8 @@ fn main() -> ExitCode {
     signals::survive_file_size_limit();
     let outcome = match Cli::parse().command {
         Command::Demo { out, device } => demo::run(out, device),
-        Command::Train { config, device, memory, dashboard } => {
-            train::run(config, device, memory, dashboard)
+        Command::Train { config, device, memory, dashboard, rank_timeout } => {
+            train::run(config, device, memory, dashboard, Duration::from_secs(rank_timeout))
         }
         Command::Plan(args) => plan::run(args),
         Command::Compare(args) => compare::run(args),

@@ -5,6 +5,8 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 use std::sync::OnceLock;
 
+use lowbit_ranks::Fault;
+
 /// Why a result could not be written, the first time that one could not.
 static LOST_RESULT: OnceLock<io::Error> = OnceLock::new();
 
@@ -32,6 +34,9 @@ pub fn note(text: impl Display) {
     let _ = writeln!(io::stderr(), "{text}");
 }
 
+/// The exit code of [`Failure::BadInput`].
+pub const BAD_INPUT: u8 = 2;
+
 /// Why a command ended early.
 pub enum Failure {
     /// The user's files or flags are at fault.
@@ -41,15 +46,19 @@ pub enum Failure {
 }
 
 impl Failure {
-    fn of(error: impl Display, is_bad_input: bool) -> Self {
+    pub fn of(error: impl Display, is_bad_input: bool) -> Self {
         (if is_bad_input { Self::BadInput } else { Self::Run })(error.to_string())
     }
 
+    pub fn fault(&self) -> Fault {
+        match self {
+            Self::BadInput(message) => Fault { code: BAD_INPUT, message: message.clone() },
+            Self::Run(message) => Fault { code: 1, message: message.clone() },
+        }
+    }
+
     pub fn report(self) -> ExitCode {
-        let (message, code) = match self {
-            Self::BadInput(message) => (message, 2),
-            Self::Run(message) => (message, 1),
-        };
+        let Fault { code, message } = self.fault();
         note(format_args!("error: {message}"));
         ExitCode::from(code)
     }

@@ -1,4 +1,4 @@
-//! Turns Ctrl-C and SIGTERM into a request to finish the step, save and stop.
+//! Turns Ctrl-C, SIGTERM and SIGUSR1 into a request to finish the step, save and stop.
 
 use std::ffi::c_int;
 use std::sync::Arc;
@@ -26,7 +26,7 @@ pub struct Signals {
 impl Signals {
     /// From now on, only a second Ctrl-C ends the process at once. A scheduler may repeat its
     /// SIGTERM, and has SIGKILL for when it means it.
-    pub fn catch() -> io::Result<Self> {
+    pub fn catch(speaks: bool) -> io::Result<Self> {
         let (stop, received) = (Arc::<AtomicBool>::default(), Arc::<AtomicUsize>::default());
         let insists = Arc::<AtomicBool>::default();
         flag::register_conditional_default(SIGINT, insists.clone())?;
@@ -34,6 +34,9 @@ impl Signals {
             flag::register_usize(signal, received.clone(), signal as usize)?;
             flag::register(signal, stop.clone())?;
         }
+        // `mpirun` passes this one on, whereas after the other two it kills its ranks within a second.
+        #[cfg(unix)]
+        flag::register(signal_hook::consts::SIGUSR1, stop.clone())?;
         let watched = received.clone();
         thread::Builder::new().name("signals".to_owned()).spawn(move || {
             while watched.load(Relaxed) == 0 {
@@ -41,7 +44,9 @@ impl Signals {
             }
             thread::sleep(ECHO);
             insists.store(true, Relaxed);
-            note("\nstopping after this step; Ctrl-C again exits at once, without saving");
+            if speaks {
+                note("\nstopping after this step; Ctrl-C again exits at once, without saving");
+            }
         })?;
         Ok(Self { stop, received })
     }

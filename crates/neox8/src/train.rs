@@ -2,11 +2,13 @@
 
 use std::io::{self, IsTerminal};
 use std::sync::mpsc::{Receiver, channel};
+use std::time::Duration;
 
+use lowbit_ranks::{Fault, World};
 use neox_train::{DeviceChoice, Event, Job, MemoryLimit, UpstreamLog};
 
 use crate::args::ConfigArgs;
-use crate::output::{Failure, note, result};
+use crate::output::{BAD_INPUT, Failure, note, result};
 use crate::signals::Signals;
 
 pub fn run(
@@ -14,16 +16,45 @@ pub fn run(
     device: DeviceChoice,
     memory: Option<MemoryLimit>,
     dashboard: bool,
+    rank_timeout: Duration,
 ) -> Result<(), Failure> {
+    let world = World::join().map_err(|error| Failure::BadInput(error.to_string()))?;
+    let leads = world.ranks().rank() == 0;
+    let outcome = train(&world, config, device, memory, dashboard, rank_timeout);
+    let faults = world.leave(outcome.as_ref().err().map(Failure::fault));
+    // A launcher stops all ranks once one has failed. So the others end well, and leave the leader
+    // the time to say why, and the exit code to give.
+    match faults.into_iter().enumerate().find_map(|(rank, fault)| Some((rank, fault?))) {
+        _ if !leads => Ok(()),
+        Some((rank @ 1.., Fault { code, message })) => {
+            Err(Failure::of(format!("rank {rank}: {message}"), code == BAD_INPUT))
+        }
+        _ => outcome.map(Signals::pass_on),
+    }
+}
+
+fn train(
+    world: &World,
+    config: ConfigArgs,
+    device: DeviceChoice,
+    memory: Option<MemoryLimit>,
+    dashboard: bool,
+    rank_timeout: Duration,
+) -> Result<Signals, Failure> {
+    if dashboard && world.ranks().size() > 1 {
+        let problem = "--dashboard is for one process; `neox8 report` shows a run of several";
+        return Err(Failure::BadInput(problem.to_owned()));
+    }
     if dashboard && !(io::stdin().is_terminal() && io::stdout().is_terminal()) {
         let problem = "--dashboard needs a terminal as standard input and standard output";
         return Err(Failure::BadInput(problem.to_owned()));
     }
-    let job = Job::prepare_within(&config.load()?, device, memory.unwrap_or_default())?
+    let job = Job::prepare_in(world, &config.load()?, device, memory.unwrap_or_default())?
         .with_dashboard(dashboard);
+    world.limit_waits(rank_timeout);
     // Until here there has been nothing to save, and a signal has ended the process at once.
-    let signals =
-        Signals::catch().map_err(|error| Failure::Run(format!("cannot catch signals: {error}")))?;
+    let signals = Signals::catch(world.ranks().rank() == 0)
+        .map_err(|error| Failure::Run(format!("cannot catch signals: {error}")))?;
     let mut log = UpstreamLog::new(job.run(), job.vocab());
     let (hold, held) = channel();
     let held = Held(held);
@@ -44,8 +75,7 @@ pub fn run(
         }
     })?;
     drop(held);
-    signals.pass_on();
-    Ok(())
+    Ok(signals)
 }
 
 pub fn samples(config: ConfigArgs, index: u64) -> Result<(), Failure> {

@@ -1,55 +1,12 @@
-//! Batch arithmetic, with the config's cluster folded onto one device.
+//! GPT-NeoX's batch arithmetic.
 
+use super::parallel::Parallelism;
 use crate::reader::{MAX_SIZE, Reader};
 use crate::{Batch, Error, Model, Steps};
 
 const TOTAL: &str = "train_batch_size";
 const MICRO: &str = "train_micro_batch_size_per_gpu";
 const GAS: &str = "gradient_accumulation_steps";
-
-/// The cluster that a config was written for. Each width is at least 1.
-pub(super) struct Parallelism {
-    pipe: u64,
-    pub(super) model: u64,
-    data: u64,
-    pub(super) zero_stage: u64,
-}
-
-impl Parallelism {
-    pub(super) fn read(keys: &mut Reader) -> Result<Self, Error> {
-        let pipe = keys.whole("pipe_parallel_size", 0..=MAX_SIZE)?.unwrap_or(1).max(1);
-        let model = keys.whole("model_parallel_size", 0..=MAX_SIZE)?.unwrap_or(1).max(1);
-        let replica = pipe * model;
-        let gpus = keys.whole("global_num_gpus", 1..=MAX_SIZE)?.unwrap_or(replica);
-        if !gpus.is_multiple_of(replica) {
-            let problem = format!(
-                "{gpus} is not a multiple of `pipe_parallel_size` x `model_parallel_size` \
-                 = {pipe} x {model}"
-            );
-            return Err(keys.error("global_num_gpus", problem));
-        }
-        let zero_stage = keys.whole("zero_optimization.stage", 0..=3)?.unwrap_or(0);
-        Ok(Self { pipe, model, data: gpus / replica, zero_stage })
-    }
-
-    /// Says what the config asks for that one device does not have.
-    pub(super) fn note(&self) -> Option<String> {
-        let Self { pipe, model, data, zero_stage } = *self;
-        let asked: Vec<_> = [
-            (pipe > 1).then(|| format!("{pipe} pipeline stages (`pipe_parallel_size`)")),
-            (model > 1).then(|| format!("{model} model-parallel ranks (`model_parallel_size`)")),
-            (data > 1)
-                .then(|| format!("{data} data-parallel ranks (`global_num_gpus`), taken in turn")),
-            (zero_stage > 0)
-                .then(|| format!("ZeRO stage {zero_stage} (`zero_optimization.stage`)")),
-        ]
-        .into_iter()
-        .flatten()
-        .collect();
-        (!asked.is_empty())
-            .then(|| format!("one device runs the same maths as {}", asked.join("; ")))
-    }
-}
 
 pub(super) fn read(
     keys: &mut Reader,

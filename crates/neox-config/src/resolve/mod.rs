@@ -11,6 +11,7 @@ mod int8;
 mod model;
 mod monitor;
 mod optimizer;
+mod parallel;
 mod precision;
 mod profile;
 mod rule;
@@ -23,7 +24,7 @@ use std::path::PathBuf;
 
 use crate::reader::Reader;
 use crate::{Config, Error, Model, Run, Start, Steps, Tokenizer};
-use batch::Parallelism;
+use parallel::Parallelism;
 
 fn reader(config: &Config) -> Result<Reader<'_>, Error> {
     // First, so that another architecture is refused by its name and not by one of its details.
@@ -57,7 +58,7 @@ pub(crate) fn run(config: &Config) -> Result<Run, Error> {
     let parallelism = Parallelism::read(keys)?;
     let (model, model_notes) = model::read(keys, &parallelism)?;
     notes.extend(model_notes);
-    let batch = batch::read(keys, &parallelism, &model)?;
+    let mut batch = batch::read(keys, &parallelism, &model)?;
     let steps = steps(keys)?;
     let precision = precision::read(keys)?;
     let fp32_gradients = precision::fp32_gradients(keys, precision, parallelism.zero_stage)?;
@@ -80,7 +81,7 @@ pub(crate) fn run(config: &Config) -> Result<Run, Error> {
     let recompute_layers = recompute_layers(keys)?;
     batch::check_token_counts(keys, &batch, &steps)?;
 
-    notes.extend(parallelism.note());
+    let parallel = parallelism.lay_out(keys, (&model, frozen.is_some()), &mut batch, &mut notes)?;
 
     // Last, so that a config can be checked whole before there is data for it.
     let data = data::read(keys)?;
@@ -94,6 +95,7 @@ pub(crate) fn run(config: &Config) -> Result<Run, Error> {
         optimizer,
         schedule,
         batch,
+        parallel,
         data,
         steps,
         start,

@@ -9,6 +9,7 @@ mod invariants;
 mod limits;
 mod model;
 mod overrides;
+mod parallel;
 mod paths;
 mod properties;
 mod resolution;

@@ -10,7 +10,10 @@ use crate::{flags, idle_keys, load, resolve, run_with};
 
 #[test]
 fn defaults_are_upstreams() {
+    let parallel = run_with("").parallel;
+    assert_eq!((parallel.ranks(), parallel.most_parts, parallel.zero_stage), (1, 1, 0));
     let expected = Run {
+        parallel,
         int8: None,
         frozen: None,
         model: Model {

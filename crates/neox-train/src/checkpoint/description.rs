@@ -7,6 +7,7 @@ use neox_config::{
     Base, Batch, Config, Difference, Frozen, Lora, Model, Precision, Run, Schedule, ScheduleChange,
     dotted_keys,
 };
+use neox_data::MicroBatches;
 use serde::{Deserialize, Serialize};
 
 use super::Checkpoint;
@@ -34,12 +35,23 @@ pub(crate) struct Description {
     tokenizer_fingerprint: String,
     pub schedule: Schedule,
     pub batch: Batch,
+    /// The data-parallel ranks of the batch arithmetic, which a resumed run keeps on any ranks.
+    #[serde(default = "one", skip_serializing_if = "is_one")]
+    pub batch_ranks: u64,
     seed: u32,
     data_fingerprint: String,
     /// Empty without validation data.
     validation_fingerprint: String,
     /// The order of samples depends on how many there are.
     training_samples: u64,
+}
+
+fn one() -> u64 {
+    1
+}
+
+fn is_one(count: &u64) -> bool {
+    *count == 1
 }
 
 impl Description {
@@ -61,6 +73,7 @@ impl Description {
             tokenizer_fingerprint: data.tokenizer.fingerprint(),
             schedule: run.schedule,
             batch: run.batch,
+            batch_ranks: run.parallel.batch_ranks,
             seed: run.seed,
             data_fingerprint: data.fingerprint.clone(),
             validation_fingerprint: data.valid_fingerprint.clone(),
@@ -90,6 +103,7 @@ impl Description {
         checkpoint: &Checkpoint,
         run: &Run,
         config: &Config,
+        samples: &MicroBatches,
     ) -> Result<Vec<String>, Error> {
         let (saved, folder) = (checkpoint.description(), checkpoint.folder.display());
         if saved.tokenizer_fingerprint != self.tokenizer_fingerprint {
@@ -135,10 +149,15 @@ impl Description {
         }
         let key = if config.is_set("train_data_paths") { "train_data_paths" } else { "data_path" };
         let data = format!("the training data of {}", config.origin(key));
+        // Other micro batches hold the same samples, unless some are left out.
+        let step = |batch: Batch| {
+            let micro = (samples.left_out() > 0).then_some(batch.micro);
+            (batch.micro.saturating_mul(batch.accumulation), batch.seq_length, micro)
+        };
         let reordering = [
             (self.data_fingerprint != saved.data_fingerprint, &*data),
             (self.seed != saved.seed, "`seed`"),
-            (self.batch != saved.batch, "the batch"),
+            (step(self.batch) != step(saved.batch), "the batch"),
             (self.training_samples != saved.training_samples, "the number of samples"),
         ];
         if let Some((_, what)) = reordering.iter().find(|(changed, _)| *changed) {

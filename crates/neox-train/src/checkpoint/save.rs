@@ -7,24 +7,27 @@ use std::{fs, io};
 
 use burn::module::Param;
 use burn::tensor::Tensor;
-use burn_lowbit::{ParameterVisitor, visit_parameters};
+use burn_lowbit::{Parallel, ParameterVisitor, visit_parameters};
 use neox_config::Checkpoints;
 use neox_data::{CONVENTION_FILES, Tokenizer};
 
 use super::disk::{remove_if_present, sync_file, sync_folder};
 use super::manifest::{Checksum, FORMAT_VERSION, Manifest};
 use super::prune::prune;
-use super::tensors::{self, Deferred};
+use super::tensors::{Deferred, TensorFile};
 use super::{
     CONFIG, Checkpoint, DRAFT, Description, LATEST, MANIFEST, MODEL, OPTIMIZER, Position,
     TOKENIZER, name_of, step_folders,
 };
+use crate::team::Team;
 use crate::{Error, Trainer};
 
 /// The pause between timed saves grows to this many times what the slowest took.
 const PAUSE_PER_SAVE: u32 = 50;
 
+/// Every rank has one, and calls it alike. Only the leader's touches the disk.
 pub(crate) struct Saver {
+    team: Team,
     root: PathBuf,
     keep_last: Option<usize>,
     description: Description,
@@ -46,12 +49,15 @@ impl Saver {
         description: Description,
         config: &serde_json::Value,
         tokenizer: &Tokenizer,
+        team: &Team,
     ) -> Result<Option<Self>, Error> {
         let Some(root) = settings.save.clone() else {
             return Ok(None);
         };
         let draft = root.join(DRAFT);
-        remove_if_present(&draft).map_err(Error::writing(&draft))?;
+        if team.leads() {
+            remove_if_present(&draft).map_err(Error::writing(&draft))?;
+        }
         let conventions = serde_json::Value::Object(tokenizer.conventions());
         let tokenizer =
             tokenizer.to_json().map_err(|error| Error::input("the tokenizer", error))?;
@@ -60,6 +66,7 @@ impl Saver {
             texts.extend([(TOKENIZER, json), (CONVENTION_FILES[0], format!("{conventions:#}\n"))]);
         }
         Ok(Some(Self {
+            team: team.clone(),
             root,
             keep_last: settings.keep_last,
             description,
@@ -76,7 +83,7 @@ impl Saver {
     }
 
     pub fn is_overdue(&self) -> bool {
-        self.clock.is_some_and(|(pause, since)| since.elapsed() >= pause)
+        self.clock.is_some_and(|(pause, since)| self.team.any(since.elapsed() >= pause))
     }
 
     pub fn newest(&self) -> Option<u64> {
@@ -93,12 +100,17 @@ impl Saver {
     pub fn save(&mut self, trainer: &Trainer, position: &Position) -> Result<PathBuf, Error> {
         let (started, draft) = (Instant::now(), self.root.join(DRAFT));
         let folder = self.root.join(name_of(position.step));
-        let saved = self.write(&draft, trainer, position);
-        if let Err(cause) = saved.and_then(|()| self.publish(&draft, position.step)) {
+        let (mut files, mut saved) = (tensor_files(trainer), Ok(()));
+        if self.team.leads() {
+            saved = self.write(&draft, &mut files, trainer, position);
+            saved = saved.and_then(|()| self.publish(&draft, position.step));
+        }
+        if saved.is_err() {
             // On a full disk, the draft is what filled it. The first error is the one to report.
             let _ = remove_if_present(&draft);
-            return Err(Error::Write { path: folder, cause });
         }
+        files.into_iter().for_each(TensorFile::finish);
+        self.team.agree(saved.map_err(Error::writing(&folder)))?;
         (self.newest, self.unpruned) = (Some(position.step), true);
         let least = PAUSE_PER_SAVE * started.elapsed();
         self.clock = self.clock.map(|(pause, _)| (pause.max(least), Instant::now()));
@@ -123,16 +135,17 @@ impl Saver {
         sync_folder(&self.root)
     }
 
-    fn write(&self, draft: &Path, trainer: &Trainer, position: &Position) -> io::Result<()> {
+    fn write(
+        &self,
+        draft: &Path,
+        [weights, state]: &mut [TensorFile; 2],
+        trainer: &Trainer,
+        position: &Position,
+    ) -> io::Result<()> {
         remove_if_present(draft)?;
         fs::create_dir(draft)?;
-        let codes = trainer.model.int8_weights().map(|(name, codes)| Deferred::codes(name, codes));
-        let mut weights = Weights(codes.collect());
-        visit_parameters(&trainer.model, &mut weights);
-        tensors::write(&draft.join(MODEL), weights.0)?;
-        let state = trainer.optimizer.state_tensors();
-        let state = state.map(|(name, tensor)| Deferred::state(name, tensor));
-        tensors::write(&draft.join(OPTIMIZER), state.collect())?;
+        weights.write(&draft.join(MODEL))?;
+        state.write(&draft.join(OPTIMIZER))?;
         for (name, text) in &self.texts {
             fs::write(draft.join(name), text)?;
         }
@@ -157,16 +170,34 @@ impl Saver {
     /// Removes what `keep_last_n_checkpoints` does not keep, counting back from the last save.
     pub fn prune(&mut self) -> Result<(), Error> {
         match (std::mem::take(&mut self.unpruned), self.newest, self.keep_last) {
-            (true, Some(newest), Some(keep)) => prune(&self.root, newest, keep),
+            (true, Some(newest), Some(keep)) => self.team.agree(if self.team.leads() {
+                prune(&self.root, newest, keep)
+            } else {
+                Ok(())
+            }),
             _ => Ok(()),
         }
     }
 }
 
-struct Weights(Vec<Deferred>);
+/// The weights and the optimizer's state, as one process would hold them.
+fn tensor_files(Trainer { model, optimizer, .. }: &Trainer) -> [TensorFile; 2] {
+    let codes = model.int8_weights().map(|(name, codes)| Deferred::codes(name, codes));
+    let mut weights = Weights(codes.collect(), optimizer.parallel());
+    visit_parameters(model, &mut weights);
+    [weights.0, optimizer.whole_state().map(Deferred::state).collect()].map(TensorFile::new)
+}
 
-impl ParameterVisitor for Weights {
+struct Weights<'a>(Vec<Deferred>, &'a Parallel);
+
+impl ParameterVisitor for Weights<'_> {
     fn visit<const D: usize>(&mut self, path: &str, param: &Param<Tensor<D>>) {
-        self.0.push(Deferred::floats(path.to_owned(), param.val()));
+        let (name, Parallel { splits, parts, .. }) = (path.to_owned(), self.1);
+        self.0.push(match splits.get(path).filter(|_| parts.size() > 1) {
+            Some(split) => {
+                Deferred::joined(name, param.val().inner(), split.clone(), parts.clone())
+            }
+            None => Deferred::floats(name, param.val()),
+        });
     }
 }

@@ -1,12 +1,14 @@
 //! Between the tensors of a file and Burn's.
 
+use std::cmp::Reverse;
 use std::io;
 use std::path::Path;
+use std::sync::Arc;
 
 use burn::backend::Flex;
 use burn::backend::tensor::FloatTensor;
 use burn::tensor::{DType, TensorData};
-use burn_lowbit::{Int8Matrix, Precision, StateTensor};
+use burn_lowbit::{Int8Matrix, Precision, Ranks, Split, StateTensor, WholeState};
 use neox_hf::{Dtype, Tensor, TensorInfo, write_safetensors};
 
 const TYPES: [(DType, Dtype); 5] = [
@@ -36,7 +38,10 @@ pub(crate) fn to_burn(Tensor { dtype, shape, bytes }: Tensor) -> TensorData {
 /// A tensor that stays on its device until the writer gets to it.
 pub(super) struct Deferred {
     info: TensorInfo,
-    fetch: Box<dyn Fn() -> Bytes>,
+    /// What is shared comes to the leader, and maybe to no other rank.
+    fetch: Box<dyn Fn() -> Option<Bytes>>,
+    /// Whether fetching it takes other ranks.
+    is_shared: bool,
 }
 
 impl Deferred {
@@ -45,18 +50,44 @@ impl Deferred {
             TensorInfo { name, dtype: file_type(tensor.dtype()), shape: tensor.dims().into() };
         let tensor = tensor.inner();
         let fetch = move || {
-            Bytes::of(tensor.clone().try_into_primitive::<Flex>().ok(), || tensor.to_data())
+            Some(Bytes::of(tensor.clone().try_into_primitive::<Flex>().ok(), || tensor.to_data()))
         };
-        Self { info, fetch: Box::new(fetch) }
+        Self { info, fetch: Box::new(fetch), is_shared: false }
+    }
+
+    /// A weight of which each of `ranks` has a part.
+    pub fn joined<const D: usize>(
+        name: String,
+        part: burn::Tensor<D>,
+        split: Split,
+        ranks: Arc<dyn Ranks>,
+    ) -> Self {
+        let (dtype, shape) = (file_type(part.dtype()), split.part_shape(&part.dims(), 1));
+        let fetch =
+            move || split.join_if(ranks.rank() == 0, &part.to_data(), &*ranks).map(Bytes::Copied);
+        Self { info: TensorInfo { name, dtype, shape }, fetch: Box::new(fetch), is_shared: true }
     }
 
     pub fn codes(name: String, matrix: Int8Matrix) -> Self {
         let info = TensorInfo { name, dtype: Dtype::I8, shape: matrix.dims().into() };
-        let fetch = move || Bytes::Copied(TensorData::new(matrix.codes(), matrix.dims()));
-        Self { info, fetch: Box::new(fetch) }
+        let fetch = move || Some(Bytes::Copied(TensorData::new(matrix.codes(), matrix.dims())));
+        Self { info, fetch: Box::new(fetch), is_shared: false }
     }
 
-    pub fn state(name: String, tensor: StateTensor) -> Self {
+    pub fn state(state: WholeState) -> Self {
+        let name = state.name.clone();
+        let Some(tensor) = state.at_hand().cloned() else {
+            let info = TensorInfo {
+                name,
+                dtype: file_type(state.dtype()),
+                shape: vec![state.num_elements()],
+            };
+            return Self {
+                info,
+                fetch: Box::new(move || state.gather_on_first().map(Bytes::Copied)),
+                is_shared: true,
+            };
+        };
         if let StateTensor::Values(values) = tensor {
             return Self::floats(name, values);
         }
@@ -66,16 +97,35 @@ impl Deferred {
                 StateTensor::Codes(codes) => codes.clone().try_into_primitive::<Flex>().ok(),
                 _ => None,
             };
-            Bytes::of(on_host, || tensor.to_data())
+            Some(Bytes::of(on_host, || tensor.to_data()))
         };
-        Self { info: TensorInfo { name, dtype, shape }, fetch: Box::new(fetch) }
+        Self { info: TensorInfo { name, dtype, shape }, fetch: Box::new(fetch), is_shared: false }
     }
 }
 
-pub(super) fn write(path: &Path, tensors: Vec<Deferred>) -> io::Result<()> {
-    let (infos, fetchers): (Vec<_>, Vec<_>) =
-        tensors.into_iter().map(|tensor| (tensor.info, tensor.fetch)).unzip();
-    write_safetensors(path, &infos, |index| Ok(fetchers[index]()))
+/// The tensors of one file. Every rank fetches the shared ones, in one order, whether or not it
+/// writes them, and even if writing fails.
+pub(super) struct TensorFile(std::vec::IntoIter<Deferred>);
+
+impl TensorFile {
+    pub fn new(mut tensors: Vec<Deferred>) -> Self {
+        // The order in which the writer asks for them.
+        tensors.sort_by_key(|tensor| Reverse(tensor.info.dtype.size()));
+        Self(tensors.into_iter())
+    }
+
+    pub fn write(&mut self, path: &Path) -> io::Result<()> {
+        let infos: Vec<_> = self.0.as_slice().iter().map(|tensor| tensor.info.clone()).collect();
+        write_safetensors(path, &infos, |index| {
+            let next = self.0.next().filter(|next| next.info == infos[index]);
+            Ok((next.expect("they are written in order").fetch)().expect("the leader writes"))
+        })
+    }
+
+    /// Takes part in fetching what has not been written here.
+    pub fn finish(self) {
+        self.0.filter(|tensor| tensor.is_shared).for_each(|tensor| drop((tensor.fetch)()));
+    }
 }
 
 enum Bytes {

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use burn::data::dataloader::{DataLoader, DataLoaderIterator, Progress};
 use burn::data::dataset::DatasetError;
 use burn::tensor::Device;
+use burn_lowbit::Ranks;
 use neox_config::Batch;
 use neox_data::{MicroBatches, Sample};
 use neox_model::TokenBatch;
@@ -16,12 +17,14 @@ use crate::read_ahead::ReadAhead;
 /// A step's micro batches are read ahead, but at least and at most this many.
 const READ_AHEAD: RangeInclusive<usize> = 2..=1024;
 
-/// Consecutive micro batches, as a Burn data loader. The order is a function of the index alone,
-/// so resuming is slicing.
+/// One replica's micro batches, as a Burn data loader. Replicas take them in turn, and so each has
+/// the slice that GPT-NeoX gives its rank. The order is a function of the index alone, so resuming
+/// is slicing.
 #[derive(Clone)]
 pub(crate) struct Batches {
     samples: Option<Arc<MicroBatches>>,
     shape: Batch,
+    replicas: Arc<dyn Ranks>,
     range: Range<usize>,
     device: Device,
 }
@@ -32,18 +35,26 @@ impl Batches {
         samples: Option<Arc<MicroBatches>>,
         shape: Batch,
         steps: u64,
+        replicas: &Arc<dyn Ranks>,
         device: &Device,
     ) -> Self {
         let count = if samples.is_some() { steps as usize * shape.accumulation } else { 0 };
-        Self { samples, shape, range: 0..count, device: device.clone() }
+        Self {
+            samples,
+            shape,
+            replicas: replicas.clone(),
+            range: 0..count / replicas.size(),
+            device: device.clone(),
+        }
     }
 }
 
 impl DataLoader<TokenBatch> for Batches {
     fn iter<'a>(&'a self) -> Box<dyn DataLoaderIterator<TokenBatch> + 'a> {
-        let Self { samples, shape, range, .. } = self.clone();
-        let read = move |index| Some(samples.as_ref()?.get(index as u64));
-        let depth = shape.accumulation.clamp(*READ_AHEAD.start(), *READ_AHEAD.end());
+        let Self { samples, shape, replicas, range, .. } = self.clone();
+        let (rank, replicas) = (replicas.rank(), replicas.size());
+        let read = move |index| Some(samples.as_ref()?.get((index * replicas + rank) as u64));
+        let depth = (shape.accumulation / replicas).clamp(*READ_AHEAD.start(), *READ_AHEAD.end());
         let tokens = ReadAhead::spawn(range.map_while(read), depth);
         Box::new(Cursor { batches: self, tokens, rest: self.range.clone() })
     }

@@ -72,7 +72,10 @@ pub(super) fn check_room(
     let Some(save) = run.checkpoints.save.as_ref().filter(|_| saves > 0) else {
         return Ok(None);
     };
-    let memory = Plan::new(run, vocab, DeviceChoice::Cpu)?.memory;
+    // A checkpoint holds what one process would.
+    let mut alone = run.clone();
+    (alone.parallel.replicas, alone.parallel.parts) = (1, 1);
+    let memory = Plan::new(&alone, vocab, DeviceChoice::Cpu)?.memory;
     let room = Room::new(save, memory.weights + memory.master + memory.optimizer);
     if let Some(shortage) = room.shortage(1) {
         return Err(Error::input(config.origin("save"), shortage));

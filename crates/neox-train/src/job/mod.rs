@@ -2,12 +2,14 @@
 
 mod checks;
 
+use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use burn::tensor::Device;
 use indicatif::{HumanCount, ProgressBar};
+use lowbit_ranks::World;
 use neox_config::{Config, Precision, Run};
 use neox_data::Tokenizer;
 
@@ -19,6 +21,7 @@ use crate::plan::adapter_parameters;
 use crate::profile::Profiler;
 use crate::session::{Logs, Session};
 use crate::setup::Setup;
+use crate::team::{Team, share_cores};
 use crate::trainer::Weights;
 use crate::{DeviceChoice, Error, Event, Trainer, learner, optimizer, progress};
 use checks::{check_folders, check_load, check_room, lacks_precision, lock_early};
@@ -26,6 +29,7 @@ use checks::{check_folders, check_load, check_room, lacks_precision, lock_early}
 /// A run that has passed its checks, with its data open and its model not yet built. It keeps
 /// other trainers out of its folders until it ends or is dropped.
 pub struct Job {
+    team: Team,
     setup: Setup,
     data: RunData,
     description: Description,
@@ -59,9 +63,45 @@ impl Job {
         device: DeviceChoice,
         limit: MemoryLimit,
     ) -> Result<Self, Error> {
-        let mut locks = lock_early(config)?;
+        Self::prepare_in(&World::default(), config, device, limit)
+    }
+
+    /// The same for one of the processes of `world`, all of which must go on to
+    /// [`train`](Self::train). If one is refused, all are. Only the first tells its observer anything.
+    pub fn prepare_in(
+        world: &World,
+        config: &Config,
+        device: DeviceChoice,
+        limit: MemoryLimit,
+    ) -> Result<Self, Error> {
+        let (team, ranks) = (Team::of(world), world.ranks().size() as u32);
+        let config = config.with_ranks(NonZeroU32::new(ranks).expect("this is one of them"));
+        share_cores(world.neighbours().size());
+        let mut job = team.leader_first(|| Self::prepare_own(world, &config, device, limit))?;
+
+        let Setup { run, resume, .. } = &job.setup;
+        team.check_same("settings", format!("{:?}", Run { notes: Vec::new(), ..run.clone() }))?;
+        team.check_same("data", job.data_fingerprint())?;
+        team.check_same(
+            "checkpoint",
+            format!("{:?}", resume.as_ref().map(|it| it.position().step)),
+        )?;
+        let layout = job.team.lay_out(world, parallel, (job.choice, &job.device));
+        job.setup.notes.splice(..0, layout);
+        Ok(job)
+    }
+
+    /// One rank's checks, which involve no other.
+    fn prepare_own(
+        world: &World,
+        config: &Config,
+        device: DeviceChoice,
+        limit: MemoryLimit,
+    ) -> Result<Self, Error> {
+        let (team, neighbours) = (Team::of(world), world.neighbours());
+        let mut locks = if team.leads() { lock_early(config)? } else { Locks::default() };
         let mut setup = Setup::new(config, Needs::All)?;
-        let (choice, device) = device.open()?;
+        let (choice, device) = device.open_for(neighbours.rank())?;
         let settings = optimizer::config(&setup.run);
         settings.validate().map_err(|error| Error::input(config.origin("optimizer"), error))?;
         if !settings.precision.runs_on(&device) {
@@ -72,7 +112,9 @@ impl Job {
         // Before the data, so as not to tokenise a corpus for a hopeless run.
         let tokenizer = tokenizer_of(&setup.config, &setup.run)?;
         let vocab = setup.run.model.padded_vocab(tokenizer.vocab_size());
-        setup.notes.insert(0, check_fits(&setup, vocab, (choice, &device), limit)?);
+        setup
+            .notes
+            .insert(0, check_fits(&setup, vocab, (choice, &device), limit, neighbours.size())?);
 
         setup.count_steps()?;
         let data = RunData::open(&setup.config, &setup.run, tokenizer)?;
@@ -91,7 +133,12 @@ impl Job {
             notes.extend(choice.int8_note(&device));
         }
         if let Some(checkpoint) = &setup.resume {
-            notes.extend(description.reconcile(checkpoint, &setup.run, &setup.config)?);
+            notes.extend(description.reconcile(
+                checkpoint,
+                &setup.run,
+                &setup.config,
+                &data.train,
+            )?);
             setup.run.schedule = description.schedule;
         } else if let Some(base) =
             setup.weights.as_ref().filter(|base| base.vocab() != description.vocab)
@@ -103,11 +150,15 @@ impl Job {
             );
             return Err(Error::input(setup.config.origin("tokenizer_type"), problem));
         }
-        notes.extend(check_folders(&setup, &mut locks)?);
-        let room = check_room(&setup, vocab, &mut notes)?;
+        let mut room = None;
+        if team.leads() {
+            notes.extend(check_folders(&setup, &mut locks)?);
+            room = check_room(&setup, vocab, &mut notes)?;
+        }
         setup.notes = notes;
         let (dashboard, save_pause, stop) = Default::default();
         Ok(Self {
+            team,
             setup,
             data,
             description,
@@ -166,13 +217,20 @@ impl Job {
     /// Builds, loads or restores the model and trains it, telling `observer` what happens. On a
     /// terminal, standard error also gets a progress bar.
     pub fn train(self, mut observer: impl FnMut(Event) + Send + 'static) -> Result<Trained, Error> {
+        let leads = self.team.leads();
+        let mut observer = move |event| {
+            if leads {
+                observer(event);
+            }
+        };
         let mut note = |text| observer(Event::Note(text));
         self.summary().into_iter().chain(self.setup.notes.clone()).for_each(&mut note);
         let Setup { run, resume, .. } = &self.setup;
-        let run_file = RunFile::create(run, self.vocab(), self.choice, resume.is_some())?;
+        let create = || RunFile::create(run, self.vocab(), self.choice, resume.is_some());
+        let run_file = self.team.agree(if leads { create() } else { Ok(None) })?;
         let meter = Meter::new(&self.device, run.memory_profiling);
-        let trainer = self.trainer(&mut note)?;
-        let Self { setup, data, description, choice, device, locks: _locks, .. } = self;
+        let trainer = self.team.agree(self.trainer(&mut note))?;
+        let Self { team, setup, data, description, choice, device, locks: _locks, .. } = self;
         let Setup { config, run, resume, .. } = setup;
 
         let at = resume.as_ref().map(|resume| resume.position().clone()).unwrap_or_default();
@@ -187,17 +245,19 @@ impl Job {
                 "the learning rate has decayed to 0, so further steps change no weight".to_owned(),
             );
         }
-        let (logs, moved) = Logs::open(&run, description.vocab, step)?;
+        let (logs, moved) = Logs::open(&run, description.vocab, step, &team)?;
         moved.into_iter().for_each(&mut note);
         let profiler = Profiler::new(&run, step, choice, &device, meter, note);
 
-        let batches = |samples, steps| Arc::new(Batches::new(samples, run.batch, steps, &device));
+        let batches = |samples, steps| {
+            Arc::new(Batches::new(samples, run.batch, steps, &team.replicas, &device))
+        };
         let validations = run.steps.train / run.steps.eval_interval + 1;
         let train = batches(Some(data.train.clone()), run.steps.train);
         let valid = batches(data.valid, validations * run.steps.eval_batches);
-        let mut saver =
-            Saver::new(&run.checkpoints, description, &config.to_json(), &data.tokenizer)?
-                .map(|saver| saver.timed(self.save_pause));
+        let saver =
+            Saver::new(&run.checkpoints, description, &config.to_json(), &data.tokenizer, &team);
+        let mut saver = team.agree(saver)?.map(|saver| saver.timed(self.save_pause));
         if let Some((saver, checkpoint)) = saver.as_mut().zip(resume) {
             saver.go_on_from(&checkpoint);
         }
@@ -215,25 +275,27 @@ impl Job {
             memory: PeakMemory::new(choice, &device),
             run_file,
             profiler,
-            bar: if self.dashboard {
+            bar: if self.dashboard || !leads {
                 ProgressBar::hidden()
             } else {
                 progress::bar(step, run.steps.train)
             },
             observer: Box::new(observer),
             run,
+            team,
         };
-        let trainer = learner::launch(session, trainer, train, valid, self.dashboard)?;
+        let trainer = learner::launch(session, trainer, train, valid, self.dashboard && leads)?;
         Ok(Trained { trainer, tokenizer: data.tokenizer })
     }
 
     fn trainer(&self, mut note: impl FnMut(String)) -> Result<Trainer, Error> {
         let Setup { run, weights, resume, .. } = &self.setup;
         let Some(weights) = weights else {
-            return Trainer::new(run, self.vocab(), &self.device);
+            return Trainer::fresh(run, self.vocab(), &self.team, &self.device);
         };
         let source = if resume.is_some() { Weights::Own(weights) } else { Weights::Base(weights) };
-        let (mut trainer, name) = (Trainer::load(run, source, &self.device)?, weights.name());
+        let (mut trainer, name) =
+            (Trainer::load(run, source, &self.team, &self.device)?, weights.name());
         match resume.as_ref().zip(run.start.resume.as_ref()) {
             Some((checkpoint, wanted)) if wanted.optimizer => {
                 trainer.optimizer = checkpoint.restore(trainer.optimizer)?;

@@ -39,20 +39,27 @@ fn host() -> System {
     system
 }
 
-/// Refuses a run whose plan is over the limit, with settings that fit. Returns a note for the user.
+/// Refuses a run whose plan is over the limit, with settings that fit. This machine has `sharers` of
+/// its ranks. Returns a note for the user.
 pub(crate) fn check_fits(
     setup: &Setup,
     vocab: usize,
     (choice, device): (DeviceChoice, &Device),
     limit: MemoryLimit,
+    sharers: usize,
 ) -> Result<String, Error> {
     let Setup { config, run, .. } = setup;
     let plan = Plan::new(run, vocab, choice)?;
     let (peak, on_host) = (plan.memory.total(), choice.uses_host_memory());
-    let mut note = format!("memory should peak at about {}", HumanBytes(peak));
+    let each = if run.parallel.ranks() > 1 { " in each rank" } else { "" };
+    let mut note = format!("memory should peak at about {}{each}", HumanBytes(peak));
     let (bytes, holder) = match limit {
         MemoryLimit::Unlimited => return Ok(note),
         MemoryLimit::Bytes(bytes) => (Some(bytes), "--memory allows".to_owned()),
+        MemoryLimit::Device if on_host && sharers > 1 => (
+            host_capacity().map(|bytes| bytes / sharers as u64),
+            format!("each of the {sharers} ranks on this machine has"),
+        ),
         MemoryLimit::Device if on_host => (host_capacity(), "this machine has".to_owned()),
         MemoryLimit::Device => (choice.capacity(device), format!("{choice} has")),
     };

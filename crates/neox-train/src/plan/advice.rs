@@ -129,7 +129,7 @@ impl<'a> Advisor<'a> {
     /// The ways to stay within `limit` bytes. One that does more harm is listed only if it is
     /// likely to be faster: by a larger micro batch, or by not recomputing.
     pub fn within(&self, limit: u64) -> Result<Vec<Advice>, Error> {
-        let per_rank = self.run.batch.global() / self.ranks()?;
+        let per_rank = self.run.batch.global() / self.run.parallel.batch_ranks as usize;
         let (mut choices, mut speeds) = (Vec::new(), Vec::new());
         for (formats, run, state, is_last_resort) in self.formats()? {
             if is_last_resort && !choices.is_empty() {
@@ -184,13 +184,6 @@ impl<'a> Advisor<'a> {
         Ok(ladder)
     }
 
-    /// The data-parallel ranks that the config's batch keys are for.
-    fn ranks(&self) -> Result<usize, Error> {
-        let settings =
-            ["train_batch_size=null".to_owned(), format!("{MICRO}=1"), format!("{ACCUMULATION}=1")];
-        Ok(self.config.with_settings(&settings)?.run()?.batch.global())
-    }
-
     /// The largest micro batch that fits with room to spare, or else the one that needs least if
     /// that fits, with its peak. A smaller one may need more, by making the step accumulate.
     fn best_batch(
@@ -201,9 +194,9 @@ impl<'a> Advisor<'a> {
         limit: u64,
     ) -> Option<(usize, u64)> {
         let mut run = run.clone();
-        let own = run.batch;
+        let (own, replicas) = (run.batch, run.parallel.replicas);
         let fitting: Vec<_> = divisors(per_rank)
-            .filter(|&micro| micro <= own.micro)
+            .filter(|&micro| micro <= own.micro && (own.global() / micro).is_multiple_of(replicas))
             .map(|micro| {
                 run.batch = Batch { micro, accumulation: own.global() / micro, ..own };
                 (micro, Plan::with_state(&run, state, self.vocab, self.device).memory.total())

@@ -22,6 +22,8 @@ use step::Step;
 /// The program's code and stacks, and the allocator's pages of small blocks. LLVM adds to it.
 const PROGRAM: f64 =
     if cfg!(any(feature = "cuda", feature = "cube-cpu")) { 56.0 } else { 32.0 } * MIB;
+/// MPI's libraries, and its memory shared with the neighbours.
+const MPI: f64 = 10.0 * MIB;
 /// What a trained tokenizer keeps for each entry: its text, its merge, and both as JSON.
 const TOKENIZER_ENTRY: f64 = 512.0;
 /// A thread's packed panels and sums for matrix products.
@@ -31,7 +33,7 @@ const TILES_PER_KEY: f64 = 3.0 * 96.0 * 4.0;
 /// The data refuses to order more samples than this.
 const MOST_SAMPLES: u64 = 1 << 30;
 
-/// The memory that a run will take at its peak.
+/// The memory that each rank of a run will take at its peak.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Plan {
@@ -109,6 +111,7 @@ impl Plan {
             phases.raise(phase, held.used as u64);
             peak = peak.or(held);
         }
+        peak = peak.or(at_rest + step.gathering());
         let total = match device {
             DeviceChoice::Cpu => peak.on_heap() + beside_tensors(run, vocab),
             DeviceChoice::CubeCpu => peak.in_pool() + beside_tensors(run, vocab),
@@ -168,6 +171,7 @@ fn beside_tensors(run: &Run, vocab: usize) -> f64 {
     let thread = PANELS + TILES_PER_KEY * run.batch.seq_length as f64;
     let sample_order = size_of::<u32>() as u64 * run.samples_wanted()[0].min(MOST_SAMPLES);
     PROGRAM
+        + if run.parallel.ranks() > 1 { MPI } else { 0.0 }
         + TOKENIZER_ENTRY * vocab as f64
         + thread * rayon::current_num_threads() as f64
         + sample_order as f64

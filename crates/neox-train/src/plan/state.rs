@@ -1,7 +1,7 @@
 //! What a run holds for its parameters, from the layouts that the optimizer itself would choose.
 
-use burn_lowbit::Int8Matrix;
-use neox_config::{Frozen, LINEAR_LAYERS, Model, Positions, Run};
+use burn_lowbit::{Int8Matrix, Layout};
+use neox_config::{Frozen, LINEAR_LAYERS, Model, Parallel, Positions, Run};
 use neox_model::{LORA_SUFFIXES, linear_shapes};
 
 use super::blocks::Blocks;
@@ -10,7 +10,7 @@ use crate::{Error, optimizer};
 /// Blocks past this many are taken to have the formats of the last.
 pub(super) const LISTED_BLOCKS: usize = 256;
 
-/// The parameters of a model, with their state.
+/// One rank's parameters, with their state.
 #[derive(Clone, Copy, Default)]
 pub(super) struct State {
     pub parameters: u64,
@@ -18,6 +18,8 @@ pub(super) struct State {
     pub weights: Blocks,
     /// The weights that get gradients.
     pub trained: Blocks,
+    /// Of their gradients, what this replica keeps once they are summed: in their type, and in FP32.
+    pub shards: [Blocks; 2],
     pub master: Blocks,
     pub moments: Blocks,
     /// The trained weights of one block.
@@ -53,10 +55,23 @@ impl State {
                 state.weights += Blocks::one(bytes as f64) * count(&name);
             }
         }
+        let (Parallel { replicas, parts, most_parts, .. }, splits) =
+            (run.parallel, neox_model::splits(&model, vocab));
         for (path, shape) in trained {
-            let (layout, count) =
+            let (mut layout, count) =
                 (settings.layout_of(&path, shape.iter().product())?, count(&path));
-            let weight = Blocks::one((layout.len * layout.dtype.size()) as f64);
+            if let Some(split) = splits.get(&path) {
+                layout =
+                    Layout { len: layout.len / parts, ..split.suit(layout, &shape, most_parts) };
+            }
+            let (len, size) = (layout.len, layout.dtype.size());
+            let weight = Blocks::one((len * size) as f64);
+            layout.len = optimizer::sharding(run)
+                .shard_len(len, replicas, settings.block_size)
+                .unwrap_or(len);
+            for (shards, size) in state.shards.iter_mut().zip([size, size_of::<f32>()]) {
+                *shards += Blocks::one((layout.len * size) as f64) * count;
+            }
             let parts =
                 layout.tensors().map(|(_, dtype, len)| Blocks::one((len * dtype.size()) as f64));
             let mut parts: Vec<_> = parts.collect();
@@ -67,7 +82,7 @@ impl State {
             state.master += master * count;
             state.moments += parts.iter().copied().sum::<Blocks>() * count;
             state.block += weight.when(path.starts_with(&last));
-            state.widened += Blocks::one(4.0 * layout.len as f64) * count;
+            state.widened += Blocks::one(4.0 * len as f64) * count;
             state.last_part = parts.into_iter().fold(Blocks::NONE, Blocks::or);
         }
         Ok(state)

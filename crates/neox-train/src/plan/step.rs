@@ -4,15 +4,17 @@
 //! holds each phase against the allocator's count, and fails when they drift apart.
 
 use lowbit_kernels::AttentionTiles;
-use neox_config::{LINEAR_LAYERS, Model, Run};
+use neox_config::{LINEAR_LAYERS, Model, Parallel, Run};
 use neox_model::Pass;
 
-use super::blocks::Blocks;
+use super::blocks::{Blocks, MIB};
 use super::state::{LISTED_BLOCKS, State};
 use crate::profile::Phase;
 use crate::{DeviceChoice, optimizer};
 
 const FP32: usize = size_of::<f32>();
+/// What a rank sends through MPI at a time.
+const MPI_ROUND: f64 = 4.0 * MIB;
 
 /// Which of `causal_attention`'s forms runs.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -24,7 +26,10 @@ enum Attention {
 
 pub(super) struct Step<'a> {
     run: &'a Run,
-    model: &'a Model,
+    /// With this rank's part of the MLP.
+    model: Model,
+    /// The ranks that share the heads and the vocabulary.
+    parts: usize,
     state: &'a State,
     vocab: usize,
     device: DeviceChoice,
@@ -38,7 +43,9 @@ impl<'a> Step<'a> {
     pub fn new(run: &'a Run, state: &'a State, vocab: usize, device: DeviceChoice) -> Self {
         let tokens = run.batch.micro * run.batch.seq_length;
         let element = optimizer::config(run).precision.dtype().size();
-        Self { run, model: &run.model, state, vocab, device, tokens, element }
+        let parts = run.parallel.parts;
+        let model = Model { intermediate: run.model.intermediate / parts, ..run.model.clone() };
+        Self { run, model, parts, state, vocab: vocab / parts, device, tokens, element }
     }
 
     pub fn phases(&self) -> [(Phase, Blocks); 5] {
@@ -53,12 +60,35 @@ impl<'a> Step<'a> {
 
     /// The gradients of a whole step.
     pub fn sums(&self) -> Blocks {
-        let widened = self.accumulates() && self.run.optimizer.fp32_gradients;
-        if widened { self.state.widened } else { self.state.trained }
+        let widened = self.run.batch.accumulation > 1 && self.run.optimizer.fp32_gradients;
+        match (self.keeps_shards(), widened) {
+            (true, _) => self.state.shards[usize::from(widened)],
+            (false, true) => self.state.widened,
+            (false, false) => self.state.trained,
+        }
+    }
+
+    /// Whether a gradient gives way to this replica's shard of it as soon as it is made.
+    fn keeps_shards(&self) -> bool {
+        let Parallel { replicas, zero_stage, .. } = self.run.parallel;
+        replicas > 1 && (zero_stage == 2 || zero_stage == 1 && !self.accumulates())
+    }
+
+    /// The most that travels among replicas: two buckets of whole gradients that are to become
+    /// shards, the shards of one, and MPI's buffers. A bucket overshoots by up to one tensor.
+    fn under_way(&self) -> Blocks {
+        let replicas = self.run.parallel.replicas;
+        let wanted = (optimizer::bucket_len(self.run) * self.element) as f64;
+        let bucket = self.state.trained.used.min(wanted + self.state.block.largest);
+        let gradients = Blocks::one(bucket) * 2 + Blocks::one(bucket / replicas as f64);
+        let round = bucket.min(MPI_ROUND);
+        let buffers = Blocks::one(round) * 2 + Blocks::one(round / replicas as f64);
+        gradients.when(self.keeps_shards())
+            + buffers.when(replicas > 1 && self.device == DeviceChoice::Cpu)
     }
 
     fn accumulates(&self) -> bool {
-        self.run.batch.accumulation > 1
+        self.run.own_micro_batches() > 1
     }
 
     /// From its second micro batch on, a step holds all its gradients beside its activations.
@@ -103,8 +133,22 @@ impl<'a> Step<'a> {
     }
 
     /// Flex copies the zeros of each new tensor of state. That shows when the last one is made.
+    /// A part is cut from a whole tensor.
     fn loading(&self) -> Blocks {
-        self.state.last_part.when(self.device == DeviceChoice::Cpu)
+        let whole = Blocks::one(self.state.widened.largest * self.parts as f64);
+        self.state.last_part.when(self.device == DeviceChoice::Cpu).or(whole.when(self.parts > 1))
+    }
+
+    /// What the leader gathers of its largest tensor in a save, if ranks divide any.
+    pub fn gathering(&self) -> Blocks {
+        let Parallel { replicas, zero_stage, .. } = self.run.parallel;
+        let shards = if zero_stage > 0 { replicas } else { 1 };
+        let own = self.state.moments.or(self.state.master).largest;
+        let part = (own * shards as f64).max(self.state.weights.largest);
+        let gathers = self.run.checkpoints.save.is_some() && shards * self.parts > 1;
+        let in_replica = Blocks::one(own) + Blocks::one(part);
+        let in_model = Blocks::one(part) + Blocks::one(part * self.parts as f64);
+        in_replica.or(in_model.when(self.parts > 1)).when(gathers && self.device.uses_host_memory())
     }
 
     fn attention(&self) -> Attention {
@@ -119,17 +163,17 @@ impl<'a> Step<'a> {
 
     /// Attention takes a key and a value for every head, even where heads share them.
     fn qkv(&self) -> Blocks {
-        self.rows(3 * self.model.hidden)
+        self.rows(3 * self.model.hidden / self.parts)
     }
 
     /// What the backward pass keeps of attention: the norm's output, the queries, keys and values,
     /// and their mix.
     fn kept_by_attention(&self) -> Blocks {
         let before_norm = self.rows(2 * self.model.hidden).when(self.model.qk_norm);
-        let statistics = matrix(self.tokens, 2 * self.model.heads, FP32);
+        let statistics = matrix(self.tokens, 2 * self.model.heads / self.parts, FP32);
         let is_flash = self.attention() == Attention::Flash;
         self.stream().when(self.keeps_input(0))
-            + self.stream().when(self.keeps_input(1) || is_flash)
+            + self.rows(self.model.hidden / self.parts).when(self.keeps_input(1) || is_flash)
             + self.qkv()
             + before_norm
             + statistics.when(is_flash)
@@ -138,7 +182,7 @@ impl<'a> Step<'a> {
     /// Of the MLP: its norm's input and output unless attention has the same, and both sides of
     /// the nonlinearity.
     fn kept_by_mlp(&self) -> Blocks {
-        let Model { parallel_residual, shared_norm, intermediate, .. } = *self.model;
+        let Model { parallel_residual, shared_norm, intermediate, .. } = self.model;
         let own = usize::from(!parallel_residual && !shared_norm)
             + usize::from(!shared_norm && self.keeps_input(2));
         self.stream() * own
@@ -187,7 +231,7 @@ impl<'a> Step<'a> {
     /// The scores of one tile, each in FP32 and in the run's precision, `copies` times.
     fn scores(&self, copies: usize) -> Blocks {
         let (tiles, length) = (AttentionTiles::default(), self.run.batch.seq_length);
-        let rows = self.model.heads * tiles.queries.min(length);
+        let rows = self.model.heads / self.parts * tiles.queries.min(length);
         let samples = (tiles.scores / rows / length).clamp(1, self.run.batch.micro);
         let tile = |element| matrix(samples * rows, length, element);
         ((tile(FP32) + tile(self.element)) * copies).when(self.attention() == Attention::Tiled)
@@ -218,12 +262,20 @@ impl<'a> Step<'a> {
         let (blocks, stages) = self.stages();
         let stage = |done: usize| {
             let so_far = self.table(self.element) + self.state.block * (done * blocks);
-            let sums = if self.accumulates() { self.sums() } else { so_far };
-            sums + self.waiting_stage() * (stages - 1 - done) + self.inside_stage(blocks)
+            let sums = match self.keeps_shards() {
+                _ if self.accumulates() => self.sums(),
+                true if done > 0 => self.sums(),
+                _ => so_far,
+            };
+            sums + self.under_way()
+                + self.waiting_stage() * (stages - 1 - done)
+                + self.inside_stage(blocks)
         };
         // A lone gradient becomes its sum, and any other is added to one.
-        let fresh = self.table(self.element).when(self.accumulates() || self.model.tied_head);
-        let embeddings = self.sums() + fresh + self.stream() * 2;
+        let fresh = self
+            .table(self.element)
+            .when(self.accumulates() || self.model.tied_head || self.keeps_shards());
+        let embeddings = self.sums() + self.under_way() + fresh + self.stream() * 2;
         // The forward pass's output stays to the end.
         self.stream() + stage(0).or(stage(stages - 1)).or(embeddings)
     }
@@ -239,7 +291,7 @@ impl<'a> Step<'a> {
 
     /// One block with the gradient of its output: in its MLP, in its attention, and at its end.
     fn inside_block(&self) -> Blocks {
-        let Model { hidden, intermediate, .. } = *self.model;
+        let Model { hidden, intermediate, .. } = self.model;
         let widest = self.model.first_mlp_width();
         let [first, second] = [widest, intermediate]
             .map(|rows| matrix(rows, hidden, self.element).when(!self.is_frozen()));
@@ -250,7 +302,8 @@ impl<'a> Step<'a> {
         let gradients = self.qkv() * if self.attention() == Attention::Tiled { 2 } else { 1 };
         let in_attention =
             self.stream() + self.kept_by_attention() + gradients + self.scores(2) + first + second;
-        let at_end = self.stream() * 3 + self.rows(self.model.qkv_width()) + self.state.block;
+        let at_end =
+            self.stream() * 3 + self.rows(self.model.qkv_width() / self.parts) + self.state.block;
         self.stream() + in_mlp.or(in_attention).or(at_end)
     }
 

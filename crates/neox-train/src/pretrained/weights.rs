@@ -13,6 +13,7 @@ use neox_model::{GptNeox, LORA_SUFFIXES, RandomKey, SCALES_SUFFIX, linear_shapes
 
 use super::{Pretrained, Source};
 use crate::checkpoint::tensors::{self, to_burn};
+use crate::team::Team;
 use crate::{Error, memory};
 
 impl Pretrained {
@@ -78,7 +79,7 @@ impl Pretrained {
     /// The model in `dtype` on `device`.
     pub fn load(&self, dtype: Dtype, device: &Device) -> Result<GptNeox, Error> {
         self.check_device(dtype, dtype.size(), device)?;
-        self.load_as(self.model(), dtype, device)
+        self.load_as(self.model(), dtype, &Team::alone(), device)
     }
 
     /// The same with the blocks' linear layers frozen in INT8, as `frozen` says.
@@ -110,9 +111,10 @@ impl Pretrained {
         &self,
         model: &Model,
         dtype: Dtype,
+        team: &Team,
         device: &Device,
     ) -> Result<GptNeox, Error> {
-        GptNeox::load(model, self.vocab(), device, |name, shape| {
+        GptNeox::load_part(model, self.vocab(), &team.parts, device, |name, shape| {
             Ok(to_burn(self.tensor(name, shape)?.cast(dtype)))
         })
     }

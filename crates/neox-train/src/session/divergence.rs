@@ -25,8 +25,10 @@ impl Session {
             self.note(format!("step {step} skipped: {overflow} at loss scale {loss_scale}"));
             return Ok(());
         }
-        let count = micro_batches.len() as u64;
-        let cause = match trainer.diagnose(step, &micro_batches, blank)? {
+        let count = self.run.batch.accumulation as u64;
+        let own = trainer.diagnose(step, &micro_batches, blank)?;
+        let faults = self.team.gather(&own.map(|(index, fault)| (index, fault.to_string())));
+        let cause = match faults.into_iter().flatten().min_by_key(|(index, _)| *index) {
             Some((index, fault)) => {
                 let Range { start, end } = self.samples.indices((step - 1) * count + index);
                 format!(
@@ -62,6 +64,11 @@ impl Session {
                 self.note(format!("warning: there is no rolling back: {cause}"));
                 None
             });
+        let seen = format!("{:?}", found.as_ref().map(|it| it.position().step));
+        if let Err(cause) = self.team.check_same("checkpoint", seen) {
+            self.note(format!("warning: there is no rolling back: {cause}"));
+            return Err(error);
+        }
         let Some(checkpoint) = found.filter(|it| it.position().step < step) else {
             return Err(error);
         };
@@ -83,14 +90,15 @@ impl Session {
 
     fn go_back_to(&mut self, checkpoint: Checkpoint) -> Result<Trainer, Error> {
         let weights = Pretrained::from_checkpoint(checkpoint.clone());
-        let mut trainer = Trainer::load_again(&self.run, Weights::Own(&weights), &self.device)?;
+        let mut trainer =
+            Trainer::load_again(&self.run, Weights::Own(&weights), &self.team, &self.device)?;
         trainer.optimizer = checkpoint.restore(trainer.optimizer)?;
         self.saver.iter_mut().for_each(|saver| saver.go_on_from(&checkpoint));
         let position = checkpoint.position();
         (self.at.step, self.at.skips_in_a_row) = (position.step, position.skips_in_a_row);
         self.is_loss_finite = true;
         let notes;
-        (self.logs, notes) = Logs::open(&self.run, weights.vocab(), position.step)?;
+        (self.logs, notes) = Logs::open(&self.run, weights.vocab(), position.step, &self.team)?;
         notes.into_iter().for_each(|note| self.note(note));
         Ok(trainer)
     }

@@ -4,7 +4,7 @@ use burn::module::Module;
 use burn::tensor::Tensor;
 use neox_config::Steps;
 
-use super::{Session, unreadable};
+use super::{Logs, Session, unreadable};
 use crate::learner::Loader;
 use crate::profile::Phase;
 use crate::{Error, Evaluation, Event, Split, Trainer};
@@ -22,8 +22,11 @@ impl Session {
         if data.num_items() == 0 {
             return Ok(());
         }
-        if let Some(loss) = self.logs.metrics.evaluation(split) {
+        let on_record = self.logs.metrics.evaluation(split);
+        if let Some(loss) = on_record {
             self.note(format!("the {split} loss at step {step} is on record: {loss:.6}"));
+        }
+        if self.team.any(on_record.is_some()) {
             return Ok(());
         }
         // Each validation carries on where the one before it stopped.
@@ -32,7 +35,7 @@ impl Session {
             Split::Valid => step.min(train).saturating_sub(1) / eval_interval,
             Split::Test => 0,
         };
-        let count = eval_batches as usize * self.run.batch.accumulation;
+        let count = eval_batches as usize * self.run.own_micro_batches();
         let first = earlier as usize * count;
         self.profiler.enter(Phase::Evaluation);
         let loss = self.mean_loss(trainer, &data.slice(first, first + count));
@@ -41,9 +44,13 @@ impl Session {
         let Some(loss) = loss? else {
             return Ok(());
         };
-        self.logs.metrics.record_evaluation(step, split, loss, self.profiler.take_row())?;
         let evaluation = Evaluation { step, split, loss, at_end };
-        self.logs.board.iter_mut().try_for_each(|board| board.record_evaluation(&evaluation))?;
+        let Logs { metrics, board, .. } = &mut self.logs;
+        let logged = metrics.record_evaluation(step, split, loss, self.profiler.take_row());
+        let mut board = board.iter_mut();
+        self.team.agree(
+            logged.and_then(|()| board.try_for_each(|it| it.record_evaluation(&evaluation))),
+        )?;
         self.emit(Event::Evaluation(evaluation));
         if at_end && !loss.is_finite() {
             return Err(Error::NonFiniteResult { step, split });
@@ -58,7 +65,7 @@ impl Session {
                 return Ok(None);
             }
             self.bar.set_prefix(format!("eval {done}/{} ", data.num_items()));
-            let batch = batch.map_err(unreadable)?;
+            let batch = self.team.agree(batch.map_err(unreadable))?;
             let (loss, counted): (Tensor<1>, _) =
                 (model.loss(&batch, None), batch.counted() as f64);
             targets += counted;
@@ -67,6 +74,7 @@ impl Session {
                     .try_into_scalar::<f64>()
                     .map_err(|error| burn_lowbit::Error::Device(error.to_string()))?;
         }
-        Ok(Some(total / targets))
+        let sums = self.team.replicas.sum_numbers(&[total, targets]);
+        Ok(Some(sums[0] / sums[1]))
     }
 }

@@ -6,6 +6,7 @@ use neox_config::Run;
 use crate::Error;
 use crate::metrics::Metrics;
 use crate::precision::PrecisionLog;
+use crate::team::Team;
 use crate::tensorboard::Board;
 
 pub(crate) struct Logs {
@@ -15,8 +16,19 @@ pub(crate) struct Logs {
 }
 
 impl Logs {
-    /// Opens them to carry on after `step`. The notes say where later rows went.
-    pub fn open(run: &Run, vocab: usize, step: u64) -> Result<(Self, Vec<String>), Error> {
+    /// Opens them to carry on after `step`. The notes say where later rows went. Those of any rank
+    /// but the leader go nowhere.
+    pub fn open(
+        run: &Run,
+        vocab: usize,
+        step: u64,
+        team: &Team,
+    ) -> Result<(Self, Vec<String>), Error> {
+        let silent = Run { log_dir: None, tensorboard: None, ..run.clone() };
+        team.agree(Self::open_own(if team.leads() { run } else { &silent }, vocab, step))
+    }
+
+    fn open_own(run: &Run, vocab: usize, step: u64) -> Result<(Self, Vec<String>), Error> {
         let (metrics, superseded) = match &run.log_dir {
             Some(folder) => Metrics::open(folder, step)?,
             None => (Metrics::discard(), None),

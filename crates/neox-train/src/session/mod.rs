@@ -18,12 +18,14 @@ use crate::checkpoint::{Position, Room, Saver};
 use crate::learner::Loader;
 use crate::memory::{PeakMemory, RunFile};
 use crate::profile::Profiler;
+use crate::team::Team;
 use crate::{Error, Event, Split, StepRecord, Trainer};
 pub(crate) use logs::Logs;
 
 /// A run from its first step in this process to its last.
 pub(crate) struct Session {
     pub run: Run,
+    pub team: Team,
     pub device: Device,
     pub at: Position,
     /// Whether that of the last step was.
@@ -75,11 +77,11 @@ impl Session {
         valid: &Loader,
         mut after_step: impl FnMut(StepRecord) -> bool,
     ) -> Result<Trainer, Error> {
-        let (first, steps, batch) = (self.at.step, self.run.steps.train, self.run.batch);
+        let (first, steps) = (self.at.step, self.run.steps.train);
         // Each pass takes the steps up to the next that are to be passed over.
         let error = 'run: loop {
             let done = self.at.step.min(steps) as usize;
-            let rest = train.slice(done * batch.accumulation, train.num_items());
+            let rest = train.slice(done * self.run.own_micro_batches(), train.num_items());
             let mut batches = rest.iter();
             loop {
                 match self.between_steps(&trainer, valid, first) {
@@ -145,7 +147,8 @@ impl Session {
             self.emit(Event::Breakdown(breakdown));
         }
         if ends_trace {
-            self.write_trace()?;
+            let written = self.write_trace();
+            self.team.agree(written)?;
         }
         if ends && self.is_loss_finite {
             self.prune()?;
@@ -160,11 +163,13 @@ impl Session {
     }
 
     fn is_asked_to_stop(&self) -> bool {
-        self.stop.load(Ordering::Relaxed)
+        self.team.any(self.stop.load(Ordering::Relaxed))
     }
 
     fn write_trace(&mut self) -> Result<(), Error> {
-        if let Some(path) = self.profiler.write_trace()? {
+        if self.team.leads()
+            && let Some(path) = self.profiler.write_trace()?
+        {
             self.note(format!("wrote {}, which Perfetto opens", path.display()));
         }
         Ok(())

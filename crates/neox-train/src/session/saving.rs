@@ -9,7 +9,7 @@ impl Session {
     pub(super) fn is_save_due(&self) -> bool {
         self.saver.as_ref().is_some_and(|saver| {
             let has_no_way_back = self.run.divergence.rollbacks > 0 && saver.newest().is_none();
-            self.run.checkpoints.is_due(self.at.step) || saver.is_overdue() || has_no_way_back
+            self.run.checkpoints.is_due(self.at.step) || has_no_way_back || saver.is_overdue()
         })
     }
 
@@ -30,12 +30,12 @@ impl Session {
         let folder = saved?;
         self.profiler.leave()?;
         self.note(format!("saved {}", folder.display()));
-        synced
+        self.team.agree(synced)
     }
 
     /// Saves what the run has learnt since step `first`, if `error` leaves that intact.
     pub(super) fn rescue(&mut self, trainer: &Trainer, first: u64, error: &Error) {
-        if matches!(error, Error::Write { .. } | Error::Sample(_))
+        if error.spares_the_model()
             && self.at.step > first
             && !self.has_failed_to_save
             && let Err(second) = self.save(trainer)

@@ -8,6 +8,7 @@ use neox_model::TokenBatch;
 
 use super::{Session, unreadable};
 use crate::profile::Phase;
+use crate::tensorboard::parameter_figures;
 use crate::{Error, Event, Split, StepRecord, Trainer};
 
 /// A step from the reading of its samples on.
@@ -27,12 +28,13 @@ impl Session {
         Trainer { optimizer, .. }: &Trainer,
         batches: impl Iterator<Item = Result<TokenBatch, DatasetError>>,
     ) -> Result<Step, Error> {
-        let (started, count) = (Instant::now(), self.run.batch.accumulation);
+        let (started, count) = (Instant::now(), self.run.own_micro_batches());
         self.profiler.begin_step(self.at.step + 1);
         self.profiler.enter(Phase::Data);
+        let read = batches.take(count).collect::<Result<_, _>>().map_err(unreadable);
         Ok(Step {
             started,
-            micro_batches: batches.take(count).collect::<Result<_, _>>().map_err(unreadable)?,
+            micro_batches: self.team.agree(read)?,
             lr: self.run.schedule.rate(optimizer.updates()),
             is_at_floor: optimizer.scaler().is_at_floor(),
             blank: optimizer.begin_step(count),
@@ -46,10 +48,15 @@ impl Session {
     ) -> Result<GradientSums, Error> {
         let number = self.at.step + 1;
         let enter = |pass| self.profiler.enter(Phase::Model(pass));
-        let gradients = trainer.gradients_with(number, &step.micro_batches, enter);
+        let mut gradients = trainer.gradients_with(number, &step.micro_batches, enter);
         self.profiler.enter(Phase::Optimizer);
-        if let Some(board) = &mut self.logs.board {
-            board.record_parameters(number, &trainer.model, &gradients)?;
+        if let Some(wanted) = &self.run.tensorboard {
+            let figures = parameter_figures(wanted, trainer, &mut gradients)?;
+            if !figures.is_empty() {
+                let board = self.logs.board.as_mut();
+                self.team
+                    .agree(board.map_or(Ok(()), |it| it.record_parameters(number, figures)))?;
+            }
         }
         Ok(gradients)
     }
@@ -100,16 +107,8 @@ impl Session {
             next_loss_scale: optimizer.scaler().scale(),
             valid_loss_before: self.logs.metrics.evaluation(Split::Valid),
         };
-        let memory = self.profiler.meter.end_step(trainer, record.peak_bytes);
-        self.logs.metrics.record_step(&record, memory, self.profiler.take_row())?;
-        if self.profiler.meter.is_early() {
-            self.write_memory()?;
-        }
-        self.logs.board.iter_mut().try_for_each(|board| board.record_step(&record))?;
-        self.emit(Event::Step(record.clone()));
-        for warning in self.logs.record_precision(&self.run, record.step, report)? {
-            self.note(warning);
-        }
+        let logged = self.log_step(trainer, &record, report);
+        self.team.agree(logged)?;
         if let Some(parameter) = overflow {
             self.judge_skip(trainer, step, parameter, report.loss_scale)?;
         }
@@ -118,5 +117,24 @@ impl Session {
             self.prune()?;
         }
         Ok(record)
+    }
+
+    fn log_step(
+        &mut self,
+        trainer: &Trainer,
+        record: &StepRecord,
+        report: &StepReport,
+    ) -> Result<(), Error> {
+        let memory = self.profiler.meter.end_step(trainer, record.peak_bytes);
+        self.logs.metrics.record_step(record, memory, self.profiler.take_row())?;
+        if self.profiler.meter.is_early() {
+            self.write_memory()?;
+        }
+        self.logs.board.iter_mut().try_for_each(|board| board.record_step(record))?;
+        self.emit(Event::Step(record.clone()));
+        for warning in self.logs.record_precision(&self.run, record.step, report)? {
+            self.note(warning);
+        }
+        Ok(())
     }
 }

@@ -4,18 +4,19 @@ mod file;
 mod parameters;
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::time::Duration;
 
-use burn_lowbit::{GradientSums, Reading, TensorReading};
-use neox_config::{Batch, Precision, Run, TensorBoard};
-use neox_model::GptNeox;
+use burn_lowbit::{Reading, TensorReading};
+use neox_config::{Batch, Precision, Run};
 
 use crate::log::flops_per_step;
 use crate::{Error, Evaluation, Split, StepRecord};
 use file::EventFile;
+pub(crate) use parameters::parameter_figures;
 
 pub(crate) struct Board {
-    settings: TensorBoard,
+    folder: PathBuf,
     /// Made with the first scalar, so that a run with nothing left to do leaves no file.
     file: Option<EventFile>,
     first_step: u64,
@@ -31,26 +32,24 @@ impl Board {
     /// `None` when the run has no `tensorboard_dir`. `done` steps were taken before this process.
     pub fn new(run: &Run, vocab: usize, done: u64) -> Option<Self> {
         Some(Self {
-            settings: run.tensorboard.clone()?,
+            folder: run.tensorboard.clone()?.folder,
             file: None,
             first_step: done.saturating_add(1),
             batch: run.batch,
             log_interval: run.steps.log_interval,
-            flops_per_step: flops_per_step(run, vocab),
+            flops_per_step: flops_per_step(run, vocab) / run.parallel.ranks() as f64,
             has_loss_scale: matches!(run.precision, Precision::Fp16(_)),
             interval: Default::default(),
         })
     }
 
-    /// Takes the weights before the step's update, and its gradients before clipping.
+    /// Takes [`parameter_figures`].
     pub fn record_parameters(
         &mut self,
         step: u64,
-        model: &GptNeox,
-        gradients: &GradientSums,
+        figures: Vec<(String, f64)>,
     ) -> Result<(), Error> {
-        let figures = parameters::measure(&self.settings, model, gradients)?;
-        if figures.is_empty() { Ok(()) } else { self.write(step, figures) }
+        self.write(step, figures)
     }
 
     pub fn record_step(&mut self, record: &StepRecord) -> Result<(), Error> {
@@ -102,7 +101,7 @@ impl Board {
     }
 
     fn write(&mut self, step: u64, scalars: Vec<(String, f64)>) -> Result<(), Error> {
-        let folder = &self.settings.folder;
+        let folder = &self.folder;
         let file = match &mut self.file {
             Some(file) => file,
             none => none.insert(

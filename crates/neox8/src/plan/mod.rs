@@ -2,6 +2,8 @@
 
 mod table;
 
+use std::num::NonZeroU32;
+
 use bytesize::ByteSize;
 use indicatif::HumanBytes;
 use neox_train::{Advice, DeviceChoice, DryRun, MemoryLimit, Plan, host_capacity};
@@ -13,12 +15,13 @@ use crate::output::{Failure, note, result};
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  \
     neox8 plan configs/laptop.yml\n  \
-    neox8 plan configs/bnb_125M.yml --device cuda --memory 8GiB")]
+    neox8 plan configs/bnb_125M.yml --device cuda --memory 8GiB\n  \
+    neox8 plan configs/bnb_125M.yml --device cuda --ranks 4 --set zero_optimization.stage=2")]
 pub struct Args {
     #[command(flatten)]
     config: ConfigArgs,
     /// If the run needs more than this, such as 8GiB, list settings that fit [default: this
-    /// machine's memory for a CPU, and no limit for a GPU].
+    /// machine's memory for one rank on a CPU, and otherwise no limit].
     #[arg(long, value_name = "SIZE", value_parser = parse_limit)]
     memory: Option<MemoryLimit>,
     #[arg(long, default_value_t, help = format!("{DEVICES}; it need not be here or built in"))]
@@ -27,6 +30,9 @@ pub struct Args {
     /// of the usual one].
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1 << 24))]
     vocab: Option<u32>,
+    /// Plan each rank of a run in this many processes, as `mpirun -n` starts them.
+    #[arg(long, value_name = "N", default_value_t = NonZeroU32::MIN)]
+    ranks: NonZeroU32,
     /// Print one JSON object, with sizes in bytes.
     #[arg(long)]
     json: bool,
@@ -45,13 +51,17 @@ pub fn parse_limit(text: &str) -> Result<MemoryLimit, String> {
     }
 }
 
-pub fn run(Args { config, memory, device, vocab, json }: Args) -> Result<(), Failure> {
-    let dry_run = DryRun::new(&config.load()?, device, vocab.map(|entries| entries as usize))?;
+pub fn run(Args { config, memory, device, vocab, ranks, json }: Args) -> Result<(), Failure> {
+    let dry_run = DryRun::new(
+        &config.load()?.with_ranks(ranks),
+        device,
+        vocab.map(|entries| entries as usize),
+    )?;
     dry_run.notes().for_each(note);
     let is_on_host = matches!(dry_run.device(), DeviceChoice::Cpu | DeviceChoice::CubeCpu);
     let limit = match memory {
         Some(MemoryLimit::Bytes(bytes)) => Some(bytes),
-        None if is_on_host => host_capacity(),
+        None if is_on_host && ranks.get() == 1 => host_capacity(),
         _ => None,
     };
     let advice = limit.map_or(Ok(Vec::new()), |limit| dry_run.advice(limit))?;
@@ -86,6 +96,8 @@ fn to_json(dry_run: &DryRun, others: &[Plan], limit: Option<u64>, advice: &[Advi
         "vocab_assumed": dry_run.is_vocab_assumed(),
         "micro_batch": dry_run.run().batch.micro,
         "global_batch": dry_run.run().batch.global(),
+        "replicas": dry_run.run().parallel.replicas,
+        "parts": dry_run.run().parallel.parts,
         "seq_length": dry_run.run().batch.seq_length,
         "planned": plan.memory,
         "phase_peak_bytes": plan.phases,

@@ -1,7 +1,7 @@
 //! A plan as the user reads it.
 
 use indicatif::{HumanBytes, HumanCount};
-use neox_config::Batch;
+use neox_config::{Batch, Parallel};
 use neox_train::{DryRun, Plan};
 
 /// The run in two lines, and its memory with a column for each of its `alternatives`.
@@ -9,10 +9,16 @@ pub fn describe(dry_run: &DryRun, alternatives: &[Plan]) -> String {
     let (run, own) = (dry_run.run(), dry_run.plan());
     let Batch { micro, accumulation, seq_length } = run.batch;
     let recomputation = if run.recompute_layers.is_some() { "with" } else { "without" };
+    let ranks = match run.parallel {
+        Parallel { replicas: 1, parts: 1, .. } => String::new(),
+        Parallel { replicas, parts, zero_stage, .. } => format!(
+            "\nSizes are for each rank of {replicas} data-parallel at ZeRO stage {zero_stage} x {parts} tensor-parallel"
+        ),
+    };
     let phases = own.phases.iter().map(|(name, bytes)| format!("{name} {}", HumanBytes(bytes)));
     format!(
         "{} parameters, with a vocabulary of {}, on {}\n\
-         A step is {accumulation} x {micro} samples of {seq_length} tokens, {recomputation} recomputation\n\n\
+         A step is {accumulation} x {micro} samples of {seq_length} tokens, {recomputation} recomputation{ranks}\n\n\
          {}\n\n\
          In use by phase: {}",
         HumanCount(own.parameters),

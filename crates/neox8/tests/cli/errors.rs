@@ -65,3 +65,12 @@ fn bf16_on_cube_cpu_is_refused() {
     let cause = if cfg!(feature = "cube-cpu") { "BF16" } else { "--features cube-cpu" };
     assert_names(&Project::new().error(line, 2), &["--device cube-cpu", cause]);
 }
+
+#[cfg(not(feature = "mpi"))]
+#[test]
+fn one_of_several_processes_does_not_train_alone_in_a_build_without_mpi() {
+    let project = Project::new();
+    let mut command = project.command("train tiny.yml");
+    let printed = crate::finish(command.env("OMPI_COMM_WORLD_SIZE", "4"), 2);
+    assert_names(&printed.stderr, &["one of 4 processes", "--features mpi"]);
+}

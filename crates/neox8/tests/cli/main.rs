@@ -7,6 +7,8 @@ mod errors;
 mod finetune;
 mod models;
 mod optimizers;
+#[cfg(feature = "mpi")]
+mod parallel;
 mod plan;
 mod precision;
 mod profiling;

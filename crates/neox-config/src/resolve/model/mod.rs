@@ -5,7 +5,7 @@ mod positions;
 
 use serde_json::Value;
 
-use super::batch::Parallelism;
+use super::parallel::Parallelism;
 use crate::reader::{Bounds, MAX_SIZE, Reader};
 use crate::settings::{ACTIVATIONS, NORMS};
 use crate::{Activation, Error, Model, Norm, Positions};

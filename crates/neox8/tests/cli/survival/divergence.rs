@@ -3,12 +3,12 @@ use serde_json::Value;
 use crate::{Project, assert_names};
 
 /// A character that is in one document alone.
-const RARE: u8 = b'~';
-const FINE_TUNE: &str = "train tiny.yml --from hf --tokenizer bytes --set no_weight_tying=true \
+pub const RARE: u8 = b'~';
+pub const FINE_TUNE: &str = "train tiny.yml --from hf --tokenizer bytes --set no_weight_tying=true \
     --data rare.jsonl --set split=1,0,0 --set quantization.divergence.max_skips=1";
 
 /// A project with a model in `hf`, in which element `index` of one tensor is infinite.
-fn poisoned(tensor: &str, index: usize) -> Project {
+pub fn poisoned(tensor: &str, index: usize) -> Project {
     let project = Project::new();
     let untrained = "--set no_weight_tying=true --set train_iters=1 --set eval_iters=0";
     project.run(&format!("train tiny.yml --out base {untrained}"));

@@ -3,7 +3,7 @@
 mod damage;
 #[cfg(unix)]
 mod disk;
-mod divergence;
+pub mod divergence;
 mod format;
 #[cfg(unix)]
 mod kills;
@@ -39,12 +39,12 @@ fn copy(from: &Path, to: &Path) {
 
 impl Project {
     /// The name in a run's `latest`, if it has one.
-    fn latest(&self, run: &str) -> Option<String> {
+    pub fn latest(&self, run: &str) -> Option<String> {
         fs::read_to_string(self.path(run).join("latest")).ok()
     }
 
     /// The weights and the optimizer's state in a run's newest checkpoint.
-    fn tensors(&self, run: &str) -> [Vec<u8>; 2] {
+    pub fn tensors(&self, run: &str) -> [Vec<u8>; 2] {
         let name = self.latest(run).unwrap();
         ["model", "optimizer"].map(|file| self.read(&format!("{run}/{name}/{file}.safetensors")))
     }

@@ -1,0 +1,197 @@
+//! Runs under `mpirun`, against the same in one process.
+
+mod failures;
+
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::{Printed, Project, assert_names, finish};
+
+/// With attention dropout, a rank that has other heads would draw other masks.
+const TRAIN: &str = "train tiny.yml --device cpu --set attention_dropout=0 --set model_parallel_size=2 \
+    --set intermediate_size=128 --set train_iters=12 --set zero_optimization.reduce_bucket_size=10000";
+const FP32: &str = "--set fp16=null --set use_bnb_optimizer=false";
+const WHOLE: &str = "--set model_parallel_size=1 --set make_vocab_size_divisible_by=256";
+/// On the relative gaps in loss and in gradient norm.
+const FP16_BOUNDS: [f64; 2] = [2e-3, 3e-2];
+
+impl Project {
+    /// One rank for each of `lines`, in the folder that comes with it.
+    fn mpirun_each(&self, lines: &[(&str, &str)]) -> Command {
+        let mut command = Command::new("mpirun");
+        command.args(["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]);
+        for (index, (folder, line)) in lines.iter().enumerate() {
+            command
+                .args((index > 0).then_some(":"))
+                .args(["-n", "1", "-wdir"])
+                .arg(self.path(folder));
+            command.arg(env!("CARGO_BIN_EXE_neox8")).args(line.split_whitespace());
+        }
+        command.env("NEOX8_CACHE", self.path("cache"));
+        command
+    }
+
+    fn mpirun(&self, ranks: usize, line: &str) -> Command {
+        self.mpirun_each(&vec![(".", line); ranks])
+    }
+
+    #[track_caller]
+    fn run_on(&self, ranks: usize, line: &str) -> Printed {
+        finish(&mut self.mpirun(ranks, line), 0)
+    }
+
+    /// The largest relative difference between two runs' losses, and between their gradient norms.
+    fn gaps(&self, run: &str, reference: &str) -> [f64; 2] {
+        for key in ["step", "lr", "loss_scale"] {
+            assert_eq!(self.column(run, key), self.column(reference, key), "{key} of {run}");
+        }
+        [&["loss", "valid_loss", "test_loss"][..], &["grad_norm"]].map(|keys| {
+            let [ours, theirs] = [run, reference]
+                .map(|run| keys.iter().flat_map(|key| self.column(run, key)).collect::<Vec<_>>());
+            assert_eq!(ours.len(), theirs.len(), "{keys:?} of {run}");
+            let gaps = ours.iter().zip(theirs).map(|(ours, theirs)| (ours / theirs - 1.0).abs());
+            gaps.max_by(f64::total_cmp).unwrap()
+        })
+    }
+}
+
+fn stage(stage: u8) -> String {
+    format!("--set zero_optimization.stage={stage}")
+}
+
+fn check_layouts(precision: &str, bounds: [f64; 2]) {
+    let (project, train) = (
+        Project::new(),
+        format!(
+            "{TRAIN} {precision} --set train_batch_size=8 --set gradient_accumulation_steps=null"
+        ),
+    );
+    project.run(&format!("{train} --out one"));
+    let layouts = [
+        (2, format!("{WHOLE} {}", stage(0)), "2 data-parallel x 1"),
+        (2, format!("{WHOLE} {}", stage(1)), "2 data-parallel at ZeRO stage 1 x 1"),
+        (2, format!("{WHOLE} {}", stage(2)), "2 data-parallel at ZeRO stage 2 x 1"),
+        (2, String::new(), "1 data-parallel x 2"),
+        (4, stage(1), "2 data-parallel at ZeRO stage 1 x 2"),
+    ];
+    for (index, (ranks, settings, layout)) in layouts.into_iter().enumerate() {
+        let printed = project.run_on(ranks, &format!("{train} {settings} --out run{index}"));
+        assert_eq!(printed.stderr.matches(layout).count(), 1, "{}", printed.stderr);
+        assert_eq!(printed.stdout.matches("iteration       12/").count(), 1, "{}", printed.stdout);
+        let gaps = project.gaps(&format!("run{index}"), "one");
+        println!("{layout} {precision}: loss {:.1e}, gradient norm {:.1e}", gaps[0], gaps[1]);
+        assert!(gaps[0] < bounds[0] && gaps[1] < bounds[1], "{layout}: {gaps:?}");
+    }
+}
+
+#[test]
+fn every_layout_follows_one_process_in_fp32() {
+    check_layouts(FP32, [1e-4; 2]);
+}
+
+#[test]
+fn every_layout_follows_one_process_in_fp16_with_8_bit_state() {
+    check_layouts("", FP16_BOUNDS);
+}
+
+#[test]
+fn a_run_of_four_ranks_resumes_on_any_number_with_its_global_batch() {
+    let (project, train) =
+        (Project::new(), format!("{TRAIN} {} --set checkpoint_factor=6", stage(2)));
+    let printed = project.run_on(4, &format!("{train} --out whole"));
+    assert_names(&printed.stderr, &["12 steps of 8 x 16 tokens"]);
+    for ranks in [4, 2, 1] {
+        let run = format!("on{ranks}");
+        project.run_on(4, &format!("{train} --out {run} --set exit_interval=6"));
+        let printed = project.run_on(ranks, &format!("{train} --out {run}"));
+        assert_names(&printed.stderr, &["resumed from", "12 steps of 8 x 16 tokens"]);
+        assert!(!printed.stderr.contains("another order"), "{}", printed.stderr);
+        let gaps = project.gaps(&run, "whole");
+        assert!(gaps[0] < FP16_BOUNDS[0] && gaps[1] < FP16_BOUNDS[1], "{run}: {gaps:?}");
+    }
+    assert!(project.tensors("on4") == project.tensors("whole"));
+    project.run("export whole --to hf");
+}
+
+#[test]
+fn what_is_not_there_is_said_and_changes_no_loss() {
+    let project = Project::new();
+    let asked = "--set pipe_parallel_size=2 --set model_parallel_size=4 --set global_num_gpus=8 \
+                 --set gradient_accumulation_steps=1 --set train_iters=3";
+    let train = format!("{TRAIN} {FP32} {asked} {}", stage(3));
+    project.run(&format!("{train} --out one"));
+    let printed = project.run_on(4, &format!("{train} --out four"));
+    let words = [
+        "4 ranks run the same maths as 2 pipeline stages",
+        "4 model-parallel ranks (`model_parallel_size`; 2 heads do not divide evenly)",
+        "ZeRO stage 3",
+        "2 data-parallel at ZeRO stage 2 x 2 tensor-parallel",
+        "micro batches are cut to 1 samples",
+    ];
+    assert_names(&printed.stderr, &words);
+    // Dropout's masks go by the micro batch, and evaluation has none.
+    project.run(&format!("{train} --set hidden_dropout=0 --out plain"));
+    project.run_on(4, &format!("{train} --set hidden_dropout=0 --out cut"));
+    assert!(project.gaps("cut", "plain").iter().all(|&gap| gap < 1e-4));
+}
+
+#[test]
+fn ranks_with_other_loss_masks_follow_one_process() {
+    let project = Project::new();
+    let pair = |n: usize| {
+        format!("{{\"prompt\": \"{}{n}?\", \"completion\": \"{}\"}}\n", "so ".repeat(n % 9), n * n)
+    };
+    project.write("pairs.jsonl", (0..200).map(pair).collect::<String>());
+    let train = format!("{TRAIN} {FP32} {} --data pairs.jsonl --set global_num_gpus=4", stage(2));
+    project.run(&format!("{train} --out one"));
+    project.run_on(4, &format!("{train} --out four"));
+    let gaps = project.gaps("four", "one");
+    assert!(gaps.iter().all(|&gap| gap < 1e-4), "{gaps:?}");
+}
+
+#[test]
+fn lora_and_int8_products_train_on_several_ranks() {
+    let project = Project::new();
+    let train = format!("{TRAIN} --set train_iters=4 --set global_num_gpus=4 {}", stage(1));
+    project.run(&format!("{train} --out base"));
+    let int8 = "--set quantization.matmul=int8";
+    for (name, settings) in [
+        ("lora", "--from base --set quantization.lora.rank=64".to_owned()),
+        ("int8", format!("{int8} {WHOLE} --set global_num_gpus=2")),
+        // A part has scales of its own, and so other rounding errors, which training would magnify.
+        ("parts", format!("{int8} --set train_iters=1")),
+    ] {
+        project.run(&format!("{train} {settings} --out {name}1"));
+        project.run_on(2, &format!("{train} {settings} --out {name}2"));
+        let gaps = project.gaps(&format!("{name}2"), &format!("{name}1"));
+        assert!(gaps[0] < FP16_BOUNDS[0] && gaps[1] < FP16_BOUNDS[1], "{name}: {gaps:?}");
+    }
+}
+
+#[test]
+fn the_plan_is_what_each_rank_holds() {
+    let project = Project::new();
+    let shape = "--set num_layers=4 --set hidden_size=128 --set intermediate_size=null --set train_iters=2 \
+                 --set eval_iters=0 --set quantization.monitor.interval=0";
+    for (index, settings) in
+        [format!("{WHOLE} {}", stage(1)), format!("{WHOLE} {}", stage(2)), String::new()]
+            .iter()
+            .enumerate()
+    {
+        let train = format!("{TRAIN} {shape} {settings} --set log_dir=run{index}");
+        project.run_on(2, &train);
+        let plan = project.run(&train.replacen("train", "plan --json --ranks 2", 1)).stdout;
+        let plan: Value = serde_json::from_str(&plan).unwrap();
+        let file: Value =
+            serde_json::from_slice(&project.read(&format!("run{index}/run.json"))).unwrap();
+        for name in ["weights", "master", "optimizer"] {
+            assert_eq!(plan["planned"][name], file["measured"][name], "{name} with {settings}");
+        }
+        // How much is under way at once depends on the other rank, so the plan is for the most.
+        let [planned, measured] = [&plan["planned"], &file["measured"]]
+            .map(|of| of["gradients"].as_f64().unwrap() + of["activations"].as_f64().unwrap());
+        let share = measured / planned;
+        assert!((0.7..1.05).contains(&share), "{settings}: {planned} planned, {measured} measured");
+    }
+}

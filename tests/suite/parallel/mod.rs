@@ -1,0 +1,281 @@
+//! Models and optimizers on several ranks, against the same on one.
+
+#[cfg(any(feature = "mpi", feature = "cuda"))]
+mod carriers;
+mod threads;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use burn::module::Param;
+use burn::tensor::{Device, Tensor, TensorData};
+use burn_lowbit::*;
+use neox_config::{Activation, Model, Positions};
+use neox_model::{GptNeox, RandomKey, TokenBatch};
+
+use crate::model::tiny_model;
+use crate::support::*;
+use threads::on_grid;
+
+on_every_backend!(a_sharded_and_split_model_trains_as_a_whole_one);
+
+const VOCAB: usize = 128;
+const MICRO_BATCHES: usize = 6;
+
+type Tensors = BTreeMap<String, TensorData>;
+
+/// One rank's view of a run.
+struct Rank {
+    model: GptNeox,
+    optimizer: Lowbit,
+    device: Device,
+}
+
+/// A run, with its tensors as one process would hold them.
+#[derive(Clone, Debug, PartialEq)]
+struct Saved {
+    weights: Tensors,
+    state: Tensors,
+    header: Header,
+}
+
+struct Setup<'a> {
+    model: Model,
+    config: LowbitConfig,
+    device: &'a Device,
+    from: Option<&'a Saved>,
+}
+
+impl Setup<'_> {
+    fn rank(&self, replicas: Arc<dyn Ranks>, parts: Arc<dyn Ranks>, sharding: Sharding) -> Rank {
+        let device = self.device.clone().autodiff();
+        let model = match self.from {
+            None => {
+                GptNeox::new(&self.model, VOCAB, RandomKey::new(1), &device).split_among(&parts)
+            }
+            Some(saved) => {
+                let fetch = |name: &str, _: &[usize]| saved.weights.get(name).cloned().ok_or(());
+                GptNeox::load_part(&self.model, VOCAB, &parts, &device, fetch).unwrap()
+            }
+        };
+        let mut parallel = Parallel::data(replicas, sharding);
+        (parallel.parts, parallel.most_parts, parallel.bucket_len) = (parts, 2, 1000);
+        parallel.splits = neox_model::splits(&self.model, VOCAB);
+        let (model, mut optimizer) = self.config.init_parallel(model, parallel).unwrap();
+        if let Some(Saved { header, state, .. }) = self.from {
+            optimizer = optimizer.restore(header, |name| state.get(name).cloned()).unwrap();
+        }
+        Rank { model, optimizer, device: self.device.clone() }
+    }
+
+    /// Each step's loss and gradient norm, and the end. Every rank must have the same bits.
+    fn train(&self, grid: [usize; 2], sharding: Sharding, steps: u64) -> (Vec<f32>, Saved) {
+        let mut ends = on_grid(grid, |replicas, parts| {
+            let (mut rank, mut figures) = (self.rank(replicas, parts, sharding), Vec::new());
+            for _ in 0..steps {
+                rank = rank.step(&mut figures);
+            }
+            (figures, rank.saved())
+        });
+        assert!(ends.iter().all(|end| *end == ends[0]), "the ranks of {grid:?} have drifted apart");
+        ends.remove(0)
+    }
+}
+
+impl Rank {
+    fn step(mut self, figures: &mut Vec<f32>) -> Self {
+        let replicas = self.optimizer.parallel().replicas.clone();
+        let mut sums = self.optimizer.begin_step(MICRO_BATCHES / replicas.size());
+        for index in (replicas.rank()..MICRO_BATCHES).step_by(replicas.size()) {
+            let key = RandomKey::new(self.optimizer.updates()).child(index as u64);
+            let tokens: Vec<_> = (0..18).map(|i| key.bits(i) as u32 % VOCAB as u32).collect();
+            let batch = TokenBatch::new(&tokens, 8, &self.device);
+            self.model.accumulate_gradients(
+                &batch,
+                key,
+                Some(1).filter(|_| index % 3 == 0),
+                &mut sums,
+            );
+        }
+        let report;
+        (self.model, report) = self.optimizer.step(0.05, self.model, sums).unwrap();
+        let StepOutcome::Applied { gradient_norm, copied: 0 } = report.outcome else {
+            panic!("{:?}", report.outcome);
+        };
+        figures.extend([report.loss as f32, gradient_norm as f32]);
+        self
+    }
+
+    fn saved(&self) -> Saved {
+        struct Join<'a>(&'a Parallel, Tensors);
+
+        impl ParameterVisitor for Join<'_> {
+            fn visit<const D: usize>(&mut self, path: &str, param: &Param<Tensor<D>>) {
+                let (own, split) = (param.val().to_data(), self.0.splits.get(path));
+                let whole = split.into_iter().fold(own, |own, it| it.join(&own, &*self.0.parts));
+                self.1.insert(path.to_owned(), whole);
+            }
+        }
+
+        let mut join = Join(self.optimizer.parallel(), Tensors::new());
+        visit_parameters(&self.model, &mut join);
+        let state = self.optimizer.whole_state().map(|it| (it.name.clone(), it.gather())).collect();
+        Saved { weights: join.1, state, header: self.optimizer.header() }
+    }
+}
+
+/// SGD, whose updates show an error in a gradient's size that Adam's would hide.
+fn sgd() -> LowbitConfig {
+    let config = LowbitConfig::new(SgdConfig::new().with_momentum(0.5));
+    config.with_state(StateFormat::Float32).with_block_size(32).with_clip_norm(Some(1.0))
+}
+
+fn four_heads() -> Model {
+    Model {
+        hidden: 32,
+        heads: 4,
+        kv_heads: 4,
+        intermediate: 42,
+        hidden_dropout: 0.1,
+        ..tiny_model()
+    }
+}
+
+fn assert_follows(setup: &Setup, layouts: &[([usize; 2], Sharding)], bound: f32) {
+    let (figures, whole) = setup.train([1, 1], Sharding::None, 2);
+    for &(grid, sharding) in layouts {
+        let (ours, saved) = setup.train(grid, sharding, 2);
+        let what = format!("{grid:?} {sharding:?}");
+        assert_close(&ours, &figures, bound, &what);
+        assert_eq!(saved.header, whole.header);
+        for (name, tensor) in whole.weights.iter().chain(&whole.state) {
+            let ours = saved.weights.get(name).unwrap_or_else(|| &saved.state[name]);
+            assert_eq!(ours.shape(), tensor.shape(), "{name}");
+            assert_close(
+                &floats(ours),
+                &floats(tensor),
+                10.0 * bound,
+                &format!("{name} on {what}"),
+            );
+        }
+    }
+}
+
+fn a_sharded_and_split_model_trains_as_a_whole_one(target: &Target) {
+    let model = Model { layers: 1, positions: Positions::Alibi, ..four_heads() };
+    let setup = Setup { model, config: sgd(), device: &target.device, from: None };
+    assert_follows(&setup, &[([2, 2], Sharding::Gradients)], if target.tf32 { 2e-3 } else { 1e-5 });
+}
+
+#[test]
+fn every_stage_follows_one_process_on_an_uneven_number_of_replicas() {
+    let model = Model { tied_head: true, attention_dropout: 0.1, ..four_heads() };
+    let setup = Setup { model, config: sgd(), device: &Device::flex(), from: None };
+    let stages = [Sharding::None, Sharding::State, Sharding::Gradients];
+    assert_follows(&setup, &stages.map(|stage| ([3, 1], stage)), 1e-5);
+}
+
+#[test]
+fn every_kind_of_block_can_be_split() {
+    let parallel = Model { parallel_residual: true, ..four_heads() };
+    for model in [
+        Model {
+            tied_head: true,
+            positions: Positions::Learned,
+            stable_tokens: true,
+            ..parallel.clone()
+        },
+        Model { shared_norm: true, attention_bias: false, window: Some(3), ..parallel },
+        Model { kv_heads: 2, gated: true, activation: Activation::Silu, ..four_heads() },
+        Model { hidden: 48, heads: 6, kv_heads: 6, positions: Positions::Alibi, ..four_heads() },
+    ] {
+        let setup = Setup { model, config: sgd(), device: &Device::flex(), from: None };
+        assert_follows(&setup, &[([1, 2], Sharding::None)], 1e-5);
+    }
+}
+
+#[test]
+fn a_split_model_gives_every_rank_all_the_logits() {
+    let (device, tokens) = (Device::flex(), [3, 100, 64, 63]);
+    let logits = |parts: &Arc<dyn Ranks>| {
+        let model = GptNeox::new(&four_heads(), VOCAB, RandomKey::new(1), &device);
+        values(&model.split_among(parts).decoder().feed(&tokens))
+    };
+    let whole = logits(&(Arc::new(Alone) as _));
+    for ours in on_grid([1, 2], |_, parts| logits(&parts)) {
+        assert_close(&ours, &whole, 1e-5, "logits");
+    }
+}
+
+#[test]
+fn quantised_state_moves_between_layouts_bit_for_bit() {
+    // Its columns are cut at 32, so blocks shrink; and at 21, so those of the MLP keep 32 bits.
+    let model = Model { layers: 1, hidden: 64, ..four_heads() };
+    let formats = [
+        (StateFormat::LogSpan8, WeightFormat::Corrected),
+        (StateFormat::LogSpan4, WeightFormat::Master),
+        (StateFormat::Dynamic8, WeightFormat::Master),
+    ];
+    for (state, weights) in formats {
+        let config = LowbitConfig::new(AdamWConfig::new())
+            .with_precision(Precision::Fp16)
+            .with_loss_scale(Some(LossScalerConfig::fixed(256.0)))
+            .with_block_size(64)
+            .with_min_quantized_len(1024)
+            .with_state(state)
+            .with_weights(weights);
+        let fresh = Setup { model: model.clone(), config, device: &Device::flex(), from: None };
+        let (_, saved) = fresh.train([3, 2], Sharding::State, 1);
+        let (figures, end) = fresh.train([3, 2], Sharding::State, 3);
+        let dense = saved.header.parameters["layers.0.attention.dense.weight"].clone().unwrap();
+        assert_eq!((dense.state, dense.block_size), (state, 32));
+
+        let resumed = Setup { from: Some(&saved), ..fresh };
+        assert!(resumed.train([3, 2], Sharding::State, 2).1 == end, "{state}");
+        for grid in [[1, 1], [2, 1], [1, 2]] {
+            assert!(resumed.train(grid, Sharding::Gradients, 0).1 == saved, "{state} on {grid:?}");
+            // The last step's figures depend on what the moments meant to the one before.
+            let (ours, _) = resumed.train(grid, Sharding::Gradients, 2);
+            assert_close(&ours, &figures[2..], 0.01, &format!("{state} on {grid:?}"));
+        }
+    }
+}
+
+/// A format that is not rounded at random shows that a shard's blocks are the whole tensor's.
+#[test]
+fn sharding_changes_no_bit_of_bitsandbytes_state() {
+    let config = LowbitConfig::new(AdamWConfig::new()).with_state(StateFormat::Dynamic8);
+    let config = config.with_block_size(64).with_min_quantized_len(1024);
+    let model = Model { hidden: 36, ..four_heads() };
+    let setup = Setup { model, config, device: &Device::flex(), from: None };
+    let [whole, sharded] = [Sharding::None, Sharding::State].map(|it| setup.train([2, 1], it, 3).1);
+    assert!(sharded == whole);
+}
+
+#[test]
+fn each_of_two_replicas_holds_half_the_state() {
+    let config = LowbitConfig::new(AdamWConfig::new()).with_precision(Precision::Fp16);
+    let model = Model { hidden: 256, intermediate: 1024, ..four_heads() };
+    let setup = Setup { model, config, device: &Device::flex(), from: None };
+    let held = |sharding| {
+        on_grid([2, 1], |replicas, parts| {
+            let footprint = setup.rank(replicas, parts, sharding).optimizer.footprint();
+            (footprint.moments + footprint.remainders) as f64
+        })
+    };
+    for (shard, whole) in held(Sharding::State).into_iter().zip(held(Sharding::None)) {
+        assert!((0.5..0.51).contains(&(shard / whole)), "{shard} of {whole}");
+    }
+}
+
+#[test]
+fn a_split_that_does_not_fit_its_parameter_is_refused() {
+    let refusal = |path: &str, segments| {
+        let mut parallel = Parallel::default();
+        parallel.splits.insert(path.to_owned(), Split { axis: 0, segments });
+        let model = burn::nn::LinearConfig::new(8, 4).init(&Device::flex().autodiff());
+        sgd().init_parallel(model, parallel).unwrap_err().to_string()
+    };
+    assert!(refusal("weight", vec![6]).contains("is [8, 4]"));
+    assert!(refusal("wieght", vec![8]).contains("is not in the module"));
+}

@@ -1,0 +1,92 @@
+//! Threads that stand in for processes, so that every backend's kernels meet the parallel code.
+
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::{Arc, Mutex};
+use std::thread;
+
+use burn::tensor::{Tensor, TensorData};
+use burn_lowbit::{Collective, Pending, Ranks};
+
+use crate::support::values;
+
+/// A member that panics drops its channels, and so fails the others.
+#[derive(Debug)]
+struct Member {
+    rank: usize,
+    to: Vec<Sender<Vec<u8>>>,
+    from: Mutex<Vec<Receiver<Vec<u8>>>>,
+}
+
+fn group(size: usize) -> Vec<Arc<dyn Ranks>> {
+    let mut to = vec![Vec::new(); size];
+    let mut inboxes = |_| {
+        let links = to.iter_mut().map(|outboxes| {
+            let (sender, receiver) = channel();
+            outboxes.push(sender);
+            receiver
+        });
+        Mutex::new(links.collect())
+    };
+    let from: Vec<_> = (0..size).map(&mut inboxes).collect();
+    let members = to.into_iter().zip(from).enumerate();
+    members.map(|(rank, (to, from))| Arc::new(Member { rank, to, from }) as _).collect()
+}
+
+impl Ranks for Member {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn size(&self) -> usize {
+        self.to.len()
+    }
+
+    fn start(&self, operation: Collective, bucket: Vec<Tensor<1>>) -> Pending {
+        let run = |x: Tensor<1>| {
+            let all = self.exchange(values(&x).into_iter().flat_map(f32::to_le_bytes).collect());
+            let floats = |bytes: &Vec<u8>| {
+                bytes.as_chunks().0.iter().map(|&it| f32::from_le_bytes(it)).collect()
+            };
+            let result =
+                expected(operation, &all.iter().map(floats).collect::<Vec<_>>(), self.rank);
+            Tensor::from_data(TensorData::from(&result[..]), (&x.device(), x.dtype()))
+        };
+        let results = bucket.into_iter().map(run).collect();
+        Box::new(|| results)
+    }
+
+    fn exchange(&self, bytes: Vec<u8>) -> Vec<Vec<u8>> {
+        self.to.iter().for_each(|other| other.send(bytes.clone()).unwrap());
+        self.from.lock().unwrap().iter().map(|other| other.recv().unwrap()).collect()
+    }
+}
+
+/// What `rank` gets, in FP32, when the ranks give `inputs`.
+pub fn expected(operation: Collective, inputs: &[Vec<f32>], rank: usize) -> Vec<f32> {
+    let len = inputs[0].len();
+    let sum = |index: usize| inputs.iter().map(|input| input[index]).sum();
+    match operation {
+        Collective::Sum => (0..len).map(sum).collect(),
+        Collective::SumPart => {
+            (0..len).skip(rank * len / inputs.len()).take(len / inputs.len()).map(sum).collect()
+        }
+        Collective::Gather => inputs.concat(),
+    }
+}
+
+/// Runs `body(replicas, parts)` on each rank of such a grid, and returns the results by rank.
+pub fn on_grid<T: Send>(
+    [replicas, parts]: [usize; 2],
+    body: impl Fn(Arc<dyn Ranks>, Arc<dyn Ranks>) -> T + Sync,
+) -> Vec<T> {
+    let mut columns: Vec<_> = (0..parts).map(|_| group(replicas).into_iter()).collect();
+    let mut places = Vec::new();
+    for _ in 0..replicas {
+        places.extend(columns.iter_mut().map(|column| column.next().unwrap()).zip(group(parts)));
+    }
+    thread::scope(|scope| {
+        let start = |(replicas, parts)| scope.spawn(|| body(replicas, parts));
+        let threads: Vec<_> = places.into_iter().map(start).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
