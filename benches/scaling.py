@@ -2,8 +2,11 @@
 
 Ten times the corpus or the steps may take ten times as long, with a tenth more for noise, and 5%
 more memory. The last of 1000 steps may hold 5% more than the tenth. A save may add a tenth. An
-index of ten million documents must give its first step within 30 s. Memory is the process's peak
-resident size, and of several rounds the quickest counts. It writes 2 GB to the temporary folder.
+index of ten million documents must give its first step within 30 s. Of several rounds the quickest
+counts. It writes 2 GB to the temporary folder.
+
+Memory is the process's peak resident size. Two runs of the small model are compared by the
+allocator's count instead, as one command's resident size varies by a seventh from run to run.
 """
 
 import argparse
@@ -76,6 +79,12 @@ def peaks_by_step(run: Path) -> dict[int, float]:
     return {row["step"]: row["peak_bytes"] / 1e6 for row in rows if "peak_bytes" in row}
 
 
+def allocated(run: Path) -> float:
+    """The most that was in use at once, in MB."""
+    peaks: dict[str, int] = json.loads((run / "run.json").read_text())["phase_peak_bytes"]
+    return max(peaks.values()) / 1e6
+
+
 def write_corpus(path: Path, documents: int) -> None:
     draw = random.Random(0)
     letters = string.ascii_lowercase
@@ -121,6 +130,10 @@ class Bench:
         self.check_ratio(f"{what}: time", small.seconds, large.seconds, "s", LINEAR)
         self.check_ratio(f"{what}: memory", small.megabytes, large.megabytes, "MB", FLAT)
 
+    def check_runs(self, what: str, small: tuple[Cost, Path], large: tuple[Cost, Path]) -> None:
+        self.check_ratio(f"{what}: time", small[0].seconds, large[0].seconds, "s", LINEAR)
+        self.check_ratio(f"{what}: allocated", allocated(small[1]), allocated(large[1]), "MB", FLAT)
+
     def preprocess(self, name: str, documents: int) -> Cost:
         corpus = self.folder / f"{name}.jsonl"
         write_corpus(corpus, documents)
@@ -161,12 +174,12 @@ class Bench:
         small, large = self.preprocess("small", DOCUMENTS), self.preprocess("large", 10 * DOCUMENTS)
         self.check_tenfold("`preprocess`, ten times the corpus", small, large)
 
-        small, _ = self.train("small_text_document", STEPS)
-        large, _ = self.train("large_text_document", STEPS)
-        self.check_tenfold("`train`, ten times the corpus", small, large)
-        long, run = self.train("large_text_document", 10 * STEPS)
-        self.check_tenfold("`train`, ten times the steps", large, long)
-        peaks = peaks_by_step(run)
+        short = self.train("large_text_document", STEPS)
+        of_small = self.train("small_text_document", STEPS)
+        self.check_runs("`train`, ten times the corpus", of_small, short)
+        long = self.train("large_text_document", 10 * STEPS)
+        self.check_runs("`train`, ten times the steps", short, long)
+        peaks = peaks_by_step(long[1])
         self.check_ratio("Memory, step 10 to step 1000", peaks[10], peaks[10 * STEPS], "MB", FLAT)
 
         without, saving = self.big_step(), self.big_step("--out", self.folder / "saved")
