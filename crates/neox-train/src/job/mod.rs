@@ -86,7 +86,7 @@ impl Job {
             "checkpoint",
             format!("{:?}", resume.as_ref().map(|it| it.position().step)),
         )?;
-        let layout = job.team.lay_out(world, parallel, (job.choice, &job.device));
+        let layout = job.team.lay_out(world, &run.parallel, (job.choice, &job.device));
         job.setup.notes.splice(..0, layout);
         Ok(job)
     }

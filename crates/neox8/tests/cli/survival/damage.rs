@@ -7,7 +7,9 @@ use crate::{Project, assert_names};
 /// Two steps past the stored run's checkpoint.
 const TRAIN: &str = "train v1.yml";
 
-const HARMS: [(&str, fn(&Path)); 3] = [
+type Damage = fn(&Path);
+
+const HARMS: [(&str, Damage); 3] = [
     ("truncated", |file| {
         let bytes = fs::read(file).unwrap();
         fs::write(file, &bytes[..bytes.len() / 2]).unwrap();
