@@ -182,19 +182,7 @@ fn gather(#[comptime] team: usize) {
 
 /// The sum over a team, in each of its units.
 #[cube]
-pub fn team_sum(value: f32, #[comptime] team: usize) -> f32 {
-    gather(team);
-    let mut total = value;
-    #[unroll]
-    for round in 0..comptime![team.ilog2()] {
-        total += plane_shuffle_xor(total, 1u32 << round);
-    }
-    total
-}
-
-/// The same for integers.
-#[cube]
-pub fn team_integer_sum(value: i32, #[comptime] team: usize) -> i32 {
+pub fn team_sum<N: Numeric>(value: N, #[comptime] team: usize) -> N {
     gather(team);
     let mut total = value;
     #[unroll]

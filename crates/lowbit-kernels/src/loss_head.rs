@@ -37,7 +37,7 @@ pub fn split_cross_entropy(
     weight: Tensor<2>,
     targets: Tensor<1, Int>,
     chunk: usize,
-    ranks: &(dyn Ranks + 'static),
+    ranks: &dyn Ranks,
 ) -> Tensor<1> {
     in_chunks(x, weight, targets, chunk, |logits, targets, dtype| {
         cross_entropy_of_part(logits, targets, GAIN, dtype, ranks)

@@ -9,6 +9,7 @@ use neox_config::{Frozen, Model};
 use crate::GptNeox;
 use crate::block::Block;
 use crate::init::Initializer;
+use crate::parameters::tensor;
 
 /// What follows a layer's path in the name of its frozen weight's scales.
 pub const SCALES_SUFFIX: &str = ".frozen.scales";
@@ -106,9 +107,4 @@ impl GptNeox {
         let words = self.int8_weights().map(|(_, matrix)| matrix.words().shape().num_elements());
         floats.0 + size_of::<i32>() * words.sum::<usize>()
     }
-}
-
-fn tensor<const D: usize>(data: TensorData, device: &Device) -> Tensor<D> {
-    let dtype = data.dtype();
-    Tensor::from_data(data, (device, dtype))
 }

@@ -116,16 +116,19 @@ impl<F: FnMut(&str, &[usize]) -> Result<TensorData, E>, E> ParameterMapper for L
             match (self.fetch)(path, &shape.to_vec()) {
                 Ok(data) => {
                     assert_eq!(*data.shape(), shape, "the shape of `{path}`");
-                    let (dtype, split) = (data.dtype(), self.splits.get(path));
+                    let split = self.splits.get(path);
                     let data = split.into_iter().fold(data, |data, it| it.take(&data, self.ranks));
-                    return Param::from_tensor(Tensor::from_data(
-                        data,
-                        (&param.lazy_device(), dtype),
-                    ));
+                    return Param::from_tensor(tensor(data, &param.lazy_device()));
                 }
                 Err(fault) => self.fault = Some(fault),
             }
         }
         param
     }
+}
+
+/// `data` on `device`, in its own type and not the device's default.
+pub(crate) fn tensor<const D: usize>(data: TensorData, device: &Device) -> Tensor<D> {
+    let dtype = data.dtype();
+    Tensor::from_data(data, (device, dtype))
 }

@@ -12,6 +12,7 @@ use burn_lowbit::{ParameterMapper, Ranks, Split, map_parameters};
 use lowbit_kernels::{embedding, linear_map};
 use neox_config::Model;
 
+use crate::parameters::tensor;
 use crate::{GptNeox, parameter_shapes};
 
 /// How each parameter that is split is, by its name, for `vocab` rows in the token table.
@@ -54,12 +55,9 @@ impl GptNeox {
                 param: Param<Tensor<D>>,
             ) -> Param<Tensor<D>> {
                 let Some(split) = self.0.get(path) else { return param };
-                let (options, whole) = ((&param.device(), param.dtype()), param.val());
+                let (device, whole) = (param.device(), param.val());
                 drop(param);
-                Param::from_tensor(Tensor::from_data(
-                    split.take(&whole.into_data(), self.1),
-                    options,
-                ))
+                Param::from_tensor(tensor(split.take(&whole.into_data(), self.1), &device))
             }
         }
 

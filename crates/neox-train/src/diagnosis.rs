@@ -31,8 +31,8 @@ impl fmt::Display for Fault {
 }
 
 impl Trainer {
-    /// The first of this replica's micro batches that overflows in step `step`, and where. A skipped step changes
-    /// no weight, so with empty `sums` of its loss scale it comes out the same again.
+    /// The first of this replica's micro batches that overflows in step `step`, and where. A skipped
+    /// step changes no weight, so with empty `sums` of its loss scale it comes out the same again.
     pub(crate) fn diagnose(
         &self,
         step: u64,

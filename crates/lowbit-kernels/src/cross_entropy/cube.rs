@@ -15,7 +15,7 @@ const LOWEST: f32 = -1e38;
 #[cube]
 fn merge(max: f32, sum: f32, #[comptime] team: usize) -> (f32, f32) {
     let largest = team_max::<f32>(max, team);
-    (largest, team_sum(sum * exp(max - largest), team))
+    (largest, team_sum::<f32>(sum * exp(max - largest), team))
 }
 
 /// e^(value − `max`) of each value.

@@ -67,7 +67,7 @@ pub(crate) fn cross_entropy_of_part(
     targets: Tensor<1, Int>,
     gain: f32,
     dtype: DType,
-    ranks: &(dyn Ranks + 'static),
+    ranks: &dyn Ranks,
 ) -> (Tensor<1>, Tensor<2>) {
     let (logits, targets, rank) = (raw(logits), raw(targets.cast(IntDType::I32)), ranks.rank());
     let own = Dispatch::summarize_rows(logits.clone(), targets.clone());

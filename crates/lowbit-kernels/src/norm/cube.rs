@@ -28,14 +28,14 @@ fn statistics<X: Float, N: Size>(
         for column in range_stepped(ABSOLUTE_POS % team, vectors, team) {
             sum += widen(x.read(start + column));
         }
-        mean = team_sum(total(sum), team) / width;
+        mean = team_sum::<f32>(total(sum), team) / width;
     }
     let mut squares = Floats::<N>::new(0.0f32);
     for column in range_stepped(ABSOLUTE_POS % team, vectors, team) {
         let centred = widen(x.read(start + column)) - Vector::new(mean);
         squares += centred * centred;
     }
-    let squares = team_sum(total(squares), team);
+    let squares = team_sum::<f32>(total(squares), team);
     let size = if comptime![standard == Standard::Length] {
         max(f32::sqrt(squares), epsilon)
     } else {
@@ -111,9 +111,9 @@ fn input_gradient_kernel<X: Float, P: Float, N: Size>(
     };
     let mut mean = Floats::<N>::new(0.0f32);
     if comptime![standard == Standard::Variance] {
-        mean = Vector::new(team_sum(total(sum), team) * share);
+        mean = Vector::new(team_sum::<f32>(total(sum), team) * share);
     }
-    let alignment = Floats::<N>::new(team_sum(total(dot), team) * share);
+    let alignment = Floats::<N>::new(team_sum::<f32>(total(dot), team) * share);
     for column in range_stepped(ABSOLUTE_POS % team, vectors, team) {
         let gained = widen(grad.read(start + column)) * widen(gain.read(offset + column));
         let values = gained - mean - standardize(x.read(start + column), row) * alignment;

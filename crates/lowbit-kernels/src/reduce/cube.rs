@@ -54,7 +54,7 @@ fn column_totals_kernel<X: Float, O: Float, N: Size>(
     }
     #[unroll]
     for element in 0..N::value() {
-        sum.insert(element, team_sum(sum.extract(element), team));
+        sum.insert(element, team_sum::<f32>(sum.extract(element), team));
     }
     if ABSOLUTE_POS.is_multiple_of(team) {
         totals.write(vector, Vector::cast_from(sum));
@@ -96,7 +96,7 @@ fn run_squares_kernel<X: Float, N: Size>(
             }
         }
     }
-    let whole = team_sum(sum, team);
+    let whole = team_sum::<f32>(sum, team);
     if ABSOLUTE_POS.is_multiple_of(team) {
         sums[run * columns + first_column + member] = whole;
     }

@@ -71,7 +71,7 @@ impl Tile {
         for key in range_stepped(first, row.query + 1, team) {
             sum += f32::exp((self.score(scores, row, key) - max) * self.scale);
         }
-        (max, team_sum(sum, team))
+        (max, team_sum::<f32>(sum, team))
     }
 }
 
@@ -119,7 +119,7 @@ fn softmax_gradient_kernel<O: Float>(
         let weight = tile.weight(tile.score(&scores, &row, key), max, sum);
         dot += weight * mask.apply(row.mask_row, key, grad.read(row.start + key));
     }
-    let mean = team_sum(dot, team);
+    let mean = team_sum::<f32>(dot, team);
     for key in range_stepped(ABSOLUTE_POS % team, tile.keys, team) {
         let mut weight = 0.0f32;
         let mut result = 0.0f32;

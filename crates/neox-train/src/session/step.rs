@@ -54,8 +54,7 @@ impl Session {
             let figures = parameter_figures(wanted, trainer, &mut gradients)?;
             if !figures.is_empty() {
                 let board = self.logs.board.as_mut();
-                self.team
-                    .agree(board.map_or(Ok(()), |it| it.record_parameters(number, figures)))?;
+                self.team.agree(board.map_or(Ok(()), |it| it.write(number, figures)))?;
             }
         }
         Ok(gradients)

@@ -43,15 +43,6 @@ impl Board {
         })
     }
 
-    /// Takes [`parameter_figures`].
-    pub fn record_parameters(
-        &mut self,
-        step: u64,
-        figures: Vec<(String, f64)>,
-    ) -> Result<(), Error> {
-        self.write(step, figures)
-    }
-
     pub fn record_step(&mut self, record: &StepRecord) -> Result<(), Error> {
         // As in the log line, the rate and the scale are those of the next step.
         let mut scalars =
@@ -100,7 +91,7 @@ impl Board {
         )
     }
 
-    fn write(&mut self, step: u64, scalars: Vec<(String, f64)>) -> Result<(), Error> {
+    pub fn write(&mut self, step: u64, scalars: Vec<(String, f64)>) -> Result<(), Error> {
         let folder = &self.folder;
         let file = match &mut self.file {
             Some(file) => file,

@@ -172,7 +172,7 @@ fn attend_kernel<X: Float, N: Size>(
 
     #[unroll]
     for half in 0..2usize {
-        let sum = team_sum(sums.extract(half), QUAD);
+        let sum = team_sum::<f32>(sums.extract(half), QUAD);
         let share = 1.0f32 / sum;
         #[unroll]
         for column in 0..comptime![plan.head_size / 4] {
@@ -219,7 +219,8 @@ fn query_gradient_kernel<X: Float, N: Size>(
         }
         let query = first + row_of(2 * half);
         let saved = statistics[heads.row(min(query, heads.positions - 1))];
-        let mut entry = Summary::new(team_sum(dot.extract(0usize) + dot.extract(1usize), QUAD));
+        let mut entry =
+            Summary::new(team_sum::<f32>(dot.extract(0usize) + dot.extract(1usize), QUAD));
         entry.insert(0usize, saved.extract(0usize));
         entry.insert(1usize, saved.extract(1usize));
         summary[half] = entry;

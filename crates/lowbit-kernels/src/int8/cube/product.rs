@@ -79,7 +79,7 @@ fn dots_kernel<B: Float, O: Numeric>(
             sum = dp4a(left.extract(word), right.extract(word), sum);
         }
     }
-    let total = team_integer_sum(sum, team);
+    let total = team_sum::<i32>(sum, team);
     if ABSOLUTE_POS.is_multiple_of(team) {
         output[row * product.columns + column] = product.finish::<O>(total, row, column);
     }
