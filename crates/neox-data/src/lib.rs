@@ -23,6 +23,7 @@
 mod cache;
 mod corpus;
 mod error;
+mod example;
 mod files;
 mod hub;
 mod indexed;

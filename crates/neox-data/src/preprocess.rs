@@ -10,7 +10,8 @@ use crate::corpus::labels_beside;
 use crate::files::{names, with_suffix};
 use crate::indexed::{IGNORED_LABEL, PairWriter};
 use crate::progress::byte_bar;
-use crate::text::{self, Document, Record, Source};
+use crate::sample::Stretch;
+use crate::text::{self, Record, Source};
 use crate::tokenizer::Encoder;
 use crate::{Error, Fields, Result, Tokenizer};
 
@@ -59,13 +60,6 @@ impl Written {
     pub fn earlier_labels(&self) -> Option<PathBuf> {
         labels_beside(&self.prefix).filter(|_| self.labels.is_none())
     }
-}
-
-/// A record's tokens; none where it is skipped.
-#[derive(Default)]
-struct Encoded {
-    ids: Vec<u32>,
-    prompt_len: usize,
 }
 
 impl Preprocess {
@@ -133,9 +127,11 @@ impl Preprocess {
         let encode = |record: &Record| {
             let own = &encoders[rayon::current_thread_index().unwrap_or(0)];
             let mut encoder = own.lock().unwrap_or_else(PoisonError::into_inner);
-            let eod = self.append_eod.then(|| tokenizer.eod());
-            Encoded::new(&record.document()?, &mut encoder, eod)
-                .map_err(|error| record.error(error))
+            let example = record.example()?;
+            if example.is_empty() {
+                return Ok(Stretch::default());
+            }
+            encoder.encode_example(&example, self.append_eod).map_err(|error| record.error(error))
         };
 
         let total = sources.iter().map(|source| source.bytes).sum();
@@ -156,21 +152,6 @@ impl Preprocess {
     }
 }
 
-impl Encoded {
-    fn new(document: &Document, encoder: &mut Encoder, eod: Option<u32>) -> Result<Self> {
-        // Checked on the text, since some tokenizers start even an empty one with a token.
-        if document.text.is_empty() {
-            return Ok(Self::default());
-        }
-        let (mut ids, prompt_len) = match &document.prompt {
-            Some(prompt) => encoder.encode_prompted(prompt, &document.text)?,
-            None => (encoder.encode(&document.text)?, 0),
-        };
-        ids.extend(eod.filter(|_| !ids.is_empty()));
-        Ok(Self { ids, prompt_len })
-    }
-}
-
 /// The pairs, and their counts so far.
 struct Output {
     tokens: PairWriter,
@@ -187,8 +168,8 @@ impl Output {
         })
     }
 
-    fn extend(&mut self, batch: &[Encoded]) -> Result<()> {
-        for Encoded { ids, prompt_len } in batch {
+    fn extend(&mut self, batch: &[Stretch]) -> Result<()> {
+        for Stretch { ids, counted } in batch {
             if ids.is_empty() {
                 self.written.skipped += 1;
                 continue;
@@ -197,9 +178,10 @@ impl Output {
             self.written.tokens += ids.len() as u64;
             self.tokens.push(ids.iter().map(|&id| id.into()))?;
             if let Some(labels) = &mut self.labels {
-                let label =
-                    |(at, &id): (_, &u32)| if at < *prompt_len { IGNORED_LABEL } else { id.into() };
-                labels.push(ids.iter().enumerate().map(label))?;
+                let label = |(&id, &counted): (&u32, &bool)| {
+                    if counted { id.into() } else { IGNORED_LABEL }
+                };
+                labels.push(ids.iter().zip(counted).map(label))?;
             }
         }
         Ok(())

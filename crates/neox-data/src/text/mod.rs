@@ -17,6 +17,7 @@ use std::path::Path;
 
 use indicatif::ProgressBar;
 
+use crate::example::Example;
 use crate::{Error, Result, files};
 pub use fields::Fields;
 use newlines::UnixNewlines;
@@ -45,13 +46,6 @@ enum Content {
     Row(Vec<Vec<u8>>),
 }
 
-/// What a record says.
-pub(crate) struct Document {
-    /// Comes before the text, and is not trained on.
-    pub prompt: Option<String>,
-    pub text: String,
-}
-
 impl Record<'_> {
     /// The memory that it holds.
     pub(crate) fn size(&self) -> usize {
@@ -64,7 +58,7 @@ impl Record<'_> {
             }
     }
 
-    pub(crate) fn document(&self) -> Result<Document> {
+    pub(crate) fn example(&self) -> Result<Example> {
         let mut texts = match &self.content {
             Content::Piece(bytes) => vec![self.as_text(bytes)?.to_owned()],
             Content::Object(bytes) => json_lines::parse(self.as_text(bytes)?)
@@ -77,7 +71,10 @@ impl Record<'_> {
                 .map_err(|_| self.error("the text is not UTF-8"))?,
         };
         let text = texts.pop().unwrap_or_default();
-        Ok(Document { prompt: texts.pop(), text })
+        Ok(match texts.pop() {
+            Some(prompt) => Example::prompted(prompt, text),
+            None => Example::text(text),
+        })
     }
 
     pub(crate) fn error(&self, cause: impl std::fmt::Display) -> Error {

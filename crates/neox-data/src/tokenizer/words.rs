@@ -10,6 +10,8 @@ use tokenizers::{ModelWrapper, NormalizerWrapper, PreTokenizerWrapper};
 use super::byte_level::ByteLevel;
 use super::{Kind, Tokenizer};
 use crate::Result;
+use crate::example::Example;
+use crate::sample::Stretch;
 
 /// About 12 MB a thread. Once it is full it is emptied, and the common words soon return.
 const MAX_WORDS: usize = 1 << 17;
@@ -57,23 +59,27 @@ impl<'a> Encoder<'a> {
         Ok(ids)
     }
 
-    /// The ids of `prompt` and then of `completion`, and how many are the prompt's.
+    /// The tokens of `example`, with the end-of-document token last if `ends` asks for it.
     ///
-    /// The prompt keeps the ids that it has alone, since those are what generation is given.
-    pub(crate) fn encode_prompted(
-        &mut self,
-        prompt: &str,
-        completion: &str,
-    ) -> Result<(Vec<u32>, usize)> {
-        let mut ids = self.encode(prompt)?;
-        let prompt_len = ids.len();
-        // Joined where it can be, since some tokenizers put a space before every text.
-        let joined = self.encode(&[prompt, completion].concat())?;
-        if joined.starts_with(&ids) {
-            return Ok((joined, prompt_len));
+    /// A prompt keeps the ids that it has alone, since those are what generation is given.
+    pub(crate) fn encode_example(&mut self, example: &Example, ends: bool) -> Result<Stretch> {
+        let (mut text, mut tokens) = (String::new(), Stretch::default());
+        for span in &example.spans {
+            // Joined where it can be, since some tokenizers put a space before every text.
+            text += &span.text;
+            let joined = self.encode(&text)?;
+            if joined.starts_with(&tokens.ids) {
+                tokens.ids = joined;
+            } else {
+                tokens.ids.extend(self.tokenizer.encode_with(&span.text, false)?);
+            }
+            tokens.counted.resize(tokens.ids.len(), span.counted);
         }
-        ids.extend(self.tokenizer.encode_with(completion, false)?);
-        Ok((ids, prompt_len))
+        if ends && !tokens.ids.is_empty() {
+            tokens.ids.push(self.tokenizer.eod());
+            tokens.counted.push(true);
+        }
+        Ok(tokens)
     }
 }
 
