@@ -20,13 +20,13 @@ const LABELS: &str = "data_label_document";
 /// Holds the number of documents that were left out, for every later run to say.
 const SKIPPED: &str = "skipped";
 
-/// The tokens of `inputs`, from the cache, which is filled first if need be.
+/// The tokens of `inputs`, from the cache, which is filled first if need be, and a digest of each file.
 pub(crate) fn tokenized(
     inputs: &[PathBuf],
     fields: &Fields,
     tokenizer: &Tokenizer,
     root: Option<&Path>,
-) -> Result<Corpus> {
+) -> Result<(Corpus, Vec<String>)> {
     let folder = root.map_or_else(cache_folder, |root| Ok(root.to_owned()))?.join("tokenized");
     let sources = Source::list(inputs, fields)?;
     let contents: Vec<_> = sources.iter().map(content_digest).collect::<Result<_>>()?;
@@ -45,7 +45,7 @@ pub(crate) fn tokenized(
     };
     if entry.exists() {
         if let Ok(corpus) = open() {
-            return Ok(corpus);
+            return Ok((corpus, contents));
         }
         // Cleaners of cache folders remove single files, and all of it can be made again.
         fs::remove_dir_all(&entry)
@@ -66,8 +66,8 @@ pub(crate) fn tokenized(
     let skipped = preprocess.write(&sources, "text", tokenizer)?.skipped;
     fs::write(partial.path().join(SKIPPED), skipped.to_string())
         .map_err(Error::writing(&folder))?;
-    for (source, content) in sources.iter().zip(contents) {
-        if content_digest(source)? != content {
+    for (source, content) in sources.iter().zip(&contents) {
+        if content_digest(source)? != *content {
             return Err(Error::file(&source.path, "the file changed while it was being tokenised"));
         }
     }
@@ -77,7 +77,7 @@ pub(crate) fn tokenized(
     {
         return Err(Error::writing(&entry)(error));
     }
-    open()
+    Ok((open()?, contents))
 }
 
 /// Where neox8 keeps what it can make again: `NEOX8_CACHE`, or `neox8` in the user's cache folder.

@@ -20,6 +20,8 @@ pub struct Corpus {
     digest: Sha256,
     /// The first of the files and folders that it was tokenised from.
     input: Option<PathBuf>,
+    /// Of the content of those files.
+    input_digest: Option<Sha256>,
 }
 
 impl Corpus {
@@ -27,13 +29,14 @@ impl Corpus {
     /// length. The name of either file may stand for the prefix.
     pub fn open(prefix: &Path) -> Result<Self> {
         let mut digest = Sha256::new();
-        Ok(Self { tokens: Pair::open(prefix, &mut digest)?, labels: None, digest, input: None })
+        let tokens = Pair::open(prefix, &mut digest)?;
+        Ok(Self { tokens, labels: None, digest, input: None, input_digest: None })
     }
 
     /// Adds GPT-NeoX's labels: a pair of the same shape, which holds each token that is trained
     /// on, and a negative number in place of every other.
     pub fn with_labels(self, prefix: &Path) -> Result<Self> {
-        let Self { tokens, mut digest, input, .. } = self;
+        let Self { tokens, mut digest, input, input_digest, .. } = self;
         let labels = Pair::open(prefix, &mut digest)?;
         let differs = |&document: &usize| labels.len_of(document) != tokens.len_of(document);
         let (what, found, expected) = if labels.documents() != tokens.documents() {
@@ -41,7 +44,7 @@ impl Corpus {
         } else if let Some(at) = (0..tokens.documents()).find(differs) {
             (format!("tokens in document {at}"), labels.len_of(at), tokens.len_of(at))
         } else {
-            return Ok(Self { tokens, labels: Some(labels), digest, input });
+            return Ok(Self { tokens, labels: Some(labels), digest, input, input_digest });
         };
         let cause = format!(
             "these labels have {found} {what}, but {} has {expected}",
@@ -75,8 +78,9 @@ impl Corpus {
                 return Err(nothing_at(path));
             }
         }
-        let corpus = cache::tokenized(paths, fields, tokenizer, cache_dir)?;
-        Ok(Self { input: paths.first().cloned(), ..corpus })
+        let (corpus, contents) = cache::tokenized(paths, fields, tokenizer, cache_dir)?;
+        let input_digest = Some(Sha256::new_with_prefix(contents.concat()));
+        Ok(Self { input: paths.first().cloned(), input_digest, ..corpus })
     }
 
     /// The number of documents.
@@ -133,6 +137,12 @@ impl Corpus {
     /// 4 MiB, in evenly spread blocks, so an edit between them that keeps every length can escape.
     pub fn fingerprint(&self) -> String {
         format!("{:x}", self.digest.clone().finalize())
+    }
+
+    /// A hex digest of the content of the files that it was made from, whatever their names, the
+    /// fields and the tokenizer. For a pair, that is its [`fingerprint`](Self::fingerprint).
+    pub fn input_fingerprint(&self) -> String {
+        format!("{:x}", self.input_digest.as_ref().unwrap_or(&self.digest).clone().finalize())
     }
 
     /// The path of the tokens, less `.bin` and `.idx`. For tokenised text it lies in the cache.

@@ -82,7 +82,7 @@ mod tests {
             first_names: vec![],
         };
         pieces(&source, text.as_bytes(), piece_len)
-            .map(|piece| piece.unwrap().document().unwrap().text)
+            .map(|piece| piece.unwrap().example().unwrap().spans.remove(0).text)
             .collect()
     }
 
