@@ -3,6 +3,7 @@
 mod byte_level;
 mod conventions;
 mod gpt2;
+mod identity;
 mod trained;
 mod words;
 

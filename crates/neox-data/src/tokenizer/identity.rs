@@ -1,0 +1,37 @@
+//! Whether two tokenizers are the same, in three senses.
+
+use sha2::{Digest, Sha256};
+
+use super::{Kind, Tokenizer};
+
+impl Tokenizer {
+    /// A hex digest of what each id stands for, and of nothing else. Tokens that were written by
+    /// one tokenizer can be read by any other that has the same.
+    pub fn vocabulary_fingerprint(&self) -> String {
+        let Kind::Trained(trained) = &self.0 else { return self.fingerprint() };
+        let mut entries: Vec<_> =
+            trained.pipeline.get_vocab(true).into_iter().map(|(token, id)| (id, token)).collect();
+        entries.sort_unstable();
+        let mut digest = Sha256::new();
+        for (id, token) in entries {
+            digest.update(format!("{id} {} {token}", token.len()));
+        }
+        format!("{:x}", digest.finalize())
+    }
+
+    /// Whether this is `earlier` with at most corrections: more added tokens, another end token, or
+    /// other treatment of a text's start and end. Every id of `earlier` keeps its meaning.
+    pub fn corrects(&self, earlier: &Self) -> bool {
+        let (Kind::Trained(now), Kind::Trained(then)) = (&self.0, &earlier.0) else {
+            return matches!((&self.0, &earlier.0), (Kind::Bytes, Kind::Bytes));
+        };
+        let learnt = |pipeline: &tokenizers::Tokenizer| {
+            let mut model = serde_json::to_value(pipeline.get_model()).ok()?;
+            Some([model["vocab"].take(), model["merges"].take()])
+        };
+        let is_kept = |(token, id): (String, u32)| now.pipeline.token_to_id(&token) == Some(id);
+        now.json == then.json
+            || learnt(&now.pipeline).is_some_and(|ours| Some(ours) == learnt(&then.pipeline))
+                && then.pipeline.get_vocab(true).into_iter().all(is_kept)
+    }
+}
