@@ -60,18 +60,21 @@ pub(crate) enum Lacking {
 }
 
 impl Tokenizer {
-    /// Reads `--tokenizer`: `bytes`, a `tokenizer.json` or its folder, else a hub name.
+    /// Reads `--tokenizer`: `bytes`, a `tokenizer.json` or a model's folder, else a hub name.
     ///
     /// What is plainly a path is never taken for a hub name, so that a mistyped one is reported as
     /// a missing file.
     pub fn from_arg(arg: &str) -> Self {
         // One that cannot be expanded is then reported as missing.
         let path = &expand_home(Path::new(arg)).unwrap_or_else(|_| arg.into());
-        let inside = path.join(JSON_NAME);
+        let [inside, vocab, merges] =
+            [JSON_NAME, "vocab.json", "merges.txt"].map(|it| path.join(it));
         if arg == "bytes" {
             Self::Bytes
         } else if arg.is_empty() || path.is_file() {
             Self::Json(path.to_owned())
+        } else if vocab.is_file() && !inside.is_file() {
+            Self::Gpt2 { vocab, merges }
         } else if inside.is_file() || (looks_like_path(arg) && path.is_dir()) {
             Self::Json(inside)
         } else if looks_like_path(arg) {

@@ -44,4 +44,4 @@ pub use sample::Sample;
 pub use samples::{MicroBatches, Misfits, Packing, SampleOrder, Samples, weights_by_documents};
 pub use split::split;
 pub use text::Fields;
-pub use tokenizer::{CONVENTION_FILES, Conventions, Tokenizer};
+pub use tokenizer::{CONVENTION_FILES, Conventions, GENERATION_CONFIG, MODEL_CONFIG, Tokenizer};

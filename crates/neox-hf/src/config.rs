@@ -143,7 +143,7 @@ fn rotary_dims(head_size: usize, share: f64) -> usize {
 }
 
 /// The config of a model that `GPTNeoXForCausalLM` can express, in both spellings.
-pub(crate) fn write(model: &Model, vocab: usize, dtype: Dtype, [bos, eos]: [u32; 2]) -> Value {
+pub(crate) fn write(model: &Model, vocab: usize, dtype: Dtype) -> Value {
     let (dims, base) = match model.positions {
         Positions::Rotary { dims, base } => (dims, base),
         _ => (0, DEFAULT_BASE),
@@ -179,8 +179,6 @@ pub(crate) fn write(model: &Model, vocab: usize, dtype: Dtype, [bos, eos]: [u32;
         "attention_bias": model.attention_bias,
         "attention_dropout": model.attention_dropout,
         "hidden_dropout": model.hidden_dropout,
-        "bos_token_id": bos,
-        "eos_token_id": eos,
         "use_cache": true,
         "dtype": dtype.to_string(),
         "torch_dtype": dtype.to_string(),

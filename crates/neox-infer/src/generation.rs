@@ -19,7 +19,7 @@ pub struct Completion {
     pub text: String,
     /// The tokens of `text`.
     pub length: usize,
-    /// Whether the model ended the document. That token is no part of `text`.
+    /// Whether the model gave one of its end tokens. That token is no part of `text`.
     pub finished: bool,
     /// Says so if the text was cut short of the tokens that were asked for.
     pub message: Option<String>,
@@ -48,7 +48,7 @@ impl<'a> Generator<'a> {
     /// The tokens that the model would start from, if they leave it room. An empty prompt starts
     /// a new document.
     pub fn encode(&self, prompt: &str) -> Result<Vec<u32>> {
-        let mut tokens = self.tokenizer.encode(prompt)?;
+        let mut tokens = self.tokenizer.encode_prompt(prompt)?;
         if tokens.is_empty() {
             tokens.push(self.tokenizer.eod());
         }
@@ -78,7 +78,6 @@ impl<'a> Generator<'a> {
             }
         };
         let mut stream = TextStream::after(&tokens, self.tokenizer)?;
-        let ends = [self.tokenizer.eod(), self.tokenizer.id_in_role("eos_token")];
         let mut decoder = (!recompute).then(|| self.model.decoder());
         while completion.length < max_tokens {
             if tokens.len() == self.limit() {
@@ -93,7 +92,7 @@ impl<'a> Generator<'a> {
             let logits: Vec<f32> = logits.try_into_vec_as()?;
             let of_text = &logits[..self.tokenizer.id_limit()];
             let id = draw(of_text, sampling, key.child(completion.length as u64))?;
-            if ends.contains(&id) {
+            if self.tokenizer.end_tokens().contains(&id) {
                 completion.finished = true;
                 break;
             }

@@ -1,6 +1,7 @@
 //! `neox8 export`: a folder that transformers loads.
 
 use std::path::PathBuf;
+use std::sync::atomic::Ordering::Relaxed;
 
 use clap::Args;
 use neox_hf::{AdapterExport, Export};
@@ -9,6 +10,7 @@ use neox_model::LORA_SUFFIXES;
 use crate::args::typed_path;
 use crate::model_args::{MODEL, Precision, Version};
 use crate::output::{Failure, result};
+use crate::signals::Signals;
 
 #[derive(Args)]
 pub struct ExportArgs {
@@ -29,26 +31,39 @@ pub struct ExportArgs {
 
 pub fn run(args: ExportArgs) -> Result<(), Failure> {
     let pretrained = args.version.open(args.model)?;
-    let dtype = args.precision.map_or_else(|| pretrained.dtype(), |given| Ok(given.into()))?;
-    if args.adapter {
-        let (lora, base) = pretrained.lora().ok_or_else(|| {
-            Failure::BadInput(format!("--adapter: {} is not from a LoRA run", pretrained.name()))
-        })?;
-        let export = AdapterExport { model: pretrained.model(), lora, base, dtype };
-        export.write(&args.to, |layer, matrix, shape| {
-            let name = format!("{layer}{}", LORA_SUFFIXES[matrix]);
-            pretrained.tensor(&name, shape).map_err(Failure::from)
-        })?;
-        let base = base.map_or(String::new(), |base| format!(" for {base}"));
-        result(format_args!("{}: a LoRA adapter{base}, in {dtype}", args.to.display()));
-        return Ok(());
-    }
-    let tokenizer = &pretrained.tokenizer()?;
-    let export = Export { model: pretrained.model(), vocab: pretrained.vocab(), tokenizer, dtype };
-    export.write(&args.to, |name, shape| pretrained.tensor(name, shape).map_err(Failure::from))?;
-    result(format_args!(
-        "{}: a GPTNeoXForCausalLM in {dtype}, with its tokenizer",
-        args.to.display()
-    ));
+    let adapter = args.adapter.then(|| {
+        let problem = format!("--adapter: {} is not from a LoRA run", pretrained.name());
+        pretrained.lora().ok_or(Failure::BadInput(problem))
+    });
+    let adapter = adapter.transpose()?;
+    // These may download, which a signal should end at once.
+    let (stored, tokenizer) = (pretrained.dtype()?, &pretrained.tokenizer()?);
+    let (model, dtype) = (pretrained.model(), args.precision.map_or(stored, Into::into));
+
+    // From here a signal fails the export, so that its draft is removed.
+    let signals = Signals::catch(false)
+        .map_err(|error| Failure::Run(format!("cannot catch signals: {error}")))?;
+    let tensor = |name: &str, shape: &[usize]| match signals.stop.load(Relaxed) {
+        true => Err(Failure::Run("the export was stopped".to_owned())),
+        false => Ok(pretrained.tensor(name, shape)?),
+    };
+    let written = match &adapter {
+        Some((lora, base)) => AdapterExport { model, lora, base: base.as_ref(), dtype }
+            .write(&args.to, |layer, matrix, shape| {
+                tensor(&format!("{layer}{}", LORA_SUFFIXES[matrix]), shape)
+            }),
+        None => {
+            Export { model, vocab: pretrained.vocab(), tokenizer, dtype }.write(&args.to, tensor)
+        }
+    };
+    signals.pass_on();
+    written?;
+
+    let what = match adapter {
+        Some((_, Some(base))) => format!("a LoRA adapter for {base}, in {dtype}"),
+        Some((_, None)) => format!("a LoRA adapter, in {dtype}"),
+        None => format!("a GPTNeoXForCausalLM in {dtype}, with its tokenizer"),
+    };
+    result(format_args!("{}: {what}", args.to.display()));
     Ok(())
 }

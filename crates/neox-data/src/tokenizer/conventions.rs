@@ -1,46 +1,93 @@
-//! What transformers keeps beside a `tokenizer.json`. None of it changes how text is encoded.
-
-use std::path::Path;
+//! What a model's files say of its tokenizer that a `tokenizer.json` has no room for.
 
 use serde_json::{Map, Value};
 
-use crate::{Error, Result, text};
+use super::folder::{self, Folder, Keys};
+use crate::{Error, Result};
 
-const ROLES: [&str; 4] = ["bos_token", "eos_token", "pad_token", "unk_token"];
-const TEMPLATE: &str = "chat_template";
-
-/// A tokenizer's special tokens by role, and its chat template, under transformers' keys.
+/// A `tokenizer_config.json`: special tokens by role, chat templates and the like, under
+/// transformers' keys. Beside [`to_json`](super::Tokenizer::to_json), it restores the tokenizer.
+///
+/// Two keys are neox8's own: [`GENERATION_CONFIG`] and [`MODEL_CONFIG`].
 pub type Conventions = Map<String, Value>;
 
-/// The files beside a `tokenizer.json` that hold its [`Conventions`].
-pub const CONVENTION_FILES: [&str; 2] = ["tokenizer_config.json", "chat_template.jinja"];
+/// The key of the [`Conventions`] that holds the model's `generation_config.json`.
+pub const GENERATION_CONFIG: &str = "generation_config";
+/// The key of the [`Conventions`] that holds the token ids of the model's `config.json`.
+pub const MODEL_CONFIG: &str = "model_config";
 
-/// Those of the `tokenizer.json` at `path`, less any token that `is_known` denies.
-pub(super) fn beside(path: &Path, is_known: impl Fn(&str) -> bool) -> Result<Conventions> {
-    let mut conventions = Conventions::new();
-    // Under another name it is no part of a model's folder.
-    if path.file_name().is_none_or(|name| name != "tokenizer.json") {
-        return Ok(conventions);
+/// The files beside a vocabulary that bear on its tokenizer. The first can hold all its
+/// [`Conventions`].
+pub const CONVENTION_FILES: [&str; 7] = [
+    folder::CONFIG,
+    folder::SPECIAL_TOKENS,
+    folder::ADDED_TOKENS,
+    folder::TEMPLATE,
+    folder::TEMPLATE_AS_JSON,
+    folder::MODEL_CONFIG,
+    folder::GENERATION_CONFIG,
+];
+
+const TEMPLATE: &str = "chat_template";
+const END_IDS: &str = "eos_token_id";
+const TOKEN_IDS: [&str; 3] = ["bos_token_id", END_IDS, "pad_token_id"];
+/// The keys of `tokenizer_config.json` that are passed on as they are.
+const KEPT: [&str; 9] = [
+    TEMPLATE,
+    "response_template",
+    "chat_control_tokens",
+    "sanitize_control_tokens",
+    "split_special_tokens",
+    "padding_side",
+    "truncation_side",
+    GENERATION_CONFIG,
+    MODEL_CONFIG,
+];
+/// These say how a `generation_config.json` was written, which an export's was not.
+const PROVENANCE: [&str; 2] = ["_from_model_config", "transformers_version"];
+
+/// All but the special tokens, from `folder` and its two configs.
+pub(super) fn read(folder: &Folder, mut config: Keys, model: Option<Keys>) -> Result<Conventions> {
+    config.retain(|key, value| KEPT.contains(&key.as_str()) && !value.is_null());
+    if let Some(template) = folder.chat_template()? {
+        config.insert(TEMPLATE.into(), template);
+    } else if !config.contains_key(TEMPLATE)
+        && let Some(mut file) = folder.keys(folder::TEMPLATE_AS_JSON)?
+    {
+        config.extend(file.remove_entry(TEMPLATE));
     }
-    let [config, template] = CONVENTION_FILES.map(|name| path.with_file_name(name));
-    if config.is_file() {
-        let all: Value = serde_json::from_str(&text::read_to_string(&config)?)
-            .map_err(|error| Error::file(&config, format!("this is not JSON: {error}")))?;
-        for role in ROLES {
-            // Older files spell a token as an object.
-            let token = all[role].as_str().or(all[role]["content"].as_str());
-            conventions.extend(
-                token.filter(|token| is_known(token)).map(|token| (role.into(), token.into())),
-            );
+
+    let ids = model.map(|keys| only(keys, |key| TOKEN_IDS.contains(&key)));
+    let generation = folder.keys(folder::GENERATION_CONFIG)?;
+    let generation = generation.map(|keys| only(keys, |key| !PROVENANCE.contains(&key)));
+    for (key, file, keys) in [
+        (MODEL_CONFIG, folder::MODEL_CONFIG, ids),
+        (GENERATION_CONFIG, folder::GENERATION_CONFIG, generation),
+    ] {
+        let Some(keys) = keys else { continue };
+        if let Some(ids) = keys.get(END_IDS).filter(|ids| !listed(ids).iter().all(Value::is_i64)) {
+            let cause = format!("`{END_IDS}` is {ids}, not a token id or a list of them");
+            return Err(Error::file(&folder.path(file), cause));
         }
-        conventions.extend(
-            all.get(TEMPLATE)
-                .filter(|found| !found.is_null())
-                .map(|found| (TEMPLATE.into(), found.clone())),
-        );
+        config.insert(key.into(), keys.into());
     }
-    if template.is_file() {
-        conventions.insert(TEMPLATE.into(), text::read_to_string(&template)?.into());
-    }
-    Ok(conventions)
+    Ok(config)
+}
+
+/// The ids at which transformers' `generate` stops, less any that no token has.
+pub(super) fn end_ids(conventions: &Conventions, vocab_size: usize) -> Vec<u32> {
+    let ids = [GENERATION_CONFIG, MODEL_CONFIG]
+        .into_iter()
+        .find_map(|key| conventions.get(key)?.get(END_IDS));
+    let ids = ids.map_or(&[][..], listed).iter().filter_map(Value::as_u64);
+    ids.filter(|&id| id < vocab_size as u64).map(|id| id as u32).collect()
+}
+
+fn listed(ids: &Value) -> &[Value] {
+    ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice)
+}
+
+fn only(mut keys: Keys, is_wanted: impl Fn(&str) -> bool) -> Keys {
+    keys.retain(|key, value| is_wanted(key) && !value.is_null());
+    keys
 }

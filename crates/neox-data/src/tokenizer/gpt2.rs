@@ -19,9 +19,6 @@ pub(super) fn to_tokenizer_json(vocab_path: &Path, merges_path: &Path) -> Result
             );
             Error::file(vocab_path, cause)
         })?;
-    let Some(&end_of_text) = vocab.get(END_OF_TEXT) else {
-        return Err(Error::file(vocab_path, format!("the vocabulary has no {END_OF_TEXT}")));
-    };
 
     let merges_text = text::read_to_string(merges_path)?;
     let mut merges = Vec::new();
@@ -47,12 +44,15 @@ pub(super) fn to_tokenizer_json(vocab_path: &Path, merges_path: &Path) -> Result
     let byte_level = json!({
         "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true, "use_regex": true,
     });
+    let end_of_text = vocab.get(END_OF_TEXT).map(|id| {
+        json!({
+            "id": id, "content": END_OF_TEXT, "special": true,
+            "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
+        })
+    });
     let tokenizer = json!({
         "version": "1.0",
-        "added_tokens": [{
-            "id": end_of_text, "content": END_OF_TEXT, "special": true,
-            "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
-        }],
+        "added_tokens": end_of_text.as_slice(),
         "pre_tokenizer": byte_level,
         "decoder": byte_level,
         "model": { "type": "BPE", "vocab": vocab, "merges": merges },

@@ -2,18 +2,35 @@
 
 use sha2::{Digest, Sha256};
 
+use super::trained::usual_end;
 use super::{Kind, Tokenizer};
 
 impl Tokenizer {
+    /// A hex digest of all that decides the ids of a text or an example, whatever the files' names
+    /// or spacing.
+    pub fn fingerprint(&self) -> String {
+        let Kind::Trained(trained) = &self.0 else {
+            return format!("{:x}", Sha256::digest("bytes"));
+        };
+        let mut digest = Sha256::new_with_prefix(&trained.json);
+        // Only what departs from the file alone, so that the usual tokenizer has its file's digest.
+        let marks: Vec<_> =
+            trained.ends.iter().copied().filter(|&id| self.is_end_mark(id)).collect();
+        if marks != usual_end(&trained.pipeline).as_slice() {
+            digest.update(format!(" ends with {} of {marks:?}", trained.eod));
+        }
+        if trained.pipeline.get_encode_special_tokens() {
+            digest.update(" splits special tokens");
+        }
+        format!("{:x}", digest.finalize())
+    }
+
     /// A hex digest of what each id stands for, and of nothing else. Tokens that were written by
     /// one tokenizer can be read by any other that has the same.
     pub fn vocabulary_fingerprint(&self) -> String {
-        let Kind::Trained(trained) = &self.0 else { return self.fingerprint() };
-        let mut entries: Vec<_> =
-            trained.pipeline.get_vocab(true).into_iter().map(|(token, id)| (id, token)).collect();
-        entries.sort_unstable();
         let mut digest = Sha256::new();
-        for (id, token) in entries {
+        for (id, token) in (0..self.id_limit() as u32).filter_map(|id| Some((id, self.token(id)?)))
+        {
             digest.update(format!("{id} {} {token}", token.len()));
         }
         format!("{:x}", digest.finalize())

@@ -1,18 +1,23 @@
 //! Text to token ids and back.
 
 mod byte_level;
+mod class;
 mod conventions;
+mod declared;
+mod folder;
 mod gpt2;
 mod identity;
+mod spans;
+mod steps;
 mod trained;
 mod words;
 
 use std::path::Path;
 
-use sha2::{Digest, Sha256};
-
 use crate::{Error, Hub, Result, text};
-pub use conventions::{CONVENTION_FILES, Conventions};
+pub use conventions::{CONVENTION_FILES, Conventions, GENERATION_CONFIG, MODEL_CONFIG};
+use folder::Folder;
+use steps::Frame;
 use trained::Trained;
 pub(crate) use words::Encoder;
 
@@ -34,18 +39,19 @@ impl Tokenizer {
         Self(Kind::Bytes)
     }
 
-    /// GPT-2's byte-level BPE, from its `vocab.json` and `merges.txt`.
+    /// GPT-2's byte-level BPE, from its `vocab.json` and `merges.txt`. Under that name, the
+    /// vocabulary is part of a model's folder, whose [other files](CONVENTION_FILES) count.
     pub fn from_gpt2_files(vocab: &Path, merges: &Path) -> Result<Self> {
-        Self::from_json(&gpt2::to_tokenizer_json(vocab, merges)?, vocab)
+        Self::from_json(&gpt2::to_tokenizer_json(vocab, merges)?, vocab, folder::VOCAB)
     }
 
-    /// A `tokenizer.json`, with the [`Conventions`] beside it. Any truncation or padding that it
-    /// sets is switched off.
+    /// A `tokenizer.json`, with any truncation or padding switched off. Under that name, it is
+    /// part of a model's folder, whose [other files](CONVENTION_FILES) count.
     pub fn from_json_file(path: &Path) -> Result<Self> {
-        Self::from_json(&text::read_to_string(path)?, path)
+        Self::from_json(&text::read_to_string(path)?, path, folder::DEFINITION)
     }
 
-    /// The `tokenizer.json` of a model on the Hugging Face hub, named `owner/model` or
+    /// The tokenizer of a model on the Hugging Face hub, named `owner/model` or
     /// `owner/model@revision`. [`Hub::from_env`] lists the settings.
     pub fn from_hub(name: &str) -> Result<Self> {
         Self::from_hub_with(&Hub::from_env()?, name)
@@ -54,30 +60,62 @@ impl Tokenizer {
     /// The same from `hub`, which may be [offline](Hub::offline).
     pub fn from_hub_with(hub: &Hub, name: &str) -> Result<Self> {
         let (repo, revision) = name.split_once('@').unwrap_or((name, "main"));
-        Self::from_json_file(&hub.file(repo, revision, "tokenizer.json")?)
+        let cached = hub.tokenizer_folder(repo, revision)?;
+        match cached.join(folder::DEFINITION) {
+            definition if definition.is_file() => Self::from_json_file(&definition),
+            _ => Self::from_gpt2_files(&cached.join(folder::VOCAB), &cached.join(folder::MERGES)),
+        }
     }
 
-    fn from_json(json: &str, origin: &Path) -> Result<Self> {
-        let mut trained = Trained::parse(json).map_err(|cause| Error::file(origin, cause))?;
-        trained.conventions =
-            conventions::beside(origin, |token| trained.pipeline.token_to_id(token).is_some())?;
-        Ok(Self(Kind::Trained(Box::new(trained))))
+    /// `origin` lies in a model's folder if it has its `usual_name`.
+    fn from_json(json: &str, origin: &Path, usual_name: &str) -> Result<Self> {
+        let refuse = |cause| Error::file(origin, cause);
+        let mut pipeline = trained::parse(json).map_err(refuse)?;
+        let conventions = match origin.parent().filter(|_| origin.ends_with(usual_name)) {
+            Some(parent) => {
+                declared::apply(&Folder(parent), usual_name == folder::DEFINITION, &mut pipeline)?
+            }
+            None => Conventions::new(),
+        };
+        Ok(Self(Kind::Trained(Box::new(Trained::new(pipeline, conventions).map_err(refuse)?))))
     }
 
-    /// The ids of `text`, with no end-of-document token added. As in GPT-NeoX, a tokenizer that
-    /// starts every text with a token of its own does so here.
+    /// The ids of `text` as transformers gives them: with any tokens that the tokenizer itself puts
+    /// around a text, but no end-of-document token beyond those.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        self.encode_with(text, true)
+        Ok([&self.encode_prompt(text)?[..], &self.frame().after].concat())
     }
 
-    /// `framing` is the tokens that the tokenizer itself puts around a whole text.
-    fn encode_with(&self, text: &str, framing: bool) -> Result<Vec<u32>> {
+    /// The ids of a text that is to be continued, so with none of the tokenizer's own after it.
+    pub fn encode_prompt(&self, text: &str) -> Result<Vec<u32>> {
+        Ok([&self.frame().before[..], &self.encode_bare(text)?].concat())
+    }
+
+    fn encode_bare(&self, text: &str) -> Result<Vec<u32>> {
+        self.encode_by(Trained::encode, text)
+    }
+
+    fn encode_continuation(&self, text: &str) -> Result<Vec<u32>> {
+        self.encode_by(Trained::encode_continuation, text)
+    }
+
+    fn encode_by(
+        &self,
+        encode: fn(&Trained, &str) -> tokenizers::Result<Vec<u32>>,
+        text: &str,
+    ) -> Result<Vec<u32>> {
         match &self.0 {
             Kind::Bytes => Ok(text.bytes().map(u32::from).collect()),
-            Kind::Trained(trained) => match trained.pipeline.encode_fast(text, framing) {
-                Ok(encoding) => Ok(encoding.get_ids().to_vec()),
-                Err(error) => Err(Error::Invalid(format!("cannot tokenise the text: {error}"))),
-            },
+            Kind::Trained(trained) => encode(trained, text)
+                .map_err(|error| Error::Invalid(format!("cannot tokenise the text: {error}"))),
+        }
+    }
+
+    fn frame(&self) -> &Frame {
+        static NONE: Frame = Frame { before: Vec::new(), after: Vec::new() };
+        match &self.0 {
+            Kind::Bytes => &NONE,
+            Kind::Trained(trained) => &trained.frame,
         }
     }
 
@@ -99,6 +137,21 @@ impl Tokenizer {
                 .pipeline
                 .decode(ids, false)
                 .map_err(|error| Error::Invalid(format!("cannot decode the tokens: {error}"))),
+        }
+    }
+
+    /// How the vocabulary spells `id`, which may not be the text that it stands for.
+    pub fn token(&self, id: u32) -> Option<String> {
+        match &self.0 {
+            // As a BPE that falls back on bytes spells them.
+            Kind::Bytes => u8::try_from(id).ok().map(|byte| match byte.is_ascii() {
+                true => char::from(byte).to_string(),
+                false => format!("<0x{byte:02X}>"),
+            }),
+            Kind::Trained(trained) => match trained::added(&trained.pipeline, id) {
+                Some(added) => Some(added.content.clone()),
+                None => trained.pipeline.id_to_token(id),
+            },
         }
     }
 
@@ -132,8 +185,8 @@ impl Tokenizer {
         }
     }
 
-    /// The id that ends a document: that of the first of `<|endoftext|>`, `<|end_of_text|>` and
-    /// `</s>` that the vocabulary has.
+    /// The id that training ends a document or an example with: the model's own end token, or else
+    /// the first of `<|endoftext|>`, `<|end_of_text|>` and `</s>` that the vocabulary has.
     pub fn eod(&self) -> u32 {
         match &self.0 {
             Kind::Bytes => BYTE_EOD,
@@ -141,33 +194,36 @@ impl Tokenizer {
         }
     }
 
-    /// What its model's folder says of its special tokens and its chat template; often nothing.
-    pub fn conventions(&self) -> Conventions {
+    /// Every id at which generation stops: [`eod`](Self::eod), and the model's `eos_token_id`.
+    pub fn end_tokens(&self) -> &[u32] {
         match &self.0 {
-            Kind::Bytes => Conventions::new(),
-            Kind::Trained(trained) => trained.conventions.clone(),
+            Kind::Bytes => &[BYTE_EOD],
+            Kind::Trained(trained) => &trained.ends,
         }
     }
 
-    /// The id of the token that the conventions give a role such as `eos_token`, or else
-    /// [`eod`](Self::eod). A chat model ends its turns with a token of its own.
-    pub fn id_in_role(&self, role: &str) -> u32 {
-        let Kind::Trained(trained) = &self.0 else { return BYTE_EOD };
-        let token = trained.conventions.get(role).and_then(|token| token.as_str());
-        token.and_then(|token| trained.pipeline.token_to_id(token)).unwrap_or(trained.eod)
+    /// What its model's files say that [`to_json`](Self::to_json) does not.
+    pub fn conventions(&self) -> Conventions {
+        // The rules of any other class are in the pipeline by now.
+        let mut all = Conventions::from_iter([("tokenizer_class".into(), class::GENERIC.into())]);
+        if let Kind::Trained(trained) = &self.0 {
+            all.extend(trained.conventions.clone());
+            // Without this, transformers 4 takes the space out of a byte-level pipeline.
+            if steps::has_prefix_space(&trained.pipeline) {
+                all.insert("add_prefix_space".into(), true.into());
+            }
+        }
+        all
     }
 
-    /// A hex digest of the vocabulary and the rules, whatever the file's name or spacing.
-    pub fn fingerprint(&self) -> String {
-        let definition = match &self.0 {
-            Kind::Bytes => "bytes",
-            Kind::Trained(trained) => &trained.json,
-        };
-        format!("{:x}", Sha256::digest(definition))
+    /// The id of the token that the conventions give a role, such as `pad_token`.
+    pub fn id_in_role(&self, role: &str) -> Option<u32> {
+        let Kind::Trained(trained) = &self.0 else { return None };
+        trained.pipeline.token_to_id(trained.conventions.get(role)?.as_str()?)
     }
 
-    /// A `tokenizer.json` that loads as this tokenizer, with the same fingerprint. The byte
-    /// tokenizer has none.
+    /// A `tokenizer.json` that loads as this tokenizer beside its [`conventions`](Self::conventions).
+    /// The byte tokenizer has none.
     pub fn to_json(&self) -> Result<Option<String>> {
         Ok(match &self.0 {
             Kind::Bytes => None,

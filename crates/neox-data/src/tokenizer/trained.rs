@@ -1,9 +1,14 @@
 //! Loading and checking a `tokenizer.json`.
 
+use std::sync::OnceLock;
+
 use serde_json::Value;
 
+use super::conventions::{self, Conventions};
+use super::steps::{self, Frame};
+
 /// GPT-NeoX's end-of-document token, then those of Llama 3 and of SentencePiece models.
-const EOD_TOKENS: [&str; 3] = [super::gpt2::END_OF_TEXT, "<|end_of_text|>", "</s>"];
+const USUAL_ENDS: [&str; 3] = [super::gpt2::END_OF_TEXT, "<|end_of_text|>", "</s>"];
 /// Far above any real vocabulary. Saving a tokenizer visits every id up to its largest.
 const MAX_VOCAB_SIZE: usize = 1 << 24;
 
@@ -13,28 +18,86 @@ pub(super) struct Trained {
     /// As the library writes it, so that equal tokenizers have equal text.
     pub json: String,
     pub vocab_size: usize,
+    pub frame: Frame,
     pub eod: u32,
-    pub conventions: super::Conventions,
+    /// Every id that ends a text, `eod` among them.
+    pub ends: Vec<u32>,
+    pub conventions: Conventions,
+    /// The pipeline less the space that it puts before a text, if it puts one.
+    unspaced: OnceLock<Option<tokenizers::Tokenizer>>,
+}
+
+pub(super) fn parse(json: &str) -> Result<tokenizers::Tokenizer, String> {
+    check(json)?;
+    let mut pipeline = tokenizers::Tokenizer::from_bytes(json).map_err(unusable)?;
+    // Both are meant for batches at inference, and would cut or fill documents.
+    pipeline.with_padding(None).with_truncation(None).map_err(unusable)?;
+    Ok(pipeline)
+}
+
+fn unusable(error: tokenizers::Error) -> String {
+    format!("this is not a usable tokenizer.json: {error}")
+}
+
+/// The token that ends a document where nothing names one.
+pub(super) fn usual_end(pipeline: &tokenizers::Tokenizer) -> Option<u32> {
+    USUAL_ENDS.iter().find_map(|token| pipeline.token_to_id(token))
 }
 
 impl Trained {
-    pub(super) fn parse(json: &str) -> Result<Self, String> {
-        check_model(json)?;
-        let unusable = |error| format!("this is not a usable tokenizer.json: {error}");
-        let mut pipeline = tokenizers::Tokenizer::from_bytes(json).map_err(unusable)?;
-        // Both are meant for batches at inference, and would cut or fill documents.
-        pipeline.with_padding(None).with_truncation(None).map_err(unusable)?;
-
+    pub(super) fn new(
+        pipeline: tokenizers::Tokenizer,
+        conventions: Conventions,
+    ) -> Result<Self, String> {
         let largest = pipeline.get_vocab(true).into_values().max().unwrap_or(0) as usize;
         if largest >= MAX_VOCAB_SIZE {
             return Err(format!("token id {largest} is over the limit of {MAX_VOCAB_SIZE} ids"));
         }
-        let eod =
-            EOD_TOKENS.iter().find_map(|token| pipeline.token_to_id(token)).ok_or_else(|| {
-                format!("there is no end-of-document token: none of {}", EOD_TOKENS.join(", "))
-            })?;
+        let frame = steps::frame(&pipeline).map_err(unusable)?;
+        if let Some(id) = frame.before.iter().chain(&frame.after).find(|&&id| id as usize > largest)
+        {
+            return Err(format!("its post-processor adds id {id}, which no token has"));
+        }
+        let (eod, ends) = end_tokens(&pipeline, &conventions, largest + 1).ok_or_else(|| {
+            let usual = USUAL_ENDS.join(", ");
+            format!(
+                "there is no end-of-document token: none of {usual}, \
+                 and no `eos_token` in a tokenizer_config.json beside it"
+            )
+        })?;
         let json = pipeline.to_string(false).map_err(unusable)?;
-        Ok(Self { pipeline, json, vocab_size: largest + 1, eod, conventions: Default::default() })
+        let (vocab_size, unspaced) = (largest + 1, OnceLock::new());
+        Ok(Self { pipeline, json, vocab_size, frame, eod, ends, conventions, unspaced })
+    }
+
+    pub(super) fn is_special(&self, id: u32) -> bool {
+        added(&self.pipeline, id).is_some_and(|token| token.special)
+    }
+
+    pub(super) fn encode(&self, text: &str) -> tokenizers::Result<Vec<u32>> {
+        Ok(self.pipeline.encode_fast(text, false)?.get_ids().to_vec())
+    }
+
+    /// The ids of `text` where it follows other text, so with no space put before it.
+    pub(super) fn encode_continuation(&self, text: &str) -> tokenizers::Result<Vec<u32>> {
+        let unspaced = self.unspaced.get_or_init(|| {
+            let mut copy =
+                steps::has_prefix_space(&self.pipeline).then(|| self.pipeline.clone())?;
+            steps::set_prefix_space(&mut copy, false).expect("the library reads its own steps");
+            Some(copy)
+        });
+        let spaced = self.encode(text)?;
+        let Some(unspaced) = unspaced else { return Ok(spaced) };
+        let mut ids = unspaced.encode_fast(text, false)?.get_ids().to_vec();
+        // A text starts afresh after an added token, and there the space is right.
+        let first_added =
+            |ids: &[u32]| ids.iter().position(|&id| added(&self.pipeline, id).is_some());
+        if let Some((ours, theirs)) = first_added(&ids).zip(first_added(&spaced))
+            && ids[ours] == spaced[theirs]
+        {
+            ids.splice(ours.., spaced[theirs..].iter().copied());
+        }
+        Ok(ids)
     }
 
     /// Decoding a token alone would not do: it may be part of a character.
@@ -59,9 +122,36 @@ impl Trained {
     }
 }
 
-/// Catches a `vocab.json` given in place of a tokenizer, and merges that lead out of the
-/// vocabulary, on which the library can panic.
-fn check_model(json: &str) -> Result<(), String> {
+pub(super) fn added(pipeline: &tokenizers::Tokenizer, id: u32) -> Option<&tokenizers::AddedToken> {
+    pipeline.get_added_vocabulary().get_added_tokens_decoder().get(&id)
+}
+
+/// The token that training ends a text with, and all that generation stops at.
+///
+/// The tokenizer's `eos_token` comes first, as it does in transformers' trainers: a model's
+/// `eos_token_id` is often a default that nobody set, and then names a piece of text.
+fn end_tokens(
+    pipeline: &tokenizers::Tokenizer,
+    conventions: &Conventions,
+    vocab_size: usize,
+) -> Option<(u32, Vec<u32>)> {
+    let named =
+        conventions.get("eos_token").and_then(|token| pipeline.token_to_id(token.as_str()?));
+    let (mut ends, usual) = (conventions::end_ids(conventions, vocab_size), usual_end(pipeline));
+    let is_mark = |id: &u32| Some(*id) == usual || added(pipeline, *id).is_some();
+    let eod = named.or(ends.iter().copied().find(is_mark)).or(usual).or(ends.first().copied())?;
+    if ends.is_empty() {
+        ends.extend(usual);
+    }
+    if !ends.contains(&eod) {
+        ends.insert(0, eod);
+    }
+    Some((eod, ends))
+}
+
+/// Catches a `vocab.json` given in place of a tokenizer, and what the library can panic on: merges
+/// that lead out of the vocabulary, and a template with a token that it does not define.
+fn check(json: &str) -> Result<(), String> {
     let root: Value =
         serde_json::from_str(json).map_err(|error| format!("this is not JSON: {error}"))?;
     let model = &root["model"];
@@ -85,5 +175,17 @@ fn check_model(json: &str) -> Result<(), String> {
             return Err(format!("the merge {merge} gives a token that is not in the vocabulary"));
         }
     }
-    Ok(())
+    check_template(&root["post_processor"])
+}
+
+fn check_template(processor: &Value) -> Result<(), String> {
+    for piece in processor["single"].as_array().into_iter().flatten() {
+        let token = piece["SpecialToken"]["id"].as_str();
+        if token.is_some_and(|token| processor["special_tokens"].get(token).is_none())
+            || piece["Sequence"]["id"] == "B"
+        {
+            return Err(format!("its post-processor has nothing to put for {piece}"));
+        }
+    }
+    processor["processors"].as_array().into_iter().flatten().try_for_each(check_template)
 }

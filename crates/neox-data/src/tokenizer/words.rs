@@ -10,17 +10,15 @@ use tokenizers::{ModelWrapper, NormalizerWrapper, PreTokenizerWrapper};
 use super::byte_level::ByteLevel;
 use super::{Kind, Tokenizer};
 use crate::Result;
-use crate::example::Example;
-use crate::sample::Stretch;
 
 /// About 12 MB a thread. Once it is full it is emptied, and the common words soon return.
 const MAX_WORDS: usize = 1 << 17;
 /// A longer word seldom comes twice.
 const MAX_WORD_LEN: usize = 64;
 
-/// One thread's encoder. It gives the ids that [`Tokenizer::encode`] gives.
+/// One thread's encoder. It gives the ids of a text itself, with no tokens around them.
 pub(crate) struct Encoder<'a> {
-    tokenizer: &'a Tokenizer,
+    pub(super) tokenizer: &'a Tokenizer,
     /// Absent if the tokenizer's ids can depend on more than one word.
     by_word: Option<ByteLevel<'a>>,
     known: HashMap<Box<str>, Box<[u32]>>,
@@ -37,9 +35,9 @@ impl<'a> Encoder<'a> {
         Self { tokenizer, by_word, known: HashMap::default() }
     }
 
-    pub(crate) fn encode(&mut self, text: &str) -> Result<Vec<u32>> {
+    pub(super) fn encode(&mut self, text: &str) -> Result<Vec<u32>> {
         let Self { tokenizer, by_word: Some(by_word), known } = self else {
-            return self.tokenizer.encode(text);
+            return self.tokenizer.encode_bare(text);
         };
         let mut ids = Vec::with_capacity(text.len() / 4);
         for word in words(text) {
@@ -47,7 +45,7 @@ impl<'a> Encoder<'a> {
                 ids.extend_from_slice(found);
                 continue;
             }
-            let new = by_word.encode(word).map_or_else(|| tokenizer.encode(word), Ok)?;
+            let new = by_word.encode(word).map_or_else(|| tokenizer.encode_bare(word), Ok)?;
             ids.extend_from_slice(&new);
             if word.len() <= MAX_WORD_LEN {
                 if known.len() == MAX_WORDS {
@@ -57,29 +55,6 @@ impl<'a> Encoder<'a> {
             }
         }
         Ok(ids)
-    }
-
-    /// The tokens of `example`, with the end-of-document token last if `ends` asks for it.
-    ///
-    /// A prompt keeps the ids that it has alone, since those are what generation is given.
-    pub(crate) fn encode_example(&mut self, example: &Example, ends: bool) -> Result<Stretch> {
-        let (mut text, mut tokens) = (String::new(), Stretch::default());
-        for span in &example.spans {
-            // Joined where it can be, since some tokenizers put a space before every text.
-            text += &span.text;
-            let joined = self.encode(&text)?;
-            if joined.starts_with(&tokens.ids) {
-                tokens.ids = joined;
-            } else {
-                tokens.ids.extend(self.tokenizer.encode_with(&span.text, false)?);
-            }
-            tokens.counted.resize(tokens.ids.len(), span.counted);
-        }
-        if ends && !tokens.ids.is_empty() {
-            tokens.ids.push(self.tokenizer.eod());
-            tokens.counted.push(true);
-        }
-        Ok(tokens)
     }
 }
 
@@ -95,7 +70,6 @@ fn goes_by_word(pipeline: &tokenizers::Tokenizer) -> bool {
         )
         && matches!(pipeline.get_model(), ModelWrapper::BPE(model) if model.dropout.is_none())
         && pipeline.get_added_tokens_decoder().values().all(is_one_word)
-        && pipeline.encode_fast("", true).is_ok_and(|framing| framing.is_empty())
 }
 
 /// `text`, cut before each space or newline that does not follow whitespace.

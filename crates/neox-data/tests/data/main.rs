@@ -9,6 +9,7 @@ mod orders;
 mod preprocess;
 mod properties;
 mod samples;
+mod spans;
 mod support;
 mod tokenizer;
 mod upstream;

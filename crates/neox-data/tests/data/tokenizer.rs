@@ -127,7 +127,7 @@ fn a_token_is_as_long_as_the_bytes_that_it_stands_for() {
 #[test]
 fn bad_gpt2_files_are_named_with_their_cause() {
     assert_refused(gpt2(MERGES, VOCAB), &["vocab.json", "not a GPT-2 vocabulary"]);
-    assert_refused(gpt2(r#"{"a": 0}"#, MERGES), &["vocab.json", "<|endoftext|>"]);
+    assert_refused(gpt2(r#"{"a": 0, "b": 1, "ab": 2}"#, "a b"), &["vocab.json", "<|endoftext|>"]);
     assert_refused(gpt2(VOCAB, "#version: 0.2\na b\nb\n"), &["m.txt, line 3", "two tokens"]);
     assert_refused(gpt2(VOCAB, "a b\nb a\n"), &["m.txt, line 2", "\"ba\" is not in"]);
     assert_refused(gpt2(VOCAB, ""), &["m.txt", "no merges"]);

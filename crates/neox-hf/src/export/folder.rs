@@ -1,9 +1,10 @@
 //! Fills a new folder, whose files appear only once all are whole.
 
-use std::fs::{self, File};
+use std::fs::{self, DirEntry, File};
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
+use super::draft::{self, Draft};
 use crate::{Error, Result, Tensor, TensorInfo, write_safetensors};
 
 /// Fills the folder `to`, which must be new or empty. The first of `texts` is the one that makes it
@@ -14,13 +15,12 @@ pub(super) fn write<E: From<Error>>(
     (file, tensors): (&str, &[TensorInfo]),
     mut fetch: impl FnMut(usize) -> Result<Tensor, E>,
 ) -> Result<(), E> {
-    let target = vacant(to)?;
+    let absolute = std::path::absolute(to).map_err(|error| cannot_export(to, error))?;
+    absolute.ancestors().take(2).for_each(draft::remove_abandoned);
     // A folder that is there already is kept: it may be a mount point, or someone's `.`.
-    let existed = target.exists();
-    let parent = target.parent().filter(|_| !existed).unwrap_or(&target);
-    let draft = fs::create_dir_all(parent)
-        .and_then(|()| tempfile::Builder::new().suffix(".partial").tempdir_in(parent))
-        .map_err(Error::writing(to))?;
+    let existed = exists_empty(to)?;
+    let parent = absolute.parent().filter(|_| !existed).unwrap_or(&absolute);
+    let draft = Draft::create(parent).map_err(Error::writing(to))?;
 
     for (name, text) in texts {
         write_text(&draft.path().join(name), text).map_err(Error::writing(&to.join(name)))?;
@@ -40,8 +40,8 @@ pub(super) fn write<E: From<Error>>(
         Ok(()) => {}
     }
     let moved = match existed {
-        true => move_files(draft.path(), &target, texts[0].0),
-        false => fs::rename(&draft, &target),
+        true => move_files(draft.path(), to, texts[0].0),
+        false => fs::rename(draft.path(), &absolute),
     };
     Ok(moved.map_err(Error::writing(to))?)
 }
@@ -57,15 +57,19 @@ impl<E> From<io::Error> for Fault<E> {
     }
 }
 
-/// `to`, if it is an empty folder; its absolute path, which has a parent, if nothing is there.
-fn vacant(to: &Path) -> Result<PathBuf> {
-    let found = match fs::read_dir(to).map(|mut entries| entries.next().is_none()) {
-        Ok(true) => Ok(to.to_owned()),
-        Ok(false) => return Err(Error::file(to, "this folder is not empty; export to a new one")),
-        Err(error) if error.kind() == io::ErrorKind::NotFound => std::path::absolute(to),
-        Err(error) => Err(error),
-    };
-    found.map_err(|error| Error::file(to, format!("cannot export to this folder: {error}")))
+/// Whether the folder is there. One that holds anything but drafts is refused.
+fn exists_empty(to: &Path) -> Result<bool> {
+    let is_draft = |entry: io::Result<DirEntry>| entry.is_ok_and(|it| draft::is_draft(&it));
+    match fs::read_dir(to).map(|mut entries| entries.all(is_draft)) {
+        Ok(true) => Ok(true),
+        Ok(false) => Err(Error::file(to, "this folder is not empty; export to a new one")),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+        Err(error) => Err(cannot_export(to, error)),
+    }
+}
+
+fn cannot_export(to: &Path, error: io::Error) -> Error {
+    Error::file(to, format!("cannot export to this folder: {error}"))
 }
 
 fn move_files(from: &Path, to: &Path, last: &str) -> io::Result<()> {

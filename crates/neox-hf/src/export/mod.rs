@@ -2,13 +2,14 @@
 
 mod adapter;
 mod convert;
+mod draft;
 mod folder;
 
 use std::path::Path;
 
 use neox_config::Model;
 use neox_data::Tokenizer;
-use serde_json::json;
+use serde_json::Value;
 
 use crate::shards::SAFETENSORS;
 use crate::{Dtype, Error, Result, Tensor, TensorInfo};
@@ -51,13 +52,10 @@ impl Export<'_> {
     }
 
     fn texts(&self, exported: &Model) -> Result<Vec<(&'static str, String)>> {
-        let eod = self.tokenizer.eod();
-        let [bos, eos, pad] =
-            ["bos_token", "eos_token", "pad_token"].map(|role| self.tokenizer.id_in_role(role));
-        let config = config::write(exported, self.vocab, self.dtype, [bos, eos]);
-        // Training ends documents with `eod`, whatever else the model has learnt to end with.
-        let ends = if eos == eod { json!(eod) } else { json!([eos, eod]) };
-        let generation = json!({ "bos_token_id": bos, "eos_token_id": ends, "pad_token_id": pad });
+        let [token_ids, generation] = tokenizer::configs(self.tokenizer);
+        let mut config = config::write(exported, self.vocab, self.dtype);
+        token_ids.into_iter().for_each(|(key, id)| config[key] = id);
+        let generation = Value::Object(generation);
         let mut texts = vec![
             (config::FILE, format!("{config:#}\n")),
             ("generation_config.json", format!("{generation:#}\n")),

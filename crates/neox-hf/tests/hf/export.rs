@@ -61,7 +61,7 @@ fn weight(name: &str, shape: &[usize]) -> Tensor {
 
 /// A tokenizer in GPT-2's manner, which knows `tokens` and one merge.
 fn gpt2_tokenizer(tokens: impl Iterator<Item = String>) -> Tokenizer {
-    let folder = Folder::with_config(json!({}));
+    let folder = Folder(tempdir().unwrap());
     let tokens = tokens.chain(["ab", "<|endoftext|>"].map(String::from));
     let vocab: serde_json::Map<_, _> = tokens.zip((0..).map(|id: u32| id.into())).collect();
     folder.write("vocab.json", serde_json::to_string(&vocab).unwrap());
@@ -176,4 +176,28 @@ fn a_weight_that_overflows_the_type_fails_the_export_and_leaves_nothing() {
     });
     assert_refused(outcome, &["`gpt_neox.final_layer_norm.bias`", "not finite in float16"]);
     assert_eq!(fs::read_dir(&scratch).unwrap().count(), 0);
+}
+
+#[test]
+fn an_export_removes_abandoned_drafts_and_leaves_those_in_use() {
+    let (scratch, model) = (tempdir().unwrap(), &model(|_| {}));
+    let path = |name: &str| scratch.path().join(name);
+    let abandoned = [".tmpAb3dE9.partial/files", "out/.tmp000000.partial"];
+    for folder in abandoned.into_iter().chain(["mine.partial"]) {
+        fs::create_dir_all(path(folder)).unwrap();
+        fs::write(path(folder).join("model.safetensors"), "cut short").unwrap();
+    }
+    fs::write(path(".tmpAb3dE9.partial/lock"), "").unwrap();
+
+    // The second export starts and ends while the first is at work beside it.
+    let first = Export { model, vocab: 512, tokenizer: &Tokenizer::bytes(), dtype: Dtype::F16 };
+    let fetch = |name: &str, shape: &[usize]| {
+        if name == "final_layer_norm.bias" {
+            export(model, Dtype::F16, &path("out"))?;
+        }
+        Ok::<_, Error>(weight(name, shape))
+    };
+    first.write(&path("first"), fetch).unwrap();
+    let count = |folder| fs::read_dir(path(folder)).unwrap().count();
+    assert_eq!(["", "first", "out", "mine.partial"].map(count), [3, 5, 5, 1]);
 }

@@ -5,3 +5,4 @@ mod export;
 mod import;
 mod support;
 mod tensors;
+mod tokenizer;

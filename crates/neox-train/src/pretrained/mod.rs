@@ -3,10 +3,11 @@
 mod weights;
 
 use std::cell::OnceCell;
+use std::fs;
 use std::path::{Component, Path};
 
-use neox_config::{Base, Config, Frozen, Lora, Model};
-use neox_data::Tokenizer;
+use neox_config::{Base, Config, Frozen, Lora, Model, Positions};
+use neox_data::{CONVENTION_FILES, Conventions, Tokenizer};
 use neox_hf::{HfModel, Safetensors};
 
 use crate::checkpoint::{Checkpoint, Needs};
@@ -33,15 +34,9 @@ impl Pretrained {
     }
 
     pub(crate) fn open_for(base: &Base, needs: Needs) -> Result<Self, Error> {
+        let base = &with_revision_apart(base);
         let Base { name, revision, step } = base;
         let path = Path::new(name);
-        if let (Some((repo, revision)), None) = (name.split_once('@'), revision)
-            && is_hub_name(repo)
-            && !path.exists()
-        {
-            let (name, revision) = (repo.to_owned(), Some(revision.to_owned()));
-            return Self::open_for(&Base { name, revision, step: *step }, needs);
-        }
         let refuse = |problem: &str| Err(Error::model(path, problem));
         if path.is_file() {
             return refuse("it is a file; name the folder that holds the model");
@@ -112,6 +107,16 @@ impl Pretrained {
         }
     }
 
+    /// The longest text that it has learnt to read, if that is less than its positions allow.
+    ///
+    /// A fine-tune also knows what its base did, and ALiBi is made to go past its training.
+    pub fn learnt_length(&self) -> Option<usize> {
+        let Source::Checkpoint(checkpoint, _) = &self.source else { return None };
+        let (model, is_tuned) = (self.model(), checkpoint.description().base.is_some());
+        let is_bound = !is_tuned && model.positions != Positions::Alibi;
+        self.seq_length().filter(|&length| is_bound && length < model.max_positions)
+    }
+
     /// The tokenizer that it was trained with.
     pub fn tokenizer(&self) -> Result<Tokenizer, Error> {
         match &self.source {
@@ -129,15 +134,34 @@ impl Pretrained {
         }
     }
 
+    /// For a fine-tune whose checkpoint holds only part of what its base's files say of the
+    /// tokenizer, as the first release's do: that base, if it is at hand and has the same ids.
+    pub fn base_with_fuller_tokenizer(&self) -> Result<Option<Self>, Error> {
+        let Source::Checkpoint(checkpoint, _) = &self.source else { return Ok(None) };
+        let conventions = fs::read(checkpoint.folder.join(CONVENTION_FILES[0])).unwrap_or_default();
+        let is_whole = serde_json::from_slice::<Conventions>(&conventions)
+            .is_ok_and(|conventions| conventions.contains_key("tokenizer_class"));
+        let base = checkpoint.description().base.as_ref().filter(|_| !is_whole);
+        let Some(Ok(base)) = base.map(|base| Self::open_for(base, Needs::Description)) else {
+            return Ok(None);
+        };
+        let stored = self.tokenizer()?;
+        let is_fuller = matches!(base.source, Source::Hf(..))
+            && base.vocab() == self.vocab()
+            && base.tokenizer().is_ok_and(|tokenizer| tokenizer.corrects(&stored));
+        Ok(is_fuller.then_some(base))
+    }
+
     /// Refuses a config that contradicts the model. The notes name keys that give way to it.
     pub fn check(&self, config: &Config) -> Result<Vec<String>, Error> {
         Ok(config.with_model(&self.name, self.model(), self.vocab(), None)?.model()?.1)
     }
 
     /// For the checkpoint of a LoRA run: its adapters, and the model that they were trained over.
-    pub fn lora(&self) -> Option<(&Lora, Option<&Base>)> {
+    pub fn lora(&self) -> Option<(&Lora, Option<Base>)> {
         let Source::Checkpoint(checkpoint, _) = &self.source else { return None };
-        Some((self.frozen()?.lora.as_ref()?, checkpoint.description().base.as_ref()))
+        let base = checkpoint.description().base.as_ref().map(with_revision_apart);
+        Some((self.frozen()?.lora.as_ref()?, base))
     }
 
     /// For the checkpoint of a LoRA run, how its weights are stored.
@@ -146,6 +170,16 @@ impl Pretrained {
             Source::Checkpoint(checkpoint, _) => checkpoint.description().frozen.as_ref(),
             Source::Hf(..) => None,
         }
+    }
+}
+
+/// `base`, with a revision that is written as `name@revision` in its own field.
+pub(crate) fn with_revision_apart(base: &Base) -> Base {
+    match (base.name.split_once('@'), &base.revision) {
+        (Some((repo, revision)), None) if is_hub_name(repo) && !Path::new(&base.name).exists() => {
+            Base { name: repo.to_owned(), revision: Some(revision.to_owned()), step: base.step }
+        }
+        _ => base.clone(),
     }
 }
 

@@ -23,12 +23,17 @@ type PromptStream<'a> = Box<dyn Iterator<Item = Result<String, Failure>> + 'a>;
 
 pub fn run(args: GenerateArgs) -> Result<(), Failure> {
     let Request { pretrained, placement, prompt, generation } = args.resolve()?;
-    let Generation { prompts, prompt_end, samples, output, decoding, notes, .. } = generation;
+    let Generation { prompts, prompt_end, samples, output, mut decoding, notes, .. } = generation;
     notes.iter().for_each(note);
     let from_file = match &prompts {
         Prompts::File(path) => read_prompts(path, &prompt_end, output.as_deref())?,
         _ => Vec::new(),
     };
+    // At positions that it never trained at, a model gives nonsense.
+    let learnt = pretrained.learnt_length().filter(|_| decoding.max_length.is_none());
+    decoding.max_length = decoding.max_length.or(learnt);
+    let why = learnt
+        .map_or("", |_| ", the length that the run trained at; --set seq_length=N goes past it");
     let tokenizer = pretrained.tokenizer()?;
     let (model, _) = placement.load(&pretrained)?;
     let mut generator = Generator::new(&model, &tokenizer, decoding);
@@ -36,7 +41,12 @@ pub fn run(args: GenerateArgs) -> Result<(), Failure> {
     // Every prompt is checked before the first is worked on.
     let interactive = prompts == Prompts::Interactive;
     let output = output.or((prompt.is_none() && !interactive).then(|| PathBuf::from(SAMPLES_FILE)));
-    let refuse = |place: String| move |error| Failure::BadInput(format!("{place}: {error}"));
+    let explain = |error| match error {
+        neox_infer::Error::PromptTooLong { .. } => format!("{error}{why}"),
+        _ => error.to_string(),
+    };
+    let refuse =
+        |place: String| move |error| Failure::BadInput(format!("{place}: {}", explain(error)));
     let prompts: PromptStream = match prompts {
         Prompts::Unconditional => {
             let prompt = prompt.unwrap_or_default();
@@ -62,14 +72,17 @@ pub fn run(args: GenerateArgs) -> Result<(), Failure> {
         }
         let completion = match generator.complete(&prompt, |text| screen.show(text)) {
             // Only a typed prompt can still be too long, and the next may do.
-            Err(error @ neox_infer::Error::PromptTooLong { .. }) if io::stdin().is_terminal() => {
-                note(error);
+            Err(error @ neox_infer::Error::PromptTooLong { .. }) => {
+                if !io::stdin().is_terminal() {
+                    return Err(Failure::BadInput(explain(error)));
+                }
+                note(explain(error));
                 continue;
             }
             outcome => outcome?,
         };
         screen.show("\n");
-        completion.message.iter().for_each(note);
+        completion.message.iter().for_each(|message| note(format_args!("{message}{why}")));
         file.as_mut().map(|file| file.append(&completion)).transpose()?;
     }
     Ok(())

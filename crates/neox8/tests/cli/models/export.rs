@@ -67,3 +67,26 @@ fn a_chat_models_end_token_and_template_survive_fine_tuning() {
     assert_eq!([&settings["eos_token"], &settings["chat_template"]], ["<|end|>", "{{ messages }}"]);
     assert_eq!(read("hf/generation_config.json")["eos_token_id"], json!([1, 0]));
 }
+
+#[cfg(unix)]
+#[test]
+fn an_export_that_is_interrupted_or_killed_leaves_nothing_in_the_way() {
+    use std::os::unix::process::ExitStatusExt;
+    use std::process::Command;
+
+    let project = Project::new();
+    project.write_model("large", (&Tokenizer::bytes(), 1 << 19), |_, _| 0.0);
+    fs::create_dir(project.path("hf")).unwrap();
+    let entries = || fs::read_dir(project.path("hf")).unwrap().map(|entry| entry.unwrap().path());
+    for (signal, drafts) in [(2, 0), (15, 0), (9, 1)] {
+        let mut export = project.command("export large --to hf --precision bf16").spawn().unwrap();
+        while !entries().any(|draft| draft.join("files/config.json").exists()) {
+            assert!(export.try_wait().unwrap().is_none(), "it ended before it could be stopped");
+        }
+        let kill = format!("kill -{signal} {}", export.id());
+        assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+        assert_eq!((export.wait().unwrap().signal(), entries().count()), (Some(signal), drafts));
+    }
+    project.run("export large --to hf");
+    assert_eq!(entries().count(), 5);
+}

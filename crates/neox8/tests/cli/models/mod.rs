@@ -5,6 +5,7 @@ mod export;
 mod generation;
 mod int8;
 mod pythia;
+mod tokens;
 
 use neox_data::Tokenizer;
 use neox_hf::{Dtype, Export, HfModel, Tensor};

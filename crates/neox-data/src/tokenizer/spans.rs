@@ -1,0 +1,78 @@
+//! From an example's spans to its tokens.
+
+use super::gpt2::END_OF_TEXT;
+use super::{Encoder, Kind, Tokenizer};
+use crate::Result;
+use crate::example::Example;
+use crate::sample::Stretch;
+
+impl Encoder<'_> {
+    /// The tokens of `example`. If `ends`, they close with one end token; if not, with whatever the
+    /// tokenizer itself puts after a text.
+    ///
+    /// A prompt keeps the ids that it has alone, since those are what generation is given.
+    pub(crate) fn encode_example(&mut self, example: &Example, ends: bool) -> Result<Stretch> {
+        let (tokenizer, frame) = (self.tokenizer, self.tokenizer.frame());
+        let (mut text, mut tokens) = (String::new(), Stretch::default());
+        for span in &example.spans {
+            // Joined where it can be, since those are the ids that transformers gives the whole.
+            text += &span.text;
+            let joined = self.encode(&text)?;
+            if joined.starts_with(&tokens.ids) {
+                tokens.ids = joined;
+            } else {
+                tokens.ids.extend(tokenizer.encode_continuation(&span.text)?);
+            }
+            tokens.counted.resize(tokens.ids.len(), span.counted);
+        }
+        if tokens.ids.is_empty() {
+            return Ok(tokens);
+        }
+
+        if !ends {
+            tokens.ids.extend(&frame.after);
+        } else if example.spans.len() == 1 && tokenizer.ends_as_gpt_neox_does() {
+            tokens.ids.push(tokenizer.eod());
+        } else if let Some(end) = written_end(&tokens, tokenizer) {
+            tokens.ids.truncate(end + 1);
+        } else {
+            tokens.ids.push(tokenizer.eod());
+        }
+        tokens.counted.resize(tokens.ids.len(), true);
+        tokens.ids.splice(..0, frame.before.iter().copied());
+        tokens.counted.splice(..0, frame.before.iter().map(|_| example.spans[0].counted));
+        Ok(tokens)
+    }
+}
+
+/// Where the counted text ends itself: at an end token with only whitespace, or others, after it.
+fn written_end(tokens: &Stretch, tokenizer: &Tokenizer) -> Option<usize> {
+    let is_end = |at: &usize| tokenizer.is_end_mark(tokens.ids[*at]);
+    let is_blank = |at: &usize| {
+        tokenizer.decode(&tokens.ids[*at..=*at]).is_ok_and(|text| text.trim().is_empty())
+    };
+    let backwards = (0..tokens.ids.len()).rev();
+    backwards
+        .take_while(|at| tokens.counted[*at] && (is_end(at) || is_blank(at)))
+        .filter(is_end)
+        .last()
+}
+
+impl Tokenizer {
+    /// Whether `id` is an end token that stands for no text. A model may also stop at a full stop.
+    pub(super) fn is_end_mark(&self, id: u32) -> bool {
+        let is_special = || matches!(&self.0, Kind::Trained(trained) if trained.is_special(id));
+        id == self.eod() || self.end_tokens().contains(&id) && is_special()
+    }
+
+    /// Plain text must then have the very tokens that GPT-NeoX gives it, which adds its end token
+    /// to every document.
+    fn ends_as_gpt_neox_does(&self) -> bool {
+        match &self.0 {
+            Kind::Bytes => true,
+            Kind::Trained(trained) => {
+                trained.pipeline.token_to_id(END_OF_TEXT) == Some(trained.eod)
+            }
+        }
+    }
+}
