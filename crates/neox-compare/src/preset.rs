@@ -53,6 +53,9 @@ impl Preset {
             format!("precision={}", self.precision),
             format!("quantization.state={}", self.state),
         ];
+        if !config["fp16"]["type"].is_null() {
+            set.push("fp16.type=null".to_owned());
+        }
         if self.is_int8 {
             set.push("quantization.matmul=int8".to_owned());
         } else if asks_for_int8(config) {

@@ -47,6 +47,8 @@ pub struct Config {
     /// What `train_epochs` comes to, once the data is known.
     epoch_steps: Option<u64>,
     launch: Launch,
+    /// Whether the run that is resumed took no notice of `fp16.type`.
+    began_in_fp16: bool,
 }
 
 /// What set a key.
@@ -129,6 +131,15 @@ impl Config {
     /// and so keeps its global batch on any number of processes. `global_num_gpus` still wins.
     pub fn with_batch_ranks(&self, batch_ranks: u64) -> Self {
         Self { launch: Launch { batch_ranks: Some(batch_ranks), ..self.launch }, ..self.clone() }
+    }
+
+    /// This config for a run that has FP16 weights, and was `saved` with this
+    /// [config](Config::to_json). Where that had the same `fp16.type`, the weights stay as they are.
+    pub fn with_fp16_weights(&self, saved: &Value) -> Self {
+        Self {
+            began_in_fp16: self.get("fp16.type") == Some(&saved["fp16"]["type"]),
+            ..self.clone()
+        }
     }
 
     /// This config with further `KEY=VALUE` overrides, as `--set` takes them.
@@ -225,6 +236,10 @@ impl Config {
         self.launch
     }
 
+    pub(crate) fn began_in_fp16(&self) -> bool {
+        self.began_in_fp16
+    }
+
     pub(crate) fn epoch_steps(&self) -> Option<u64> {
         self.epoch_steps
     }
@@ -251,6 +266,16 @@ impl Config {
     /// Whether a dotted key came from a config file, and not from the command line.
     pub fn is_from_file(&self, key: &str) -> bool {
         matches!(self.source(key), Some(Source::File(_)))
+    }
+
+    /// Whether the command line has set `key`, and so has the last word over a file's `other`.
+    pub(crate) fn overrules(&self, key: &str, other: &str) -> bool {
+        matches!(self.source(key), Some(Source::Set | Source::Flag(_))) && self.is_from_file(other)
+    }
+
+    /// The name under which `key` counts: its own, or its older one.
+    pub(crate) fn spelling<'a>(&self, key: &'a str) -> &'a str {
+        keys::former_name(key).filter(|old| self.is_set(old) && !self.is_set(key)).unwrap_or(key)
     }
 
     /// The value of a dotted key. Null counts as unset.

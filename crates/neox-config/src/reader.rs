@@ -1,6 +1,7 @@
 //! Typed, range-checked access to keys. It records what was read, so that a key which a run never
 //! consults is reported and cannot be dropped silently.
 
+use std::fmt::Display;
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
@@ -69,7 +70,8 @@ impl<'a> Reader<'a> {
     }
 
     pub(crate) fn value(&mut self, key: &str) -> Option<&'a Value> {
-        debug_assert_eq!(keys::status(key), Some(Status::Honoured), "{key}");
+        debug_assert!(keys::status(key).is_some_and(Status::is_read), "{key}");
+        let key = self.config.spelling(key);
         self.unread.retain(|other| other != key);
         self.config.get(key)
     }
@@ -186,7 +188,26 @@ impl<'a> Reader<'a> {
     }
 
     pub(crate) fn error(&self, key: &str, problem: impl Into<String>) -> Error {
-        self.config.error(key, problem)
+        self.config.error(self.config.spelling(key), problem)
+    }
+
+    /// The error of a `key` whose value does not go with that of `other`, which ends `problem`.
+    pub(crate) fn conflict(&self, key: &str, problem: impl Display, other: &str) -> Error {
+        match self.config.overrules(other, key) {
+            true => self.error_after(&[other], key, problem),
+            false => self.error(key, format!("{problem}, from {}", self.config.origin(other))),
+        }
+    }
+
+    /// An error in `key`, unless the command line has changed one of `causes` under it. The file
+    /// was sound then, and the flag is to blame.
+    pub(crate) fn error_after(&self, causes: &[&str], key: &str, problem: impl Display) -> Error {
+        match causes.iter().find(|cause| self.config.overrules(cause, key)) {
+            Some(cause) => {
+                self.error(cause, format!("conflicts with {}: {problem}", self.config.origin(key)))
+            }
+            None => self.error(key, problem.to_string()),
+        }
     }
 
     pub(crate) fn missing(&self, key: &str) -> Error {

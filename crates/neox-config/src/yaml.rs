@@ -18,8 +18,6 @@ const MAX_MIB: usize = 4;
 const MAX_NODES: usize = 250_000;
 /// Lists and maps inside one another. GPT-NeoX's own files reach five.
 const MAX_DEPTH: usize = 32;
-/// What editors take a tab for.
-const TAB_WIDTHS: [usize; 3] = [2, 4, 8];
 
 pub(crate) fn read_file(path: &Path) -> Result<String, Error> {
     read_text(path).map_err(|cause| Error::Read { path: path.to_owned(), cause })
@@ -93,9 +91,7 @@ fn too_deep() -> String {
 
 /// Parses a whole config. One that holds only comments has no keys.
 pub(crate) fn parse_keys(file: &str, text: &str) -> Result<Map<String, Value>, Error> {
-    match parse_value(file, text, 0)
-        .or_else(|error| parse_tabbed(file, text).unwrap_or(Err(error)))?
-    {
+    match parse_value(file, text, 0)? {
         Value::Object(keys) => Ok(keys),
         Value::Null => Ok(Map::new()),
         other => Err(Error::Syntax {
@@ -103,32 +99,6 @@ pub(crate) fn parse_keys(file: &str, text: &str) -> Result<Map<String, Value>, E
             problem: format!("expected a map of keys, found {}", quote(&other)),
         }),
     }
-}
-
-/// YAML forbids indenting with tabs because their width is unknown. This is what `text` says at
-/// every width, if that is one thing.
-fn parse_tabbed(file: &str, text: &str) -> Option<Result<Value, Error>> {
-    if text.len() > MAX_MIB << 20 || !text.lines().any(|line| indentation(line).contains('\t')) {
-        return None;
-    }
-    let [first, others @ ..] = TAB_WIDTHS.map(|width| parse_value(file, &untabbed(text, width), 0));
-    others.iter().all(|other| other.as_ref().ok() == first.as_ref().ok()).then_some(first)
-}
-
-fn untabbed(text: &str, width: usize) -> String {
-    let mut spaced = String::new();
-    for line in text.split_inclusive('\n') {
-        let indentation = indentation(line);
-        let advance =
-            |column: usize, c| (column + 1).next_multiple_of(if c == '\t' { width } else { 1 });
-        spaced.extend(std::iter::repeat_n(' ', indentation.chars().fold(0, advance)));
-        spaced += &line[indentation.len()..];
-    }
-    spaced
-}
-
-fn indentation(line: &str) -> &str {
-    &line[..line.len() - line.trim_start_matches([' ', '\t']).len()]
 }
 
 /// A value as it appears in messages: JSON, cut short if it is long.

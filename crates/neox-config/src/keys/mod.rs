@@ -1,12 +1,15 @@
 //! What becomes of each key: every one that a config holds is found in the table or is an error.
 
+mod foreign;
 mod table;
+mod unknown;
 
 use serde_json::{Map, Value};
 
 use crate::yaml::{quote, shorten};
 use crate::{Config, Error};
 use table::KEYS;
+pub(crate) use unknown::unknown;
 
 /// Longer than any key. No more of an unknown one is shown, or compared with those of the table.
 pub(crate) const MAX_LEN: usize = 100;
@@ -16,6 +19,12 @@ pub(crate) const MAX_LEN: usize = 100;
 pub(crate) enum Status {
     /// Read, and checked, in `resolve`.
     Honoured,
+    /// Read in `resolve` for the batch arithmetic. What it asks for beyond that is not done.
+    Counted,
+    /// Sets nothing, and `resolve` sees that it agrees with the given key.
+    Restates(&'static str),
+    /// An older name of the given key, which is read under either.
+    Renamed(&'static str),
     /// Holds keys that have rows of their own.
     Block,
     /// Cannot change the maths, whatever it holds.
@@ -33,8 +42,30 @@ pub(crate) enum Status {
     Retired(&'static str),
 }
 
+impl Status {
+    /// The key to write in place of `name`, which has this status.
+    fn key(self, name: &'static str) -> &'static str {
+        match self {
+            Self::Restates(key) | Self::Renamed(key) | Self::Retired(key) => key,
+            Self::Shadows(key, _) => key,
+            _ => name,
+        }
+    }
+
+    /// Whether `resolve` asks for the key by this name.
+    pub(crate) fn is_read(self) -> bool {
+        matches!(self, Self::Honoured | Self::Counted | Self::Restates(_))
+    }
+}
+
 pub(crate) fn status(key: &str) -> Option<Status> {
     KEYS.iter().find_map(|&(name, status)| (name == key).then_some(status))
+}
+
+/// The name that `key` had in older releases, if it had another.
+pub(crate) fn former_name(key: &str) -> Option<&'static str> {
+    let is_former = |status| matches!(status, Status::Renamed(new) if new == key);
+    KEYS.iter().find_map(|&(name, status)| is_former(status).then_some(name))
 }
 
 /// Whether a dotted key leads into a block whose keys have no rows.
@@ -77,9 +108,25 @@ fn check_block(
         match status(&key) {
             None => return refuse(unknown(&key)),
             Some(_) if value.is_null() => {}
-            Some(Status::Honoured | Status::NoEffect) => pending.push(key),
+            Some(Status::Honoured | Status::Counted | Status::Restates(_) | Status::NoEffect) => {
+                pending.push(key);
+            }
+            Some(Status::Renamed(new)) => {
+                if config.get(new).is_some_and(|new| new != value) && !config.overrules(new, &key) {
+                    let other = config.origin(new);
+                    return refuse(format!(
+                        "is the older name of {other}, and differs; remove one"
+                    ));
+                }
+                pending.push(key);
+            }
             Some(Status::Block) => match value {
                 Value::Object(inner) => check_block(config, &format!("{key}."), inner, pending)?,
+                Value::Bool(_) if matches!(&*key, "fp16" | "bf16") => {
+                    return refuse(format!(
+                        "expected a block of keys, found {value}; use `{key}: {{enabled: {value}}}`"
+                    ));
+                }
                 _ => return refuse(format!("expected a block of keys, found {}", quote(value))),
             },
             Some(Status::Only(accepted)) => {
@@ -98,7 +145,7 @@ fn check_block(
                 let repeats = config
                     .get(real)
                     .is_some_and(|real| spells(real.as_str().unwrap_or(&real.to_string()), value));
-                if !repeats && !spells(default, value) {
+                if !repeats && !spells(default, value) && !config.overrules(real, &key) {
                     return refuse(format!("GPT-NeoX ignores this key; use `{real}`"));
                 }
                 pending.push(key);
@@ -129,32 +176,6 @@ pub(crate) fn unsupported(value: &Value, accepted: &[&str]) -> String {
     format!("{} is not supported; neox8 takes {list}", quote(value))
 }
 
-/// The message for a key that is not in the table.
-pub(crate) fn unknown(key: &str) -> String {
-    let key = &shorten(key, MAX_LEN);
-    let mut holders = key.match_indices(['.', '[']).map(|(end, _)| &key[..end]);
-    if let Some(holder) = holders.find(|holder| status(holder) == Some(Status::Honoured)) {
-        return format!("unknown key; `{holder}` can only be set as a whole");
-    }
-    let typed = key.to_lowercase().replace('-', "_");
-    let misplaced = |known: &str| last_name(known) == last_name(&typed);
-    let distance = |known: &str| 1.0 - strsim::normalized_damerau_levenshtein(&typed, known);
-    let nearest = KEYS.iter().min_by(|(a, _), (b, _)| {
-        // The right name in the wrong block is a better guess than any respelling.
-        (misplaced(b).cmp(&misplaced(a))).then(distance(a).total_cmp(&distance(b)))
-    });
-    match nearest {
-        Some((_, Status::Retired(key) | Status::Shadows(key, _)) | (key, _)) => {
-            format!("unknown key; the nearest valid one is `{key}`")
-        }
-        None => "unknown key".to_owned(),
-    }
-}
-
-fn last_name(key: &str) -> &str {
-    key.rsplit_once('.').map_or(key, |(_, name)| name)
-}
-
 #[cfg(test)]
 mod tests {
     use std::collections::{BTreeMap, BTreeSet};
@@ -175,7 +196,8 @@ mod tests {
             if let Some((parent, _)) = key.rsplit_once('.') {
                 assert_eq!(status(parent), Some(Status::Block), "{key}");
             }
-            if let Status::Retired(other) | Status::Shadows(other, _) = row {
+            let other = row.key(key);
+            if other != key {
                 let works = matches!(
                     status(other),
                     Some(Status::Honoured | Status::NoEffect | Status::Only(_))
@@ -214,6 +236,9 @@ mod tests {
             let heading = match status {
                 Status::Block => None,
                 Status::Honoured => Some("Honoured"),
+                Status::Counted => Some("In the batch arithmetic alone"),
+                Status::Restates(_) => Some("Checked against another key"),
+                Status::Renamed(_) => Some("Older names"),
                 Status::NoEffect => Some("Without effect"),
                 Status::Only(_) | Status::Disabled => Some("Accepted at one setting"),
                 Status::Refused(_) => Some("Refused"),

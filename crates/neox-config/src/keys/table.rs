@@ -3,7 +3,10 @@
 //! To support a key, make its row `Honoured`, read it in `resolve`, and move it in
 //! docs/compatibility.md.
 
-use super::Status::{self, Block, Disabled, Honoured, NoEffect, Only, Refused, Retired, Shadows};
+use super::Status::{
+    self, Block, Counted, Disabled, Honoured, NoEffect, Only, Refused, Renamed, Restates, Retired,
+    Shadows,
+};
 
 const ON: Status = Only(&["true"]);
 const OFF: Status = Only(&["false"]);
@@ -215,12 +218,12 @@ pub(super) const KEYS: &[(&str, Status)] = &[
     ("fp16.min_loss_scale", Honoured),
     ("fp16.fp16_master_weights_and_grads", OFF),
     ("fp16.fp16", NoEffect),
-    ("fp16.type", NoEffect),
+    ("fp16.type", Honoured),
     ("fp16.auto_cast", NoEffect),
     ("bf16", Block),
     ("bf16.enabled", Honoured),
     ("bf16.bf16", NoEffect),
-    ("bf16.type", NoEffect),
+    ("bf16.type", Only(&["bfloat16", "bf16"])),
     ("bf16.auto_cast", NoEffect),
     ("bf16.immediate_grad_update", NoEffect),
     ("bf16.loss_scale", NoEffect),
@@ -316,7 +319,7 @@ pub(super) const KEYS: &[(&str, Status)] = &[
 
     // Parallelism
     ("global_num_gpus", Honoured),
-    ("pipe_parallel_size", Honoured),
+    ("pipe_parallel_size", Counted),
     ("model_parallel_size", Honoured),
     ("pipe_partition_method", NoEffect),
     ("sequence_parallel", NoEffect),
@@ -480,13 +483,13 @@ pub(super) const KEYS: &[(&str, Status)] = &[
     ("comet_experiment", NoEffect),
 
     // Keys of older releases and forks
-    ("gas", Retired("gradient_accumulation_steps")),
-    ("save_interval", Retired("checkpoint_factor")),
+    ("gas", Restates("gradient_accumulation_steps")),
+    ("save_interval", Renamed("checkpoint_factor")),
     ("save_iters", Retired("extra_save_iters")),
     ("warmup_iters", Retired("warmup")),
     ("decay_lr_to", Retired("min_lr")),
-    ("attention_type", Retired("num_kv_heads")),
-    ("num_experts", Retired("moe_num_experts")),
-    ("zero_allow_untested_optimizer",
-        Retired("deepspeed_extra_args.zero_allow_untested_optimizer")),
+    ("attention_type", Restates("num_kv_heads")),
+    ("num_experts", Only(&["1"])),
+    ("zero_allow_untested_optimizer", NoEffect),
+    ("detect_nvlink_pairs", NoEffect),
 ];

@@ -37,8 +37,10 @@ pub(super) fn check(config: &Config) -> Result<(), Error> {
             return refuse(key, value, name);
         }
     }
-    if let Some(experts) = config.get("moe_num_experts").filter(|n| as_whole(n) > Some(1)) {
-        return refuse("moe_num_experts", experts, "a mixture of experts");
+    for key in ["moe_num_experts", "num_experts"] {
+        if let Some(experts) = config.get(key).filter(|n| as_whole(n) > Some(1)) {
+            return refuse(key, experts, "a mixture of experts");
+        }
     }
     for key in ENGINE_SWITCHES {
         if let Some(on @ Value::Bool(true)) = config.get(key) {

@@ -7,6 +7,7 @@ use crate::{Batch, Error, Model, Steps};
 const TOTAL: &str = "train_batch_size";
 const MICRO: &str = "train_micro_batch_size_per_gpu";
 const GAS: &str = "gradient_accumulation_steps";
+const FACTORS: [&str; 3] = [MICRO, GAS, "global_num_gpus"];
 
 pub(super) fn read(
     keys: &mut Reader,
@@ -29,7 +30,7 @@ pub(super) fn read(
         let problem = format!(
             "{total} is not a multiple of `{key}` x data-parallel ranks = {size} x {ranks}"
         );
-        Err(keys.error(TOTAL, problem))
+        Err(keys.error_after(&FACTORS, TOTAL, problem))
     };
     let (micro, gas) = match (total, micro, gas) {
         (Some(total), Some(micro), None) => (micro, divide(total, MICRO, micro)?),
@@ -43,12 +44,28 @@ pub(super) fn read(
     let samples = micro.saturating_mul(gas * ranks);
     let product = format!("`{MICRO}` x `{GAS}` x data-parallel ranks = {micro} x {gas} x {ranks}");
     if let Some(total) = total.filter(|&total| total != samples) {
-        return Err(keys.error(TOTAL, format!("{total} does not equal {product}")));
+        return Err(keys.error_after(&FACTORS, TOTAL, format!("{total} does not equal {product}")));
     }
     if samples > MAX_SIZE {
         return Err(keys.error(MICRO, format!("{product} is above {MAX_SIZE} samples a step")));
     }
+    check_short_name(keys, gas)?;
     Ok(Batch { micro: micro as usize, accumulation: (gas * ranks) as usize, seq_length })
+}
+
+/// Pythia's configs have `gas`, which GPT-NeoX 1.0 overwrote with the accumulation that it derived.
+fn check_short_name(keys: &mut Reader, accumulation: u64) -> Result<(), Error> {
+    let causes: &[_] = if keys.config.is_set(TOTAL) { &FACTORS } else { &[GAS] };
+    let is_overruled = causes.iter().chain(&[TOTAL]).any(|key| keys.config.overrules(key, "gas"));
+    match keys.effective_if(!is_overruled, |keys| keys.count("gas"))? {
+        Some(gas) if gas != accumulation && !is_overruled => {
+            let problem = format!(
+                "is {gas}, but the batch has an accumulation of {accumulation}; use `{GAS}`"
+            );
+            Err(keys.error("gas", problem))
+        }
+        _ => Ok(()),
+    }
 }
 
 /// Makes sure that the tokens of all training steps, and of all validations, can be counted.

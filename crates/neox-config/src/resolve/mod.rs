@@ -60,7 +60,7 @@ pub(crate) fn run(config: &Config) -> Result<Run, Error> {
     notes.extend(model_notes);
     let mut batch = batch::read(keys, &parallelism, &model)?;
     let steps = steps(keys)?;
-    let precision = precision::read(keys)?;
+    let precision = precision::read(keys, &mut notes)?;
     let fp32_gradients = precision::fp32_gradients(keys, precision, parallelism.zero_stage)?;
     let optimizer = optimizer::read(keys, precision, fp32_gradients)?;
     let (int8, frozen) = int8::read(keys, &model)?;

@@ -26,7 +26,8 @@ impl Parallelism {
                     "{gpus} is not a multiple of `pipe_parallel_size` x `model_parallel_size` \
                      = {pipe} x {model}"
                 );
-                return Err(keys.error("global_num_gpus", problem));
+                let causes = ["pipe_parallel_size", "model_parallel_size"];
+                return Err(keys.error_after(&causes, "global_num_gpus", problem));
             }
             Some(gpus) => gpus / replica,
             None => batch_ranks.unwrap_or(started / replica).clamp(1, MAX_SIZE),

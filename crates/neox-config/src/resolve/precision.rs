@@ -1,5 +1,7 @@
 //! The number format and the loss scale.
 
+use serde_json::Value;
+
 use crate::reader::{Bounds, Reader};
 use crate::{Error, LossScale, Precision};
 
@@ -10,18 +12,19 @@ enum Format {
     Bf16,
 }
 
-pub(super) fn read(keys: &mut Reader) -> Result<Precision, Error> {
+const TYPE: &str = "fp16.type";
+
+pub(super) fn read(keys: &mut Reader, notes: &mut Vec<String>) -> Result<Precision, Error> {
     let formats = [("fp16", Format::Fp16), ("bfloat16", Format::Bf16), ("fp32", Format::Fp32)];
     let mut chosen = keys.choice("precision", &formats)?.map(|format| ("precision", format));
-    for (switch, format) in [("fp16.enabled", Format::Fp16), ("bf16.enabled", Format::Bf16)] {
-        if !keys.flag(switch)? {
-            continue;
-        }
+    let bf16_block = keys.flag("bf16.enabled")?.then_some(("bf16.enabled", Format::Bf16));
+    for (switch, format) in [fp16_block(keys, notes)?, bf16_block].into_iter().flatten() {
         let (key, earlier) = *chosen.get_or_insert((switch, format));
         if earlier != format {
             let other = keys.config.origin(switch);
+            let off = if switch == TYPE { "null" } else { "false" };
             let problem = format!(
-                "contradicts {other}; turn that off with --set {switch}=false, or change this"
+                "contradicts {other}; turn that off with --set {switch}={off}, or change this"
             );
             return Err(keys.error(key, problem));
         }
@@ -31,6 +34,27 @@ pub(super) fn read(keys: &mut Reader) -> Result<Precision, Error> {
         Some((_, Format::Fp16)) => Precision::Fp16(loss_scale(keys)?),
         Some((_, Format::Bf16)) => Precision::Bf16,
     })
+}
+
+/// The format that the `fp16` block asks for, and the key that does. Its `type` is how GPT-NeoX 1.0
+/// chose BF16.
+fn fp16_block(
+    keys: &mut Reader,
+    notes: &mut Vec<String>,
+) -> Result<Option<(&'static str, Format)>, Error> {
+    let types = [("fp16", false), ("float16", false), ("bfloat16", true), ("bf16", true)];
+    let enabled = keys.parse("fp16.enabled", "true or false", Value::as_bool)?;
+    let counts = enabled != Some(false);
+    if keys.effective_if(counts, |keys| keys.choice(TYPE, &types))? == Some(true) && counts {
+        if !keys.config.began_in_fp16() {
+            return Ok(Some((TYPE, Format::Bf16)));
+        }
+        notes.push(format!(
+            "{} asks for BF16, but this run began in FP16 and goes on in it; a new run takes BF16",
+            keys.config.origin(TYPE)
+        ));
+    }
+    Ok((enabled == Some(true)).then_some(("fp16.enabled", Format::Fp16)))
 }
 
 fn loss_scale(keys: &mut Reader) -> Result<LossScale, Error> {
@@ -43,9 +67,8 @@ fn loss_scale(keys: &mut Reader) -> Result<LossScale, Error> {
     let initial = (1u128 << power) as f64;
     let minimum = keys.number("fp16.min_loss_scale", Bounds::Positive)?.unwrap_or(1.0);
     if minimum > initial {
-        let origin = keys.config.origin("fp16.initial_scale_power");
-        let problem = format!("{minimum} is above the first scale, 2^{power}, from {origin}");
-        return Err(keys.error("fp16.min_loss_scale", problem));
+        let problem = format!("{minimum} is above the first scale, 2^{power}");
+        return Err(keys.conflict("fp16.min_loss_scale", problem, "fp16.initial_scale_power"));
     }
     Ok(LossScale::Dynamic {
         initial,

@@ -34,7 +34,7 @@ enum Kind {
 
 /// Upstream's Adam decays weights apart from the gradient.
 const UPSTREAM_NAMES: &[(&str, Kind)] =
-    &[("adam", Kind::AdamW), ("lion", Kind::Lion), ("sgd", Kind::Sgd)];
+    &[("adam", Kind::AdamW), ("cpu_adam", Kind::AdamW), ("lion", Kind::Lion), ("sgd", Kind::Sgd)];
 
 const NAMES: &[(&str, Kind)] = &[
     ("adam", Kind::AdamW),

@@ -8,8 +8,7 @@ pub(super) fn read(keys: &mut Reader, rule: Rule, train_steps: u64) -> Result<Sc
     let lr = rule::learning_rate(keys, rule)?;
     let min_lr = keys.number("min_lr", Bounds::NonNegative)?.unwrap_or(0.0);
     if min_lr > lr {
-        let problem = format!("{min_lr} is above the rate {lr}, from {}", keys.config.origin(LR));
-        return Err(keys.error("min_lr", problem));
+        return Err(keys.conflict("min_lr", format!("{min_lr} is above the rate {lr}"), LR));
     }
     let decay_steps = decay_steps(keys, train_steps)?.max(1);
     let warmup = keys.number("warmup", Bounds::Fraction)?.unwrap_or(0.01);

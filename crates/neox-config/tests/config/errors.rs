@@ -19,6 +19,8 @@ fn an_unknown_key_gets_the_nearest_spelling() {
         ("Seed: null", "Seed", "`seed`"),
         ("fp16: {loss-scale: 1}", "fp16.loss-scale", "`fp16.loss_scale`"),
         ("fp16: {histeresis: 1}", "fp16.histeresis", "`fp16.hysteresis`"),
+        ("lora: {rank: 8}", "lora", "`quantization.lora`"),
+        ("fp16_enabled: true", "fp16_enabled", "`fp16.enabled`"),
         ("betas: [0.9, 0.9]", "betas", "`optimizer.params.betas`"),
         ("save_intervals: 5", "save_intervals", "`checkpoint_factor`"),
         ("quantization: {stat: 8bit}", "quantization.stat", "`quantization.state`"),
@@ -32,10 +34,66 @@ fn an_unknown_key_gets_the_nearest_spelling() {
 }
 
 #[test]
+fn another_trainers_key_names_our_equivalent() {
+    assert_refused(&[
+        ("learning_rate: 1e-4", "learning_rate", "use `optimizer.params.lr`"),
+        ("learning-rat: 1e-4", "learning_rat", "use `optimizer.params.lr`"),
+        ("load_best_model_at_end: true", "load_best_model_at_end", "--step best"),
+        ("num_train_epochs: 3", "num_train_epochs", "use `train_epochs`"),
+        ("warmup_steps: 3", "warmup_steps", "use `warmup`, which is a fraction"),
+        ("eval_steps: 3", "eval_steps", "use `eval_interval`"),
+        ("block_size: 128", "block_size", "use `seq_length`"),
+        ("quantization: {lora: {r: 8}}", "quantization.lora.r", "use `quantization.lora.rank`"),
+        ("bf16: true", "bf16", "use `bf16: {enabled: true}`"),
+    ]);
+}
+
+#[test]
+fn no_far_fetched_key_is_suggested() {
+    for key in [
+        "neftune_noise_alpha",
+        "push_to_hub",
+        "label_names",
+        "torch_compile",
+        "lora_dropout",
+        "tf32",
+        "fp8",
+        "debug",
+        "enabled",
+        "x",
+        "optimizer.params.foo",
+        "quantization.lora.bias",
+    ] {
+        let message = resolve("", &flags(&format!("{key}=1"))).unwrap_err().to_string();
+        let expected = format!("--set {key}: unknown key; docs/configuration.md lists the keys");
+        assert_eq!(message, expected);
+    }
+}
+
+#[test]
+fn a_flag_that_breaks_a_sound_file_is_blamed_and_names_the_files_key() {
+    for (lines, set, key) in [
+        ("min_lr: 1e-3", "optimizer.params.lr=1e-4", "min_lr"),
+        ("", "hidden_size=66", "num_attention_heads"),
+        ("num_kv_heads: 4", "num_attention_heads=2", "num_kv_heads"),
+        ("pos_emb: rotary\nrotary_pct: 0.25", "hidden_size=16", "rotary_pct"),
+        ("train_batch_size: 8", "train_micro_batch_size_per_gpu=3", "train_batch_size"),
+        ("train_batch_size: 8", "gradient_accumulation_steps=3", "train_batch_size"),
+        ("global_num_gpus: 2", "model_parallel_size=4", "global_num_gpus"),
+    ] {
+        resolve(lines, &flags("")).unwrap();
+        let message = resolve(lines, &flags(set)).unwrap_err().to_string();
+        let flag = set.split('=').next().unwrap();
+        let start = format!("--set {flag}: conflicts with `{key}` in tiny.yml: ");
+        assert!(message.starts_with(&start), "{message}");
+    }
+}
+
+#[test]
 fn a_retired_or_ignored_key_names_the_one_to_use() {
     assert_refused(&[
         ("gas: 4", "gas", "use `gradient_accumulation_steps`"),
-        ("save-interval: 4", "save_interval", "use `checkpoint_factor`"),
+        ("save-iters: [4]", "save_iters", "use `extra_save_iters`"),
         ("lr: 0.5", "lr", "use `optimizer.params.lr`"),
         ("clip_grad: 2", "clip_grad", "use `gradient_clipping`"),
     ]);
@@ -153,6 +211,7 @@ fn values_out_of_range_or_in_conflict_blame_their_key() {
         "checkpoint_scale=log checkpoint_factor=1.000000000001",
         "override_lr_scheduler=true use_checkpoint_lr_scheduler=true",
         "num_layers=2e9 intermediate_size=1 hidden_size=2e9",
+        "hidden_size=16384 num_layers=2e9",
         "expansion_factor=1e30",
         "model_parallel_size=2e9 make_vocab_size_divisible_by=2e9",
         "global_num_gpus=2e9 gradient_accumulation_steps=2e9 train_micro_batch_size_per_gpu=2e9",

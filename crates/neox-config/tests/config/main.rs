@@ -8,6 +8,7 @@ mod generation;
 mod invariants;
 mod limits;
 mod model;
+mod older_keys;
 mod overrides;
 mod parallel;
 mod paths;

@@ -155,7 +155,7 @@ fn precision_follows_the_key_or_an_enabled_block() {
         ("precision=bfloat16", Precision::Bf16),
         ("fp16.enabled=false", Precision::Fp32),
         ("precision=fp16", dynamic),
-        ("fp16.enabled=true fp16.loss_scale=0 fp16.type=bfloat16", dynamic),
+        ("fp16.enabled=true fp16.loss_scale=0 fp16.type=fp16", dynamic),
         ("precision=fp16 fp16.loss_scale=128", Precision::Fp16(LossScale::Static(128.0))),
         (
             "precision=fp16 fp16.initial_scale_power=4 fp16.loss_scale_window=3 fp16.hysteresis=5 \

@@ -40,11 +40,13 @@ pub const TRAINED: &[&str] = &[
     "llama2/13B.yml llama/train_config.yml local_setup.yml",
     "llama2/70B.yml llama/train_config.yml local_setup.yml",
     "llama2/codellama_34B.yml llama/train_config.yml local_setup.yml",
+    // Upstream refuses this one for `attention_type`, which only restates `num_kv_heads`.
+    "llemma/34B.yml",
     // Upstream cannot run this one: the halves of its gated MLP do not fit.
     "mistral/7B.yml llama/train_config.yml local_setup.yml",
 ];
 
-/// Each with words of its error. Upstream refuses the last two as well.
+/// Each with words of its error. Upstream refuses the last as well.
 const REFUSED: &[(&str, &str)] = &[
     ("125M.yml sparse.yml", "block-sparse attention"),
     ("125M-dmoe.yml", "mixture of experts"),
@@ -57,7 +59,6 @@ const REFUSED: &[(&str, &str)] = &[
     ("mamba/mamba-2.8B.yml", "Mamba"),
     ("rwkv/170M.yml", "RWKV"),
     ("llemma/7B.yml", "use `min_lr`"),
-    ("llemma/34B.yml", "use `num_kv_heads`"),
 ];
 
 const DATA: &str = "--data corpus.jsonl --tokenizer bytes";

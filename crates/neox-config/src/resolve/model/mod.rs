@@ -74,7 +74,8 @@ fn from_keys(keys: &mut Reader, parallelism: &Parallelism) -> Result<Model, Erro
     if layers as u128 * per_layer > MAX_PARAMETERS {
         let problem =
             format!("{layers} layers of this width hold more parameters than can be addressed");
-        return Err(keys.error("hidden_size", problem));
+        let key = if layers > hidden { "num_layers" } else { "hidden_size" };
+        return Err(keys.error(key, problem));
     }
     Ok(model)
 }
@@ -82,9 +83,8 @@ fn from_keys(keys: &mut Reader, parallelism: &Parallelism) -> Result<Model, Erro
 fn heads(keys: &mut Reader, hidden: usize) -> Result<usize, Error> {
     let heads = keys.required_size("num_attention_heads")?;
     if !hidden.is_multiple_of(heads) {
-        let problem =
-            format!("{heads} does not divide {hidden}, from {}", keys.config.origin("hidden_size"));
-        return Err(keys.error("num_attention_heads", problem));
+        let problem = format!("{heads} does not divide {hidden}");
+        return Err(keys.conflict("num_attention_heads", problem, "hidden_size"));
     }
     Ok(heads)
 }
@@ -92,9 +92,17 @@ fn heads(keys: &mut Reader, hidden: usize) -> Result<usize, Error> {
 fn kv_heads(keys: &mut Reader, heads: usize) -> Result<usize, Error> {
     let kv_heads = keys.size("num_kv_heads")?.unwrap_or(heads);
     if !heads.is_multiple_of(kv_heads) {
-        let origin = keys.config.origin("num_attention_heads");
-        return Err(keys
-            .error("num_kv_heads", format!("{kv_heads} does not divide {heads}, from {origin}")));
+        let problem = format!("{kv_heads} does not divide {heads}");
+        return Err(keys.conflict("num_kv_heads", problem, "num_attention_heads"));
+    }
+    // No count contradicts groups: they may have one head each, or all.
+    let kinds = [("multihead", heads), ("multiquery", 1), ("groupedquery", kv_heads)];
+    if let Some(meant) = keys.choice("attention_type", &kinds)?.filter(|&meant| meant != kv_heads)
+        && !keys.config.overrules("num_kv_heads", "attention_type")
+    {
+        let problem =
+            format!("the run has {kv_heads} heads of keys; set `num_kv_heads` to {meant}");
+        return Err(keys.error("attention_type", problem));
     }
     Ok(kv_heads)
 }

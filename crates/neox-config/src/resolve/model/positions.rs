@@ -44,7 +44,11 @@ fn rotary(keys: &mut Reader, head_size: usize) -> Result<Positions, Error> {
             "{share} of a head of {head_size} (`hidden_size` / `num_attention_heads`) is {dims}, \
              but rotary positions need an even number of dimensions, at least 2"
         );
-        return Err(keys.error("rotary_pct", problem));
+        return Err(keys.error_after(
+            &["hidden_size", "num_attention_heads"],
+            "rotary_pct",
+            problem,
+        ));
     }
     Ok(Positions::Rotary { dims, base })
 }
