@@ -3,25 +3,32 @@
 //! ```text
 //! models--<owner>--<name>/
 //!   blobs/<etag>               the content
+//!   blobs/<etag>.incomplete    its start, while it is being downloaded
 //!   snapshots/<commit>/<file>  a link to a blob
 //!   refs/<revision>            the commit that a branch or tag last stood for
 //!   .no_exist/<commit>/<file>  empty, for a file that the commit lacks
+//! .locks/models--<owner>--<name>/<etag>.lock
 //! ```
 
-use std::fs;
+use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use super::is_commit;
+use super::{HubFile, is_commit};
 use crate::files::{self, PartialFile};
+use crate::progress::note;
 use crate::{Error, Result};
 
 /// One model's folder in the cache.
-pub(super) struct RepoCache(PathBuf);
+pub(super) struct RepoCache {
+    folder: PathBuf,
+    locks: PathBuf,
+}
 
 impl RepoCache {
     pub(super) fn new(cache: &Path, repo: &str) -> Self {
-        Self(cache.join(format!("models--{}", repo.replace('/', "--"))))
+        let name = format!("models--{}", repo.replace('/', "--"));
+        Self { folder: cache.join(&name), locks: cache.join(".locks").join(name) }
     }
 
     /// The cached file as of the last time that the hub was asked about `revision`.
@@ -30,11 +37,11 @@ impl RepoCache {
     }
 
     pub(super) fn blob(&self, etag: &str) -> PathBuf {
-        self.0.join("blobs").join(etag)
+        self.folder.join("blobs").join(etag)
     }
 
     pub(super) fn snapshot(&self, commit: &str, name: &str) -> PathBuf {
-        self.0.join("snapshots").join(commit).join(name)
+        self.folder.join("snapshots").join(commit).join(name)
     }
 
     /// Makes a blob appear as `name` in the snapshot of `commit`.
@@ -60,22 +67,47 @@ impl RepoCache {
         }
     }
 
-    /// Whether the hub has said that `revision` lacks the file.
-    pub(super) fn is_absent(&self, revision: &str, name: &str) -> bool {
-        self.absence(revision, name).is_some_and(|mark| mark.is_file())
+    /// Waits until no other process, of ours or of Python's, is downloading this blob.
+    pub(super) fn lock(&self, etag: &str, file: &HubFile) -> Result<File> {
+        let path = self.locks.join(format!("{etag}.lock"));
+        files::create_parent(&path)?;
+        // A colleague's lock file may be ours only to read.
+        let lock = File::create(&path).or_else(|error| File::open(&path).map_err(|_| error));
+        let lock = lock.map_err(Error::writing(&path))?;
+        // A file system without locks costs only a second download.
+        if let Err(TryLockError::WouldBlock) = lock.try_lock() {
+            note(format_args!("waiting for another process that is downloading {file}"));
+            lock.lock().map_err(Error::changing("lock", &path))?;
+        }
+        Ok(lock)
     }
 
-    /// Lets an optional file be passed over offline. A read-only cache does without.
-    pub(super) fn record_absence(&self, revision: &str, name: &str) {
-        if let Some(mark) =
-            self.absence(revision, name).filter(|mark| files::create_parent(mark).is_ok())
-        {
-            let _ = fs::write(mark, "");
+    /// Whether any file of `revision` has been cached.
+    pub(super) fn has_snapshot(&self, revision: &str) -> bool {
+        self.commit(revision).is_some_and(|commit| self.snapshot(&commit, "").is_dir())
+    }
+
+    /// Whether the hub has said that `revision` lacks the file.
+    pub(super) fn is_absent(&self, revision: &str, name: &str) -> bool {
+        self.commit(revision).is_some_and(|commit| self.absence(&commit, name).is_file())
+    }
+
+    /// Only for the hub's own word, since transformers never asks again. A read-only cache does
+    /// without.
+    pub(super) fn record_absence(&self, revision: &str, commit: &str, name: &str) {
+        let mark = self.absence(commit, name);
+        if files::create_parent(&mark).is_ok() && fs::write(mark, "").is_ok() {
+            let _ = self.record_revision(revision, commit);
         }
     }
 
-    fn absence(&self, revision: &str, name: &str) -> Option<PathBuf> {
-        Some(self.0.join(".no_exist").join(self.commit(revision)?).join(name))
+    /// Removes a mark that has proved wrong, if the cache can be written.
+    pub(super) fn forget_absence(&self, commit: &str, name: &str) {
+        let _ = fs::remove_file(self.absence(commit, name));
+    }
+
+    fn absence(&self, commit: &str, name: &str) -> PathBuf {
+        self.folder.join(".no_exist").join(commit).join(name)
     }
 
     /// Writes only on a change, so that a read-only cache that is up to date works.
@@ -97,6 +129,6 @@ impl RepoCache {
     }
 
     fn reference(&self, revision: &str) -> PathBuf {
-        self.0.join("refs").join(revision)
+        self.folder.join("refs").join(revision)
     }
 }

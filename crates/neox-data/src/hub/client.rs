@@ -1,6 +1,7 @@
 //! The hub's HTTP protocol.
 
 use std::io::Read;
+use std::time::Duration;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use ureq::http::{Method, Request, Response, StatusCode, Uri};
@@ -12,6 +13,7 @@ use super::{HubFile, is_commit, is_plain_name};
 use crate::{Error, Result};
 
 const MAX_REDIRECTS: usize = 10;
+const ERROR_CODE: &str = "x-error-code";
 const CHECK_ENDPOINT: &str = "check HF_ENDPOINT and any proxy";
 const ESCAPED_IN_REVISION: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 const ESCAPED_IN_NAME: &AsciiSet = &ESCAPED_IN_REVISION.remove(b'/');
@@ -23,10 +25,19 @@ pub(super) struct Metadata {
     pub size: Option<u64>,
 }
 
+pub(super) enum Answer {
+    Found(Metadata),
+    /// The hub itself says that the model has no such file, and in which commit.
+    Lacks { commit: Option<String> },
+    /// A bare 404. A mirror says that of a missing file, and a faulty proxy of any.
+    NotFound,
+}
+
 pub(super) struct Client {
     agent: Agent,
     endpoint: String,
     token: Option<String>,
+    metadata_timeout: Duration,
 }
 
 impl Client {
@@ -50,19 +61,33 @@ impl Client {
             agent: config.into(),
             endpoint: settings.endpoint.clone(),
             token: settings.token.clone(),
+            metadata_timeout: settings.metadata_timeout,
         }
     }
 
-    pub(super) fn metadata(&self, file: &HubFile) -> Result<Metadata> {
+    pub(super) fn metadata(&self, file: &HubFile) -> Result<Answer> {
         // A large file's tag and size are on the redirect to its storage, not on the file.
         let is_linked = |response: &Response<Body>| header(response, "x-linked-etag").is_some();
-        let response = self.follow(Method::HEAD, file, file.revision, 0, is_linked)?;
+        let is_missing = |response: &Response<Body>| {
+            response.status() == StatusCode::NOT_FOUND
+                && matches!(header(response, ERROR_CODE), None | Some("EntryNotFound"))
+        };
+        let is_enough = |response: &Response<Body>| {
+            response.status().is_redirection() && is_linked(response) || is_missing(response)
+        };
+        let response = self.follow(Method::HEAD, file, file.revision, 0, is_enough)?;
+        let commit = header(&response, "x-repo-commit").filter(|commit| is_commit(commit));
+        if is_missing(&response) {
+            return Ok(match header(&response, ERROR_CODE) {
+                Some(_) => Answer::Lacks { commit: commit.map(str::to_owned) },
+                None => Answer::NotFound,
+            });
+        }
         let (etag, size) = if is_linked(&response) {
             ("x-linked-etag", "x-linked-size")
         } else {
             ("etag", "content-length")
         };
-        let commit = header(&response, "x-repo-commit").filter(|commit| is_commit(commit));
         let etag = header(&response, etag)
             .map(|etag| etag.trim_start_matches("W/").trim_matches('"'))
             .filter(|etag| is_plain_name(etag));
@@ -73,7 +98,7 @@ impl Client {
             )
         })?;
         let size = header(&response, size).and_then(|size| size.parse().ok());
-        Ok(Metadata { commit: commit.to_owned(), etag: etag.to_owned(), size })
+        Ok(Answer::Found(Metadata { commit: commit.to_owned(), etag: etag.to_owned(), size }))
     }
 
     /// The file at `commit`, since its branch may have moved since `metadata`. It comes from byte
@@ -93,7 +118,7 @@ impl Client {
         Ok((response.into_body().into_reader(), is_whole))
     }
 
-    /// Follows redirects up to a success, or up to one that `is_enough`.
+    /// Follows redirects up to a success, or up to an answer that `is_enough`.
     fn follow(
         &self,
         method: Method,
@@ -123,9 +148,14 @@ impl Client {
             if start > 0 {
                 request = request.header("range", format!("bytes={start}-"));
             }
-            let request = request
+            let mut request = request
                 .body(())
                 .map_err(|_| file.failed("the token is not one line of text", "check HF_TOKEN"))?;
+            if method == Method::HEAD {
+                let timeout = Some(self.metadata_timeout);
+                let config = self.agent.configure_request(request).timeout_resolve(timeout);
+                request = config.timeout_connect(timeout).timeout_per_read(timeout).build();
+            }
             let response = self.agent.run(request).map_err(|error| {
                 file.interrupted(
                     format!("{} cannot be reached ({error})", address.host().unwrap_or_default()),
@@ -135,7 +165,7 @@ impl Client {
             })?;
 
             let status = response.status();
-            if status.is_success() || (status.is_redirection() && is_enough(&response)) {
+            if status.is_success() || is_enough(&response) {
                 return Ok(response);
             }
             if !status.is_redirection() {
@@ -156,10 +186,10 @@ impl Client {
         let status = response.status();
         let cause = format!("the answer was {status}");
         let advice = match (status.as_u16(), &self.token) {
-            (404, _) => match header(response, "x-error-code") {
+            (404, _) => match header(response, ERROR_CODE) {
                 Some("RevisionNotFound") => "the model has no such branch, tag or commit",
                 Some("RepoNotFound") => "there is no such model",
-                _ => return self.not_found(file),
+                _ => CHECK_ENDPOINT,
             },
             // The hub answers a misspelt name so too, not to reveal private models.
             (401 | 403, None) => {

@@ -1,8 +1,14 @@
 //! Files from the Hugging Face hub, through the cache that its Python library uses.
+//!
+//! The `hf-hub` crate (1.0) does not serve here. It starts an interrupted download again from its
+//! first byte, checks neither the size nor the SHA-256 of a file that comes over plain HTTP, takes
+//! every 404 for a missing file whoever sent it, and reads no offline variable. It would also bring
+//! Tokio, reqwest and the Xet client into a program that needs none of them.
 
 mod cache;
 mod client;
 mod download;
+mod file;
 #[cfg(test)]
 mod mock;
 mod retry;
@@ -10,17 +16,24 @@ mod settings;
 #[cfg(test)]
 mod tests;
 
+use std::env;
 use std::path::PathBuf;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::Duration;
-use std::{env, fmt};
 
 use crate::progress::note;
 use crate::{Error, Result};
 use cache::RepoCache;
-use client::Client;
+use client::{Answer, Client, Metadata};
 use download::download;
+use file::{HubFile, is_commit, is_hex, is_plain_name};
 use retry::{FIRST_PAUSE, retrying};
 use settings::Settings;
+
+/// Questions in a row that may go unanswered before the cache is taken at its word. A model has a
+/// dozen files, and each could cost a timeout.
+const MOST_SILENCES: u32 = 2;
 
 /// A connection to the Hugging Face hub, or to a mirror, and its cache on disk.
 pub struct Hub {
@@ -28,12 +41,22 @@ pub struct Hub {
     cache: PathBuf,
     offline: bool,
     first_pause: Duration,
+    has_answered: AtomicBool,
+    /// Questions that have failed since the last answer.
+    silences: AtomicU32,
+}
+
+/// What a caller makes of a file that the cache knows nothing of, when the hub cannot be asked.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Need {
+    Required,
+    Optional,
 }
 
 impl Hub {
-    /// Takes its settings from the variables that the Python library reads: `HF_ENDPOINT`,
-    /// `HF_TOKEN`, `HF_TOKEN_PATH`, `HF_HOME`, `HF_HUB_CACHE`, `HF_HUB_OFFLINE` and
-    /// `HF_HUB_DOWNLOAD_TIMEOUT`. It uses the system's certificates and the usual proxy variables.
+    /// Takes its settings from the variables that the Python library reads, such as `HF_ENDPOINT`,
+    /// `HF_TOKEN`, `HF_HOME` and `HF_HUB_OFFLINE`, and from their older names. It uses the system's
+    /// certificates and the usual proxy variables.
     pub fn from_env() -> Result<Self> {
         let settings = Settings::read(|name| env::var_os(name))?;
         Ok(Self::new(settings, ureq::Proxy::try_from_env()))
@@ -45,8 +68,14 @@ impl Hub {
     }
 
     fn new(settings: Settings, proxy: Option<ureq::Proxy>) -> Self {
-        let client = Client::new(&settings, proxy);
-        Self { client, cache: settings.cache, offline: settings.offline, first_pause: FIRST_PAUSE }
+        Self {
+            client: Client::new(&settings, proxy),
+            cache: settings.cache,
+            offline: settings.offline,
+            first_pause: FIRST_PAUSE,
+            has_answered: AtomicBool::new(false),
+            silences: AtomicU32::new(0),
+        }
     }
 
     /// The local path of file `name` in model `repo` at `revision`: a branch, a tag or a commit.
@@ -55,47 +84,7 @@ impl Hub {
     /// cached copy serves, and a line on stderr says so. Otherwise faults of the network and the
     /// server are retried. A file that the hub does not have gives [`Error::NotOnHub`].
     pub fn file(&self, repo: &str, revision: &str, name: &str) -> Result<PathBuf> {
-        let file = HubFile::new(repo, revision, name)?;
-        let cache = RepoCache::new(&self.cache, repo);
-        let cached = cache.find(revision, name);
-        let is_absent = cached.is_none() && cache.is_absent(revision, name);
-        if self.offline && is_absent {
-            return Err(self.client.not_found(&file));
-        } else if self.offline || (is_commit(revision) && cached.is_some()) {
-            return cached.ok_or_else(|| {
-                let cause = format!("HF_HUB_OFFLINE is set, and {} lacks it", self.cache.display());
-                file.failed(cause, "unset that for one run, or give a path to a copy")
-            });
-        }
-
-        let ask = || self.client.metadata(&file);
-        // Nobody should wait for the hub where the cache has an answer.
-        let has_answer = cached.is_some() || is_absent;
-        let answer = if has_answer { ask() } else { retrying(self.first_pause, ask) };
-        let metadata = match (answer, cached) {
-            (Err(Error::Download { cause, .. }), Some(cached)) => {
-                note(format_args!("using the cached {file}: {cause}"));
-                return Ok(cached);
-            }
-            (Err(Error::Download { .. }), None) if is_absent => {
-                return Err(self.client.not_found(&file));
-            }
-            (Err(error @ Error::NotOnHub { .. }), None) => {
-                cache.record_absence(revision, name);
-                return Err(error);
-            }
-            (metadata, _) => metadata?,
-        };
-        let snapshot = cache.snapshot(&metadata.commit, name);
-        if !snapshot.is_file() {
-            let blob = cache.blob(&metadata.etag);
-            if !blob.is_file() {
-                download(&self.client, &file, &metadata, &blob, self.first_pause)?;
-            }
-            cache.link(&metadata.commit, name, &metadata.etag)?;
-        }
-        cache.record_revision(revision, &metadata.commit)?;
-        Ok(snapshot)
+        self.first_file(repo, revision, &[name]).map(|(_, path)| path)
     }
 
     /// The first of `names` that the model has, and its local path, as [`file`](Self::file) gives.
@@ -107,83 +96,117 @@ impl Hub {
         revision: &str,
         names: &[&'a str],
     ) -> Result<(&'a str, PathBuf)> {
+        self.first(repo, revision, names, Need::Required)?
+            .ok_or_else(|| self.client.not_found(&HubFile { repo, revision, name: &names.join(" or ") }))
+    }
+
+    /// As [`first_file`](Self::first_file), for files that a model may do without.
+    ///
+    /// With no hub to ask, a revision that is in the cache has just the files that are cached, as it
+    /// does for transformers: `snapshot_download` leaves no record of those that a model lacks.
+    pub fn optional_file<'a>(
+        &self,
+        repo: &str,
+        revision: &str,
+        names: &[&'a str],
+    ) -> Result<Option<(&'a str, PathBuf)>> {
+        self.first(repo, revision, names, Need::Optional)
+    }
+
+    fn first<'a>(
+        &self,
+        repo: &str,
+        revision: &str,
+        names: &[&'a str],
+        need: Need,
+    ) -> Result<Option<(&'a str, PathBuf)>> {
         let cache = RepoCache::new(&self.cache, repo);
         for (position, &name) in names.iter().enumerate() {
-            match self.file(repo, revision, name) {
-                Ok(path) => return Ok((name, path)),
-                Err(Error::NotOnHub { .. }) => {}
-                Err(Error::Download { file, cause, advice, may_pass }) => {
-                    let cached = |&name: &&'a str| Some((name, cache.find(revision, name)?));
-                    let Some((name, path)) = names[position + 1..].iter().find_map(cached) else {
-                        return Err(Error::Download { file, cause, advice, may_pass });
-                    };
-                    if !self.offline {
-                        note(format_args!("using the cached {name} in place of {file}: {cause}"));
-                    }
-                    return Ok((name, path));
+            let file = HubFile::new(repo, revision, name)?;
+            let has_stand_in =
+                names[position + 1..].iter().any(|name| cache.find(revision, name).is_some());
+            // A hub that has just answered is there, and a stray failure must not hide a file.
+            let can_do_without = has_stand_in
+                || need == Need::Optional
+                    && cache.has_snapshot(revision)
+                    && !self.has_answered.load(Relaxed);
+            if let Some(path) = self.get(&cache, &file, can_do_without)? {
+                return Ok(Some((name, path)));
+            }
+        }
+        Ok(None)
+    }
+
+    /// None if the model lacks the file, or if nobody knows and the caller `can_do_without`.
+    fn get(
+        &self,
+        cache: &RepoCache,
+        file: &HubFile,
+        can_do_without: bool,
+    ) -> Result<Option<PathBuf>> {
+        let HubFile { revision, name, .. } = *file;
+        let cached = cache.find(revision, name);
+        let is_known = cached.is_some() || cache.is_absent(revision, name);
+        let (cache_serves, silences) = (is_known || can_do_without, self.silences.load(Relaxed));
+        if cache_serves && (self.offline || silences >= MOST_SILENCES)
+            || is_commit(revision) && cached.is_some()
+        {
+            return Ok(cached);
+        } else if self.offline {
+            let cause = format!(
+                "HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE is set, and {} lacks it",
+                self.cache.display()
+            );
+            return Err(file.failed(cause, "unset that for one run, or give a path to a copy"));
+        }
+
+        // Nobody should wait for the hub where the cache has an answer.
+        match self.ask(file, !(is_known || can_do_without && silences > 0)) {
+            Ok(Answer::Found(metadata)) => self.fetch(cache, file, &metadata).map(Some),
+            Ok(Answer::Lacks { commit }) => {
+                commit.inspect(|commit| cache.record_absence(revision, commit, name));
+                Ok(None)
+            }
+            Ok(Answer::NotFound) => Ok(cached.inspect(|_| {
+                note(format_args!("using the cached {file}: the answer was 404 Not Found"));
+            })),
+            Err(Error::Download { cause, .. }) if cache_serves => {
+                if silences == 0 {
+                    let HubFile { repo, .. } = file;
+                    note(format_args!("using the cached files of {repo}@{revision}: {cause}"));
                 }
-                Err(error) => return Err(error),
+                Ok(cached)
             }
+            Err(error) => Err(error),
         }
-        let file = HubFile { repo, revision, name: &names.join(" or ") };
-        Err(self.client.not_found(&file))
     }
-}
 
-/// A file on the hub, whose names are safe to use as paths in the cache.
-struct HubFile<'a> {
-    repo: &'a str,
-    revision: &'a str,
-    name: &'a str,
-}
-
-impl<'a> HubFile<'a> {
-    fn new(repo: &'a str, revision: &'a str, name: &'a str) -> Result<Self> {
-        if repo.split('/').count() > 2 || !repo.split('/').all(is_plain_name) {
-            let cause = format!("{repo:?} is not a hub name such as EleutherAI/pythia-70m");
-            return Err(Error::Invalid(cause));
-        }
-        for (what, path) in [("revision", revision), ("file name", name)] {
-            if !path.split('/').all(stays_in_folder) {
-                return Err(Error::Invalid(format!("{path:?} is not a {what} on the hub")));
+    fn ask(&self, file: &HubFile, retries: bool) -> Result<Answer> {
+        let ask = || self.client.metadata(file);
+        let answer = if retries { retrying(self.first_pause, ask) } else { ask() };
+        match answer {
+            Ok(_) => {
+                self.has_answered.store(true, Relaxed);
+                self.silences.store(0, Relaxed);
             }
+            Err(_) => drop(self.silences.fetch_add(1, Relaxed)),
         }
-        Ok(Self { repo, revision, name })
+        answer
     }
 
-    fn failed(&self, cause: impl fmt::Display, advice: &'static str) -> Error {
-        Error::Download {
-            file: self.to_string(),
-            cause: cause.to_string(),
-            advice,
-            may_pass: false,
+    /// Puts a file that the hub has into the cache, if it is not there.
+    fn fetch(&self, cache: &RepoCache, file: &HubFile, metadata: &Metadata) -> Result<PathBuf> {
+        let Metadata { commit, etag, .. } = metadata;
+        let (snapshot, blob) = (cache.snapshot(commit, file.name), cache.blob(etag));
+        if !snapshot.is_file() {
+            let _lock = cache.lock(etag, file)?;
+            if !blob.is_file() {
+                download(&self.client, file, metadata, &blob, self.first_pause)?;
+            }
+            cache.link(commit, file.name, etag)?;
         }
+        cache.forget_absence(commit, file.name);
+        cache.record_revision(file.revision, commit)?;
+        Ok(snapshot)
     }
-
-    /// A failure that is worth another try.
-    fn interrupted(&self, cause: String, advice: &'static str) -> Error {
-        Error::Download { file: self.to_string(), cause, advice, may_pass: true }
-    }
-}
-
-impl fmt::Display for HubFile<'_> {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        write!(formatter, "{} of {}@{}", self.name, self.repo, self.revision)
-    }
-}
-
-fn stays_in_folder(component: &str) -> bool {
-    !matches!(component, "" | "." | "..") && !component.contains(['\\', ':'])
-}
-
-fn is_plain_name(name: &str) -> bool {
-    stays_in_folder(name) && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-}
-
-fn is_commit(revision: &str) -> bool {
-    is_hex(revision, 40)
-}
-
-fn is_hex(text: &str, digits: usize) -> bool {
-    text.len() == digits && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }

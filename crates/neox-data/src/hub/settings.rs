@@ -24,6 +24,8 @@ pub(super) struct Settings {
     pub offline: bool,
     /// The longest silence, not the longest download.
     pub timeout: Duration,
+    /// The same, when asking whether a file has changed.
+    pub metadata_timeout: Duration,
 }
 
 impl Settings {
@@ -31,7 +33,16 @@ impl Settings {
     pub(super) fn read(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
         let variable = |name: &str| lookup(name).filter(|value| !value.is_empty());
         let text = |name| variable(name).map(|value| value.to_string_lossy().trim().to_owned());
-        let path = |name| variable(name).map(|value| expand_home(value.into()));
+        let is_on = |value: String| matches!(&*value.to_lowercase(), "1" | "on" | "yes" | "true");
+        // Python expands `$NAME` too, which a Dockerfile or a `.env` file may have left in.
+        let path = |name| {
+            let path = variable(name)?.into_string().map_or_else(PathBuf::from, |path| {
+                shellexpand::env_with_context_no_errors(&path, |name| lookup(name)?.into_string().ok())
+                    .into_owned()
+                    .into()
+            });
+            Some(expand_home(path))
+        };
 
         // The Python library uses ~/.cache on every system, so `dirs::cache_dir` would miss it.
         let home = path("HF_HOME")
@@ -39,20 +50,28 @@ impl Settings {
             .or_else(|| Some(dirs::home_dir()?.join(".cache").join("huggingface")));
         let in_home = |name| home.as_ref().map(|home| home.join(name));
         let cache = path("HF_HUB_CACHE")
+            .or_else(|| path("HUGGINGFACE_HUB_CACHE"))
             .or_else(|| in_home("hub"))
             .ok_or_else(|| Error::Invalid("this user has no home folder; set HF_HOME".into()))?;
-        let token = match (text("HF_TOKEN"), path("HF_TOKEN_PATH").or_else(|| in_home("token"))) {
-            (None, Some(file)) => read_token(&file)?,
-            (token, _) => token,
+        let given = text("HF_TOKEN").or_else(|| text("HUGGING_FACE_HUB_TOKEN"));
+        let token = match given.filter(|token| !token.is_empty()) {
+            // Every token here is implicit, as no flag takes one.
+            _ if text("HF_HUB_DISABLE_IMPLICIT_TOKEN").is_some_and(is_on) => None,
+            None => match path("HF_TOKEN_PATH").or_else(|| in_home("token")) {
+                Some(file) => read_token(&file)?,
+                None => None,
+            },
+            given => given,
         };
-        let is_true = |value: String| matches!(&*value.to_lowercase(), "1" | "on" | "yes" | "true");
+        let seconds = |name| text(name).map(|seconds| parse_timeout(name, &seconds)).transpose();
+        let timeout = seconds("HF_HUB_DOWNLOAD_TIMEOUT")?.unwrap_or(DEFAULT_TIMEOUT);
         Ok(Self {
             endpoint: parse_endpoint(text("HF_ENDPOINT").as_deref().unwrap_or(DEFAULT_ENDPOINT))?,
             token: token.filter(|token| !token.is_empty()),
             cache,
-            offline: text("HF_HUB_OFFLINE").is_some_and(is_true),
-            timeout: text("HF_HUB_DOWNLOAD_TIMEOUT")
-                .map_or(Ok(DEFAULT_TIMEOUT), |seconds| parse_timeout(&seconds))?,
+            offline: text("HF_HUB_OFFLINE").or_else(|| text("TRANSFORMERS_OFFLINE")).is_some_and(is_on),
+            timeout,
+            metadata_timeout: seconds("HF_HUB_ETAG_TIMEOUT")?.unwrap_or(timeout),
         })
     }
 }
@@ -76,13 +95,15 @@ fn parse_endpoint(endpoint: &str) -> Result<String> {
     }
 }
 
-fn parse_timeout(seconds: &str) -> Result<Duration> {
+fn parse_timeout(name: &str, seconds: &str) -> Result<Duration> {
     match seconds.parse::<f64>() {
+        // As for the Python library.
+        Ok(0.0) => Ok(DEFAULT_TIMEOUT),
         Ok(seconds) if seconds > 0.0 => {
             Ok(Duration::from_secs_f64(seconds.min(MAX_TIMEOUT_SECONDS)))
         }
         _ => Err(Error::Invalid(format!(
-            "HF_HUB_DOWNLOAD_TIMEOUT is {seconds:?}, but must be a positive number of seconds"
+            "{name} is {seconds:?}, but must be a positive number of seconds"
         ))),
     }
 }

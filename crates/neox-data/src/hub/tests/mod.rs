@@ -1,3 +1,7 @@
+mod downloads;
+mod missing;
+mod variables;
+
 use std::fs;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
@@ -37,6 +41,11 @@ fn small_file(commit: &str, body: &'static str) -> Reply {
     Reply { body, ..Reply::status(200) }
         .header("x-repo-commit", commit)
         .header("etag", format!("W/\"tag-{body}\""))
+}
+
+/// What the hub itself says of a file that `commit` does not have.
+fn lacks(commit: &str) -> Reply {
+    Reply::status(404).header("x-error-code", "EntryNotFound").header("x-repo-commit", commit)
 }
 
 /// A hub that sends requests for a large file on to `storage`.
@@ -97,51 +106,12 @@ fn a_moved_branch_gives_the_new_file_and_a_cached_commit_needs_no_request() {
 }
 
 #[test]
-fn offline_uses_a_cache_made_by_python_and_asks_nothing() {
-    let (server, home) = (Server::start(|_| Reply::status(500)), tempdir().unwrap());
-    let hub = hub(&server, &home, &[("HF_HUB_OFFLINE", "True")]);
-    assert!(failure(&hub).contains("HF_HUB_OFFLINE is set"));
-
-    let repo = home.path().join(REPO_FOLDER);
-    let snapshot = repo.join("snapshots").join(COMMIT);
-    fs::create_dir_all(&snapshot).unwrap();
-    fs::create_dir_all(repo.join("refs")).unwrap();
-    fs::write(snapshot.join("config.json"), "python").unwrap();
-    fs::write(repo.join("refs/main"), COMMIT).unwrap();
-    assert_eq!(fetch(&hub).unwrap(), "python");
-    assert!(server.requests().is_empty());
-}
-
-#[test]
-fn the_cache_serves_while_the_hub_is_down() {
-    let (server, down) = changing_hub(|| Reply::status(503));
-    let (home, empty_home) = (tempdir().unwrap(), tempdir().unwrap());
-    fetch(&hub(&server, &home, &[])).unwrap();
-    down.store(true, Ordering::SeqCst);
-    assert_eq!(fetch(&hub(&server, &home, &[])).unwrap(), "one");
-    assert_eq!(server.methods(), ["HEAD", "GET", "HEAD"], "the cache spares the retries");
-    assert!(failure(&hub(&server, &empty_home, &[])).contains("503"));
-}
-
-#[test]
 fn a_deleted_blob_is_downloaded_again() {
     let (server, home) = (Server::start(|_| small_file(COMMIT, "one")), tempdir().unwrap());
     let hub = hub(&server, &home, &[]);
     fetch(&hub).unwrap();
     fs::remove_file(home.path().join(REPO_FOLDER).join("blobs/tag-one")).unwrap();
     assert_eq!(fetch(&hub).unwrap(), "one");
-}
-
-#[test]
-fn the_token_goes_to_the_hub_and_not_on_to_storage() {
-    let storage = Server::start(|_| Reply { body: "weights", ..Reply::status(200) });
-    let (server, home) = (hub_in_front_of(&storage, "weights"), tempdir().unwrap());
-    assert_eq!(fetch(&hub(&server, &home, &[("HF_TOKEN", "mock")])).unwrap(), "weights");
-    let tokens = |server: &Server| -> Vec<_> {
-        server.requests().into_iter().map(|request| request.authorization).collect()
-    };
-    assert_eq!(tokens(&server), vec![Some("Bearer mock".to_owned()); 2]);
-    assert_eq!(tokens(&storage), [None]);
 }
 
 #[test]
@@ -157,58 +127,6 @@ fn a_renamed_model_is_followed_with_the_token_from_its_file() {
     assert!(failure(&hub(&server, &home, &[])).contains("set HF_TOKEN"));
     fs::write(home.path().join("token"), "saved\n").unwrap();
     assert_eq!(fetch(&hub(&server, &home, &[])).unwrap(), "one");
-}
-
-#[test]
-fn a_missing_file_has_its_own_error() {
-    let (server, home) = (Server::start(|_| Reply::status(404)), tempdir().unwrap());
-    let error = fetch(&hub(&server, &home, &[])).unwrap_err();
-    assert!(matches!(error, Error::NotOnHub { .. }));
-    assert!(error.to_string().starts_with("config.json of owner/model@main was not found"));
-}
-
-#[test]
-fn a_missing_revision_is_not_a_missing_file() {
-    let server = Server::start(|_| Reply::status(404).header("x-error-code", "RevisionNotFound"));
-    let home = tempdir().unwrap();
-    let error = hub(&server, &home, &[]).first_file("owner/model", "step7", &["a", "b"]);
-    assert!(error.unwrap_err().to_string().contains("no such branch"));
-    assert_eq!(server.requests().len(), 1);
-}
-
-#[test]
-fn the_first_file_that_exists_is_taken_online_and_offline() {
-    let server = Server::start(|request| match request.path.rsplit('/').next() {
-        Some("b" | "c") => small_file(COMMIT, "one"),
-        Some("broken") => Reply::status(503),
-        _ => Reply::status(404),
-    });
-    let home = tempdir().unwrap();
-    let first = |offline, names: &[&'static str]| {
-        let hub = hub(&server, &home, &[("HF_HUB_OFFLINE", offline)]);
-        let found = hub.first_file("owner/model", "main", names);
-        found.map(|(name, _)| name).map_err(|error| error.to_string())
-    };
-    assert!(first("0", &["broken", "b"]).unwrap_err().contains("503"));
-    assert_eq!(first("0", &["a", "b", "c"]), Ok("b"));
-    assert_eq!(first("1", &["a", "b", "c"]), Ok("b"));
-    assert!(first("0", &["a", "z"]).unwrap_err().starts_with("a or z of owner/model@main was not"));
-    // Offline, a file that the hub has denied is absent, and one never asked for is unknown.
-    assert!(first("1", &["z"]).unwrap_err().starts_with("z of owner/model@main was not"));
-    assert!(first("1", &["y"]).unwrap_err().contains("HF_HUB_OFFLINE"));
-}
-
-#[test]
-fn a_download_that_breaks_off_or_stalls_leaves_nothing() {
-    for stalls in [false, true] {
-        let server =
-            Server::start(move |_| Reply { cut_at: Some(2), stalls, ..small_file(COMMIT, "one") });
-        let home = tempdir().unwrap();
-        let timeout = if stalls { "1" } else { "60" };
-        let message = failure(&hub(&server, &home, &[("HF_HUB_DOWNLOAD_TIMEOUT", timeout)]));
-        assert!(message.contains("the download broke off"), "{message}");
-        assert_eq!(blobs(&home), 0);
-    }
 }
 
 #[test]
@@ -232,41 +150,6 @@ fn faults_that_may_pass_are_retried_three_times_and_refusals_are_not() {
         assert!(message.contains(advice), "{message}");
         assert_eq!(server.requests().len(), attempts);
         assert_eq!(fetch(&hub(&server, &home, &[])).unwrap(), "one");
-    }
-}
-
-#[test]
-fn a_download_that_keeps_breaking_off_goes_on_from_where_it_was() {
-    let storage = Server::start(|request| {
-        let start = request.start.unwrap_or(0);
-        let reply = Reply { body: &"weights"[start..], cut_at: Some(1), ..Reply::status(206) };
-        reply.header("content-range", format!("bytes {start}-6/7"))
-    });
-    let (server, home) = (hub_in_front_of(&storage, "weights"), tempdir().unwrap());
-    assert_eq!(fetch(&hub(&server, &home, &[])).unwrap(), "weights");
-    assert_eq!(storage.requests().len(), 7);
-}
-
-#[test]
-fn a_server_that_ignores_or_mistakes_a_range_spoils_no_file() {
-    let resumed = |status| {
-        let storage = Server::start(move |request| match request.start {
-            None => Reply { body: "weights", cut_at: Some(3), ..Reply::status(200) },
-            Some(_) => Reply { body: "weights", ..Reply::status(status) },
-        });
-        fetch(&hub(&hub_in_front_of(&storage, "weights"), &tempdir().unwrap(), &[]))
-    };
-    assert_eq!(resumed(200).unwrap(), "weights");
-    assert!(resumed(206).unwrap_err().to_string().contains("another part"));
-}
-
-#[test]
-fn a_download_of_the_wrong_size_or_content_leaves_nothing() {
-    for (body, cause) in [("weight", "6 bytes in place of 7"), ("weighty", "checksum")] {
-        let storage = Server::start(move |_| Reply { body, ..Reply::status(200) });
-        let (server, home) = (hub_in_front_of(&storage, "weights"), tempdir().unwrap());
-        assert!(failure(&hub(&server, &home, &[])).contains(cause));
-        assert_eq!(blobs(&home), 0);
     }
 }
 
@@ -302,22 +185,3 @@ fn names_that_would_leave_the_cache_are_refused_unasked() {
     assert!(server.requests().is_empty());
 }
 
-#[test]
-fn the_more_specific_variable_wins() {
-    let folder = tempdir().unwrap();
-    let [cache, home, xdg] = ["cache", "home", "xdg"].map(|name| folder.path().join(name));
-    let variables = [("HF_HUB_CACHE", &cache), ("HF_HOME", &home), ("XDG_CACHE_HOME", &xdg)]
-        .map(|(name, path)| (name, path.to_str().unwrap()));
-    assert_eq!(settings(&variables).unwrap().cache, cache);
-    assert_eq!(settings(&variables[1..]).unwrap().cache, home.join("hub"));
-    assert_eq!(settings(&variables[2..]).unwrap().cache, xdg.join("huggingface/hub"));
-}
-
-#[test]
-fn a_bad_variable_is_named() {
-    let home = tempdir().unwrap();
-    for bad in [("HF_ENDPOINT", "mirror"), ("HF_HUB_DOWNLOAD_TIMEOUT", "-1")] {
-        let error = settings(&[bad, ("HF_HOME", home.path().to_str().unwrap())]).err().unwrap();
-        assert!(error.to_string().starts_with(bad.0));
-    }
-}
