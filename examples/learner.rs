@@ -49,7 +49,7 @@ impl Network {
     fn classify(&self, Batch { images, labels }: Batch) -> ClassificationOutput {
         let dtype = self.first.weight.dtype();
         let x = self.first.forward(images.cast(dtype));
-        let x = relu(self.norm.forward(x.cast(DType::F32))).cast(dtype);
+        let x = relu(self.norm.forward(x.cast(self.norm.gamma.dtype()))).cast(dtype);
         let x = relu(self.second.forward(x)).flatten::<2>(1, 3);
         let logits = self.head.forward(x).cast(DType::F32);
         let criterion = CrossEntropyLossConfig::new().init(&logits.device());
@@ -119,7 +119,7 @@ fn train(folder: &Path, epoch: usize, device: &Device) -> Result<Network, Box<dy
     }
 
     let schedule = CosineAnnealingLrSchedulerConfig::new(1e-2, 2 * STEPS_PER_EPOCH).init()?;
-    let norm = Group::new(ParamGroup::from_predicate("norm")).with_precision(Some(Precision::Fp32));
+    let norm = Group::new(ParamGroup::from_predicate("norm"));
     let learner = LowbitConfig::new(AdamWConfig::new())
         .with_precision(Precision::Fp16)
         .with_group(norm.with_weight_decay(Some(0.0)))

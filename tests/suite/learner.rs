@@ -4,7 +4,7 @@ use std::path::Path;
 
 use burn::data::dataloader::DataLoaderBuilder;
 use burn::data::dataloader::batcher::Batcher;
-use burn::data::dataset::InMemDataset;
+use burn::data::dataset::{Dataset, DatasetError, InMemDataset};
 use burn::module::Module;
 use burn::optim::GradientsParams;
 use burn::optim::lr_scheduler::linear::LinearLrSchedulerConfig;
@@ -39,7 +39,7 @@ impl InferenceStep for Network {
 }
 
 /// An item is the seed of a whole batch.
-struct Seeds;
+pub struct Seeds;
 
 impl Batcher<u64, Tensor<2>> for Seeds {
     fn batch(&self, seeds: Vec<u64>, device: &Device) -> Tensor<2> {
@@ -251,4 +251,55 @@ fn a_checkpoint_that_does_not_fit_stops_the_run_at_its_first_step() {
     burns.step(0.1, other.clone(), GradientsParams::from_grads(loss.backward(), &other));
     burns.save(&file).unwrap();
     assert!(refusal(base(), 16).ends_with("the record is another optimizer's"));
+}
+
+/// Eight seeds, of which the fourth cannot be read.
+struct Damaged;
+
+impl Dataset<u64> for Damaged {
+    fn get(&self, index: usize) -> Result<u64, DatasetError> {
+        let fault = || DatasetError::new(std::io::Error::other("a bad sector"));
+        if index == 3 { Err(fault()) } else { Ok(index as u64) }
+    }
+
+    fn len(&self) -> usize {
+        8
+    }
+}
+
+#[test]
+fn burns_own_errors_come_out_with_the_model() {
+    let [data, disk] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let loader = || DataLoaderBuilder::new(Seeds).batch_size(1).build(Damaged);
+    let unreadable =
+        || SupervisedTraining::new(data.path(), loader(), loader()).with_application_logger(None);
+    // A folder stands where the last checkpoint is to go.
+    std::fs::create_dir_all(disk.path().join("checkpoint/model-1.bpk/taken")).unwrap();
+    let unwritable = || training(disk.path(), 1).with_default_checkpointers();
+
+    for is_on_a_terminal in [false, true] {
+        for (training, cause, updates) in
+            [(unreadable(), "a bad sector", 3), (unwritable(), "Checkpoint error", 8)]
+        {
+            let (interrupter, network) =
+                (training.interrupter(), Network::new(16, &Device::flex()));
+            let model = launch(training, &config(Precision::Fp32), network).model;
+            if is_on_a_terminal {
+                // As Burn's renderer does there.
+                interrupter.reset();
+            }
+            assert_eq!(model.updates(), updates);
+            let error = model.into_inner().unwrap_err().error;
+            assert!(matches!(&error, Error::Learner(text) if text.contains(cause)), "{error}");
+        }
+    }
+}
+
+#[test]
+fn a_stop_that_was_asked_for_is_no_error() {
+    let folder = tempfile::tempdir().unwrap();
+    let training = training(folder.path(), 1);
+    training.interrupter().stop(Some("enough"));
+    let model = launch(training, &config(Precision::Fp32), Network::new(16, &Device::flex())).model;
+    assert!(model.updates() < 8 && model.into_inner().is_ok());
 }

@@ -20,4 +20,5 @@ mod parallel;
 mod reference;
 mod rules;
 mod saving;
+mod statistics;
 mod transformers;

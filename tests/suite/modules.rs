@@ -1,7 +1,7 @@
-//! Modules of every kind: frozen, shared and unused parameters, any rank, statistics, groups.
+//! Modules of every kind: frozen, shared and unused parameters, any rank, groups.
 
 use burn::module::{Lora, Module, Param, ParamGroup};
-use burn::nn::{BatchNormConfig, LayerNorm, LayerNormConfig, Linear, LinearConfig};
+use burn::nn::{LayerNorm, LayerNormConfig, Linear, LinearConfig};
 use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLrScheduler;
 use burn::tensor::{DType, Device, Int, Tensor};
 use burn_lowbit::*;
@@ -102,29 +102,6 @@ fn a_network_learns_in_every_precision_with_a_layer_in_fp32(target: &Target) {
         let [first, last] = [&losses[..10], &losses[70..]].map(|losses| losses.iter().sum::<f32>());
         assert!(last < first / 4.0, "{dtype:?}: from {first} to {last}");
         assert_eq!([network.input.weight.dtype(), network.norm.gamma.dtype()], [dtype, DType::F32]);
-    }
-}
-
-#[test]
-fn batch_norm_keeps_its_statistics_in_any_precision() {
-    let device = Device::flex().autodiff();
-    for &dtype in ALL_TYPES {
-        let config = LowbitConfig::new(AdamWConfig::new()).with_precision(precision(dtype));
-        let norm = BatchNormConfig::new(4).init(&device);
-        norm.forward(random([256, 4], 0, DType::F32, &device));
-        let (mut norm, mut optimizer) = config.init(norm).unwrap();
-        for seed in 0..100 {
-            let x = (random([256, 4], seed, DType::F32, &device) + 2).cast(dtype);
-            let mut sums = optimizer.begin_step(1);
-            sums.backward(&norm, (norm.forward(x).cast(DType::F32) - 0.5).square().mean());
-            (norm, _) = optimizer.step(0.01, norm, sums).unwrap();
-        }
-        assert_eq!(optimizer.header().parameters["running_mean"], None);
-        let norm = norm.valid();
-        assert_eq!(norm.running_mean.value().dtype(), dtype);
-        assert_close(&values(&norm.running_mean.value()), &[2.0; 4], 0.05, "the mean");
-        assert_close(&values(&norm.running_var.value()), &[1.0 / 3.0; 4], 0.1, "the variance");
-        assert_close(&values(&norm.beta.val()), &[0.5; 4], 0.1, "the bias");
     }
 }
 

@@ -73,6 +73,9 @@ pub enum Error {
         /// What went wrong.
         problem: String,
     },
+    /// Burn's `Learner` stopped for an error of its own, as in a data set or a checkpointer.
+    #[error("training stopped: {0}")]
+    Learner(String),
     /// The device failed to run a kernel or to return its result.
     #[error("the device failed: {0}")]
     Device(String),

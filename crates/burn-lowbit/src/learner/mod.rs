@@ -5,6 +5,7 @@
 //! the optimizer and the scheduler that it is given are three handles to one [`Lowbit`]: the model
 //! steps it, and the other two save and load it.
 
+mod loading;
 mod model;
 mod records;
 
@@ -44,6 +45,8 @@ struct Training {
     state_loaded: bool,
     /// The first thing that went wrong. Burn's traits cannot return it.
     error: Option<Error>,
+    /// Burn's own, as the interrupter had it when the `Learner` was dropped.
+    learner_error: Option<Error>,
     /// The monitor's latest.
     reading: Option<Reading>,
     warnings: Vec<Warning>,
@@ -56,6 +59,12 @@ impl Shared {
 }
 
 impl Training {
+    /// What has stopped the `Learner` on its own side.
+    fn learner_error(&self) -> Option<Error> {
+        let present = || Some(Error::Learner(self.interrupter.error()?.to_string()));
+        self.learner_error.clone().or_else(present)
+    }
+
     fn fail(&mut self, error: Error) {
         if self.error.is_none() {
             log::error!("Training stops: {error}");
@@ -141,6 +150,7 @@ impl LowbitConfig {
             steps: 0,
             state_loaded: false,
             error: None,
+            learner_error: None,
             reading: None,
             warnings: Vec::new(),
         })));

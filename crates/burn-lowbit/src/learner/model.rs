@@ -9,7 +9,7 @@ use burn::store::{ModuleRecord, RecordError};
 use burn::tensor::{Device, Tensor};
 use burn::train::{InferenceStep, TrainOutput, TrainStep};
 
-use super::{LossStep, Shared, Training, records};
+use super::{LossStep, Shared, Training, loading, records};
 use crate::optimizer::HEADER;
 use crate::{Error, Failed, Reading, StepOutcome, Warning};
 
@@ -34,9 +34,11 @@ impl<M> LowbitModel<M> {
     /// The model, in the precision that it was trained in.
     ///
     /// # Errors
-    /// The error that stopped training, if one did: a checkpoint that does not fit, say.
+    /// The error that stopped training, if one did: a checkpoint that does not fit or could not be
+    /// written, say, or a data set that could not be read. A stop that was asked for is no error.
     pub fn into_inner(self) -> Result<M, Failed<M>> {
-        match self.shared.lock().error.clone() {
+        let training = self.shared.lock();
+        match training.error.clone().or_else(|| training.learner_error()) {
             None => Ok(self.model),
             Some(error) => Err(Failed::new(error, self.model)),
         }
@@ -208,8 +210,7 @@ impl<M: Module> Module for LowbitModel<M> {
     }
 
     fn try_load_record(self, record: ModuleRecord) -> Result<Self, RecordError> {
-        // In the record's own types, the forward pass would panic before a step could refuse them.
-        let model = self.model.try_load_record(record.cast_to_module_dtype())?;
+        let model = loading::load(self.model, record, &self.shared.lock().optimizer)?;
         Ok(Self { model, loaded: true, ..self })
     }
 

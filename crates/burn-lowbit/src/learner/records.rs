@@ -90,6 +90,14 @@ impl DynOptimizer for StateHandle {
 #[derive(Clone)]
 struct ScheduleHandle(Shared);
 
+/// Burn's terminal renderer clears the interrupter before `launch` returns, and after this.
+impl Drop for ScheduleHandle {
+    fn drop(&mut self) {
+        let mut training = self.0.lock();
+        training.learner_error = training.learner_error();
+    }
+}
+
 impl LrScheduler for ScheduleHandle {
     /// The rate of the coming step, for the `Learner` to show.
     fn step(&mut self) -> LearningRate {

@@ -9,18 +9,22 @@ use lowbit_kernels::{
     supports_dtype,
 };
 
+use super::statistics::LayersWithStatistics;
 use super::{Lowbit, Replaced, Slot};
 use crate::error::Error;
 use crate::parallel::Shard;
 use crate::parameters::{ParameterMapper, map_parameters, replace_value};
-use crate::{Group, LossScalerConfig, LowbitConfig, Parallel, embedding, int8};
+use crate::{Group, LossScalerConfig, LowbitConfig, Parallel, Precision, embedding, int8};
 
 impl LowbitConfig {
     /// Converts `module` to the chosen precision, and makes the optimizer for it.
     ///
     /// The module must be on an autodiff device, and its starting weights loaded. Frozen parameters
-    /// and running statistics are converted too, and get no state. All other state is allocated
-    /// here. Parameters that share an id must be clones of one another.
+    /// are converted too, and get no state. All other state is allocated here. Parameters that share
+    /// an id must be clones of one another.
+    ///
+    /// A layer with running statistics, such as `BatchNorm`, stays in FP32 unless a [`Group`] gives it
+    /// a precision. Cast its input to the type of its parameters, and its output back.
     ///
     /// Only parameters are converted. Burn's `PositionalEncoding` and `RotaryEncoding` hold plain FP32
     /// tensors, and its recurrent layers make FP32 states: keep those layers in FP32 with a [`Group`],
@@ -60,15 +64,17 @@ impl LowbitConfig {
 
         check_splits(&parallel, &found)?;
 
-        let mut slots = BTreeMap::new();
+        let (mut slots, statistics) = (BTreeMap::new(), LayersWithStatistics::of(&module));
         for found in &found {
-            if let Some(slot) = self.slot(found, rule, &parallel)?
+            if let Some(slot) =
+                self.slot(found, rule, &parallel, statistics.hold(&found.paths[0]))?
                 && slots.insert(found.paths[0].clone(), slot).is_some()
             {
                 return Err(Error::parameter(&found.paths[0], "shares its path with another"));
             }
         }
-        let default_scale = match slots.values().any(|slot| slot.layout.dtype == DType::F16) {
+        let is_among_fp16 = |slot: &Slot| slot.narrowed.unwrap_or(slot.layout).dtype == DType::F16;
+        let default_scale = match slots.values().any(is_among_fp16) {
             true => LossScalerConfig::new(),
             false => LossScalerConfig::fixed(1.0),
         };
@@ -92,8 +98,8 @@ impl LowbitConfig {
     }
 
     /// The formats and sizes that [`init`](Self::init) would give a parameter of `len` elements at
-    /// `path`, found without a module. Groups that choose by id, and the 32-bit state of a
-    /// [`StableEmbedding`](crate::StableEmbedding), do not show here.
+    /// `path`, found without a module. Groups that choose by id, the 32-bit state of a
+    /// [`StableEmbedding`](crate::StableEmbedding) and layers with running statistics do not show here.
     ///
     /// # Errors
     /// As for [`validate`](Self::validate).
@@ -101,19 +107,19 @@ impl LowbitConfig {
         self.validate()?;
         let id = ParamId::new();
         let is_in = |group: &Group| group.parameters.matches(&id, Some(path));
-        Ok(self.settle(len, self.state, self.rule.checked()?, is_in).0)
+        Ok(self.settle(len, self.precision, self.state, self.rule.checked()?, is_in).0)
     }
 
     /// A parameter's layout and weight decay, once its groups have had their say.
     fn settle(
         &self,
         len: usize,
+        mut precision: Precision,
         mut state: StateFormat,
         rule: Rule,
         is_in: impl Fn(&Group) -> bool,
     ) -> (Layout, f64) {
-        let (mut precision, mut weights) = (self.precision, self.weights);
-        let mut weight_decay = self.rule.weight_decay();
+        let (mut weights, mut weight_decay) = (self.weights, self.rule.weight_decay());
         for group in self.groups.iter().filter(|group| is_in(group)) {
             precision = group.precision.unwrap_or(precision);
             weights = group.weights.unwrap_or(weights);
@@ -127,7 +133,13 @@ impl LowbitConfig {
     }
 
     /// None for a frozen parameter that is not ours to convert, such as a quantised one.
-    fn slot(&self, found: &Found, rule: Rule, parallel: &Parallel) -> Result<Option<Slot>, Error> {
+    fn slot(
+        &self,
+        found: &Found,
+        rule: Rule,
+        parallel: &Parallel,
+        is_among_statistics: bool,
+    ) -> Result<Option<Slot>, Error> {
         let (path, len) = (&found.paths[0], found.shape.iter().product());
         if found.container == int8::FROZEN_CONTAINER {
             return Ok(None);
@@ -139,10 +151,17 @@ impl LowbitConfig {
         let state = if found.is_stable_embedding { StateFormat::Float32 } else { self.state };
         let (split, parts) = (parallel.splits.get(path), parallel.parts.size());
         let whole_len = if split.is_some() { len * parts } else { len };
-        let (whole, weight_decay) = self.settle(whole_len, state, rule, |group| found.is_in(group));
-        let whole = split.map_or(whole, |it| it.suit(whole, &found.shape, parallel.most_parts));
         let shard = parallel.shard(len, self.block_size);
-        let layout = Layout { len: shard.map_or(len, Shard::len), ..whole };
+        let settle = |precision| {
+            let is_in = |group: &Group| found.is_in(group);
+            let (whole, weight_decay) = self.settle(whole_len, precision, state, rule, is_in);
+            let whole = split.map_or(whole, |it| it.suit(whole, &found.shape, parallel.most_parts));
+            (Layout { len: shard.map_or(len, Shard::len), ..whole }, weight_decay)
+        };
+        let (converted, weight_decay) = settle(self.precision);
+        // Statistics that were loaded in 16 bits have state to match, and a model that expects them.
+        let stays_wide = is_among_statistics && found.dtype != converted.dtype;
+        let layout = if stays_wide { settle(Precision::Fp32).0 } else { converted };
         let Layout { dtype, weights, .. } = layout;
         if !has_kernels(&found.device) {
             return Err(Error::UnsupportedDevice(format!("{:?}", found.device)));
@@ -157,6 +176,7 @@ impl LowbitConfig {
         Ok(Some(Slot {
             shape: found.shape.clone(),
             layout,
+            narrowed: Some(converted).filter(|converted| converted.dtype != layout.dtype),
             split: split.filter(|_| parts > 1).cloned(),
             shard,
             is_table: found.container.contains("Embedding") || path.contains("embed"),

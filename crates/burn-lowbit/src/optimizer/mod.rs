@@ -5,6 +5,7 @@ mod gradients;
 mod init;
 mod reduction;
 mod saved;
+mod statistics;
 mod step;
 mod watch;
 mod whole;
@@ -49,6 +50,9 @@ struct Slot {
     shape: Vec<usize>,
     /// Of the elements that this process updates.
     layout: Layout,
+    /// Set in a layer with running statistics, which is left in FP32. Weights and state that were
+    /// saved in the model's 16 bits come back in this layout.
+    narrowed: Option<Layout>,
     /// Set if other ranks have other parts of the weight, and `shape` is that of one.
     split: Option<Split>,
     /// Set if other replicas update other elements.
@@ -117,6 +121,12 @@ impl Lowbit {
     pub(crate) fn begin_part(&self) -> GradientSums {
         self.ready_gauge();
         GradientSums::new(self.scaler.scale(), 1, self.config.fp32_gradients)
+    }
+
+    /// Whether the parameter at `path` may be loaded in a `dtype` that `init` did not give it.
+    #[cfg(feature = "train")]
+    pub(crate) fn may_narrow(&self, path: &str, dtype: burn::tensor::DType) -> bool {
+        self.slots.get(path).and_then(|slot| slot.narrowed).is_some_and(|it| it.dtype == dtype)
     }
 
     /// How many steps were not skipped. Index a learning rate schedule by this, so that it waits

@@ -149,6 +149,10 @@ impl Lowbit {
         header: &Header,
         mut fetch: impl FnMut(&str) -> Option<TensorData>,
     ) -> Result<(), Error> {
+        for (path, slot) in &mut self.slots {
+            let saved = header.parameters.get(path).and_then(Option::as_ref).map(|it| it.dtype);
+            slot.layout = slot.narrowed.filter(|it| Some(it.dtype) == saved).unwrap_or(slot.layout);
+        }
         self.check_header(header)?;
         self.scaler.restore(header.scaler)?;
         (self.updates, self.skips_in_a_row) = (header.updates, 0);

@@ -1,0 +1,53 @@
+//! Finds the layers that keep running statistics, as batch norm does.
+//!
+//! Those move in steps that 16 bits round away, so they are not converted. Burn's operations take
+//! one type, so neither are the parameters beside them.
+
+use std::collections::HashSet;
+
+use burn::module::{Module, Param, ParamId};
+use burn::tensor::Tensor;
+
+use crate::parameters::{ParameterMapper, ParameterVisitor, map_parameters, visit_parameters};
+
+/// The paths of such layers.
+pub(super) struct LayersWithStatistics(HashSet<String>);
+
+impl LayersWithStatistics {
+    /// Burn shows a `RunningState` as a frozen parameter. Unlike one, it keeps its id when a mapper
+    /// gives it another.
+    pub fn of(module: &impl Module) -> Self {
+        let mut probe = Probe { id: ParamId::new(), layers: HashSet::new() };
+        visit_parameters(&map_parameters(module.clone(), &mut probe), &mut probe);
+        Self(probe.layers)
+    }
+
+    /// Whether the parameter at `path` is a field of one of them.
+    pub fn hold(&self, path: &str) -> bool {
+        self.0.contains(layer(path))
+    }
+}
+
+fn layer(path: &str) -> &str {
+    path.rsplit_once('.').map_or("", |(layer, _)| layer)
+}
+
+struct Probe {
+    id: ParamId,
+    layers: HashSet<String>,
+}
+
+impl ParameterMapper for Probe {
+    fn map<const D: usize>(&mut self, _: &str, mut param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        param.id = self.id;
+        param
+    }
+}
+
+impl ParameterVisitor for Probe {
+    fn visit<const D: usize>(&mut self, path: &str, param: &Param<Tensor<D>>) {
+        if param.id != self.id {
+            self.layers.insert(layer(path).to_owned());
+        }
+    }
+}
