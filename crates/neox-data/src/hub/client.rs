@@ -28,7 +28,9 @@ pub(super) struct Metadata {
 pub(super) enum Answer {
     Found(Metadata),
     /// The hub itself says that the model has no such file, and in which commit.
-    Lacks { commit: Option<String> },
+    Lacks {
+        commit: Option<String>,
+    },
     /// A bare 404. A mirror says that of a missing file, and a faulty proxy of any.
     NotFound,
 }

@@ -74,7 +74,8 @@ impl<'a> Received<'a> {
     /// Takes up to `keep` bytes from an earlier download.
     fn open(draft: &'a Path, keep: Option<u64>, file: &HubFile, whole: &Metadata) -> Result<Self> {
         create_parent(draft)?;
-        let output = File::options().read(true).write(true).create(true).truncate(false).open(draft);
+        let output =
+            File::options().read(true).write(true).create(true).truncate(false).open(draft);
         let (output, mut digest) = (output.map_err(Error::writing(draft))?, Sha256::new());
         let size = io::copy(&mut (&output).take(keep.unwrap_or(0)), &mut digest)
             .map_err(Error::reading(draft))?;

@@ -96,8 +96,9 @@ impl Hub {
         revision: &str,
         names: &[&'a str],
     ) -> Result<(&'a str, PathBuf)> {
-        self.first(repo, revision, names, Need::Required)?
-            .ok_or_else(|| self.client.not_found(&HubFile { repo, revision, name: &names.join(" or ") }))
+        self.first(repo, revision, names, Need::Required)?.ok_or_else(|| {
+            self.client.not_found(&HubFile { repo, revision, name: &names.join(" or ") })
+        })
     }
 
     /// As [`first_file`](Self::first_file), for files that a model may do without.

@@ -37,9 +37,11 @@ impl Settings {
         // Python expands `$NAME` too, which a Dockerfile or a `.env` file may have left in.
         let path = |name| {
             let path = variable(name)?.into_string().map_or_else(PathBuf::from, |path| {
-                shellexpand::env_with_context_no_errors(&path, |name| lookup(name)?.into_string().ok())
-                    .into_owned()
-                    .into()
+                shellexpand::env_with_context_no_errors(&path, |name| {
+                    lookup(name)?.into_string().ok()
+                })
+                .into_owned()
+                .into()
             });
             Some(expand_home(path))
         };
@@ -69,7 +71,9 @@ impl Settings {
             endpoint: parse_endpoint(text("HF_ENDPOINT").as_deref().unwrap_or(DEFAULT_ENDPOINT))?,
             token: token.filter(|token| !token.is_empty()),
             cache,
-            offline: text("HF_HUB_OFFLINE").or_else(|| text("TRANSFORMERS_OFFLINE")).is_some_and(is_on),
+            offline: text("HF_HUB_OFFLINE")
+                .or_else(|| text("TRANSFORMERS_OFFLINE"))
+                .is_some_and(is_on),
             timeout,
             metadata_timeout: seconds("HF_HUB_ETAG_TIMEOUT")?.unwrap_or(timeout),
         })

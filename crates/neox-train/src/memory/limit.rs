@@ -3,9 +3,9 @@
 use burn::tensor::Device;
 use indicatif::HumanBytes;
 use neox_config::Model;
-use sysinfo::{Process, System};
+use sysinfo::System;
 
-use super::peak::of_this_process;
+use super::cgroup;
 use crate::plan::{Advisor, position_tables};
 use crate::setup::Setup;
 use crate::{Advice, DeviceChoice, Error, Plan};
@@ -23,14 +23,12 @@ pub enum MemoryLimit {
     Unlimited,
 }
 
-/// This machine's memory, or its container's or batch job's share of that, plus swap. `None` on a
+/// This machine's memory and swap, or its container's or batch job's share of them. `None` on a
 /// system that does not say.
 pub fn host_capacity() -> Option<u64> {
     let system = host();
-    let groups = [system.cgroup_limits(), of_this_process(Process::cgroup_limits).flatten()];
-    let shares = groups.into_iter().flatten().map(|limits| limits.total_memory);
-    let memory = shares.fold(system.total_memory(), u64::min);
-    (memory > 0).then(|| memory + system.total_swap())
+    let memory = system.total_memory();
+    (memory > 0).then(|| cgroup::capacity(memory, system.total_swap()))
 }
 
 fn host() -> System {

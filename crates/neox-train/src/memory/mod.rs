@@ -1,5 +1,6 @@
 //! The memory that a run holds: its categories, its measurement, and the limit on it.
 
+mod cgroup;
 mod limit;
 mod meter;
 mod peak;

@@ -13,14 +13,14 @@ pub fn peak_resident_bytes() -> u64 {
         let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
         Some(line.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
     };
-    high_water_mark().or_else(|| of_this_process(Process::memory)).unwrap_or(0)
+    high_water_mark().or_else(resident_bytes).unwrap_or(0)
 }
 
-pub(super) fn of_this_process<T>(read: impl FnOnce(&Process) -> T) -> Option<T> {
+fn resident_bytes() -> Option<u64> {
     let (mut system, pid) = (System::new(), sysinfo::get_current_pid().ok()?);
     let memory = ProcessRefreshKind::nothing().with_memory();
     system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, memory);
-    system.process(pid).map(read)
+    system.process(pid).map(Process::memory)
 }
 
 /// Follows the peak of a run's memory: what a GPU's allocator has reserved, in use or not, or

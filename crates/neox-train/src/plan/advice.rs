@@ -1,4 +1,4 @@
-//! Settings that bring a run within a limit. None changes the model or the global batch.
+//! Settings that bring a run within a limit. None changes the model's shape or the global batch.
 
 use indicatif::HumanBytes;
 use neox_config::{Batch, Config, OptimizerState, Precision, Run, WeightFormat};
@@ -14,6 +14,9 @@ const ACCUMULATION: &str = "gradient_accumulation_steps";
 const MOST_CHOICES: usize = 3;
 /// A plan may be a tenth short, so a micro batch is chosen to leave that much where one can.
 const COMFORT: f64 = 0.9;
+/// The rank and the learning rate of configs/lora.yml.
+const LORA_RANK: usize = 8;
+const LORA_RATE: f64 = 3e-4;
 
 /// One way to make a run fit.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -117,18 +120,60 @@ pub(crate) struct Advisor<'a> {
     device: DeviceChoice,
     /// A run that resumes its optimizer must keep the checkpoint's formats.
     keeps_formats: bool,
+    /// Whether the run is about to train all weights of a trained model.
+    could_adapt: bool,
 }
 
 impl<'a> Advisor<'a> {
     pub fn new(setup: &'a Setup, vocab: usize, device: DeviceChoice) -> Self {
-        let Setup { config, run, resume, .. } = setup;
+        let Setup { config, run, resume, weights, .. } = setup;
         let with_optimizer = run.start.resume.as_ref().is_some_and(|wanted| wanted.optimizer);
-        Self { config, run, vocab, device, keeps_formats: resume.is_some() && with_optimizer }
+        let could_adapt = weights.is_some() && resume.is_none() && run.frozen.is_none();
+        let keeps_formats = resume.is_some() && with_optimizer;
+        Self { config, run, vocab, device, keeps_formats, could_adapt }
     }
 
-    /// The ways to stay within `limit` bytes. One that does more harm is listed only if it is
-    /// likely to be faster: by a larger micro batch, or by not recomputing.
+    /// The ways to stay within `limit` bytes. LoRA is last, as it alone changes what is trained.
     pub fn within(&self, limit: u64) -> Result<Vec<Advice>, Error> {
+        let mut choices = self.with_the_same_weights(limit)?;
+        if self.could_adapt {
+            choices.extend(self.with_adapters(limit)?);
+        }
+        Ok(choices)
+    }
+
+    /// The least harmful way with LoRA.
+    fn with_adapters(&self, limit: u64) -> Result<Option<Advice>, Error> {
+        let mut settings = vec![format!("quantization.lora.rank={LORA_RANK}")];
+        let mut changes = "LoRA, which trains only adapters over the model in INT8".to_owned();
+        if self.run.int8.is_some() {
+            settings.push("quantization.matmul=null".to_owned());
+        }
+        // At the rate of a full fine-tune, adapters would hardly move.
+        let (own, rate) = (self.run.schedule.lr, LORA_RATE.min(10.0 * self.run.schedule.lr));
+        if rate > own {
+            settings.push(format!("optimizer.params.lr={:e}", rate as f32));
+            changes += ", at a higher rate";
+        }
+        let config = &self.config.with_settings(&settings)?;
+        // A group of parameters, for one, may match no adapter.
+        let Some(run) = &config.run().ok().filter(|run| State::new(run, self.vocab).is_ok()) else {
+            return Ok(None);
+        };
+        let best =
+            Advisor { config, run, ..*self }.with_the_same_weights(limit)?.into_iter().next();
+        Ok(best.map(|further| {
+            if !further.changes.is_empty() {
+                changes += &format!("; {}", further.changes);
+            }
+            settings.extend(further.settings);
+            Advice { changes, settings, ..further }
+        }))
+    }
+
+    /// A way that does more harm is listed only if it is likely to be faster: by a larger micro
+    /// batch, or by not recomputing.
+    fn with_the_same_weights(&self, limit: u64) -> Result<Vec<Advice>, Error> {
         let per_rank = self.run.batch.global() / self.run.parallel.batch_ranks as usize;
         let (mut choices, mut speeds) = (Vec::new(), Vec::new());
         for (formats, run, state, is_last_resort) in self.formats()? {

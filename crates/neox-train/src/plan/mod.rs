@@ -1,6 +1,7 @@
 //! How much memory a run will take, worked out from its description alone.
 
 mod advice;
+mod blame;
 mod blocks;
 mod dry_run;
 mod state;
@@ -125,19 +126,19 @@ impl Plan {
             activations: (in_step.used - step.sums().used) as u64,
             other: 0,
         };
-        let shares = [
-            ("hidden_size", (state.at_rest() + step.sums()).used),
-            ("train_micro_batch_size_per_gpu", memory.activations as f64),
-            ("max_position_embeddings", positions.used),
-        ];
-        let heaviest = shares.into_iter().max_by(|a, b| a.1.total_cmp(&b.1));
+        let of_parameters = (state.at_rest() + step.sums()).used;
         Self {
             label: precision_label(run),
             parameters: state.parameters,
             memory: memory.filled_to(total as u64),
             phases,
             largest: peak.largest as usize,
-            heaviest_key: heaviest.expect("there are three").0,
+            heaviest_key: blame::heaviest_key(
+                run,
+                of_parameters,
+                memory.activations as f64,
+                positions.used,
+            ),
         }
     }
 }

@@ -95,8 +95,13 @@ fn a_later_run_goes_on_from_a_download_that_failed() {
 
 #[test]
 fn whatever_a_kill_has_left_gives_the_right_file_and_no_draft() {
-    let cases: [(_, &[usize]); 5] =
-        [("", &[0]), ("weig", &[4]), ("weights", &[]), ("weights and more", &[]), ("w\0\0", &[3, 0])];
+    let cases: [(_, &[usize]); 5] = [
+        ("", &[0]),
+        ("weig", &[4]),
+        ("weights", &[]),
+        ("weights and more", &[]),
+        ("w\0\0", &[3, 0]),
+    ];
     for (left, asked) in cases {
         let (home, storage) = (tempdir().unwrap(), sound_storage());
         leave_draft(&home, &format!("{:x}", Sha256::digest("weights")), left);

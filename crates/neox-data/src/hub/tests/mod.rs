@@ -184,4 +184,3 @@ fn names_that_would_leave_the_cache_are_refused_unasked() {
     }
     assert!(server.requests().is_empty());
 }
-

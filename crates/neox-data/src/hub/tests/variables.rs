@@ -5,9 +5,15 @@ use super::*;
 #[test]
 fn the_more_specific_variable_wins() {
     let folder = tempdir().unwrap();
-    let [cache, older, home, xdg] = ["cache", "older", "home", "xdg"].map(|name| folder.path().join(name));
-    let variables = [("HF_HUB_CACHE", &cache), ("HUGGINGFACE_HUB_CACHE", &older), ("HF_HOME", &home), ("XDG_CACHE_HOME", &xdg)]
-        .map(|(name, path)| (name, path.to_str().unwrap()));
+    let [cache, older, home, xdg] =
+        ["cache", "older", "home", "xdg"].map(|name| folder.path().join(name));
+    let variables = [
+        ("HF_HUB_CACHE", &cache),
+        ("HUGGINGFACE_HUB_CACHE", &older),
+        ("HF_HOME", &home),
+        ("XDG_CACHE_HOME", &xdg),
+    ]
+    .map(|(name, path)| (name, path.to_str().unwrap()));
     assert_eq!(settings(&variables).unwrap().cache, cache);
     assert_eq!(settings(&variables[1..]).unwrap().cache, older);
     assert_eq!(settings(&variables[2..]).unwrap().cache, home.join("hub"));
@@ -17,7 +23,11 @@ fn the_more_specific_variable_wins() {
 #[test]
 fn a_bad_variable_is_named() {
     let home = tempdir().unwrap();
-    for bad in [("HF_ENDPOINT", "mirror"), ("HF_HUB_DOWNLOAD_TIMEOUT", "-1"), ("HF_HUB_ETAG_TIMEOUT", "soon")] {
+    for bad in [
+        ("HF_ENDPOINT", "mirror"),
+        ("HF_HUB_DOWNLOAD_TIMEOUT", "-1"),
+        ("HF_HUB_ETAG_TIMEOUT", "soon"),
+    ] {
         let error = settings(&[bad, ("HF_HOME", home.path().to_str().unwrap())]).err().unwrap();
         assert!(error.to_string().starts_with(bad.0));
     }
@@ -26,7 +36,8 @@ fn a_bad_variable_is_named() {
 #[test]
 fn a_path_may_hold_other_variables() {
     let folder = tempdir().unwrap();
-    let variables = [("SCRATCH", folder.path().to_str().unwrap()), ("HF_HOME", "${SCRATCH}/$UNSET")];
+    let variables =
+        [("SCRATCH", folder.path().to_str().unwrap()), ("HF_HOME", "${SCRATCH}/$UNSET")];
     assert_eq!(settings(&variables).unwrap().cache, folder.path().join("$UNSET/hub"));
 }
 
@@ -48,7 +59,8 @@ fn the_token_is_the_first_that_is_set_unless_none_is_to_be_sent() {
         ("HF_TOKEN", "newer"),
         ("HUGGING_FACE_HUB_TOKEN", "older"),
     ];
-    for (skip, token) in [None, Some("newer"), Some("older"), Some("saved")].into_iter().enumerate() {
+    for (skip, token) in [None, Some("newer"), Some("older"), Some("saved")].into_iter().enumerate()
+    {
         let server = Server::start(|_| small_file(COMMIT, "one"));
         fetch(&hub(&server, &home, &variables[skip..])).unwrap();
         for request in server.requests() {

@@ -98,3 +98,43 @@ fn a_run_that_resumes_is_not_advised_to_change_its_formats() {
     assert_eq!(settings(&choices(&advice("new"))[0]), "quantization.state=8bit");
     assert!(choices(&advice("run")).is_empty());
 }
+
+#[test]
+fn a_fine_tune_that_does_not_fit_is_offered_lora_and_a_new_model_is_not() {
+    let project = Project::new();
+    let shape = "hidden_size=256 intermediate_size=1024 train_iters=1 eval_iters=0";
+    let arguments = format!("tiny.yml {} --set optimizer.params.lr=2e-5", set(shape));
+    project.run(&format!("train {arguments} --out base"));
+    let tuned = format!("{arguments} --from base --out tuned");
+    let limit = bytes(&plan(&project, &tuned)["peak_bytes"]) - (4 << 20);
+    let advice = |arguments: &str| plan(&project, &format!("{arguments} --memory {limit}"));
+    assert!(choices(&advice(&arguments)).iter().all(|it| !settings(it).contains("lora")));
+
+    let lora = choices(&advice(&tuned)).last().unwrap().clone();
+    assert_eq!(settings(&lora), "quantization.lora.rank=8 optimizer.params.lr=2e-4");
+    let adapted = format!("{tuned} {}", set(&settings(&lora)));
+    assert_eq!(advice(&adapted)["peak_bytes"], lora["peak_bytes"]);
+    project.run(&format!("train {adapted} --memory {limit}"));
+    assert_eq!(project.column("tuned", "grad_norm").len(), 1);
+}
+
+#[test]
+fn a_refusal_blames_the_size_that_is_out_of_proportion() {
+    let project = project();
+    for (config, key, others) in [
+        ("tiny.yml", "num_layers=10000000", ""),
+        ("big.yml", "num_layers=5000", ""),
+        ("big.yml", "num_layers=5000", "checkpoint_activations=false"),
+        ("big.yml", "hidden_size=49152", ""),
+        ("big.yml", "intermediate_size=3000000", ""),
+        ("big.yml", "make_vocab_size_divisible_by=100000000", ""),
+        ("big.yml", "train_micro_batch_size_per_gpu=4096", ""),
+        ("big.yml", "seq_length=2000000", "max_position_embeddings=2000000"),
+    ] {
+        let flags = set(&format!("{key} {others}"));
+        let train = format!("train {config} --data corpus.jsonl --tokenizer bytes --memory 8GiB");
+        let refusal = project.error(&format!("{train} {flags}"), 2);
+        let start = format!("error: --set {}: this run needs", key.split('=').next().unwrap());
+        assert!(refusal.starts_with(&start), "{refusal}");
+    }
+}
