@@ -29,25 +29,26 @@ fn main() -> ExitCode {
     // SAFETY: no other thread has started.
     unsafe { neox_alloc::keep_memory_between_steps() };
     signals::survive_file_size_limit();
-    let outcome = match Cli::parse().command {
-        Command::Demo { out, device } => demo::run(out, device),
-        Command::Train { config, device, memory, dashboard, rank_timeout } => {
-            train::run(config, device, memory, dashboard, Duration::from_secs(rank_timeout))
-        }
-        Command::Plan(args) => plan::run(args),
-        Command::Compare(args) => compare::run(args),
-        Command::CompareWorker => compare::work(),
-        Command::Report(args) => report::run(args),
-        Command::Eval(args) => eval::run(args),
-        Command::Generate(args) => generate::run(args),
-        Command::Export(args) => export::run(args),
-        Command::Samples { config, index } => train::samples(config, index),
-        Command::Preprocess(args) => preprocess::run(args),
-        Command::Completions { shell } => {
-            result(args::completions(shell));
-            Ok(())
-        }
-    };
+    let outcome =
+        match Cli::try_parse().unwrap_or_else(|error| output::refuse_arguments(error)).command {
+            Command::Demo { out, device } => demo::run(out, device),
+            Command::Train { config, device, memory, dashboard, rank_timeout } => {
+                train::run(config, device, memory, dashboard, Duration::from_secs(rank_timeout))
+            }
+            Command::Plan(args) => plan::run(args),
+            Command::Compare(args) => compare::run(args),
+            Command::CompareWorker => compare::work(),
+            Command::Report(args) => report::run(args),
+            Command::Eval(args) => eval::run(args),
+            Command::Generate(args) => generate::run(args),
+            Command::Export(args) => export::run(args),
+            Command::Samples { config, index } => train::samples(config, index),
+            Command::Preprocess(args) => preprocess::run(args),
+            Command::Completions { shell } => {
+                result(args::completions(shell));
+                Ok(())
+            }
+        };
     outcome
         .and_then(|()| output::check_results())
         .map_or_else(Failure::report, |()| ExitCode::SUCCESS)

@@ -1,17 +1,20 @@
-//! Results go to standard output; notes and errors to standard error.
+//! Results go to standard output; notes and errors to standard error. All are made
+//! [`printable`] here, but for generated text.
 
+use std::ffi::OsString;
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::process::ExitCode;
 use std::sync::OnceLock;
 
 use lowbit_ranks::Fault;
+use neox_data::printable;
 
 /// Why a result could not be written, the first time that one could not.
 static LOST_RESULT: OnceLock<io::Error> = OnceLock::new();
 
 pub fn result(text: impl Display) {
-    partial_result(format_args!("{text}\n"));
+    partial_result(format_args!("{}\n", printable(text)));
 }
 
 /// A failure is no reason to end a run, and waits for [`check_results`]. A reader that has gone
@@ -31,7 +34,17 @@ pub fn check_results() -> Result<(), Failure> {
 }
 
 pub fn note(text: impl Display) {
-    let _ = writeln!(io::stderr(), "{text}");
+    let _ = writeln!(io::stderr(), "{}", printable(text));
+}
+
+/// Ends the program as clap does, which would quote an argument as it is.
+pub fn refuse_arguments(error: clap::Error) -> ! {
+    let is_plain = |argument: OsString| printable(argument.display()) == argument.to_string_lossy();
+    if std::env::args_os().all(is_plain) || !error.use_stderr() {
+        error.exit();
+    }
+    note(error.render().to_string().trim_end());
+    std::process::exit(BAD_INPUT.into())
 }
 
 /// The exit code of [`Failure::BadInput`].
@@ -52,8 +65,8 @@ impl Failure {
 
     pub fn fault(&self) -> Fault {
         match self {
-            Self::BadInput(message) => Fault { code: BAD_INPUT, message: message.clone() },
-            Self::Run(message) => Fault { code: 1, message: message.clone() },
+            Self::BadInput(message) => Fault { code: BAD_INPUT, message: printable(message) },
+            Self::Run(message) => Fault { code: 1, message: printable(message) },
         }
     }
 

@@ -4,6 +4,7 @@ mod browser;
 mod compare;
 mod data;
 mod errors;
+mod escapes;
 mod finetune;
 mod models;
 mod optimizers;
