@@ -216,7 +216,11 @@ impl<'a> Reader<'a> {
 }
 
 fn mismatch(expected: &str, found: &Value) -> String {
-    format!("expected {expected}, found {}", quote(found))
+    let is_quoted_scalar =
+        |text: &str| matches!(text.parse(), Ok(Value::Number(_) | Value::Bool(_)));
+    let hint =
+        if found.as_str().is_some_and(is_quoted_scalar) { "; remove the quotes" } else { "" };
+    format!("expected {expected}, found {}{hint}", quote(found))
 }
 
 /// Looks a name up in any case, or says which names there are.

@@ -65,7 +65,16 @@ pub(crate) fn parse_value(place: &str, text: &str, outer: usize) -> Result<Value
             enforce_alias_anchor_ratio: false,
         },
     };
-    serde_saphyr::from_str_with_options(text, options).map_err(|error| refuse(describe(&error)))
+    serde_saphyr::from_str_with_options(text, options)
+        .map_err(|error| refuse(describe(&error) + &odd_space(text)))
+}
+
+/// Points out a no-break space, as comes with text from a web page. It looks just like a space.
+fn odd_space(text: &str) -> String {
+    let has_one = |line: &str| line.split('#').next().is_some_and(|it| it.contains('\u{a0}'));
+    text.lines().position(has_one).map_or(String::new(), |index| {
+        format!("; line {} has a no-break space, which YAML takes for a letter", index + 1)
+    })
 }
 
 fn describe(error: &serde_saphyr::Error) -> String {

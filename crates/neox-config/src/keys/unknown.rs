@@ -12,6 +12,9 @@ pub(crate) fn unknown(key: &str) -> String {
     if let Some(holder) = holders.find(|holder| status(holder) == Some(Status::Honoured)) {
         return format!("unknown key; `{holder}` can only be set as a whole");
     }
+    if key.contains('\u{a0}') {
+        return "unknown key; it has a no-break space, which YAML takes for a letter".to_owned();
+    }
     let typed = key.to_lowercase().replace('-', "_");
     let foreign = NAMES.iter().flat_map(|&(names, advice)| {
         names

@@ -122,6 +122,7 @@ fn values_of_the_wrong_kind_are_quoted() {
     assert_refused(&[
         ("warmup: .nan", "warmup", "found \".nan\""),
         ("weight_decay: .inf", "weight_decay", "found \".inf\""),
+        ("seed: '7'", "seed", "found \"7\"; remove the quotes"),
         ("seed: 1.5", "seed", "whole number"),
         ("gpt_j_residual: 1", "gpt_j_residual", "true or false"),
         ("fp16: true", "fp16", "block of keys"),

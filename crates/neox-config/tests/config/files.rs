@@ -84,6 +84,13 @@ fn malformed_text_is_reported_with_file_and_line() {
 }
 
 #[test]
+fn a_no_break_space_is_named() {
+    let pasted = "# a\u{a0}note\nseed:\u{a0}1\nwarmup: 0\n";
+    assert_error(parse(pasted), &["a.yml", "line 2 has a no-break space"]);
+    assert_error(resolve("fp16:\n\u{a0}\u{a0}enabled: true", &flags("")), &["no-break space"]);
+}
+
+#[test]
 fn unreadable_files_are_named() {
     assert_error(merge(&[], &["absent"]), &["cannot read", "absent.yml"]);
     assert_error(merge(&[("a.yml", b"seed: 1\n\xff")], &["a"]), &["a.yml", "line 2 is not UTF-8"]);
