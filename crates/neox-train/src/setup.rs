@@ -34,6 +34,10 @@ impl Setup {
         let resume = find_checkpoint(config, &start, needs)?;
         let began = resume.iter().map(|checkpoint| checkpoint.description().batch_ranks);
         let config = &began.fold(config.clone(), |config, ranks| config.with_batch_ranks(ranks));
+        let config = &match resume.as_ref().filter(|it| it.description().is_fp16()) {
+            Some(it) if config.is_set("fp16.type") => config.with_fp16_weights(&it.config()?),
+            _ => config.clone(),
+        };
         let mut notes = Vec::new();
         let (weights, base) = match (&resume, start.base) {
             // The checkpoint has all that the base had, so that need not be at hand any more.

@@ -184,6 +184,10 @@ impl Description {
         }
     }
 
+    pub fn is_fp16(&self) -> bool {
+        self.weight_format.starts_with("fp16")
+    }
+
     fn lora_change(&self, saved: &Self) -> Option<(&'static str, String, String)> {
         let describe = |frozen: &Option<Frozen>| {
             let Some(Frozen { skip, lora: Some(lora), .. }) = frozen else {
@@ -209,7 +213,10 @@ impl Description {
             _ => format!("blocks of {}", self.block_size),
         };
         [
-            (given("quantization.weights", "precision"), format!("{} weights", self.weight_format)),
+            (
+                given("quantization.weights", given("fp16.type", "precision")),
+                format!("{} weights", self.weight_format),
+            ),
             (
                 given("quantization.state", "use_bnb_optimizer"),
                 format!("{} optimizer state", self.state_format),
@@ -242,7 +249,7 @@ fn describe(schedule: &Schedule) -> String {
 fn changed_key(now: &Schedule, then: &Schedule, run: &Run) -> &'static str {
     let length = if run.steps.epochs.is_some() { "train_epochs" } else { "train_iters" };
     let keys = [
-        (now.lr != then.lr, "optimizer"),
+        (now.lr != then.lr, "optimizer.params.lr"),
         (now.min_lr != then.min_lr, "min_lr"),
         (now.decay != then.decay, "lr_decay_style"),
         (now.decay_steps != then.decay_steps, length),

@@ -97,6 +97,15 @@ pub(super) fn lacks_precision(
     choice: DeviceChoice,
 ) -> Error {
     let (name, switch, other) = match precision {
+        Precision::Bf16
+            if config.is_set("fp16.type")
+                && !config.is_set("precision")
+                && !config.is_on("bf16.enabled") =>
+        {
+            let problem =
+                format!("--device {choice} cannot compute in BF16; use --set fp16.type=fp16");
+            return Error::input(config.origin("fp16.type"), problem);
+        }
         Precision::Bf16 => ("BF16", "bf16.enabled", "fp16"),
         Precision::Fp16(_) => ("FP16", "fp16.enabled", "fp32"),
         Precision::Fp32 => {

@@ -7,6 +7,7 @@ mod errors;
 mod escapes;
 mod finetune;
 mod models;
+mod older_configs;
 mod optimizers;
 #[cfg(feature = "mpi")]
 mod parallel;
