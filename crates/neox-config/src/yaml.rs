@@ -100,7 +100,7 @@ fn too_deep() -> String {
 
 /// Parses a whole config. One that holds only comments has no keys.
 pub(crate) fn parse_keys(file: &str, text: &str) -> Result<Map<String, Value>, Error> {
-    match parse_value(file, text, 0)? {
+    match parse_value(file, &untabbed(text), 0)? {
         Value::Object(keys) => Ok(keys),
         Value::Null => Ok(Map::new()),
         other => Err(Error::Syntax {
@@ -108,6 +108,20 @@ pub(crate) fn parse_keys(file: &str, text: &str) -> Result<Map<String, Value>, E
             problem: format!("expected a map of keys, found {}", quote(&other)),
         }),
     }
+}
+
+/// YAML forbids indenting with tabs, since their width is unknown. That matters only beside lines
+/// that start with spaces.
+fn untabbed(text: &str) -> String {
+    let has_content = |line: &str| line.trim_start().starts_with(|c| c != '#');
+    if text.lines().any(|line| line.starts_with(' ') && has_content(line)) {
+        return text.to_owned();
+    }
+    let spaced = |line: &str| {
+        let rest = line.trim_start_matches('\t');
+        "    ".repeat(line.len() - rest.len()) + rest
+    };
+    text.split_inclusive('\n').map(spaced).collect()
 }
 
 /// A value as it appears in messages: JSON, cut short if it is long.

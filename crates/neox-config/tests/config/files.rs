@@ -50,10 +50,13 @@ fn scalars_are_read_as_pyyaml_reads_them() {
 }
 
 #[test]
-fn tabs_indent_between_braces_and_are_named_elsewhere() {
-    let braced = "{\n\t\"a\": {\n\t\t\"b\":\t[1,\n\t\t\t2], # note\n\t},\n}\n";
+fn tabs_indent_unless_their_width_matters() {
+    let braced = "{\n  \"a\": {\n\t\t\"b\":\t[1,\n\t\t\t2], # note\n\t},\n}\n";
     assert_eq!(parse(braced).unwrap(), json!({"a": {"b": [1, 2]}}));
-    assert_error(parse("a:\n\tb: 1\n"), &["a.yml", "line 2", "tab"]);
+    let tabbed = "a:\n  # note\n \n\tb:\n\t\t- c: 1\n\t\t  d: 2\n\te:\t3\n";
+    assert_eq!(parse(tabbed).unwrap(), json!({"a": {"b": [{"c": 1, "d": 2}], "e": 3}}));
+    assert_error(parse("a:\n\tb: 1\nc: [1}\n"), &["a.yml", "line 3"]);
+    // `c` lies inside `b`, beside it or outside it.
     assert_error(parse("a:\n    b:\n\tc: 1\n"), &["a.yml", "line 3", "tab"]);
 }
 

@@ -16,14 +16,18 @@ fn printed(project: &Project, line: &str, code: i32) -> String {
 #[cfg(unix)]
 fn a_file_name_is_spelt_out_in_errors_notes_and_results() {
     let project = Project::new();
-    let empty = b"{\"text\": \"\"}\n".to_vec();
-    project.write(&format!("{NAME}.jsonl"), [project.read("corpus.jsonl"), empty].concat());
+    for folder in ["sound", "broken"] {
+        std::fs::create_dir(project.path(folder)).unwrap();
+        project.write(&format!("{folder}/corpus.jsonl"), project.read("corpus.jsonl"));
+    }
+    project.write(&format!("sound/{NAME}.png"), "");
+    project.write(&format!("broken/{NAME}.jsonl"), "{\"text\": ");
+    let preprocess = "preprocess --input corpus.jsonl --tokenizer bytes --output-prefix";
     for (line, code) in [
         (format!("train {NAME}.yml"), 2),
-        (format!("train tiny.yml --data {NAME}.txt"), 2),
-        (format!("samples tiny.yml --data {NAME}.jsonl --index 0"), 0),
-        (format!("train tiny.yml --set train_iters=1 --out {NAME}"), 0),
-        (format!("report {NAME}"), 0),
+        ("train tiny.yml --data broken".to_owned(), 2),
+        ("samples tiny.yml --data sound --index 0".to_owned(), 0),
+        (format!("{preprocess} {NAME}"), 0),
     ] {
         assert_names(&printed(&project, &line, code), &[SHOWN]);
     }

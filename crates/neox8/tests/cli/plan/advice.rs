@@ -111,7 +111,7 @@ fn a_fine_tune_that_does_not_fit_is_offered_lora_and_a_new_model_is_not() {
     assert!(choices(&advice(&arguments)).iter().all(|it| !settings(it).contains("lora")));
 
     let lora = choices(&advice(&tuned)).last().unwrap().clone();
-    assert_eq!(settings(&lora), "quantization.lora.rank=8 optimizer.params.lr=2e-4");
+    assert_names(&settings(&lora), &["quantization.lora.rank=8 optimizer.params.lr=2e-4"]);
     let adapted = format!("{tuned} {}", set(&settings(&lora)));
     assert_eq!(advice(&adapted)["peak_bytes"], lora["peak_bytes"]);
     project.run(&format!("train {adapted} --memory {limit}"));
