@@ -6,18 +6,22 @@ use std::path::{Path, PathBuf};
 
 use tempfile::TempDir;
 
+use crate::config;
+
 const PREFIX: &str = ".tmp";
 const RANDOM_LEN: usize = 6;
 const SUFFIX: &str = ".partial";
 /// Locked while its draft is being written. The system lets go when the process ends.
 const LOCK: &str = "lock";
+/// What the draft's files are renamed to once they are whole and begin to move out.
+const WHOLE: &str = "whole";
 
 /// Removed when it is dropped.
 pub(super) struct Draft {
     files: PathBuf,
     // Before the folder, since Windows removes no open file.
     _lock: File,
-    _folder: TempDir,
+    folder: TempDir,
 }
 
 impl Draft {
@@ -33,13 +37,30 @@ impl Draft {
         let _ = lock.lock();
         let files = folder.path().join("files");
         fs::create_dir(&files)?;
-        Ok(Self { files, _lock: lock, _folder: folder })
+        Ok(Self { files, _lock: lock, folder })
     }
 
     /// The folder to fill.
     pub(super) fn path(&self) -> &Path {
         &self.files
     }
+
+    /// Moves the files to the folder that the draft lies in, with `last` after all others.
+    pub(super) fn move_out(&self, last: &str) -> io::Result<()> {
+        fs::rename(&self.files, self.folder.path().join(WHOLE))?;
+        move_whole_files(self.folder.path(), last)
+    }
+}
+
+fn move_whole_files(draft: &Path, last: &str) -> io::Result<()> {
+    let (from, to) = (draft.join(WHOLE), draft.join(".."));
+    let names = fs::read_dir(&from)?.map(|entry| Ok(entry?.file_name()));
+    let mut names = names.collect::<io::Result<Vec<_>>>()?;
+    if names.iter().any(|name| to.join(name).exists()) {
+        return Err(io::ErrorKind::DirectoryNotEmpty.into());
+    }
+    names.sort_by_key(|name| name == last);
+    names.iter().try_for_each(|name| fs::rename(from.join(name), to.join(name)))
 }
 
 pub(super) fn is_draft(entry: &DirEntry) -> bool {
@@ -60,6 +81,8 @@ pub(super) fn remove_abandoned(folder: &Path) {
             Err(error) => error.kind() == io::ErrorKind::NotFound,
         };
         if has_begun && is_free() {
+            // One that was killed among its last moves has left half a model, and holds the rest.
+            let _ = move_whole_files(&draft, config::FILE);
             let _ = fs::remove_dir_all(&draft);
         }
     }

@@ -40,7 +40,7 @@ pub(super) fn write<E: From<Error>>(
         Ok(()) => {}
     }
     let moved = match existed {
-        true => move_files(draft.path(), to, texts[0].0),
+        true => draft.move_out(texts[0].0),
         false => fs::rename(draft.path(), &absolute),
     };
     Ok(moved.map_err(Error::writing(to))?)
@@ -70,16 +70,6 @@ fn exists_empty(to: &Path) -> Result<bool> {
 
 fn cannot_export(to: &Path, error: io::Error) -> Error {
     Error::file(to, format!("cannot export to this folder: {error}"))
-}
-
-fn move_files(from: &Path, to: &Path, last: &str) -> io::Result<()> {
-    let names = fs::read_dir(from)?.map(|entry| Ok(entry?.file_name()));
-    let mut names = names.collect::<io::Result<Vec<_>>>()?;
-    if names.iter().any(|name| to.join(name).exists()) {
-        return Err(io::ErrorKind::DirectoryNotEmpty.into());
-    }
-    names.sort_by_key(|name| name == last);
-    names.iter().try_for_each(|name| fs::rename(from.join(name), to.join(name)))
 }
 
 fn write_text(path: &Path, text: &str) -> io::Result<()> {

@@ -201,3 +201,15 @@ fn an_export_removes_abandoned_drafts_and_leaves_those_in_use() {
     let count = |folder| fs::read_dir(path(folder)).unwrap().count();
     assert_eq!(["", "first", "out", "mine.partial"].map(count), [3, 5, 5, 1]);
 }
+
+#[test]
+fn an_export_that_was_killed_as_its_files_moved_out_is_completed() {
+    let (scratch, model) = (tempdir().unwrap(), &model(|_| {}));
+    let (to, left) = (scratch.path(), scratch.path().join(".tmpAb3dE9.partial/whole"));
+    export(model, Dtype::F16, to).unwrap();
+    fs::create_dir_all(&left).unwrap();
+    fs::rename(to.join("config.json"), left.join("config.json")).unwrap();
+    assert_refused(export(model, Dtype::F32, to), &["not empty"]);
+    assert_eq!(fs::read_dir(to).unwrap().count(), 5);
+    assert_eq!(HfModel::from_folder(to).unwrap().weights().unwrap().dtype(), Dtype::F16);
+}
