@@ -77,7 +77,8 @@ impl Client {
         let is_enough = |response: &Response<Body>| {
             response.status().is_redirection() && is_linked(response) || is_missing(response)
         };
-        let response = self.follow(Method::HEAD, file, file.revision, 0, is_enough)?;
+        let route = route(file, "resolve", file.revision);
+        let response = self.follow(Method::HEAD, file, &route, 0, is_enough)?;
         let commit = header(&response, "x-repo-commit").filter(|commit| is_commit(commit));
         if is_missing(&response) {
             return Ok(match header(&response, ERROR_CODE) {
@@ -111,7 +112,8 @@ impl Client {
         commit: &str,
         start: u64,
     ) -> Result<(impl Read + use<>, bool)> {
-        let response = self.follow(Method::GET, file, commit, start, |_| false)?;
+        let route = route(file, "resolve", commit);
+        let response = self.follow(Method::GET, file, &route, start, |_| false)?;
         let is_whole = response.status() != StatusCode::PARTIAL_CONTENT;
         let is_rest = |range: &str| range.starts_with(&format!("bytes {start}-"));
         if !is_whole && !header(&response, "content-range").is_some_and(is_rest) {
@@ -120,24 +122,33 @@ impl Client {
         Ok((response.into_body().into_reader(), is_whole))
     }
 
+    /// The paths of the entries of `folder`, which need not be there.
+    pub(super) fn list(&self, folder: &HubFile) -> Result<Vec<String>> {
+        let route = format!("api/models/{}", route(folder, "tree", folder.revision));
+        let is_missing = |response: &Response<Body>| response.status() == StatusCode::NOT_FOUND;
+        let mut response = self.follow(Method::GET, folder, &route, 0, is_missing)?;
+        if is_missing(&response) {
+            return Ok(Vec::new());
+        }
+        let body = response.body_mut().read_to_vec();
+        let body = body.map_err(|error| folder.interrupted(error.to_string(), CHECK_ENDPOINT))?;
+        let entries: Vec<serde_json::Value> = serde_json::from_slice(&body)
+            .map_err(|_| folder.failed("the answer is no list of files", CHECK_ENDPOINT))?;
+        Ok(entries.iter().filter_map(|entry| Some(entry["path"].as_str()?.to_owned())).collect())
+    }
+
     /// Follows redirects up to a success, or up to an answer that `is_enough`.
     fn follow(
         &self,
         method: Method,
         file: &HubFile,
-        revision: &str,
+        route: &str,
         start: u64,
         is_enough: impl Fn(&Response<Body>) -> bool,
     ) -> Result<Response<Body>> {
-        let first: Uri = format!(
-            "{}/{}/resolve/{}/{}",
-            self.endpoint,
-            file.repo,
-            utf8_percent_encode(revision, ESCAPED_IN_REVISION),
-            utf8_percent_encode(file.name, ESCAPED_IN_NAME),
-        )
-        .parse()
-        .map_err(|error| file.failed(error, CHECK_ENDPOINT))?;
+        let first: Uri = format!("{}/{route}", self.endpoint)
+            .parse()
+            .map_err(|error| file.failed(error, CHECK_ENDPOINT))?;
 
         let mut address = first.clone();
         for _ in 0..=MAX_REDIRECTS {
@@ -207,6 +218,12 @@ impl Client {
         };
         file.failed(cause, advice)
     }
+}
+
+/// The part of an address that asks for `file` by `verb`.
+fn route(file: &HubFile, verb: &str, revision: &str) -> String {
+    let revision = utf8_percent_encode(revision, ESCAPED_IN_REVISION);
+    format!("{}/{verb}/{revision}/{}", file.repo, utf8_percent_encode(file.name, ESCAPED_IN_NAME))
 }
 
 fn header<'a>(response: &'a Response<Body>, name: &str) -> Option<&'a str> {

@@ -114,6 +114,24 @@ impl Hub {
         self.first(repo, revision, names, Need::Optional)
     }
 
+    /// The paths of what a model has in `folder`, for fetching it.
+    ///
+    /// There are none if the hub cannot be asked or gives no lists, as some mirrors do not. As for
+    /// transformers, the folder then has just the files that are cached.
+    pub(crate) fn list(&self, repo: &str, revision: &str, folder: &str) -> Result<Vec<String>> {
+        let folder = HubFile::new(repo, revision, folder)?;
+        if self.offline || !self.has_answered.load(Relaxed) {
+            return Ok(Vec::new());
+        }
+        retrying(self.first_pause, || self.client.list(&folder)).or_else(|error| match error {
+            Error::Download { cause, .. } => {
+                note(format_args!("using what is cached of {folder}: {cause}"));
+                Ok(Vec::new())
+            }
+            error => Err(error),
+        })
+    }
+
     fn first<'a>(
         &self,
         repo: &str,

@@ -31,9 +31,11 @@ impl Hub {
             self.file(repo, revision, MERGES)?;
         }
         for name in CONVENTION_FILES {
-            match self.file(repo, revision, name) {
-                Ok(_) | Err(Error::NotOnHub { .. }) => {}
-                Err(error) => return Err(error),
+            self.optional_file(repo, revision, &[name])?;
+        }
+        for name in self.list(repo, revision, NAMED_TEMPLATES)? {
+            if name.ends_with(".jinja") {
+                self.file(repo, revision, &name)?;
             }
         }
         path.pop();

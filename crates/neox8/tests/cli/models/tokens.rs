@@ -137,6 +137,9 @@ fn a_prompt_is_not_given_the_end_token_that_its_tokenizer_puts_after_a_text() {
 #[test]
 fn a_tokenizer_from_the_hub_gives_one_export_whatever_the_cache_held() {
     let project = Project::with_chat_model(END);
+    fs::create_dir(project.path("chat/additional_chat_templates")).unwrap();
+    project.write("chat/additional_chat_templates/rag.jinja", "documents");
+    project.write("chat/chat_template.jinja", "usual");
     let hub = serve(project.path("chat"));
     let export = |name: &str, tokenizer: &str| {
         let short = "--data examples.jsonl --set train_iters=1 --set eval_iters=0";
@@ -153,6 +156,26 @@ fn a_tokenizer_from_the_hub_gives_one_export_whatever_the_cache_held() {
     assert_eq!(export("full", "owner/model"), with_empty_cache);
     assert_eq!(export("local", "chat"), with_empty_cache);
     assert_eq!(with_empty_cache[1]["eos_token"], "<|end|>");
+    let templates = [("default", "usual"), ("rag", "documents")]
+        .map(|(name, template)| json!({ "name": name, "template": template }));
+    assert_eq!(with_empty_cache[1]["chat_template"], json!(templates));
+}
+
+#[test]
+fn a_cache_with_no_record_of_the_files_that_a_model_lacks_serves_offline() {
+    let project = Project::with_chat_model(END);
+    let hub = serve(project.path("chat"));
+    project.run_with_hub(&hub, "export owner/model --to online");
+    fs::remove_dir_all(project.path("hub/models--owner--model/.no_exist")).unwrap();
+    let mut offline = project.command("export owner/model --to offline");
+    offline.env("HF_ENDPOINT", hub).env("HF_HUB_CACHE", project.path("hub"));
+    finish(offline.env("HF_HUB_OFFLINE", "1"), 0);
+    for file in ["tokenizer.json", "tokenizer_config.json", "generation_config.json"] {
+        assert_eq!(
+            project.json(&format!("offline/{file}")),
+            project.json(&format!("online/{file}"))
+        );
+    }
 }
 
 #[test]
