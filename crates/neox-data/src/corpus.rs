@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 
 use sha2::{Digest, Sha256};
 
-use crate::files::with_suffix;
+use crate::cache::Lease;
 use crate::indexed::Pair;
+use crate::provenance::{self, Provenance};
 use crate::sample::{Stretch, check_seq_length};
-use crate::{Error, Fields, Result, Sample, Tokenizer, cache};
+use crate::{Error, Fields, Inputs, Result, Sample, Split, Tokenizer};
 
 /// Tokenised documents in a `.bin`/`.idx` pair, with their labels if they have any.
 ///
@@ -18,69 +19,98 @@ pub struct Corpus {
     tokens: Pair,
     labels: Option<Pair>,
     digest: Sha256,
-    /// The first of the files and folders that it was tokenised from.
-    input: Option<PathBuf>,
-    /// Of the content of those files.
-    input_digest: Option<Sha256>,
+    cached: Option<Cached>,
+}
+
+/// What a corpus in the cache was made from.
+#[derive(Debug)]
+pub(crate) struct Cached {
+    /// The first of the user's files and folders.
+    pub input: PathBuf,
+    /// Of the content of all the files.
+    pub digest: Sha256,
+    pub _lease: Lease,
 }
 
 impl Corpus {
-    /// Opens `<prefix>.bin` and `<prefix>.idx`, and checks the whole index against the data's
-    /// length. The name of either file may stand for the prefix.
+    /// Opens `<prefix>.bin` and `<prefix>.idx`, with any labels that were written with them, and
+    /// checks the whole index against the data's length. Either file's name may be the prefix.
     pub fn open(prefix: &Path) -> Result<Self> {
-        let mut digest = Sha256::new();
-        let tokens = Pair::open(prefix, &mut digest)?;
-        Ok(Self { tokens, labels: None, digest, input: None, input_digest: None })
+        Self::open_tokens(prefix)?.with_own_labels()
     }
 
-    /// Adds GPT-NeoX's labels: a pair of the same shape, which holds each token that is trained
-    /// on, and a negative number in place of every other.
-    pub fn with_labels(self, prefix: &Path) -> Result<Self> {
-        let Self { tokens, mut digest, input, input_digest, .. } = self;
-        let labels = Pair::open(prefix, &mut digest)?;
-        let differs = |&document: &usize| labels.len_of(document) != tokens.len_of(document);
-        let (what, found, expected) = if labels.documents() != tokens.documents() {
-            ("documents".to_owned(), labels.documents() as u64, tokens.documents() as u64)
-        } else if let Some(at) = (0..tokens.documents()).find(differs) {
-            (format!("tokens in document {at}"), labels.len_of(at), tokens.len_of(at))
-        } else {
-            return Ok(Self { tokens, labels: Some(labels), digest, input, input_digest });
-        };
-        let cause = format!(
-            "these labels have {found} {what}, but {} has {expected}",
-            tokens.prefix().display()
-        );
-        Err(Error::file(labels.prefix(), cause))
+    /// Adds GPT-NeoX's labels, in place of any others: a pair of the same shape, which holds each
+    /// token that is trained on, and a negative number in place of every other.
+    pub fn with_labels(mut self, prefix: &Path) -> Result<Self> {
+        let labels = Pair::open(prefix, &mut self.digest)?;
+        check_shape(&labels, &self.tokens)?;
+        if let Some(cached) = &mut self.cached {
+            cached.digest.update(self.digest.clone().finalize());
+        }
+        Ok(Self { labels: Some(labels), ..self })
     }
 
-    /// Opens one prefix as [`open`](Self::open) does, or else tokenises files and folders as
-    /// [`Preprocess`](crate::Preprocess) does, with an end-of-document token after each document.
-    /// Prompts and completions come with their labels.
-    ///
-    /// The tokens are kept under `cache_dir`, by the files' content, the fields and the tokenizer,
-    /// so that the work is done once. `None` stands for [`cache_folder`](crate::cache_folder).
+    /// The training data of a pair, or of files and folders: see [`Inputs::load`].
     pub fn load(
         paths: &[PathBuf],
         fields: &Fields,
         tokenizer: &Tokenizer,
         cache_dir: Option<&Path>,
     ) -> Result<Self> {
-        for path in paths {
-            if Pair::is_meant_by(path) {
-                if paths.len() == 1 {
-                    return Self::open(path);
-                }
-                let cause = "a .bin/.idx pair cannot be joined to other data; \
-                             blend it with `train_data_paths`";
-                return Err(Error::file(path, cause));
+        Inputs::list(paths, fields)?.load(Split::Train, tokenizer, cache_dir)
+    }
+
+    /// Opens the pair at `prefix`, and no labels.
+    pub(crate) fn open_tokens(prefix: &Path) -> Result<Self> {
+        let mut digest = Sha256::new();
+        let tokens = Pair::open(prefix, &mut digest)?;
+        Ok(Self { tokens, labels: None, digest, cached: None })
+    }
+
+    /// Adds the labels that lie beside the tokens, unless they are left from other input.
+    pub(crate) fn with_own_labels(self) -> Result<Self> {
+        let recorded = Provenance::of(&self)?.map(|provenance| provenance.labelled);
+        match (recorded, provenance::labels_beside(self.prefix())) {
+            (Some(Some(fingerprint)), prefix) => {
+                let lost = provenance::lost_labels(self.prefix());
+                let labelled = prefix.and_then(|prefix| self.with_labels(&prefix).ok());
+                labelled.filter(|it| it.fingerprint() == fingerprint).ok_or(lost)
             }
-            if !path.try_exists().map_err(Error::reading(path))? {
-                return Err(nothing_at(path));
+            // GPT-NeoX leaves no record, so the labels must show that they belong.
+            (None, Some(prefix)) if Pair::is_at(&prefix) && self.is_labelled_by(&prefix)? => {
+                self.with_labels(&prefix)
+            }
+            _ => Ok(self),
+        }
+    }
+
+    fn is_labelled_by(&self, prefix: &Path) -> Result<bool> {
+        let labels = Pair::open(prefix, &mut Sha256::new())?;
+        if check_shape(&labels, &self.tokens).is_err() {
+            return Ok(false);
+        }
+        for (document, within) in labels.spot_checks() {
+            let ids = self.tokens.values(document, within.clone())?;
+            let mut pairs = labels.values(document, within)?.into_iter().zip(ids);
+            if pairs.any(|(label, id)| label >= 0 && label != id) {
+                return Ok(false);
             }
         }
-        let (corpus, contents) = cache::tokenized(paths, fields, tokenizer, cache_dir)?;
-        let input_digest = Some(Sha256::new_with_prefix(contents.concat()));
-        Ok(Self { input: paths.first().cloned(), input_digest, ..corpus })
+        Ok(true)
+    }
+
+    pub(crate) fn in_cache(self, cached: Cached) -> Self {
+        Self { cached: Some(cached), ..self }
+    }
+
+    /// Whether the token `id` is near the end of any of some documents from all over it.
+    pub(crate) fn ends_any_with(&self, id: u32) -> Result<bool> {
+        for (document, within) in self.tokens.spot_checks() {
+            if self.tokens.values(document, within)?.contains(&id.into()) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// The number of documents.
@@ -96,11 +126,6 @@ impl Corpus {
     /// Whether labels choose the tokens that are trained on.
     pub fn has_labels(&self) -> bool {
         self.labels.is_some()
-    }
-
-    /// The prefix of labels that lie beside the tokens, as `preprocess` names them, if it has none.
-    pub fn unused_labels(&self) -> Option<PathBuf> {
-        labels_beside(self.prefix()).filter(|_| !self.has_labels())
     }
 
     /// The token ids of document `index`.
@@ -142,7 +167,8 @@ impl Corpus {
     /// A hex digest of the content of the files that it was made from, whatever their names, the
     /// fields and the tokenizer. For a pair, that is its [`fingerprint`](Self::fingerprint).
     pub fn input_fingerprint(&self) -> String {
-        format!("{:x}", self.input_digest.as_ref().unwrap_or(&self.digest).clone().finalize())
+        let digest = self.cached.as_ref().map_or(&self.digest, |cached| &cached.digest);
+        format!("{:x}", digest.clone().finalize())
     }
 
     /// The path of the tokens, less `.bin` and `.idx`. For tokenised text it lies in the cache.
@@ -152,7 +178,7 @@ impl Corpus {
 
     /// What its user knows it by, which is never the cache.
     pub(crate) fn name(&self) -> &Path {
-        self.input.as_deref().unwrap_or(self.prefix())
+        self.cached.as_ref().map_or(self.prefix(), |cached| &cached.input)
     }
 
     /// Tokens in `document`.
@@ -233,19 +259,18 @@ impl Corpus {
     }
 }
 
-/// The prefix of the labels that `preprocess` puts beside the tokens at `prefix`, if they exist.
-pub(crate) fn labels_beside(prefix: &Path) -> Option<PathBuf> {
-    let stem = prefix.to_str()?.strip_suffix("_text_document")?;
-    let labels = PathBuf::from(format!("{stem}_label_document"));
-    with_suffix(&labels, ".idx").exists().then_some(labels)
-}
-
-fn nothing_at(path: &Path) -> Error {
-    let mut cause = "there is no such file, and no .bin/.idx pair with this prefix".to_owned();
-    // People pass what they gave `preprocess`, which added to it.
-    let preprocessed = with_suffix(path, "_text_document");
-    if with_suffix(&preprocessed, ".idx").exists() {
-        cause += &format!("; did you mean {}?", preprocessed.display());
-    }
-    Error::file(path, cause)
+fn check_shape(labels: &Pair, tokens: &Pair) -> Result<()> {
+    let differs = |&document: &usize| labels.len_of(document) != tokens.len_of(document);
+    let (what, found, expected) = if labels.documents() != tokens.documents() {
+        ("documents".to_owned(), labels.documents() as u64, tokens.documents() as u64)
+    } else if let Some(at) = (0..tokens.documents()).find(differs) {
+        (format!("tokens in document {at}"), labels.len_of(at), tokens.len_of(at))
+    } else {
+        return Ok(());
+    };
+    let cause = format!(
+        "these labels have {found} {what}, but {} has {expected}",
+        tokens.prefix().display()
+    );
+    Err(Error::file(labels.prefix(), cause))
 }

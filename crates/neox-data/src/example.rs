@@ -24,6 +24,11 @@ impl Example {
         Self { spans: spans.map(|(text, counted)| Span { text, counted }).into() }
     }
 
+    /// Whether any span is only read, so that labels must say which.
+    pub fn is_prompted(&self) -> bool {
+        self.spans.iter().any(|span| !span.counted)
+    }
+
     /// Whether there is no text to train on. This is asked of the text, since some tokenizers
     /// start even an empty one with a token.
     pub fn is_empty(&self) -> bool {

@@ -12,6 +12,9 @@ use crate::{Error, Result};
 /// Enough for the tokens and labels of any real blend.
 const OPEN_FILES_WANTED: u64 = 1 << 16;
 
+/// The length of the random part of a draft's name.
+const RANDOM_LEN: usize = 6;
+
 /// Appends to the last component. `with_extension` would eat the tail of a prefix like `pile.v2`.
 pub(crate) fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
     let mut name = path.as_os_str().to_owned();
@@ -81,6 +84,37 @@ pub(crate) fn create_parent(path: &Path) -> Result<&Path> {
     Ok(parent)
 }
 
+/// Marks `file` as in use for as long as it is open, however the process ends. Where there are no
+/// locks, [`is_abandoned`] cannot take one either. Those of Windows would bar our own writes.
+pub(crate) fn hold(file: &File) {
+    if cfg!(unix) {
+        let _ = file.lock_shared();
+    }
+}
+
+/// Whether no process [holds](hold) `file`. If so, none can until it is closed.
+pub(crate) fn is_abandoned(file: &File) -> bool {
+    cfg!(unix) && file.try_lock().is_ok()
+}
+
+/// Removes what stopped processes left of each [`PartialFile`] beside `path` whose target's name
+/// `is_ours`. One that cannot be removed does no harm but for its room.
+pub(crate) fn remove_drafts(path: &Path, is_ours: impl Fn(&str) -> bool) {
+    let is_draft = |name: &str| {
+        let parts = name.strip_suffix(".partial").and_then(|rest| rest.rsplit_once('.'));
+        parts.is_some_and(|(target, random)| random.len() == RANDOM_LEN && is_ours(target))
+    };
+    let folder = Path::new(".").join(path.parent().unwrap_or(path));
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        if is_draft(&entry.file_name().to_string_lossy())
+            && let Ok(draft) = File::options().read(true).write(true).open(entry.path())
+            && is_abandoned(&draft)
+        {
+            let _ = fs::remove_file(entry.path());
+        }
+    }
+}
+
 /// A file that takes its name only once it is whole, and is removed if dropped before.
 pub(crate) struct PartialFile {
     file: NamedTempFile,
@@ -88,14 +122,22 @@ pub(crate) struct PartialFile {
 }
 
 impl PartialFile {
-    /// Starts `<target>.<random>.partial`, creating its folder.
+    /// Starts `<target>.<random>.partial`, creating its folder, and removes abandoned ones.
     pub(crate) fn create(target: PathBuf) -> Result<Self> {
         let name = Path::new(target.file_name().unwrap_or_default());
+        remove_drafts(&target, |other| name.to_string_lossy() == other);
+        let create = |path: &Path| {
+            let file = File::create_new(path)?;
+            hold(&file);
+            // Until it was held it looked abandoned. This error has another name tried.
+            if path.exists() { Ok(file) } else { Err(io::ErrorKind::AlreadyExists.into()) }
+        };
         let file = tempfile::Builder::new()
             .prefix(&with_suffix(name, "."))
+            .rand_bytes(RANDOM_LEN)
             .suffix(".partial")
             // Unlike `tempfile_in`, this follows the umask, so that colleagues can read the result.
-            .make_in(create_parent(&target)?, |path| File::create_new(path))
+            .make_in(create_parent(&target)?, create)
             .map_err(Error::writing(&target))?;
         Ok(Self { file, target })
     }

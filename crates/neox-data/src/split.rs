@@ -1,6 +1,29 @@
 //! The division of a corpus into training, validation and test documents.
 
+use std::fmt;
 use std::ops::Range;
+
+/// A part of a data set.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Split {
+    /// What is trained on.
+    Train,
+    /// What is scored as a run goes on.
+    Validation,
+    /// What is scored once, at the end.
+    Test,
+}
+
+impl Split {
+    /// In the order of the shares of [`split`].
+    pub const ALL: [Self; 3] = [Self::Train, Self::Validation, Self::Test];
+}
+
+impl fmt::Display for Split {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(["training", "validation", "test"][*self as usize])
+    }
+}
 
 /// Divides `documents` into contiguous training, validation and test ranges, as GPT-NeoX does.
 ///

@@ -30,6 +30,7 @@ pub fn run(out: Option<PathBuf>, device: DeviceChoice) -> Result<(), Failure> {
     let preprocess = Preprocess {
         inputs: vec![text],
         output_prefix: scratch.path().join("demo"),
+        append_eod: true,
         ..Preprocess::default()
     };
     let data = vec![preprocess.run(&Tokenizer::bytes())?.prefix];

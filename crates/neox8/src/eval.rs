@@ -50,9 +50,6 @@ pub fn run(args: EvalArgs) -> Result<(), Failure> {
     if let Some(labels) = &args.labels {
         corpus = corpus.with_labels(labels)?;
     }
-    if let Some(labels) = corpus.unused_labels() {
-        note(format_args!("prompts count too; to mask them, give --labels {}", labels.display()));
-    }
     if let Some(trained) = pretrained.seq_length().filter(|&trained| trained < seq_length) {
         note(format_args!(
             "this run trained on {trained} tokens at a time; --seq-length sets the windows' length"

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use clap::{ArgGroup, Args};
 use neox_config::{Tokenizer, expand_home};
-use neox_data::{Fields, Preprocess};
+use neox_data::{Fields, Preprocess, Written};
 
 use crate::output::{Failure, note, result};
 
@@ -17,6 +17,7 @@ pub struct PreprocessArgs {
     #[arg(long, required = true, value_name = "PATHS", num_args = 1..)]
     input: Vec<PathBuf>,
     /// Output goes to PREFIX_text_document.bin and .idx, and any labels to PREFIX_label_document.
+    /// The held-out splits of a folder go to PREFIX_validation_... and PREFIX_test_...
     #[arg(long, value_name = "PREFIX")]
     output_prefix: PathBuf,
     /// A Hugging Face model name, a tokenizer.json, or `bytes`.
@@ -26,9 +27,12 @@ pub struct PreprocessArgs {
     #[arg(long)]
     append_eod: bool,
     /// The field that holds the text, or two that hold a prompt and its completion [default:
-    /// prompt,completion if the records have them, else text].
+    /// prompt,completion in a record that has them, else text].
     #[arg(long, alias = "field", value_name = "NAME[,NAME]")]
     fields: Option<Fields>,
+    /// Replace a pair that was made from other input, or with other settings.
+    #[arg(long)]
+    overwrite: bool,
     /// Threads to use [default: all cores].
     #[arg(long, value_name = "N")]
     workers: Option<NonZeroUsize>,
@@ -89,27 +93,23 @@ pub fn run(args: PreprocessArgs) -> Result<(), Failure> {
             fields,
             append_eod: args.append_eod,
             workers: args.workers.map(NonZeroUsize::get),
+            overwrite: args.overwrite,
         };
-        let written = job.run(&tokenizer)?;
-        if written.skipped > 0 {
-            note(format_args!("skipped {} empty documents", written.skipped));
-        }
-        result(format_args!(
-            "{}: {} tokens in {} documents",
-            written.prefix.display(),
-            written.tokens,
-            written.documents
-        ));
-        if let Some(labels) = &written.labels {
-            result(format_args!("{}: labels that mask the prompts", labels.display()));
-        } else if let Some(labels) = written.earlier_labels() {
-            note(format_args!(
-                "{} was there already, and is not made from this input",
-                labels.display()
-            ));
-        }
+        report(&job.run(&tokenizer)?);
     }
     Ok(())
+}
+
+fn report(written: &Written) {
+    let Written { prefix, labels, documents, tokens, skipped, held_out } = written;
+    if *skipped > 0 {
+        note(format_args!("skipped {skipped} empty documents"));
+    }
+    result(format_args!("{}: {tokens} tokens in {documents} documents", prefix.display()));
+    if let Some(labels) = labels {
+        result(format_args!("{}: labels that mask the prompts", labels.display()));
+    }
+    held_out.iter().for_each(report);
 }
 
 /// The paths between commas, as upstream lists them, unless the commas are part of a name.

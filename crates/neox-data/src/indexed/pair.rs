@@ -15,6 +15,8 @@ use crate::{Error, Result};
 const FINGERPRINT_BLOCKS: u64 = 256;
 /// of this many bytes.
 const FINGERPRINT_BLOCK_LEN: u64 = 16 << 10;
+const SPOT_CHECKS: usize = 64;
+const SPOT_CHECK_LEN: u64 = 4096;
 
 /// An open `.bin`/`.idx` pair. It maps nothing: a run's resident memory would grow with every page
 /// that it had read, and a file cut short under it would kill it.
@@ -83,6 +85,26 @@ impl Pair {
             files::read_at(&self.data, offset, (within.end - within.start) as usize * width)
                 .map_err(Error::reading(&self.data_path))?;
         Ok(stored.chunks_exact(width).map(|bytes| id_type.decode(bytes)).collect())
+    }
+
+    /// All the numbers of `document`.
+    pub(crate) fn document(&self, document: usize) -> Result<Vec<i64>> {
+        self.values(document, 0..self.len_of(document))
+    }
+
+    /// Some documents from all over it, with the last few thousand places of each: enough to tell
+    /// what kind of pair it is, without reading it.
+    pub(crate) fn spot_checks(&self) -> impl Iterator<Item = (usize, Range<u64>)> {
+        let step = self.documents().div_ceil(SPOT_CHECKS).max(1);
+        (0..self.documents()).step_by(step).map(|document| {
+            let len = self.len_of(document);
+            (document, len.saturating_sub(SPOT_CHECK_LEN)..len)
+        })
+    }
+
+    /// Whether either file of a pair is at `prefix`.
+    pub(crate) fn is_at(prefix: &Path) -> bool {
+        pair_paths(prefix).iter().any(|file| file.exists())
     }
 
     /// A document that starts shortly before token number `position`, and the tokens between them.

@@ -58,6 +58,25 @@ impl PairWriter {
             .map_err(Error::writing(self.index_file.target()))
     }
 
+    /// Shows `visit` each document so far, read back from the disk.
+    pub(crate) fn replay(&mut self, mut visit: impl FnMut(&[i64]) -> Result<()>) -> Result<()> {
+        self.data.flush().map_err(Error::writing(self.data_file.target()))?;
+        self.index.flush().map_err(Error::writing(self.index_file.target()))?;
+        let mut data = BufReader::new(self.data_file.reopen()?);
+        let mut lengths = BufReader::new(self.index_file.reopen()?);
+        let failed = Error::reading(self.data_file.target());
+        lengths.seek(SeekFrom::Start(HEADER_LEN as u64)).map_err(&failed)?;
+        let id_type = self.header.id_type;
+        for _ in 0..self.header.documents {
+            let length = next_length(&mut lengths).map_err(&failed)?;
+            let mut stored = vec![0; length as usize * id_type.width()];
+            data.read_exact(&mut stored).map_err(&failed)?;
+            let ids = stored.chunks_exact(id_type.width()).map(|bytes| id_type.decode(bytes));
+            visit(&ids.collect::<Vec<_>>())?;
+        }
+        Ok(())
+    }
+
     /// Completes `pairs` that belong together, and only then gives any file its name.
     pub(crate) fn commit(mut pairs: Vec<Self>) -> Result<()> {
         pairs.iter_mut().try_for_each(Self::complete)?;
@@ -81,6 +100,12 @@ impl PairWriter {
     }
 }
 
+fn next_length(index: &mut impl Read) -> io::Result<u32> {
+    let mut length = [0; 4];
+    index.read_exact(&mut length)?;
+    Ok(u32::from_le_bytes(length))
+}
+
 /// Appends the two arrays that follow from the lengths, reading those back, and sets the header.
 fn complete_index(index: &mut BufWriter<File>, lengths: File, header: Header) -> io::Result<()> {
     index.flush()?;
@@ -89,9 +114,7 @@ fn complete_index(index: &mut BufWriter<File>, lengths: File, header: Header) ->
     let mut offset = 0_u64;
     for _ in 0..header.documents {
         index.write_all(&offset.to_le_bytes())?;
-        let mut length = [0; 4];
-        lengths.read_exact(&mut length)?;
-        offset += u64::from(u32::from_le_bytes(length)) * header.id_type.width() as u64;
+        offset += u64::from(next_length(&mut lengths)?) * header.id_type.width() as u64;
     }
     for boundary in 0..=header.documents {
         index.write_all(&boundary.to_le_bytes())?;

@@ -1,62 +1,173 @@
 //! The data files in a folder.
 
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use serde_json::Value;
 use walkdir::WalkDir;
 
-use super::source::extension;
-use crate::progress::note;
+use super::selection::Selection;
+use super::source::{ARCHIVES, TABLES};
+use super::split_names::words;
+use super::{Fields, Source, extension, json, open_decoded, own_output};
 use crate::{Error, Result};
 
-/// A folder gives its files of the first of these kinds that it has. So the `README.md` and the
-/// `dataset_info.json` of a data set are not trained on, and a folder of notes is.
-const KINDS: [&[&str]; 3] = [&["jsonl", "ndjson", "parquet"], &["json"], &["txt", "md"]];
-/// Most files that the line about those left out names.
-const NAMES_SHOWN: usize = 5;
+const RECORDS: [&str; 4] = ["jsonl", "ndjson", "parquet", "json"];
+const PLAIN: [&str; 2] = ["txt", "md"];
+/// A word in the name of plain text that comes with a data set, and is no part of it.
+const PAPERS: [&str; 18] = [
+    "readme",
+    "license",
+    "licence",
+    "copying",
+    "notice",
+    "citation",
+    "authors",
+    "changelog",
+    "contributing",
+    "datasheet",
+    "card",
+    "checksums",
+    "sums",
+    "requirements",
+    "prompts",
+    "log",
+    "stdout",
+    "stderr",
+];
+/// More than these are a collection of their own.
+const MOST_PAPERS: usize = 3;
+/// Larger JSON is data of a shape that is not read, and no description.
+const MAX_DESCRIPTION_LEN: u64 = 1 << 20;
 
-/// The data files at any depth under `folder`, by name. A line on stderr names the other files,
-/// except hidden ones.
-pub(super) fn data_files(folder: &Path) -> Result<Vec<PathBuf>> {
+/// What a file in a folder is to a run.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Role {
+    Records,
+    Plain,
+    /// Such as `README.md`, which is data only among other plain text.
+    Paper,
+    /// JSON that is no list of records, such as `dataset_info.json`.
+    Description,
+    /// Data that a folder does not give, such as a table or a pair.
+    Unread,
+    /// Empty, neox8's own, or of no format of data.
+    Ignored,
+}
+
+/// The files at any depth under `folder`, by name: those that are data, and then the others.
+pub(super) fn data_files(folder: &Path, fields: &Fields) -> Result<[Vec<PathBuf>; 2]> {
+    let [files, runs] = walk(folder, |inner| own_output::is_folder(inner, fields))?;
+    let roles: Vec<_> = files.iter().map(|file| role(file, fields)).collect();
+    let count = |role| roles.iter().filter(|&&other| other == role).count();
+    let plain = count(Role::Plain) + count(Role::Paper).saturating_sub(MOST_PAPERS);
+    let wanted: &[Role] = if count(Role::Records) > 0 {
+        &[Role::Records, Role::Plain]
+    } else if count(Role::Description) > 2 * plain {
+        // They are the data, then, and reading them says what they lack.
+        &[Role::Description, Role::Plain]
+    } else if plain > 0 || count(Role::Unread) == 0 {
+        &[Role::Plain, Role::Paper]
+    } else {
+        &[]
+    };
+
+    let (mut taken, mut others) = (Vec::new(), Vec::new());
+    for (file, role) in files.into_iter().zip(roles) {
+        if wanted.contains(&role) { &mut taken } else { &mut others }.push(file);
+    }
+    others.extend(runs.into_iter().filter(|inner| !own_output::is_cache(inner)));
+    if taken.is_empty() {
+        let kinds = [&RECORDS[..], &PLAIN].concat().join(", .");
+        let mut cause = format!("this folder has no .{kinds} file of data");
+        if let Some(index) = others.iter().rev().find(|file| extension(file) == "idx") {
+            cause += &format!("; did you mean {}?", index.with_extension("").display());
+        } else if !others.is_empty() {
+            cause += &format!(", only {}", list(folder, &others));
+        }
+        return Err(Error::file(folder, cause));
+    }
+    Ok([taken, others])
+}
+
+/// The files under `folder` by name, and the inner folders that `skips` kept it out of. Hidden
+/// ones are in neither.
+pub(crate) fn walk(folder: &Path, skips: impl Fn(&Path) -> bool) -> Result<[Vec<PathBuf>; 2]> {
     let all = WalkDir::new(folder).follow_links(true).sort_by_file_name().into_iter();
     let mut entries = all.filter_entry(|entry| entry.depth() == 0 || !is_hidden(entry.path()));
-    let (mut files, mut runs) = (Vec::new(), Vec::new());
+    let (mut files, mut skipped) = (Vec::new(), Vec::new());
     while let Some(entry) = entries.next() {
         let entry = entry.map_err(|error| Error::file(folder, error))?;
         if !entry.file_type().is_dir() {
             files.push(entry.into_path());
-        } else if entry.depth() > 0 && entry.path().join("metrics.jsonl").is_file() {
-            // A run may be kept beside its data, and must not become part of it.
+        } else if entry.depth() > 0 && skips(entry.path()) {
             entries.skip_current_dir();
-            runs.push(entry.into_path());
+            skipped.push(entry.into_path());
         }
     }
+    Ok([files, skipped])
+}
 
-    let is_of = |kind: &[&str], file: &Path| kind.contains(&extension(file).as_str());
-    let Some(kind) = KINDS.iter().find(|kind| files.iter().any(|file| is_of(kind, file))) else {
-        let mut cause = format!("this folder has no .{} file", KINDS.concat().join(", ."));
-        if let Some(index) = files.iter().find(|file| extension(file) == "idx") {
-            cause += &format!("; did you mean {}?", index.with_extension("").display());
-        }
-        return Err(Error::file(folder, cause));
-    };
-    let (taken, mut others): (Vec<_>, Vec<_>) =
-        files.into_iter().partition(|file| is_of(kind, file));
-    others.append(&mut runs);
-    if !others.is_empty() {
-        note(format_args!("{}: not read as data: {}", folder.display(), list(folder, &others)));
+/// The first few of the `files` in `folder`, as a message lists them.
+pub(super) fn list(folder: &Path, files: &[PathBuf]) -> String {
+    const SHOWN: usize = 5;
+    let name = |file: &PathBuf| file.strip_prefix(folder).unwrap_or(file).display().to_string();
+    let names = files.iter().take(SHOWN).map(name).collect::<Vec<_>>().join(", ");
+    match files.len().saturating_sub(SHOWN) {
+        0 => names,
+        more => format!("{names} and {more} more"),
     }
-    Ok(taken)
+}
+
+pub(crate) fn is_plain(file: &Path) -> bool {
+    PLAIN.contains(&extension(file).as_str())
+}
+
+pub(super) fn is_paper(file: &Path) -> bool {
+    let name = file.file_name().unwrap_or_default().to_string_lossy();
+    // Records that an editor has renamed are to be refused, and not passed over.
+    is_plain(file)
+        && words(&name).iter().any(|word| PAPERS.contains(&word.as_str()))
+        && !name.to_lowercase().contains(".json")
+}
+
+fn role(file: &Path, fields: &Fields) -> Role {
+    let extension = extension(file);
+    let is_among = |kinds: &[&str]| kinds.contains(&extension.as_str());
+    if is_among(&TABLES) || is_among(&ARCHIVES) || extension == "idx" {
+        Role::Unread
+    } else if !(is_among(&RECORDS) || is_among(&PLAIN))
+        || file.metadata().is_ok_and(|it| it.len() == 0)
+        || own_output::is_file(file, fields)
+    {
+        Role::Ignored
+    } else if is_paper(file) {
+        Role::Paper
+    } else if is_among(&PLAIN) {
+        Role::Plain
+    } else if extension == "json" && is_description(file, fields) {
+        Role::Description
+    } else {
+        Role::Records
+    }
+}
+
+/// A file that cannot be read is none, and is reported when it is read as data.
+fn is_description(file: &Path, fields: &Fields) -> bool {
+    if Source::inspect(file, fields).is_ok_and(|source| !source.first_names.is_empty()) {
+        return false;
+    }
+    let whole = || std::io::read_to_string(open_decoded(file).ok()?.take(MAX_DESCRIPTION_LEN)).ok();
+    match whole().and_then(|text| json::parse(&text).ok()) {
+        Some(Value::Object(object)) => {
+            Selection::new(fields, &object.keys().cloned().collect::<Vec<_>>()).is_err()
+        }
+        Some(Value::Array(items)) => !items.iter().any(Value::is_object),
+        Some(_) => true,
+        None => false,
+    }
 }
 
 fn is_hidden(path: &Path) -> bool {
     path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
-}
-
-fn list(folder: &Path, files: &[PathBuf]) -> String {
-    let name = |file: &PathBuf| file.strip_prefix(folder).unwrap_or(file).display().to_string();
-    let names = files.iter().take(NAMES_SHOWN).map(name).collect::<Vec<_>>().join(", ");
-    match files.len().saturating_sub(NAMES_SHOWN) {
-        0 => names,
-        more => format!("{names} and {more} more"),
-    }
 }

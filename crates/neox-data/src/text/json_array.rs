@@ -4,34 +4,38 @@ use std::io::{self, BufRead, Read};
 
 use serde_json::Value;
 
-use super::json_lines::{Object, texts};
-use super::{Content, MAX_RECORD_LEN, Record, Source, open_decoded};
+use super::{Content, MAX_RECORD_LEN, Object, Record, Source, json};
 use crate::{Error, Result};
 
-/// The first object of the file, and its row.
-pub(super) fn first(source: &Source) -> Result<Option<(u64, Object)>> {
-    let first = next_object(&mut open_decoded(&source.path)?, 1);
-    Ok(first.map_err(|cause| Error::row(&source.path, 1, cause))?.map(|object| (1, object)))
-}
+const NOT_AN_OBJECT: &str = "this element of the array is not an object";
 
 /// The elements of the array that `text` is.
-pub(super) fn rows<'a>(
+pub(super) fn elements<'a>(
     source: &'a Source,
     mut text: impl BufRead,
 ) -> impl Iterator<Item = Result<Record<'a>>> {
     (1..).map_while(move |row| {
-        let object = next_object(&mut text, row).transpose()?;
-        let texts = object.and_then(|object| texts(object, source));
-        let record = |texts: Vec<String>| {
-            let cells = texts.into_iter().map(String::into_bytes).collect();
-            Record { source, line: row, content: Content::Row(cells) }
-        };
-        Some(texts.map(record).map_err(|cause| Error::row(&source.path, row, cause)))
+        let record = |bytes| Record { source, line: row, content: Content::Element(bytes) };
+        let element = next_element(&mut text, row).transpose()?;
+        Some(element.map(record).map_err(|cause| Error::row(&source.path, row, cause)))
     })
 }
 
-/// Element number `row`, with the `[` or `,` before it; `None` after the `]` that ends the file.
-fn next_object(text: &mut impl BufRead, row: u64) -> Result<Option<Object>, String> {
+pub(super) fn parse(element: &[u8]) -> Result<Object, String> {
+    let text = str::from_utf8(element)
+        .map_err(|_| "the text is not UTF-8; save the file as UTF-8 text".to_owned())?;
+    match json::parse(text) {
+        Ok(Value::Object(object)) => Ok(object),
+        Ok(_) => Err(NOT_AN_OBJECT.to_owned()),
+        Err(error) if error.is_eof() => {
+            Err(format!("the file ends inside it, or it is over {} MiB", MAX_RECORD_LEN >> 20))
+        }
+        Err(error) => Err(format!("bad JSON: {error} of the row")),
+    }
+}
+
+/// Element number `row`, after the `[` or `,` before it; `None` after the `]` that ends the file.
+fn next_element(text: &mut impl BufRead, row: u64) -> Result<Option<Vec<u8>>, String> {
     let mut mark = take_mark(text)?;
     if row == 1 && peek_mark(text).map_err(|error| error.to_string())? == Some(b']') {
         mark = take_mark(text)?;
@@ -43,14 +47,35 @@ fn next_object(text: &mut impl BufRead, row: u64) -> Result<Option<Object>, Stri
         (Some(_), _) => return Err("bad JSON: a comma is missing before it".to_owned()),
         (None, _) => return Err("the file ends inside the array".to_owned()),
     }
-    // An object ends itself, so the parser takes nothing that follows.
-    let limited = text.take(MAX_RECORD_LEN as u64);
-    match serde_json::Deserializer::from_reader(limited).into_iter().next() {
-        Some(Ok(Value::Object(object))) => Ok(Some(object)),
-        Some(Ok(_)) => Err("this element of the array is not an object".to_owned()),
-        Some(Err(error)) if !error.is_eof() => Err(format!("bad JSON: {error} of the row")),
-        _ => Err(format!("the file ends inside it, or it is over {} MiB", MAX_RECORD_LEN >> 20)),
+    match peek_mark(text).map_err(|error| error.to_string())? {
+        Some(b'{') => take_object(text).map(Some),
+        Some(b']') => Err("bad JSON: a comma is followed by no element".to_owned()),
+        Some(_) => Err(NOT_AN_OBJECT.to_owned()),
+        None => Err("the file ends inside the array".to_owned()),
     }
+}
+
+/// The bytes up to the brace that closes the one that `text` starts with.
+fn take_object(text: &mut impl BufRead) -> Result<Vec<u8>, String> {
+    let mut object = Vec::new();
+    let (mut depth, mut in_string, mut is_escaped) = (0, false, false);
+    for byte in text.take(MAX_RECORD_LEN as u64).bytes() {
+        let byte = byte.map_err(|error| error.to_string())?;
+        object.push(byte);
+        match byte {
+            _ if is_escaped => is_escaped = false,
+            b'\\' => is_escaped = true,
+            b'"' => in_string = !in_string,
+            b'{' if !in_string => depth += 1,
+            b'}' if !in_string => depth -= 1,
+            _ => {}
+        }
+        if depth == 0 {
+            return Ok(object);
+        }
+    }
+    // The parser tells a file that is cut from a quote that is missing.
+    parse(&object).map(|_| object)
 }
 
 fn take_mark(text: &mut impl BufRead) -> Result<Option<u8>, String> {

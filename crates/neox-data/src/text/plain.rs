@@ -74,13 +74,7 @@ mod tests {
     use super::*;
 
     fn cut(text: &str, piece_len: usize) -> Vec<String> {
-        let source = Source {
-            path: "book.txt".into(),
-            format: Format::Plain,
-            bytes: 0,
-            fields: vec![],
-            first_names: vec![],
-        };
+        let source = Source::new("book.txt".into(), Format::Plain, 0);
         pieces(&source, text.as_bytes(), piece_len)
             .map(|piece| piece.unwrap().example().unwrap().spans.remove(0).text)
             .collect()

@@ -3,10 +3,16 @@
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use super::json_lines::Object;
-use super::{Fields, fields, folder, json_array, json_lines, open_decoded, parquet};
-use crate::progress::note;
+use super::selection::Selection;
+use super::{Fields, Record, Records, json_array, json_lines, open_decoded, parquet};
 use crate::{Error, Result, files};
+
+const JSON: [&str; 3] = ["jsonl", "ndjson", "json"];
+pub(super) const ARCHIVES: [&str; 6] = ["xz", "bz2", "zip", "tar", "tgz", "7z"];
+/// As plain text, a table would train on its commas and quotes.
+pub(super) const TABLES: [&str; 4] = ["csv", "tsv", "arrow", "xlsx"];
+/// So many lines of JSON at its start tell a file of records from prose that quotes one.
+const TELLING_LINES: usize = 2;
 
 /// How a file divides into documents.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,96 +29,114 @@ pub(crate) struct Source {
     pub format: Format,
     /// Size on disk.
     pub bytes: u64,
-    /// The name of the text, or those of the prompt and the completion. Plain text has none.
-    pub fields: Vec<String>,
-    /// Every name in the first record of JSON.
-    pub(super) first_names: Vec<String>,
+    pub selection: Selection,
+    /// Every name in the first record. Plain text has none.
+    pub first_names: Vec<String>,
+    /// Those that are read, of Parquet's.
+    pub(super) columns: Vec<String>,
 }
 
 impl Source {
-    /// The files that `inputs` name, with each folder's in its place.
-    pub(crate) fn list(inputs: &[PathBuf], fields: &Fields) -> Result<Vec<Self>> {
-        if inputs.is_empty() {
-            return Err(Error::Invalid("there is no input file".to_owned()));
-        }
-        let mut sources = Vec::new();
-        for input in inputs {
-            let paths =
-                if input.is_dir() { folder::data_files(input)? } else { vec![input.clone()] };
-            for path in paths {
-                sources.push(Self::inspect(path, fields)?);
-            }
-        }
-        if *fields != Fields::Usual && sources.iter().all(|source| source.format == Format::Plain) {
-            note(format_args!("{}: read as plain text, which has no fields", inputs[0].display()));
-        }
-        Ok(sources)
+    pub(super) fn new(path: PathBuf, format: Format, bytes: u64) -> Self {
+        let (first_names, columns) = (Vec::new(), Vec::new());
+        Self { path, format, bytes, selection: Selection::Usual, first_names, columns }
     }
 
-    /// Whether its records are prompts and completions.
-    pub(crate) fn is_prompted(&self) -> bool {
-        self.fields.len() == 2
+    /// A file that is read as plain text, whatever it holds.
+    pub(crate) fn plain(path: &Path) -> Result<Self> {
+        Ok(Self::new(path.to_owned(), Format::Plain, files::open(path)?.1))
     }
 
     /// Checks the start of the file, so that the last of many does not fail after hours.
-    fn inspect(path: PathBuf, fields: &Fields) -> Result<Self> {
-        let (_, bytes) = files::open(&path)?;
-        let format = format_of(&path)?;
-        let mut source = Self { path, format, bytes, fields: Vec::new(), first_names: Vec::new() };
-        match format {
-            Format::JsonArray => source.select(json_array::first(&source)?, fields, Error::row)?,
-            Format::JsonLines => source.select(json_lines::first(&source)?, fields, Error::line)?,
-            Format::Parquet => source.fields = parquet::select(&source.path, fields)?,
-            Format::Plain => {}
+    pub(crate) fn inspect(path: &Path, fields: &Fields) -> Result<Self> {
+        let mut source = Self::plain(path)?;
+        source.format = format_of(path)?;
+        match source.format {
+            Format::JsonArray | Format::JsonLines => source.select(fields)?,
+            Format::Parquet => parquet::select(&mut source, fields)?,
+            Format::Plain => source.check_plain()?,
         }
         Ok(source)
     }
 
-    /// Sets the names that `fields` means in JSON whose `first` record lies at a line or row. That
-    /// record must have them, so that a misspelt name is not a file of empty documents.
-    fn select(
-        &mut self,
-        first: Option<(u64, Object)>,
-        fields: &Fields,
-        error_at: fn(&Path, u64, String) -> Error,
-    ) -> Result<()> {
-        self.first_names = first.iter().flat_map(|(_, object)| object.keys().cloned()).collect();
-        self.fields = fields.select(&self.first_names);
-        let Some((at, object)) = first else { return Ok(()) };
-        let checked = match self.fields.iter().find(|name| !object.contains_key(*name)) {
-            Some(name) => Err(fields::lacking(name, object.keys())),
-            None => json_lines::texts(object, self).map(drop),
+    /// Its records, if it is JSON of this `format`.
+    pub(super) fn json_records(&self, format: Format) -> Result<Records<'_>> {
+        let text = open_decoded(&self.path)?;
+        Ok(match format {
+            Format::JsonArray => Box::new(json_array::elements(self, text)),
+            _ => Box::new(json_lines::lines(self, text)),
+        })
+    }
+
+    /// Sets what `fields` means in JSON, by its first record.
+    fn select(&mut self, fields: &Fields) -> Result<()> {
+        let Some(first) = self.json_records(self.format)?.next().transpose()? else {
+            return Ok(());
         };
-        checked.map_err(|cause| error_at(&self.path, at, cause))
+        let object = first.object()?;
+        let names: Vec<_> = object.keys().cloned().collect();
+        let selection = Selection::new(fields, &names).map_err(|cause| first.error(cause))?;
+        selection.example(object, &names).map_err(|cause| first.error(cause))?;
+        (self.selection, self.first_names) = (selection, names);
+        Ok(())
+    }
+
+    /// Refuses records that only their name makes plain text, as when an editor has added `.txt`.
+    fn check_plain(&self) -> Result<()> {
+        let (format, telling) = match first_marks(&self.path)?[..] {
+            [b'[', b'{', b'"', ..] => (Format::JsonArray, 1),
+            [b'{', b'"', ..] => (Format::JsonLines, TELLING_LINES),
+            _ => return Ok(()),
+        };
+        let is_object = |record: Result<Record>| record.is_ok_and(|it| it.object().is_ok());
+        if extensions(&self.path).iter().any(|part| JSON.contains(&part.as_str()))
+            || self.json_records(format)?.take(telling).all(is_object)
+        {
+            let cause = format!(
+                "this is JSON, but as .{} it would be trained on with its braces and quotes; \
+                 rename it to end in .{}",
+                extension(&self.path),
+                if format == Format::JsonArray { "json" } else { "jsonl" }
+            );
+            return Err(Error::file(&self.path, cause));
+        }
+        Ok(())
     }
 }
 
 /// The extension that tells a file's format, in lower case: `jsonl` for `a.jsonl.00.gz`.
-pub(super) fn extension(path: &Path) -> String {
+pub(crate) fn extension(path: &Path) -> String {
+    extensions(path).pop().unwrap_or_default()
+}
+
+/// All of a file's extensions but its compression and its shard's number.
+pub(super) fn extensions(path: &Path) -> Vec<String> {
     let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
     let is_wrapping = |part: &&str| {
         matches!(*part, "gz" | "zst" | "zstd") || part.bytes().all(|byte| byte.is_ascii_digit())
     };
-    name.split('.').skip(1).filter(|part| !is_wrapping(part)).last().unwrap_or("").to_owned()
+    name.split('.').skip(1).filter(|part| !is_wrapping(part)).map(str::to_owned).collect()
 }
 
 fn format_of(path: &Path) -> Result<Format> {
     let refuse = |cause: String| Err(Error::file(path, cause));
-    match extension(path).as_str() {
-        "jsonl" | "ndjson" | "json" => Ok(match first_marks(path)?[..] {
+    let extensions = extensions(path);
+    match extensions.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        [.., last] if JSON.contains(&last) => Ok(match first_marks(path)?[..] {
             [b'[', ..] => Format::JsonArray,
             _ => Format::JsonLines,
         }),
-        "parquet" => Ok(Format::Parquet),
-        "txt" | "md" => Ok(Format::Plain),
-        packed @ ("xz" | "bz2" | "zip" | "tar" | "tgz" | "7z") => {
+        [.., "parquet"] => Ok(Format::Parquet),
+        [.., packed] if ARCHIVES.contains(&packed) => {
             refuse(format!(".{packed} files are not read; unpack it, or use gzip or Zstandard"))
         }
-        "partial" => refuse("this is the unfinished output of a run that was stopped".to_owned()),
-        // As plain text, a table would train on its commas and quotes.
-        table @ ("csv" | "tsv" | "arrow" | "xlsx") => {
+        [.., "partial"] => {
+            refuse("this is the unfinished output of a run that was stopped".to_owned())
+        }
+        [.., table] | [.., table, "txt" | "bak"] if TABLES.contains(&table) => {
             refuse(format!(".{table} files are not read; convert it to JSON Lines or Parquet"))
         }
+        [.., "txt" | "md"] => Ok(Format::Plain),
         _ => Ok(match first_marks(path)?[..] {
             [b'[', b'{', b'"', ..] => Format::JsonArray,
             [b'{', b'"', ..] => Format::JsonLines,
@@ -123,7 +147,7 @@ fn format_of(path: &Path) -> Result<Format> {
 }
 
 /// The start of a file, without its whitespace.
-fn first_marks(path: &Path) -> Result<Vec<u8>> {
+pub(super) fn first_marks(path: &Path) -> Result<Vec<u8>> {
     let mut start = Vec::new();
     open_decoded(path)?.take(256).read_to_end(&mut start).map_err(Error::reading(path))?;
     start.retain(|byte| !byte.is_ascii_whitespace());

@@ -1,7 +1,7 @@
 use std::fs;
 use std::path::Path;
 
-use neox_data::{Corpus, Fields, split};
+use neox_data::{Corpus, Fields, Tokenizer, split};
 
 use crate::support::{Scratch, assert_refused, documents, texts};
 use crate::tokenizer::tiny_gpt2;
@@ -36,15 +36,27 @@ fn an_edit_that_keeps_size_and_time_is_noticed() {
 }
 
 #[test]
-fn another_tokenizer_or_format_gets_its_own_entry() {
+fn another_tokenizer_gets_its_own_entry() {
     let scratch = Scratch::new();
     let line = r#"{"text":"ab"}"#;
     let path = scratch.write("a.jsonl", line);
     assert_eq!(texts(&open(&scratch, &path).unwrap()), ["ab\0"]);
     let trained = Corpus::load(&[path], &Fields::Usual, &tiny_gpt2(), Some(&scratch.path("cache")));
     assert_eq!(documents(&trained.unwrap()), [[4, 6]]);
-    let as_text = open(&scratch, &scratch.write("a.txt", line)).unwrap();
-    assert_eq!(texts(&as_text), [format!("{line}\0")]);
+}
+
+#[test]
+fn the_input_fingerprint_follows_the_files_content_alone() {
+    let scratch = Scratch::new();
+    let of = |name, content: &str, fields: &str, tokenizer| {
+        let (paths, cache) = ([scratch.write(name, content)], scratch.path("cache"));
+        let corpus = Corpus::load(&paths, &fields.parse().unwrap(), &tokenizer, Some(&cache));
+        corpus.unwrap().input_fingerprint()
+    };
+    let line = r#"{"q": "a", "a": "b"}"#;
+    let first = of("a.jsonl", line, "q", Tokenizer::bytes());
+    assert_eq!(of("b.json", line, "q,a", tiny_gpt2()), first);
+    assert_ne!(of("a.jsonl", &line.replace('b', "c"), "q", Tokenizer::bytes()), first);
 }
 
 #[test]

@@ -1,12 +1,13 @@
 //! Inputs as people keep them: compressed, in Parquet, in folders, as prompts and completions.
 
 use std::io::Write;
-use std::path::Path;
 
 use flate2::{Compression, write::GzEncoder};
-use neox_data::{Corpus, Fields, Preprocess, Result, Tokenizer};
+use neox_data::{Corpus, Fields, Preprocess, Tokenizer};
 
-use crate::support::{I32, Scratch, assert_refused, documents, index, texts};
+use crate::support::{
+    I32, Scratch, assert_refused, documents, fixture, index, load, texts, trained_on,
+};
 use crate::tokenizer::tiny_gpt2;
 
 const PROMPTED: &str = r#"{"prompt": "Q:", "completion": "yes", "text": "unused"}
@@ -29,21 +30,7 @@ fn zstd(text: &str) -> Vec<u8> {
 }
 
 fn parquet(codec: &str) -> Vec<u8> {
-    let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/fixtures");
-    std::fs::read(fixtures.join(format!("{codec}.parquet"))).unwrap()
-}
-
-fn load(name: &str, content: impl AsRef<[u8]>, fields: &str) -> Result<Corpus> {
-    let scratch = Scratch::new();
-    scratch.write(name, content);
-    scratch.load(&[name], &if fields.is_empty() { Fields::Usual } else { fields.parse()? })
-}
-
-/// The whole corpus as text, with `_` for each target that is not counted.
-fn trained_on(corpus: &Corpus) -> String {
-    let window = corpus.windows(1000, 512).unwrap().next().unwrap().unwrap();
-    let targets = window.tokens[1..].iter().zip(window.counted);
-    targets.map(|(&id, counted)| if counted { id as u8 as char } else { '_' }).collect()
+    fixture(&format!("{codec}.parquet"))
 }
 
 #[test]
@@ -119,6 +106,7 @@ fn no_damaged_byte_of_parquet_panics() {
         inputs: vec![scratch.path("a.parquet")],
         output_prefix: scratch.path("out"),
         workers: Some(1),
+        overwrite: true,
         ..Preprocess::default()
     };
     let mut refused = 0;

@@ -9,7 +9,7 @@ use parquet::file::properties::WriterProperties;
 use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::parser::parse_message_type;
 
-use crate::support::{Scratch, U16, assert_refused, index};
+use crate::support::{Scratch, U16, assert_refused, fixture, index, load, texts};
 
 const MIB: usize = 1 << 20;
 
@@ -41,6 +41,31 @@ fn a_parquet_row_has_the_same_limit() {
     group.close().unwrap();
     writer.close().unwrap();
     assert_refused(scratch.load(&["a.parquet"], &Fields::Usual), &["row 2", "over 64 MiB"]);
+}
+
+#[test]
+fn a_zstandard_window_is_refused_past_what_a_file_of_its_size_can_use() {
+    // A frame of one raw block, whose header asks for a window of 2^log bytes.
+    let frame = |log: u8| [0x28, 0xb5, 0x2f, 0xfd, 0, (log - 10) << 3, 9, 0, 0, b'a'];
+    assert_eq!(texts(&load("a.txt.zst", frame(29), "").unwrap()), ["a\0"]);
+    for log in [30, 31] {
+        assert_refused(load("a.txt.zst", frame(log), ""), &["a.txt.zst", "limit of 512 MiB"]);
+    }
+    let skipped = [[0x50, 0x2a, 0x4d, 0x18], (16_u32 << 20).to_le_bytes()].concat();
+    let large = [&frame(31)[..], &skipped, &vec![0; 16 * MIB]].concat();
+    assert_eq!(texts(&load("a.txt.zst", large, "").unwrap()), ["a\0"]);
+}
+
+#[test]
+fn a_parquet_page_is_refused_by_what_its_header_claims() {
+    let most = [0xfe, 0xff, 0xff, 0xff, 0x0f];
+    // The first page is a dictionary. These are its two sizes, and the number of its strings.
+    for (at, cause) in [(7, "claims 2047 MiB"), (9, "limit of 1024 MiB"), (12, "dictionary claims")]
+    {
+        let mut file = fixture("zstd.parquet");
+        file.splice(at..=at, most);
+        assert_refused(load("a.parquet", file, ""), &["a.parquet", cause]);
+    }
 }
 
 #[test]

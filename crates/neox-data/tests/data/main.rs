@@ -2,12 +2,16 @@
 
 mod cache;
 mod corpus;
+mod folders;
 mod inputs;
 mod invariants;
 mod limits;
+mod migration;
 mod orders;
+mod pairs;
 mod preprocess;
 mod properties;
+mod records;
 mod samples;
 mod spans;
 mod support;

@@ -7,6 +7,8 @@ use serde_json::json;
 use crate::support::{Scratch, U16, assert_refused, index, texts};
 
 const CLEAN: &str = "{\"text\": \"café\\n\"}\n{\"id\": 2, \"text\": \"two\"}\n";
+const OUTPUTS: [&str; 3] =
+    ["c_text_document.bin", "c_text_document.idx", "c_text_document.neox8.json"];
 
 fn job(scratch: &Scratch, inputs: &[PathBuf]) -> Preprocess {
     Preprocess {
@@ -43,9 +45,9 @@ fn the_pair_has_upstreams_bytes_and_empty_texts_are_counted() {
     let lines = "{\"text\": \"ab\"}\n{\"text\": \"\"}\n{\"text\": null}\n{\"text\": \"c\"}\n";
     let job = Preprocess { append_eod: true, ..job(&scratch, &[scratch.write("a.jsonl", lines)]) };
     let prefix = scratch.path("out/c_text_document");
-    let expected = Written { prefix, labels: None, documents: 2, tokens: 5, skipped: 2 };
+    let expected = Written { prefix, documents: 2, tokens: 5, skipped: 2, ..Written::default() };
     assert_eq!(job.run(&Tokenizer::bytes()).unwrap(), expected);
-    assert_eq!(scratch.list("out"), ["c_text_document.bin", "c_text_document.idx"]);
+    assert_eq!(scratch.list("out"), OUTPUTS);
     let read = |name| fs::read(scratch.path(name)).unwrap();
     assert_eq!(read("out/c_text_document.bin"), b"a\0b\0\0\0c\0\0\0");
     assert_eq!(read("out/c_text_document.idx"), index(U16, &[3, 2]));
@@ -190,7 +192,7 @@ fn a_failed_run_leaves_only_the_earlier_output() {
     let prefix = job.run(&Tokenizer::bytes()).unwrap().prefix;
     scratch.write("a.jsonl", "{\"text\": \"new\"}\nbad\n");
     assert_refused(job.run(&Tokenizer::bytes()), &["line 2"]);
-    assert_eq!(scratch.list("out"), ["c_text_document.bin", "c_text_document.idx"]);
+    assert_eq!(scratch.list("out"), OUTPUTS);
     assert_eq!(texts(&Corpus::open(&prefix).unwrap()), ["café\n", "two"]);
 }
 
@@ -198,6 +200,7 @@ fn a_failed_run_leaves_only_the_earlier_output() {
 fn new_labels_never_lie_beside_old_tokens() {
     let scratch = Scratch::new();
     let job = job(&scratch, &[scratch.write("a.jsonl", r#"{"prompt": "a", "completion": "b"}"#)]);
+    let job = Preprocess { overwrite: true, ..job };
     // A folder cannot be replaced, so the job stops between its two pairs.
     scratch.write("out/c_text_document.idx/in the way", "");
     assert_refused(job.run(&Tokenizer::bytes()), &["cannot replace", "c_text_document.idx"]);

@@ -82,6 +82,24 @@ pub fn texts(corpus: &Corpus) -> Vec<String> {
     documents(corpus).into_iter().map(text).collect()
 }
 
+/// Loads one file, by the `fields` that a user would type or by the usual ones.
+pub fn load(name: &str, content: impl AsRef<[u8]>, fields: &str) -> Result<Corpus> {
+    let scratch = Scratch::new();
+    scratch.write(name, content);
+    scratch.load(&[name], &if fields.is_empty() { Fields::Usual } else { fields.parse()? })
+}
+
+/// The whole corpus as text, with `_` for each target that is not counted.
+pub fn trained_on(corpus: &Corpus) -> String {
+    let window = corpus.windows(1000, 512).unwrap().next().unwrap().unwrap();
+    let targets = window.tokens[1..].iter().zip(window.counted);
+    targets.map(|(&id, counted)| if counted { id as u8 as char } else { '_' }).collect()
+}
+
+pub fn fixture(name: &str) -> Vec<u8> {
+    fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/fixtures").join(name)).unwrap()
+}
+
 pub fn read_json(path: &Path) -> serde_json::Value {
     serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
 }

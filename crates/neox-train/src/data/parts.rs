@@ -246,13 +246,6 @@ impl<'a> Parts<'a> {
                 .with_labels(labels)
                 .map_err(|error| Error::input(self.config.origin(labels_key), error))?;
         }
-        self.notes.extend(corpus.unused_labels().map(|labels| {
-            format!(
-                "{} is not used, so prompts are trained on too; \
-             to mask them, set `train_data_paths` and `train_label_data_paths`",
-                labels.display()
-            )
-        }));
         let corpus = Arc::new(corpus);
         self.opened.insert((paths, labels), corpus.clone());
         Ok(corpus)

@@ -34,10 +34,11 @@ fn prompts_are_masked_alike_through_data_and_through_preprocessed_labels() {
     let labels = "--set train_label_data_paths=[qa_label_document]";
     assert_eq!(train("b", &format!("{LISTS}=[qa_text_document] {labels}")).0, masked);
 
-    let (whole, stderr) = train("c", &format!("{LISTS}=[qa_text_document]"));
-    assert_names(&stderr, &["qa_label_document is not used"]);
+    let own = format!("{LISTS}=[qa_text_document] --set pack_impl=packed");
+    assert_eq!(train("c", &own).0, masked);
+
+    let (whole, _) = train("d", &format!("{LISTS}=[joined.jsonl]"));
     assert_ne!(whole, masked);
-    assert_eq!(train("d", &format!("{LISTS}=[joined.jsonl]")).0, whole);
     assert_ne!(train("e", &format!("{LISTS}=[joined.jsonl] --set eod_mask_loss=true")).0, whole);
 }
 
@@ -52,7 +53,7 @@ fn by_default_a_completion_stays_with_its_prompt() {
 }
 
 #[test]
-fn eval_takes_the_labels_of_a_pair_and_names_those_that_it_is_not_given() {
+fn eval_takes_the_labels_of_a_pair_whether_or_not_they_are_named() {
     let project = Project::new();
     project.write("qa.jsonl", prompted(9));
     let preprocess = "preprocess --output-prefix qa --tokenizer bytes --append-eod --input";
@@ -61,9 +62,9 @@ fn eval_takes_the_labels_of_a_pair_and_names_those_that_it_is_not_given() {
     let eval = |data: &str| project.run(&format!("eval run --device cpu --data {data}"));
     let masked = eval("qa_text_document --labels qa_label_document").stdout;
     assert_eq!(masked, eval("qa.jsonl --fields q,a").stdout);
-    assert_names(&eval("qa_text_document").stderr, &["--labels qa_label_document"]);
-    let again = project.run(&format!("{preprocess} corpus.jsonl"));
-    assert_names(&again.stderr, &["qa_label_document was there already"]);
+    assert_eq!(masked, eval("qa_text_document").stdout);
+    project.run(&format!("{preprocess} corpus.jsonl --overwrite"));
+    assert_eq!(eval("qa_text_document").stdout, eval("corpus.jsonl").stdout);
 }
 
 #[test]
@@ -166,7 +167,7 @@ fn a_killed_preprocess_leaves_the_earlier_pair_and_nothing_that_passes_for_one()
 
     // 10 GB in all, so that it cannot finish first.
     project.write("big.jsonl", project.read("corpus.jsonl").repeat(1000));
-    let line = format!("{preprocess} {}", "big.jsonl ".repeat(1000));
+    let line = format!("{preprocess} {}", "big.jsonl ".repeat(1000)) + "--overwrite";
     let mut job = project.command(&line).spawn().unwrap();
     while !partial_files().iter().any(|path| path.metadata().unwrap().len() > 0) {
         assert_eq!(job.try_wait().unwrap(), None);
@@ -176,12 +177,14 @@ fn a_killed_preprocess_leaves_the_earlier_pair_and_nothing_that_passes_for_one()
     job.wait().unwrap();
 
     assert!(pair() == earlier);
-    assert_eq!(fs::read_dir(project.path("out")).unwrap().count(), 4);
+    assert_eq!(fs::read_dir(project.path("out")).unwrap().count(), 5);
     for path in partial_files() {
         let name = path.file_name().unwrap().to_str().unwrap();
         let error = project.error(&format!("samples tiny.yml --index 0 --data out/{name}"), 2);
         assert_names(&error, &[name, "unfinished"]);
     }
+    project.run(&format!("{preprocess} corpus.jsonl"));
+    assert!(partial_files().is_empty() && pair() == earlier);
 }
 
 #[test]

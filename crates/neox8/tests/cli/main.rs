@@ -3,6 +3,7 @@
 mod browser;
 mod compare;
 mod data;
+mod data_files;
 mod errors;
 mod escapes;
 mod finetune;

@@ -1,19 +1,19 @@
 //! Tokenising text files into `.bin`/`.idx` pairs.
 
+mod output;
+
 use std::num::NonZeroUsize;
-use std::path::{PathBuf, is_separator};
+use std::path::{Path, PathBuf, is_separator};
 use std::sync::{Mutex, PoisonError};
 
 use rayon::prelude::*;
 
-use crate::corpus::labels_beside;
-use crate::files::{names, with_suffix};
-use crate::indexed::{IGNORED_LABEL, PairWriter};
+use crate::files::{self, names, with_suffix};
 use crate::progress::byte_bar;
-use crate::sample::Stretch;
-use crate::text::{self, Record, Source};
+use crate::text::{self, Listing, Record, Source};
 use crate::tokenizer::Encoder;
-use crate::{Error, Fields, Result, Tokenizer};
+use crate::{Error, Fields, Result, Split, Tokenizer};
+use output::{Encoded, Output};
 
 /// Text in a batch for each worker: enough that the wait for a batch's last document is small.
 const BATCH_BYTES_PER_WORKER: usize = 2 << 20;
@@ -38,6 +38,8 @@ pub struct Preprocess {
     pub append_eod: bool,
     /// The most threads to use; `None` is one for each core. The output does not depend on it.
     pub workers: Option<usize>,
+    /// Whether a pair that holds other tokens may be replaced.
+    pub overwrite: bool,
 }
 
 /// What [`Preprocess::run`] wrote.
@@ -45,7 +47,7 @@ pub struct Preprocess {
 pub struct Written {
     /// What [`Corpus::open`](crate::Corpus::open) and `data_path` take.
     pub prefix: PathBuf,
-    /// The prefix of the labels, if any input has prompts and completions.
+    /// The prefix of the labels, if any document is a prompt and a completion.
     pub labels: Option<PathBuf>,
     /// Documents in the pair.
     pub documents: u64,
@@ -53,20 +55,15 @@ pub struct Written {
     pub tokens: u64,
     /// Documents left out because their text or completion was empty, null or missing.
     pub skipped: u64,
-}
-
-impl Written {
-    /// The prefix of labels that an earlier job left beside these tokens, which have none.
-    pub fn earlier_labels(&self) -> Option<PathBuf> {
-        labels_beside(&self.prefix).filter(|_| self.labels.is_none())
-    }
+    /// The pairs of the splits that folders hold out, each with the split's name in its prefix.
+    pub held_out: Vec<Written>,
 }
 
 impl Preprocess {
     /// Writes the files, with a progress bar if stderr is a terminal.
     ///
-    /// Memory does not grow with the input. The outputs take their names, replacing any earlier
-    /// ones, only once all the input has been tokenised.
+    /// Memory does not grow with the input. A pair takes its name only once all its input has been
+    /// tokenised, and what stopped jobs have left in the folder is removed first.
     pub fn run(&self, tokenizer: &Tokenizer) -> Result<Written> {
         let key = match &self.fields {
             Fields::Text(name) => name,
@@ -75,31 +72,52 @@ impl Preprocess {
         if key.contains(is_separator) {
             return Err(Error::Invalid(format!("the field {key:?} cannot be part of a file name")));
         }
-        self.write(&Source::list(&self.inputs, &self.fields)?, key, tokenizer)
+        let listing = Listing::new(&self.inputs, &self.fields)?;
+        let present: Vec<_> = Split::ALL.into_iter().filter(|&split| listing.has(split)).collect();
+        // One split alone needs no name to keep it apart.
+        let (first, rest) = match &present[..] {
+            [only] => (*only, &[][..]),
+            _ => (Split::Train, &present[1..]),
+        };
+        let sources = listing.sources(first)?;
+        let held_out = rest.iter().map(|&split| Ok((split, listing.sources(split)?)));
+        let held_out = held_out.collect::<Result<Vec<_>>>()?;
+
+        let any_output = with_suffix(&self.output_prefix, "_");
+        files::remove_drafts(&any_output, |target| target.contains("_document."));
+        let mut written = self.write(&sources, &self.output_prefix, key, tokenizer)?;
+        for (split, sources) in held_out {
+            let start = with_suffix(&self.output_prefix, &format!("_{split}"));
+            written.held_out.push(self.write(&sources, &start, key, tokenizer)?);
+        }
+        Ok(written)
     }
 
-    /// Tokenises `sources`, which are the files of the inputs, into the pair named by `key`.
+    /// Tokenises `sources` into `<start>_<key>_document`.
     pub(crate) fn write(
         &self,
         sources: &[Source],
+        start: &Path,
         key: &str,
         tokenizer: &Tokenizer,
     ) -> Result<Written> {
         let pool = self.thread_pool()?;
-        let prefix = |key| with_suffix(&self.output_prefix, &format!("_{key}_document"));
-        let labels = sources.iter().any(Source::is_prompted).then(|| prefix("label"));
-        let mut output = Output::create(prefix(key), labels, tokenizer)?;
+        let prefix = with_suffix(start, &format!("_{key}_document"));
+        let mut output = Output::create(prefix, tokenizer, self.overwrite)?;
         pool.install(|| self.tokenize(sources, tokenizer, &mut output))?;
 
         if output.written.documents == 0 {
-            let field = sources.iter().find_map(|source| source.fields.last());
+            let with_fields = sources.iter().find(|source| !source.first_names.is_empty());
+            let field = with_fields.and_then(|it| it.selection.needed(&it.first_names).pop());
             let cause = match (field, output.written.skipped) {
                 (Some(field), all @ 1..) => format!("{field:?} is empty in all {all} documents"),
                 _ => "there is no text".to_owned(),
             };
-            return Err(Error::Invalid(format!("{}: {cause}", names(&self.inputs))));
+            let paths: Vec<_> = sources.iter().take(3).map(|source| source.path.clone()).collect();
+            let more = if sources.len() > paths.len() { " and the rest" } else { "" };
+            return Err(Error::Invalid(format!("{}{more}: {cause}", names(&paths))));
         }
-        output.commit()
+        output.commit(tokenizer)
     }
 
     fn thread_pool(&self) -> Result<rayon::ThreadPool> {
@@ -129,9 +147,11 @@ impl Preprocess {
             let mut encoder = own.lock().unwrap_or_else(PoisonError::into_inner);
             let example = record.example()?;
             if example.is_empty() {
-                return Ok(Stretch::default());
+                return Ok(Encoded::default());
             }
-            encoder.encode_example(&example, self.append_eod).map_err(|error| record.error(error))
+            let tokens = encoder.encode_example(&example, self.append_eod);
+            let tokens = tokens.map_err(|error| record.error(error))?;
+            Ok(Encoded { tokens, is_prompted: example.is_prompted() })
         };
 
         let total = sources.iter().map(|source| source.bytes).sum();
@@ -149,48 +169,6 @@ impl Preprocess {
             batch = next?;
         }
         output.extend(&unwritten)
-    }
-}
-
-/// The pairs, and their counts so far.
-struct Output {
-    tokens: PairWriter,
-    labels: Option<PairWriter>,
-    written: Written,
-}
-
-impl Output {
-    fn create(prefix: PathBuf, labels: Option<PathBuf>, tokenizer: &Tokenizer) -> Result<Self> {
-        Ok(Self {
-            tokens: PairWriter::for_tokens(&prefix, tokenizer.vocab_size())?,
-            labels: labels.as_deref().map(PairWriter::for_labels).transpose()?,
-            written: Written { prefix, labels, ..Written::default() },
-        })
-    }
-
-    fn extend(&mut self, batch: &[Stretch]) -> Result<()> {
-        for Stretch { ids, counted } in batch {
-            if ids.is_empty() {
-                self.written.skipped += 1;
-                continue;
-            }
-            self.written.documents += 1;
-            self.written.tokens += ids.len() as u64;
-            self.tokens.push(ids.iter().map(|&id| id.into()))?;
-            if let Some(labels) = &mut self.labels {
-                let label = |(&id, &counted): (&u32, &bool)| {
-                    if counted { id.into() } else { IGNORED_LABEL }
-                };
-                labels.push(ids.iter().zip(counted).map(label))?;
-            }
-        }
-        Ok(())
-    }
-
-    fn commit(self) -> Result<Written> {
-        // Labels first, so that tokens are never there without them.
-        PairWriter::commit(self.labels.into_iter().chain([self.tokens]).collect())?;
-        Ok(self.written)
     }
 }
 

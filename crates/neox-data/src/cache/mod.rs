@@ -1,17 +1,22 @@
 //! The cache of tokenised text: one folder for each combination of content, fields and tokenizer.
 
+mod store;
+
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
 use sha2::{Digest, Sha256};
 
+use crate::corpus::Cached;
 use crate::files::{self, names};
 use crate::progress::note;
+use crate::provenance::Provenance;
 use crate::text::Source;
-use crate::{Corpus, Error, Fields, Preprocess, Result, Tokenizer};
+use crate::{Corpus, Error, Preprocess, Result, Tokenizer};
+pub(crate) use store::{Lease, Store};
 
 /// Part of every key. Raise it whenever the same file would become other documents.
-const RULES_VERSION: u32 = 3;
+const RULES_VERSION: u32 = 4;
 /// The output prefix inside an entry,
 const OUTPUT_PREFIX: &str = "data";
 /// and what `Preprocess` makes of it.
@@ -20,64 +25,56 @@ const LABELS: &str = "data_label_document";
 /// Holds the number of documents that were left out, for every later run to say.
 const SKIPPED: &str = "skipped";
 
-/// The tokens of `inputs`, from the cache, which is filled first if need be, and a digest of each file.
+/// The tokens of `sources`, which the user knows as `inputs`, from the cache. It is filled first
+/// if need be.
 pub(crate) fn tokenized(
     inputs: &[PathBuf],
-    fields: &Fields,
+    sources: &[Source],
     tokenizer: &Tokenizer,
     root: Option<&Path>,
-) -> Result<(Corpus, Vec<String>)> {
-    let folder = root.map_or_else(cache_folder, |root| Ok(root.to_owned()))?.join("tokenized");
-    let sources = Source::list(inputs, fields)?;
+) -> Result<Corpus> {
+    let store = Store::open(root)?;
     let contents: Vec<_> = sources.iter().map(content_digest).collect::<Result<_>>()?;
-    let entry = folder.join(entry_name(&sources, &contents, tokenizer));
-    let open = || {
-        let mut corpus = Corpus::open(&entry.join(TOKENS))?;
-        if sources.iter().any(Source::is_prompted) {
-            corpus = corpus.with_labels(&entry.join(LABELS))?;
-        }
-        let count = entry.join(SKIPPED);
-        let skipped = fs::read_to_string(&count).map_err(Error::reading(&count))?.parse::<u64>();
-        if let skipped @ 1.. = skipped.map_err(|error| Error::file(&count, error))? {
+    let entry = store.entry(&entry_name(sources, &contents, tokenizer));
+    let open = |lease| {
+        let (corpus, skipped) = open_entry(&entry)?;
+        if skipped > 0 {
             note(format_args!("{}: skipped {skipped} empty documents", names(inputs)));
         }
-        Ok(corpus)
+        let digest = Sha256::new_with_prefix(contents.concat());
+        Ok(corpus.in_cache(Cached { input: inputs[0].clone(), digest, _lease: lease }))
     };
-    if entry.exists() {
-        if let Ok(corpus) = open() {
-            return Ok((corpus, contents));
+    if let Some(lease) = store.lease(&entry) {
+        if let Ok(corpus) = open(lease) {
+            return Ok(corpus);
         }
         // Cleaners of cache folders remove single files, and all of it can be made again.
-        fs::remove_dir_all(&entry)
-            .map_err(Error::changing("remove the damaged cache entry", &entry))?;
+        store.remove(&entry)?;
     }
 
-    files::create_folder(&folder)?;
-    let partial = tempfile::Builder::new()
-        .suffix(".partial")
-        .tempdir_in(&folder)
-        .map_err(Error::writing(&folder))?;
-    let preprocess = Preprocess {
-        inputs: inputs.to_vec(),
-        output_prefix: partial.path().join(OUTPUT_PREFIX),
-        append_eod: true,
-        ..Preprocess::default()
-    };
-    let skipped = preprocess.write(&sources, "text", tokenizer)?.skipped;
-    fs::write(partial.path().join(SKIPPED), skipped.to_string())
-        .map_err(Error::writing(&folder))?;
+    let draft = store.draft()?;
+    let preprocess = Preprocess { append_eod: true, ..Preprocess::default() };
+    let written =
+        preprocess.write(sources, &draft.path().join(OUTPUT_PREFIX), "text", tokenizer)?;
+    let count = draft.path().join(SKIPPED);
+    fs::write(&count, written.skipped.to_string()).map_err(Error::writing(&count))?;
     for (source, content) in sources.iter().zip(&contents) {
         if content_digest(source)? != *content {
             return Err(Error::file(&source.path, "the file changed while it was being tokenised"));
         }
     }
-    // Another process may have finished the same entry first, and its tokens are the same.
-    if let Err(error) = fs::rename(partial.path(), &entry)
-        && !entry.exists()
-    {
-        return Err(Error::writing(&entry)(error));
+    open(store.publish(draft, &entry)?)
+}
+
+/// The corpus in `entry`, and the number of documents that were left out of it.
+fn open_entry(entry: &Path) -> Result<(Corpus, u64)> {
+    let mut corpus = Corpus::open_tokens(&entry.join(TOKENS))?;
+    if Provenance::read(corpus.prefix())?.labelled.is_some() {
+        corpus = corpus.with_labels(&entry.join(LABELS))?;
     }
-    Ok((open()?, contents))
+    let count = entry.join(SKIPPED);
+    let skipped = fs::read_to_string(&count).map_err(Error::reading(&count))?.parse();
+    Ok((corpus, skipped.map_err(|error| Error::file(&count, error))?))
 }
 
 /// Where neox8 keeps what it can make again: `NEOX8_CACHE`, or `neox8` in the user's cache folder.
@@ -100,8 +97,8 @@ fn entry_name(sources: &[Source], contents: &[String], tokenizer: &Tokenizer) ->
     let mut digest = Sha256::new();
     digest.update(format!("{RULES_VERSION} {}", tokenizer.fingerprint()));
     // The name decides the format, and so the same bytes can be two corpora.
-    for (Source { format, fields, .. }, content) in sources.iter().zip(contents) {
-        digest.update(format!(" {format:?} {fields:?} {content}"));
+    for (Source { format, selection, .. }, content) in sources.iter().zip(contents) {
+        digest.update(format!(" {format:?} {selection:?} {content}"));
     }
     format!("{:x}", digest.finalize())
 }

@@ -1,0 +1,157 @@
+//! From the paths that a user gives as data to the corpus of each split.
+
+use std::cell::OnceCell;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::files::with_suffix;
+use crate::indexed::Pair;
+use crate::progress::note;
+use crate::provenance::Provenance;
+use crate::text::Listing;
+use crate::{Corpus, Error, Fields, Result, Split, Tokenizer, cache};
+
+/// A `.bin`/`.idx` pair, or files and folders of text.
+///
+/// The files of a folder may be named for splits, as in `train.jsonl` and `test/`. No split is then
+/// read as another. A file that is named directly is always read.
+#[derive(Debug)]
+pub struct Inputs {
+    kind: Kind,
+    own_labels: bool,
+    /// The corpus that shares divide.
+    divided: OnceCell<Arc<Corpus>>,
+}
+
+#[derive(Debug)]
+enum Kind {
+    Pair(PathBuf),
+    Text(Listing),
+}
+
+impl Inputs {
+    /// Finds the files. A line on stderr names those of a folder that are no data.
+    pub fn list(paths: &[PathBuf], fields: &Fields) -> Result<Self> {
+        let kind = match paths {
+            [prefix] if Pair::is_meant_by(prefix) => Kind::Pair(prefix.clone()),
+            _ => {
+                paths.iter().try_for_each(|path| check_text(path))?;
+                Kind::Text(Listing::new(paths, fields)?)
+            }
+        };
+        Ok(Self { kind, own_labels: true, divided: OnceCell::new() })
+    }
+
+    /// Whether a pair comes with the labels that were written with it, as it does unless others
+    /// are to take their place.
+    pub fn own_labels(self, own_labels: bool) -> Self {
+        Self { own_labels, ..self }
+    }
+
+    /// All that the inputs have to serve as `split`. Training never gets a held-out split. For
+    /// one of those, a folder that lacks it gives the other, or else all its files.
+    ///
+    /// Text is tokenised as by [`Preprocess`](crate::Preprocess), with an end-of-document token
+    /// after each document. The tokens are kept under `cache_dir`, by the files' content, the
+    /// fields and the tokenizer. `None` stands for [`cache_folder`](crate::cache_folder).
+    pub fn load(
+        &self,
+        split: Split,
+        tokenizer: &Tokenizer,
+        cache_dir: Option<&Path>,
+    ) -> Result<Corpus> {
+        let listing = match &self.kind {
+            Kind::Pair(prefix) => return self.open_pair(prefix, tokenizer),
+            Kind::Text(listing) => listing,
+        };
+        let sources = match split {
+            Split::Train => listing.sources(split)?,
+            _ => listing.held_out(split)?,
+        };
+        cache::tokenized(&listing.paths(), &sources, tokenizer, cache_dir)
+    }
+
+    /// Whether [`part`](Self::part) is meant to give `split` any documents.
+    pub fn has(&self, split: Split, shares: [f64; 3]) -> bool {
+        self.naming(split).is_some() || self.shares_left(shares)[split as usize] > 0.0
+    }
+
+    /// The documents of `split`, when these inputs are all of a run's data: the files that are
+    /// named for it, or else its share by [`split`](crate::split). The range may be empty.
+    pub fn part(
+        &self,
+        split: Split,
+        shares: [f64; 3],
+        tokenizer: &Tokenizer,
+        cache_dir: Option<&Path>,
+    ) -> Result<(Arc<Corpus>, Range<usize>)> {
+        if let Some(listing) = self.naming(split) {
+            let sources = listing.sources(split)?;
+            let corpus = cache::tokenized(&listing.paths(), &sources, tokenizer, cache_dir)?;
+            let all = 0..corpus.documents();
+            return Ok((Arc::new(corpus), all));
+        }
+        let corpus = match self.divided.get() {
+            Some(corpus) => corpus,
+            None => {
+                let corpus = self.load(Split::Train, tokenizer, cache_dir)?;
+                self.divided.get_or_init(|| Arc::new(corpus))
+            }
+        };
+        let ranges = crate::split(corpus.documents(), self.shares_left(shares));
+        Ok((corpus.clone(), ranges[split as usize].clone()))
+    }
+
+    /// The files, if any is named for `split` and that is held out.
+    fn naming(&self, split: Split) -> Option<&Listing> {
+        match &self.kind {
+            Kind::Text(listing) if split != Split::Train && listing.has(split) => Some(listing),
+            _ => None,
+        }
+    }
+
+    /// Named splits replace shares, but that validation keeps its own if only test is named.
+    fn shares_left(&self, shares @ [train, validation, _]: [f64; 3]) -> [f64; 3] {
+        match (self.naming(Split::Validation), self.naming(Split::Test)) {
+            (None, None) => shares,
+            (None, Some(_)) => [train, validation, 0.0],
+            (Some(_), _) => [1.0, 0.0, 0.0],
+        }
+    }
+
+    fn open_pair(&self, prefix: &Path, tokenizer: &Tokenizer) -> Result<Corpus> {
+        let corpus = Corpus::open_tokens(prefix)?;
+        if let Some(provenance) = Provenance::of(&corpus)? {
+            provenance.check(corpus.prefix(), tokenizer)?;
+        }
+        if corpus.documents() > 0 && !corpus.ends_any_with(tokenizer.eod())? {
+            note(format_args!(
+                "{}: its documents have no end-of-document token (id {}), so a model does not \
+                 learn where a text ends; `preprocess --append-eod` adds it",
+                corpus.prefix().display(),
+                tokenizer.eod()
+            ));
+        }
+        if self.own_labels { corpus.with_own_labels() } else { Ok(corpus) }
+    }
+}
+
+/// Refuses a pair among other inputs, and a path with nothing there.
+fn check_text(path: &Path) -> Result<()> {
+    if Pair::is_meant_by(path) {
+        let cause =
+            "a .bin/.idx pair cannot be joined to other data; blend it with `train_data_paths`";
+        return Err(Error::file(path, cause));
+    }
+    if path.try_exists().map_err(Error::reading(path))? {
+        return Ok(());
+    }
+    let mut cause = "there is no such file, and no .bin/.idx pair with this prefix".to_owned();
+    // People pass what they gave `preprocess`, which added to it.
+    let preprocessed = with_suffix(path, "_text_document");
+    if Pair::is_at(&preprocessed) {
+        cause += &format!("; did you mean {}?", preprocessed.display());
+    }
+    Err(Error::file(path, cause))
+}

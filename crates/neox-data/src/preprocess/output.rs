@@ -1,0 +1,127 @@
+//! The pairs that a job writes, and their counts so far.
+
+use std::path::{Path, PathBuf};
+
+use sha2::{Digest, Sha256};
+
+use super::Written;
+use crate::indexed::{IGNORED_LABEL, Pair, PairWriter};
+use crate::provenance::{Provenance, labels_beside};
+use crate::sample::Stretch;
+use crate::{Corpus, Error, Result, Tokenizer};
+
+/// One document. It is left out if it has no tokens.
+#[derive(Default)]
+pub(super) struct Encoded {
+    pub tokens: Stretch,
+    pub is_prompted: bool,
+}
+
+pub(super) struct Output {
+    tokens: Target,
+    /// From the first prompt on, so that a corpus without any never pays for them.
+    labels: Option<Target>,
+    overwrite: bool,
+    pub written: Written,
+}
+
+impl Output {
+    pub(super) fn create(prefix: PathBuf, tokenizer: &Tokenizer, overwrite: bool) -> Result<Self> {
+        let writer = PairWriter::for_tokens(&prefix, tokenizer.vocab_size())?;
+        let tokens = Target::new(writer, &prefix, overwrite)?;
+        Ok(Self {
+            tokens,
+            labels: None,
+            overwrite,
+            written: Written { prefix, ..Written::default() },
+        })
+    }
+
+    pub(super) fn extend(&mut self, batch: &[Encoded]) -> Result<()> {
+        for Encoded { tokens: Stretch { ids, counted }, is_prompted } in batch {
+            if ids.is_empty() {
+                self.written.skipped += 1;
+                continue;
+            }
+            if *is_prompted && self.labels.is_none() {
+                self.start_labels()?;
+            }
+            self.written.documents += 1;
+            self.written.tokens += ids.len() as u64;
+            self.tokens.push(ids.iter().map(|&id| id.into()))?;
+            if let Some(labels) = &mut self.labels {
+                let label = |(&id, &counted): (&u32, &bool)| {
+                    if counted { id.into() } else { IGNORED_LABEL }
+                };
+                labels.push(ids.iter().zip(counted).map(label))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The documents so far count whole.
+    fn start_labels(&mut self) -> Result<()> {
+        let prefix = labels_beside(&self.written.prefix).expect("prompts go to `_text_document`");
+        let mut labels = Target::new(PairWriter::for_labels(&prefix)?, &prefix, self.overwrite)?;
+        self.tokens.writer.replay(|ids| labels.push(ids.iter().copied()))?;
+        (self.labels, self.written.labels) = (Some(labels), Some(prefix));
+        Ok(())
+    }
+
+    pub(super) fn commit(self, tokenizer: &Tokenizer) -> Result<Written> {
+        let Self { tokens, labels, written, .. } = self;
+        if tokens.earlier.is_some()
+            && let Some(earlier) = Provenance::of(&Corpus::open_tokens(&written.prefix)?)?
+            && earlier.labelled.is_some() != labels.is_some()
+        {
+            return Err(in_the_way(&written.prefix));
+        }
+        // Labels first, so that tokens are never there without them.
+        let pairs = labels.into_iter().chain([tokens]).map(Target::finish);
+        PairWriter::commit(pairs.collect::<Result<_>>()?)?;
+        Provenance::write(&written.prefix, written.labels.as_deref(), tokenizer)?;
+        Ok(written)
+    }
+}
+
+/// A pair in the making.
+struct Target {
+    writer: PairWriter,
+    /// The pair that has its name now, if only the same documents may replace it. Comparing them
+    /// as they come needs no record of its input, and refuses other input at once.
+    earlier: Option<Pair>,
+    documents: usize,
+}
+
+impl Target {
+    fn new(writer: PairWriter, prefix: &Path, overwrite: bool) -> Result<Self> {
+        let open = || Pair::open(prefix, &mut Sha256::new()).map_err(|_| in_the_way(prefix));
+        let earlier = (!overwrite && Pair::is_at(prefix)).then(open).transpose()?;
+        Ok(Self { writer, earlier, documents: 0 })
+    }
+
+    fn push(&mut self, document: impl ExactSizeIterator<Item = i64> + Clone) -> Result<()> {
+        if let Some(earlier) = &self.earlier
+            && (self.documents == earlier.documents()
+                || earlier.len_of(self.documents) != document.len() as u64
+                || !document.clone().eq(earlier.document(self.documents)?))
+        {
+            return Err(in_the_way(earlier.prefix()));
+        }
+        self.documents += 1;
+        self.writer.push(document)
+    }
+
+    fn finish(self) -> Result<PairWriter> {
+        match self.earlier.filter(|earlier| earlier.documents() != self.documents) {
+            Some(earlier) => Err(in_the_way(earlier.prefix())),
+            None => Ok(self.writer),
+        }
+    }
+}
+
+fn in_the_way(prefix: &Path) -> Error {
+    let cause = "this pair was made from other input, or with other settings; \
+                 choose another --output-prefix, or give --overwrite to replace it";
+    Error::file(prefix, cause)
+}

@@ -1,0 +1,155 @@
+//! The files that a user's paths stand for, by split.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use super::{Fields, Format, Source, extension, folder, split_names};
+use crate::files::names;
+use crate::progress::note;
+use crate::{Error, Result, Split};
+
+/// Files and folders, with each folder's data files in its place.
+#[derive(Debug)]
+pub(crate) struct Listing {
+    inputs: Vec<Input>,
+    fields: Fields,
+}
+
+/// One path of the user's.
+#[derive(Debug)]
+struct Input {
+    path: PathBuf,
+    /// Training has those that are named for no split, and a file that is named directly.
+    files: Vec<(PathBuf, Split)>,
+}
+
+impl Listing {
+    /// A line on stderr names the files of a folder that are no data, except hidden ones.
+    pub(crate) fn new(paths: &[PathBuf], fields: &Fields) -> Result<Self> {
+        if paths.is_empty() {
+            return Err(Error::Invalid("there is no input file".to_owned()));
+        }
+        let inputs = paths.iter().map(|path| Input::list(path, fields)).collect::<Result<_>>()?;
+        Ok(Self { inputs, fields: fields.clone() })
+    }
+
+    pub(crate) fn paths(&self) -> Vec<PathBuf> {
+        self.inputs.iter().map(|input| input.path.clone()).collect()
+    }
+
+    pub(crate) fn has(&self, split: Split) -> bool {
+        self.inputs.iter().any(|input| input.has(split))
+    }
+
+    /// The files of `split`, and of no other.
+    pub(crate) fn sources(&self, split: Split) -> Result<Vec<Source>> {
+        if !self.has(split) {
+            let cause = format!(
+                "every file is named for another split than {split}; \
+                 to use one all the same, name the file itself"
+            );
+            return Err(Error::Invalid(format!("{}: {cause}", names(&self.paths()))));
+        }
+        self.inspect(|_| split)
+    }
+
+    /// The files to score for the held-out `split`. An input without it gives its other held-out
+    /// split, or else all that it has.
+    pub(crate) fn held_out(&self, split: Split) -> Result<Vec<Source>> {
+        let choices = [split, Split::Validation, Split::Test];
+        self.inspect(|input| choices.into_iter().find(|&it| input.has(it)).unwrap_or(Split::Train))
+    }
+
+    /// A line on stderr says which split is taken of a folder that has any held out.
+    fn inspect(&self, split_of: impl Fn(&Input) -> Split) -> Result<Vec<Source>> {
+        let mut sources = Vec::new();
+        for input in &self.inputs {
+            let split = split_of(input);
+            let files = input.files_of(split);
+            if !files.is_empty() && (input.has(Split::Validation) || input.has(Split::Test)) {
+                let files = folder::list(&input.path, &files);
+                note(format_args!("{}: the {split} split is {files}", input.path.display()));
+            }
+            for file in &files {
+                let source = Source::inspect(file, &self.fields);
+                sources.push(source.map_err(|error| input.explain(error, &files))?);
+            }
+        }
+        self.describe(&sources);
+        Ok(sources)
+    }
+
+    /// Says where the fields mean something else than their names alone.
+    fn describe(&self, sources: &[Source]) {
+        let first = self.inputs[0].path.display();
+        if self.fields != Fields::Usual && sources.iter().all(|it| it.format == Format::Plain) {
+            note(format_args!("{first}: read as plain text, which has no fields"));
+        }
+        let parts: BTreeSet<_> =
+            sources.iter().flat_map(|it| it.selection.unnamed_parts(&it.first_names)).collect();
+        if !parts.is_empty() {
+            let parts = Vec::from_iter(parts);
+            note(format_args!("{first}: the prompt takes {parts:?} too, on a line of its own"));
+        }
+    }
+}
+
+impl Input {
+    fn list(path: &Path, fields: &Fields) -> Result<Self> {
+        if !path.is_dir() {
+            return Ok(Self { path: path.into(), files: vec![(path.into(), Split::Train)] });
+        }
+        let [mut data, mut others] = folder::data_files(path, fields)?;
+        // A README beside `train.txt` is no part of it, and does not hide that all are named.
+        let (papers, rest): (Vec<_>, Vec<_>) =
+            data.iter().cloned().partition(|file| folder::is_paper(file));
+        let mut splits = split_names::splits(path, &rest);
+        let holds_out = splits.iter().flatten().any(|&split| split != Split::Train);
+        if holds_out {
+            data = rest;
+            others.extend(papers);
+        } else {
+            splits = vec![None; data.len()];
+        }
+
+        // Beside a training split, a file without a name may be the whole that was divided. A
+        // collection of prose may merely have a text that is called `train`.
+        let is_collection = data.iter().all(|file| folder::is_plain(file))
+            && 2 * splits.iter().flatten().count() < splits.len();
+        let is_divided = splits.contains(&Some(Split::Train)) && !is_collection;
+        let unnamed = (!is_divided).then_some(Split::Train);
+        let mut files = Vec::new();
+        for (file, split) in data.into_iter().zip(splits) {
+            match split.or(unnamed) {
+                Some(split) => files.push((file, split)),
+                None => others.insert(0, file),
+            }
+        }
+        if !others.is_empty() {
+            let others = folder::list(path, &others);
+            note(format_args!("{}: not read as data: {others}", path.display()));
+        }
+        Ok(Self { path: path.into(), files })
+    }
+
+    fn has(&self, split: Split) -> bool {
+        self.files.iter().any(|(_, own)| *own == split)
+    }
+
+    fn files_of(&self, split: Split) -> Vec<PathBuf> {
+        self.files.iter().filter(|(_, own)| *own == split).map(|(file, _)| file.clone()).collect()
+    }
+
+    /// Among `files` of several kinds, one that cannot be read may not be meant as data.
+    fn explain(&self, error: Error, files: &[PathBuf]) -> Error {
+        let kinds: BTreeSet<_> = files.iter().map(|file| extension(file)).collect();
+        if kinds.len() < 2 {
+            return error;
+        }
+        let cause = format!(
+            "this folder has .{} files; move those that are no data, or name the others: {error}",
+            Vec::from_iter(kinds).join(" and .")
+        );
+        Error::file(&self.path, cause)
+    }
+}
