@@ -60,9 +60,10 @@ fn newest_first(
     notes: &mut Vec<String>,
 ) -> Result<Vec<PathBuf>, Error> {
     let (pointer, mut bytes) = (root.join(LATEST), Vec::new());
-    let read = File::open(&pointer).and_then(|it| it.take(LONGEST_NAME).read_to_end(&mut bytes));
+    let text = File::open(&pointer).map(neox_data::decode_text);
+    let read = text.and_then(|text| text.take(LONGEST_NAME).read_to_end(&mut bytes));
     let name = String::from_utf8_lossy(&bytes);
-    let name = name.trim_start_matches('\u{feff}').trim().trim_end_matches('/');
+    let name = name.trim().trim_end_matches('/');
     let mut named = None;
     match read {
         Err(error) => match error.kind() {

@@ -3,8 +3,7 @@
 mod args;
 mod samples_file;
 
-use std::fs;
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, BufRead, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
 use neox_config::{Generation, Prompts};
@@ -60,7 +59,10 @@ pub fn run(args: GenerateArgs) -> Result<(), Failure> {
             }
             Box::new(from_file.into_iter().map(Ok))
         }
-        Prompts::Interactive => Box::new(std::iter::from_fn(|| ask(&prompt_end).transpose())),
+        Prompts::Interactive => {
+            let (mut input, prompt_end) = (typed_text(), &prompt_end);
+            Box::new(std::iter::from_fn(move || ask(&mut input, prompt_end).transpose()))
+        }
     };
 
     let mut file = output.map(SamplesFile::create).transpose()?;
@@ -94,8 +96,7 @@ fn read_prompts(
     output: Option<&Path>,
 ) -> Result<Vec<String>, Failure> {
     let refuse = |problem: &str| Failure::BadInput(format!("{}: {problem}", path.display()));
-    let text = fs::read_to_string(path)
-        .map_err(|error| refuse(&format!("cannot read the prompts: {error}")))?;
+    let text = neox_data::read_text(path)?;
     let output = output.unwrap_or(Path::new(SAMPLES_FILE));
     if matches!((path.canonicalize(), output.canonicalize()), (Ok(a), Ok(b)) if a == b) {
         return Err(refuse("the results would go to this file too; name another with --output"));
@@ -104,12 +105,17 @@ fn read_prompts(
     if prompts.is_empty() { Err(refuse("there is no prompt in it")) } else { Ok(prompts) }
 }
 
-fn ask(prompt_end: &str) -> Result<Option<String>, Failure> {
-    let mut stdin = io::stdin().lock();
-    if stdin.is_terminal() {
+/// A pipe is read as a file is. Looking for a terminal's encoding would wait past a short line.
+fn typed_text() -> Box<dyn BufRead> {
+    let stdin = io::stdin().lock();
+    if stdin.is_terminal() { Box::new(stdin) } else { Box::new(neox_data::decode_text(stdin)) }
+}
+
+fn ask(input: &mut impl BufRead, prompt_end: &str) -> Result<Option<String>, Failure> {
+    if io::stdin().is_terminal() {
         let _ = write!(io::stderr(), ">>> ");
     }
-    read_prompt(&mut stdin, prompt_end)
+    read_prompt(input, prompt_end)
         .map_err(|error| Failure::BadInput(format!("cannot read a prompt: {error}")))
 }
 

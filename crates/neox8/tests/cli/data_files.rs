@@ -4,6 +4,8 @@ use std::fs;
 use std::thread::sleep;
 use std::time::Duration;
 
+use serde_json::Value;
+
 use crate::{Project, assert_names, finish};
 
 const TRAIN: &str = "train tiny.yml --set train_iters=2 --set eval_iters=0";
@@ -31,6 +33,34 @@ fn a_run_in_its_data_folder_resumes_beside_all_that_neox8_writes_there() {
     project.run("preprocess --input p --output-prefix p/c --tokenizer bytes");
     assert_names(&project.run(&train).stderr, &["2,205 tokens in 5 documents", "resumed"]);
     assert_eq!(project.column("p", "loss").len(), 2);
+}
+
+#[test]
+fn prompts_and_the_name_of_a_checkpoint_are_read_as_any_text_is() {
+    let project = Project::new();
+    project.run(&format!("{TRAIN} --out run"));
+    let utf16 = |text: &str| -> Vec<u8> {
+        format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect()
+    };
+    project.write("run/latest", utf16("global_step2\r\n"));
+    let generate = "generate run --max-tokens 1 --device cpu --output out.jsonl";
+    let contexts = || -> Vec<_> {
+        let lines = String::from_utf8(project.read("out.jsonl")).unwrap();
+        let context = |line| serde_json::from_str::<Value>(line).unwrap()["context"].take();
+        lines.lines().map(context).collect()
+    };
+    for saved in [b"one\rtwo\rthr\xc3\xa9e\r".to_vec(), utf16("one\r\ntwo\r\nthrée")] {
+        project.write("prompts.txt", saved);
+        let printed = project.run(&format!("{generate} --prompts prompts.txt"));
+        assert!(!printed.stderr.contains("latest"), "{}", printed.stderr);
+        assert_eq!(contexts(), ["one", "two", "thrée"]);
+        let piped = fs::File::open(project.path("prompts.txt")).unwrap();
+        finish(project.command(&format!("{generate} --interactive")).stdin(piped), 0);
+        assert_eq!(contexts(), ["one", "two", "thrée"]);
+    }
+    project.write("prompts.txt", b"one\nthr\xe9e");
+    let error = project.error(&format!("{generate} --prompts prompts.txt"), 2);
+    assert_names(&error, &["prompts.txt, line 2", "0xe9 is not UTF-8"]);
 }
 
 #[test]
