@@ -22,7 +22,11 @@ pub use lowbit_kernels::{Ranks, over_nccl};
 
 /// Where Open MPI, MPICH's family and `srun` tell a process how many they started. Slurm's
 /// `SLURM_NTASKS` will not do: a batch script has it too.
-const COUNTS: [&str; 3] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"];
+const COUNTS: [&str; 3] = [OPEN_MPI_COUNT, "PMI_SIZE", "SLURM_STEP_NUM_TASKS"];
+const OPEN_MPI_COUNT: &str = "OMPI_COMM_WORLD_SIZE";
+
+/// Where `torchrun`, `accelerate` and `deepspeed` do. Their processes cannot reach each other by MPI.
+const TORCH_COUNT: &str = "WORLD_SIZE";
 
 /// Why a process that was started among others cannot reach them.
 #[derive(Debug, thiserror::Error)]
@@ -49,6 +53,15 @@ pub enum Error {
         started: usize,
         /// How many MPI found.
         joined: usize,
+    },
+    /// The launcher is one of PyTorch's.
+    #[error(
+        "this is one of {started} processes ({TORCH_COUNT}), as torchrun starts them, and each \
+         would train alone; start them with `mpirun -n {started}`, or unset {TORCH_COUNT} for one"
+    )]
+    NotMpi {
+        /// How many the launcher started.
+        started: usize,
     },
     /// The library could not start.
     #[error("cannot start MPI: {0}")]
@@ -80,7 +93,10 @@ impl World {
     pub fn join() -> Result<Self, Error> {
         let count = |variable| Some((std::env::var(variable).ok()?.parse().ok()?, variable));
         match COUNTS.into_iter().find_map(count) {
-            None | Some((0 | 1, _)) => Ok(Self::default()),
+            None | Some((0 | 1, _)) => match count(TORCH_COUNT) {
+                Some((started @ 2.., _)) => Err(Error::NotMpi { started }),
+                _ => Ok(Self::default()),
+            },
             #[cfg(feature = "mpi")]
             Some((started, _)) => Ok(Self { joined: Some(mpi::Joined::new(started)?) }),
             #[cfg(not(feature = "mpi"))]
@@ -114,6 +130,12 @@ impl World {
         }
         let _ = label;
         Arc::new(Alone)
+    }
+
+    /// How long the launcher lets a process live after telling it to end, where that is known to be
+    /// short. Open MPI's `mpirun` allows one second after Ctrl-C, SIGTERM or SIGHUP.
+    pub fn short_notice(&self) -> Option<Duration> {
+        std::env::var_os(OPEN_MPI_COUNT).map(|_| Duration::from_secs(1))
     }
 
     /// From now on, a process that has waited this long for the others ends the run. At first it

@@ -15,7 +15,7 @@ use crate::Error;
 
 const FILE: &str = "variant.json";
 /// Keys that change no result. Data counts by its contents, and may move.
-const FREE_KEYS: [&str; 12] = [
+const FREE_KEYS: [&str; 14] = [
     "save",
     "load",
     "log_dir",
@@ -26,8 +26,10 @@ const FREE_KEYS: [&str; 12] = [
     "log_interval",
     "checkpoint_factor",
     "checkpoint_scale",
+    "checkpoint_seconds",
     "extra_save_iters",
     "keep_last_n_checkpoints",
+    "no_save_optim",
 ];
 
 #[derive(Serialize, Deserialize)]

@@ -63,8 +63,9 @@ impl Task {
                 (format!("profile_step_start={first}"), format!("profile_step_stop={steps}"));
             sources.set.extend(["profile=true".to_owned(), start, stop]);
         }
-        if !config.is_set("keep_last_n_checkpoints") {
-            sources.set.push("keep_last_n_checkpoints=1".to_owned());
+        // Variants are short, and an interruption should cost little of one.
+        for (key, value) in [("keep_last_n_checkpoints", 1), ("checkpoint_seconds", 10)] {
+            sources.set.extend((!config.is_set(key)).then(|| format!("{key}={value}")));
         }
         Ok(Config::load(&sources)?)
     }

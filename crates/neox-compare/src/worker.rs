@@ -1,7 +1,5 @@
 //! What runs in a process of its own: the check of all variants, and the training of one.
 
-use std::time::Duration;
-
 use neox_config::Run;
 use neox_train::{Event, Job, precision_label};
 
@@ -10,9 +8,6 @@ use crate::protocol::{Checked, Request, answer, receive};
 use crate::record::{Identity, Record};
 use crate::task::Task;
 use crate::usage::Recorder;
-
-/// The work that an interruption costs, unless the model is slow to save.
-const SAVE_PAUSE: Duration = Duration::from_secs(10);
 
 /// Does what a [`Study`](crate::Study) asks on standard input, and answers on standard output.
 /// `note` gets the lines for the user.
@@ -107,7 +102,7 @@ impl<'a> Essence<'a> {
 
 /// Returns why the run diverged, if it did.
 fn train(task: &Task, checked: &Checked, note: fn(&str)) -> Result<Option<String>, Error> {
-    let job = task.prepare(&task.recording_config(checked.steps)?)?.with_timed_saves(SAVE_PAUSE);
+    let job = task.prepare(&task.recording_config(checked.steps)?)?;
     // Hours may have passed since the check.
     let identity = Identity::of_keys(&task.config()?).with_inputs(&job)?;
     if let Some(difference) = identity.difference(&checked.identity) {
@@ -131,10 +126,9 @@ fn train(task: &Task, checked: &Checked, note: fn(&str)) -> Result<Option<String
         Event::Breakdown(_) => {}
     });
     let recorded = recorder.finish();
-    use neox_train::Error::{Diverged, NonFiniteResult};
     match trained {
         Ok(_) => recorded.map(|()| None),
-        Err(error @ (Diverged { .. } | NonFiniteResult { .. })) => Ok(Some(error.to_string())),
+        Err(error) if error.is_divergence() => Ok(Some(error.to_string())),
         Err(error) => Err(error.into()),
     }
 }

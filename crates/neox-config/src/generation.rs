@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use crate::reader::{Bounds, MAX_SIZE, Reader};
-use crate::{Config, Error};
+use crate::{Config, Error, StepChoice};
 
 /// What `neox8 generate` is asked to do.
 #[derive(Clone, Debug, PartialEq)]
@@ -11,7 +11,7 @@ pub struct Generation {
     /// The model, unless the command line names one.
     pub load: Option<PathBuf>,
     /// The step to take from a run folder, in place of its newest.
-    pub iteration: Option<u64>,
+    pub iteration: Option<StepChoice>,
     /// Where the prompts come from.
     pub prompts: Prompts,
     /// What ends a prompt, in a file or at the keyboard; never empty.
@@ -91,7 +91,7 @@ impl Config {
         })?;
         let mut generation = Generation {
             load: keys.path("load")?,
-            iteration: keys.whole("iteration", 0..=u64::MAX)?,
+            iteration: StepChoice::read(&mut keys)?,
             prompts,
             prompt_end: prompt_end.unwrap_or("\n").to_owned(),
             samples: samples.unwrap_or(1),

@@ -64,4 +64,4 @@ pub use run::{
     ScheduleChange, Steps, TensorBoard,
 };
 pub use settings::Difference;
-pub use start::{Base, Resume, Start};
+pub use start::{Base, Resume, Start, StepChoice};

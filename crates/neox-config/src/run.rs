@@ -2,6 +2,7 @@
 
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -221,8 +222,14 @@ pub struct Checkpoints {
     pub interval: Option<u64>,
     /// Further steps to save at, ascending; 0 saves before training.
     pub extra_steps: Vec<u64>,
-    /// Keep this many of the newest checkpoints.
+    /// Those of them that `extra_save_iters` lists, ascending. Their checkpoints are never pruned.
+    pub kept_steps: Vec<u64>,
+    /// The time after which a rolling checkpoint is due.
+    pub rolling_interval: Option<Duration>,
+    /// Keep this many of the newest checkpoints, the rolling one aside.
     pub keep_last: Option<usize>,
+    /// Whether a checkpoint keeps the optimizer's state once the run no longer needs it to resume.
+    pub keeps_optimizer: bool,
     /// What to do when a checkpoint's schedule differs from the config's.
     pub on_schedule_change: ScheduleChange,
 }
@@ -232,7 +239,7 @@ impl Checkpoints {
     /// The save after the last step comes on top of this.
     pub fn is_due(&self, step: u64) -> bool {
         let on_interval = step > 0 && self.interval.is_some_and(|n| step.is_multiple_of(n));
-        self.save.is_some() && (on_interval || self.extra_steps.contains(&step))
+        self.save.is_some() && (on_interval || self.extra_steps.binary_search(&step).is_ok())
     }
 
     /// How many saves there are after step `done` of a run of `steps`, the last one included.
@@ -254,6 +261,8 @@ impl Checkpoints {
 pub struct Divergence {
     /// So many skipped steps in a row are a divergence; at least 1.
     pub max_skips: u32,
+    /// So many steps in a row with a loss above that of an untrained model are one too; at least 1.
+    pub max_spike_steps: u64,
     /// How often the whole run may go back to a checkpoint, where it would otherwise stop.
     pub rollbacks: u32,
     /// It then passes over the skipped steps, and so many before them.
@@ -263,7 +272,7 @@ pub struct Divergence {
 impl Default for Divergence {
     fn default() -> Self {
         // Upstream gives up after as many skips.
-        Self { max_skips: 50, rollbacks: 0, steps_before: 10 }
+        Self { max_skips: 50, max_spike_steps: 200, rollbacks: 0, steps_before: 10 }
     }
 }
 

@@ -2,8 +2,12 @@
 
 use std::fmt;
 use std::path::PathBuf;
+use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
+
+use crate::Error;
+use crate::reader::{Reader, as_whole};
 
 /// A run resumes if there is a checkpoint to resume from, else starts from its base if it has one,
 /// else from random weights.
@@ -23,7 +27,7 @@ pub struct Base {
     /// The hub's branch, tag or commit.
     pub revision: Option<String>,
     /// Which checkpoint of a run folder; the newest by default.
-    pub step: Option<u64>,
+    pub step: Option<StepChoice>,
 }
 
 impl fmt::Display for Base {
@@ -40,8 +44,49 @@ pub struct Resume {
     /// A run folder, or one checkpoint.
     pub folder: PathBuf,
     /// Which checkpoint of a run folder; the newest by default.
-    pub step: Option<u64>,
+    pub step: Option<StepChoice>,
     /// Whether the optimizer's state, the loss scale and the place in the learning rate schedule
     /// are restored with the weights and the step.
     pub optimizer: bool,
+}
+
+/// One of the checkpoints of a run folder.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum StepChoice {
+    /// That with the lowest validation loss.
+    Best,
+    /// That of this step.
+    #[serde(untagged)]
+    Number(u64),
+}
+
+impl StepChoice {
+    const EXPECTED: &str = "a whole number, or `best`";
+
+    pub(crate) fn read(keys: &mut Reader) -> Result<Option<Self>, Error> {
+        keys.parse("iteration", Self::EXPECTED, |value| {
+            as_whole(value).map(Self::Number).or((value == "best").then_some(Self::Best))
+        })
+    }
+}
+
+impl FromStr for StepChoice {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text {
+            "best" => Ok(Self::Best),
+            _ => text.parse().map(Self::Number).map_err(|_| format!("expected {}", Self::EXPECTED)),
+        }
+    }
+}
+
+impl fmt::Display for StepChoice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Best => f.write_str("best"),
+            Self::Number(step) => step.fmt(f),
+        }
+    }
 }

@@ -1,5 +1,6 @@
-//! The curves of Burn's terminal dashboard.
+//! Burn's terminal dashboard: its curves, and its way to abort.
 
+use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 
 use burn::tensor::TensorReadError;
@@ -8,7 +9,20 @@ use burn::train::metric::{
     SerializedEntry,
 };
 
-use crate::StepRecord;
+use crate::{Error, StepRecord};
+
+/// What the dashboard panics with after `q` and `k`, which is all that it does to end a run.
+const KILL: &str = "Killing training from user input.";
+
+/// Runs `train`, and turns an abort from the dashboard into an error.
+pub(crate) fn unless_aborted<T>(train: impl FnOnce() -> T) -> Result<T, Error> {
+    panic::catch_unwind(AssertUnwindSafe(train)).map_err(|payload| {
+        if payload.downcast_ref::<&str>() != Some(&KILL) {
+            panic::resume_unwind(payload);
+        }
+        Error::Aborted
+    })
+}
 
 /// One number that a step may report.
 #[derive(Clone)]

@@ -62,6 +62,34 @@ pub enum Error {
         /// The data that showed it.
         split: Split,
     },
+    /// The loss is finite, but has stayed above that of an untrained model.
+    #[error(
+        "training diverged: from step {} to step {step} the loss has averaged {loss:.3e}, where an \
+         untrained model has {untrained:.2}; lower `optimizer.params.lr`, or raise `warmup`",
+        first_step.min(step)
+    )]
+    BlewUp {
+        /// The last step taken.
+        step: u64,
+        /// The first with such a loss; one past the last, if only held-out data has shown it.
+        first_step: u64,
+        /// The mean loss of those steps.
+        loss: f64,
+        /// That of guessing, or of the first weights if that was higher.
+        untrained: f64,
+    },
+    /// The run came to its end without one update.
+    #[error(
+        "every step was skipped, as its gradients were not finite, so nothing was trained; start \
+         from a loss scale below {loss_scale}, with `fp16.initial_scale_power` or `fp16.loss_scale`"
+    )]
+    NothingTrained {
+        /// The scale that the next step would have had.
+        loss_scale: f64,
+    },
+    /// The user chose to stop without saving.
+    #[error("aborted from the dashboard, without saving")]
+    Aborted,
     /// The optimizer or its device failed.
     #[error(transparent)]
     Optimizer(#[from] burn_lowbit::Error),
@@ -95,8 +123,22 @@ impl Error {
             Self::Write { .. }
             | Self::Diverged { .. }
             | Self::NonFiniteResult { .. }
+            | Self::BlewUp { .. }
+            | Self::NothingTrained { .. }
+            | Self::Aborted
             | Self::Progress(_) => false,
         }
+    }
+
+    /// Whether the run's numbers went wrong, so that the same settings would fail again.
+    pub fn is_divergence(&self) -> bool {
+        matches!(
+            self,
+            Self::Diverged { .. }
+                | Self::NonFiniteResult { .. }
+                | Self::BlewUp { .. }
+                | Self::NothingTrained { .. }
+        )
     }
 
     pub(crate) fn spares_the_model(&self) -> bool {

@@ -135,7 +135,7 @@ pub(crate) fn launch(
     } else {
         training.metric_train(Status::default()).renderer(Box::new(BarRenderer(bar)))
     };
-    let result = training.launch(learner);
+    let failure = dashboard::unless_aborted(|| training.launch(learner).error)?;
     let trainer = take(&strategy.output)?;
-    result.error.map_or(Ok(trainer), |error| Err(Error::Progress(error.to_string())))
+    failure.map_or(Ok(trainer), |error| Err(Error::Progress(error.to_string())))
 }

@@ -23,7 +23,7 @@ struct Interval {
     steps: u32,
     skipped: u32,
     nan: u32,
-    /// Of the steps that counted, and of those that were skipped.
+    /// Of the steps that counted, and of the skipped ones whose loss is finite.
     losses: [f64; 2],
     elapsed: Duration,
 }
@@ -46,8 +46,11 @@ impl UpstreamLog {
         self.interval.steps += 1;
         self.interval.elapsed += record.elapsed;
         self.interval.skipped += u32::from(record.skipped);
-        self.interval.nan += u32::from(record.skipped && !record.loss.is_finite());
-        self.interval.losses[usize::from(record.skipped)] += record.loss;
+        if record.skipped && !record.loss.is_finite() {
+            self.interval.nan += 1;
+        } else {
+            self.interval.losses[usize::from(record.skipped)] += record.loss;
+        }
         if !record.step.is_multiple_of(self.log_interval) && record.step != self.train_steps {
             return None;
         }
@@ -55,7 +58,7 @@ impl UpstreamLog {
         let Interval { steps, skipped, nan, losses, elapsed } = std::mem::take(&mut self.interval);
         // A step whose gradient overflows still has a loss, which serves if no other step does.
         let loss = match steps - skipped {
-            0 => losses[1] / f64::from(skipped),
+            0 => losses[1] / f64::from(skipped - nan),
             counted => losses[0] / f64::from(counted),
         };
         let seconds = elapsed.as_secs_f64() / f64::from(steps);
@@ -138,9 +141,9 @@ mod tests {
     }
 
     #[test]
-    fn a_line_of_only_skipped_steps_has_their_loss() {
+    fn a_line_of_only_skipped_steps_has_the_mean_of_their_finite_losses() {
         let mut log = log();
-        let mut lines = [(1, 9.0), (2, 10.0), (3, 14.0), (4, f64::NAN)].into_iter().filter_map(
+        let mut lines = [(1, 8.0), (2, f64::NAN), (3, 14.0), (4, f64::NAN)].into_iter().filter_map(
             |(step, loss)| {
                 log.step(&StepRecord { step, loss, skipped: true, ..StepRecord::default() })
             },

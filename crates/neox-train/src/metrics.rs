@@ -1,5 +1,8 @@
 //! `metrics.jsonl`: one row per step and per evaluation.
 
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
@@ -8,10 +11,20 @@ use crate::memory::StepMemory;
 use crate::rows::Rows;
 use crate::{Breakdown, Error, Split, StepRecord};
 
+pub(crate) const NAME: &str = "metrics";
+
 #[derive(Deserialize)]
 struct Row {
+    step: u64,
     valid_loss: Option<f64>,
     test_loss: Option<f64>,
+}
+
+/// The validation losses in the metrics of `folder` by step, if it has any metrics.
+pub(crate) fn validation_losses(folder: &Path) -> Option<HashMap<u64, f64>> {
+    let lines = BufReader::new(File::open(Rows::path(folder, NAME)).ok()?).split(b'\n');
+    let rows = lines.map_while(Result::ok).filter_map(|line| serde_json::from_slice(&line).ok());
+    Some(rows.filter_map(|row: Row| Some((row.step, row.valid_loss?))).collect())
 }
 
 pub(crate) struct Metrics {
@@ -29,7 +42,7 @@ impl Metrics {
     /// Opens the file in `folder` to carry on after `step`, as [`Rows::open`] does.
     pub fn open(folder: &Path, step: u64) -> Result<(Self, Option<PathBuf>), Error> {
         let mut evaluations = Vec::new();
-        let (file, moved) = Rows::open(folder, "metrics", step, |line| {
+        let (file, moved) = Rows::open(folder, NAME, step, |line| {
             if let Ok(row) = serde_json::from_slice::<Row>(line) {
                 evaluations.extend(row.valid_loss.map(|loss| (Split::Valid, loss)));
                 evaluations.extend(row.test_loss.map(|loss| (Split::Test, loss)));
@@ -78,8 +91,8 @@ impl Metrics {
         self.evaluations.clear();
     }
 
-    pub fn sync(&self) -> Result<(), Error> {
-        self.file.iter().try_for_each(Rows::sync)
+    pub fn sync(&mut self) -> Result<(), Error> {
+        self.file.iter_mut().try_for_each(Rows::sync)
     }
 
     fn append(&mut self, mut row: serde_json::Value, times: Breakdown) -> Result<(), Error> {

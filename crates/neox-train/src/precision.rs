@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use crate::Error;
 use crate::rows::Rows;
 
-const NAME: &str = "precision";
+pub(crate) const NAME: &str = "precision";
 
 pub(crate) struct PrecisionLog(Option<Rows>);
 
@@ -25,8 +25,8 @@ impl PrecisionLog {
         Ok((Self(Some(rows)), moved))
     }
 
-    pub fn sync(&self) -> Result<(), Error> {
-        self.0.iter().try_for_each(Rows::sync)
+    pub fn sync(&mut self) -> Result<(), Error> {
+        self.0.iter_mut().try_for_each(Rows::sync)
     }
 
     /// Writes what the monitor found in a step, if anything, and returns the lines to print.

@@ -51,9 +51,21 @@ impl Rows {
         self.file.write_all(format!("{row}\n").as_bytes()).map_err(Error::writing(&self.path))
     }
 
-    pub fn sync(&self) -> Result<(), Error> {
-        self.file.sync_data().map_err(Error::writing(&self.path))
+    pub fn sync(&mut self) -> Result<(), Error> {
+        put_back(&mut self.file, &self.path)
+            .and_then(|()| self.file.sync_data())
+            .map_err(Error::writing(&self.path))
     }
+}
+
+/// If nothing is at `path` any more, copies the open `file` there and goes on with the copy.
+pub(crate) fn put_back(file: &mut File, path: &Path) -> io::Result<()> {
+    if path.symlink_metadata().is_ok() {
+        return Ok(());
+    }
+    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    let mut old = std::mem::replace(file, File::create_new(path)?);
+    old.rewind().and_then(|()| io::copy(&mut old, file)).map(drop)
 }
 
 /// The length of the whole rows up to `step`.

@@ -5,12 +5,13 @@ use std::path::PathBuf;
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{ArgGroup, Args, CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
-use neox_config::{Base, Config, Sources};
+use neox_config::{Base, Config, Sources, StepChoice};
 use neox_train::{DeviceChoice, MemoryLimit};
 
 use crate::eval::EvalArgs;
 use crate::export::ExportArgs;
 use crate::generate::GenerateArgs;
+use crate::model_args::STEP;
 use crate::preprocess::PreprocessArgs;
 use crate::{compare, plan, report};
 
@@ -140,7 +141,8 @@ pub struct ConfigArgs {
     /// A Hugging Face model name, a tokenizer.json, or `bytes`.
     #[arg(long)]
     tokenizer: Option<String>,
-    /// The run folder: checkpoints and metrics go here, and training resumes from here.
+    /// The run folder: checkpoints and metrics go here, and training resumes from here [default
+    /// for `train`: a new one under runs/].
     #[arg(long, value_name = "DIR", value_parser = typed_path())]
     out: Option<PathBuf>,
     /// Fine-tune this model, which supplies the shape and the tokenizer: a run folder, one
@@ -150,6 +152,8 @@ pub struct ConfigArgs {
     /// The branch, tag or commit of a model on the hub [default: main].
     #[arg(long, requires = "from")]
     revision: Option<String>,
+    #[arg(long, value_name = "N|best", requires = "from", help = STEP)]
+    step: Option<StepChoice>,
 }
 
 impl ConfigArgs {
@@ -158,8 +162,19 @@ impl ConfigArgs {
     }
 
     pub fn sources(self) -> Sources {
-        let Self { bare, flagged, conf_dir, set, data, fields, tokenizer, out, from, revision } =
-            self;
+        let Self {
+            bare,
+            flagged,
+            conf_dir,
+            set,
+            data,
+            fields,
+            tokenizer,
+            out,
+            from,
+            revision,
+            step,
+        } = self;
         Sources {
             files: [flagged, bare].concat(),
             conf_dir,
@@ -168,7 +183,7 @@ impl ConfigArgs {
             fields,
             tokenizer,
             out,
-            from: from.map(|name| Base { name, revision, step: None }),
+            from: from.map(|name| Base { name, revision, step }),
         }
     }
 }

@@ -11,6 +11,7 @@ mod output;
 mod plan;
 mod preprocess;
 mod report;
+mod run_folder;
 mod signals;
 mod train;
 

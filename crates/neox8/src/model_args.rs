@@ -7,7 +7,7 @@ use burn_lowbit::Int8Matrix;
 use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, ValueEnum};
 use indicatif::HumanBytes;
-use neox_config::{Base, Frozen, expand_home};
+use neox_config::{Base, Frozen, StepChoice, expand_home};
 use neox_hf::Dtype;
 use neox_model::GptNeox;
 use neox_train::{DeviceChoice, Pretrained};
@@ -16,15 +16,16 @@ use crate::args::DEVICES;
 use crate::output::{Failure, note};
 
 pub const MODEL: &str = "A run folder, one checkpoint, a Hugging Face folder or a hub name";
+pub const STEP: &str = "The checkpoint of a run folder: that of a step, or `best` for the lowest \
+                        validation loss [default: the newest]";
 
 #[derive(Args)]
 pub struct Version {
     /// The branch, tag or commit of a model on the hub [default: main].
     #[arg(long, value_name = "REV")]
     revision: Option<String>,
-    /// The checkpoint of a run folder [default: the newest].
-    #[arg(long, value_name = "N")]
-    pub step: Option<u64>,
+    #[arg(long, value_name = "N|best", help = STEP)]
+    pub step: Option<StepChoice>,
 }
 
 impl Version {

@@ -1,4 +1,4 @@
-//! Turns Ctrl-C, SIGTERM and SIGUSR1 into a request to finish the step, save and stop.
+//! Turns Ctrl-C, a closed terminal and a scheduler's signals into a request to finish the step, save and stop.
 
 use std::ffi::c_int;
 use std::sync::Arc;
@@ -30,13 +30,22 @@ impl Signals {
         let (stop, received) = (Arc::<AtomicBool>::default(), Arc::<AtomicUsize>::default());
         let insists = Arc::<AtomicBool>::default();
         flag::register_conditional_default(SIGINT, insists.clone())?;
-        for signal in [SIGINT, SIGTERM] {
+        let mut endings = vec![SIGINT, SIGTERM];
+        #[cfg(unix)]
+        {
+            use signal_hook::consts::{SIGHUP, SIGUSR1, SIGUSR2, SIGXCPU};
+            // A run under `nohup` is meant to outlive its terminal.
+            endings.extend([SIGHUP, SIGXCPU].into_iter().filter(|&signal| !is_ignored(signal)));
+            // Schedulers give notice with these, and `mpirun` passes them on.
+            for signal in [SIGUSR1, SIGUSR2] {
+                flag::register(signal, stop.clone())?;
+            }
+            survive_dead_terminal()?;
+        }
+        for signal in endings {
             flag::register_usize(signal, received.clone(), signal as usize)?;
             flag::register(signal, stop.clone())?;
         }
-        // `mpirun` passes this one on, whereas after the other two it kills its ranks within a second.
-        #[cfg(unix)]
-        flag::register(signal_hook::consts::SIGUSR1, stop.clone())?;
         let watched = received.clone();
         thread::Builder::new().name("signals".to_owned()).spawn(move || {
             while watched.load(Relaxed) == 0 {
@@ -58,6 +67,36 @@ impl Signals {
             process::exit(128 + signal);
         }
     }
+}
+
+#[cfg(unix)]
+fn is_ignored(signal: c_int) -> bool {
+    // SAFETY: all zeros are a valid `sigaction`, and with no new action the call only fills it in.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action) == 0
+            && action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+/// The dashboard's thread panics when its terminal has gone, and prints as it unwinds. That would
+/// be a second panic, which aborts the process before it has saved. So after the first, what is
+/// written to such a terminal is discarded.
+#[cfg(unix)]
+fn survive_dead_terminal() -> io::Result<()> {
+    use std::io::IsTerminal;
+    use std::os::fd::AsRawFd;
+
+    let (sink, report) = (std::fs::File::create("/dev/null")?, std::panic::take_hook());
+    let was_terminal = io::stderr().is_terminal();
+    std::panic::set_hook(Box::new(move |panic| {
+        if was_terminal && !io::stderr().is_terminal() {
+            // SAFETY: both descriptors are open, and stay so.
+            unsafe { libc::dup2(sink.as_raw_fd(), libc::STDERR_FILENO) };
+        }
+        report(panic);
+    }));
+    Ok(())
 }
 
 /// Makes a write past `ulimit -f` fail as one on a full disk does, where it would kill the process.

@@ -5,10 +5,12 @@ use std::sync::mpsc::{Receiver, channel};
 use std::time::Duration;
 
 use lowbit_ranks::{Fault, World};
+use neox_config::Config;
 use neox_train::{DeviceChoice, Event, Job, MemoryLimit, UpstreamLog};
 
 use crate::args::ConfigArgs;
 use crate::output::{BAD_INPUT, Failure, note, result};
+use crate::run_folder::RunFolder;
 use crate::signals::Signals;
 
 pub fn run(
@@ -49,11 +51,24 @@ fn train(
         let problem = "--dashboard needs a terminal as standard input and standard output";
         return Err(Failure::BadInput(problem.to_owned()));
     }
-    let job = Job::prepare_in(world, &config.load()?, device, memory.unwrap_or_default())?
+    let (sources, leads) = (config.sources(), world.ranks().rank() == 0);
+    let mut config = Config::load(&sources)?;
+    let folder = RunFolder::new(world, &config, &sources)?;
+    if let Some(folder) = &folder {
+        config = folder.apply(&config)?;
+    }
+    let job = Job::prepare_in(world, &config, device, memory.unwrap_or_default())?
         .with_dashboard(dashboard);
+    if let Some(mut folder) = folder.filter(|_| leads) {
+        folder.keep();
+        note(format_args!(
+            "saving to {0}; to resume this run, add --out {0}",
+            folder.path.display()
+        ));
+    }
     world.limit_waits(rank_timeout);
     // Until here there has been nothing to save, and a signal has ended the process at once.
-    let signals = Signals::catch(world.ranks().rank() == 0)
+    let signals = Signals::catch(leads)
         .map_err(|error| Failure::Run(format!("cannot catch signals: {error}")))?;
     let mut log = UpstreamLog::new(job.run(), job.vocab());
     let (hold, held) = channel();

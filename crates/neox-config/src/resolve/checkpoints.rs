@@ -1,11 +1,15 @@
 //! When to save, and how to resume.
 
+use std::time::Duration;
+
 use serde_json::Value;
 
-use crate::reader::{Reader, as_whole};
+use crate::reader::{Bounds, Reader, as_whole};
 use crate::{Checkpoints, Error, ScheduleChange};
 
 const FACTOR: &str = "checkpoint_factor";
+
+const ROLLING_SECONDS: f64 = 600.0;
 
 /// Bounds the work for a logarithmic factor that is barely above 1.
 const MAX_POWERS: usize = 1_000_000;
@@ -18,9 +22,12 @@ pub(super) fn read(
     let save = keys.path("save")?;
     let on_schedule_change = keys.effective_if(resumes, on_schedule_change)?;
     keys.effective_if(save.is_some(), |keys| {
-        let mut extra_steps = keys
+        let mut kept_steps = keys
             .parse("extra_save_iters", "a list of whole numbers", step_list)?
             .unwrap_or_default();
+        kept_steps.sort_unstable();
+        kept_steps.dedup();
+        let mut extra_steps = kept_steps.clone();
         let logarithmic = keys.choice("checkpoint_scale", &[("linear", false), ("log", true)])?;
         let interval = if logarithmic == Some(true) {
             extra_steps.extend(powers(keys, train_steps)?);
@@ -30,8 +37,18 @@ pub(super) fn read(
         };
         extra_steps.sort_unstable();
         extra_steps.dedup();
-        let keep_last = keys.size("keep_last_n_checkpoints")?;
-        Ok(Checkpoints { save, interval, extra_steps, keep_last, on_schedule_change })
+        let seconds =
+            keys.number("checkpoint_seconds", Bounds::NonNegative)?.unwrap_or(ROLLING_SECONDS);
+        Ok(Checkpoints {
+            save,
+            interval,
+            extra_steps,
+            kept_steps,
+            rolling_interval: Duration::try_from_secs_f64(seconds).ok().filter(|_| seconds > 0.0),
+            keep_last: keys.size("keep_last_n_checkpoints")?,
+            keeps_optimizer: !keys.flag("no_save_optim")?,
+            on_schedule_change,
+        })
     })
 }
 

@@ -9,6 +9,8 @@ pub(super) fn read(keys: &mut Reader, saves: bool) -> Result<Divergence, Error> 
     let usual = Divergence::default();
     let max_skips =
         keys.u32("quantization.divergence.max_skips", 1..=u32::MAX)?.unwrap_or(usual.max_skips);
+    let max_spike_steps =
+        keys.count("quantization.divergence.max_spike_steps")?.unwrap_or(usual.max_spike_steps);
     let rollbacks = keys.u32(ROLLBACKS, 0..=u32::MAX)?.unwrap_or(usual.rollbacks);
     if rollbacks > 0 && !saves {
         return Err(keys.error(ROLLBACKS, "it needs checkpoints; give --out or set `save`"));
@@ -18,6 +20,7 @@ pub(super) fn read(keys: &mut Reader, saves: bool) -> Result<Divergence, Error> 
     })?;
     Ok(Divergence {
         max_skips,
+        max_spike_steps,
         rollbacks,
         steps_before: steps_before.unwrap_or(usual.steps_before),
     })

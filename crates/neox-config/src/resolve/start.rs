@@ -1,7 +1,7 @@
 //! What `load` means: a run to resume, or a model to fine-tune.
 
 use crate::reader::Reader;
-use crate::{Base, Error, Resume, Start};
+use crate::{Base, Error, Resume, Start, StepChoice};
 
 pub(super) fn read(keys: &mut Reader) -> Result<Start, Error> {
     let from = keys.config.model_flag().cloned();
@@ -9,9 +9,7 @@ pub(super) fn read(keys: &mut Reader) -> Result<Start, Error> {
     let save = keys.path("save")?;
     let replaced = finetune && from.is_some();
     let load = keys.effective_if(!replaced, |keys| keys.path("load"))?.filter(|_| !replaced);
-    let step = keys
-        .effective_if(load.is_some(), |keys| keys.whole("iteration", 0..=u64::MAX))?
-        .filter(|_| load.is_some());
+    let step = keys.effective_if(load.is_some(), StepChoice::read)?.filter(|_| load.is_some());
     let resumes_only = load.is_some() && !finetune && from.is_none();
     let no_optimizer = keys.effective_if(resumes_only, |keys| keys.flag("no_load_optim"))?;
     let resume = |folder, step| Resume { folder, step, optimizer: !(resumes_only && no_optimizer) };

@@ -27,7 +27,10 @@ fn each_key_reaches_its_setting() {
         recompute: true,
         return_logits: true,
     };
-    assert_eq!((found.decoding, found.iteration), (expected, Some(4)));
+    assert_eq!(
+        (found.decoding, found.iteration),
+        (expected, Some(neox_config::StepChoice::Number(4)))
+    );
 }
 
 #[test]

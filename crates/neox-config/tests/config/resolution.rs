@@ -83,7 +83,10 @@ fn defaults_are_upstreams() {
             save: None,
             interval: None,
             extra_steps: vec![],
+            kept_steps: vec![],
+            rolling_interval: Some(std::time::Duration::from_secs(600)),
             keep_last: None,
+            keeps_optimizer: true,
             on_schedule_change: ScheduleChange::Refuse,
         },
         divergence: Default::default(),
@@ -219,6 +222,7 @@ fn checkpoints_fall_due_on_their_schedule() {
 
     let log = run_with("checkpoint_scale=log checkpoint_factor=10 extra_save_iters=[50,10]");
     assert_eq!(log.checkpoints.extra_steps, [1, 10, 50, 100]);
+    assert_eq!(log.checkpoints.kept_steps, [10, 50]);
 }
 
 #[test]

@@ -1,15 +1,15 @@
 //! `load`, `finetune` and `--from`.
 
-use neox_config::{Base, Resume, Sources, Start};
+use neox_config::{Base, Resume, Sources, Start, StepChoice};
 
 use crate::{flags, idle_keys, resolve, run_with};
 
 fn base(name: &str, step: Option<u64>) -> Option<Base> {
-    Some(Base { name: name.to_owned(), revision: None, step })
+    Some(Base { name: name.to_owned(), revision: None, step: step.map(StepChoice::Number) })
 }
 
 fn resume(folder: &str, step: Option<u64>, optimizer: bool) -> Option<Resume> {
-    Some(Resume { folder: folder.into(), step, optimizer })
+    Some(Resume { folder: folder.into(), step: step.map(StepChoice::Number), optimizer })
 }
 
 #[test]

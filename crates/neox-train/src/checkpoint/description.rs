@@ -41,9 +41,9 @@ pub(crate) struct Description {
     seed: u32,
     data_fingerprint: String,
     /// Empty without validation data.
-    validation_fingerprint: String,
+    pub(super) validation_fingerprint: String,
     /// The order of samples depends on how many there are.
-    training_samples: u64,
+    pub(super) training_samples: u64,
 }
 
 fn one() -> u64 {

@@ -10,6 +10,12 @@ pub(super) fn remove_if_present(folder: &Path) -> io::Result<()> {
     if folder.exists() { fs::remove_dir_all(folder) } else { Ok(()) }
 }
 
+/// For work on a checkpoint that its owner may have moved or removed.
+pub(super) fn unless_gone(outcome: io::Result<()>) -> io::Result<()> {
+    outcome
+        .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}
+
 pub(super) fn sync_file(path: &Path) -> io::Result<()> {
     File::options().write(true).open(path)?.sync_all()
 }
@@ -34,6 +40,11 @@ pub(crate) struct Room {
 impl Room {
     pub fn new(root: &Path, each: u64) -> Self {
         Self { root: root.to_owned(), each, was_short: false }
+    }
+
+    /// The same run, now saving to `root`.
+    pub fn move_to(&mut self, root: &Path) {
+        root.clone_into(&mut self.root);
     }
 
     /// Says so if `count` more checkpoints will not fit.

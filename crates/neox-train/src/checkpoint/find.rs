@@ -4,9 +4,14 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
+use neox_config::StepChoice;
+
 use super::load::BadFile;
-use super::manifest::Flaw;
-use super::{CONFIG, Checkpoint, LATEST, MANIFEST, Needs, is_plain_name, step_folders, step_of};
+use super::manifest::{Flaw, Manifest};
+use super::{
+    CONFIG, Checkpoint, LATEST, MANIFEST, Needs, Retention, best, is_plain_name, step_folders,
+    step_of,
+};
 use crate::Error;
 
 /// No folder has a longer name.
@@ -15,7 +20,11 @@ const LONGEST_NAME: u64 = 1024;
 impl Checkpoint {
     /// The checkpoint that `root` is, or that the run folder `root` has for `step`. Without a step,
     /// that is the one that `latest` names or, if that is damaged, the last whole one before it.
-    pub fn find(root: &Path, step: Option<u64>, needs: Needs) -> Result<Option<Self>, Error> {
+    pub fn find(
+        root: &Path,
+        step: Option<StepChoice>,
+        needs: Needs,
+    ) -> Result<Option<Self>, Error> {
         if root.is_file() {
             return Err(Error::model(root, "it is a file, and a run needs a folder"));
         }
@@ -23,7 +32,20 @@ impl Checkpoint {
             let problem = format!("it has no checkpoint of step {step}; its steps are {held:?}");
             Error::model(root, problem)
         };
-        if [MANIFEST, CONFIG].iter().any(|file| root.join(file).is_file()) {
+        let is_checkpoint = [MANIFEST, CONFIG].iter().any(|file| root.join(file).is_file());
+        let step = match step {
+            None => None,
+            Some(StepChoice::Number(step)) => Some(step),
+            Some(StepChoice::Best) if is_checkpoint => {
+                let problem = "it is one checkpoint; to choose the best, name its run's folder";
+                return Err(Error::model(root, problem));
+            }
+            Some(StepChoice::Best) => {
+                let problem = "it has no checkpoint with a validation loss, so none is the best";
+                Some(best(root).ok_or_else(|| Error::model(root, problem))?.step)
+            }
+        };
+        if is_checkpoint {
             let checkpoint = Self::open(root, needs)?;
             let held = checkpoint.position().step;
             return match step.filter(|&step| step != held) {
@@ -45,11 +67,24 @@ impl Checkpoint {
 
     /// The checkpoint to roll back to, among those up to step `newest`: the last whole one up to
     /// step `trusted`, or else the first after it.
-    pub fn to_roll_back_to(root: &Path, trusted: u64, newest: u64) -> Result<Option<Self>, Error> {
-        let ours = step_folders(root).into_iter().filter(|(step, _)| *step <= newest);
-        let (before, after): (Vec<_>, Vec<_>) = ours.partition(|(step, _)| *step <= trusted);
-        let candidates = before.into_iter().rev().chain(after).map(|(_, folder)| folder);
-        first_whole(root, candidates.collect(), Needs::All, Vec::new())
+    ///
+    /// The steps from `first_bad` on are to be passed over. A rolling checkpoint that holds some of
+    /// them is a last resort, since the result would then depend on the clock.
+    pub fn to_roll_back_to(
+        root: &Path,
+        [first_bad, trusted, newest]: [u64; 3],
+        needs: Needs,
+    ) -> Result<Option<Self>, Error> {
+        let is_rolling = |folder| {
+            Manifest::read(folder).is_ok_and(|it| it.retention == Some(Retention::Rolling))
+        };
+        let folders = step_folders(root);
+        let ours = folders.iter().filter(|(step, _)| *step <= newest);
+        let (before, after): (Vec<_>, Vec<_>) = ours.partition(|(step, folder)| {
+            *step <= trusted && (*step < first_bad || !is_rolling(folder))
+        });
+        let candidates = before.into_iter().rev().chain(after).map(|(_, folder)| folder.clone());
+        first_whole(root, candidates.collect(), needs, Vec::new())
     }
 }
 

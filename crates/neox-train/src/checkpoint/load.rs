@@ -104,8 +104,17 @@ impl Checkpoint {
         Safetensors::open(&path).map_err(|error| Error::model(&path, error))
     }
 
+    pub fn has_optimizer(&self) -> bool {
+        self.manifest.files.contains_key(OPTIMIZER)
+    }
+
     /// Replaces the optimizer's state, one tensor at a time.
     pub fn restore(&self, optimizer: Lowbit) -> Result<Lowbit, Error> {
+        if !self.has_optimizer() {
+            let problem = "it has no optimizer state, as its run set `no_save_optim`; to go on \
+                           with a new optimizer, add --set no_load_optim=true, or give it to --from";
+            return Err(Error::model(&self.folder, problem));
+        }
         let path = self.file(OPTIMIZER)?;
         let file = Safetensors::open(&path).map_err(|error| Error::model(&path, error))?;
         let mut fault = None;

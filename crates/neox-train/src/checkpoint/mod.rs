@@ -5,11 +5,15 @@
 mod description;
 mod disk;
 mod find;
+mod ledger;
 mod load;
 mod manifest;
 mod prune;
+mod publish;
 mod save;
+mod survey;
 pub(crate) mod tensors;
+mod write;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -17,11 +21,12 @@ use std::path::{Path, PathBuf};
 pub(crate) use description::Description;
 pub(crate) use disk::Room;
 pub(crate) use load::{Checkpoint, Needs};
-pub(crate) use manifest::Position;
 pub use manifest::check_manifest;
+pub(crate) use manifest::{Position, Retention, Spike};
 pub(crate) use save::Saver;
+pub(crate) use survey::best;
 
-const LATEST: &str = "latest";
+pub(crate) const LATEST: &str = "latest";
 const MANIFEST: &str = "manifest.json";
 const MODEL: &str = "model.safetensors";
 const OPTIMIZER: &str = "optimizer.safetensors";
@@ -36,7 +41,7 @@ fn name_of(step: u64) -> String {
 }
 
 /// `global_step007` is not a name that we give.
-fn step_of(name: &str) -> Option<u64> {
+pub(crate) fn step_of(name: &str) -> Option<u64> {
     name.strip_prefix(PREFIX)?.parse().ok().filter(|&step| name_of(step) == name)
 }
 

@@ -1,35 +1,44 @@
 //! Removes old checkpoints, and nothing else.
 
-use std::fs;
 use std::path::Path;
+use std::{fs, io};
 
+use super::disk::{remove_if_present, unless_gone};
 use super::manifest::Manifest;
-use super::{DRAFT, MANIFEST, disk, step_folders};
-use crate::Error;
+use super::{DRAFT, MANIFEST, OPTIMIZER, name_of, write};
 
-/// Keeps `keep` checkpoints, counting back from that of step `newest`.
-pub(super) fn prune(root: &Path, newest: u64, keep: usize) -> Result<(), Error> {
-    let earlier = step_folders(root).into_iter().rev().filter(|(step, _)| *step < newest);
-    let ours = earlier.filter(|(step, folder)| is_ours(folder, *step));
-    for (_, folder) in ours.skip(keep.saturating_sub(1)) {
-        // Renamed first, so that a kill leaves no half of it under a checkpoint's name.
-        let draft = root.join(DRAFT);
-        disk::remove_if_present(&draft)
-            .and_then(|()| fs::rename(&folder, &draft))
-            .and_then(|()| fs::remove_dir_all(&draft))
-            .map_err(Error::writing(&folder))?;
+/// Removes the checkpoint of `step`, if all of it is as we wrote it.
+pub(super) fn remove(root: &Path, step: u64) -> io::Result<()> {
+    let (folder, draft) = (root.join(name_of(step)), root.join(DRAFT));
+    if !Manifest::read(&folder).is_ok_and(|manifest| is_ours(&folder, step, &manifest)) {
+        return Ok(());
     }
-    Ok(())
+    // Renamed first, so that a kill leaves no half of it under a checkpoint's name.
+    unless_gone(
+        remove_if_present(&draft)
+            .and_then(|()| fs::rename(&folder, &draft))
+            .and_then(|()| fs::remove_dir_all(&draft)),
+    )
+}
+
+/// Removes the optimizer's state from the checkpoint of `step`, which stays whole without it.
+pub(super) fn remove_optimizer(root: &Path, step: u64) -> io::Result<()> {
+    let folder = root.join(name_of(step));
+    if !Manifest::read(&folder).is_ok_and(|manifest| is_ours(&folder, step, &manifest)) {
+        return Ok(());
+    }
+    write::amend(&folder, |manifest| manifest.files.remove(OPTIMIZER).is_some())?;
+    unless_gone(fs::remove_file(folder.join(OPTIMIZER)))
 }
 
 /// Whether we wrote all of `folder`. Hidden files, which file managers leave, do not count.
-fn is_ours(folder: &Path, step: u64) -> bool {
-    let (Ok(manifest), Ok(mut entries)) = (Manifest::read(folder), fs::read_dir(folder)) else {
+pub(super) fn is_ours(folder: &Path, step: u64, manifest: &Manifest) -> bool {
+    let Ok(mut entries) = fs::read_dir(folder) else {
         return false;
     };
     let is_expected = |entry: fs::DirEntry| {
         let name = entry.file_name().to_string_lossy().into_owned();
-        let is_known = name == MANIFEST || manifest.files.contains_key(&name);
+        let is_known = name == MANIFEST || name == OPTIMIZER || manifest.files.contains_key(&name);
         (is_known || name.starts_with('.')) && entry.file_type().is_ok_and(|kind| !kind.is_dir())
     };
     !folder.is_symlink()

@@ -2,6 +2,7 @@
 
 use neox_config::{Config, Precision};
 
+use super::foreign;
 use crate::checkpoint::{self, Room};
 use crate::lock::Locks;
 use crate::setup::Setup;
@@ -39,6 +40,18 @@ pub(super) fn check_folders(
     Setup { config, run, resume, .. }: &Setup,
     locks: &mut Locks,
 ) -> Result<Vec<String>, Error> {
+    let save = run.checkpoints.save.as_ref();
+    let resumes =
+        resume.as_ref().zip(save).is_some_and(|(checkpoint, save)| checkpoint.is_in(save));
+    if let Some(folder) = &run.log_dir {
+        let key = if config.is_set("log_dir") { "log_dir" } else { "save" };
+        foreign::check_logs(folder, resumes)
+            .map_err(|problem| Error::input(config.origin(key), problem))?;
+    }
+    if let Some(save) = save.filter(|_| !resumes) {
+        foreign::check_latest(save)
+            .map_err(|problem| Error::input(config.origin("save"), problem))?;
+    }
     // Runs can share a folder of event files, since each has its own.
     let folders = [
         ("save", run.checkpoints.save.as_ref(), true),
@@ -81,9 +94,11 @@ pub(super) fn check_room(
         return Err(Error::input(config.origin("save"), shortage));
     }
     // A new checkpoint is whole before an old one goes.
-    let held = checkpoint::count(save);
-    let most = run.checkpoints.keep_last.map(|keep| (keep as u64).saturating_add(1));
-    let more = most.map_or(saves, |most| saves.min(most.saturating_sub(held)));
+    let (held, settings) = (checkpoint::count(save), &run.checkpoints);
+    let most = settings.keep_last.map(|keep| (keep + settings.kept_steps.len()) as u64 + 1);
+    let scheduled = most.map_or(saves, |most| saves.min(most.saturating_sub(held)));
+    let has_best = run.steps.eval_batches > 0 && run.steps.eval_interval < run.steps.train;
+    let more = scheduled + u64::from(settings.rolling_interval.is_some()) + u64::from(has_best);
     notes.extend(room.shortage(more).map(|shortage| {
         format!("warning: {shortage}; make room, or lower `keep_last_n_checkpoints`")
     }));

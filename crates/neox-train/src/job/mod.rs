@@ -1,11 +1,12 @@
 //! A run from its config to its trained model. All that can be checked is checked first.
 
 mod checks;
+mod foreign;
+mod outlook;
 
 use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::time::Duration;
 
 use burn::tensor::Device;
 use indicatif::{HumanCount, ProgressBar};
@@ -25,6 +26,7 @@ use crate::team::{Team, share_cores};
 use crate::trainer::Weights;
 use crate::{DeviceChoice, Error, Event, Trainer, learner, optimizer, progress};
 use checks::{check_folders, check_load, check_room, lacks_precision, lock_early};
+use outlook::outlook;
 
 /// A run that has passed its checks, with its data open and its model not yet built. It keeps
 /// other trainers out of its folders until it ends or is dropped.
@@ -36,7 +38,6 @@ pub struct Job {
     choice: DeviceChoice,
     device: Device,
     dashboard: bool,
-    save_pause: Option<Duration>,
     stop: Arc<AtomicBool>,
     room: Option<Room>,
     locks: Locks,
@@ -88,6 +89,11 @@ impl Job {
         )?;
         let layout = job.team.lay_out(world, &run.parallel, (job.choice, &job.device));
         job.setup.notes.splice(..0, layout);
+        // With no time to finish a step and save after Ctrl-C, it saves as often as it can afford.
+        if let Some(notice) = world.short_notice().filter(|_| !config.is_set("checkpoint_seconds"))
+        {
+            job.setup.run.checkpoints.rolling_interval = Some(notice);
+        }
         Ok(job)
     }
 
@@ -156,32 +162,14 @@ impl Job {
             room = check_room(&setup, vocab, &mut notes)?;
         }
         setup.notes = notes;
-        let (dashboard, save_pause, stop) = Default::default();
-        Ok(Self {
-            team,
-            setup,
-            data,
-            description,
-            choice,
-            device,
-            dashboard,
-            save_pause,
-            stop,
-            room,
-            locks,
-        })
+        let (dashboard, stop) = Default::default();
+        Ok(Self { team, setup, data, description, choice, device, dashboard, stop, room, locks })
     }
 
     /// Has Burn's dashboard take over the terminal during training, in place of the progress bar.
     /// Standard input and output must be that terminal. What the observer prints there is lost.
     pub fn with_dashboard(self, dashboard: bool) -> Self {
         Self { dashboard, ..self }
-    }
-
-    /// Has the run also save by the clock, so that little is lost if it is killed: after each
-    /// `pause`, or as much less often as keeps saving under 2% of its time.
-    pub fn with_timed_saves(self, pause: Duration) -> Self {
-        Self { save_pause: Some(pause), ..self }
     }
 
     /// Has the run finish its step, save and return once `stop` is set.
@@ -230,21 +218,13 @@ impl Job {
         let run_file = self.team.agree(if leads { create() } else { Ok(None) })?;
         let meter = Meter::new(&self.device, run.memory_profiling);
         let trainer = self.team.agree(self.trainer(&mut note))?;
-        let Self { team, setup, data, description, choice, device, locks: _locks, .. } = self;
+        let Self { team, setup, data, description, choice, device, locks, .. } = self;
         let Setup { config, run, resume, .. } = setup;
 
         let at = resume.as_ref().map(|resume| resume.position().clone()).unwrap_or_default();
         let step = at.step;
-        if step >= run.steps.train {
-            let length = if run.steps.epochs.is_some() { "train_epochs" } else { "train_iters" };
-            note(format!(
-                "all {step} steps are done; to go on, raise `{length}` and set `override_lr_scheduler=true`"
-            ));
-        } else if resume.is_some() && run.schedule.rate(trainer.optimizer.updates()) == 0.0 {
-            note(
-                "the learning rate has decayed to 0, so further steps change no weight".to_owned(),
-            );
-        }
+        let updates = trainer.optimizer.updates();
+        resume.iter().filter_map(|it| outlook(&run, it, updates)).for_each(&mut note);
         let (logs, moved) = Logs::open(&run, description.vocab, step, &team)?;
         moved.into_iter().for_each(&mut note);
         let profiler = Profiler::new(&run, step, choice, &device, meter, note);
@@ -255,19 +235,23 @@ impl Job {
         let validations = run.steps.train / run.steps.eval_interval + 1;
         let train = batches(Some(data.train.clone()), run.steps.train);
         let valid = batches(data.valid, validations * run.steps.eval_batches);
+        let vocab = description.vocab;
         let saver =
             Saver::new(&run.checkpoints, description, &config.to_json(), &data.tokenizer, &team);
-        let mut saver = team.agree(saver)?.map(|saver| saver.timed(self.save_pause));
+        let mut saver = team.agree(saver)?;
         if let Some((saver, checkpoint)) = saver.as_mut().zip(resume) {
             saver.go_on_from(&checkpoint);
         }
         let session = Session {
             device: device.clone(),
+            vocab,
+            first_step: step,
             at,
             is_loss_finite: true,
             samples: data.train,
             test: batches(data.test, run.steps.eval_batches),
             saver,
+            locks,
             has_failed_to_save: false,
             room: self.room,
             logs,
@@ -298,7 +282,10 @@ impl Job {
             (Trainer::load(run, source, &self.team, &self.device)?, weights.name());
         match resume.as_ref().zip(run.start.resume.as_ref()) {
             Some((checkpoint, wanted)) if wanted.optimizer => {
-                trainer.optimizer = checkpoint.restore(trainer.optimizer)?;
+                // A finished run has no use for the state, and may not have kept it.
+                if checkpoint.has_optimizer() || checkpoint.position().step < run.steps.train {
+                    trainer.optimizer = checkpoint.restore(trainer.optimizer)?;
+                }
                 note(format!("resumed from {name}"));
             }
             Some(_) => note(format!(

@@ -60,7 +60,9 @@ impl RunFile {
     /// Aside first, so that a report of a live run never reads half of it.
     fn write(&self) -> Result<(), Error> {
         let draft = self.path.with_added_extension("partial");
-        fs::write(&draft, format!("{:#}\n", self.contents))
+        // The folder may have been removed since the run began.
+        (self.path.parent().map_or(Ok(()), fs::create_dir_all))
+            .and_then(|()| fs::write(&draft, format!("{:#}\n", self.contents)))
             .and_then(|()| fs::rename(&draft, &self.path))
             .map_err(Error::writing(&self.path))
     }

@@ -58,7 +58,9 @@ impl Trace {
         }
         let path = folder.join(format!("trace-{}-{}.json", first.step, last.step));
         let trace = json!({ "displayTimeUnit": "ms", "traceEvents": events });
-        fs::write(&path, format!("{trace}\n")).map_err(Error::writing(&path))?;
+        fs::create_dir_all(folder)
+            .and_then(|()| fs::write(&path, format!("{trace}\n")))
+            .map_err(Error::writing(&path))?;
         Ok(Some(path))
     }
 }

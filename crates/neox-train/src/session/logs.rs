@@ -55,7 +55,10 @@ impl Logs {
     }
 
     /// Rows up to a checkpoint's step are never written again, so they must be as durable as it is.
-    pub fn sync(&self) -> Result<(), Error> {
-        self.metrics.sync().and_then(|()| self.precision.sync())
+    /// A file that has been moved or removed is first put back, whole.
+    pub fn sync(&mut self) -> Result<(), Error> {
+        self.metrics.sync()?;
+        self.precision.sync()?;
+        self.board.iter_mut().try_for_each(Board::put_back)
     }
 }

@@ -2,8 +2,10 @@
 
 mod divergence;
 mod evaluation;
+mod folder;
 mod logs;
 mod saving;
+mod spike;
 mod step;
 
 use std::sync::Arc;
@@ -14,8 +16,9 @@ use indicatif::ProgressBar;
 use neox_config::Run;
 use neox_data::MicroBatches;
 
-use crate::checkpoint::{Position, Room, Saver};
+use crate::checkpoint::{Position, Retention, Room, Saver};
 use crate::learner::Loader;
+use crate::lock::Locks;
 use crate::memory::{PeakMemory, RunFile};
 use crate::profile::Profiler;
 use crate::team::Team;
@@ -27,6 +30,10 @@ pub(crate) struct Session {
     pub run: Run,
     pub team: Team,
     pub device: Device,
+    /// The rows of the model's token table.
+    pub vocab: usize,
+    /// The steps that were done before this process.
+    pub first_step: u64,
     pub at: Position,
     /// Whether that of the last step was.
     pub is_loss_finite: bool,
@@ -34,6 +41,7 @@ pub(crate) struct Session {
     pub samples: Arc<MicroBatches>,
     pub test: Loader,
     pub saver: Option<Saver>,
+    pub locks: Locks,
     pub has_failed_to_save: bool,
     pub room: Option<Room>,
     pub logs: Logs,
@@ -62,9 +70,11 @@ impl Session {
                 Err(error) => break Err(error),
             }
         };
-        if outcome.is_err() && self.saver.is_some() {
+        if let (Err(error), Some(_)) = (&outcome, &self.saver) {
+            self.withdraw_diverged(error);
             self.note(self.last_saved());
         }
+        self.name_best();
         // A run that ends or fails among the profiled steps leaves a trace of those it took.
         let traced = self.write_trace().and(self.write_memory());
         outcome.and_then(|trainer| traced.map(|()| trainer))
@@ -97,8 +107,10 @@ impl Session {
                     Ok(begun) => begun,
                     Err(error) => break 'run error,
                 };
+                let is_first = trainer.optimizer.updates() == 0;
                 let report;
                 (trainer, report) = self.update(trainer, &step, gradients)?;
+                self.watch_loss(report.loss, is_first);
                 match self.end_step(&trainer, step, &report).map(&mut after_step) {
                     Ok(true) => self.stop.store(true, Ordering::Relaxed),
                     Ok(false) => {}
@@ -106,7 +118,7 @@ impl Session {
                 }
             }
         };
-        self.rescue(&trainer, first, &error);
+        self.rescue(&trainer, &error);
         Err(error)
     }
 
@@ -120,23 +132,31 @@ impl Session {
     ) -> Result<bool, Error> {
         let (step, steps) = (self.at.step, self.run.steps);
         let (last, exits) = (step >= steps.train, step > first && self.exits_at(step));
-        if last || exits || self.is_save_due() {
-            self.save(trainer)?;
+        self.check_spike()?;
+        let has_tried = step > first || u64::from(self.at.skips_in_a_row) >= step;
+        if last && has_tried && trainer.optimizer.updates() == 0 {
+            return Err(Error::NothingTrained { loss_scale: trainer.optimizer.scaler().scale() });
         }
+        self.save_if_due(trainer, exits)?;
         if last || step > 0 && step.is_multiple_of(steps.eval_interval) {
             self.evaluate(trainer, Split::Valid, valid, last)?;
+            if let Some(loss) = self.held_out_loss(Split::Valid) {
+                self.keep_if_best(trainer, loss)?;
+            }
         }
         if last {
             self.evaluate(trainer, Split::Test, &self.test.clone(), true)?;
         }
         let stops = self.is_asked_to_stop();
         if stops && step > first {
-            self.save(trainer)?;
+            self.save(trainer, Retention::Recent)?;
         }
         if stops || exits && !last {
             self.note(format!("stopped at step {step} of {}; {}", steps.train, self.last_saved()));
-        } else if last && trainer.optimizer.updates() == 0 {
-            self.note("every step was skipped, so no weight has changed".to_owned());
+        } else if last {
+            self.check_result(
+                self.held_out_loss(Split::Valid).or(self.held_out_loss(Split::Test)),
+            )?;
         }
 
         let (ends, logs) = (last || exits || stops, step.is_multiple_of(steps.log_interval));
@@ -150,12 +170,19 @@ impl Session {
             let written = self.write_trace();
             self.team.agree(written)?;
         }
-        if ends && self.is_loss_finite {
+        if last && !stops {
+            self.finish_saving()?;
+        } else if ends && self.is_loss_finite {
             self.prune()?;
         } else if logs {
             self.watch_disk();
         }
         Ok(ends)
+    }
+
+    /// The finite loss on `split` at this step, if there is one. Only the leader has it on record.
+    fn held_out_loss(&self, split: Split) -> Option<f64> {
+        self.team.gather(&self.logs.metrics.evaluation(split).filter(|loss| loss.is_finite()))[0]
     }
 
     fn exits_at(&self, step: u64) -> bool {

@@ -1,11 +1,13 @@
 //! TensorBoard's event files: protocol buffers in TFRecord framing.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use prost::Message;
+
+use crate::rows::put_back;
 
 /// The fields of `tensorflow.Event` that scalars need.
 #[derive(Message)]
@@ -45,7 +47,10 @@ struct SessionLog {
 
 const SESSION_START: i32 = 1;
 
-pub(super) struct EventFile(File);
+pub(super) struct EventFile {
+    path: PathBuf,
+    file: File,
+}
 
 impl EventFile {
     /// A new file in `folder`. TensorBoard forgets what earlier files hold from `first_step` on.
@@ -54,7 +59,9 @@ impl EventFile {
         let time = now();
         let (seconds, nanos) = (time.as_secs(), time.subsec_nanos());
         let name = format!("events.out.tfevents.{seconds:010}.{nanos:09}.neox8");
-        let mut file = Self(File::create_new(folder.join(name))?);
+        fs::create_dir_all(folder)?;
+        let path = folder.join(name);
+        let mut file = Self { file: File::create_new(&path)?, path };
         file.append(
             0,
             Event { file_version: Some("brain.Event:2".to_owned()), ..Event::default() },
@@ -70,9 +77,13 @@ impl EventFile {
         self.append(step, Event { summary, ..Event::default() })
     }
 
+    pub fn put_back(&mut self) -> io::Result<()> {
+        put_back(&mut self.file, &self.path)
+    }
+
     fn append(&mut self, step: u64, event: Event) -> io::Result<()> {
         let event = Event { wall_time: now().as_secs_f64(), step: step as i64, ..event };
-        self.0.write_all(&frame(&event.encode_to_vec()))
+        self.file.write_all(&frame(&event.encode_to_vec()))
     }
 }
 

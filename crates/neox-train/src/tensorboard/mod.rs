@@ -91,6 +91,11 @@ impl Board {
         )
     }
 
+    /// Writes its file anew, if that has been moved or removed.
+    pub fn put_back(&mut self) -> Result<(), Error> {
+        self.file.iter_mut().try_for_each(EventFile::put_back).map_err(Error::writing(&self.folder))
+    }
+
     pub fn write(&mut self, step: u64, scalars: Vec<(String, f64)>) -> Result<(), Error> {
         let folder = &self.folder;
         let file = match &mut self.file {

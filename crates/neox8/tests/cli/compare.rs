@@ -2,8 +2,6 @@ use std::fs;
 use std::process::Stdio;
 use std::time::Duration;
 
-use neox_config::{Config, Sources};
-use neox_train::{DeviceChoice, Job};
 use serde_json::Value;
 
 use crate::{Project, assert_names, finish};
@@ -101,24 +99,6 @@ fn a_killed_comparison_goes_on_from_its_checkpoint_to_the_same_results() {
     assert_eq!(trajectory(&project, "cut/fp16-8bit"), trajectory(&project, "whole"));
     let loss = project.column("whole", "valid_loss").pop();
     assert_eq!(variants(&resumed.stdout)[1]["valid_loss"].as_f64(), loss);
-}
-
-#[test]
-fn a_job_saves_by_the_clock_once_its_pause_is_over() {
-    let project = Project::new();
-    project.run("preprocess --input corpus.jsonl --output-prefix c --tokenizer bytes");
-    for (run, pause) in [("soon", Duration::ZERO), ("late", Duration::MAX)] {
-        let config = Config::load(&Sources {
-            files: vec![project.path("tiny.yml")],
-            set: vec!["train_iters=1".to_owned()],
-            data: vec![project.path("c_text_document")],
-            out: Some(project.path(run)),
-            ..Sources::default()
-        });
-        let job = Job::prepare(&config.unwrap(), DeviceChoice::Cpu).unwrap();
-        job.with_timed_saves(pause).train(drop).unwrap();
-        assert_eq!(project.path(run).join("global_step0").exists(), pause.is_zero());
-    }
 }
 
 #[test]

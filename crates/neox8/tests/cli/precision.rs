@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::{Project, assert_names};
+use crate::{Project, assert_names, finish};
 
 const TRAIN: &str = "train tiny.yml --set eval_iters=0 --set train_iters=12";
 /// Tiny first weights make tiny gradients.
@@ -15,14 +15,18 @@ impl Project {
     }
 
     fn warnings(&self, line: &str) -> Vec<String> {
-        let stderr = self.run(line).stderr;
+        self.warnings_ending_in(line, 0)
+    }
+
+    fn warnings_ending_in(&self, line: &str, code: i32) -> Vec<String> {
+        let stderr = finish(&mut self.command(line), code).stderr;
         stderr.lines().filter(|line| line.starts_with("warning:")).map(str::to_owned).collect()
     }
 
-    /// The one warning of a run, which the flags that it ends in must remove.
+    /// The one warning of a run that exits with `code`, which the flags that it ends in must remove.
     #[track_caller]
-    fn cured_warning(&self, flags: &str) -> String {
-        let warnings = self.warnings(&format!("{TRAIN} {flags} --out ill"));
+    fn cured_warning(&self, flags: &str, code: i32) -> String {
+        let warnings = self.warnings_ending_in(&format!("{TRAIN} {flags} --out ill"), code);
         let [warning] = &warnings[..] else { panic!("{warnings:#?}") };
         let advice = &warning[warning.find("--set").unwrap()..];
         let left = self.warnings(&format!("{TRAIN} {flags} {advice} --out cured"));
@@ -62,7 +66,7 @@ fn a_healthy_run_has_readings_and_no_warning_and_trains_as_it_would_unwatched() 
 #[test]
 fn a_run_built_to_underflow_warns_once_and_the_advice_cures_it() {
     let project = Project::new();
-    let warning = project.cured_warning(UNDERFLOWING);
+    let warning = project.cured_warning(UNDERFLOWING, 0);
     assert_names(&warning, &["underflow in FP16", "`layers.", "--set fp16.loss_scale=0"]);
     let rows = project.readings("ill");
     assert!(warning.ends_with(rows[0]["warnings"][0].as_str().unwrap()));
@@ -72,7 +76,7 @@ fn a_run_built_to_underflow_warns_once_and_the_advice_cures_it() {
 #[test]
 fn a_static_scale_that_skips_every_step_warns_and_the_advice_cures_it() {
     let project = Project::new();
-    let warning = project.cured_warning("--set fp16.loss_scale=1e9");
+    let warning = project.cured_warning("--set fp16.loss_scale=1e9", 1);
     assert_names(
         &warning,
         &["step 7", "7 recent steps were skipped", "fp16.initial_scale_power=16"],
@@ -84,7 +88,7 @@ fn a_static_scale_that_skips_every_step_warns_and_the_advice_cures_it() {
 fn advice_on_a_format_names_the_key_or_the_group_that_set_it() {
     let project = Project::new();
     let strict = "--set quantization.monitor.max_update_error=0.05";
-    let warning = project.cured_warning(&format!("{strict} --set quantization.state=4bit"));
+    let warning = project.cured_warning(&format!("{strict} --set quantization.state=4bit"), 0);
     assert_names(&warning, &["quantising the state of `", "--set quantization.state=8bit"]);
 
     let group = r#"--set quantization.groups=[{"match":"4h_to_h","state":"4bit"}]"#;

@@ -37,7 +37,8 @@ fn the_breakdown_is_logged_and_recorded_and_changes_no_loss() {
     let rows = project.metrics("timed");
     let after_saving = [&STEP[..], &["saving"]].concat();
     let (step, saved, evaluation) = (&STEP[..], &after_saving[..], &["evaluation"][..]);
-    let expected = [step, step, saved, step, saved, evaluation, step, saved];
+    // Step 5 is saved after its validation, as the best so far.
+    let expected = [step, step, saved, step, saved, evaluation, saved, saved];
     let at_end = [&["evaluation", "saving"][..], evaluation];
     assert_eq!(rows.iter().map(phases).collect::<Vec<_>>(), [&expected[..], &at_end].concat());
 }
@@ -53,12 +54,16 @@ fn a_trace_nests_the_phases_in_the_steps_asked_for() {
     assert_eq!(lines(&printed.stdout).len(), 1);
     let rows = project.metrics("run");
     let timed = rows.iter().filter(|row| !phases(row).is_empty()).map(|row| &row["step"]);
-    assert_eq!(timed.collect::<Vec<_>>(), [4, 5, 5]);
+    assert_eq!(
+        timed.collect::<Vec<_>>(),
+        [4, 5, 5, 6],
+        "a save has no row, so its time is in the next"
+    );
 
     let slices = slices(&project, "run/trace-4-5.json");
     let names: Vec<_> = slices.iter().map(|slice| slice["name"].as_str().unwrap()).collect();
     let step = [&["step"], &STEP[..4], &STEP[1..]].concat();
-    assert_eq!(names, [&step[..], &step, &["evaluation"]].concat());
+    assert_eq!(names, [&step[..], &step, &["evaluation", "saving"]].concat());
     let start = |slice: &Value| slice["ts"].as_u64().unwrap();
     let end = |slice: &Value| start(slice) + slice["dur"].as_u64().unwrap();
     for slices in slices.chunk_by(|a, b| a["args"] == b["args"]) {
@@ -85,7 +90,7 @@ fn a_run_that_ends_early_keeps_its_part_of_the_trace() {
 fn a_trace_needs_steps_and_a_writable_folder() {
     let project = Project::new();
     for (settings, words) in [
-        ("", ["--set profile:", "--out"]),
+        ("--set save=null", ["--set profile:", "--out"]),
         ("--set tensorboard_dir=tiny.yml/traces", ["tensorboard_dir", "cannot write"]),
         ("--out run --set profile_step_start=13", ["profile_step_stop", "13"]),
     ] {

@@ -108,7 +108,8 @@ fn changed_keys_and_changed_files_are_reported() {
 #[test]
 fn a_run_goes_on_exactly_from_a_chosen_iteration() {
     let project = Project::new();
-    let train = format!("train tiny.yml --out run {RESTLESS} --set train_iters=12");
+    let train =
+        format!("train tiny.yml --out run {RESTLESS} --set train_iters=12 --set eval_interval=12");
     project.run(&format!("{train} --set checkpoint_factor=4"));
     let weights = || project.read("run/global_step12/model.safetensors");
     let expected = (project.metrics("run"), weights());

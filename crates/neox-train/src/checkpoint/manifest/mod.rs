@@ -9,7 +9,7 @@ use std::path::Path;
 use burn_lowbit::Header;
 use serde::{Deserialize, Serialize};
 
-use super::{CONFIG, Description, MANIFEST, MODEL, OPTIMIZER, is_plain_name};
+use super::{CONFIG, Description, MANIFEST, MODEL, is_plain_name};
 
 pub(super) const FORMAT_VERSION: u32 = 1;
 /// A model of a thousand layers has a manifest of 3 MB.
@@ -22,6 +22,12 @@ pub(super) struct Manifest {
     pub format_version: u32,
     #[serde(flatten)]
     pub position: Position,
+    /// Absent from the checkpoints of the first release.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub retention: Option<Retention>,
+    /// That of these weights, once they have been validated.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub valid_loss: Option<f64>,
     #[serde(flatten)]
     pub description: Description,
     pub files: BTreeMap<String, Checksum>,
@@ -36,6 +42,40 @@ pub(crate) struct Position {
     pub skips_in_a_row: u32,
     /// For each rollback so far, the steps that are not to be trained.
     pub passed_over: Vec<RangeInclusive<u64>>,
+    /// The loss before any update.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub first_loss: Option<f64>,
+    /// The one that the run is in, if any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub spike: Option<Spike>,
+}
+
+/// Steps in a row whose loss is above that of an untrained model, or is not finite.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Spike {
+    pub first_step: u64,
+    /// The sum of what the finite ones are above it by, in units of the untrained loss.
+    pub excess: f64,
+}
+
+impl Spike {
+    /// The last step whose weights have given a healthy loss. A step's loss is that of the weights
+    /// before its update.
+    pub fn last_healthy(self) -> u64 {
+        self.first_step.saturating_sub(2)
+    }
+}
+
+/// How long a checkpoint stays, unless it is the best.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Retention {
+    /// Until there is a later one.
+    Rolling,
+    /// While it is among the last `keep_last_n_checkpoints`.
+    Recent,
+    /// For good: a finished model, or one of `extra_save_iters`.
+    Permanent,
 }
 
 /// Why a file of a checkpoint is of no use.
@@ -96,7 +136,7 @@ impl Manifest {
         if let Some(name) = manifest.files.keys().find(|name| !is_plain_name(name)) {
             return Err(format!("it lists {name:?}, which is not a file of its folder"));
         }
-        let mut required = [MODEL, OPTIMIZER, CONFIG].into_iter();
+        let mut required = [MODEL, CONFIG].into_iter();
         if let Some(name) = required.find(|&name| !manifest.files.contains_key(name)) {
             return Err(format!("it does not list {name}"));
         }

@@ -17,7 +17,7 @@ fn error(mut command: Command, code: i32) -> String {
     stderr
 }
 
-fn signal(name: &str, process: impl ToString) {
+pub(super) fn signal(name: &str, process: impl ToString) {
     finish(Command::new("sh").args(["-c", "kill -$0 $1", name, &process.to_string()]), 0);
 }
 
@@ -122,7 +122,8 @@ fn a_rank_that_cannot_read_a_sample_stops_all_after_a_save() {
 #[test]
 fn a_leader_that_cannot_save_stops_all_and_keeps_the_last_checkpoint() {
     let project = Project::new();
-    let train = format!("{TRAIN} {} --set train_iters=4 --out run", stage(1));
+    let train =
+        format!("{TRAIN} {} --set train_iters=4 --set checkpoint_seconds=0 --out run", stage(1));
     project.run_on(4, &format!("{train} --set exit_interval=2"));
     let before = project.tensors("run");
     fs::create_dir(project.path("run/latest.partial")).unwrap();

@@ -1,6 +1,7 @@
 //! Runs under `mpirun`, against the same in one process.
 
 mod failures;
+mod launchers;
 
 use std::process::Command;
 

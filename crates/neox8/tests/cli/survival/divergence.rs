@@ -104,5 +104,8 @@ fn rollbacks_run_out() {
         crate::finish(&mut project.command(&format!("train tiny.yml --out run {settings}")), 1);
     assert_names(&printed.stderr, &["rollback 2 of 2", "error: training diverged at step 9"]);
     assert!(project.path("run/global_step6").is_dir(), "the one before the last update is kept");
-    assert_names(&project.error(&format!("train tiny.yml {settings}"), 2), &["rollbacks", "--out"]);
+    assert_names(
+        &project.error(&format!("train tiny.yml {settings} --set save=null"), 2),
+        &["rollbacks", "--out"],
+    );
 }

@@ -1,14 +1,20 @@
 //! Runs that meet kills, signals, damaged files, full disks, each other and divergence.
 
+mod blow_up;
 mod damage;
 #[cfg(unix)]
 mod disk;
 pub mod divergence;
+#[cfg(unix)]
+mod folders;
 mod format;
 #[cfg(unix)]
 mod kills;
+mod retention;
 #[cfg(unix)]
 mod signals;
+#[cfg(unix)]
+mod terminal;
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -41,6 +47,16 @@ impl Project {
     /// The name in a run's `latest`, if it has one.
     pub fn latest(&self, run: &str) -> Option<String> {
         fs::read_to_string(self.path(run).join("latest")).ok()
+    }
+
+    /// The steps of a run's checkpoints, ascending.
+    pub fn saved_steps(&self, run: &str) -> Vec<u64> {
+        let names = self.path(run).read_dir().unwrap().map(|entry| entry.unwrap().file_name());
+        let mut steps: Vec<_> = names
+            .filter_map(|name| name.to_str()?.strip_prefix("global_step")?.parse().ok())
+            .collect();
+        steps.sort_unstable();
+        steps
     }
 
     /// The weights and the optimizer's state in a run's newest checkpoint.

@@ -1,38 +1,54 @@
 use std::io::{BufRead, BufReader, Lines};
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, ChildStderr, Command, Stdio};
 
 use crate::{Project, assert_names};
 
 /// Far more steps than any test waits for.
-const ENDLESS: &str = "train tiny.yml --set train_iters=100000 --set extra_save_iters=[1]";
+pub(super) const ENDLESS: &str =
+    "train tiny.yml --set train_iters=100000 --set extra_save_iters=[1]";
+
+/// `command`, with SIGHUP set to `action` whatever the tests were started with.
+pub(super) fn with_hangup(mut command: Command, action: libc::sighandler_t) -> Command {
+    // SAFETY: `signal` may be called between fork and exec.
+    unsafe {
+        command.pre_exec(move || {
+            libc::signal(libc::SIGHUP, action);
+            Ok(())
+        })
+    };
+    command
+}
 
 /// A trainer that does not outlive its test.
-struct Running {
-    child: Child,
+pub(super) struct Running {
+    pub child: Child,
     notes: Lines<BufReader<ChildStderr>>,
 }
 
 impl Running {
-    fn start(project: &Project, line: &str) -> Self {
-        let mut command = project.command(line);
+    pub fn start(project: &Project, line: &str) -> Self {
+        Self::spawn(&mut with_hangup(project.command(line), libc::SIG_DFL))
+    }
+
+    fn spawn(command: &mut Command) -> Self {
         let mut child = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
         let notes = BufReader::new(child.stderr.take().unwrap()).lines();
         Self { child, notes }
     }
 
     #[track_caller]
-    fn wait_for(&mut self, words: &str) -> String {
+    pub fn wait_for(&mut self, words: &str) -> String {
         let found = self.notes.by_ref().map(Result::unwrap).find(|line| line.contains(words));
         found.unwrap_or_else(|| panic!("it ended without saying {words:?}"))
     }
 
-    fn send(&self, signal: &str) {
+    pub fn send(&self, signal: &str) {
         let kill = format!("kill -{signal} {}", self.child.id());
         assert!(Command::new("sh").args(["-c", &kill]).status().unwrap().success());
     }
 
-    fn final_signal(mut self) -> Option<i32> {
+    pub fn final_signal(mut self) -> Option<i32> {
         self.child.wait().unwrap().signal()
     }
 }
@@ -47,7 +63,8 @@ impl Drop for Running {
 #[test]
 fn a_signal_finishes_the_step_and_saves_and_the_run_resumes_exactly() {
     let project = Project::new();
-    for (signal, number) in [("INT", 2), ("TERM", 15)] {
+    for (signal, number) in [("INT", Some(2)), ("TERM", Some(15)), ("HUP", Some(1)), ("USR2", None)]
+    {
         let mut running = Running::start(&project, &format!("{ENDLESS} --out {signal}"));
         running.wait_for("saved");
         while project.read(&format!("{signal}/metrics.jsonl")).split(|&it| it == b'\n').count() < 3
@@ -56,7 +73,7 @@ fn a_signal_finishes_the_step_and_saves_and_the_run_resumes_exactly() {
         }
         running.send(signal);
         let farewell = running.wait_for("stopped at step");
-        assert_eq!(running.final_signal(), Some(number));
+        assert_eq!(running.final_signal(), number);
         let step = *project.column(signal, "step").last().unwrap();
         assert_names(&farewell, &[&format!("the last checkpoint is that of step {step}")]);
 
@@ -67,6 +84,19 @@ fn a_signal_finishes_the_step_and_saves_and_the_run_resumes_exactly() {
         assert!(project.tensors(signal) == project.tensors(&whole));
         assert_eq!(project.metrics(signal), project.metrics(&whole));
     }
+}
+
+#[test]
+fn a_run_under_nohup_goes_on_after_a_hangup() {
+    let project = Project::new();
+    let command = project.command(&format!("{ENDLESS} --out run --set checkpoint_factor=1"));
+    let mut running = Running::spawn(&mut with_hangup(command, libc::SIG_IGN));
+    running.wait_for("saved");
+    running.send("HUP");
+    let later = project.saved_steps("run").pop().unwrap() + 3;
+    running.wait_for(&format!("saved run/global_step{later}"));
+    running.send("TERM");
+    assert_eq!(running.final_signal(), Some(15));
 }
 
 #[test]

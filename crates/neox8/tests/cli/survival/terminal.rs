@@ -1,0 +1,85 @@
+//! Runs on a terminal of their own.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::Child;
+use std::ptr::null_mut;
+
+use super::signals::{ENDLESS, with_hangup};
+use crate::Project;
+
+/// Starts `line` as a terminal window would, and returns the window's side.
+fn open_window(project: &Project, line: &str) -> (Child, File) {
+    let mut size = libc::winsize { ws_row: 40, ws_col: 120, ws_xpixel: 0, ws_ypixel: 0 };
+    let mut ends = [0; 2];
+    // SAFETY: the pointers are valid or null, and the descriptors that come back are ours alone.
+    let ends = unsafe {
+        let [window, terminal] = &mut ends;
+        assert_eq!(libc::openpty(window, terminal, null_mut(), null_mut(), &raw mut size), 0);
+        ends.map(|end| File::from_raw_fd(end))
+    };
+    // Unlike the originals, copies are not handed on to other tests' processes.
+    let [window, terminal] = ends.map(|end| end.try_clone().unwrap());
+    let mut command = with_hangup(project.command(line), libc::SIG_DFL);
+    command.stdin(terminal.try_clone().unwrap()).stdout(terminal.try_clone().unwrap());
+    command.stderr(terminal).env("TERM", "xterm");
+    // SAFETY: both calls may be made between fork and exec.
+    unsafe {
+        command.pre_exec(|| {
+            libc::setsid();
+            match libc::ioctl(io::stdin().as_raw_fd(), libc::TIOCSCTTY as _, 0) {
+                0 => Ok(()),
+                _ => Err(io::Error::last_os_error()),
+            }
+        })
+    };
+    (command.spawn().unwrap(), window)
+}
+
+/// Reads the screen until `is_done`, or until the process has left it.
+fn watch(window: &mut File, is_done: impl Fn(&str) -> bool) -> String {
+    let (mut screen, mut piece) = (String::new(), [0; 4096]);
+    while !is_done(&screen)
+        && let Ok(length @ 1..) = window.read(&mut piece)
+    {
+        screen += &String::from_utf8_lossy(&piece[..length]);
+    }
+    screen
+}
+
+fn has_trained(project: &Project) -> bool {
+    let rows = std::fs::read_to_string(project.path("run/metrics.jsonl"));
+    rows.is_ok_and(|rows| rows.lines().count() > 2)
+}
+
+#[test]
+fn a_run_whose_terminal_is_closed_saves_its_last_step() {
+    for display in ["--set log_interval=1", "--dashboard"] {
+        let project = Project::new();
+        // Steps so long that the dashboard is drawn again before one ends.
+        let slow = "--set eval_iters=0 --set gradient_accumulation_steps=100";
+        let (mut child, mut window) =
+            open_window(&project, &format!("{ENDLESS} --out run {slow} {display}"));
+        watch(&mut window, |_| has_trained(&project));
+        drop(window);
+        assert_eq!(child.wait().unwrap().signal(), Some(libc::SIGHUP), "{display}");
+        let step = project.column("run", "step").pop().unwrap();
+        assert_eq!(project.latest("run").unwrap(), format!("global_step{step}"), "{display}");
+    }
+}
+
+#[test]
+fn the_dashboard_stops_with_0_and_aborts_with_1() {
+    for (keys, code, words) in [("qs", 0, "stopped at step"), ("qk", 1, "error: aborted")] {
+        let project = Project::new();
+        let (mut child, mut window) =
+            open_window(&project, &format!("{ENDLESS} --out run --dashboard"));
+        watch(&mut window, |_| has_trained(&project));
+        window.write_all(keys.as_bytes()).unwrap();
+        let screen = watch(&mut window, |_| false);
+        assert_eq!(child.wait().unwrap().code(), Some(code), "{screen}");
+        assert!(screen.contains(words) && !screen.contains("panicked"), "{screen}");
+    }
+}
