@@ -3,6 +3,7 @@
 mod evaluation;
 mod export;
 mod generation;
+mod hub;
 mod int8;
 mod pythia;
 mod tokens;
