@@ -138,8 +138,7 @@ impl Parallelism {
         (batch.micro, batch.accumulation) = (batch.micro / cuts, batch.accumulation * cuts);
         Ok((cuts > 1).then(|| {
             format!(
-                "micro batches are cut to {} samples, so that {replicas} ranks can share a step; \
-                 under a loss mask, that weighs tokens otherwise",
+                "micro batches are cut to {} samples, so that {replicas} ranks can share a step",
                 batch.micro
             )
         }))
