@@ -40,6 +40,10 @@ pub(super) fn parse(line: &str) -> Result<Object, String> {
     match json::parse(line.trim_end()) {
         Ok(Value::Object(object)) => Ok(object),
         Ok(other) => Err(format!("found {}; {EXPECTED}", json::kind(&other))),
+        Err(_) if !line.trim_start().starts_with('{') => {
+            let start: String = line.trim().chars().take(20).collect();
+            Err(format!("bad JSON: the line starts with {start:?}; {EXPECTED}"))
+        }
         Err(error) => {
             // Its own line number is always 1.
             let message = error.to_string();

@@ -81,10 +81,10 @@ impl Selection {
     /// The names that a file must have, whose first record has those `present`. The last is
     /// trained on.
     pub(crate) fn needed(&self, present: &[String]) -> Vec<&str> {
+        let [text, prompt, completion] = [TEXT, PROMPT, COMPLETION].map(|name| has(present, name));
+        let is_prompted = if text { prompt && completion } else { prompt || completion };
         match self {
-            Self::Usual if has(present, PROMPT) && has(present, COMPLETION) => {
-                vec![PROMPT, COMPLETION]
-            }
+            Self::Usual if is_prompted => vec![PROMPT, COMPLETION],
             Self::Usual => vec![TEXT],
             Self::Text(name) => vec![name],
             Self::Prompted { named, .. } => named.iter().map(String::as_str).collect(),

@@ -139,9 +139,10 @@ fn plain_text_as_people_save_it_is_cut_in_the_same_places() {
 
 #[test]
 fn a_bad_line_is_named_with_its_cause() {
-    let cases: [(&[u8], &str); 7] = [
+    let cases: [(&[u8], &str); 8] = [
         (br#"{"text": "a" "b"}"#, "bad JSON at column 14"),
         (br#"{"text": "cut"#, "bad JSON"),
+        (b"```json", "the line starts with \"```json\""),
         (br#"[{"text": "a"}]"#, "found an array"),
         (br#"{"body": "a"}"#, r#"no field "text", only ["body"]"#),
         (br#"{"text": 5}"#, "is a number"),

@@ -25,6 +25,12 @@ fn each_record_of_joined_data_sets_is_a_text_or_a_prompt_and_its_completion() {
 }
 
 #[test]
+fn half_of_a_prompt_and_its_completion_names_the_other_half() {
+    assert_refused(load("a.jsonl", r#"{"completion": "A"}"#, ""), &["no field \"prompt\""]);
+    assert_refused(load("a.jsonl", r#"{"prompt": "Q"}"#, ""), &["no field \"completion\""]);
+}
+
+#[test]
 fn a_corpus_has_labels_only_if_a_record_has_a_prompt() {
     for record in [
         r#"{"text": "a", "prompt": null, "completion": null}"#,
