@@ -16,6 +16,7 @@ on_every_backend!(
     a_value_that_is_not_finite_reaches_all_its_results,
     each_product_of_a_layer_is_chosen_alone,
     outlier_columns_keep_their_digits,
+    a_row_is_not_changed_by_the_outliers_of_others,
     a_frozen_layer_passes_gradients_on,
 );
 
@@ -195,6 +196,22 @@ fn outlier_columns_keep_their_digits(target: &Target) {
         });
         let bound = if target.tf32 { 1e-3 } else { 2e-4 };
         assert!(with < bound && without > 1e-2, "{rows} rows: {with} with, and {without} without");
+    }
+}
+
+fn a_row_is_not_changed_by_the_outliers_of_others(target: &Target) {
+    let device = &target.device;
+    let weight = Int8Matrix::quantize(random([40, 96], 1, DType::F32, device));
+    let mut x = noise(16 * 96, 2);
+    (x[96 + 3], x[9 * 96 + 5], x[12 * 96 + 70]) = (7.0, 200.0, -150.0);
+    let first_rows = |rows: usize| {
+        let x = tensor(&x[..rows * 96], [rows, 96], DType::F32, device);
+        values(&frozen_linear(x, &weight, None, Some(6.0)))[..2 * 40].to_vec()
+    };
+    // Whole columns in floats would move these by 5e-4.
+    let bound = if target.tf32 { 2e-4 } else { 1e-6 };
+    for rows in [2, 8] {
+        assert_close(&first_rows(16), &first_rows(rows), bound, &format!("beside {rows} rows"));
     }
 }
 

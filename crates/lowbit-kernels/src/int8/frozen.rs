@@ -16,9 +16,10 @@ const LEAST_BAND: usize = 256;
 
 /// x · weightᵀ + bias, for `x` of `[rows, in]` and `weight` of `[out, in]`.
 ///
-/// Columns of `x` in which any magnitude reaches `outlier_threshold` are multiplied as floats, so
-/// that they do not coarsen their rows' scales. Finding them waits for the device. The input's
-/// gradient is a product of floats too, and nothing of `x` is kept for it.
+/// Values of `x` whose magnitude reaches `outlier_threshold` are multiplied as floats, so that they
+/// do not coarsen their rows' scales. The paper takes their whole columns, which makes each row's
+/// result depend on the others. Finding them waits for the device. The input's gradient is a
+/// product of floats too, and nothing of `x` is kept for it.
 ///
 /// # Panics
 /// If `x` is empty, or has more than [`MAX_INT8_DEPTH`](super::MAX_INT8_DEPTH) columns.
@@ -30,16 +31,17 @@ pub fn frozen_linear(
 ) -> Tensor<2> {
     let (values, dtype) = (x.clone().inner(), x.dtype());
     assert_eq!(x.dims()[1], weight.dims()[1], "a layer's input is as wide as its weight");
-    let output = match outlier_threshold.and_then(|threshold| split(&values, threshold)) {
+    let outliers = outlier_threshold.map(|it| (it, outlier_columns(&values, it)));
+    let output = match outliers.filter(|(_, columns)| !columns.is_empty()) {
         None => Int8Matrix::quantize(values).product(weight, bias.clone(), None, dtype),
-        Some((rest, outliers)) if few_rows::suits(&values) => {
-            few_rows::product(values, &rest, &outliers, weight, bias.clone())
-        }
-        Some((rest, outliers)) => {
-            let columns = weight.indices(outliers.into_iter());
-            let factors = weight.decode(columns.clone(), dtype).transpose();
-            let in_floats = matmul(values.select(1, columns), factors, DType::F32);
-            rest.product(weight, bias.clone(), Some(in_floats), dtype)
+        Some((threshold, columns)) => {
+            let rest = Int8Matrix::quantize_below(values.clone(), Some(threshold));
+            if few_rows::suits(&values) {
+                few_rows::product(values, &rest, threshold, weight, bias.clone())
+            } else {
+                let in_floats = outlier_product(values, &columns, threshold, weight);
+                rest.product(weight, bias.clone(), Some(in_floats), dtype)
+            }
         }
     };
 
@@ -54,15 +56,25 @@ pub fn frozen_linear(
     })
 }
 
-/// `x` less its outlier columns, and which those are, if it has any.
-fn split(x: &Tensor<2>, threshold: f32) -> Option<(Int8Matrix, Vec<usize>)> {
-    let peaks = Tensor::<1>::from_dispatch(Dispatch::column_peaks(raw(x.clone())));
-    let data = peaks.to_data();
+/// The columns of `x` that hold an outlier.
+fn outlier_columns(x: &Tensor<2>, threshold: f32) -> Vec<usize> {
+    let peaks = Tensor::<1>::from_dispatch(Dispatch::column_peaks(raw(x.clone()))).into_data();
     let is_outlier = |&(_, peak): &(usize, f32)| peak >= threshold || peak.is_nan();
-    let found: Vec<_> =
-        data.iter().enumerate().filter(is_outlier).map(|(column, _)| column).collect();
-    (!found.is_empty())
-        .then(|| (Int8Matrix::quantize_below(x.clone(), Some(peaks), threshold), found))
+    peaks.iter().enumerate().filter(is_outlier).map(|(column, _)| column).collect()
+}
+
+/// The outliers of `x`, which lie in `columns`, times weightᵀ, in FP32.
+fn outlier_product(
+    x: Tensor<2>,
+    columns: &[usize],
+    threshold: f32,
+    weight: &Int8Matrix,
+) -> Tensor<2> {
+    let (columns, dtype) = (weight.indices(columns.iter().copied()), x.dtype());
+    let picked = x.select(1, columns.clone());
+    // In FP32, as the codes' kernel compares them: a rounded threshold would count a value twice.
+    let is_coded = convert(picked.clone(), DType::F32).abs().lower_elem(threshold);
+    matmul(picked.mask_fill(is_coded, 0.0), weight.decode(columns, dtype).transpose(), DType::F32)
 }
 
 fn input_gradient(grad: Tensor<2>, weight: &Int8Matrix) -> Tensor<2> {

@@ -3,7 +3,7 @@
 use burn::backend::Dispatch;
 use burn::tensor::{DType, Int, Tensor, TensorData};
 
-use super::{Int8Kernels, optional, pitch};
+use super::{Int8Kernels, Outliers, pitch};
 use crate::autodiff::raw;
 
 /// A matrix whose element `[i, j]` is `codes[i, j] * scales[i]`.
@@ -24,14 +24,14 @@ impl Int8Matrix {
     /// # Panics
     /// If `x` is empty.
     pub fn quantize(x: Tensor<2>) -> Self {
-        Self::quantize_below(x, None, 0.0)
+        Self::quantize_below(x, None)
     }
 
-    /// The same, less the columns whose `peaks` are not below `threshold`.
-    pub(super) fn quantize_below(x: Tensor<2>, peaks: Option<Tensor<1>>, threshold: f32) -> Self {
+    /// The same, less the values whose magnitude is not below `threshold`.
+    pub(super) fn quantize_below(x: Tensor<2>, threshold: Option<f32>) -> Self {
         let [rows, columns] = x.dims();
         assert!(rows > 0 && columns > 0, "an empty matrix has no scales");
-        let (words, scales) = Dispatch::encode_rows(raw(x), optional(peaks), threshold);
+        let (words, scales) = Dispatch::encode_rows(raw(x), Outliers(threshold));
         Self { words: Tensor::from_dispatch(words), scales: Tensor::from_dispatch(scales), columns }
     }
 

@@ -34,6 +34,10 @@ fn pitch(depth: usize) -> usize {
     depth.next_multiple_of(PADDING) / 4
 }
 
+/// The magnitude from which a value is left out of its row's codes, if there is one. So is a NaN.
+#[derive(Clone, Copy, Debug)]
+struct Outliers(Option<f32>);
+
 /// `backend_extension` takes no `Option`.
 #[derive(ExtensionType)]
 #[extension_type(fusion: cfg(feature = "cubecl"))]
@@ -58,16 +62,14 @@ trait Int8Kernels: Backend {
     #[fusion(meta = |x| TensorSpec::new([x.shape[1]].into(), DType::F32))]
     fn column_peaks(x: FloatTensor<Self>) -> FloatTensor<Self>;
 
-    /// The words and scales of an [`Int8Matrix`]. A column whose peak is not below `threshold`
-    /// counts as zeros.
-    #[fusion(meta = |x, _, _| (
+    /// The words and scales of an [`Int8Matrix`], in which outliers count as zeros.
+    #[fusion(meta = |x, _| (
         TensorSpec::new([x.shape[0], pitch(x.shape[1])].into(), DType::I32),
         TensorSpec::new([x.shape[0]].into(), DType::F32),
     ))]
     fn encode_rows(
         x: FloatTensor<Self>,
-        #[extension_type] peaks: Optional<Self>,
-        threshold: f32,
+        outliers: Outliers,
     ) -> (IntTensor<Self>, FloatTensor<Self>);
 
     #[fusion(meta = |words, _, columns, dtype| {

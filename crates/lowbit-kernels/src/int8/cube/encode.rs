@@ -34,17 +34,15 @@ fn code(value: f32, inverse: f32, #[comptime] place: usize) -> i32 {
 #[cube]
 fn kept<X: Float, N: Size>(
     x: &LinearView<'_, Vector<X, N>>,
-    peaks: &ComptimeOption<Box<[f32]>>,
+    index: usize,
     threshold: f32,
-    start: usize,
-    vector: usize,
+    #[comptime] has_threshold: bool,
 ) -> Floats<N> {
-    let mut values = widen(x.read(start + vector));
-    #[comptime]
-    if let ComptimeOption::Some(peaks) = peaks {
+    let mut values = widen(x.read(index));
+    if has_threshold {
         #[unroll]
         for element in 0..N::value() {
-            let is_kept = peaks[vector * N::value() + element] < threshold;
+            let is_kept = magnitude(values.extract(element)) < u32::reinterpret(threshold);
             values.insert(element, select(is_kept, values.extract(element), 0.0f32));
         }
     }
@@ -55,12 +53,12 @@ fn kept<X: Float, N: Size>(
 #[cube(launch, address_type = "dynamic")]
 fn encode_rows_kernel<X: Float, N: Size>(
     x: LinearView<'_, Vector<X, N>>,
-    peaks: ComptimeOption<Box<[f32]>>,
     words: &mut [i32],
     mut scales: LinearViewMut<'_, f32>,
     vectors: usize,
     pitch: usize,
     threshold: f32,
+    #[comptime] has_threshold: bool,
     #[comptime] per_word: usize,
     #[comptime] team: usize,
     #[define(X)] _type: ElemType,
@@ -71,7 +69,7 @@ fn encode_rows_kernel<X: Float, N: Size>(
     }
     let mut largest = 0u32;
     for vector in range_stepped(unit, vectors, team) {
-        let values = kept(&x, &peaks, threshold, row * vectors, vector);
+        let values = kept(&x, row * vectors + vector, threshold, has_threshold);
         #[unroll]
         for element in 0..N::value() {
             largest = max(largest, magnitude(values.extract(element)));
@@ -84,7 +82,8 @@ fn encode_rows_kernel<X: Float, N: Size>(
         #[unroll]
         for part in 0..per_word {
             if index * per_word + part < vectors {
-                let values = kept(&x, &peaks, threshold, row * vectors, index * per_word + part);
+                let vector = row * vectors + index * per_word + part;
+                let values = kept(&x, vector, threshold, has_threshold);
                 #[unroll]
                 for element in 0..comptime![4 / per_word] {
                     let place = comptime![part * 4 / per_word + element];
@@ -176,11 +175,7 @@ fn words_and_scales(x: &CubeTensor) -> (CubeTensor, CubeTensor) {
     (empty(x, [rows, pitch(row_length(x))], DType::I32), empty(x, [rows], DType::F32))
 }
 
-pub fn by_rows(
-    x: CubeTensor,
-    peaks: Option<CubeTensor>,
-    threshold: f32,
-) -> (CubeTensor, CubeTensor) {
+pub fn by_rows(x: CubeTensor, threshold: Option<f32>) -> (CubeTensor, CubeTensor) {
     let ((words, scales), width) = (words_and_scales(&x), vector_width_within(4, &[&x]));
     let grid = Grid::teams(len(&scales), &[&x, &words]);
     encode_rows_kernel::launch(
@@ -190,12 +185,12 @@ pub fn by_rows(
         grid.address,
         width,
         view(&x),
-        peaks.map(|peaks| buffer(&dense(peaks))).into(),
         buffer(&words),
         view(&scales),
         row_length(&x) / width,
         row_length(&words),
-        threshold,
+        threshold.unwrap_or_default(),
+        threshold.is_some(),
         4 / width,
         grid.team,
         element(&x),
@@ -277,9 +272,9 @@ pub fn decode(
 
 #[cfg(all(test, feature = "cuda"))]
 crate::ptx::check!(|gpu| {
-    let (x, peaks) = (gpu.floats([8192, 768]), gpu.tensor([768], DType::F32));
-    by_rows(x.clone(), None, 0.0);
+    let x = gpu.floats([8192, 768]);
+    by_rows(x.clone(), None);
     by_columns(x.clone());
-    let (words, scales) = by_rows(x, Some(peaks), 6.0);
+    let (words, scales) = by_rows(x, Some(6.0));
     decode(words, scales, gpu.tensor([12], DType::I32), gpu.dtype);
 });

@@ -7,7 +7,7 @@ mod tiles;
 
 use burn::tensor::DType;
 
-use super::{Int8Kernels, Optional};
+use super::{Int8Kernels, Optional, Outliers};
 use crate::cube::*;
 pub use tiles::Cores;
 
@@ -19,14 +19,10 @@ impl Int8Kernels for CubeBackend {
         encode::column_peaks(x)
     }
 
-    fn encode_rows(
-        x: CubeTensor,
-        peaks: Optional<Self>,
-        threshold: f32,
-    ) -> (CubeTensor, CubeTensor) {
-        match (peaks.get(), &x.meta.strides()[..]) {
+    fn encode_rows(x: CubeTensor, Outliers(threshold): Outliers) -> (CubeTensor, CubeTensor) {
+        match (threshold, &x.meta.strides()[..]) {
             (None, &[1, across]) if across > 1 => encode::by_columns(x),
-            (peaks, _) => encode::by_rows(x, peaks, threshold),
+            _ => encode::by_rows(x, threshold),
         }
     }
 

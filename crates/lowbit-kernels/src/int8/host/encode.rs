@@ -27,8 +27,8 @@ fn code(value: f32, inverse: f32) -> u8 {
     (value * inverse + ROUNDER).to_bits() as u8
 }
 
-/// `outliers` has each column's peak, and the threshold that leaves a column out.
-pub fn rows(x: Matrix, outliers: Option<(&[f32], f32)>, words: &mut [i32], scales: &mut [f32]) {
+/// A value whose magnitude is not below `threshold` is left out.
+pub fn rows(x: Matrix, threshold: Option<f32>, words: &mut [i32], scales: &mut [f32]) {
     let [_, depth] = x.shape();
     let rows = words.par_chunks_mut(pitch(depth)).zip(scales).enumerate();
     rows.with_min_len(TASK.div_ceil(depth)).for_each_init(
@@ -38,9 +38,9 @@ pub fn rows(x: Matrix, outliers: Option<(&[f32], f32)>, words: &mut [i32], scale
             vectorized(
                 #[inline(always)]
                 || {
-                    if let Some((peaks, threshold)) = outliers {
-                        for (value, &peak) in values.iter_mut().zip(peaks) {
-                            *value = if peak < threshold { *value } else { 0.0 };
+                    if let Some(threshold) = threshold {
+                        for value in values.iter_mut() {
+                            *value = if value.abs() < threshold { *value } else { 0.0 };
                         }
                     }
                     let magnitudes = values.iter().map(|value| value.to_bits() & MAGNITUDE);

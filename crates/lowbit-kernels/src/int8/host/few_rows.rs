@@ -20,17 +20,18 @@ pub fn suits(x: &Tensor<2>) -> bool {
     x.dims()[0] <= FEW_ROWS && x.clone().try_into_primitive::<Flex>().is_ok()
 }
 
-/// (`rest` + the `outliers` columns of `x`) · weightᵀ + bias.
+/// (`rest` + the values of `x` that reach `threshold`) · weightᵀ + bias.
 pub fn product(
     x: Tensor<2>,
     rest: &Int8Matrix,
-    outliers: &[usize],
+    threshold: f32,
     weight: &Int8Matrix,
     bias: Option<Tensor<1>>,
 ) -> Tensor<2> {
     let (dtype, width) = (x.dtype(), x.dims()[1]);
     let terms_of = |row: &[f32]| {
-        let mut terms: Vec<_> = outliers.iter().map(|&column| (column, row[column])).collect();
+        let is_outlier = |(_, value): &(usize, f32)| value.abs() >= threshold || value.is_nan();
+        let mut terms: Vec<_> = row.iter().copied().enumerate().filter(is_outlier).collect();
         terms.resize(terms.len().next_multiple_of(LANES), (0, 0.0));
         terms
     };

@@ -8,7 +8,7 @@ use burn::tensor::DType;
 use burn_flex::FlexTensor;
 use rayon::prelude::*;
 
-use super::{Int8Kernels, Optional, pitch};
+use super::{Int8Kernels, Optional, Outliers, pitch};
 use crate::host::integer::{self, Codes};
 use crate::host::product::Work;
 use crate::host::{
@@ -23,20 +23,14 @@ impl Int8Kernels for Flex {
         peaks
     }
 
-    fn encode_rows(
-        x: FlexTensor,
-        peaks: Optional<Self>,
-        threshold: f32,
-    ) -> (FlexTensor, FlexTensor) {
-        let peaks = peaks.get().map(to_vec);
-        let x = with_dense_runs(if peaks.is_some() { dense(x) } else { x });
+    fn encode_rows(x: FlexTensor, Outliers(threshold): Outliers) -> (FlexTensor, FlexTensor) {
+        let x = with_dense_runs(if threshold.is_some() { dense(x) } else { x });
         let x = Matrix::in_batch(&x, 0);
         let [rows, depth] = x.shape();
         let mut words = empty([rows, pitch(depth)].into(), DType::I32);
         let mut scales = empty([rows].into(), DType::F32);
-        if x.has_dense_rows() || peaks.is_some() {
-            let outliers = peaks.as_deref().map(|peaks| (peaks, threshold));
-            encode::rows(x, outliers, slice_mut(&mut words), slice_mut(&mut scales));
+        if x.has_dense_rows() || threshold.is_some() {
+            encode::rows(x, threshold, slice_mut(&mut words), slice_mut(&mut scales));
         } else {
             encode::columns(x.transposed(), slice_mut(&mut words), slice_mut(&mut scales));
         }
