@@ -76,12 +76,19 @@ fn attend(qkv: Tensor<4>, attention: impl Fn(Tensor<4>) -> Tensor<4>) -> Vec<Vec
 
 #[test]
 fn attention_over_several_tiles_matches_reference_on_any_pool() {
-    check_attention(Reach::default(), ALL_TYPES);
-    check_attention(Reach { window: Some(7), alibi: false, ..Default::default() }, &[DType::F16]);
-    check_attention(Reach { window: Some(100), alibi: true, ..Default::default() }, &[DType::F32]);
+    let near = |window, alibi| Reach { window: Some(window), alibi, ..Default::default() };
+    check_attention(Reach::default(), &[301; 2], ALL_TYPES);
+    check_attention(near(7, false), &[301; 2], &[DType::F16]);
+    check_attention(near(100, true), &[301; 2], &[DType::F32]);
+    let packed = [3, 93, 1, 190, 14, 96, 205];
+    check_attention(Reach::default(), &packed, ALL_TYPES);
+    check_attention(near(100, true), &packed, &[DType::F32]);
 }
 
-fn check_attention(reach: Reach, dtypes: &[DType]) {
+/// `lengths` are those of the examples in two samples.
+fn check_attention(reach: Reach, lengths: &[u32], dtypes: &[DType]) {
+    let places = positions(lengths);
+    let boundaries = (lengths.len() > 2).then(|| Boundaries::new(&places, 301, &Device::flex()));
     let ([batch, positions, heads, size], device) = ([2, 301, 2, 20], Device::flex());
     let qkv = |dtype| random([batch, positions, heads, 3 * size], 0, dtype, &device);
     let noise = Dropout::new(0.25, RandomKey::new(3));
@@ -93,8 +100,9 @@ fn check_attention(reach: Reach, dtypes: &[DType]) {
     };
     let expected = attend(qkv(DType::F64), |qkv| {
         let slopes = if reach.alibi { [1.0 / 16.0, 1.0 / 256.0] } else { [0.0; 2] };
+        let place = |row| places[row / (heads * positions) * positions + row % positions] as usize;
         let fades = by_score(&|row, key| match (row % positions).checked_sub(key) {
-            Some(gap) if gap <= reach.window.unwrap_or(gap) => {
+            Some(gap) if gap <= reach.window.unwrap_or(gap).min(place(row)) => {
                 -slopes[row / positions % heads] * gap as f32
             }
             _ => -1e30,
@@ -105,8 +113,11 @@ fn check_attention(reach: Reach, dtypes: &[DType]) {
         (burn::tensor::activation::softmax(scores, 3) * kept).matmul(v).swap_dims(1, 2)
     });
     for &dtype in dtypes {
-        let fused =
-            || attend(qkv(dtype), |x| causal_attention(x, reach, noise, AttentionTiles::default()));
+        let fused = || {
+            attend(qkv(dtype), |x| {
+                causal_attention(x, reach, boundaries.as_ref(), noise, AttentionTiles::default())
+            })
+        };
         for (actual, expected) in fused().iter().zip(&expected) {
             assert_close(actual, expected, tolerance(dtype), &format!("{dtype:?}"));
         }

@@ -21,7 +21,9 @@ on_every_backend!(
     rotary_angles_keep_fp32_precision,
     attention_matches_reference_at_any_tiling,
     attention_keeps_to_its_window_and_slopes,
+    attention_keeps_to_each_example,
     fused_attention_matches_reference,
+    fused_attention_keeps_to_each_example,
     attention_survives_scores_beyond_fp16,
     loss_head_matches_reference_at_any_chunking,
     loss_head_keeps_gradients_of_rare_tokens,
@@ -305,9 +307,11 @@ fn rotary_angles_keep_fp32_precision(target: &Target) {
     );
 }
 
+/// `lengths` are those of the examples, through all samples; with none, each sample is one.
 fn check_attention(
     target: &Target,
     shape: [usize; 4],
+    lengths: &[u32],
     reach: Reach,
     probability: f64,
     tiles: AttentionTiles,
@@ -315,20 +319,25 @@ fn check_attention(
     let [samples, length, heads, size] = shape;
     let (by_head, merged) = ([samples, length, heads, 3 * size], [samples * length, heads * size]);
     let noise = Dropout::new(probability, RandomKey::new(3));
+    let positions = positions(lengths);
+    let boundaries =
+        (!lengths.is_empty()).then(|| Boundaries::new(&positions, length, &target.device));
     let plain = |[x]: [Tensor<2>; 1]| {
         // The paper's slopes for two heads, then the first of those for four.
         let slopes = if reach.alibi { [0.0625, 0.003_906_25, 0.25] } else { [0.0; 3] };
-        let fade = |i: usize| match (i / length % length).checked_sub(i % length) {
-            Some(gap) if reach.window.is_none_or(|window| gap <= window) => {
-                -slopes[i / length / length] * gap as f32
+        let fade = |i: usize| {
+            let (head, query) = (i / length / length, i / length % length);
+            let position =
+                positions.get(head / heads * length + query).map_or(query, |&it| it as usize);
+            match query.checked_sub(i % length) {
+                Some(gap) if gap <= reach.window.unwrap_or(gap).min(position) => {
+                    -slopes[head % heads] * gap as f32
+                }
+                _ => -1e30,
             }
-            _ => -1e30,
         };
-        let fades = constant(
-            (0..heads * length * length).map(fade).collect(),
-            [1, heads, length, length],
-            &x,
-        );
+        let scores = [samples, heads, length, length];
+        let fades = constant((0..scores.iter().product()).map(fade).collect(), scores, &x);
         let kept = mask(noise, (samples * heads * length) as u32, length as u32);
         let kept = constant(kept, [samples, heads, length, length], &x);
         let [q, k, v] = [0, size, 2 * size]
@@ -337,7 +346,8 @@ fn check_attention(
         weights.matmul(v).swap_dims(1, 2).reshape(merged)
     };
     let fused = |[x]: [Tensor<2>; 1]| {
-        causal_attention((x * 2).reshape(by_head), reach, noise, tiles).reshape(merged)
+        causal_attention((x * 2).reshape(by_head), reach, boundaries.as_ref(), noise, tiles)
+            .reshape(merged)
     };
     check(target, [[samples * length, 3 * heads * size]], fused, plain);
 }
@@ -347,6 +357,7 @@ fn attention_matches_reference_at_any_tiling(target: &Target) {
         check_attention(
             target,
             [3, 11, 2, 4],
+            &[],
             Reach::default(),
             probability,
             AttentionTiles { queries, scores },
@@ -356,7 +367,33 @@ fn attention_matches_reference_at_any_tiling(target: &Target) {
 
 fn attention_keeps_to_its_window_and_slopes(target: &Target) {
     let reach = Reach { window: Some(2), alibi: true, ..Default::default() };
-    check_attention(target, [2, 11, 3, 4], reach, 0.25, AttentionTiles { queries: 4, scores: 1 });
+    check_attention(
+        target,
+        [2, 11, 3, 4],
+        &[],
+        reach,
+        0.25,
+        AttentionTiles { queries: 4, scores: 1 },
+    );
+}
+
+fn attention_keeps_to_each_example(target: &Target) {
+    let near = Reach { window: Some(2), alibi: true, ..Default::default() };
+    for (reach, scores) in [(Reach::default(), 1), (near, 1 << 20)] {
+        let (lengths, tiles) = ([9, 1, 11, 3, 17, 7], AttentionTiles { queries: 8, scores });
+        check_attention(target, [2, 24, 3, 4], &lengths, reach, 0.25, tiles);
+    }
+}
+
+fn fused_attention_keeps_to_each_example(target: &Target) {
+    let target = Target { device: target.device.clone(), dtypes: &target.dtypes[1..], ..*target };
+    let (lengths, tiles) = ([5, 1, 58, 75, 11, 130, 1, 19], AttentionTiles::default());
+    let near = Reach { window: Some(21), alibi: true, ..Default::default() };
+    check_attention(&target, [2, 150, 3, 16], &lengths, near, 0.25, tiles);
+    let sizes: &[_] = if is_gpu(&target.device) { &[16, 64, 80, 96, 128] } else { &[16] };
+    for &size in sizes {
+        check_attention(&target, [2, 150, 1, size], &lengths, Reach::default(), 0.0, tiles);
+    }
 }
 
 /// 16-bit heads that tensor cores take, at lengths that end within a tile and on its edge.
@@ -368,10 +405,17 @@ fn fused_attention_matches_reference(target: &Target) {
     }
     let target = Target { device: target.device.clone(), dtypes: &target.dtypes[1..], ..*target };
     for (shape, probability) in cases {
-        check_attention(&target, shape, Reach::default(), probability, AttentionTiles::default());
+        check_attention(
+            &target,
+            shape,
+            &[],
+            Reach::default(),
+            probability,
+            AttentionTiles::default(),
+        );
     }
     let near = Reach { window: Some(21), alibi: true, ..Default::default() };
-    check_attention(&target, [1, 130, 3, 16], near, 0.0, AttentionTiles::default());
+    check_attention(&target, [1, 130, 3, 16], &[], near, 0.0, AttentionTiles::default());
 }
 
 fn attention_survives_scores_beyond_fp16(target: &Target) {
@@ -379,8 +423,13 @@ fn attention_survives_scores_beyond_fp16(target: &Target) {
     let value = random([1, 8, 1, 32], 0, DType::F16, device);
     let large = Tensor::full([1, 8, 1, 64], 150, (device, DType::F16));
     let qkv = Tensor::cat(vec![large, value.clone()], 3).autodiff().require_grad();
-    let output =
-        causal_attention(qkv.clone(), Reach::default(), Dropout::NONE, AttentionTiles::default());
+    let output = causal_attention(
+        qkv.clone(),
+        Reach::default(),
+        None,
+        Dropout::NONE,
+        AttentionTiles::default(),
+    );
     // Equal scores: the last position gets the mean of all values.
     let mean = values(&value.cast(DType::F32).mean_dim(1));
     assert_close(&values(&output)[7 * 32..], &mean, tolerance(DType::F16), "output");

@@ -50,7 +50,7 @@ impl Batcher<u64, Tensor<2>> for Seeds {
 type Model = LowbitModel<Network>;
 
 /// Epochs of eight steps.
-fn training(folder: &Path, epochs: usize) -> SupervisedTraining<Model> {
+pub fn training(folder: &Path, epochs: usize) -> SupervisedTraining<Model> {
     let loader =
         |seeds| DataLoaderBuilder::new(Seeds).batch_size(1).build(InMemDataset::new(seeds));
     SupervisedTraining::new(folder, loader((0..8).collect()), loader(vec![9]))
@@ -63,7 +63,7 @@ fn learner(config: &LowbitConfig, network: Network, interrupter: Interrupter) ->
     config.learner(network, schedule, interrupter).unwrap()
 }
 
-fn launch(
+pub fn launch(
     training: SupervisedTraining<Model>,
     config: &LowbitConfig,
     network: Network,

@@ -89,6 +89,11 @@ pub fn random<const D: usize>(
     tensor(&noise(shape.iter().product(), seed), shape, dtype, device)
 }
 
+/// Each token's position, in examples of these `lengths` back to back.
+pub fn positions(lengths: &[u32]) -> Vec<u32> {
+    lengths.iter().flat_map(|&length| 0..length).collect()
+}
+
 pub fn values<const D: usize>(tensor: &Tensor<D>) -> Vec<f32> {
     tensor.clone().try_into_vec_as().unwrap()
 }

@@ -49,7 +49,7 @@ mod special;
 mod support;
 
 pub use activation::{Activation, activate, gate};
-pub use attention::{AttentionTiles, KeyValueCache, Reach, causal_attention};
+pub use attention::{AttentionTiles, Boundaries, KeyValueCache, Reach, causal_attention};
 pub use autodiff::backward_from;
 pub use blockwise::{BLOCK_SIZE, DynamicMap, Quantized, dequantize, quantize};
 pub use collective::{Alone, Collective, Pending, Ranks, linear_map, over_nccl};

@@ -3,7 +3,7 @@
 use burn::module::Module;
 use burn::tensor::Tensor;
 use lowbit_kernels::{
-    AttentionTiles, KeyValueCache, Reach, causal_attention, dropout, rotary, ungroup_heads,
+    AttentionTiles, KeyValueCache, Reach, causal_attention, dropout, ungroup_heads,
 };
 use neox_config::{Model, Positions};
 
@@ -56,7 +56,7 @@ impl Attention {
         context: Context,
         cache: Option<&mut KeyValueCache>,
     ) -> Tensor<2> {
-        let (Context { config, parts, .. }, tokens) = (context, x.dims()[0]);
+        let (Context { config, parts, sequences, .. }, tokens) = (context, x.dims()[0]);
         let [hidden, heads, kv_heads] =
             [config.hidden, config.heads, config.kv_heads].map(|all| all / parts.count());
         let mut qkv = self.query_key_value.forward(x);
@@ -66,16 +66,14 @@ impl Attention {
         if let Some(norm) = &self.qk_layernorm {
             qkv = normalize_queries_and_keys(qkv, heads, norm);
         }
-        let mut qkv =
-            qkv.reshape([tokens / context.positions, context.positions, heads, 3 * hidden / heads]);
-        if let Some(table) = context.rotary {
-            qkv = rotary(qkv, table);
-        }
+        let shape = [tokens / sequences.length, sequences.length, heads, 3 * hidden / heads];
+        let qkv = sequences.rotate(qkv.reshape(shape));
         let mixed = match cache {
             Some(cache) => cache.attend(qkv),
             None => {
                 let noise = context.dropout(layer, Site::AttentionWeights);
-                causal_attention(qkv, reach(config, parts), noise, AttentionTiles::default())
+                let (reach, boundaries) = (reach(config, parts), sequences.boundaries.as_ref());
+                causal_attention(qkv, reach, boundaries, noise, AttentionTiles::default())
             }
         };
         dropout(

@@ -68,7 +68,8 @@ impl GptNeox {
         mut enter: impl FnMut(Pass),
     ) {
         enter(Pass::Forward);
-        let context = self.context(batch.inputs.dims()[1], Some(noise));
+        let sequences = self.sequences_of(batch);
+        let context = self.context(&sequences, Some(noise));
         let embedded = self.embed(&batch.inputs, context);
         let mut x = leaf(embedded.clone());
         let mut stages = Vec::new();

@@ -1,22 +1,19 @@
 //! What the layers share in one pass.
 
 use burn::tensor::Tensor;
-use lowbit_kernels::{Dropout, RandomKey, RotaryTable};
+use lowbit_kernels::{Dropout, RandomKey};
 use neox_config::Model;
 
 use crate::parts::Parts;
 use crate::probe::Probe;
+use crate::sequences::Sequences;
 
 /// What a block needs to know of the pass that it is part of.
 #[derive(Clone, Copy)]
 pub(crate) struct Context<'a> {
     pub config: &'a Model,
     pub parts: &'a Parts,
-    /// Its first row is that of `first_position`.
-    pub rotary: Option<&'a RotaryTable>,
-    /// Where the pass's sequences begin; above 0 only in decoding.
-    pub first_position: usize,
-    pub positions: usize,
+    pub sequences: &'a Sequences,
     /// `None` turns dropout off.
     pub noise: Option<RandomKey>,
     /// Is shown the output of each part of a block.

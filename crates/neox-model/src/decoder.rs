@@ -6,7 +6,6 @@ use lowbit_kernels::KeyValueCache;
 
 use crate::GptNeox;
 use crate::attention::Attention;
-use crate::context::Context;
 use crate::tokens::ids_tensor;
 
 /// A model with the keys and values of the tokens that it has read.
@@ -39,10 +38,8 @@ impl Decoder {
         let (model, first_position) = (&self.model, self.positions);
         assert!(!tokens.is_empty(), "logits follow a token");
         self.positions += tokens.len();
-        let whole = model.context(self.positions, None);
-        let rotary = whole.rotary.map(|table| table.starting_at(first_position));
-        let context =
-            Context { rotary: rotary.as_ref(), first_position, positions: tokens.len(), ..whole };
+        let sequences = model.sequences(first_position, tokens.len());
+        let context = model.context(&sequences, None);
 
         let inputs = ids_tensor(tokens.iter().copied(), [1, tokens.len()], &model.device());
         let blocks = model.layers.iter().zip(&mut self.caches);

@@ -16,6 +16,7 @@ mod model;
 mod parameters;
 mod parts;
 mod probe;
+mod sequences;
 mod tokens;
 
 pub use backward::Pass;

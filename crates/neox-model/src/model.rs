@@ -14,6 +14,7 @@ use crate::context::{Context, Site};
 use crate::init::Initializer;
 use crate::layers::{Norm, Table};
 use crate::parts::Parts;
+use crate::sequences::Sequences;
 use crate::tokens::ids_tensor;
 
 /// The loss head holds about this many logits at once: 512 tokens at GPT-2's vocabulary. Fewer
@@ -124,14 +125,15 @@ impl GptNeox {
     /// # Panics
     /// If the sequences are longer than the model's `max_positions`.
     pub fn loss(&self, batch: &TokenBatch, noise: Option<RandomKey>) -> Tensor<1> {
-        self.head_loss(self.hidden_states(&batch.inputs, noise), batch)
+        self.head_loss(self.hidden_states(&batch.inputs, &self.sequences_of(batch), noise), batch)
     }
 
     /// FP32 logits, `[samples, positions, vocab]`, with no dropout and outside autodiff. Unlike
     /// [`loss`](Self::loss), this holds them all at once.
     pub fn logits(&self, inputs: &Tensor<2, Int>) -> Tensor<3> {
         let ([samples, positions], model) = (inputs.dims(), self.valid());
-        model.project(model.hidden_states(inputs, None)).reshape([samples, positions, self.vocab()])
+        let hidden = model.hidden_states(inputs, &model.sequences(0, positions), None);
+        model.project(hidden).reshape([samples, positions, self.vocab()])
     }
 
     /// The FP32 logits of the token that follows `tokens`, of which the model reads as many from
@@ -144,31 +146,42 @@ impl GptNeox {
         let read = &tokens[tokens.len().saturating_sub(self.config.max_positions)..];
         let model = self.valid();
         let inputs = ids_tensor(read.iter().copied(), [1, read.len()], &model.device());
-        let last = model.hidden_states(&inputs, None).narrow(0, read.len() - 1, 1);
+        let hidden = model.hidden_states(&inputs, &model.sequences(0, read.len()), None);
+        let last = hidden.narrow(0, read.len() - 1, 1);
         model.project(last).reshape([self.vocab()])
     }
 
-    pub(crate) fn context(&self, positions: usize, noise: Option<RandomKey>) -> Context<'_> {
+    /// Samples that are one sequence each, of `length` tokens from position `first` on.
+    pub(crate) fn sequences(&self, first: usize, length: usize) -> Sequences {
+        self.check_positions(first + length);
+        Sequences::whole(first, length, self.rotary.as_ref())
+    }
+
+    pub(crate) fn sequences_of(&self, batch: &TokenBatch) -> Sequences {
+        let Some(boundaries) = &batch.boundaries else {
+            return self.sequences(0, batch.inputs.dims()[1]);
+        };
+        self.check_positions(boundaries.dims()[1]);
+        Sequences::packed(boundaries, self.rotary.as_ref(), &batch.inputs.device())
+    }
+
+    fn check_positions(&self, positions: usize) {
         let limit = self.config.max_positions;
         assert!(positions <= limit, "{positions} positions are more than the model's {limit}");
-        Context {
-            config: &self.config,
-            parts: &self.parts,
-            rotary: self.rotary.as_ref(),
-            first_position: 0,
-            positions,
-            noise,
-            probe: None,
-        }
+    }
+
+    pub(crate) fn context<'a>(
+        &'a self,
+        sequences: &'a Sequences,
+        noise: Option<RandomKey>,
+    ) -> Context<'a> {
+        Context { config: &self.config, parts: &self.parts, sequences, noise, probe: None }
     }
 
     pub(crate) fn embed(&self, inputs: &Tensor<2, Int>, context: Context) -> Tensor<2> {
         let tokens = inputs.shape().num_elements();
         let mut x = self.embed_in.look_up(inputs.clone().reshape([tokens]), &self.parts);
-        let positions = || {
-            let position = |token| (context.first_position + token % context.positions) as u32;
-            ids_tensor((0..tokens).map(position), [tokens], &inputs.device())
-        };
+        let positions = || context.sequences.positions(tokens, &inputs.device());
         if let Some(table) = &self.embed_positions {
             x = add(x, table.look_up(positions(), &Parts::default()));
         }
@@ -179,8 +192,13 @@ impl GptNeox {
         dropout(x, context.dropout(0, Site::Embeddings))
     }
 
-    fn hidden_states(&self, inputs: &Tensor<2, Int>, noise: Option<RandomKey>) -> Tensor<2> {
-        let context = self.context(inputs.dims()[1], noise);
+    fn hidden_states(
+        &self,
+        inputs: &Tensor<2, Int>,
+        sequences: &Sequences,
+        noise: Option<RandomKey>,
+    ) -> Tensor<2> {
+        let context = self.context(sequences, noise);
         self.layers
             .iter()
             .fold(self.embed(inputs, context), |x, block| block.forward(x, context, None))

@@ -27,8 +27,8 @@ impl GptNeox {
     /// and the loss. This reads every output back from the device, so it is slow.
     pub fn first_non_finite(&self, batch: &TokenBatch, noise: Option<RandomKey>) -> Option<String> {
         let (model, probe) = (self.valid(), Probe::default());
-        let context =
-            Context { probe: Some(&probe), ..model.context(batch.inputs.dims()[1], noise) };
+        let sequences = model.sequences_of(batch);
+        let context = Context { probe: Some(&probe), ..model.context(&sequences, noise) };
         let mut x = model.embed(&batch.inputs, context);
         probe.look("embed_in", &x);
         for (layer, block) in model.layers.iter().enumerate() {

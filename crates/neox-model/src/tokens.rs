@@ -1,6 +1,7 @@
 //! A micro batch on its device.
 
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
+use lowbit_kernels::Boundaries;
 
 /// Sequences of one length, with the token that follows each position.
 #[derive(Clone, Debug)]
@@ -11,6 +12,8 @@ pub struct TokenBatch {
     pub targets: Tensor<2, Int>,
     /// The targets that count, by their place in the batch; `None` when all do.
     counted: Option<Vec<u32>>,
+    /// `None` when each sample is one sequence.
+    pub(crate) boundaries: Option<Boundaries>,
 }
 
 impl TokenBatch {
@@ -25,7 +28,7 @@ impl TokenBatch {
             let ids = samples.clone().flat_map(|sample| &sample[skip..][..seq_length]);
             ids_tensor(ids.copied(), [samples.len(), seq_length], device)
         };
-        Self { inputs: window(0), targets: window(1), counted: None }
+        Self { inputs: window(0), targets: window(1), counted: None, boundaries: None }
     }
 
     /// The same, with a loss that counts only the targets whose flag is set.
@@ -37,6 +40,22 @@ impl TokenBatch {
         assert_eq!(counted.len(), batch.counted(), "each target has a flag");
         let places = (0..).zip(counted).filter_map(|(place, &counts)| counts.then_some(place));
         Self { counted: counted.contains(&false).then(|| places.collect()), ..batch }
+    }
+
+    /// The same, packed with examples that each see only themselves. `positions` has each input's
+    /// position in its example.
+    ///
+    /// # Panics
+    /// If there is not one for each input, or an example's do not count up from 0.
+    #[must_use]
+    pub fn packed(self, positions: &[u32]) -> Self {
+        let [samples, length] = self.inputs.dims();
+        assert_eq!(positions.len(), samples * length, "each input has a position");
+        let is_packed =
+            !positions.iter().copied().eq((0..length as u32).cycle().take(positions.len()));
+        let boundaries =
+            is_packed.then(|| Boundaries::new(positions, length, &self.inputs.device()));
+        Self { boundaries, ..self }
     }
 
     /// How many targets the loss counts.

@@ -2,7 +2,7 @@
 
 #[cfg(any(feature = "mpi", feature = "cuda"))]
 mod carriers;
-mod threads;
+pub mod threads;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

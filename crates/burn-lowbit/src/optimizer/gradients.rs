@@ -16,6 +16,8 @@ pub struct GradientSums {
     pub(super) losses: Vec<Tensor<1>>,
     pub(super) loss_scale: f64,
     pub(super) micro_batches: usize,
+    /// Each micro batch's count over the mean count; empty where all weigh the same.
+    pub(super) weights: Vec<f64>,
     replicas: usize,
     widen: bool,
     /// Until the gradients have been summed over the replicas.
@@ -24,8 +26,17 @@ pub struct GradientSums {
 
 impl GradientSums {
     pub(super) fn new(loss_scale: f64, micro_batches: usize, widen: bool) -> Self {
-        let (sums, losses) = (GradientsParams::new(), Vec::new());
-        Self { sums, losses, loss_scale, micro_batches, replicas: 1, widen, reduction: None }
+        let (sums, losses, weights) = (GradientsParams::new(), Vec::new(), Vec::new());
+        Self {
+            sums,
+            losses,
+            loss_scale,
+            micro_batches,
+            weights,
+            replicas: 1,
+            widen,
+            reduction: None,
+        }
     }
 
     pub(super) fn among(self, parallel: &Parallel, block_size: usize) -> Self {
@@ -52,7 +63,10 @@ impl GradientSums {
     ///
     /// With [`collect`](Self::collect), this is for callers who run the backward pass in pieces.
     pub fn scale_loss(&mut self, loss: Tensor<1>) -> Tensor<1> {
-        let loss = loss.cast(DType::F32);
+        let loss = match self.weights.get(self.losses.len()) {
+            Some(&weight) if weight != 1.0 => loss.cast(DType::F32) * weight,
+            _ => loss.cast(DType::F32),
+        };
         self.losses.push(loss.clone().inner());
         loss * (self.loss_scale / (self.micro_batches * self.replicas) as f64)
     }

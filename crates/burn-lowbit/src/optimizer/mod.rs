@@ -116,6 +116,18 @@ impl Lowbit {
             .among(&self.parallel, self.config.block_size)
     }
 
+    /// The same for micro batches whose losses are means over unequal `counts` of tokens or items.
+    /// The step's loss and gradients are then the mean over all of those, however they are divided
+    /// among micro batches and replicas. All replicas must call this together.
+    pub fn begin_weighted_step(&self, counts: &[usize]) -> GradientSums {
+        let replicas = &self.parallel.replicas;
+        let total = replicas.sum_numbers(&[counts.iter().sum::<usize>() as f64])[0].max(1.0);
+        let micro_batches = (counts.len() * replicas.size()) as f64;
+        let mut sums = self.begin_step(counts.len());
+        sums.weights = counts.iter().map(|&count| count as f64 * micro_batches / total).collect();
+        sums
+    }
+
     /// Sums for one backward pass, which someone else may add to others.
     #[cfg(feature = "train")]
     pub(crate) fn begin_part(&self) -> GradientSums {

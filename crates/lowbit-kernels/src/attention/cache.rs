@@ -35,7 +35,13 @@ impl KeyValueCache {
         let by_group = qkv.clone().reshape([count, groups, self.sharing * width]);
         let entries = self.append(by_group.narrow(2, size, 2 * size).swap_dims(0, 1));
         if first == 0 {
-            return causal_attention(qkv, self.reach, Dropout::NONE, AttentionTiles::default());
+            return causal_attention(
+                qkv,
+                self.reach,
+                None,
+                Dropout::NONE,
+                AttentionTiles::default(),
+            );
         }
         let outputs = (0..count).map(|index| {
             let queries = qkv.clone().narrow(1, index, 1).narrow(3, 0, size);
@@ -78,10 +84,11 @@ impl KeyValueCache {
             reach: Reach { window: None, ..self.reach },
             dropout: Dropout::NONE,
             first_head: 0,
+            first_key: 0,
             positions: length,
             dtype: seen.dtype(),
         };
-        let weights = tile.weights(scores.reshape([1, groups * sharing, 1, length]));
+        let weights = tile.weights(scores.reshape([1, groups * sharing, 1, length]), None);
         matmul(weights.reshape([groups, sharing, length]), values, tile.dtype)
     }
 }

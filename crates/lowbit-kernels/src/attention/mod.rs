@@ -1,6 +1,7 @@
 //! Causal attention that never holds all the scores: fused kernels on tensor cores and on the
 //! host, and a composition of products and softmax everywhere else.
 
+pub(crate) mod boundaries;
 mod cache;
 #[cfg(feature = "cubecl")]
 mod flash;
@@ -12,6 +13,7 @@ mod tiled;
 use burn::tensor::Tensor;
 
 use crate::Dropout;
+pub use boundaries::Boundaries;
 pub use cache::KeyValueCache;
 pub use reach::Reach;
 
@@ -32,6 +34,7 @@ impl Default for AttentionTiles {
 }
 
 /// softmax(q · k / √head size) · v, where a position sees itself and those before it in `reach`.
+/// With `boundaries` it sees only its own example, and tiles of other examples' keys are skipped.
 ///
 /// `qkv` is `[batch, positions, heads, 3 · head size]`, each head's query, key and value side by
 /// side. The result is `[batch, positions, heads, head size]`. Scores are FP32: those of trained
@@ -43,18 +46,21 @@ impl Default for AttentionTiles {
 pub fn causal_attention(
     qkv: Tensor<4>,
     reach: Reach,
+    boundaries: Option<&Boundaries>,
     dropout: Dropout,
     tiles: AttentionTiles,
 ) -> Tensor<4> {
     let dims = qkv.dims();
     assert!(!dims.contains(&0) && dims[3].is_multiple_of(3), "{dims:?} is no shape for q, k and v");
     assert!(tiles.queries > 0, "a tile holds at least one query");
+    assert!(boundaries.is_none_or(|it| it.dims() == dims[..2]), "these are another batch's bounds");
+    let boundaries = boundaries.cloned();
     #[cfg(feature = "cubecl")]
     if crate::cube::client_of(&qkv.device()).is_some() {
         return match flash::Plan::of(&qkv) {
-            Some(plan) => flash::attention(qkv, reach, dropout, plan),
-            None => tiled::attention(qkv, reach, dropout, tiles),
+            Some(plan) => flash::attention(qkv, reach, boundaries, dropout, plan),
+            None => tiled::attention(qkv, reach, boundaries, dropout, tiles),
         };
     }
-    host::attention(qkv, reach, dropout)
+    host::attention(qkv, reach, boundaries, dropout)
 }

@@ -1,7 +1,5 @@
 //! Which keys a query sees, and how their distance counts.
 
-use std::ops::Range;
-
 /// How far back attention looks. The default sees every earlier position alike.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Reach {
@@ -20,11 +18,6 @@ impl Reach {
     /// The first key that `query` sees.
     pub(crate) fn first_key(self, query: usize) -> usize {
         query - self.span(query)
-    }
-
-    /// The queries of a sequence that see any of `keys`.
-    pub(crate) fn queries_of(self, keys: &Range<usize>, positions: usize) -> Range<usize> {
-        keys.start..positions.min(keys.end + self.span(positions))
     }
 
     /// The window, but no more than `limit`.
@@ -46,40 +39,75 @@ impl Reach {
 
 #[cfg(feature = "cubecl")]
 pub(crate) mod cube {
-    use cubecl::prelude::*;
-
     use super::Reach;
+    use crate::attention::boundaries::Extents;
+    use crate::cube::*;
 
-    /// A [`Reach`] in a kernel, which is compiled without the parts that are off.
+    /// A [`Reach`] and the examples' boundaries in a kernel, which is compiled without the parts
+    /// that are off. A `head` may count on through the samples.
     #[derive(CubeLaunch, CubeType)]
     pub struct Sight {
-        pub window: usize,
+        /// For each token, the first and the last place of its example.
+        extents: ComptimeOption<Box<[i32]>>,
+        window: usize,
+        positions: usize,
         heads: usize,
         first_head: usize,
         base: usize,
+        /// Whether any earlier key is out of sight.
         #[cube(comptime)]
-        pub windowed: bool,
+        pub bounded: bool,
         #[cube(comptime)]
         pub alibi: bool,
     }
 
-    pub fn sight(reach: Reach, heads: usize, positions: usize) -> SightLaunch {
+    pub fn sight(
+        reach: Reach,
+        extents: &Extents<CubeBackend>,
+        heads: usize,
+        positions: usize,
+    ) -> SightLaunch {
+        let extents = match extents {
+            Extents::WholeSamples => None,
+            Extents::Examples(tensor) => Some(buffer(tensor)),
+        };
         let window = reach.span(positions);
+        let bounded = window < positions || extents.is_some();
         let (first_head, base) = (reach.other_heads[0], reach.base(heads));
-        SightLaunch::new(window, heads, first_head, base, window < positions, reach.alibi)
+        let (extents, alibi) = (extents.into(), reach.alibi);
+        SightLaunch::new(extents, window, positions, heads, first_head, base, bounded, alibi)
     }
 
     #[cube]
     impl Sight {
-        pub fn first_key(&self, query: usize) -> usize {
-            if comptime![self.windowed] {
-                query - min(query, self.window)
-            } else {
-                0usize.runtime()
-            }
+        /// Where the extent of `place` is. A place past the end stands for the last.
+        fn entry(&self, head: usize, place: usize) -> usize {
+            2 * (head / self.heads * self.positions + min(place, self.positions - 1))
         }
 
-        /// `head` may count on through the samples.
+        /// The first key that `query` sees. It never falls as the query rises.
+        pub fn first_key(&self, head: usize, query: usize) -> usize {
+            let mut first = 0usize;
+            if comptime![self.bounded] {
+                first = query - min(query, self.window);
+            }
+            #[comptime]
+            if let ComptimeOption::Some(extents) = &self.extents {
+                first = max(first, extents[self.entry(head, query)] as usize);
+            }
+            first
+        }
+
+        /// The last query that sees `key`. It never falls as the key rises.
+        pub fn last_query(&self, head: usize, key: usize) -> usize {
+            let mut last = min(key + self.window, self.positions - 1);
+            #[comptime]
+            if let ComptimeOption::Some(extents) = &self.extents {
+                last = min(last, extents[self.entry(head, key) + 1] as usize);
+            }
+            last
+        }
+
         pub fn slope(&self, head: usize) -> f32 {
             let head = self.first_head + head % self.heads;
             let halves = select(head < self.base, 2 * head + 2, 2 * (head % self.base) + 1);

@@ -1,26 +1,30 @@
 //! Causal attention, a tile of queries at a time.
 //!
 //! A tile holds whole rows of scores up to the diagonal, so softmax needs no running rescale, and
-//! the backward pass needs nothing but the queries, keys and values. A window hides scores here,
-//! but saves no work.
+//! the backward pass needs nothing but the queries, keys and values. It begins at the first key that
+//! any of its queries sees.
 
 use std::ops::Range;
 
 use burn::tensor::{DType, Tensor};
 
-use super::{AttentionTiles, Reach};
+use super::{AttentionTiles, Boundaries, Reach};
 use crate::autodiff::{raw, with_backward};
 use crate::host::ranges;
 use crate::softmax::ScoreTile;
 use crate::{Dropout, convert, matmul, matmul_accumulate};
 
+/// A tile's keys begin at a multiple of this, which keeps its rows aligned and its shapes few.
+const KEY_STEP: usize = 8;
+
 pub fn attention(
     qkv: Tensor<4>,
     reach: Reach,
+    boundaries: Option<Boundaries>,
     dropout: Dropout,
     tiles: AttentionTiles,
 ) -> Tensor<4> {
-    let attention = Attention { qkv: qkv.clone().inner(), reach, dropout, tiles };
+    let attention = Attention { qkv: qkv.clone().inner(), reach, boundaries, dropout, tiles };
     let outputs = attention.groups().map(|group| group.forward()).collect();
     with_backward(join(outputs, 0), [qkv.into_dispatch()], move |grad| {
         [raw(join(attention.groups().map(|group| group.backward(&grad)).collect(), 0))]
@@ -30,13 +34,15 @@ pub fn attention(
 struct Attention {
     qkv: Tensor<4>,
     reach: Reach,
+    boundaries: Option<Boundaries>,
     dropout: Dropout,
     tiles: AttentionTiles,
 }
 
 /// The samples that share tiles. Tensors are views of `[samples, heads, positions, head size]`.
-struct Group {
+struct Group<'a> {
     samples: Range<usize>,
+    boundaries: Option<&'a Boundaries>,
     queries: Tensor<4>,
     keys: Tensor<4>,
     values: Tensor<4>,
@@ -45,7 +51,7 @@ struct Group {
 }
 
 impl Attention {
-    fn groups(&self) -> impl Iterator<Item = Group> {
+    fn groups(&self) -> impl Iterator<Item = Group<'_>> {
         let [batch, positions, heads, width] = self.qkv.dims();
         let head_size = width / 3;
         let scores_per_sample = heads * self.tiles.queries.min(positions) * positions;
@@ -58,32 +64,41 @@ impl Attention {
                 reach: self.reach,
                 dropout: self.dropout,
                 first_head: samples.start * heads,
+                first_key: 0,
                 positions,
                 dtype: self.qkv.dtype(),
             };
-            Group { samples, queries, keys, values, tile, tile_queries: self.tiles.queries }
+            let (boundaries, tile_queries) = (self.boundaries.as_ref(), self.tiles.queries);
+            Group { samples, boundaries, queries, keys, values, tile, tile_queries }
         })
     }
 }
 
-impl Group {
-    /// Each tile's query positions and queries, and the keys and values up to its last query.
-    fn tiles(&self) -> impl Iterator<Item = (Range<usize>, [Tensor<4>; 3])> {
+impl Group<'_> {
+    /// Each tile's place, its query positions and queries, and the keys and values that they see.
+    fn tiles(&self) -> impl Iterator<Item = (ScoreTile, Range<usize>, [Tensor<4>; 3])> {
         ranges(self.tile.positions, self.tile_queries).map(|rows| {
-            let seen = 0..rows.end;
+            let seen = self.first_key(rows.start)..rows.end;
             let parts = [
                 part(&self.queries, 2, &rows),
                 part(&self.keys, 2, &seen),
                 part(&self.values, 2, &seen),
             ];
-            (rows, parts)
+            (ScoreTile { first_key: seen.start, ..self.tile }, rows, parts)
         })
     }
 
+    /// No later than the first key that `query` sees in any of the samples.
+    fn first_key(&self, query: usize) -> usize {
+        let start = |sample| self.boundaries.map_or(0, |it| it.of_sample(sample)[query][0]);
+        let example = self.samples.clone().map(start).min().unwrap_or(0) as usize;
+        self.tile.reach.first_key(query).max(example) / KEY_STEP * KEY_STEP
+    }
+
     fn forward(&self) -> Tensor<4> {
-        let outputs = self.tiles().map(|(_, [queries, keys, values])| {
-            let weights = self.tile.weights(matmul(queries, keys.transpose(), DType::F32));
-            matmul(weights, values, self.tile.dtype).swap_dims(1, 2)
+        let outputs = self.tiles().map(|(tile, _, [queries, keys, values])| {
+            let scores = matmul(queries, keys.transpose(), DType::F32);
+            matmul(tile.weights(scores, self.boundaries), values, tile.dtype).swap_dims(1, 2)
         });
         join(outputs.collect(), 1)
     }
@@ -93,18 +108,30 @@ impl Group {
         let grad = part(grad, 0, &self.samples).swap_dims(1, 2);
         let zeros = || Tensor::zeros(self.keys.shape(), (&grad.device(), DType::F32));
         let (mut grad_queries, mut grad_keys, mut grad_values) = (Vec::new(), zeros(), zeros());
-        for (rows, [queries, keys, values]) in self.tiles() {
+        for (tile, rows, [queries, keys, values]) in self.tiles() {
             let grad = part(&grad, 2, &rows);
             let scores = matmul(queries.clone(), keys.clone().transpose(), DType::F32);
             let grad_weights = matmul(grad.clone(), values.transpose(), DType::F32);
-            let (weights, grad_scores) = self.tile.weights_and_gradient(scores, grad_weights);
-            grad_values = matmul_accumulate(grad_values, weights.transpose(), grad);
-            grad_keys = matmul_accumulate(grad_keys, grad_scores.clone().transpose(), queries);
+            let (weights, grad_scores) =
+                tile.weights_and_gradient(scores, grad_weights, self.boundaries);
+            grad_values = add_from(tile.first_key, grad_values, weights.transpose(), grad);
+            grad_keys =
+                add_from(tile.first_key, grad_keys, grad_scores.clone().transpose(), queries);
             grad_queries.push(matmul(grad_scores, keys, dtype));
         }
         let grads = [join(grad_queries, 2), convert(grad_keys, dtype), convert(grad_values, dtype)];
         join(grads.map(|grad| grad.swap_dims(1, 2)).into(), 3)
     }
+}
+
+/// Adds `lhs × rhs` to the positions of `total` from `first` on.
+fn add_from(first: usize, total: Tensor<4>, lhs: Tensor<4>, rhs: Tensor<4>) -> Tensor<4> {
+    if first == 0 {
+        return matmul_accumulate(total, lhs, rhs);
+    }
+    let ([samples, heads, ..], rows) = (total.dims(), first..first + lhs.dims()[2]);
+    let sum = part(&total, 2, &rows) + matmul(lhs, rhs, DType::F32);
+    total.slice_assign([0..samples, 0..heads, rows], sum)
 }
 
 fn part(tensor: &Tensor<4>, dim: usize, range: &Range<usize>) -> Tensor<4> {

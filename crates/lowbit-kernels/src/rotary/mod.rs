@@ -6,7 +6,7 @@ mod host;
 
 use burn::backend::tensor::FloatTensor;
 use burn::backend::{Backend, Dispatch, backend_extension};
-use burn::tensor::{DType, Device, Tensor, TensorData};
+use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 
 use crate::autodiff::{raw, with_backward};
 
@@ -57,6 +57,11 @@ impl RotaryTable {
     /// If the table ends before that.
     pub fn starting_at(&self, first: usize) -> Self {
         Self { values: self.values.clone().slice(first..) }
+    }
+
+    /// The table for a sequence whose tokens have these `positions`, as packed examples' do.
+    pub fn at(&self, positions: Tensor<1, Int>) -> Self {
+        Self { values: self.values.clone().select(0, positions) }
     }
 }
 

@@ -1,4 +1,5 @@
 use super::{ScoreTile, SoftmaxGradientKernels, SoftmaxKernels};
+use crate::attention::boundaries::Extents;
 use crate::attention::reach::cube::{Sight, sight};
 use crate::cube::*;
 use crate::random::cube::{Mask, mask};
@@ -7,13 +8,15 @@ use crate::random::cube::{Mask, mask};
 struct Tile {
     scale: f32,
     first_head: usize,
+    first_key: usize,
     positions: usize,
     queries: usize,
     keys: usize,
     sight: Sight,
 }
 
-/// The scores of one query, which sees the keys from `first_key` to itself.
+/// The scores of one query, which sees the keys from `first_key` to itself. Both count from the
+/// tile's first key.
 #[derive(CubeType)]
 struct Row {
     start: usize,
@@ -35,11 +38,12 @@ impl Tile {
     fn row(&self, index: usize) -> Row {
         let head = self.first_head + index / self.queries;
         let query = self.keys - self.queries + index % self.queries;
+        let place = self.first_key + query;
         Row {
             start: index * self.keys,
-            first_key: self.sight.first_key(query),
+            first_key: self.sight.first_key(head, place) - self.first_key,
             query,
-            mask_row: head * self.positions + query,
+            mask_row: head * self.positions + place,
             slope: self.sight.slope(head) / self.scale,
         }
     }
@@ -94,7 +98,10 @@ fn softmax_kernel<O: Float>(
         if row.sees(key) {
             weight = tile.weight(tile.score(&scores, &row, key), max, sum);
         }
-        weights.write(row.start + key, O::cast_from(mask.apply(row.mask_row, key, weight)));
+        weights.write(
+            row.start + key,
+            O::cast_from(mask.apply(row.mask_row, tile.first_key + key, weight)),
+        );
     }
 }
 
@@ -117,7 +124,7 @@ fn softmax_gradient_kernel<O: Float>(
     let mut dot = 0.0f32;
     for key in range_stepped(row.first_key + ABSOLUTE_POS % team, row.query + 1, team) {
         let weight = tile.weight(tile.score(&scores, &row, key), max, sum);
-        dot += weight * mask.apply(row.mask_row, key, grad.read(row.start + key));
+        dot += weight * mask.apply(row.mask_row, tile.first_key + key, grad.read(row.start + key));
     }
     let mean = team_sum::<f32>(dot, team);
     for key in range_stepped(ABSOLUTE_POS % team, tile.keys, team) {
@@ -125,25 +132,33 @@ fn softmax_gradient_kernel<O: Float>(
         let mut result = 0.0f32;
         if row.sees(key) {
             weight = tile.weight(tile.score(&scores, &row, key), max, sum);
-            let kept = mask.apply(row.mask_row, key, grad.read(row.start + key));
+            let kept = mask.apply(row.mask_row, tile.first_key + key, grad.read(row.start + key));
             result = weight * (kept - mean) * tile.scale;
         }
-        weights.write(row.start + key, O::cast_from(mask.apply(row.mask_row, key, weight)));
+        weights.write(
+            row.start + key,
+            O::cast_from(mask.apply(row.mask_row, tile.first_key + key, weight)),
+        );
         grad_scores.write(row.start + key, O::cast_from(result));
     }
 }
 
-fn layout(scores: &CubeTensor, tile: &ScoreTile) -> (Grid, TileLaunch) {
+fn layout(
+    scores: &CubeTensor,
+    extents: &Extents<CubeBackend>,
+    tile: &ScoreTile,
+) -> (Grid, TileLaunch) {
     let [samples, heads, queries, keys] = scores.meta.shape().dims();
     let grid = Grid::teams(samples * heads * queries, &[scores]);
-    let sight = sight(tile.reach, heads, tile.positions);
-    (grid, TileLaunch::new(tile.scale, tile.first_head, tile.positions, queries, keys, sight))
+    let sight = sight(tile.reach, extents, heads, tile.positions);
+    let &ScoreTile { scale, first_head, first_key, positions, .. } = tile;
+    (grid, TileLaunch::new(scale, first_head, first_key, positions, queries, keys, sight))
 }
 
 impl SoftmaxKernels for CubeBackend {
-    fn causal_softmax(scores: CubeTensor, tile: ScoreTile) -> CubeTensor {
+    fn causal_softmax(scores: CubeTensor, extents: Extents<Self>, tile: ScoreTile) -> CubeTensor {
         let weights = empty_like(&scores, tile.dtype);
-        let (grid, layout) = layout(&scores, &tile);
+        let (grid, layout) = layout(&scores, &extents, &tile);
         softmax_kernel::launch(
             &grid.client,
             grid.count,
@@ -164,10 +179,11 @@ impl SoftmaxGradientKernels for CubeBackend {
     fn causal_softmax_gradient(
         scores: CubeTensor,
         grad: CubeTensor,
+        extents: Extents<Self>,
         tile: ScoreTile,
     ) -> (CubeTensor, CubeTensor) {
         let [weights, grad_scores] = [(); 2].map(|()| empty_like(&scores, tile.dtype));
-        let (grid, layout) = layout(&scores, &tile);
+        let (grid, layout) = layout(&scores, &extents, &tile);
         softmax_gradient_kernel::launch(
             &grid.client,
             grid.count,
@@ -197,10 +213,15 @@ crate::ptx::check!(|gpu| {
             reach,
             dropout,
             first_head: 0,
+            first_key: 0,
             positions: 2048,
             dtype: gpu.dtype,
         };
-        CubeBackend::causal_softmax(scores(), tile);
-        CubeBackend::causal_softmax_gradient(scores(), scores(), tile);
+        let extents = || match window {
+            None => Extents::WholeSamples,
+            Some(_) => Extents::Examples(gpu.tensor([2 * 4 * 2048], DType::I32)),
+        };
+        CubeBackend::causal_softmax(scores(), extents(), tile);
+        CubeBackend::causal_softmax_gradient(scores(), scores(), extents(), tile);
     }
 });

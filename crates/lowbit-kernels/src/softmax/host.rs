@@ -4,10 +4,13 @@ use burn::backend::Flex;
 use burn_flex::FlexTensor;
 
 use super::{ScoreTile, SoftmaxKernels};
+use crate::attention::boundaries::Extents;
 use crate::host::{Floats, Rows, by_rows, dense, empty_like, math};
 
 impl SoftmaxKernels for Flex {
-    fn causal_softmax(scores: FlexTensor, tile: ScoreTile) -> FlexTensor {
+    fn causal_softmax(scores: FlexTensor, extents: Extents<Self>, tile: ScoreTile) -> FlexTensor {
+        let is_whole = matches!(extents, Extents::WholeSamples) && tile.first_key == 0;
+        assert!(is_whole, "a decoder reads one sequence");
         let [_, heads, queries, keys] = scores.layout().shape().dims();
         let (mut weights, scores) = (empty_like(&scores, tile.dtype), dense(scores));
         let scores = Floats::of(&scores);

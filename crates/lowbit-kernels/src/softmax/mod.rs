@@ -10,8 +10,9 @@ use burn::backend::tensor::FloatTensor;
 use burn::backend::{Backend, Dispatch, backend_extension};
 use burn::tensor::{DType, Tensor};
 
+use crate::attention::boundaries::{Extents, extents};
 use crate::autodiff::raw;
-use crate::{Dropout, Reach};
+use crate::{Boundaries, Dropout, Reach};
 
 /// Where a tile of FP32 scores, `[samples, heads, queries, keys]`, lies in the whole.
 ///
@@ -26,6 +27,8 @@ pub(crate) struct ScoreTile {
     pub dropout: Dropout,
     /// sample · heads, for the tile's first sample.
     pub first_head: usize,
+    /// The place in the sequence of the tile's first key.
+    pub first_key: usize,
     /// The length of the whole sequence.
     pub positions: usize,
     /// The type of the results.
@@ -34,28 +37,33 @@ pub(crate) struct ScoreTile {
 
 #[backend_extension(Flex, Cube: cfg(feature = "cubecl"), Fusion: cfg(feature = "cubecl"))]
 trait SoftmaxKernels: Backend {
-    #[fusion(meta = |scores, tile| TensorSpec::new(scores.shape.clone(), tile.dtype))]
-    fn causal_softmax(scores: FloatTensor<Self>, tile: ScoreTile) -> FloatTensor<Self>;
+    #[fusion(meta = |scores, _, tile| TensorSpec::new(scores.shape.clone(), tile.dtype))]
+    fn causal_softmax(
+        scores: FloatTensor<Self>,
+        #[extension_type] extents: Extents<Self>,
+        tile: ScoreTile,
+    ) -> FloatTensor<Self>;
 }
 
 #[cfg(feature = "cubecl")]
 #[backend_extension(Cube, Fusion)]
 trait SoftmaxGradientKernels: Backend {
-    #[fusion(meta = |scores, _, tile| {
+    #[fusion(meta = |scores, _, _, tile| {
         let spec = TensorSpec::new(scores.shape.clone(), tile.dtype);
         (spec.clone(), spec)
     })]
     fn causal_softmax_gradient(
         scores: FloatTensor<Self>,
         grad: FloatTensor<Self>,
+        #[extension_type] extents: Extents<Self>,
         tile: ScoreTile,
     ) -> (FloatTensor<Self>, FloatTensor<Self>);
 }
 
 impl ScoreTile {
     /// The attention weights, after dropout.
-    pub fn weights(self, scores: Tensor<4>) -> Tensor<4> {
-        Tensor::from_dispatch(Dispatch::causal_softmax(raw(scores), self))
+    pub fn weights(self, scores: Tensor<4>, boundaries: Option<&Boundaries>) -> Tensor<4> {
+        Tensor::from_dispatch(Dispatch::causal_softmax(raw(scores), extents(boundaries), self))
     }
 
     /// The weights again, and the scores' gradient given the weights' FP32 gradient.
@@ -64,8 +72,10 @@ impl ScoreTile {
         self,
         scores: Tensor<4>,
         grad: Tensor<4>,
+        boundaries: Option<&Boundaries>,
     ) -> (Tensor<4>, Tensor<4>) {
-        let (weights, grad) = Dispatch::causal_softmax_gradient(raw(scores), raw(grad), self);
+        let (weights, grad) =
+            Dispatch::causal_softmax_gradient(raw(scores), raw(grad), extents(boundaries), self);
         (Tensor::from_dispatch(weights), Tensor::from_dispatch(grad))
     }
 }

@@ -7,6 +7,7 @@ use burn::tensor::DType;
 
 use super::stage::{Matrix, Pair, Stage, column_of, pair, row_of, zeros};
 use super::{FlashKernels, Plan, ROOMY_HEAD, output_shape, queries};
+use crate::attention::boundaries::Extents;
 use crate::attention::reach::cube::{Sight, sight};
 use crate::cube::*;
 use crate::random::cube::{Mask, mask};
@@ -53,28 +54,50 @@ impl Heads {
         ((self.positions - 1) / rows - CUBE_POS_Y as usize) * rows
     }
 
-    /// A score after ALiBi, or [`HIDDEN`] if its key lies before the window.
-    fn reached(&self, score: f32, query: usize, key: usize) -> f32 {
+    fn first_key(&self, query: usize) -> usize {
+        self.sight.first_key(CUBE_POS_X as usize, query)
+    }
+
+    fn last_query(&self, key: usize) -> usize {
+        self.sight.last_query(CUBE_POS_X as usize, key)
+    }
+
+    /// The first key that each of this lane's two queries sees.
+    fn first_keys(&self, first_query: usize) -> Pair<u32> {
+        let mut keys = Pair::<u32>::new(self.first_key(first_query + row_of(0usize)) as u32);
+        keys.insert(1usize, self.first_key(first_query + row_of(2usize)) as u32);
+        keys
+    }
+
+    /// The last query that sees each of this lane's two keys.
+    fn last_queries(&self, first_key: usize) -> Pair<u32> {
+        let mut queries = Pair::<u32>::new(self.last_query(first_key + row_of(0usize)) as u32);
+        queries.insert(1usize, self.last_query(first_key + row_of(2usize)) as u32);
+        queries
+    }
+
+    /// A score after ALiBi, or [`HIDDEN`] if the window or an example's boundary cuts it off.
+    fn reached(&self, score: f32, query: usize, key: usize, is_cut_off: bool) -> f32 {
         let slope = self.sight.slope(CUBE_POS_X as usize) / self.scale;
         let faded = self.sight.faded(score, slope, query, key);
-        if comptime![self.sight.windowed] {
-            select(key + self.sight.window < query, HIDDEN, faded)
-        } else {
-            faded
-        }
+        if comptime![self.sight.bounded] { select(is_cut_off, HIDDEN, faded) } else { faded }
     }
 
     /// Hides the keys that their query does not see, and applies ALiBi to the others.
-    fn apply_sight(&self, scores: &mut Array<f32>, first_query: usize, first_key: usize) {
+    fn apply_sight(
+        &self,
+        scores: &mut Array<f32>,
+        first_query: usize,
+        first_key: usize,
+        limits: Pair<u32>,
+    ) {
         let tile = comptime![self.plan.tile];
-        if comptime![self.sight.windowed || self.sight.alibi] {
+        if comptime![self.sight.bounded || self.sight.alibi] {
             #[unroll]
             for index in 0..comptime![tile / 2] {
-                scores[index] = self.reached(
-                    scores[index],
-                    first_query + row_of(index),
-                    first_key + column_of(index),
-                );
+                let (query, key) = (first_query + row_of(index), first_key + column_of(index));
+                let is_cut_off = (key as u32) < limits.extract(comptime![index / 2 % 2]);
+                scores[index] = self.reached(scores[index], query, key, is_cut_off);
             }
         }
         if first_key + tile > first_query {
@@ -132,7 +155,7 @@ fn attend_kernel<X: Float, N: Size>(
     let mut largest = Pair::<f32>::new(HIDDEN);
     let mut sums = Pair::<f32>::new(0.0f32);
 
-    let first_key = heads.sight.first_key(first);
+    let (first_key, limits) = (heads.first_key(first), heads.first_keys(first));
     keys.fetch(qkv, &key_rows, first_key, tile);
     values.fetch(qkv, &value_rows, first_key, tile);
     for key in range_stepped(first_key, min(first + comptime![plan.rows()], heads.positions), tile)
@@ -141,7 +164,7 @@ fn attend_kernel<X: Float, N: Size>(
         keys.fetch(qkv, &key_rows, key + tile, tile);
         values.fetch(qkv, &value_rows, key + tile, tile);
         let mut scores = keys.scores(&queries);
-        heads.apply_sight(&mut scores, first, key);
+        heads.apply_sight(&mut scores, first, key, limits);
         #[unroll]
         for half in 0..2usize {
             let mut top = largest.extract(half);
@@ -231,7 +254,7 @@ fn query_gradient_kernel<X: Float, N: Size>(
     let queries = keys.own(qkv, &query_rows, first);
     let mut grad_queries = zeros(comptime![plan.head_size]);
 
-    let first_key = heads.sight.first_key(first);
+    let (first_key, limits) = (heads.first_key(first), heads.first_keys(first));
     keys.fetch(qkv, &key_rows, first_key, tile);
     values.fetch(qkv, &value_rows, first_key, tile);
     for key in range_stepped(first_key, min(first + comptime![plan.rows()], heads.positions), tile)
@@ -240,7 +263,7 @@ fn query_gradient_kernel<X: Float, N: Size>(
         keys.fetch(qkv, &key_rows, key + tile, tile);
         values.fetch(qkv, &value_rows, key + tile, tile);
         let mut scores = keys.scores(&queries);
-        heads.apply_sight(&mut scores, first, key);
+        heads.apply_sight(&mut scores, first, key, limits);
         let grad_weights = values.scores(&grads);
         #[unroll]
         for index in 0..comptime![tile / 2] {
@@ -282,7 +305,8 @@ fn key_gradient_kernel<X: Float, N: Size>(
     queries.fetch(qkv, &query_rows, first, tile);
     grads.fetch(grad, &output_rows, first, tile);
     let mut ahead = summaries[heads.row(min(first + mine, last))];
-    let end = min(first + comptime![plan.rows()] + heads.sight.window, heads.positions);
+    let end = heads.last_query(first + comptime![plan.rows() - 1]) + 1;
+    let limits = heads.last_queries(first);
     for query in range_stepped(first, end, tile) {
         sync_cube();
         queries.publish(tile);
@@ -294,11 +318,12 @@ fn key_gradient_kernel<X: Float, N: Size>(
         ahead = summaries[heads.row(min(query + tile + mine, last))];
 
         let mut scores = queries.scores(&keys);
-        if comptime![heads.sight.windowed || heads.sight.alibi] {
+        if comptime![heads.sight.bounded || heads.sight.alibi] {
             #[unroll]
             for index in 0..comptime![tile / 2] {
-                scores[index] =
-                    heads.reached(scores[index], query + column_of(index), first + row_of(index));
+                let (position, key) = (query + column_of(index), first + row_of(index));
+                let is_cut_off = position as u32 > limits.extract(comptime![index / 2 % 2]);
+                scores[index] = heads.reached(scores[index], position, key, is_cut_off);
             }
         }
         if query < first + comptime![plan.rows()] || query + tile > heads.positions {
@@ -334,17 +359,24 @@ fn key_gradient_kernel<X: Float, N: Size>(
     }
 }
 
-fn layout(qkv: &CubeTensor, reach: Reach, plan: Plan) -> (CubeCount, CubeDim, HeadsLaunch) {
+fn layout(
+    qkv: &CubeTensor,
+    extents: &Extents<CubeBackend>,
+    reach: Reach,
+    plan: Plan,
+) -> (CubeCount, CubeDim, HeadsLaunch) {
     let [samples, positions, heads, _] = qkv.meta.shape().dims();
     let count = CubeCount::new_2d((samples * heads) as u32, positions.div_ceil(plan.rows()) as u32);
     let scale = (plan.head_size as f32).sqrt().recip();
-    let heads = HeadsLaunch::new(heads, positions, scale, sight(reach, heads, positions), plan);
+    let sight = sight(reach, extents, heads, positions);
+    let heads = HeadsLaunch::new(heads, positions, scale, sight, plan);
     (count, CubeDim::new_1d(plan.units() as u32), heads)
 }
 
 impl FlashKernels for CubeBackend {
     fn attend(
         qkv: CubeTensor,
+        extents: Extents<Self>,
         reach: Reach,
         dropout: Dropout,
         plan: Plan,
@@ -352,7 +384,7 @@ impl FlashKernels for CubeBackend {
         let qkv = dense(qkv);
         let output = empty(&qkv, output_shape(&qkv.shape()), qkv.dtype);
         let statistics = empty(&qkv, [2 * queries(&qkv.shape())], DType::F32);
-        let (count, dim, heads) = layout(&qkv, reach, plan);
+        let (count, dim, heads) = layout(&qkv, &extents, reach, plan);
         attend_kernel::launch(
             &qkv.client,
             count,
@@ -374,6 +406,7 @@ impl FlashKernels for CubeBackend {
         output: CubeTensor,
         statistics: CubeTensor,
         grad: CubeTensor,
+        extents: Extents<Self>,
         reach: Reach,
         dropout: Dropout,
         plan: Plan,
@@ -381,7 +414,7 @@ impl FlashKernels for CubeBackend {
         let [qkv, output, grad] = [qkv, output, grad].map(dense);
         let grad_qkv = empty_like(&qkv, qkv.dtype);
         let summaries = empty(&qkv, [4 * queries(&qkv.shape())], DType::F32);
-        let (count, dim, heads) = layout(&qkv, reach, plan.backward());
+        let (count, dim, heads) = layout(&qkv, &extents, reach, plan.backward());
         query_gradient_kernel::launch(
             &qkv.client,
             count,
@@ -406,7 +439,7 @@ impl FlashKernels for CubeBackend {
         for &(for_keys, for_values) in passes {
             // The values' gradient alone holds no more than the forward pass, and takes its tile.
             let (count, dim, heads) =
-                layout(&qkv, reach, if for_keys { plan.backward() } else { plan });
+                layout(&qkv, &extents, reach, if for_keys { plan.backward() } else { plan });
             key_gradient_kernel::launch(
                 &qkv.client,
                 count,
@@ -435,14 +468,33 @@ crate::ptx::check!(|gpu| {
     let cores = if gpu.arch < 80 { Cores::Shallow } else { Cores::Deep };
     let (plain, near) =
         (Reach::default(), Reach { window: Some(512), alibi: true, ..Default::default() });
-    let variants =
-        [(64, DType::F16, 0.1, plain), (80, DType::BF16, 0.0, plain), (128, DType::F16, 0.0, near)];
-    for (head_size, dtype, probability, reach) in gpu.share(variants) {
+    let variants = [
+        (64, DType::F16, 0.1, plain, false),
+        (64, DType::F16, 0.1, plain, true),
+        (80, DType::BF16, 0.0, plain, false),
+        (80, DType::BF16, 0.0, plain, true),
+        (128, DType::F16, 0.0, near, false),
+        (128, DType::F16, 0.0, near, true),
+    ];
+    for (head_size, dtype, probability, reach, is_packed) in gpu.share(variants) {
+        let bounds = || match is_packed {
+            true => Extents::Examples(gpu.tensor([2 * 4 * 2048], DType::I32)),
+            false => Extents::WholeSamples,
+        };
         let dtype = if gpu.arch < 80 { DType::F16 } else { dtype };
         let dropout = Dropout::new(probability, crate::RandomKey::new(0));
         let (plan, qkv) =
             (Plan::new(cores, head_size), gpu.tensor([4, 2048, 12, 3 * head_size], dtype));
-        let (output, statistics) = CubeBackend::attend(qkv.clone(), reach, dropout, plan);
-        CubeBackend::attend_gradient(qkv, output.clone(), statistics, output, reach, dropout, plan);
+        let (output, statistics) = CubeBackend::attend(qkv.clone(), bounds(), reach, dropout, plan);
+        CubeBackend::attend_gradient(
+            qkv,
+            output.clone(),
+            statistics,
+            output,
+            bounds(),
+            reach,
+            dropout,
+            plan,
+        );
     }
 });

@@ -15,9 +15,10 @@ use cubecl::ir::features::MmaConfig;
 use cubecl::ir::{ElemType, FloatKind};
 use cubecl::prelude::Client;
 
+use super::boundaries::{Extents, extents};
 use crate::autodiff::{raw, with_backward};
 use crate::cube::{client_of, has_shared_memory, is_software, team_size};
-use crate::{Dropout, Reach};
+use crate::{Boundaries, Dropout, Reach};
 
 const WARP: usize = 32;
 /// The side of the blocks that a warp multiplies.
@@ -112,12 +113,13 @@ fn cores(client: &Client, dtype: DType) -> Option<Cores> {
 trait FlashKernels: Backend {
     /// The output, and for each query its largest score and the logarithm of its softmax's sum.
     /// They stay apart: added together, a large score would round the logarithm away.
-    #[fusion(meta = |qkv, _, _, _| (
+    #[fusion(meta = |qkv, _, _, _, _| (
         TensorSpec::new(output_shape(&qkv.shape), qkv.dtype),
         TensorSpec::new([2 * queries(&qkv.shape)].into(), DType::F32),
     ))]
     fn attend(
         qkv: FloatTensor<Self>,
+        #[extension_type] extents: Extents<Self>,
         reach: Reach,
         dropout: Dropout,
         plan: Plan,
@@ -129,6 +131,7 @@ trait FlashKernels: Backend {
         output: FloatTensor<Self>,
         statistics: FloatTensor<Self>,
         grad: FloatTensor<Self>,
+        #[extension_type] extents: Extents<Self>,
         reach: Reach,
         dropout: Dropout,
         plan: Plan,
@@ -143,10 +146,17 @@ fn queries(qkv: &Shape) -> usize {
     qkv[0] * qkv[1] * qkv[2]
 }
 
-pub fn attention(qkv: Tensor<4>, reach: Reach, dropout: Dropout, plan: Plan) -> Tensor<4> {
-    let saved = raw(qkv.clone());
-    let (output, statistics) = Dispatch::attend(saved.clone(), reach, dropout, plan);
+pub fn attention(
+    qkv: Tensor<4>,
+    reach: Reach,
+    boundaries: Option<Boundaries>,
+    dropout: Dropout,
+    plan: Plan,
+) -> Tensor<4> {
+    let (saved, bounds) = (raw(qkv.clone()), move || extents(boundaries.as_ref()));
+    let (output, statistics) = Dispatch::attend(saved.clone(), bounds(), reach, dropout, plan);
     with_backward(Tensor::from_dispatch(output.clone()), [qkv.into_dispatch()], move |grad| {
-        [Dispatch::attend_gradient(saved, output, statistics, raw(grad), reach, dropout, plan)]
+        let (grad, bounds) = (raw(grad), bounds());
+        [Dispatch::attend_gradient(saved, output, statistics, grad, bounds, reach, dropout, plan)]
     })
 }

@@ -58,6 +58,8 @@ pub struct Head<'a> {
     pub values: Matrix<'a>,
     pub dtype: DType,
     pub reach: Reach,
+    /// For each position, the first and the last of its example, in a sample of several.
+    pub extents: Option<&'a [[i32; 2]]>,
     /// This head's, for ALiBi.
     pub slope: f32,
     pub dropout: Dropout,
@@ -73,6 +75,20 @@ pub struct Gradients<'a> {
 impl Head<'_> {
     fn scale(&self) -> f32 {
         (self.queries.shape()[1] as f32).sqrt().recip()
+    }
+
+    /// The first key that `query` sees. It never falls as the query rises.
+    #[inline(always)]
+    fn first_key(&self, query: usize) -> usize {
+        let example = self.extents.map_or(0, |extents| extents[query][0] as usize);
+        self.reach.first_key(query).max(example)
+    }
+
+    /// The queries that see any of `keys`.
+    pub fn queries_of(&self, keys: &Range<usize>) -> Range<usize> {
+        let positions = self.queries.shape()[0];
+        let example = self.extents.map_or(positions, |it| it[keys.end - 1][1] as usize + 1);
+        keys.start..example.min(keys.end + self.reach.span(positions))
     }
 
     fn scores(&self, queries: &Range<usize>, keys: &Range<usize>, out: &mut [f32]) {
@@ -98,7 +114,7 @@ impl Head<'_> {
 
     /// The output for one tile of queries.
     pub fn forward(&self, queries: Range<usize>, output: MatrixMut) {
-        let (keys, scale) = (self.reach.first_key(queries.start)..queries.end, self.scale());
+        let (keys, scale) = (self.first_key(queries.start)..queries.end, self.scale());
         with_tiles(queries.len() * keys.len(), |[weights, _, spare]| {
             self.scores(&queries, &keys, weights);
             vectorized(
@@ -130,7 +146,7 @@ impl Head<'_> {
         let mut totals = [vec![0.0; kept], vec![0.0; kept]];
         for places in ranges(queries.len(), QUERIES) {
             let tile = queries.start + places.start..queries.start + places.end;
-            let seen = keys.start.max(self.reach.first_key(tile.start))..keys.end.min(tile.end);
+            let seen = keys.start.max(self.first_key(tile.start))..keys.end.min(tile.end);
             let sums = match &mut sums {
                 Sums::Find(sums) => Sums::Find(&mut sums[places]),
                 Sums::Given(sums) => Sums::Given(&sums[places]),
@@ -224,7 +240,7 @@ impl Head<'_> {
         query: usize,
         keys: &Range<usize>,
     ) -> (usize, &'a mut [f32]) {
-        let [start, end] = [self.reach.first_key(query), query + 1]
+        let [start, end] = [self.first_key(query), query + 1]
             .map(|key| key.clamp(keys.start, keys.end) - keys.start);
         row[..start].fill(0.0);
         row[end..].fill(0.0);

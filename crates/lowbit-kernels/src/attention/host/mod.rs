@@ -10,24 +10,37 @@ use rayon::prelude::*;
 
 use crate::autodiff::{raw, with_backward};
 use crate::host::{Floats, FloatsMut, Matrix, MatrixMut, dense, empty, empty_like, ranges};
-use crate::{Dropout, Reach};
+use crate::{Boundaries, Dropout, Reach};
 use head::{Gradients, Head, QUERIES, RowSums, Sums};
 
-pub fn attention(qkv: Tensor<4>, reach: Reach, dropout: Dropout) -> Tensor<4> {
+pub fn attention(
+    qkv: Tensor<4>,
+    reach: Reach,
+    boundaries: Option<Boundaries>,
+    dropout: Dropout,
+) -> Tensor<4> {
     let saved = qkv.clone().inner().try_into_primitive::<Flex>().expect("this backend has kernels");
-    let output = Tensor::from_primitive::<Flex>(forward(saved.clone(), reach, dropout));
+    let masks = Masks { reach, boundaries, dropout };
+    let output = Tensor::from_primitive::<Flex>(forward(saved.clone(), &masks));
     with_backward(output, [qkv.into_dispatch()], move |grad| {
         let grad = grad.try_into_primitive::<Flex>().expect("gradients stay on their backend");
-        [raw(Tensor::<4>::from_primitive::<Flex>(backward(saved, grad, reach, dropout)))]
+        [raw(Tensor::<4>::from_primitive::<Flex>(backward(saved, grad, &masks)))]
     })
 }
 
+/// All that hides a key from a query.
+struct Masks {
+    reach: Reach,
+    boundaries: Option<Boundaries>,
+    dropout: Dropout,
+}
+
 /// `[batch, positions, heads, head size]`, from `qkv` with three times the head size.
-fn forward(qkv: FlexTensor, reach: Reach, dropout: Dropout) -> FlexTensor {
+fn forward(qkv: FlexTensor, masks: &Masks) -> FlexTensor {
     let ([batch, positions, count, width], qkv) = (qkv.layout().shape().dims(), dense(qkv));
     let mut output = empty(Shape::new([batch, positions, count, width / 3]), qkv.dtype());
     let mut tasks = Vec::new();
-    for (head, mut output) in heads(&qkv, reach, dropout).zip(by_head_mut(&mut output)) {
+    for (head, mut output) in heads(&qkv, masks).zip(by_head_mut(&mut output)) {
         let tiles = ranges(positions, QUERIES);
         tasks.extend(tiles.map(|tile| (head, output.take_rows(tile.len()), tile)));
     }
@@ -39,11 +52,11 @@ fn forward(qkv: FlexTensor, reach: Reach, dropout: Dropout) -> FlexTensor {
 }
 
 /// The gradient of `qkv`, given the output's.
-fn backward(qkv: FlexTensor, grad: FlexTensor, reach: Reach, dropout: Dropout) -> FlexTensor {
+fn backward(qkv: FlexTensor, grad: FlexTensor, masks: &Masks) -> FlexTensor {
     let [batch, positions, count, width] = qkv.layout().shape().dims();
     let (qkv, grad) = (dense(qkv), dense(grad));
     let mut output = empty_like(&qkv, qkv.dtype());
-    let inputs: Vec<_> = heads(&qkv, reach, dropout).zip(by_head(&grad)).collect();
+    let inputs: Vec<_> = heads(&qkv, masks).zip(by_head(&grad)).collect();
     let (grad_queries, grad_rest) = by_head_mut(&mut output)
         .map(|mut all| (all.take_columns(width / 3), [all.take_columns(width / 3), all]))
         .unzip();
@@ -106,14 +119,15 @@ impl Backward<'_> {
         }
         tasks.into_par_iter().with_max_len(1).for_each(|((head, grad), outputs, tile, sums)| {
             let gradients = Gradients { queries: None, keys_and_values: Some(outputs) };
-            let queries = head.reach.queries_of(&tile, positions);
+            let queries = head.queries_of(&tile);
             let sums = Sums::Given(&sums[queries.clone()]);
             head.backward(*grad, [queries, tile], sums, gradients);
         });
     }
 }
 
-fn heads(qkv: &FlexTensor, reach: Reach, dropout: Dropout) -> impl Iterator<Item = Head<'_>> {
+fn heads<'a>(qkv: &'a FlexTensor, masks: &'a Masks) -> impl Iterator<Item = Head<'a>> {
+    let &Masks { reach, ref boundaries, dropout } = masks;
     let count = qkv.layout().shape()[2];
     by_head(qkv).enumerate().map(move |(index, matrix)| {
         let [positions, width] = matrix.shape();
@@ -125,6 +139,7 @@ fn heads(qkv: &FlexTensor, reach: Reach, dropout: Dropout) -> impl Iterator<Item
             values,
             dtype: qkv.dtype(),
             reach,
+            extents: boundaries.as_ref().map(|it| it.of_sample(index / count)),
             slope: reach.slope(index % count, count),
             dropout,
             first_mask_row: index * positions,
