@@ -122,7 +122,7 @@ class Comparison:
         )
         count, seed = size * len(steps), config.get("seed", 1234)
         documents = self.peer.documents(self.options.train)
-        samples = packed_samples(documents, count, config["seq_length"], seed)
+        samples = packed_samples(documents, count, config.get("seq_length", WINDOW), seed)
         for index in [0, count // 2, count - 1]:
             if json.loads(self.neox8("samples", *job, "--index", index)) != samples[index].tolist():
                 raise SystemExit(f"sample {index} is not the one that neox8 trained on")

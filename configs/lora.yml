@@ -24,9 +24,9 @@ fp16:
   enabled: true
   initial_scale_power: 10 # a short run has few steps to spare for finding the scale
 
-# 4 x 256 tokens a step, 102,400 in all. To go by passes over the data instead:
+# 4 samples a step. A sample has 256 tokens, or as many as the longest example needs, and is packed
+# with short ones. To go by passes over the data instead:
 #   --set train_iters=null --set train_epochs=2
-seq_length: 256
 train_micro_batch_size_per_gpu: 4
 train_iters: 100
 lr_decay_style: cosine

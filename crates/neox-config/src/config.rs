@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 use crate::inherit::Inherited;
 use crate::parallel::Launch;
 use crate::{
-    Base, Error, Model, Run, Start, Tokenizer, expand_home, keys, overrides, resolve, yaml,
+    Base, Error, Model, Run, Start, Survey, Tokenizer, expand_home, keys, overrides, resolve, yaml,
 };
 
 /// What a config is made from. Files apply first, then the flags, then `set`.
@@ -44,8 +44,7 @@ pub struct Config {
     merge_notes: Vec<String>,
     from: Option<Base>,
     inherited: Option<Inherited>,
-    /// What `train_epochs` comes to, once the data is known.
-    epoch_steps: Option<u64>,
+    survey: Survey,
     launch: Launch,
     /// Whether the run that is resumed took no notice of `fp16.type`.
     began_in_fp16: bool,
@@ -116,9 +115,9 @@ impl Config {
         resolve::model_alone(self)
     }
 
-    /// This config, knowing that its `train_epochs` come to `steps` steps.
-    pub fn with_steps(&self, steps: u64) -> Self {
-        Self { epoch_steps: Some(steps), ..self.clone() }
+    /// This config, knowing what its data says of it.
+    pub fn with_survey(&self, survey: Survey) -> Self {
+        Self { survey, ..self.clone() }
     }
 
     /// This config for a run in `ranks` processes. Unless `global_num_gpus` is set, their number
@@ -240,8 +239,8 @@ impl Config {
         self.began_in_fp16
     }
 
-    pub(crate) fn epoch_steps(&self) -> Option<u64> {
-        self.epoch_steps
+    pub(crate) fn survey(&self) -> Survey {
+        self.survey
     }
 
     /// The value of a dotted key, even if that is null.

@@ -11,10 +11,29 @@ pub struct Data {
     pub fields: Option<String>,
     /// How documents become samples.
     pub packing: Packing,
+    /// Whether an example longer than a sample is cut short or left out. Unset, it is an error.
+    pub allow_chopped: Option<bool>,
+    /// Whether the run may resume on other files than it has trained on.
+    pub allow_changed: bool,
+    /// The memory of the sample order, once a [`Survey`] has found it.
+    pub order_bytes: u64,
     /// Whether the token after the end of a document is left out of the loss.
     pub mask_after_eod: bool,
     /// The tokenizer that made, or will make, the tokens.
     pub tokenizer: Tokenizer,
+}
+
+/// What only the data can say of a run.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Survey {
+    /// The length at which its examples are whole, in place of the key's.
+    pub seq_length: Option<usize>,
+    /// Whether examples that are longer still are cut, unless `allow_chopped` says otherwise.
+    pub must_chop: bool,
+    /// What `train_epochs` comes to.
+    pub steps: Option<u64>,
+    /// The memory of the sample order.
+    pub order_bytes: u64,
 }
 
 /// The documents of training, validation and test.
@@ -50,18 +69,12 @@ pub struct DataSet {
 /// How documents become samples.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Packing {
-    /// Documents are joined, and cut wherever a sample ends.
+    /// Plain text is joined, and cut wherever a sample ends. Examples are packed whole.
     Packed,
     /// A sample has as many whole documents as fit.
-    UntilOverflow {
-        /// Whether a document longer than a sample is cut short, and not left out.
-        chop: bool,
-    },
+    UntilOverflow,
     /// A sample has one document.
-    Unpacked {
-        /// Whether a document longer than a sample is cut short, and not left out.
-        chop: bool,
-    },
+    Unpacked,
 }
 
 /// Where a tokenizer comes from.

@@ -58,19 +58,12 @@ pub struct Run {
 }
 
 impl Run {
+    /// Without `seq_length`, that of a fine-tune on plain text, and the least for examples.
+    pub const SHORT_SEQ_LENGTH: usize = 256;
+
     /// The forward passes that each replica takes in a step.
     pub fn own_micro_batches(&self) -> usize {
         self.batch.accumulation / self.parallel.replicas
-    }
-
-    /// How many samples the training, validation and test sets are built for. The sample order
-    /// depends on these counts, so they are upstream's.
-    pub fn samples_wanted(&self) -> [u64; 3] {
-        let steps = &self.steps;
-        let validations = (steps.train / steps.eval_interval).saturating_add(1);
-        let valid_batches = validations.saturating_mul(steps.eval_batches);
-        [steps.train, valid_batches, steps.eval_batches]
-            .map(|batches| batches.saturating_mul(self.batch.global() as u64))
     }
 }
 
@@ -158,7 +151,7 @@ pub struct Steps {
     /// Steps in the whole run, skipped ones included.
     pub train: u64,
     /// Passes over the training set, if those give the run's length. `train` is then 1 until
-    /// [`Config::with_steps`](crate::Config::with_steps) says what they come to.
+    /// a [`Survey`](crate::Survey) says what they come to.
     pub epochs: Option<u64>,
     /// Stop at the next multiple of this.
     pub exit_interval: Option<u64>,

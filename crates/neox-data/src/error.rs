@@ -59,6 +59,24 @@ pub enum Error {
         /// Documents in the whole corpus.
         documents: usize,
     },
+    /// Examples do not fit a sample, and nobody has asked for them to be cut.
+    #[error(
+        "{}: {count} examples are longer than {seq_length} tokens, the first being example {first}, \
+         and the longest needs {needed}",
+        name.display()
+    )]
+    Overlong {
+        /// The corpus.
+        name: PathBuf,
+        /// How many do not fit.
+        count: usize,
+        /// The first of them, counted from 1.
+        first: usize,
+        /// The inputs that a sample has room for.
+        seq_length: usize,
+        /// The length at which all fit.
+        needed: usize,
+    },
     /// The hub does not have the file.
     #[error("{file} was not found on {endpoint}; check the name and the revision")]
     NotOnHub {

@@ -1,7 +1,8 @@
 //! GPT-NeoX's tokenizers, `.bin`/`.idx` files and sample order.
 //!
 //! Text goes through a [`Tokenizer`] into a [`Corpus`], [`split`] divides its documents, and
-//! [`Samples`] packs one range of them, or blends several corpora, in the order that GPT-NeoX would.
+//! [`Samples`] packs one range of them, or blends several corpora: plain text in the order that
+//! GPT-NeoX would, and examples whole and apart.
 //!
 //! ```
 //! use std::sync::Arc;
@@ -15,7 +16,7 @@
 //! let [train, _valid, _test] = split(corpus.documents(), [969.0, 30.0, 1.0]);
 //! let (wanted, seq_length, seed) = (400, 64, 1234);
 //! let order = SampleOrder::packed(wanted, seq_length, seed, tokenizer.vocab_size());
-//! let batches = MicroBatches::new(Samples::new(corpus, train, order)?, 4)?;
+//! let batches = MicroBatches::new(Samples::new(corpus, train, order)?, 4, 1)?;
 //! assert_eq!(batches.get(0)?.tokens.len(), 4 * 65);
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
@@ -47,8 +48,8 @@ pub use inputs::Inputs;
 pub use migration::earlier_fingerprints;
 pub use preprocess::{Preprocess, Written};
 pub use printable::printable;
-pub use sample::Sample;
-pub use samples::{MicroBatches, Misfits, Packing, SampleOrder, Samples, weights_by_documents};
+pub use sample::{MicroBatch, Sample};
+pub use samples::{MicroBatches, Misfits, Overlong, Packing, SampleOrder, Samples, weights_by_documents};
 pub use split::{Split, split};
 pub use text::{Fields, decode_text, read_text};
 pub use tokenizer::{CONVENTION_FILES, Conventions, GENERATION_CONFIG, MODEL_CONFIG, Tokenizer};

@@ -1,14 +1,15 @@
 //! How well a model predicts a corpus.
 
 use std::f64::consts::LN_2;
+use std::mem::take;
 
 use burn::tensor::Device;
-use neox_data::{Sample, Tokenizer};
+use neox_data::{MicroBatch, Sample, Tokenizer};
 use neox_model::{GptNeox, TokenBatch};
 
 use crate::{Error, Result};
 
-/// Short windows are batched up to this many tokens, which keeps the matrix products efficient.
+/// Short samples are batched up to this many tokens, which keeps the matrix products efficient.
 const BATCH_TOKENS: usize = 2048;
 
 /// Sums over the tokens that were predicted.
@@ -39,60 +40,49 @@ impl Score {
     }
 }
 
-/// Scores the counted targets of `windows`, which may differ in length, with dropout off.
+/// Scores the counted targets of `samples`, with dropout off. Each has a row of a batch to itself,
+/// so its result does not depend on the others.
 ///
 /// # Panics
-/// If a window is longer than the model takes, or holds an id that `tokenizer` lacks.
+/// If a sample is longer than the model takes, or holds an id that `tokenizer` lacks.
 pub fn evaluate(
     model: &GptNeox,
     tokenizer: &Tokenizer,
-    windows: impl IntoIterator<Item = neox_data::Result<Sample>>,
+    samples: impl IntoIterator<Item = neox_data::Result<Sample>>,
     device: &Device,
 ) -> Result<Score> {
     let byte_lengths = tokenizer.byte_lengths()?;
-    let (mut score, mut batch) = (Score::default(), Batch::default());
-    for window in windows {
-        let Sample { tokens, counted } = window?;
+    let (mut score, mut batch, mut longest) = (Score::default(), Vec::new(), 0);
+    for sample in samples {
+        let sample = sample?;
+        let Sample { tokens, counted, .. } = &sample;
         if !counted.contains(&true) {
             continue;
         }
-        for (&id, _) in tokens[1..].iter().zip(&counted).filter(|(_, counts)| **counts) {
+        for (&id, _) in tokens[1..].iter().zip(counted).filter(|(_, counts)| **counts) {
             score.tokens += 1;
             score.bytes += u64::from(byte_lengths[id as usize]);
         }
-        if counted.len() != batch.length {
-            score.nats += batch.take_nats(model, device)?;
-            batch.length = counted.len();
+        if (batch.len() + 1) * counted.len().max(longest) > BATCH_TOKENS {
+            score.nats += nats(model, take(&mut batch), device)?;
+            longest = 0;
         }
-        batch.tokens.extend(tokens);
-        batch.counted.extend(counted);
-        if batch.counted.len() + batch.length > BATCH_TOKENS {
-            score.nats += batch.take_nats(model, device)?;
-        }
+        longest = longest.max(counted.len());
+        batch.push(sample);
     }
-    score.nats += batch.take_nats(model, device)?;
+    score.nats += nats(model, batch, device)?;
     if score.tokens == 0 { Err(Error::NothingToScore) } else { Ok(score) }
 }
 
-/// Windows of one length, back to back.
-#[derive(Default)]
-struct Batch {
-    length: usize,
-    tokens: Vec<u32>,
-    counted: Vec<bool>,
-}
-
-impl Batch {
-    /// The summed loss of its windows, which leave it.
-    fn take_nats(&mut self, model: &GptNeox, device: &Device) -> Result<f64> {
-        if self.tokens.is_empty() {
-            return Ok(0.0);
-        }
-        let batch = TokenBatch::masked(&self.tokens, &self.counted, self.length, device);
-        self.tokens.clear();
-        self.counted.clear();
-        let mean: Vec<f32> = model.loss(&batch, None).try_into_vec_as()?;
-        let nats = f64::from(mean[0]) * batch.counted() as f64;
-        if nats.is_finite() { Ok(nats) } else { Err(Error::NotFinite) }
+/// The summed loss of `samples`.
+fn nats(model: &GptNeox, samples: Vec<Sample>, device: &Device) -> Result<f64> {
+    if samples.is_empty() {
+        return Ok(0.0);
     }
+    let MicroBatch { length, tokens, counted, positions } =
+        MicroBatch::new(samples, model.config().max_positions);
+    let batch = TokenBatch::masked(&tokens, &counted, length, device).packed(&positions);
+    let mean: Vec<f32> = model.loss(&batch, None).try_into_vec_as()?;
+    let nats = f64::from(mean[0]) * batch.counted() as f64;
+    if nats.is_finite() { Ok(nats) } else { Err(Error::NotFinite) }
 }

@@ -25,7 +25,7 @@ pub enum Event {
 pub struct StepRecord {
     /// Counted from 1, skipped steps included.
     pub step: u64,
-    /// The mean over the step's micro batches of each one's mean, before the update.
+    /// The mean over all the step's counted tokens, before the update.
     pub loss: f64,
     /// The rate that the step used, or would have.
     pub lr: f64,

@@ -2,17 +2,15 @@
 
 use std::path::Path;
 
-use neox_config::{Base, Config, Resume, Run, Start};
+use neox_config::{Base, Config, Resume, Run, Start, Survey};
 use neox_data::Tokenizer;
 
-use crate::checkpoint::{Checkpoint, Needs};
+use crate::checkpoint::{Checkpoint, Migrated, Needs};
 use crate::{Error, Pretrained, data, open_tokenizer};
 
 /// The token ids of training sample `index`: `seq_length + 1` of them.
 pub fn training_sample(config: &Config, index: u64) -> Result<Vec<u32>, Error> {
-    let mut setup = Setup::new(config, Needs::Description)?;
-    setup.count_steps()?;
-    data::training_sample(&setup.config, &setup.run, index)
+    data::training_sample(&mut Setup::new(config, Needs::Description)?, index)
 }
 
 /// A resolved run. No weights have been read or downloaded for it yet.
@@ -23,6 +21,7 @@ pub(crate) struct Setup {
     /// The first weights, unless those are random: the checkpoint's, or else the base's.
     pub weights: Option<Pretrained>,
     pub resume: Option<Checkpoint>,
+    pub migrated: Option<Migrated>,
     /// What the run set out to fine-tune, in this process or an earlier one.
     pub base: Option<Base>,
     pub notes: Vec<String>,
@@ -52,38 +51,35 @@ impl Setup {
                     .map_err(|error| Error::input(config.base_origin(), error))?;
                 (Some(model), Some(base))
             }
-            (None, base) => {
-                if config.is_on("finetune") {
-                    notes.push(format!(
-                        "{}: there is no model to load, so the weights start at random; \
-                         name one with --from",
-                        config.origin("finetune")
-                    ));
+            (None, base) if config.is_on("finetune") => {
+                let lack = base.map_or("`load` names no model".to_owned(), |base| {
+                    format!("{base}, which `load` names, holds no model")
+                });
+                let problem = format!(
+                    "{lack}; name the one to fine-tune with --from, or train from random weights \
+                     with --set finetune=false"
+                );
+                // A plan and the samples are the same with any weights.
+                if needs == Needs::All {
+                    return Err(Error::input(config.origin("finetune"), problem));
                 }
-                (None, base)
+                notes.push(format!("`train` will refuse {}: {problem}", config.origin("finetune")));
+                (None, None)
             }
+            (None, _) => (None, None),
         };
         notes.extend(weights.iter().flat_map(Pretrained::notes).cloned());
         let config = match weights.as_ref().filter(|_| base.is_some()) {
             Some(model) => complete(config, model, &mut notes)?,
             None => config.clone(),
         };
-        Ok(Self { run: config.run()?, config, weights, resume, base, notes })
+        let migrated = resume.as_ref().map(Migrated::of).transpose()?.flatten();
+        Ok(Self { run: config.run()?, config, weights, resume, migrated, base, notes })
     }
 
-    /// Works out what `train_epochs` comes to, which may mean tokenising the data.
-    pub fn count_steps(&mut self) -> Result<(), Error> {
-        let Some(epochs) = self.run.steps.epochs else {
-            return Ok(());
-        };
-        let samples = data::samples_per_epoch(&self.config, &self.run)?;
-        let batch = self.run.batch.global() as u64;
-        let steps = epochs.saturating_mul(samples) / batch;
-        if steps == 0 {
-            let problem = format!("{epochs} x {samples} samples do not fill one batch of {batch}");
-            return Err(Error::input(self.config.origin("train_epochs"), problem));
-        }
-        self.config = self.config.with_steps(steps);
+    /// Resolves the run again, knowing what its data says of it.
+    pub fn take_survey(&mut self, survey: Survey) -> Result<(), Error> {
+        self.config = self.config.with_survey(survey);
         self.run = self.config.run()?;
         Ok(())
     }

@@ -123,12 +123,18 @@ impl Trainer {
         micro_batches: &[TokenBatch],
         mut enter: impl FnMut(Pass),
     ) -> GradientSums {
-        let mut sums = self.optimizer.begin_step(micro_batches.len());
+        let mut sums = self.empty_sums(micro_batches);
         for (batch, index) in self.numbered(micro_batches) {
             let (noise, recompute) = (self.noise(step, index), self.recompute_layers);
             self.model.accumulate_gradients_with(batch, noise, recompute, &mut sums, &mut enter);
         }
         sums
+    }
+
+    /// Sums in which every counted token of the step weighs the same, on any replica.
+    pub(crate) fn empty_sums(&self, micro_batches: &[TokenBatch]) -> GradientSums {
+        let counts: Vec<_> = micro_batches.iter().map(TokenBatch::counted).collect();
+        self.optimizer.begin_weighted_step(&counts)
     }
 
     /// Its micro batches with their places in the step. Replicas take those in turn.

@@ -27,10 +27,14 @@ pub struct EvalArgs {
     /// The prefix of the labels of a .bin/.idx pair, which choose the tokens that count.
     #[arg(long, value_name = "PREFIX", value_parser = typed_path())]
     labels: Option<PathBuf>,
-    /// The tokens that each window predicts [default: as many as the model takes].
+    /// The tokens that each window of plain text predicts [default: as in the run's training, or
+    /// as many as the model takes]. A prompt and its completion are scored whole.
     #[arg(long, value_name = "N")]
     seq_length: Option<NonZeroUsize>,
-    /// Stop after this many windows.
+    /// Cut examples that are longer than the model takes, in place of refusing them.
+    #[arg(long)]
+    allow_chopped: bool,
+    /// Stop after this many windows or examples.
     #[arg(long, value_name = "K")]
     max_samples: Option<NonZeroUsize>,
     /// Print one JSON object.
@@ -50,19 +54,32 @@ pub fn run(args: EvalArgs) -> Result<(), Failure> {
     if let Some(labels) = &args.labels {
         corpus = corpus.with_labels(labels)?;
     }
-    if let Some(trained) = pretrained.seq_length().filter(|&trained| trained < seq_length) {
-        note(format_args!(
-            "this run trained on {trained} tokens at a time; --seq-length sets the windows' length"
-        ));
-    }
-    let windows = corpus.windows(seq_length, tokenizer.vocab_size())?;
-    let windows = windows.take(args.max_samples.map_or(usize::MAX, NonZeroUsize::get));
+    let (vocab, most) = (tokenizer.vocab_size(), pretrained.model().max_positions);
+    let wanted = args.max_samples.map_or(usize::MAX, NonZeroUsize::get);
+    let (samples, what): (Box<dyn ExactSizeIterator<Item = _>>, _) = if corpus.has_labels() {
+        let examples = 0..corpus.documents().min(wanted);
+        match corpus.check_fit(examples.clone(), most) {
+            Ok(()) => {}
+            Err(error) if args.allow_chopped => note(format_args!("{error}; they are cut")),
+            Err(error) => {
+                return Err(Failure::BadInput(format!(
+                    "--data: {error}, which is more than the model takes; shorten them, or have \
+                     them cut with --allow-chopped"
+                )));
+            }
+        }
+        let what = format!("examples: {}, each alone; only completions count", examples.len());
+        (Box::new(corpus.examples(examples, most, vocab)), what)
+    } else {
+        let windows = corpus.windows(seq_length, vocab)?.take(wanted);
+        let what = format!("windows: {} of up to {seq_length} tokens", windows.len());
+        (Box::new(windows), what)
+    };
 
     let (model, device) = args.placement.load(&pretrained)?;
-    let counted = if corpus.has_labels() { "; only completions count" } else { "" };
-    note(format_args!("windows: {} of up to {seq_length} tokens{counted}", windows.len()));
-    let bar = progress_bar(windows.len());
-    let score = neox_infer::evaluate(&model, &tokenizer, windows.progress_with(bar), &device);
+    note(what);
+    let bar = progress_bar(samples.len());
+    let score = neox_infer::evaluate(&model, &tokenizer, samples.progress_with(bar), &device);
     let score = score.map_err(|error| match error {
         neox_infer::Error::NothingToScore => Failure::BadInput(format!("--data: {error}")),
         other => other.into(),
@@ -73,7 +90,7 @@ pub fn run(args: EvalArgs) -> Result<(), Failure> {
 
 fn seq_length(given: Option<NonZeroUsize>, pretrained: &Pretrained) -> Result<usize, Failure> {
     let most = pretrained.model().max_positions;
-    match given.map_or(most, NonZeroUsize::get) {
+    match given.map(NonZeroUsize::get).or(pretrained.seq_length()).unwrap_or(most) {
         length if length <= most => Ok(length),
         length => Err(Failure::BadInput(format!(
             "--seq-length: {length} is more than the {most} positions that the model takes"
@@ -81,9 +98,9 @@ fn seq_length(given: Option<NonZeroUsize>, pretrained: &Pretrained) -> Result<us
     }
 }
 
-fn progress_bar(windows: usize) -> ProgressBar {
-    let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} windows, {eta} left");
-    ProgressBar::new(windows as u64).with_style(style.expect("the template is well formed"))
+fn progress_bar(samples: usize) -> ProgressBar {
+    let style = ProgressStyle::with_template("{wide_bar} {pos}/{len} samples, {eta} left");
+    ProgressBar::new(samples as u64).with_style(style.expect("the template is well formed"))
 }
 
 fn as_json(score: Score, seq_length: usize) -> String {

@@ -269,6 +269,7 @@ pub(super) const KEYS: &[(&str, Status)] = &[
     ("data_impl", Only(&["infer", "mmap"])),
     ("pack_impl", Honoured),
     ("allow_chopped", Honoured),
+    ("allow_changed_data", Honoured),
     ("eod_mask_loss", Honoured),
     ("weight_by_num_documents", Honoured),
     ("weighted_sampler_alpha", Honoured),

@@ -2,7 +2,7 @@
 
 use super::parallel::Parallelism;
 use crate::reader::{MAX_SIZE, Reader};
-use crate::{Batch, Error, Model, Steps};
+use crate::{Batch, Error, Model, Run, Steps};
 
 const TOTAL: &str = "train_batch_size";
 const MICRO: &str = "train_micro_batch_size_per_gpu";
@@ -14,7 +14,9 @@ pub(super) fn read(
     parallelism: &Parallelism,
     model: &Model,
 ) -> Result<Batch, Error> {
-    let seq_length = keys.required_size("seq_length")?;
+    let usual = if keys.config.inherited().is_some() { Run::SHORT_SEQ_LENGTH } else { usize::MAX };
+    let given = keys.size("seq_length")?.unwrap_or(usual.min(model.max_positions));
+    let seq_length = keys.config.survey().seq_length.unwrap_or(given);
     if seq_length > model.max_positions {
         let limit = keys.config.origin("max_position_embeddings");
         let problem = format!("{seq_length} is more than {}, from {limit}", model.max_positions);

@@ -6,22 +6,38 @@ use serde_json::Value;
 
 use crate::reader::{Bounds, Reader};
 use crate::tokenizer::{Kind, Lacking};
-use crate::{Data, DataSet, DataSets, Error, Packing, Tokenizer, paths};
+use crate::{Data, DataSet, DataSets, Error, Packing, Survey, Tokenizer, paths};
 
 const BY_DOCUMENTS: &str = "weight_by_num_documents";
 const TRAIN_PATHS: &str = "train_data_paths";
+const PACKINGS: [(&str, Packing); 3] = [
+    ("packed", Packing::Packed),
+    ("pack_until_overflow", Packing::UntilOverflow),
+    ("unpacked", Packing::Unpacked),
+];
 
 pub(super) fn read(keys: &mut Reader) -> Result<Data, Error> {
     let sets = sets(keys)?;
     let expected = "a field's name, or a prompt's and a completion's with a comma between them";
     let fields = keys.parse("data_fields", expected, Value::as_str)?.map(str::to_owned);
-    let packing = packing(keys)?;
+    let packing = keys.choice("pack_impl", &PACKINGS)?.unwrap_or(Packing::Packed);
+    let Survey { must_chop, order_bytes, .. } = keys.config.survey();
+    let allow_chopped = keys.parse("allow_chopped", "true or false", Value::as_bool)?;
+    let allow_chopped = allow_chopped.or(must_chop.then_some(true));
+    let allow_changed = keys.flag("allow_changed_data")?;
     let mask_after_eod = keys.flag("eod_mask_loss")?;
     let files = keys.config.files();
     match (sets, tokenizer(keys)?) {
-        (Some(sets), Some(tokenizer)) => {
-            Ok(Data { sets, fields, packing, mask_after_eod, tokenizer })
-        }
+        (Some(sets), Some(tokenizer)) => Ok(Data {
+            sets,
+            fields,
+            packing,
+            allow_chopped,
+            allow_changed,
+            order_bytes,
+            mask_after_eod,
+            tokenizer,
+        }),
         (Some(_), None) => Err(Error::NoTokenizer { files }),
         (None, Some(_)) => Err(Error::NoData { files }),
         (None, None) => Err(Error::NoDataOrTokenizer { files }),
@@ -98,19 +114,6 @@ fn paths(keys: &mut Reader, key: &str) -> Result<Option<Vec<PathBuf>>, Error> {
         }
         Some(items) => items.iter().map(paths::from_value).collect(),
         None => Ok(vec![paths::from_value(value)?]),
-    })
-}
-
-fn packing(keys: &mut Reader) -> Result<Packing, Error> {
-    let kinds = [("packed", None), ("pack_until_overflow", Some(true)), ("unpacked", Some(false))];
-    let fills = keys.choice("pack_impl", &kinds)?.flatten();
-    let read_chop =
-        |keys: &mut Reader| keys.parse("allow_chopped", "true or false", Value::as_bool);
-    let chop = keys.effective_if(fills.is_some(), read_chop)?.unwrap_or(true);
-    Ok(match fills {
-        None => Packing::Packed,
-        Some(true) => Packing::UntilOverflow { chop },
-        Some(false) => Packing::Unpacked { chop },
     })
 }
 

@@ -117,7 +117,7 @@ fn steps(keys: &mut Reader) -> Result<Steps, Error> {
     let epochs = keys.count("train_epochs")?;
     let train = match (keys.count("train_iters")?, epochs) {
         (Some(steps), None) => steps,
-        (None, Some(_)) => keys.config.epoch_steps().unwrap_or(1),
+        (None, Some(_)) => keys.config.survey().steps.unwrap_or(1),
         (None, None) => return Err(keys.missing("train_iters")),
         (Some(_), Some(_)) => {
             let other = keys.config.origin("train_iters");

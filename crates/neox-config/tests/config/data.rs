@@ -57,8 +57,8 @@ fn lists_that_do_not_fit_together_are_refused_by_key() {
 
 #[test]
 fn chopping_is_allowed_by_default_and_idle_when_packed() {
-    assert_eq!(run_with("pack_impl=unpacked").data.packing, Packing::Unpacked { chop: true });
-    let run = run_with("pack_impl=pack_until_overflow allow_chopped=false");
-    assert_eq!(run.data.packing, Packing::UntilOverflow { chop: false });
-    assert_eq!(idle_keys("allow_chopped=false"), "allow_chopped");
+    let data = run_with("pack_impl=unpacked").data;
+    assert_eq!((data.packing, data.allow_chopped), (Packing::Unpacked, None));
+    let data = run_with("pack_impl=pack_until_overflow allow_chopped=false").data;
+    assert_eq!((data.packing, data.allow_chopped), (Packing::UntilOverflow, Some(false)));
 }

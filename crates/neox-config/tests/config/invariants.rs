@@ -42,7 +42,7 @@ fn assert_usable(run: &Run) {
     assert!(batch.seq_length <= model.max_positions);
     assert!(model.padded_vocab(512) >= 512);
     assert!(steps.train > 0 && steps.eval_interval > 0 && steps.log_interval > 0);
-    assert!(run.samples_wanted()[0] >= steps.train);
+    assert!(steps.train.checked_mul(run.batch.global() as u64).is_some());
     for update in [0, 1, steps.train / 2, steps.train] {
         let rate = schedule.rate(update);
         assert!((0.0..=schedule.lr * (1.0 + 1e-9)).contains(&rate), "{rate} at update {update}");

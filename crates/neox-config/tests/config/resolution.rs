@@ -67,6 +67,9 @@ fn defaults_are_upstreams() {
             sets: DataSets::Split { paths: vec!["corpus.txt".into()], shares: [969.0, 30.0, 1.0] },
             fields: None,
             packing: Packing::Packed,
+            allow_chopped: None,
+            allow_changed: false,
+            order_bytes: 0,
             mask_after_eod: false,
             tokenizer: Tokenizer::Bytes,
         },
@@ -129,12 +132,6 @@ fn only_data_parallel_ranks_add_to_the_batch() {
     for part in ["4 pipeline stages", "2 model-parallel", "3 data-parallel"] {
         assert!(run.notes[0].contains(part), "{:?}", run.notes);
     }
-}
-
-#[test]
-fn samples_wanted_count_the_closing_validation() {
-    let run = run_with("eval_interval=30 eval_iters=5 gradient_accumulation_steps=2");
-    assert_eq!(run.samples_wanted(), [800, 160, 40]);
 }
 
 #[test]
@@ -204,7 +201,7 @@ fn the_schedule_spans_iters_or_a_fraction_or_the_run() {
 #[test]
 fn epochs_become_steps_once_the_data_is_known() {
     let config = load("", &flags("train_iters=null train_epochs=3")).unwrap();
-    let run = config.with_steps(40).run().unwrap();
+    let run = config.with_survey(Survey { steps: Some(40), ..Survey::default() }).run().unwrap();
     assert_eq!((run.steps.epochs, run.steps.train, run.schedule.decay_steps), (Some(3), 40, 40));
 }
 

@@ -64,7 +64,7 @@ fn our_bnb_125m_is_the_same_run_as_upstreams() {
     assert_eq!(Run { wall_clock_breakdown: true, ..ours }, upstream);
     assert_eq!(upstream.model.positions, Positions::Rotary { dims: 64, base: 1e4 });
     assert_eq!(upstream.model.padded_vocab(50_257), 50_304);
-    assert_eq!(upstream.samples_wanted(), [1_280_000, 12_840, 40]);
+    assert_eq!(upstream.steps.train * upstream.batch.global() as u64, 1_280_000);
 }
 
 /// The twin of `canonical` in make_fixtures.py.

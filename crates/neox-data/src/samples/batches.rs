@@ -1,26 +1,26 @@
-//! Samples, grouped as GPT-NeoX's loader groups them.
+//! Samples, grouped into the micro batches of steps.
 
 use std::ops::Range;
 
 use super::Samples;
 use crate::sample::MAX_BATCH_TOKENS;
-use crate::{Error, Result, Sample};
+use crate::{Error, MicroBatch, Result};
 
-/// Consecutive samples, `size` at a time. A remainder is dropped, and the batches then repeat.
+/// Consecutive samples, `size` at a time and `accumulation` batches to a step.
 ///
-/// A batch whose labels count no target is left out: it has no loss, and GPT-NeoX's is NaN.
+/// A step of examples never reaches into the next epoch, so it holds no example twice, and an
+/// epoch's last step may have short or empty batches. A stream drops its remainder and repeats, as
+/// in GPT-NeoX.
 pub struct MicroBatches {
     samples: Samples,
     size: u64,
-    /// The batches that count a target; absent without labels.
-    kept: Option<Vec<u64>>,
+    accumulation: u64,
 }
 
 impl MicroBatches {
-    /// Any `size` up to the number of samples that were wanted works. With labels, this reads
-    /// every batch up to its first counted target.
-    pub fn new(samples: Samples, size: usize) -> Result<Self> {
-        if size == 0 || size as u64 > samples.available() {
+    /// Any `size` works for examples, and for a stream any up to the samples that were wanted.
+    pub fn new(samples: Samples, size: usize, accumulation: usize) -> Result<Self> {
+        if size == 0 || accumulation == 0 || size as u64 > samples.available() {
             return Err(samples.too_few(format!("cannot make a batch of {size} samples")));
         }
         let sample_len = samples.order.seq_length + 1;
@@ -30,11 +30,7 @@ impl MicroBatches {
                  {MAX_BATCH_TOKENS} tokens"
             )));
         }
-        let mut batches = Self { samples, size: size as u64, kept: None };
-        if batches.samples.has_labels() {
-            batches.kept = Some(batches.with_targets()?);
-        }
-        Ok(batches)
+        Ok(Self { samples, size: size as u64, accumulation: accumulation as u64 })
     }
 
     /// The samples that the batches are drawn from.
@@ -42,64 +38,37 @@ impl MicroBatches {
         &self.samples
     }
 
-    /// The length of [`samples`](Self::samples).
-    #[expect(clippy::len_without_is_empty, reason = "there is always a batch")]
-    pub fn len(&self) -> u64 {
-        self.samples.len()
-    }
-
-    /// How many batches there are before they repeat; at least 1.
+    /// The batches in an epoch, or before a stream repeats; at least 1.
     pub fn period(&self) -> u64 {
-        self.kept.as_ref().map_or_else(|| self.drawn(), |kept| kept.len() as u64)
-    }
-
-    /// How many batches are left out for counting no target.
-    pub fn left_out(&self) -> u64 {
-        self.drawn() - self.period()
-    }
-
-    /// Batch `index`: its samples back to back.
-    pub fn get(&self, index: u64) -> Result<Sample> {
-        let mut batch = Sample::default();
-        for sample in self.indices(index) {
-            let Sample { tokens, counted } = self.samples.get(sample)?;
-            batch.tokens.extend(tokens);
-            batch.counted.extend(counted);
+        let count = self.samples.len();
+        if self.samples.has_epochs() {
+            count.div_ceil(self.size * self.accumulation) * self.accumulation
+        } else {
+            (count / self.size).max(1)
         }
-        Ok(batch)
+    }
+
+    /// The whole steps that `epochs` come to.
+    pub fn steps_in(&self, epochs: u64) -> u64 {
+        epochs.saturating_mul(self.period()) / self.accumulation
+    }
+
+    /// Batch `index`.
+    pub fn get(&self, index: u64) -> Result<MicroBatch> {
+        let samples = self.indices(index).map(|sample| self.samples.get(sample));
+        Ok(MicroBatch::new(samples.collect::<Result<_>>()?, self.samples.order.seq_length))
     }
 
     /// Which of the [`samples`](Self::samples) batch `index` holds.
     pub fn indices(&self, index: u64) -> Range<u64> {
-        let index = index % self.period();
-        self.span(self.kept.as_ref().map_or(index, |kept| kept[index as usize]))
-    }
-
-    fn drawn(&self) -> u64 {
-        (self.samples.len() / self.size).max(1)
-    }
-
-    fn span(&self, batch: u64) -> Range<u64> {
-        batch * self.size..(batch + 1) * self.size
-    }
-
-    fn with_targets(&self) -> Result<Vec<u64>> {
-        let mut kept = Vec::new();
-        for batch in 0..self.drawn() {
-            for sample in self.span(batch) {
-                if self.samples.get(sample)?.counted.contains(&true) {
-                    kept.push(batch);
-                    break;
-                }
-            }
+        let first = index % self.period() * self.size;
+        if !self.samples.has_epochs() {
+            return first..first + self.size;
         }
-        if kept.is_empty() {
-            return Err(Error::Invalid(format!(
-                "the labels count no token in any of the {} samples drawn; raise seq_length, or \
-                 set pack_impl to pack_until_overflow",
-                self.drawn() * self.size
-            )));
-        }
-        Ok(kept)
+        let count = self.samples.len();
+        let earlier = (index / self.period()).saturating_mul(count);
+        let [start, end] =
+            [first, first + self.size].map(|at| earlier.saturating_add(at.min(count)));
+        start..end
     }
 }

@@ -1,6 +1,6 @@
 //! Weighted blends: each position goes to the source that is furthest behind its share.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use super::{SampleOrder, Samples};
 use crate::{Corpus, Error, Result, Sample};
@@ -21,68 +21,71 @@ pub fn weights_by_documents(documents: &[usize], alpha: f64) -> Vec<f64> {
     normalized(raised.iter().zip(&shares).map(|(raised, share)| raised * (1.0 - share)))
 }
 
+/// The samples of each corpus that has a share, and those shares.
+pub(super) fn sources(
+    corpora: &[(Arc<Corpus>, f64)],
+    order: SampleOrder,
+) -> Result<(Vec<Samples>, Vec<f64>)> {
+    let given = || corpora.iter().map(|&(_, weight)| weight);
+    let total: f64 = given().sum();
+    if !(total > 0.0 && total.is_finite()) || given().any(|weight| weight < 0.0) {
+        let weights: Vec<_> = given().collect();
+        return Err(Error::Invalid(format!("the weights {weights:?} do not make a blend")));
+    }
+    let mut shares = normalized(given());
+    let mut built = Vec::new();
+    for ((corpus, _), share) in corpora.iter().zip(&shares).filter(|&(_, &share)| share > 0.0) {
+        let wanted = order.wanted.map(|all| (all as f64 * share * MARGIN).ceil() as u64);
+        let order = SampleOrder { wanted, ..order };
+        built.push(Samples::new(corpus.clone(), 0..corpus.documents(), order)?);
+    }
+    if order.wanted.is_none() {
+        shares = built.iter().map(|samples| samples.len() as f64).collect();
+        built.retain(|samples| !samples.is_empty());
+    }
+    // Normalised a second time, as upstream, since the last bit decides ties.
+    let total = numpy_sum(&shares);
+    let weights = shares.iter().filter(|&&share| share > 0.0).map(|share| share / total);
+    Ok((built, weights.collect()))
+}
+
 pub(super) struct Blend {
-    sources: Vec<Samples>,
+    pub sources: Vec<Samples>,
     weights: Vec<f64>,
-    /// For every [`MILESTONE_SPACING`]th position, the samples that each source gave before it.
-    milestones: Vec<u64>,
+    /// For every [`MILESTONE_SPACING`]th position up to the furthest that has been read, the
+    /// samples that each source gave before it.
+    milestones: Mutex<Vec<u64>>,
 }
 
 impl Blend {
-    pub(super) fn new(sources: &[(Arc<Corpus>, f64)], order: SampleOrder) -> Result<Self> {
-        let given = || sources.iter().map(|&(_, weight)| weight);
-        let total: f64 = given().sum();
-        if !(total > 0.0 && total.is_finite()) || given().any(|weight| weight < 0.0) {
-            let weights: Vec<_> = given().collect();
-            return Err(Error::Invalid(format!("the weights {weights:?} do not make a blend")));
-        }
-        let mut shares = normalized(given());
-        let mut built = Vec::new();
-        for ((corpus, _), share) in sources.iter().zip(&shares).filter(|&(_, &share)| share > 0.0) {
-            let wanted = order.wanted.map(|all| (all as f64 * share * MARGIN).ceil() as u64);
-            let order = SampleOrder { wanted, ..order };
-            built.push(Samples::new(corpus.clone(), 0..corpus.documents(), order)?);
-        }
-        if order.wanted.is_none() {
-            shares = built.iter().map(|samples| samples.len() as f64).collect();
-        }
-        // Normalised a second time, as upstream, since the last bit decides ties.
-        let total = numpy_sum(&shares);
-        let weights = shares.iter().filter(|&&share| share > 0.0).map(|share| share / total);
-        if order.wanted.is_none() {
-            built.retain(|samples| !samples.is_empty());
-        }
-
-        let mut blend = Self { sources: built, weights: weights.collect(), milestones: Vec::new() };
-        let mut taken = vec![0; blend.sources.len()];
-        let positions = blend.len().max(order.wanted.unwrap_or(0));
-        for position in 0..positions {
-            if position.is_multiple_of(MILESTONE_SPACING) {
-                blend.milestones.extend(&taken);
-            }
-            let source = blend.choose(position, &taken);
-            taken[source] += 1;
-        }
-        Ok(blend)
+    pub(super) fn new(sources: Vec<Samples>, weights: Vec<f64>) -> Self {
+        Self { milestones: Mutex::new(vec![0; sources.len()]), sources, weights }
     }
 
-    pub(super) fn sources(&self) -> &[Samples] {
-        &self.sources
-    }
-
-    pub(super) fn len(&self) -> u64 {
-        self.sources.iter().map(Samples::len).sum()
+    /// Its own memory, once `positions` have been read.
+    pub(super) fn bytes(&self, positions: u64) -> u64 {
+        (positions / MILESTONE_SPACING).saturating_mul(size_of_val(&*self.weights) as u64)
     }
 
     pub(super) fn read(&self, index: u64) -> Result<Sample> {
-        let (milestone, count) = (index / MILESTONE_SPACING, self.sources.len());
-        let mut taken = self.milestones[milestone as usize * count..][..count].to_vec();
+        let taken = self.taken_before(index);
+        let source = self.choose(index, &taken);
+        self.sources[source].read(taken[source])
+    }
+
+    fn taken_before(&self, index: u64) -> Vec<u64> {
+        let mut milestones = self.milestones.lock().unwrap_or_else(PoisonError::into_inner);
+        let count = self.sources.len();
+        let milestone = (index / MILESTONE_SPACING).min((milestones.len() / count - 1) as u64);
+        let mut taken = milestones[milestone as usize * count..][..count].to_vec();
         for position in milestone * MILESTONE_SPACING..index {
             let source = self.choose(position, &taken);
             taken[source] += 1;
+            if (position + 1).is_multiple_of(MILESTONE_SPACING) {
+                milestones.extend(&taken);
+            }
         }
-        let source = self.choose(index, &taken);
-        self.sources[source].read(taken[source])
+        taken
     }
 
     /// The first of the sources that are furthest behind.

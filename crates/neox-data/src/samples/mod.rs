@@ -1,10 +1,12 @@
-//! Fixed-length samples in GPT-NeoX's order.
+//! The samples of a run, in their order: windows of a stream, or whole examples.
 
+mod alone;
 mod batches;
 mod blend;
+mod epoch;
+mod examples;
 mod packed;
 mod shuffle;
-mod whole;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -14,9 +16,10 @@ use crate::{Corpus, Error, Result, Sample};
 pub use batches::MicroBatches;
 use blend::Blend;
 pub use blend::weights_by_documents;
+use epoch::Union;
+use examples::Examples;
+pub use examples::Misfits;
 use packed::Packed;
-pub use whole::Misfits;
-use whole::Whole;
 
 /// Most entries in the lists of one order: 4 GiB, which holds two epochs of the Pile.
 const MAX_ORDER_ENTRIES: u64 = 1 << 30;
@@ -24,7 +27,7 @@ const MAX_ORDER_ENTRIES: u64 = 1 << 30;
 /// All that fixes [`Samples`], besides the documents.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct SampleOrder {
-    /// Samples that the run will ask for, which changes the order; `None` is one epoch.
+    /// Samples that the run will ask for, which changes a stream's order; `None` goes by epochs.
     pub wanted: Option<u64>,
     /// Input tokens in a sample; one more is read, as the last target.
     pub seq_length: usize,
@@ -34,6 +37,8 @@ pub struct SampleOrder {
     pub vocab_size: usize,
     /// How documents become samples.
     pub packing: Packing,
+    /// What becomes of an example that does not fit a sample.
+    pub overlong: Overlong,
     /// A token after which the next is not counted: the end of a document, for `eod_mask_loss`.
     pub mask_after: Option<u32>,
 }
@@ -41,27 +46,42 @@ pub struct SampleOrder {
 impl SampleOrder {
     /// GPT-NeoX's defaults: packed, with nothing masked.
     pub fn packed(wanted: u64, seq_length: usize, seed: u32, vocab_size: usize) -> Self {
-        let (wanted, packing) = (Some(wanted), Packing::Stream);
-        Self { wanted, seq_length, seed, vocab_size, packing, mask_after: None }
+        let (wanted, packing, overlong) = (Some(wanted), Packing::Packed, Overlong::Refuse);
+        Self { wanted, seq_length, seed, vocab_size, packing, overlong, mask_after: None }
     }
 }
 
 /// How documents become samples.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Packing {
-    /// `packed`: documents are joined, and cut wherever a sample ends.
-    Stream,
-    /// Every sample starts with a document, and is padded with tokens that are not counted.
-    Whole {
-        /// Whether further documents follow while they fit: `pack_until_overflow`, not `unpacked`.
-        fill: bool,
-        /// Whether a document longer than a sample is cut short, and not left out.
-        chop: bool,
-    },
+    /// Plain text is a stream: documents are joined, and cut wherever a sample ends. Documents with
+    /// labels are examples, and packed as by [`UntilOverflow`](Self::UntilOverflow).
+    Packed,
+    /// A sample has as many examples as fit.
+    UntilOverflow,
+    /// A sample has one example.
+    Unpacked,
 }
 
-/// Fixed-length samples in GPT-NeoX's order. The order is held in memory, a few bytes for each
-/// sample and each document, and nothing is written to disk.
+impl Packing {
+    /// Whether each document of `corpus` is an example, which is whole and sees no other.
+    pub fn makes_examples(self, corpus: &Corpus) -> bool {
+        self != Self::Packed || corpus.has_labels()
+    }
+}
+
+/// What becomes of an example that does not fit a sample.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Overlong {
+    /// It is an [`Error::Overlong`].
+    Refuse,
+    /// It loses its end.
+    Cut,
+    /// It is not trained on.
+    LeaveOut,
+}
+
+/// Samples in their order, which is held in memory. Nothing is written to disk.
 pub struct Samples {
     order: SampleOrder,
     kind: Kind,
@@ -69,8 +89,9 @@ pub struct Samples {
 
 enum Kind {
     Packed(Packed),
-    Whole(Whole),
+    Examples(Examples),
     Blend(Blend),
+    Union(Union),
 }
 
 /// A range of a corpus, which is not empty.
@@ -91,7 +112,8 @@ impl Part {
 }
 
 impl Samples {
-    /// Builds the order over `documents` of `corpus`.
+    /// The order over `documents` of `corpus`. That of a stream is drawn when it is first read, so
+    /// that its [size](Self::bytes) can be checked before.
     ///
     /// An empty range gives [`Error::EmptyRange`], and an order of more than 2^30 entries
     /// [`Error::TooManySamples`].
@@ -106,10 +128,11 @@ impl Samples {
             return Err(Error::file(prefix, cause));
         }
         check_seq_length(order.seq_length)?;
+        let makes_examples = order.packing.makes_examples(&corpus);
         let part = Part { corpus, documents };
-        let kind = match order.packing {
-            Packing::Stream => Kind::Packed(Packed::new(part, order)?),
-            Packing::Whole { fill, chop } => Kind::Whole(Whole::new(part, order, fill, chop)?),
+        let kind = match makes_examples {
+            true => Kind::Examples(Examples::new(part, order)?),
+            false => Kind::Packed(Packed::new(part, order)?),
         };
         Ok(Self { order, kind })
     }
@@ -118,17 +141,34 @@ impl Samples {
     ///
     /// An epoch, which is what `wanted: None` asks for, has every corpus's samples once.
     pub fn blend(sources: &[(Arc<Corpus>, f64)], order: SampleOrder) -> Result<Self> {
-        Ok(Self { order, kind: Kind::Blend(Blend::new(sources, order)?) })
+        let (mut sources, weights) = blend::sources(sources, order)?;
+        let kind = match (sources.iter().any(Self::has_epochs), sources.len(), order.wanted) {
+            (true, 1, _) => sources.remove(0).kind,
+            (true, _, None) => Kind::Union(Union::new(sources, order.seed)),
+            _ => Kind::Blend(Blend::new(sources, weights)),
+        };
+        Ok(Self { order, kind })
     }
 
-    /// The length that GPT-NeoX reports, which leaves out the last sample of each corpus, and so
-    /// can be a little less than `wanted`.
+    /// Whether they go on without end, in epochs of [`len`](Self::len) samples that each have every
+    /// example once.
+    pub fn has_epochs(&self) -> bool {
+        matches!(self.kind, Kind::Examples(_) | Kind::Union(_))
+    }
+
+    /// Whether any of them is made of examples.
+    pub fn has_examples(&self) -> bool {
+        self.has_epochs() || self.sources().iter().any(Self::has_epochs)
+    }
+
+    /// The samples in an epoch. For streams it is the length that GPT-NeoX reports, which leaves
+    /// out the last sample of each corpus, and so can be a little less than `wanted`.
     pub fn len(&self) -> u64 {
-        match &self.kind {
-            Kind::Blend(blend) => blend.len(),
-            // GPT-NeoX has no such epochs to agree with.
-            Kind::Whole(whole) if self.order.wanted.is_none() => whole.count(),
-            Kind::Packed(_) | Kind::Whole(_) => self.built().saturating_sub(1),
+        match (&self.kind, self.order.wanted) {
+            (Kind::Packed(packed), _) => packed.count().saturating_sub(1),
+            (Kind::Examples(examples), _) => examples.count(),
+            (Kind::Blend(_), Some(wanted)) if self.has_examples() => wanted,
+            _ => self.sources().iter().map(Self::len).sum(),
         }
     }
 
@@ -137,8 +177,8 @@ impl Samples {
         self.len() == 0
     }
 
-    /// Sample `index`, of `seq_length + 1` tokens. Every index below [`len`](Self::len) or below
-    /// `wanted` exists.
+    /// Sample `index`, of up to `seq_length + 1` tokens. Every index below [`len`](Self::len) or
+    /// below `wanted` exists.
     pub fn get(&self, index: u64) -> Result<Sample> {
         if index >= self.available() {
             return Err(self.too_few(format!("there is no sample {index}")));
@@ -152,45 +192,53 @@ impl Samples {
         Ok(sample)
     }
 
-    /// The documents that do not suit a packing of whole ones.
+    /// The examples that are not trained on whole.
     pub fn misfits(&self) -> Misfits {
         match &self.kind {
-            Kind::Packed(_) => Misfits::default(),
-            Kind::Whole(whole) => whole.misfits,
-            Kind::Blend(blend) => blend.sources().iter().map(Self::misfits).sum(),
+            Kind::Examples(examples) => examples.misfits,
+            _ => self.sources().iter().map(Self::misfits).sum(),
         }
     }
 
-    fn has_labels(&self) -> bool {
+    /// The memory that the order takes once it is drawn.
+    pub fn bytes(&self) -> u64 {
+        let own = match &self.kind {
+            Kind::Packed(packed) => packed.bytes(),
+            Kind::Examples(examples) => examples.bytes(),
+            Kind::Blend(blend) => blend.bytes(self.available()),
+            Kind::Union(union) => union.count() * size_of::<u32>() as u64,
+        };
+        own + self.sources().iter().map(Self::bytes).sum::<u64>()
+    }
+
+    /// Draws what has not been drawn of the order, so that no step has to wait for it.
+    pub fn draw(&self) -> Result<()> {
         match &self.kind {
-            Kind::Packed(Packed { part, .. }) | Kind::Whole(Whole { part, .. }) => {
-                part.corpus.has_labels()
-            }
-            Kind::Blend(blend) => blend.sources().iter().any(Self::has_labels),
+            Kind::Packed(packed) => packed.drawn().map(drop),
+            _ => self.sources().iter().try_for_each(Self::draw),
         }
     }
 
-    /// How many samples can be read.
-    fn built(&self) -> u64 {
+    fn sources(&self) -> &[Self] {
         match &self.kind {
-            Kind::Packed(packed) => packed.count(),
-            Kind::Whole(whole) => whole.count(),
-            Kind::Blend(_) => self.available(),
+            Kind::Packed(_) | Kind::Examples(_) => &[],
+            Kind::Blend(Blend { sources, .. }) | Kind::Union(Union { sources, .. }) => sources,
         }
     }
 
     /// The sample that upstream's length leaves out is a whole one, so it serves when wanted.
     fn available(&self) -> u64 {
-        self.len().max(self.order.wanted.unwrap_or(0))
+        if self.has_epochs() { u64::MAX } else { self.len().max(self.order.wanted.unwrap_or(0)) }
     }
 
-    /// An index past the end wraps around, as a blend needs.
+    /// An index past the end of a stream wraps around, as a blend needs.
     fn read(&self, index: u64) -> Result<Sample> {
-        let index = if index < self.built() { index } else { index % self.len().max(1) };
         match &self.kind {
-            Kind::Packed(packed) => packed.read(index as usize, self.order),
-            Kind::Whole(whole) => whole.read(index as usize, self.order),
+            Kind::Packed(packed) if index < packed.count() => packed.read(index),
+            Kind::Packed(packed) => packed.read(index % self.len().max(1)),
+            Kind::Examples(examples) => examples.read(index, self.order.vocab_size),
             Kind::Blend(blend) => blend.read(index),
+            Kind::Union(union) => union.read(index),
         }
     }
 

@@ -4,6 +4,8 @@
 //! and joined into a stream. Window `j` of the stream starts at token `j * seq_length`, and the
 //! windows are shuffled in turn.
 
+use std::sync::OnceLock;
+
 use rand_mt::Mt;
 
 use super::shuffle::{Permutation, shuffle};
@@ -14,7 +16,14 @@ use crate::{Error, Result, Sample};
 const MILESTONE_SPACING: usize = 64;
 
 pub(super) struct Packed {
-    pub part: Part,
+    part: Part,
+    order: SampleOrder,
+    /// The documents and the windows in the stream.
+    lengths: (usize, usize),
+    drawn: OnceLock<Drawn>,
+}
+
+pub(super) struct Drawn {
     /// The stream's documents, counted from the part's first.
     stream: Vec<u32>,
     /// Where every [`MILESTONE_SPACING`]th document starts in the stream, in tokens.
@@ -25,12 +34,33 @@ pub(super) struct Packed {
 
 impl Packed {
     pub(super) fn new(part: Part, order: SampleOrder) -> Result<Self> {
-        let (stream_len, window_count) = lengths(&part, order)?;
+        Ok(Self { lengths: lengths(&part, order)?, part, order, drawn: OnceLock::new() })
+    }
+
+    pub(super) fn count(&self) -> u64 {
+        self.lengths.1 as u64
+    }
+
+    pub(super) fn bytes(&self) -> u64 {
+        let (documents, windows) = self.lengths;
+        let milestones = documents / MILESTONE_SPACING * size_of::<u64>();
+        let windows = Permutation::entries(windows, self.wanted());
+        ((documents + windows) * size_of::<u32>() + milestones) as u64
+    }
+
+    fn wanted(&self) -> usize {
+        self.order.wanted.map_or(self.lengths.1, |wanted| wanted as usize)
+    }
+
+    pub(super) fn drawn(&self) -> Result<&Drawn> {
+        if let Some(drawn) = self.drawn.get() {
+            return Ok(drawn);
+        }
+        let &Self { ref part, order, lengths: (stream_len, window_count), .. } = self;
         let mut generator = Mt::new(order.seed);
         let mut stream = cycle(part.documents.len(), stream_len)?;
         shuffle(&mut stream, &mut generator);
-        let wanted = order.wanted.map_or(window_count, |wanted| wanted as usize);
-        let windows = Permutation::new(window_count, wanted, generator)?;
+        let windows = Permutation::new(window_count, self.wanted(), generator)?;
 
         let mut position = 0;
         let milestones = stream
@@ -41,18 +71,15 @@ impl Packed {
                 start
             })
             .collect();
-        Ok(Self { part, stream, milestones, windows })
+        Ok(self.drawn.get_or_init(|| Drawn { stream, milestones, windows }))
     }
 
-    pub(super) fn count(&self) -> u64 {
-        self.windows.len as u64
-    }
-
-    pub(super) fn read(&self, index: usize, order: SampleOrder) -> Result<Sample> {
-        let start = u64::from(self.windows.get(index)?) * order.seq_length as u64;
-        let milestone = self.milestones.partition_point(|&position| position <= start) - 1;
-        let skip = start - self.milestones[milestone];
-        let rest = self.stream[milestone * MILESTONE_SPACING..].iter();
+    pub(super) fn read(&self, index: u64) -> Result<Sample> {
+        let (Drawn { stream, milestones, windows }, order) = (self.drawn()?, self.order);
+        let start = u64::from(windows.get(index as usize)?) * order.seq_length as u64;
+        let milestone = milestones.partition_point(|&position| position <= start) - 1;
+        let skip = start - milestones[milestone];
+        let rest = stream[milestone * MILESTONE_SPACING..].iter();
         let documents = rest.map(|&document| self.part.document(document));
         let corpus = &self.part.corpus;
         Ok(corpus.read_across(documents, skip, order.seq_length + 1, order.vocab_size)?.into())

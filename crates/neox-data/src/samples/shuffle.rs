@@ -35,7 +35,7 @@ fn choose(last: usize, generator: &mut Mt) -> usize {
 /// `0..len`, shuffled. Of a long one, only the start that is wanted is held until more is asked
 /// for, so that a short run's memory does not follow the size of its corpus.
 pub(super) struct Permutation {
-    pub len: usize,
+    len: usize,
     generator: Box<Mt>,
     start: Vec<u32>,
     whole: OnceLock<Vec<u32>>,
@@ -51,6 +51,11 @@ impl Permutation {
             permutation.whole()?;
         }
         Ok(permutation)
+    }
+
+    /// The memory that one takes, in entries.
+    pub(super) fn entries(len: usize, wanted: usize) -> usize {
+        len.min(wanted.saturating_mul(COST_OF_FOLLOWING))
     }
 
     pub(super) fn get(&self, index: usize) -> Result<u32> {

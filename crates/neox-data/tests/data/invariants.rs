@@ -3,7 +3,7 @@
 use std::fs;
 use std::sync::Arc;
 
-use neox_data::{Corpus, MicroBatches, Packing, SampleOrder, Samples};
+use neox_data::{Corpus, MicroBatches, Overlong, Packing, SampleOrder, Samples};
 
 /// Opens the pair, which must give what [`parse`] gives, and says whether it is well formed.
 pub fn check(index: &[u8], data: &[u8]) -> bool {
@@ -65,13 +65,18 @@ fn assert_holds(corpus: Corpus, documents: &[Vec<i128>]) {
     }
 
     let corpus = Arc::new(corpus);
-    let whole = |fill| Packing::Whole { fill, chop: true };
-    for (packing, least_tokens) in [(Packing::Stream, 4), (whole(true), 1), (whole(false), 1)] {
-        let order = SampleOrder { packing, ..SampleOrder::packed(4, 3, 1, usize::MAX) };
+    for packing in [Packing::Packed, Packing::UntilOverflow, Packing::Unpacked] {
+        let stream = SampleOrder::packed(4, 3, 1, usize::MAX);
+        let order = SampleOrder { packing, overlong: Overlong::Cut, ..stream };
         let samples = Samples::new(corpus.clone(), 0..documents.len(), order);
-        assert_eq!(samples.is_ok(), joined.len() >= least_tokens, "{packing:?}");
-        match samples.map(|samples| MicroBatches::new(samples, 4).unwrap().get(0)) {
-            Ok(Ok(batch)) => assert_eq!(batch.tokens.len(), 16),
+        let has_a_sample = match packing {
+            Packing::Packed => joined.len() >= 4,
+            _ => documents.iter().any(|document| document.len() > 1),
+        };
+        assert_eq!(samples.is_ok(), has_a_sample, "{packing:?}");
+        match samples.map(|samples| MicroBatches::new(samples, 4, 1).unwrap().get(0)) {
+            Ok(Ok(batch)) if packing == Packing::Packed => assert_eq!(batch.tokens.len(), 16),
+            Ok(Ok(batch)) => assert!(batch.tokens.len() <= 16 && batch.counted.contains(&true)),
             Ok(Err(error)) => assert!(as_ids(&joined).is_none(), "{error}"),
             Err(error) => assert!(error.is_bad_input(), "{error}"),
         }

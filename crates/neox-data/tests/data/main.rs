@@ -3,6 +3,7 @@
 mod cache;
 mod corpus;
 mod folders;
+mod examples;
 mod inputs;
 mod invariants;
 mod limits;

@@ -44,7 +44,7 @@ fn every_sample_matches_a_numpy_reference() {
 
 #[test]
 fn batches_drop_the_remainder_and_repeat() {
-    let batches = |size| MicroBatches::new(samples(&[25], 0..1, order(8, 2))?, size);
+    let batches = |size| MicroBatches::new(samples(&[25], 0..1, order(8, 2))?, size, 1);
     let fours = batches(4).unwrap();
     let samples = fours.samples();
     assert_eq!((samples.len(), fours.period()), (11, 2));
@@ -60,7 +60,7 @@ fn batches_drop_the_remainder_and_repeat() {
 #[test]
 fn the_wanted_count_is_served_where_upstreams_length_is_one_short() {
     let batches =
-        |size| MicroBatches::new(samples(&[9], 0..1, order(4, 2)).unwrap(), size).unwrap();
+        |size| MicroBatches::new(samples(&[9], 0..1, order(4, 2)).unwrap(), size, 1).unwrap();
     let whole = batches(4);
     assert_eq!(whole.samples().len(), 3);
     let batch = whole.get(5).unwrap().tokens;
@@ -76,7 +76,7 @@ fn the_wanted_count_is_served_where_upstreams_length_is_one_short() {
 fn a_range_shorter_than_a_sample_is_repeated() {
     let samples = samples(&[5, 2], 1..2, order(1, 4)).unwrap();
     assert!(samples.is_empty());
-    assert_eq!(MicroBatches::new(samples, 1).unwrap().get(0).unwrap().tokens, [5, 6, 5, 6, 5]);
+    assert_eq!(MicroBatches::new(samples, 1, 1).unwrap().get(0).unwrap().tokens, [5, 6, 5, 6, 5]);
 }
 
 #[test]
@@ -95,6 +95,13 @@ fn a_full_run_of_the_125m_model_fits_over_a_small_corpus() {
     assert_eq!(samples.len(), 1_279_999);
     let last = samples.get(1_279_999).unwrap().tokens;
     assert_eq!(last, (0..2049).map(|step| (last[0] + step) % 1000).collect::<Vec<_>>());
+}
+
+#[test]
+fn the_size_of_an_order_is_known_before_it_is_drawn() {
+    // A million windows of 400 tokens take 200,000,001 documents of 2.
+    let bytes = samples(&[2, 999], 0..1, order(1_000_000, 400)).unwrap().bytes();
+    assert_eq!(bytes, 4 * (200_000_001 + 1_000_000) + 200_000_000 / 64 * 8);
 }
 
 #[test]
@@ -121,5 +128,5 @@ fn absurd_requests_are_refused_without_an_allocation() {
     assert_refused(refusal(&[5], 0..1, order(u64::MAX, 4)), &["train_iters"]);
     assert_refused(refusal(&[1, 2048], 0..1, order(1 << 20, 2048)), &["2147483649 epochs"]);
     let long = samples(&[1000, 1 << 20], 0..1, order(300, 1 << 20)).unwrap();
-    assert_refused(MicroBatches::new(long, 300).map(drop), &["over the limit"]);
+    assert_refused(MicroBatches::new(long, 300, 1).map(drop), &["over the limit"]);
 }

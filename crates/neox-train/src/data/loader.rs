@@ -9,7 +9,7 @@ use burn::data::dataset::DatasetError;
 use burn::tensor::Device;
 use burn_lowbit::Ranks;
 use neox_config::Batch;
-use neox_data::{MicroBatches, Sample};
+use neox_data::{MicroBatch, MicroBatches};
 use neox_model::TokenBatch;
 
 use crate::read_ahead::ReadAhead;
@@ -47,6 +47,19 @@ impl Batches {
             device: device.clone(),
         }
     }
+
+    /// Those of one evaluation: `steps` steps, but no example twice.
+    pub fn held_out(
+        samples: Option<Arc<MicroBatches>>,
+        shape: Batch,
+        steps: u64,
+        replicas: &Arc<dyn Ranks>,
+        device: &Device,
+    ) -> Self {
+        let examples = samples.as_ref().filter(|batches| batches.samples().has_epochs());
+        let steps = examples.map_or(steps, |batches| steps.min(batches.steps_in(1)));
+        Self::new(samples, shape, steps, replicas, device)
+    }
 }
 
 impl DataLoader<TokenBatch> for Batches {
@@ -76,7 +89,7 @@ impl DataLoader<TokenBatch> for Batches {
 /// Only tokens are read ahead. A tensor that another thread made would be on another GPU stream.
 struct Cursor<'a> {
     batches: &'a Batches,
-    tokens: io::Result<ReadAhead<neox_data::Result<Sample>>>,
+    tokens: io::Result<ReadAhead<neox_data::Result<MicroBatch>>>,
     rest: Range<usize>,
 }
 
@@ -84,7 +97,7 @@ impl Iterator for Cursor<'_> {
     type Item = Result<TokenBatch, DatasetError>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        let Batches { shape, device, .. } = self.batches;
+        let Batches { device, .. } = self.batches;
         self.rest.next()?;
         let tokens = match &mut self.tokens {
             Ok(tokens) => tokens.next()?.map_err(DatasetError::new),
@@ -93,8 +106,8 @@ impl Iterator for Cursor<'_> {
                 Err(DatasetError::new(io::Error::other(problem)))
             }
         };
-        Some(tokens.map(|Sample { tokens, counted }| {
-            TokenBatch::masked(&tokens, &counted, shape.seq_length, device)
+        Some(tokens.map(|MicroBatch { length, tokens, counted, positions }| {
+            TokenBatch::masked(&tokens, &counted, length, device).packed(&positions)
         }))
     }
 }

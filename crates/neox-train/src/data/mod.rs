@@ -1,15 +1,19 @@
 //! From a config's data keys to micro batches on a device.
 
+mod length;
 mod loader;
+mod order;
 mod parts;
 
 use std::sync::Arc;
 
-use neox_config::{Config, Run};
-use neox_data::{MicroBatches, Tokenizer};
+use neox_config::{Config, Run, Survey};
+use neox_data::{Corpus, MicroBatches, Tokenizer};
 
 use crate::Error;
+use crate::setup::Setup;
 pub(crate) use loader::Batches;
+use order::Orders;
 use parts::{Part, Parts};
 
 /// Loads, or downloads, the tokenizer that a config or a flag names.
@@ -22,24 +26,24 @@ pub fn open_tokenizer(source: &neox_config::Tokenizer) -> Result<Tokenizer, neox
     }
 }
 
-/// The token ids of training sample `index`. No held-out data is opened.
-pub(crate) fn training_sample(config: &Config, run: &Run, index: u64) -> Result<Vec<u32>, Error> {
-    let tokenizer = tokenizer_of(config, run)?;
-    let mut parts = Parts::new(config, run, &tokenizer)?;
-    let train = parts.training()?;
-    let sample = parts.samples(&train)?.get(index).map_err(|error| match error {
+/// The token ids of training sample `index`, with padding up to `seq_length + 1`.
+pub(crate) fn training_sample(setup: &mut Setup, index: u64) -> Result<Vec<u32>, Error> {
+    let tokenizer = tokenizer_of(&setup.config, &setup.run)?;
+    // Held-out data has a say in nothing else.
+    let with_held_out = !setup.config.is_set("seq_length") || setup.migrated.is_some();
+    let train = RunData::open_parts(setup, tokenizer, with_held_out)?.train;
+    let Run { batch, steps, .. } = setup.run;
+    let count = train.indices(steps.train * batch.accumulation as u64 - 1).end;
+    if train.samples().has_epochs() && index >= count {
+        let problem = format!("there is no sample {index}: the run has {count}, counted from 0");
+        return Err(Error::input("--index", problem));
+    }
+    let mut sample = train.samples().get(index).map_err(|error| match error {
         neox_data::Error::Invalid(_) => Error::input("--index", error),
         _ => Error::Sample(error.to_string()),
     })?;
+    sample.pad(batch.seq_length);
     Ok(sample.tokens)
-}
-
-/// The training samples that one epoch's micro batches hold, for a run with `train_epochs`.
-pub(crate) fn samples_per_epoch(config: &Config, run: &Run) -> Result<u64, Error> {
-    let tokenizer = tokenizer_of(config, run)?;
-    let mut parts = Parts::new(config, run, &tokenizer)?;
-    let train = parts.training()?;
-    Ok(parts.batches(&train)?.period() * run.batch.micro as u64)
 }
 
 /// A run's tokenizer and samples.
@@ -52,29 +56,94 @@ pub(crate) struct RunData {
     pub notes: Vec<String>,
     /// All that fixes the training samples but the seed, the batch and their number.
     pub fingerprint: String,
+    /// All that fixes the validation samples; empty without any.
     pub valid_fingerprint: String,
-    summary: String,
+    training: Part,
 }
 
 impl RunData {
-    pub fn open(config: &Config, run: &Run, tokenizer: Tokenizer) -> Result<Self, Error> {
-        let mut parts = Parts::new(config, run, &tokenizer)?;
-        let training = parts.training()?;
-        let [valid, test] = parts.held_out()?;
-        let valid_fingerprint = valid.as_ref().map(Part::fingerprint).unwrap_or_default();
-        let mut batches = |part: &Part| parts.batches(part).map(Arc::new);
-        let train = batches(&training)?;
-        let valid = valid.as_ref().map(&mut batches).transpose()?;
-        let test = test.as_ref().map(&mut batches).transpose()?;
+    /// Opens the data, which may mean tokenising it, and gives `setup` what only the data can say.
+    /// The order of a stream, which can be large, is not [drawn](Self::draw) yet.
+    pub fn open(setup: &mut Setup, tokenizer: Tokenizer) -> Result<Self, Error> {
+        Self::open_parts(setup, tokenizer, true)
+    }
 
-        let fingerprint = format!(
-            "{} {:?} mask_after_eod={}",
-            training.fingerprint(),
-            parts.packing(&training),
-            run.data.mask_after_eod
+    fn open_parts(
+        setup: &mut Setup,
+        tokenizer: Tokenizer,
+        with_held_out: bool,
+    ) -> Result<Self, Error> {
+        let mut parts = Parts::new(&setup.config, &setup.run, &tokenizer)?;
+        let training = parts.training()?;
+        let held_out = if with_held_out { parts.held_out()? } else { [None, None] };
+        let mut notes = parts.notes;
+        let all: Vec<_> = [&training].into_iter().chain(held_out.iter().flatten()).collect();
+        let survey =
+            length::fit_examples(&setup.config, &setup.run, &all, setup.migrated.is_some())?;
+        setup.take_survey(survey)?;
+
+        let Setup { config, run, .. } = &*setup;
+        let orders = Orders { config, run, tokenizer: &tokenizer };
+        let mut batches = |part: &Part| orders.batches(part, &mut notes).map(Arc::new);
+        let train = batches(&training)?;
+        let [valid, test] = held_out.each_ref().map(|it| it.as_ref().map(&mut batches).transpose());
+        let (valid, test) = (valid?, test?);
+
+        let Run { batch, data, seed, steps, .. } = run;
+        let rules = format!(
+            "{} mask_after_eod={}",
+            match train.samples().has_examples() {
+                true => format!("{:?} chop={:?}", data.packing, data.allow_chopped),
+                false => "Stream".to_owned(),
+            },
+            data.mask_after_eod
         );
-        let (summary, notes) = (training.summary(), parts.notes);
-        Ok(Self { tokenizer, train, valid, test, notes, fingerprint, valid_fingerprint, summary })
+        let fingerprint = format!("{} {rules}", training.fingerprint());
+        let valid_fingerprint = held_out[0].as_ref().map_or(String::new(), |part| {
+            let count = steps.eval_batches.saturating_mul(batch.global() as u64);
+            format!("{} {rules} seed={seed} {count}x{}", part.fingerprint(), batch.seq_length)
+        });
+        let data =
+            Self { tokenizer, train, valid, test, notes, fingerprint, valid_fingerprint, training };
+        let order_bytes = data.orders().map(|batches| batches.samples().bytes()).sum();
+        setup.take_survey(Survey { steps: data.epoch_steps(setup)?, order_bytes, ..survey })?;
+        Ok(data)
+    }
+
+    fn epoch_steps(
+        &self,
+        Setup { config, run, migrated, .. }: &Setup,
+    ) -> Result<Option<u64>, Error> {
+        let Some(epochs) = run.steps.epochs else { return Ok(None) };
+        let kept = migrated.and_then(|migrated| migrated.steps_in(epochs));
+        let steps = kept.unwrap_or_else(|| self.train.steps_in(epochs));
+        if steps == 0 {
+            let (samples, batch) =
+                (self.train.period() * run.batch.micro as u64, run.batch.global());
+            let problem = format!("{epochs} x {samples} samples do not fill one batch of {batch}");
+            return Err(Error::input(config.origin("train_epochs"), problem));
+        }
+        Ok(Some(steps))
+    }
+
+    fn orders(&self) -> impl Iterator<Item = &Arc<MicroBatches>> {
+        [&self.train].into_iter().chain(&self.valid).chain(&self.test)
+    }
+
+    pub fn draw(&self, config: &Config) -> Result<(), Error> {
+        let drawn = self.orders().try_for_each(|batches| batches.samples().draw());
+        drawn.map_err(|error| Error::input(config.origin("train_iters"), error))
+    }
+
+    /// A digest of the content of the training files, and of nothing that is made of them.
+    pub fn input_fingerprint(&self) -> String {
+        let inputs: Vec<_> = self.training.corpora().map(Corpus::input_fingerprint).collect();
+        inputs.join("+")
+    }
+
+    /// The key that names those files.
+    pub fn paths_key(&self) -> String {
+        self.training.paths_key()
     }
 
     /// Both fingerprints, and that of what the tokens stand for.
@@ -85,7 +154,7 @@ impl RunData {
 
     /// How much data there is, in words.
     pub fn summary(&self) -> String {
-        self.summary.clone()
+        self.training.summary()
     }
 }
 

@@ -1,4 +1,4 @@
-//! The training, validation and test parts of a run's data: their documents, then their order.
+//! The training, validation and test parts of a run's data, as documents.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use indicatif::HumanCount;
 use neox_config::{Config, DataSet, DataSets, Run};
-use neox_data::{Corpus, Fields, MicroBatches, Misfits, Packing, SampleOrder, Samples, Tokenizer};
+use neox_data::{Corpus, Fields, Tokenizer};
 
 use crate::Error;
 
@@ -22,21 +22,35 @@ const KEY_PREFIXES: [&str; 3] = ["train", "valid", "test"];
 pub(super) struct Part {
     /// Its place among training, validation and test.
     index: usize,
-    documents: Documents,
+    pub documents: Documents,
 }
 
-enum Documents {
+pub(super) enum Documents {
     Range(Arc<Corpus>, Range<usize>),
     Blend(Vec<(Arc<Corpus>, f64)>),
 }
 
 impl Part {
-    pub fn corpora(&self) -> impl Iterator<Item = &Arc<Corpus>> {
-        let (one, blend) = match &self.documents {
-            Documents::Range(corpus, _) => (Some(corpus), &[][..]),
-            Documents::Blend(sources) => (None, &sources[..]),
-        };
-        one.into_iter().chain(blend.iter().map(|(corpus, _)| corpus))
+    pub fn name(&self) -> &'static str {
+        NAMES[self.index]
+    }
+
+    pub fn is_training(&self) -> bool {
+        self.index == TRAIN
+    }
+
+    /// Each corpus, with the documents that the part takes of it.
+    pub fn ranges(&self) -> Vec<(&Corpus, Range<usize>)> {
+        match &self.documents {
+            Documents::Range(corpus, range) => vec![(corpus, range.clone())],
+            Documents::Blend(sources) => {
+                sources.iter().map(|(corpus, _)| (&**corpus, 0..corpus.documents())).collect()
+            }
+        }
+    }
+
+    pub fn corpora(&self) -> impl Iterator<Item = &Corpus> {
+        self.ranges().into_iter().map(|(corpus, _)| corpus)
     }
 
     pub fn fingerprint(&self) -> String {
@@ -64,7 +78,7 @@ impl Part {
         summary
     }
 
-    fn paths_key(&self) -> String {
+    pub fn paths_key(&self) -> String {
         match self.documents {
             Documents::Range(..) => "data_path".to_owned(),
             Documents::Blend(_) => format!("{}_data_paths", KEY_PREFIXES[self.index]),
@@ -116,77 +130,6 @@ impl<'a> Parts<'a> {
             }
         }
         Ok(parts)
-    }
-
-    /// Unless the config says how to pack them, prompts stay in one sample with their completions.
-    /// With upstream's label files, the default is upstream's.
-    pub fn packing(&self, part: &Part) -> Packing {
-        let keys =
-            ["pack_impl".to_owned(), format!("{}_label_data_paths", KEY_PREFIXES[part.index])];
-        let keeps_whole = !keys.iter().any(|key| self.config.is_set(key))
-            && part.corpora().all(|corpus| corpus.has_labels());
-        match self.run.data.packing {
-            neox_config::Packing::Packed if keeps_whole => {
-                Packing::Whole { fill: true, chop: true }
-            }
-            neox_config::Packing::Packed => Packing::Stream,
-            neox_config::Packing::UntilOverflow { chop } => Packing::Whole { fill: true, chop },
-            neox_config::Packing::Unpacked { chop } => Packing::Whole { fill: false, chop },
-        }
-    }
-
-    pub fn samples(&self, part: &Part) -> Result<Samples, Error> {
-        let Run { batch, data, model, seed, .. } = self.run;
-        let build = |wanted| {
-            let order = SampleOrder {
-                wanted,
-                seq_length: batch.seq_length,
-                seed: *seed,
-                vocab_size: model.padded_vocab(self.tokenizer.vocab_size()),
-                packing: self.packing(part),
-                mask_after: data.mask_after_eod.then(|| self.tokenizer.eod()),
-            };
-            match &part.documents {
-                Documents::Range(corpus, range) => {
-                    Samples::new(corpus.clone(), range.clone(), order)
-                }
-                Documents::Blend(sources) => Samples::blend(sources, order),
-            }
-            .map_err(|error| self.blame(part, error))
-        };
-        // An epoch of several corpora has no room for weights, which held-out ones may have.
-        if self.run.steps.epochs.is_some() && (part.index == TRAIN || part.corpora().count() == 1) {
-            let epoch = build(None)?;
-            if epoch.len() >= batch.micro as u64 {
-                return Ok(epoch);
-            }
-            if part.index == TRAIN {
-                let problem = format!(
-                    "an epoch has {} samples of {} tokens, and a micro batch needs {}; \
-                     lower seq_length or the batch size, or use train_iters",
-                    epoch.len(),
-                    batch.seq_length,
-                    batch.micro
-                );
-                return Err(Error::input(self.config.origin("train_epochs"), problem));
-            }
-        }
-        build(Some(self.run.samples_wanted()[part.index].max(batch.global() as u64)))
-    }
-
-    pub fn batches(&mut self, part: &Part) -> Result<MicroBatches, Error> {
-        let batches = MicroBatches::new(self.samples(part)?, self.run.batch.micro)
-            .map_err(|error| self.blame(part, error))?;
-        let Misfits { chopped, left_out } = batches.samples().misfits();
-        let losses = [
-            (chopped as u64, "documents cut short to fit a sample"),
-            (left_out as u64, "documents left out as too long, or with no target within a sample"),
-            (batches.left_out(), "micro batches left out for holding only masked tokens"),
-        ];
-        for (count, what) in losses.into_iter().filter(|&(count, _)| count > 0) {
-            self.notes.push(format!("{} {what}: {}", NAMES[part.index], HumanCount(count)));
-        }
-        Ok(batches)
     }
 
     /// The inner error says that the split gives the part nothing.
@@ -249,14 +192,5 @@ impl<'a> Parts<'a> {
         let corpus = Arc::new(corpus);
         self.opened.insert((paths, labels), corpus.clone());
         Ok(corpus)
-    }
-
-    fn blame(&self, part: &Part, error: neox_data::Error) -> Error {
-        let key = match error {
-            neox_data::Error::TooManySamples(_) if part.index == TRAIN => "train_iters".to_owned(),
-            neox_data::Error::TooManySamples(_) => "eval_iters".to_owned(),
-            _ => part.paths_key(),
-        };
-        Error::input(self.config.origin(&key), format!("{} data: {error}", NAMES[part.index]))
     }
 }

@@ -31,8 +31,6 @@ const TOKENIZER_ENTRY: f64 = 512.0;
 const PANELS: f64 = 1.0 * MIB;
 /// A thread's three FP32 tiles of attention, for each key.
 const TILES_PER_KEY: f64 = 3.0 * 96.0 * 4.0;
-/// The data refuses to order more samples than this.
-const MOST_SAMPLES: u64 = 1 << 30;
 
 /// The memory that each rank of a run will take at its peak.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -170,12 +168,11 @@ fn built_in(device: DeviceChoice) -> DeviceChoice {
 /// The host's memory for all that is no tensor.
 fn beside_tensors(run: &Run, vocab: usize) -> f64 {
     let thread = PANELS + TILES_PER_KEY * run.batch.seq_length as f64;
-    let sample_order = size_of::<u32>() as u64 * run.samples_wanted()[0].min(MOST_SAMPLES);
     PROGRAM
         + if run.parallel.ranks() > 1 { MPI } else { 0.0 }
         + TOKENIZER_ENTRY * vocab as f64
         + thread * rayon::current_num_threads() as f64
-        + sample_order as f64
+        + run.data.order_bytes as f64
 }
 
 /// A run's formats in a few words, such as `FP16, 8-bit Adam`; `FP32` if nothing is narrower.

@@ -2,7 +2,6 @@
 
 use burn::module::Module;
 use burn::tensor::Tensor;
-use neox_config::Steps;
 
 use super::{Logs, Session, unreadable};
 use crate::learner::Loader;
@@ -29,16 +28,8 @@ impl Session {
         if self.team.any(on_record.is_some()) {
             return Ok(());
         }
-        // Each validation carries on where the one before it stopped.
-        let Steps { train, eval_interval, eval_batches, .. } = self.run.steps;
-        let earlier = match split {
-            Split::Valid => step.min(train).saturating_sub(1) / eval_interval,
-            Split::Test => 0,
-        };
-        let count = eval_batches as usize * self.run.own_micro_batches();
-        let first = earlier as usize * count;
         self.profiler.enter(Phase::Evaluation);
-        let loss = self.mean_loss(trainer, &data.slice(first, first + count));
+        let loss = self.mean_loss(trainer, data);
         self.bar.set_prefix("");
         self.profiler.leave()?;
         let Some(loss) = loss? else {

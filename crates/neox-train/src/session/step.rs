@@ -15,6 +15,8 @@ use crate::{Error, Event, Split, StepRecord, Trainer};
 pub(super) struct Step {
     started: Instant,
     pub micro_batches: Vec<TokenBatch>,
+    /// The inputs that all replicas pass through the model.
+    tokens: f64,
     lr: f64,
     /// Whether an overflow would call for a loss scale below the minimum.
     pub is_at_floor: bool,
@@ -25,19 +27,22 @@ pub(super) struct Step {
 impl Session {
     pub(super) fn begin_step(
         &mut self,
-        Trainer { optimizer, .. }: &Trainer,
+        trainer: &Trainer,
         batches: impl Iterator<Item = Result<TokenBatch, DatasetError>>,
     ) -> Result<Step, Error> {
         let (started, count) = (Instant::now(), self.run.own_micro_batches());
         self.profiler.begin_step(self.at.step + 1);
         self.profiler.enter(Phase::Data);
         let read = batches.take(count).collect::<Result<_, _>>().map_err(unreadable);
+        let (micro_batches, optimizer): (Vec<_>, _) = (self.team.agree(read)?, &trainer.optimizer);
+        let inputs = micro_batches.iter().map(|it: &TokenBatch| it.inputs.shape().num_elements());
         Ok(Step {
             started,
-            micro_batches: self.team.agree(read)?,
+            tokens: self.team.replicas.sum_numbers(&[inputs.sum::<usize>() as f64])[0],
             lr: self.run.schedule.rate(optimizer.updates()),
             is_at_floor: optimizer.scaler().is_at_floor(),
-            blank: optimizer.begin_step(count),
+            blank: trainer.empty_sums(&micro_batches),
+            micro_batches,
         })
     }
 
@@ -90,8 +95,7 @@ impl Session {
             }
             StepOutcome::Skipped { parameter } => (None, Some(parameter)),
         };
-        let (elapsed, batch, optimizer) =
-            (step.started.elapsed(), self.run.batch, &trainer.optimizer);
+        let (elapsed, optimizer) = (step.started.elapsed(), &trainer.optimizer);
         let record = StepRecord {
             step: self.at.step,
             loss: report.loss,
@@ -99,7 +103,7 @@ impl Session {
             loss_scale: report.loss_scale,
             grad_norm,
             skipped: overflow.is_some(),
-            tokens_per_s: (batch.global() * batch.seq_length) as f64 / elapsed.as_secs_f64(),
+            tokens_per_s: step.tokens / elapsed.as_secs_f64(),
             peak_bytes: self.memory.update(),
             elapsed,
             next_lr: self.run.schedule.rate(optimizer.updates()),

@@ -76,19 +76,6 @@ fn a_run_inside_its_data_folder_resumes() {
 }
 
 #[test]
-fn prompts_longer_than_a_micro_batch_give_no_step_without_a_loss() {
-    let project = Project::new();
-    project.write("qa.jsonl", prompted(200));
-    let train = "train tiny.yml --out run --data qa.jsonl --fields q,a --set train_iters=6 --set pack_impl=packed";
-    assert_names(&project.run(train).stderr, &["micro batches left out"]);
-    let losses = [project.column("run", "loss"), project.column("run", "valid_loss")].concat();
-    assert!(losses.len() == 8 && losses.iter().all(|&loss| loss > 0.0), "{losses:?}");
-    // One empty micro batch of the two would halve the untrained model's ln 512.
-    assert!(losses[0] > 5.0, "{losses:?}");
-    assert_names(&project.error(&format!("{train} --set pack_impl=unpacked"), 2), &["seq_length"]);
-}
-
-#[test]
 fn a_blend_follows_its_weights_and_samples_opens_no_held_out_data() {
     let project = Project::new();
     project.write("a.txt", "a".repeat(400));
@@ -116,8 +103,8 @@ fn epochs_over_a_folder_and_a_file_set_the_number_of_steps() {
     let printed =
         project.run(&format!("train tiny.yml --out run --data set --data b.jsonl {flags}"));
     assert_names(&printed.stderr, &["not read as data: README.md", "in 11 documents"]);
-    // Five micro batches an epoch, and two a step.
-    assert_eq!(project.column("run", "loss").len(), 7);
+    // Steps of four, four and three in each epoch.
+    assert_eq!(project.column("run", "loss").len(), 9);
 }
 
 #[test]

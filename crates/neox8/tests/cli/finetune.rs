@@ -139,11 +139,13 @@ fn a_folder_with_another_run_is_not_taken_for_this_one() {
 }
 
 #[test]
-fn finetune_with_nothing_to_load_says_so_and_resumes_itself() {
+fn finetune_with_nothing_to_load_is_refused() {
     let project = Project::new();
-    let train = "train tiny.yml --out run --set finetune=true --set exit_interval=1";
-    assert_names(&project.run(train).stderr, &["--set finetune", "weights start at random"]);
-    assert_names(&project.run(train).stderr, &["resumed from"]);
+    for folders in ["--out run", "--set save=run", "--set save=run --set load=run"] {
+        let refusal = project.error(&format!("train tiny.yml --set finetune=true {folders}"), 2);
+        assert_names(&refusal, &["--set finetune", "--from", "finetune=false"]);
+        assert!(!project.path("run").exists());
+    }
 }
 
 #[test]
@@ -172,7 +174,8 @@ fn our_config_fine_tunes_pythia_and_resumes_without_the_hub() {
     assert!(!notes.contains("without effect"), "{notes}");
     let mut offline = project.command(train);
     offline.env("HF_HUB_OFFLINE", "1").env("HF_HUB_CACHE", project.path("empty"));
-    assert_names(&crate::finish(&mut offline, 0).stderr, &["resumed from"]);
+    let notes = crate::finish(&mut offline, 0).stderr;
+    assert!(notes.contains("resumed from") && !notes.contains("changed"), "{notes}");
     let losses = project.column("run", "loss");
     assert!(losses.len() == 4 && losses.iter().all(|&loss| loss < 6.0), "{losses:?}");
 }

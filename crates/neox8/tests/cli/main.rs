@@ -1,11 +1,13 @@
 //! The `neox8` binary, run as a user runs it.
 
 mod browser;
+mod changed_data;
 mod compare;
 mod data;
 mod data_files;
 mod errors;
 mod escapes;
+mod examples;
 mod finetune;
 mod models;
 mod older_configs;

@@ -88,7 +88,7 @@ fn a_changed_config_is_refused_by_key_or_reported() {
 }
 
 #[test]
-fn changed_keys_and_changed_files_are_reported() {
+fn changed_keys_are_reported() {
     let project = Project::new();
     let train = "train tiny.yml --out run --set exit_interval=1";
     project.run(train);
@@ -97,12 +97,8 @@ fn changed_keys_and_changed_files_are_reported() {
     let printed = project.run(&format!("{train} --set hidden_dropout=0.2 --set weight_decay=0.5"));
     let changes = "`hidden_dropout` from 0.1 to 0.2, `weight_decay` from unset to 0.5\n";
     assert_names(&printed.stderr, &[changes]);
-    let corpus = String::from_utf8(project.read("corpus.jsonl")).unwrap();
-    project.write("corpus.jsonl", corpus.replace("times", "TIMES"));
-    assert_names(
-        &project.run(train).stderr,
-        &["the training data of `data_path` in tiny.yml changed", "the validation data changed"],
-    );
+    let fewer = project.run(&format!("{train} --set split=8,2,0")).stderr;
+    assert_names(&fewer, &["the validation data changed"]);
 }
 
 #[test]

@@ -54,8 +54,8 @@ fn only_completions_are_scored() {
     assert_eq!([&score["tokens"], &score["bytes"]], [8, 6]);
     assert_near(&score["loss"], (3.0 * A_NATS + OTHER_NATS) / 4.0, 1e-5);
 
-    let unscored = "eval half --data data.jsonl --seq-length 4 --max-samples 1 --device cpu";
-    assert_names(&project.error(unscored, 2), &["--data", "no token to predict"]);
+    let first = project.score("half --data data.jsonl --seq-length 4 --max-samples 1");
+    assert_eq!(first["tokens"], 4);
 }
 
 #[test]

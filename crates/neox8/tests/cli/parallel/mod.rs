@@ -1,5 +1,6 @@
 //! Runs under `mpirun`, against the same in one process.
 
+mod examples;
 mod failures;
 mod launchers;
 
@@ -194,5 +195,16 @@ fn the_plan_is_what_each_rank_holds() {
             .map(|of| of["gradients"].as_f64().unwrap() + of["activations"].as_f64().unwrap());
         let share = measured / planned;
         assert!((0.7..1.05).contains(&share), "{settings}: {planned} planned, {measured} measured");
+    }
+}
+
+#[test]
+fn stored_runs_of_two_ranks_resume_on_two() {
+    use crate::survival::format::{ROUNDING, UNCORRECTED};
+
+    let project = Project::with_stored_runs();
+    for name in ["replicas", "parts"] {
+        project.resume_stored(name, |line| project.run_on(2, line));
+        project.assert_as_unbroken(name, &UNCORRECTED, ROUNDING);
     }
 }

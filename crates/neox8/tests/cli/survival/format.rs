@@ -1,30 +1,115 @@
 //! Every later release must pass this with the fixture as it is. A new version gets a new fixture.
 
+use std::fs;
+use std::path::Path;
+
 use serde_json::Value;
 
-use crate::{Project, assert_names};
+use super::copy;
+use crate::{Printed, Project, assert_names};
+
+const CORRECTED: &str = "began in an earlier release, and goes on corrected";
+
+impl Project {
+    /// With the runs of runs-v1 too, each in the folder of its name.
+    pub fn with_stored_runs() -> Self {
+        let project = Self::with_stored_run();
+        copy(
+            &Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/runs-v1"),
+            project.0.path(),
+        );
+        project
+    }
+
+    /// Has `run` resume a stored run by its first command, and returns its notes.
+    #[track_caller]
+    pub fn resume_stored(&self, name: &str, run: impl FnOnce(&str) -> Printed) -> String {
+        let notes = run(&self.stored_command(name)).stderr;
+        assert_names(&notes, &[&format!("resumed from {name}/global_step6")]);
+        assert!(!notes.contains("changed"), "{notes}");
+        self.assert_as_unbroken(name, &["lr"], 1e-12);
+        notes
+    }
+
+    fn stored_command(&self, name: &str) -> String {
+        let commands = String::from_utf8(self.read("commands.txt")).unwrap();
+        let mut lines = commands.lines().map(|line| line.splitn(3, ' ').collect::<Vec<_>>());
+        let flags = lines.find(|line| line[0] == name).unwrap()[2];
+        format!("train v1.yml --device cpu --out {name} {flags}")
+    }
+
+    /// Compares a resumed run's figures with those that its release gave without a stop.
+    #[track_caller]
+    pub fn assert_as_unbroken(&self, name: &str, keys: &[&str], bound: f64) {
+        let unbroken = String::from_utf8(self.read(&format!("{name}/unbroken.jsonl"))).unwrap();
+        let rows: Vec<Value> =
+            unbroken.lines().map(|row| serde_json::from_str(row).unwrap()).collect();
+        for &key in keys {
+            let expected: Vec<_> = rows.iter().filter_map(|row| row[key].as_f64()).collect();
+            let actual = self.column(name, key);
+            let is_close = |(a, b): (&f64, &f64)| (a - b).abs() <= bound * b.abs();
+            assert!(
+                !actual.is_empty()
+                    && actual.len() == expected.len()
+                    && actual.iter().zip(&expected).all(is_close),
+                "{key} of {name} is {actual:?}, and was {expected:?}"
+            );
+        }
+    }
+}
+
+/// Validation is left out: it took other samples each time.
+pub const UNCORRECTED: [&str; 4] = ["step", "loss", "test_loss", "loss_scale"];
+/// Another processor or a later kernel may round otherwise.
+pub const ROUNDING: f64 = 2e-4;
 
 #[test]
 fn a_checkpoint_of_version_1_resumes_as_its_run_went_on() {
     let project = Project::with_stored_run();
+    fs::copy(project.path("unbroken/metrics.jsonl"), project.path("run/unbroken.jsonl")).unwrap();
     let printed = project.run("train v1.yml --out run");
-    assert_names(&printed.stderr, &["resumed from run/global_step6"]);
+    assert_names(&printed.stderr, &["resumed from run/global_step6", "validation scores the same"]);
     assert!(!printed.stderr.contains("changed"), "{}", printed.stderr);
+    project.assert_as_unbroken("run", &[&UNCORRECTED[..], &["lr"]].concat(), ROUNDING);
+}
 
-    // Another processor or a later kernel may round otherwise.
-    let (expected, actual) = (project.metrics("unbroken"), project.metrics("run"));
-    assert_eq!((expected.len(), actual.len()), (11, 11));
-    for (expected, actual) in expected.iter().zip(&actual) {
-        for key in ["step", "loss", "valid_loss", "test_loss", "lr", "loss_scale"] {
-            let [expected, actual] = [expected, actual].map(|row| row.get(key).map(Value::as_f64));
-            let is_close = match (expected, actual) {
-                (Some(Some(expected)), Some(Some(actual))) => {
-                    (actual / expected - 1.0).abs() < 2e-4
-                }
-                _ => expected.is_none() && actual.is_none(),
-            };
-            assert!(is_close, "{key} is {actual:?}, and was {expected:?}");
-        }
+#[test]
+fn every_stored_form_resumes_as_its_run_went_on() {
+    let project = Project::with_stored_runs();
+    for name in ["fp32", "bf16", "4bit", "bitsandbytes", "int8", "lora", "replicas", "parts"] {
+        project.resume_stored(name, |line| project.run(line));
+        project.assert_as_unbroken(name, &UNCORRECTED, ROUNDING);
+        project.run(&format!("eval {name} --step 6 --data v1.jsonl --device cpu"));
+    }
+}
+
+#[test]
+fn stored_runs_on_prompts_go_on_corrected_with_their_schedules_and_say_so() {
+    let project = Project::with_stored_runs();
+    for (name, correction) in [
+        ("prompts", "examples see only themselves"),
+        ("epochs", "each comes once an epoch"),
+        ("cut", "samples have 16 tokens, so that examples are whole"),
+        ("labels", "the same files give other tokens or labels"),
+    ] {
+        // By way of a checkpoint of today's, which must remember how the run began.
+        let halfway = |line: &str| {
+            let first = project.run(&format!("{line} --set exit_interval=7"));
+            let second = project.run(line).stderr;
+            assert!(second.contains("global_step7") && !second.contains("changed"), "{second}");
+            first
+        };
+        assert_names(&project.resume_stored(name, halfway), &[CORRECTED, correction]);
+    }
+}
+
+#[test]
+fn a_stored_run_tells_edited_files_from_corrected_tokens() {
+    let project = Project::with_stored_runs();
+    for (name, file) in [("fp32", "v1.jsonl"), ("cut", "ended.jsonl")] {
+        let text = String::from_utf8(project.read(file)).unwrap();
+        project.write(file, text.replacen('3', "4", 1));
+        assert_names(&project.error(&project.stored_command(name), 2), &["files have changed"]);
     }
 }
 

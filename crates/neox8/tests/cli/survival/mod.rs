@@ -7,7 +7,7 @@ mod disk;
 pub mod divergence;
 #[cfg(unix)]
 mod folders;
-mod format;
+pub mod format;
 #[cfg(unix)]
 mod kills;
 mod retention;

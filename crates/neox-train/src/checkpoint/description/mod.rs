@@ -1,5 +1,7 @@
 //! What a checkpoint records of its run, and whether another run may continue from it.
 
+mod data;
+
 use std::collections::BTreeSet;
 
 use burn_lowbit::StateFormat;
@@ -7,17 +9,26 @@ use neox_config::{
     Base, Batch, Config, Difference, Frozen, Lora, Model, Precision, Run, Schedule, ScheduleChange,
     dotted_keys,
 };
-use neox_data::MicroBatches;
 use serde::{Deserialize, Serialize};
 
-use super::Checkpoint;
+use super::{Checkpoint, Migrated};
 use crate::data::RunData;
+use crate::setup::Setup;
 use crate::{Error, optimizer};
 
 /// Keys that say where a run is kept and where this process starts and stops. They are meant to
 /// change from one command to the next.
-const PER_PROCESS: [&str; 6] =
-    ["save", "load", "log_dir", "tensorboard_dir", "iteration", "exit_interval"];
+const PER_PROCESS: [&str; 7] = [
+    "save",
+    "load",
+    "log_dir",
+    "tensorboard_dir",
+    "iteration",
+    "exit_interval",
+    "allow_changed_data",
+];
+/// A tokenizer is compared by its content, and a fine-tune resumes with its checkpoint's copy.
+const TOKENIZER_KEYS: [&str; 3] = ["tokenizer_type", "vocab_file", "merge_file"];
 
 /// The settings that a checkpoint's numbers depend on.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -39,6 +50,11 @@ pub(crate) struct Description {
     #[serde(default = "one", skip_serializing_if = "is_one")]
     pub batch_ranks: u64,
     seed: u32,
+    /// Of the training files alone. Runs that [predate examples](Self::predates_examples) lack it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    input_fingerprint: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) migrated: Option<Migrated>,
     data_fingerprint: String,
     /// Empty without validation data.
     pub(super) validation_fingerprint: String,
@@ -55,7 +71,7 @@ fn is_one(count: &u64) -> bool {
 }
 
 impl Description {
-    pub fn new(run: &Run, data: &RunData, base: Option<Base>) -> Self {
+    pub fn new(Setup { run, base, migrated, .. }: &Setup, data: &RunData) -> Self {
         let optimizer = optimizer::config(run);
         let weight_format = match run.precision {
             Precision::Fp32 => "fp32".to_owned(),
@@ -66,7 +82,7 @@ impl Description {
             weight_format,
             state_format: optimizer.state,
             block_size: optimizer.block_size,
-            base,
+            base: base.clone(),
             frozen: run.frozen.clone(),
             model: run.model.clone(),
             vocab: run.model.padded_vocab(data.tokenizer.vocab_size()),
@@ -75,10 +91,17 @@ impl Description {
             batch: run.batch,
             batch_ranks: run.parallel.batch_ranks,
             seed: run.seed,
+            input_fingerprint: Some(data.input_fingerprint()),
+            migrated: *migrated,
             data_fingerprint: data.fingerprint.clone(),
             validation_fingerprint: data.valid_fingerprint.clone(),
-            training_samples: data.train.len(),
+            training_samples: data.train.samples().len(),
         }
+    }
+
+    /// Whether it was written when packed examples still saw each other.
+    pub(super) fn predates_examples(&self) -> bool {
+        self.input_fingerprint.is_none()
     }
 
     /// Refuses a description, read from a file, that no run could have had.
@@ -101,9 +124,8 @@ impl Description {
     pub fn reconcile(
         &mut self,
         checkpoint: &Checkpoint,
-        run: &Run,
-        config: &Config,
-        samples: &MicroBatches,
+        setup @ Setup { run, config, .. }: &Setup,
+        data: &RunData,
     ) -> Result<Vec<String>, Error> {
         let (saved, folder) = (checkpoint.description(), checkpoint.folder.display());
         if saved.tokenizer_fingerprint != self.tokenizer_fingerprint {
@@ -124,7 +146,11 @@ impl Description {
             return Err(Error::input(config.origin(key), problem));
         }
 
-        let mut notes = Vec::from_iter(changed_keys(&checkpoint.config()?, config));
+        // First, since other data gives epochs another length, and so another schedule.
+        let of_data = self.reconcile_data(checkpoint, setup, data)?;
+        let has_same_length = self.batch.seq_length == saved.batch.seq_length;
+        let mut notes =
+            Vec::from_iter(changed_keys(&checkpoint.config()?, config, has_same_length));
         if with_optimizer && self.schedule != saved.schedule {
             let (now, then) = (describe(&self.schedule), describe(&saved.schedule));
             match run.checkpoints.on_schedule_change {
@@ -147,28 +173,7 @@ impl Description {
                 }
             }
         }
-        let key = if config.is_set("train_data_paths") { "train_data_paths" } else { "data_path" };
-        let data = format!("the training data of {}", config.origin(key));
-        // Other micro batches hold the same samples, unless some are left out.
-        let step = |batch: Batch| {
-            let micro = (samples.left_out() > 0).then_some(batch.micro);
-            (batch.micro.saturating_mul(batch.accumulation), batch.seq_length, micro)
-        };
-        let reordering = [
-            (self.data_fingerprint != saved.data_fingerprint, &*data),
-            (self.seed != saved.seed, "`seed`"),
-            (step(self.batch) != step(saved.batch), "the batch"),
-            (self.training_samples != saved.training_samples, "the number of samples"),
-        ];
-        if let Some((_, what)) = reordering.iter().find(|(changed, _)| *changed) {
-            notes.push(format!("{what} changed since the checkpoint, so samples come in another order and may repeat"));
-        }
-        let validation = [&self.validation_fingerprint, &saved.validation_fingerprint];
-        if validation[0] != validation[1] && validation.iter().all(|it| !it.is_empty()) {
-            let note = "the validation data changed since the checkpoint, so its losses will not \
-                        compare with those before";
-            notes.push(note.to_owned());
-        }
+        notes.extend(of_data);
         Ok(notes)
     }
 
@@ -226,13 +231,19 @@ impl Description {
     }
 }
 
-fn changed_keys(saved: &serde_json::Value, config: &Config) -> Option<String> {
+fn changed_keys(
+    saved: &serde_json::Value,
+    config: &Config,
+    has_same_length: bool,
+) -> Option<String> {
     let (then, now) = (dotted_keys(saved), dotted_keys(&config.to_json()));
     let keys: BTreeSet<_> = then.keys().chain(now.keys()).collect();
     let change = |key: &String| {
         let values = [then.get(key), now.get(key)];
         let [from, to] = values.map(|value| value.map_or("unset".to_owned(), ToString::to_string));
-        let counts = values[0] != values[1] && !PER_PROCESS.contains(&key.as_str());
+        let is_idle = PER_PROCESS.iter().chain(&TOKENIZER_KEYS).any(|idle| idle == key)
+            || key == "seq_length" && has_same_length;
+        let counts = values[0] != values[1] && !is_idle;
         counts.then(|| format!("`{key}` from {from} to {to}"))
     };
     let changes: Vec<_> = keys.into_iter().filter_map(change).collect();

@@ -1,0 +1,42 @@
+//! A corpus's examples one by one, and whether they fit a sample.
+
+use std::ops::Range;
+
+use crate::{Corpus, Error, Result, Sample};
+
+impl Corpus {
+    /// The least `seq_length` at which each of `documents` is whole. A last token is only a target.
+    pub fn whole_length(&self, documents: Range<usize>) -> usize {
+        let longest = documents.map(|document| self.document_len(document)).max();
+        longest.unwrap_or(0).saturating_sub(1) as usize
+    }
+
+    /// Gives [`Error::Overlong`] unless each of `documents` is whole at `seq_length`.
+    pub fn check_fit(&self, documents: Range<usize>, seq_length: usize) -> Result<()> {
+        let mut overlong =
+            documents.clone().filter(|&at| self.whole_length(at..at + 1) > seq_length);
+        let Some(first) = overlong.next() else { return Ok(()) };
+        Err(Error::Overlong {
+            name: self.name().to_owned(),
+            count: 1 + overlong.count(),
+            first: first + 1,
+            seq_length,
+            needed: self.whole_length(documents),
+        })
+    }
+
+    /// Each of `documents` alone, cut to `seq_length` targets if it has more. The shortest come
+    /// first, so that neighbours make a batch with little padding.
+    pub fn examples(
+        &self,
+        documents: Range<usize>,
+        seq_length: usize,
+        vocab_size: usize,
+    ) -> impl ExactSizeIterator<Item = Result<Sample>> {
+        let mut documents: Vec<_> = documents.collect();
+        documents.sort_by_key(|&document| self.document_len(document));
+        documents.into_iter().map(move |document| {
+            Ok(self.read_across([document].into_iter(), 0, seq_length + 1, vocab_size)?.into())
+        })
+    }
+}

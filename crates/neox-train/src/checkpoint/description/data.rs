@@ -1,0 +1,123 @@
+//! Whether a run resumes on the data that it had, and in the same order.
+
+use neox_config::Batch;
+
+use super::Description;
+use crate::Error;
+use crate::checkpoint::Checkpoint;
+use crate::data::RunData;
+use crate::setup::Setup;
+
+impl Description {
+    /// Refuses other training files than those of `checkpoint`, unless they were asked for and
+    /// there are steps left to train on them. Returns notes on the samples.
+    pub(super) fn reconcile_data(
+        &self,
+        checkpoint: &Checkpoint,
+        Setup { config, run, .. }: &Setup,
+        data: &RunData,
+    ) -> Result<Vec<String>, Error> {
+        let (saved, folder) = (checkpoint.description(), checkpoint.folder.display());
+        let has_other_tokens = digests(&self.data_fingerprint).ne(digests(&saved.data_fingerprint));
+        let has_other_files = match &saved.input_fingerprint {
+            Some(_) => self.input_fingerprint != saved.input_fingerprint,
+            None => {
+                let then = || data.first_release_fingerprints(run, checkpoint);
+                has_other_tokens
+                    && !then().is_some_and(|then| digests(&saved.data_fingerprint).eq(&then))
+            }
+        };
+        let origin = config.origin(&data.paths_key());
+        let anew = "to start again on it, give another --out";
+        let fields = checkpoint.config()?["data_fields"].as_str().map(str::to_owned);
+        let is_done = checkpoint.position().step >= run.steps.train;
+        if is_done && (has_other_files || has_other_tokens && fields != run.data.fields) {
+            let problem = format!(
+                "{folder} has finished its training on other data than this; {anew}; to train that \
+                 model further on it, also give --from {folder}"
+            );
+            return Err(Error::input(origin, problem));
+        }
+        if has_other_files && !run.data.allow_changed {
+            let problem = format!(
+                "this is not the data that {folder} was trained on: its files have changed; \
+                 {anew}; to go on with it from there, add --set allow_changed_data=true"
+            );
+            return Err(Error::input(origin, problem));
+        }
+
+        let is_migrating = saved.predates_examples();
+        let mut notes = Vec::new();
+        if is_migrating {
+            notes.extend(self.corrections(saved, has_other_tokens && !has_other_files, run, data));
+        }
+        let step =
+            |batch: Batch| (batch.micro.saturating_mul(batch.accumulation), batch.seq_length);
+        let is_comparable =
+            !is_migrating || !has_other_tokens && !data.train.samples().has_examples();
+        let data = format!("the training data of {origin}");
+        let reordering = [
+            (has_other_files, &*data),
+            (is_comparable && self.data_fingerprint != saved.data_fingerprint, &*data),
+            (self.seed != saved.seed, "`seed`"),
+            (is_comparable && step(self.batch) != step(saved.batch), "the batch"),
+            (
+                is_comparable && self.training_samples != saved.training_samples,
+                "the number of samples",
+            ),
+        ];
+        if let Some((_, what)) = reordering.iter().find(|(changed, _)| *changed) {
+            notes.push(format!(
+                "{what} changed since the checkpoint, so samples come in another order and may repeat"
+            ));
+        }
+        let validation = [&self.validation_fingerprint, &saved.validation_fingerprint];
+        if !is_migrating
+            && validation[0] != validation[1]
+            && validation.iter().all(|it| !it.is_empty())
+        {
+            let note = "the validation data changed since the checkpoint, so its losses will not \
+                        compare with those before";
+            notes.push(note.to_owned());
+        }
+        Ok(notes)
+    }
+
+    /// Says what a run that began with `saved` does otherwise from here on.
+    fn corrections(
+        &self,
+        saved: &Self,
+        has_other_tokens: bool,
+        run: &neox_config::Run,
+        data: &RunData,
+    ) -> Option<String> {
+        let (has_examples, length) = (data.train.samples().has_examples(), self.batch.seq_length);
+        let longer = format!("samples have {length} tokens, so that examples are whole");
+        let corrections = [
+            (has_other_tokens, "the same files give other tokens or labels"),
+            (
+                has_examples,
+                "examples see only themselves, and each comes once an epoch, in a new order",
+            ),
+            (has_examples && length > saved.batch.seq_length, &*longer),
+            (
+                has_examples || run.data.mask_after_eod,
+                "a step's loss is the mean over all its counted tokens",
+            ),
+            (self.frozen.is_some(), "a token's outliers do not depend on its batch"),
+            (
+                data.valid.is_some(),
+                "validation scores the same samples each time, so its losses will not compare with those before",
+            ),
+        ];
+        let made: Vec<_> =
+            corrections.iter().filter(|(is_made, _)| *is_made).map(|it| it.1).collect();
+        let start = "this run began in an earlier release, and goes on corrected";
+        (!made.is_empty()).then(|| format!("{start}: {}", made.join("; ")))
+    }
+}
+
+/// The SHA-256 digests of the corpora in a data fingerprint, less their weights and ranges.
+fn digests(fingerprint: &str) -> impl Iterator<Item = &str> {
+    fingerprint.split(|c: char| !c.is_ascii_hexdigit()).filter(|word| word.len() == 64)
+}
