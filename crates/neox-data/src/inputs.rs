@@ -43,6 +43,14 @@ impl Inputs {
         Ok(Self { kind, own_labels: true, divided: OnceCell::new() })
     }
 
+    /// The size of the files that would be tokenised.
+    pub fn text_bytes(&self) -> u64 {
+        match &self.kind {
+            Kind::Pair(_) => 0,
+            Kind::Text(listing) => listing.bytes(),
+        }
+    }
+
     /// Whether a pair comes with the labels that were written with it, as it does unless others
     /// are to take their place.
     pub fn own_labels(self, own_labels: bool) -> Self {

@@ -49,7 +49,9 @@ pub use migration::earlier_fingerprints;
 pub use preprocess::{Preprocess, Written};
 pub use printable::printable;
 pub use sample::{MicroBatch, Sample};
-pub use samples::{MicroBatches, Misfits, Overlong, Packing, SampleOrder, Samples, weights_by_documents};
+pub use samples::{
+    MicroBatches, Misfits, Overlong, Packing, SampleOrder, Samples, weights_by_documents,
+};
 pub use split::{Split, split};
 pub use text::{Fields, decode_text, read_text};
 pub use tokenizer::{CONVENTION_FILES, Conventions, GENERATION_CONFIG, MODEL_CONFIG, Tokenizer};

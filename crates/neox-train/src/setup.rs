@@ -6,6 +6,7 @@ use neox_config::{Base, Config, Resume, Run, Start, Survey};
 use neox_data::Tokenizer;
 
 use crate::checkpoint::{Checkpoint, Migrated, Needs};
+use crate::pretrained::with_revision_apart;
 use crate::{Error, Pretrained, data, open_tokenizer};
 
 /// The token ids of training sample `index`: `seq_length + 1` of them.
@@ -70,7 +71,7 @@ impl Setup {
         };
         notes.extend(weights.iter().flat_map(Pretrained::notes).cloned());
         let config = match weights.as_ref().filter(|_| base.is_some()) {
-            Some(model) => complete(config, model, &mut notes)?,
+            Some(model) => complete(config, model, resume.is_some(), &mut notes)?,
             None => config.clone(),
         };
         let migrated = resume.as_ref().map(Migrated::of).transpose()?.flatten();
@@ -116,6 +117,7 @@ fn is_own_folder(base: &Base, resume: Option<&Resume>) -> bool {
 }
 
 fn is_same(a: &Base, b: &Base) -> bool {
+    let (a, b) = (&with_revision_apart(a), &with_revision_apart(b));
     let place = |base: &Base| Path::new(&base.name).canonicalize().ok();
     let revision = |base: &Base| base.revision.clone().unwrap_or("main".to_owned());
     (a.name == b.name || place(a).is_some() && place(a) == place(b))
@@ -123,15 +125,24 @@ fn is_same(a: &Base, b: &Base) -> bool {
 }
 
 /// Gives the config the model's shape and tokenizer.
-fn complete(config: &Config, model: &Pretrained, notes: &mut Vec<String>) -> Result<Config, Error> {
-    let own = model.tokenizer_source()?;
+fn complete(
+    config: &Config,
+    model: &Pretrained,
+    resumes: bool,
+    notes: &mut Vec<String>,
+) -> Result<Config, Error> {
+    let fuller = if resumes { model.base_with_fuller_tokenizer()? } else { None };
+    let with_tokenizer = fuller.as_ref().unwrap_or(model);
+    let own = with_tokenizer.tokenizer_source()?;
     let completed = config.with_model(model.name(), model.model(), model.vocab(), own.as_ref())?;
     if let (Some(_), Some(named)) = (own, config.tokenizer()?) {
         let key = if config.is_set("vocab_file") { "vocab_file" } else { "tokenizer_type" };
         let (origin, name) = (config.origin(key), model.name());
         match open_tokenizer(&named) {
             Ok(named) => {
-                if let Some([ours, theirs]) = vocabulary_difference(&named, &model.tokenizer()?) {
+                if let Some([ours, theirs]) =
+                    vocabulary_difference(&named, &with_tokenizer.tokenizer()?)
+                {
                     let problem =
                         format!("this tokenizer has {ours}, but that of {name} has {theirs}");
                     return Err(Error::input(origin, problem));
@@ -149,7 +160,7 @@ fn complete(config: &Config, model: &Pretrained, notes: &mut Vec<String>) -> Res
 
 /// One tokenizer is saved in many ways, so only what its ids stand for is compared.
 fn vocabulary_difference(a: &Tokenizer, b: &Tokenizer) -> Option<[String; 2]> {
-    if a.fingerprint() == b.fingerprint() {
+    if a.vocabulary_fingerprint() == b.vocabulary_fingerprint() || b.corrects(a) {
         return None;
     } else if a.vocab_size() != b.vocab_size() {
         return Some([a, b].map(|tokenizer| format!("{} entries", tokenizer.vocab_size())));

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use indicatif::{ProgressBar, ProgressIterator, ProgressStyle};
-use neox_data::{Corpus, Fields};
+use neox_data::{Fields, Inputs, Split};
 use neox_infer::Score;
 use neox_train::Pretrained;
 use serde_json::json;
@@ -50,7 +50,9 @@ pub fn run(args: EvalArgs) -> Result<(), Failure> {
     let pretrained = args.version.open(args.model)?;
     let seq_length = seq_length(args.seq_length, &pretrained)?;
     let tokenizer = pretrained.tokenizer()?;
-    let mut corpus = Corpus::load(&args.data, &args.fields.unwrap_or_default(), &tokenizer, None)?;
+    let inputs = Inputs::list(&args.data, &args.fields.unwrap_or_default())?;
+    let mut corpus =
+        inputs.own_labels(args.labels.is_none()).load(Split::Test, &tokenizer, None)?;
     if let Some(labels) = &args.labels {
         corpus = corpus.with_labels(labels)?;
     }

@@ -1,6 +1,6 @@
 use neox_config::{DataSet, DataSets, Error, Packing, Run, Sources};
 
-use crate::{assert_error, flags, idle_keys, resolve, run_with};
+use crate::{assert_error, flags, resolve, run_with};
 
 /// A run whose data the `lines` name.
 fn listed(lines: &str) -> Result<Run, Error> {

@@ -201,7 +201,10 @@ fn the_schedule_spans_iters_or_a_fraction_or_the_run() {
 #[test]
 fn epochs_become_steps_once_the_data_is_known() {
     let config = load("", &flags("train_iters=null train_epochs=3")).unwrap();
-    let run = config.with_survey(Survey { steps: Some(40), ..Survey::default() }).run().unwrap();
+    let run = config
+        .with_survey(neox_config::Survey { steps: Some(40), ..Default::default() })
+        .run()
+        .unwrap();
     assert_eq!((run.steps.epochs, run.steps.train, run.schedule.decay_steps), (Some(3), 40, 40));
 }
 

@@ -37,6 +37,12 @@ impl Listing {
         self.inputs.iter().map(|input| input.path.clone()).collect()
     }
 
+    /// The size of all files. One that cannot be measured fails when it is read.
+    pub(crate) fn bytes(&self) -> u64 {
+        let files = self.inputs.iter().flat_map(|input| &input.files);
+        files.filter_map(|(file, _)| file.metadata().ok()).map(|file| file.len()).sum()
+    }
+
     pub(crate) fn has(&self, split: Split) -> bool {
         self.inputs.iter().any(|input| input.has(split))
     }

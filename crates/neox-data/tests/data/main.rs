@@ -2,8 +2,8 @@
 
 mod cache;
 mod corpus;
-mod folders;
 mod examples;
+mod folders;
 mod inputs;
 mod invariants;
 mod limits;

@@ -1,10 +1,14 @@
 //! Runs that began before examples were kept whole and apart. They keep their length and their
 //! schedule, and go on with today's maths and tokens.
 
+use std::slice;
+
+use neox_config::{DataSets, Tokenizer};
 use serde::{Deserialize, Serialize};
 
 use super::Checkpoint;
-use crate::Error;
+use crate::setup::Setup;
+use crate::{Error, data};
 
 /// What every later checkpoint of such a run records, so that its first command keeps resuming it.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -28,7 +32,9 @@ impl Migrated {
             let micro_batches = saved.training_samples / saved.batch.micro.max(1) as u64;
             match decays_to_the_end {
                 true => saved.schedule.decay_steps,
-                false => epochs.saturating_mul(micro_batches) / saved.batch.accumulation.max(1) as u64,
+                false => {
+                    epochs.saturating_mul(micro_batches) / saved.batch.accumulation.max(1) as u64
+                }
             }
         };
         Ok(Some(Self { epochs_and_steps: epochs.map(|epochs| [epochs, steps(epochs)]) }))
@@ -39,4 +45,31 @@ impl Migrated {
         let [then, steps] = self.epochs_and_steps?;
         steps.saturating_mul(epochs).checked_div(then)
     }
+}
+
+/// Whether the run's training files, by the rules that `checkpoint` was written under, give the
+/// corpora of these `digests`.
+pub(super) fn gave_tokens(
+    Setup { config, run, .. }: &Setup,
+    checkpoint: &Checkpoint,
+    digests: &[&str],
+) -> Result<bool, Error> {
+    let (key, corpora): (_, Vec<_>) = match &run.data.sets {
+        DataSets::Split { paths, .. } => ("data_path", vec![(&paths[..], None)]),
+        DataSets::Lists { lists: [sets, ..], .. } => {
+            let corpora =
+                sets.iter().map(|set| (slice::from_ref(&set.path), set.labels.as_deref()));
+            ("train_data_paths", corpora.collect())
+        }
+    };
+    let (fields, tokenizer) = (data::fields(config, run)?, checkpoint.tokenizer()?);
+    let tokenizer = if let Tokenizer::Json(path) = &tokenizer { Some(&**path) } else { None };
+    for (&(paths, labels), digest) in corpora.iter().zip(digests) {
+        let earlier = neox_data::earlier_fingerprints(paths, &fields, labels, tokenizer, None)
+            .map_err(|error| Error::input(config.origin(key), error))?;
+        if !earlier.iter().any(|earlier| earlier == digest) {
+            return Ok(false);
+        }
+    }
+    Ok(corpora.len() == digests.len())
 }

@@ -8,6 +8,7 @@ mod find;
 mod ledger;
 mod load;
 mod manifest;
+mod migration;
 mod prune;
 mod publish;
 mod save;
@@ -23,6 +24,7 @@ pub(crate) use disk::Room;
 pub(crate) use load::{Checkpoint, Needs};
 pub use manifest::check_manifest;
 pub(crate) use manifest::{Position, Retention, Spike};
+pub(crate) use migration::Migrated;
 pub(crate) use save::Saver;
 pub(crate) use survey::best;
 

@@ -14,7 +14,10 @@ use crate::Error;
 use crate::setup::Setup;
 pub(crate) use loader::Batches;
 use order::Orders;
+pub(crate) use parts::fields;
 use parts::{Part, Parts};
+
+const MOST_TEXT_FOR_A_PLAN: u64 = 256 << 20;
 
 /// Loads, or downloads, the tokenizer that a config or a flag names.
 pub fn open_tokenizer(source: &neox_config::Tokenizer) -> Result<Tokenizer, neox_data::Error> {
@@ -29,9 +32,7 @@ pub fn open_tokenizer(source: &neox_config::Tokenizer) -> Result<Tokenizer, neox
 /// The token ids of training sample `index`, with padding up to `seq_length + 1`.
 pub(crate) fn training_sample(setup: &mut Setup, index: u64) -> Result<Vec<u32>, Error> {
     let tokenizer = tokenizer_of(&setup.config, &setup.run)?;
-    // Held-out data has a say in nothing else.
-    let with_held_out = !setup.config.is_set("seq_length") || setup.migrated.is_some();
-    let train = RunData::open_parts(setup, tokenizer, with_held_out)?.train;
+    let train = RunData::open(setup, tokenizer, Purpose::Samples)?.train;
     let Run { batch, steps, .. } = setup.run;
     let count = train.indices(steps.train * batch.accumulation as u64 - 1).end;
     if train.samples().has_epochs() && index >= count {
@@ -44,6 +45,16 @@ pub(crate) fn training_sample(setup: &mut Setup, index: u64) -> Result<Vec<u32>,
     })?;
     sample.pad(batch.seq_length);
     Ok(sample.tokens)
+}
+
+/// Why a run's data is opened.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Training,
+    /// Held-out data is opened only if it has a say in the samples' length.
+    Samples,
+    /// No more text is tokenised than takes some seconds.
+    Plan,
 }
 
 /// A run's tokenizer and samples.
@@ -64,16 +75,11 @@ pub(crate) struct RunData {
 impl RunData {
     /// Opens the data, which may mean tokenising it, and gives `setup` what only the data can say.
     /// The order of a stream, which can be large, is not [drawn](Self::draw) yet.
-    pub fn open(setup: &mut Setup, tokenizer: Tokenizer) -> Result<Self, Error> {
-        Self::open_parts(setup, tokenizer, true)
-    }
-
-    fn open_parts(
-        setup: &mut Setup,
-        tokenizer: Tokenizer,
-        with_held_out: bool,
-    ) -> Result<Self, Error> {
-        let mut parts = Parts::new(&setup.config, &setup.run, &tokenizer)?;
+    pub fn open(setup: &mut Setup, tokenizer: Tokenizer, purpose: Purpose) -> Result<Self, Error> {
+        let most_text = if purpose == Purpose::Plan { MOST_TEXT_FOR_A_PLAN } else { u64::MAX };
+        let is_length_given = setup.config.is_set("seq_length") && setup.migrated.is_none();
+        let with_held_out = !(purpose == Purpose::Samples && is_length_given);
+        let mut parts = Parts::new(&setup.config, &setup.run, &tokenizer, most_text)?;
         let training = parts.training()?;
         let held_out = if with_held_out { parts.held_out()? } else { [None, None] };
         let mut notes = parts.notes;

@@ -35,7 +35,7 @@ impl Orders<'_> {
             (left_out, "examples left out as too long, or with no target within a sample"),
         ];
         for (count, what) in losses.into_iter().filter(|&(count, _)| count > 0) {
-            notes.push(format!("{} {what}: {}", part.name(), HumanCount(count as u64)));
+            notes.push(format!("{} {what}: {}", part.split, HumanCount(count as u64)));
         }
         Ok(batches)
     }
@@ -81,6 +81,6 @@ impl Orders<'_> {
             neox_data::Error::TooManySamples(_) => "eval_iters".to_owned(),
             _ => part.paths_key(),
         };
-        Error::input(self.config.origin(&key), format!("{} data: {error}", part.name()))
+        Error::input(self.config.origin(&key), format!("{} data: {error}", part.split))
     }
 }

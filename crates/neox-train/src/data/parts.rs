@@ -6,22 +6,15 @@ use std::path::{Path, PathBuf};
 use std::slice;
 use std::sync::Arc;
 
-use indicatif::HumanCount;
+use indicatif::{HumanBytes, HumanCount};
 use neox_config::{Config, DataSet, DataSets, Run};
-use neox_data::{Corpus, Fields, Tokenizer};
+use neox_data::{Corpus, Fields, Inputs, Split, Tokenizer};
 
 use crate::Error;
 
-const TRAIN: usize = 0;
-/// Each part's name in messages,
-const NAMES: [&str; 3] = ["training", "validation", "test"];
-/// and in keys.
-const KEY_PREFIXES: [&str; 3] = ["train", "valid", "test"];
-
 /// The documents of one part.
 pub(super) struct Part {
-    /// Its place among training, validation and test.
-    index: usize,
+    pub split: Split,
     pub documents: Documents,
 }
 
@@ -31,12 +24,8 @@ pub(super) enum Documents {
 }
 
 impl Part {
-    pub fn name(&self) -> &'static str {
-        NAMES[self.index]
-    }
-
     pub fn is_training(&self) -> bool {
-        self.index == TRAIN
+        self.split == Split::Train
     }
 
     /// Each corpus, with the documents that the part takes of it.
@@ -81,13 +70,19 @@ impl Part {
     pub fn paths_key(&self) -> String {
         match self.documents {
             Documents::Range(..) => "data_path".to_owned(),
-            Documents::Blend(_) => format!("{}_data_paths", KEY_PREFIXES[self.index]),
+            Documents::Blend(_) => format!("{}_data_paths", key_prefix(self.split)),
         }
     }
 }
 
-/// The paths of a corpus's tokens, and of its labels.
-type Origin<'a> = (&'a [PathBuf], Option<&'a Path>);
+fn key_prefix(split: Split) -> &'static str {
+    ["train", "valid", "test"][split as usize]
+}
+
+pub(crate) fn fields(config: &Config, run: &Run) -> Result<Fields, Error> {
+    let fields = run.data.fields.as_deref().map_or(Ok(Fields::Usual), str::parse);
+    fields.map_err(|error| Error::input(config.origin("data_fields"), error))
+}
 
 /// Opens the parts that it is asked for, and each corpus once.
 pub(super) struct Parts<'a> {
@@ -95,76 +90,84 @@ pub(super) struct Parts<'a> {
     run: &'a Run,
     tokenizer: &'a Tokenizer,
     fields: Fields,
-    opened: HashMap<Origin<'a>, Arc<Corpus>>,
+    /// Text of more bytes than this is refused, and not tokenised.
+    most_text: u64,
+    /// The files of `data_path`.
+    listed: Option<Inputs>,
+    /// The entries of lists, by their tokens, their labels and the split that they serve.
+    opened: HashMap<(&'a Path, Option<&'a Path>, Split), Arc<Corpus>>,
     /// What the user should know of the parts so far.
     pub notes: Vec<String>,
 }
 
 impl<'a> Parts<'a> {
-    pub fn new(config: &'a Config, run: &'a Run, tokenizer: &'a Tokenizer) -> Result<Self, Error> {
-        let fields = run.data.fields.as_deref().map_or(Ok(Fields::Usual), str::parse);
-        let fields = fields.map_err(|error| Error::input(config.origin("data_fields"), error))?;
-        Ok(Self { config, run, tokenizer, fields, opened: HashMap::new(), notes: Vec::new() })
+    pub fn new(
+        config: &'a Config,
+        run: &'a Run,
+        tokenizer: &'a Tokenizer,
+        most_text: u64,
+    ) -> Result<Self, Error> {
+        let (fields, (listed, opened, notes)) = (fields(config, run)?, Default::default());
+        Ok(Self { config, run, tokenizer, fields, most_text, listed, opened, notes })
     }
 
     pub fn training(&mut self) -> Result<Part, Error> {
-        self.part(TRAIN)?.map_err(|lack| Error::input(self.config.origin("split"), lack))
+        let lacking = |lack| Error::input(self.config.origin("split"), lack);
+        Ok(self.part(Split::Train)?.map_err(lacking)?.expect("a config has training data"))
     }
 
     /// The validation and the test part, where the run evaluates and has data for them.
     pub fn held_out(&mut self) -> Result<[Option<Part>; 2], Error> {
         let mut parts = [None, None];
-        for (slot, index) in parts.iter_mut().zip(1..) {
-            let is_asked_for = match &self.run.data.sets {
-                DataSets::Split { shares, .. } => shares[index] > 0.0,
-                DataSets::Lists { lists, .. } => !lists[index].is_empty(),
-            };
-            if self.run.steps.eval_batches == 0 || !is_asked_for {
-                continue;
-            }
-            match self.part(index)? {
-                Ok(part) => *slot = Some(part),
-                Err(lack) => self
-                    .notes
-                    .push(format!("`split` {lack}, so there will be no {} loss", NAMES[index])),
+        if self.run.steps.eval_batches == 0 {
+            return Ok(parts);
+        }
+        for (slot, split) in parts.iter_mut().zip([Split::Validation, Split::Test]) {
+            match self.part(split)? {
+                Ok(part) => *slot = part,
+                Err(lack) => {
+                    self.notes.push(format!("`split` {lack}, so there will be no {split} loss"));
+                }
             }
         }
         Ok(parts)
     }
 
-    /// The inner error says that the split gives the part nothing.
-    fn part(&mut self, index: usize) -> Result<Result<Part, String>, Error> {
+    /// `None` if the config asks for no such part. The inner error says that its share is empty.
+    fn part(&mut self, split: Split) -> Result<Result<Option<Part>, String>, Error> {
         let documents = match &self.run.data.sets {
             DataSets::Split { paths, shares } => {
-                let corpus = self.corpus(paths, None, ["data_path"; 2])?;
-                let all = corpus.documents();
-                let range = neox_data::split(all, *shares)[index].clone();
+                let inputs =
+                    self.listed.take().map_or_else(|| self.list(paths, "data_path"), Ok)?;
+                let inputs = self.listed.insert(inputs);
+                if !inputs.has(split, *shares) {
+                    return Ok(Ok(None));
+                }
+                let (corpus, range) = inputs
+                    .part(split, *shares, self.tokenizer, None)
+                    .map_err(|error| Error::input(self.config.origin("data_path"), error))?;
                 if range.is_empty() {
-                    return Ok(Err(format!(
-                        "leaves none of the {all} documents for {}",
-                        NAMES[index]
-                    )));
+                    let all = corpus.documents();
+                    return Ok(Err(format!("leaves none of the {all} documents for {split}")));
                 }
                 Documents::Range(corpus, range)
             }
-            DataSets::Lists { lists, alpha } => {
-                Documents::Blend(self.blend(&lists[index], *alpha, KEY_PREFIXES[index])?)
-            }
+            DataSets::Lists { lists, alpha } => match &lists[split as usize][..] {
+                [] => return Ok(Ok(None)),
+                sets => Documents::Blend(self.blend(sets, *alpha, split)?),
+            },
         };
-        Ok(Ok(Part { index, documents }))
+        Ok(Ok(Some(Part { split, documents })))
     }
 
     fn blend(
         &mut self,
         sets: &'a [DataSet],
         alpha: Option<f64>,
-        key_prefix: &str,
+        split: Split,
     ) -> Result<Vec<(Arc<Corpus>, f64)>, Error> {
-        let keys = ["data_paths", "label_data_paths"].map(|key| format!("{key_prefix}_{key}"));
-        let open = |set: &'a DataSet| {
-            self.corpus(slice::from_ref(&set.path), set.labels.as_deref(), [&keys[0], &keys[1]])
-        };
-        let corpora: Vec<_> = sets.iter().map(open).collect::<Result<_, _>>()?;
+        let corpora = sets.iter().map(|set| self.corpus(set, split));
+        let corpora: Vec<_> = corpora.collect::<Result<_, _>>()?;
         let documents: Vec<_> = corpora.iter().map(|corpus| corpus.documents()).collect();
         let weights = match alpha {
             Some(alpha) => neox_data::weights_by_documents(&documents, alpha),
@@ -173,24 +176,36 @@ impl<'a> Parts<'a> {
         Ok(corpora.into_iter().zip(weights).collect())
     }
 
-    fn corpus(
-        &mut self,
-        paths: &'a [PathBuf],
-        labels: Option<&'a Path>,
-        [paths_key, labels_key]: [&str; 2],
-    ) -> Result<Arc<Corpus>, Error> {
-        if let Some(corpus) = self.opened.get(&(paths, labels)) {
+    fn corpus(&mut self, set: &'a DataSet, split: Split) -> Result<Arc<Corpus>, Error> {
+        let (path, labels) = (&set.path, set.labels.as_deref());
+        // Only a folder has splits of its own.
+        let origin = (&**path, labels, if path.is_dir() { split } else { Split::Train });
+        if let Some(corpus) = self.opened.get(&origin) {
             return Ok(corpus.clone());
         }
-        let mut corpus = Corpus::load(paths, &self.fields, self.tokenizer, None)
-            .map_err(|error| Error::input(self.config.origin(paths_key), error))?;
+        let [paths_key, labels_key] =
+            ["data_paths", "label_data_paths"].map(|key| format!("{}_{key}", key_prefix(split)));
+        let inputs = self.list(slice::from_ref(path), &paths_key)?.own_labels(labels.is_none());
+        let mut corpus = inputs
+            .load(split, self.tokenizer, None)
+            .map_err(|error| Error::input(self.config.origin(&paths_key), error))?;
         if let Some(labels) = labels {
             corpus = corpus
                 .with_labels(labels)
-                .map_err(|error| Error::input(self.config.origin(labels_key), error))?;
+                .map_err(|error| Error::input(self.config.origin(&labels_key), error))?;
         }
-        let corpus = Arc::new(corpus);
-        self.opened.insert((paths, labels), corpus.clone());
-        Ok(corpus)
+        Ok(self.opened.entry(origin).or_insert(Arc::new(corpus)).clone())
+    }
+
+    fn list(&self, paths: &[PathBuf], key: &str) -> Result<Inputs, Error> {
+        let origin = self.config.origin(key);
+        let inputs =
+            Inputs::list(paths, &self.fields).map_err(|error| Error::input(&origin, error))?;
+        match inputs.text_bytes() {
+            bytes if bytes <= self.most_text => Ok(inputs),
+            bytes => {
+                Err(Error::input(origin, format!("its {} are long to tokenise", HumanBytes(bytes))))
+            }
+        }
     }
 }

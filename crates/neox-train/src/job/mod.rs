@@ -15,7 +15,7 @@ use neox_config::{Config, Precision, Run};
 use neox_data::Tokenizer;
 
 use crate::checkpoint::{Description, Needs, Room, Saver};
-use crate::data::{Batches, RunData, tokenizer_of};
+use crate::data::{Batches, Purpose, RunData, tokenizer_of};
 use crate::lock::Locks;
 use crate::memory::{MemoryLimit, Meter, PeakMemory, RunFile, check_fits};
 use crate::plan::adapter_parameters;
@@ -118,13 +118,16 @@ impl Job {
         // Before the data, so as not to tokenise a corpus for a hopeless run.
         let tokenizer = tokenizer_of(&setup.config, &setup.run)?;
         let vocab = setup.run.model.padded_vocab(tokenizer.vocab_size());
-        setup
-            .notes
-            .insert(0, check_fits(&setup, vocab, (choice, &device), limit, neighbours.size())?);
-
-        setup.count_steps()?;
-        let data = RunData::open(&setup.config, &setup.run, tokenizer)?;
-        let mut description = Description::new(&setup.run, &data, setup.base.clone());
+        let fits =
+            |setup: &Setup| check_fits(setup, vocab, (choice, &device), limit, neighbours.size());
+        // Without either, the length is the model's longest until the data makes it less.
+        if config.is_set("seq_length") || setup.base.is_some() {
+            fits(&setup)?;
+        }
+        let data = RunData::open(&mut setup, tokenizer, Purpose::Training)?;
+        setup.notes.insert(0, fits(&setup)?);
+        data.draw(&setup.config)?;
+        let mut description = Description::new(&setup, &data);
 
         let mut notes = [&*setup.notes, &setup.run.notes, &data.notes].concat();
         #[cfg(any(feature = "cuda", feature = "vulkan"))]
@@ -139,12 +142,7 @@ impl Job {
             notes.extend(choice.int8_note(&device));
         }
         if let Some(checkpoint) = &setup.resume {
-            notes.extend(description.reconcile(
-                checkpoint,
-                &setup.run,
-                &setup.config,
-                &data.train,
-            )?);
+            notes.extend(description.reconcile(checkpoint, &setup, &data)?);
             setup.run.schedule = description.schedule;
         } else if let Some(base) =
             setup.weights.as_ref().filter(|base| base.vocab() != description.vocab)
@@ -229,12 +227,12 @@ impl Job {
         moved.into_iter().for_each(&mut note);
         let profiler = Profiler::new(&run, step, choice, &device, meter, note);
 
-        let batches = |samples, steps| {
-            Arc::new(Batches::new(samples, run.batch, steps, &team.replicas, &device))
-        };
-        let validations = run.steps.train / run.steps.eval_interval + 1;
-        let train = batches(Some(data.train.clone()), run.steps.train);
-        let valid = batches(data.valid, validations * run.steps.eval_batches);
+        let (batch, steps, replicas) = (run.batch, run.steps, &team.replicas);
+        let train =
+            Arc::new(Batches::new(Some(data.train.clone()), batch, steps.train, replicas, &device));
+        let [valid, test] = [data.valid, data.test].map(|samples| {
+            Arc::new(Batches::held_out(samples, batch, steps.eval_batches, replicas, &device))
+        });
         let vocab = description.vocab;
         let saver =
             Saver::new(&run.checkpoints, description, &config.to_json(), &data.tokenizer, &team);
@@ -249,7 +247,7 @@ impl Job {
             at,
             is_loss_finite: true,
             samples: data.train,
-            test: batches(data.test, run.steps.eval_batches),
+            test,
             saver,
             locks,
             has_failed_to_save: false,

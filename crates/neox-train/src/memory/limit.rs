@@ -65,8 +65,15 @@ pub(crate) fn check_fits(
         Some(bytes) if peak > bytes => {
             let advice = Advisor::new(setup, vocab, choice).within(bytes)?;
             let [tensors, peak, bytes] = [plan.in_use(), peak, bytes].map(HumanBytes);
+            let order = match plan.heaviest_key {
+                "train_iters" => format!(
+                    ", {} for the order of the samples, which grows with the run,",
+                    HumanBytes(run.data.order_bytes)
+                ),
+                _ => String::new(),
+            };
             let problem = format!(
-                "this run needs at least {tensors} for its tensors and about {peak} in all, and \
+                "this run needs at least {tensors} for its tensors{order} and about {peak} in all, and \
                  {holder} {bytes}.\n{}\nTo start it anyway, give `train` --memory unlimited.",
                 Advice::describe(&advice),
             );

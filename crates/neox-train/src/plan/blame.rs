@@ -2,7 +2,7 @@
 
 use neox_config::Run;
 
-/// The key behind the largest of three shares, given in bytes.
+/// The key behind the largest of three shares, given in bytes, and the sample order's.
 ///
 /// A share is a product of sizes. The one to blame is that which is largest beside its usual value,
 /// taken from a model of a few hundred million parameters.
@@ -32,6 +32,7 @@ pub(super) fn heaviest_key(
         (of_parameters, parameters),
         (of_activations, activations),
         ("max_position_embeddings", positions),
+        ("train_iters", run.data.order_bytes as f64),
     ])
 }
 

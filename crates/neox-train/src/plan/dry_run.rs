@@ -3,11 +3,12 @@
 use std::path::Path;
 
 use indicatif::HumanCount;
-use neox_config::{Config, Run};
+use neox_config::{Config, Run, Survey};
 use neox_data::{Hub, Tokenizer};
 
 use super::{Advice, Advisor, Plan, built_in};
 use crate::checkpoint::Needs;
+use crate::data::{Purpose, RunData};
 use crate::setup::Setup;
 use crate::{DeviceChoice, Error, open_tokenizer};
 
@@ -21,7 +22,10 @@ const USUAL_TOKENIZERS: [(&str, &str, usize); 5] = [
     ("TiktokenTokenizer", "cl100k_base", 100_277),
 ];
 
-/// A config that has been checked and planned as `train` would, without reading its data.
+/// The data refuses to order more samples than this.
+const MOST_SAMPLES: u64 = 1 << 30;
+
+/// A config that has been checked and planned as `train` would, whose data need not be here.
 ///
 /// Only a base model that is named on the hub needs the network, for its description and tokenizer.
 pub struct DryRun {
@@ -41,7 +45,7 @@ impl DryRun {
         entries: Option<usize>,
     ) -> Result<Self, Error> {
         let (mut setup, names_tokenizer) = resolve(config)?;
-        let mut is_vocab_assumed = false;
+        let (mut is_vocab_assumed, mut tokenizer) = (false, None);
         let vocab = match (&setup.weights, entries) {
             (Some(model), Some(entries)) if entries > model.vocab() => {
                 let problem = format!("{} has rows for only {}", model.name(), model.vocab());
@@ -50,12 +54,19 @@ impl DryRun {
             (Some(model), _) => model.vocab(),
             (None, Some(entries)) => setup.run.model.padded_vocab(entries),
             (None, None) => {
-                let found = if names_tokenizer { local_entries(&setup)? } else { None };
+                tokenizer = if names_tokenizer { local_tokenizer(&setup)? } else { None };
+                let found = tokenizer.as_ref().map(Tokenizer::vocab_size);
                 is_vocab_assumed = found.is_none();
                 let entries = found.unwrap_or_else(|| assume_entries(config, &mut setup.notes));
                 setup.run.model.padded_vocab(entries)
             }
         };
+        let names_data = config.is_set("data_path") || config.is_set("train_data_paths");
+        if !(names_data && survey(&mut setup, tokenizer, names_tokenizer)) {
+            let samples = setup.run.steps.train * setup.run.batch.global() as u64;
+            let order_bytes = size_of::<u32>() as u64 * samples.min(MOST_SAMPLES);
+            setup.take_survey(Survey { order_bytes, ..Survey::default() })?;
+        }
         let device = built_in(device);
         let plan = Plan::new(&setup.run, vocab, device)
             .map_err(|error| Error::input(config.origin("optimizer"), error))?;
@@ -107,6 +118,27 @@ impl DryRun {
     }
 }
 
+/// Has the data say how long the samples are and how large their order is, or notes why it cannot.
+fn survey(setup: &mut Setup, opened: Option<Tokenizer>, is_named: bool) -> bool {
+    let tokenizer = match opened {
+        None if is_named => local_tokenizer(setup),
+        opened => Ok(opened),
+    };
+    let cause = match tokenizer {
+        Ok(Some(tokenizer)) => match RunData::open(setup, tokenizer, Purpose::Plan) {
+            Ok(_) => return true,
+            Err(error) => error.to_string(),
+        },
+        Ok(None) => "its tokenizer is not here".to_owned(),
+        Err(error) => error.to_string(),
+    };
+    setup.notes.push(format!(
+        "this plan has not seen the data ({cause}); long examples, or many short documents in a \
+         long run, will add to it"
+    ));
+    false
+}
+
 /// The run, with stand-ins for what only training needs, and whether its tokenizer is its own.
 fn resolve(config: &Config) -> Result<(Setup, bool), Error> {
     let (mut settings, mut notes) = (Vec::new(), Vec::new());
@@ -146,8 +178,8 @@ fn tokenizer_type(config: &Config) -> String {
     config.to_json()["tokenizer_type"].as_str().unwrap_or(USUAL_TOKENIZERS[0].0).to_owned()
 }
 
-/// The entries of the run's tokenizer, unless it would have to be fetched.
-fn local_entries(Setup { config, run, .. }: &Setup) -> Result<Option<usize>, Error> {
+/// The run's tokenizer, unless it would have to be fetched.
+fn local_tokenizer(Setup { config, run, .. }: &Setup) -> Result<Option<Tokenizer>, Error> {
     use neox_config::Tokenizer::{Gpt2, Hub as OnHub, Json};
     let opened = match &run.data.tokenizer {
         OnHub(name) => {
@@ -164,8 +196,7 @@ fn local_entries(Setup { config, run, .. }: &Setup) -> Result<Option<usize>, Err
         }
         source => open_tokenizer(source),
     };
-    let tokenizer = opened.map_err(|error| Error::input(config.origin("vocab_file"), error))?;
-    Ok(Some(tokenizer.vocab_size()))
+    opened.map(Some).map_err(|error| Error::input(config.origin("vocab_file"), error))
 }
 
 fn assume_entries(config: &Config, notes: &mut Vec<String>) -> usize {

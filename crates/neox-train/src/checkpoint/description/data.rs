@@ -1,10 +1,11 @@
 //! Whether a run resumes on the data that it had, and in the same order.
 
-use neox_config::Batch;
+use neox_config::{Batch, Run};
 
 use super::Description;
 use crate::Error;
 use crate::checkpoint::Checkpoint;
+use crate::checkpoint::migration::gave_tokens;
 use crate::data::RunData;
 use crate::setup::Setup;
 
@@ -14,18 +15,15 @@ impl Description {
     pub(super) fn reconcile_data(
         &self,
         checkpoint: &Checkpoint,
-        Setup { config, run, .. }: &Setup,
+        setup @ Setup { config, run, .. }: &Setup,
         data: &RunData,
     ) -> Result<Vec<String>, Error> {
         let (saved, folder) = (checkpoint.description(), checkpoint.folder.display());
-        let has_other_tokens = digests(&self.data_fingerprint).ne(digests(&saved.data_fingerprint));
+        let then = digests(&saved.data_fingerprint);
+        let has_other_tokens = digests(&self.data_fingerprint) != then;
         let has_other_files = match &saved.input_fingerprint {
             Some(_) => self.input_fingerprint != saved.input_fingerprint,
-            None => {
-                let then = || data.first_release_fingerprints(run, checkpoint);
-                has_other_tokens
-                    && !then().is_some_and(|then| digests(&saved.data_fingerprint).eq(&then))
-            }
+            None => has_other_tokens && !gave_tokens(setup, checkpoint, &then)?,
         };
         let origin = config.origin(&data.paths_key());
         let anew = "to start again on it, give another --out";
@@ -88,12 +86,16 @@ impl Description {
         &self,
         saved: &Self,
         has_other_tokens: bool,
-        run: &neox_config::Run,
+        run: &Run,
         data: &RunData,
     ) -> Option<String> {
         let (has_examples, length) = (data.train.samples().has_examples(), self.batch.seq_length);
         let longer = format!("samples have {length} tokens, so that examples are whole");
         let corrections = [
+            (
+                self.tokenizer_fingerprint != saved.tokenizer_fingerprint,
+                "the tokenizer's files are read as transformers reads them",
+            ),
             (has_other_tokens, "the same files give other tokens or labels"),
             (
                 has_examples,
@@ -118,6 +120,6 @@ impl Description {
 }
 
 /// The SHA-256 digests of the corpora in a data fingerprint, less their weights and ranges.
-fn digests(fingerprint: &str) -> impl Iterator<Item = &str> {
-    fingerprint.split(|c: char| !c.is_ascii_hexdigit()).filter(|word| word.len() == 64)
+fn digests(fingerprint: &str) -> Vec<&str> {
+    fingerprint.split(|c: char| !c.is_ascii_hexdigit()).filter(|word| word.len() == 64).collect()
 }

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::{Checkpoint, Migrated};
 use crate::data::RunData;
 use crate::setup::Setup;
-use crate::{Error, optimizer};
+use crate::{Error, Pretrained, optimizer};
 
 /// Keys that say where a run is kept and where this process starts and stops. They are meant to
 /// change from one command to the next.
@@ -128,7 +128,11 @@ impl Description {
         data: &RunData,
     ) -> Result<Vec<String>, Error> {
         let (saved, folder) = (checkpoint.description(), checkpoint.folder.display());
-        if saved.tokenizer_fingerprint != self.tokenizer_fingerprint {
+        let is_corrected = || {
+            let stored = Pretrained::from_checkpoint(checkpoint.clone()).tokenizer();
+            stored.map(|stored| saved.predates_examples() && data.tokenizer.corrects(&stored))
+        };
+        if saved.tokenizer_fingerprint != self.tokenizer_fingerprint && !is_corrected()? {
             let problem = format!("{folder} was trained with another tokenizer");
             return Err(Error::input(config.origin("vocab_file"), problem));
         }
