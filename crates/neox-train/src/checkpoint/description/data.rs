@@ -38,7 +38,7 @@ impl Description {
         }
         if has_other_files && !run.data.allow_changed {
             let problem = format!(
-                "this is not the data that {folder} was trained on: its files have changed; \
+                "this is other data than {folder} was trained on: its files have changed; \
                  {anew}; to go on with it from there, add --set allow_changed_data=true"
             );
             return Err(Error::input(origin, problem));
