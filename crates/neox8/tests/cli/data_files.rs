@@ -18,6 +18,29 @@ fn cache_entries(project: &Project) -> Vec<String> {
 }
 
 #[test]
+fn a_folder_trains_and_scores_as_its_splits_do_when_each_is_named() {
+    let project = Project::new();
+    fs::create_dir(project.path("set")).unwrap();
+    for split in ["train", "valid", "test"] {
+        let line = format!("{{\"text\": \"This is the {split} split.\"}}\n");
+        project.write(&format!("set/{split}.jsonl"), line.repeat(20));
+    }
+    let train = "train tiny.yml --set train_iters=2";
+    project.run(&format!("{train} --data set --out folder"));
+    let lists =
+        ["train", "valid", "test"].map(|it| format!("--set {it}_data_paths=[set/{it}.jsonl]"));
+    project.run(&format!("{train} --set data_path=null {} --out files", lists.join(" ")));
+    assert_eq!(project.metrics("folder"), project.metrics("files"));
+    assert_eq!(project.column("folder", "test_loss").len(), 1);
+
+    let eval = |data: &str| project.run(&format!("eval folder --device cpu --data {data}"));
+    let scored = eval("set");
+    assert_names(&scored.stderr, &["the test split is test.jsonl"]);
+    assert_eq!(scored.stdout, eval("set/test.jsonl").stdout);
+    assert_ne!(scored.stdout, eval("set/train.jsonl").stdout);
+}
+
+#[test]
 fn a_run_in_its_data_folder_resumes_beside_all_that_neox8_writes_there() {
     let project = Project::new();
     fs::create_dir(project.path("p")).unwrap();
