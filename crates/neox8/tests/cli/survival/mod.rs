@@ -1,5 +1,6 @@
 //! Runs that meet kills, signals, damaged files, full disks, each other and divergence.
 
+mod added_tokens;
 mod blow_up;
 mod damage;
 #[cfg(unix)]
