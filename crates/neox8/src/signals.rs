@@ -30,6 +30,7 @@ impl Signals {
         let (stop, received) = (Arc::<AtomicBool>::default(), Arc::<AtomicUsize>::default());
         let insists = Arc::<AtomicBool>::default();
         flag::register_conditional_default(SIGINT, insists.clone())?;
+        #[cfg_attr(not(unix), expect(unused_mut))]
         let mut endings = vec![SIGINT, SIGTERM];
         #[cfg(unix)]
         {

@@ -81,7 +81,7 @@ fn a_noisy_fine_tune_is_no_failure_though_it_ends_on_a_high_loss() {
     project.run("train tiny.yml --out base");
     // One example in three has an answer that the model has never seen.
     let example = |n: u32| {
-        let completion = if n % 3 == 0 { "QZXJQZXJ" } else { " so on." };
+        let completion = if n.is_multiple_of(3) { "QZXJQZXJ" } else { " so on." };
         format!("{{\"prompt\": \"{} and\", \"completion\": \"{completion}\"}}\n", n % 10)
     };
     project.write("noisy.jsonl", (0..30).map(example).collect::<String>());

@@ -33,7 +33,7 @@ fn a_run_that_is_killed_at_random_ends_as_an_unbroken_one() {
     };
 
     let mut random = Mt::new(7);
-    let (mut kills, mut in_saves, mut hangups, mut runs) = (0, 0, 0, 0);
+    let (mut kills, mut in_saves, mut hangups, mut on_timed, mut runs) = (0, 0, 0, 0, 0);
     let is_enough = |kills, in_saves| kills >= wanted && in_saves >= wanted.div_ceil(4);
     while !is_enough(kills, in_saves) {
         runs += 1;
@@ -47,13 +47,21 @@ fn a_run_that_is_killed_at_random_ends_as_an_unbroken_one() {
             let mut child = command.stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap();
             if !is_enough(kills, in_saves) {
                 let mut share = || f64::from(random.next_u32()) / f64::from(u32::MAX);
+                // One kill in four is a hangup, which comes once the run has begun.
+                let hangs_up = kills % 4 == 2;
+                while hangs_up
+                    && !String::from_utf8_lossy(&project.read("log")).contains(" steps of ")
+                    && child.try_wait().unwrap().is_none()
+                {
+                    sleep(Duration::from_micros(100));
+                }
                 sleep(step_time.mul_f64(4.0 * share()));
                 // Every other kill waits for a save, or for the pruning that follows one.
                 while kills % 2 == 1 && !draft.exists() && child.try_wait().unwrap().is_none() {
                     sleep(Duration::from_micros(100));
                 }
                 sleep(Duration::from_millis(5).mul_f64(share()));
-                if kills % 4 != 2 {
+                if !hangs_up {
                     child.kill().unwrap();
                 } else if child.try_wait().unwrap().is_none() {
                     // SAFETY: the child has not been waited for, so the number is still its own.
@@ -71,7 +79,15 @@ fn a_run_that_is_killed_at_random_ends_as_an_unbroken_one() {
                 break;
             }
             kills += 1;
-            hangups += u32::from(status.signal() == Some(1));
+            if status.signal() == Some(1) {
+                hangups += 1;
+                let trained = project.column(&run, "step").pop().map(|step| step as u32);
+                assert_eq!(saved_step(&run), trained, "a hangup loses no step\n{log}");
+            }
+            // Off the schedule, and with no validation to make it the best.
+            let is_timed = |step: u32| !step.is_multiple_of(2) && !step.is_multiple_of(3);
+            let saved = saved_step(&run).filter(|&step| Some(step) > before);
+            on_timed += u32::from(status.signal() == Some(9) && saved.is_some_and(is_timed));
             // A draft that an earlier kill left is gone by the time that a run has its model.
             in_saves += u32::from(draft.exists() && log.contains("resumed from"));
         }
@@ -90,6 +106,6 @@ fn a_run_that_is_killed_at_random_ends_as_an_unbroken_one() {
         );
     }
     println!(
-        "{kills} kills, {hangups} of them by SIGHUP and {in_saves} in a save or in pruning, over {runs} runs"
+        "{kills} kills, {hangups} of them by SIGHUP and {in_saves} in a save or in pruning, over {runs} runs; {on_timed} left a timed save as the newest"
     );
 }

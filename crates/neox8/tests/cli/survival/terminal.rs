@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::fd::FromRawFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::Child;
 use std::ptr::null_mut;
@@ -29,7 +29,7 @@ fn open_window(project: &Project, line: &str) -> (Child, File) {
     unsafe {
         command.pre_exec(|| {
             libc::setsid();
-            match libc::ioctl(io::stdin().as_raw_fd(), libc::TIOCSCTTY as _, 0) {
+            match libc::ioctl(libc::STDIN_FILENO, libc::TIOCSCTTY as _, 0) {
                 0 => Ok(()),
                 _ => Err(io::Error::last_os_error()),
             }
