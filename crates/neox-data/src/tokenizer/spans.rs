@@ -1,6 +1,5 @@
 //! From an example's spans to its tokens.
 
-use super::gpt2::END_OF_TEXT;
 use super::{Encoder, Kind, Tokenizer};
 use crate::Result;
 use crate::example::Example;
@@ -31,8 +30,6 @@ impl Encoder<'_> {
 
         if !ends {
             tokens.ids.extend(&frame.after);
-        } else if example.spans.len() == 1 && tokenizer.ends_as_gpt_neox_does() {
-            tokens.ids.push(tokenizer.eod());
         } else if let Some(end) = written_end(&tokens, tokenizer) {
             tokens.ids.truncate(end + 1);
         } else {
@@ -63,16 +60,5 @@ impl Tokenizer {
     pub(super) fn is_end_mark(&self, id: u32) -> bool {
         let is_special = || matches!(&self.0, Kind::Trained(trained) if trained.is_special(id));
         id == self.eod() || self.end_tokens().contains(&id) && is_special()
-    }
-
-    /// Plain text must then have the very tokens that GPT-NeoX gives it, which adds its end token
-    /// to every document.
-    fn ends_as_gpt_neox_does(&self) -> bool {
-        match &self.0 {
-            Kind::Bytes => true,
-            Kind::Trained(trained) => {
-                trained.pipeline.token_to_id(END_OF_TEXT) == Some(trained.eod)
-            }
-        }
     }
 }

@@ -83,10 +83,10 @@ fn an_example_ends_with_the_models_own_token_once() {
 }
 
 #[test]
-fn a_plain_document_keeps_the_tokens_that_gpt_neox_gives_it() {
+fn a_plain_document_that_ends_itself_gets_no_second_end_token() {
     let tokenizer = load(&byte_level(false), json!({})).unwrap();
     let tokens = spelt(&tokenizer, json!({ "text": "r<|endoftext|>\n" }), true);
-    assert_eq!(tokens, "r<|endoftext|>Ċ<|endoftext|>");
+    assert_eq!(tokens, "r<|endoftext|>");
 }
 
 #[test]
