@@ -48,7 +48,7 @@ split: "949,50,1"
 eval_interval: 1000
 eval_iters: 10
 
-# Checkpoints need a folder: --out, or `save`.
+# Checkpoints go to --out or `save`, or else to a new folder under runs/.
 checkpoint_factor: 10000
 keep_last_n_checkpoints: 4
 log_interval: 100

@@ -26,12 +26,12 @@ train_iters: 100
 lr_decay_style: cosine
 warmup: 0.1
 
-# One document in ten is held out. If the validation loss turns upward, train for fewer steps.
+# One document in ten is held out. The checkpoint that does best on those is `--step best`.
 split: "90,10,0"
 eval_interval: 25
 eval_iters: 4
 
-# Checkpoints need a folder: --out, or `save`.
+# Checkpoints go to --out or `save`, or else to a new folder under runs/.
 checkpoint_factor: 50
 keep_last_n_checkpoints: 2
 log_interval: 10

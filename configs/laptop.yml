@@ -39,7 +39,7 @@ split: "90,5,5"
 eval_interval: 200
 eval_iters: 10
 
-# Checkpoints need a folder: --out, or `save`.
+# Checkpoints go to --out or `save`, or else to a new folder under runs/.
 checkpoint_factor: 500
 keep_last_n_checkpoints: 2
 log_interval: 20

@@ -60,7 +60,7 @@ pub struct Int8Matmul {
 pub struct Frozen {
     /// Layers whose weights stay floats.
     pub skip: Layers,
-    /// The magnitude from which an input's column is multiplied as floats.
+    /// The magnitude from which an activation is multiplied as a float.
     pub outlier_threshold: Option<f64>,
     /// What is trained in their place.
     pub lora: Option<Lora>,

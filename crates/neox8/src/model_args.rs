@@ -78,7 +78,7 @@ pub struct Placement {
     /// has 16 bits [default: fp32 on the CPU; on a GPU, that of the stored weights].
     #[arg(long, value_name = "P", ignore_case = true)]
     precision: Option<Format>,
-    /// With int8: multiply a column of activations as floats if it reaches this magnitude; 0 for
+    /// With int8: multiply an activation as a float if it reaches this magnitude; 0 for
     /// never [default: 6, or that of a LoRA run].
     #[arg(long, value_name = "X", value_parser = parse_threshold)]
     outlier_threshold: Option<f64>,

@@ -26,8 +26,8 @@ pub struct FrozenWeight {
 }
 
 impl FrozenWeight {
-    /// Columns of an input in which any magnitude reaches `outlier_threshold` are multiplied as
-    /// floats. So one row's result depends a little on the others in its batch.
+    /// Values of an input whose magnitude reaches `outlier_threshold` are multiplied as
+    /// floats. A row's result does not depend on the others in its batch.
     pub fn new(matrix: Int8Matrix, outlier_threshold: Option<f64>) -> Self {
         Self {
             words: Param::initialized(ParamId::new(), matrix.words()),
