@@ -77,6 +77,17 @@ pub enum Error {
         /// The length at which all fit.
         needed: usize,
     },
+    /// No example is left once those that do not fit have been cut or left out.
+    #[error(
+        "none of the {examples} examples has anything to train on within {room} tokens; \
+         raise seq_length"
+    )]
+    NoTargets {
+        /// How many there are.
+        examples: usize,
+        /// The tokens that a sample has room for.
+        room: u64,
+    },
     /// The hub does not have the file.
     #[error("{file} was not found on {endpoint}; check the name and the revision")]
     NotOnHub {

@@ -51,6 +51,12 @@ impl Inputs {
         }
     }
 
+    /// A file that would no longer be read if `folder` held a run, since inner runs are no data.
+    pub fn hidden_by_run(&self, folder: &Path) -> Option<&Path> {
+        let Kind::Text(listing) = &self.kind else { return None };
+        listing.file_within(&folder.canonicalize().ok()?)
+    }
+
     /// Whether a pair comes with the labels that were written with it, as it does unless others
     /// are to take their place.
     pub fn own_labels(self, own_labels: bool) -> Self {

@@ -45,7 +45,7 @@ pub use corpus::Corpus;
 pub use error::{Error, Result};
 pub use hub::Hub;
 pub use inputs::Inputs;
-pub use migration::earlier_fingerprints;
+pub use migration::earlier_corpora;
 pub use preprocess::{Preprocess, Written};
 pub use printable::printable;
 pub use sample::{MicroBatch, Sample};

@@ -22,41 +22,40 @@ const END_TOKENS: [&str; 3] = ["<|endoftext|>", "<|end_of_text|>", "</s>"];
 const BYTE_VOCAB_SIZE: usize = 512;
 const BATCH_LEN: usize = 256;
 
-/// The fingerprints that a checkpoint of neox8 0.1.0 can have for the corpus at `paths`, if its
-/// files are unchanged. `tokenizer` is the checkpoint's `tokenizer.json`, or `None` for bytes.
+/// The corpora that neox8 0.1.0 can have made of `paths`. `tokenizer` is the checkpoint's `tokenizer.json`, or `None` for bytes.
 ///
 /// There are two if a folder holds what neox8 wrote, which the run may have read or may be older
 /// than. There is none if that version could not have read the files.
-pub fn earlier_fingerprints(
+pub fn earlier_corpora(
     paths: &[PathBuf],
     fields: &Fields,
     labels: Option<&Path>,
     tokenizer: Option<&Path>,
     cache_dir: Option<&Path>,
-) -> Result<Vec<String>> {
-    let fingerprint = |corpus: Corpus| match labels {
-        Some(labels) => Ok(corpus.with_labels(labels)?.fingerprint()),
-        None => Ok(corpus.fingerprint()),
+) -> Result<Vec<Corpus>> {
+    let labelled = |corpus: Corpus| match labels {
+        Some(labels) => corpus.with_labels(labels),
+        None => Ok(corpus),
     };
     if let [prefix] = paths
         && Pair::is_meant_by(prefix)
     {
-        return Ok(vec![fingerprint(Corpus::open_tokens(prefix)?)?]);
+        return Ok(vec![labelled(Corpus::open_tokens(prefix)?)?]);
     }
 
     let (encoder, store) = (Encoder::new(tokenizer)?, Store::open(cache_dir)?);
     let mut listings = vec![list(paths, fields, false)?, list(paths, fields, true)?];
     listings.dedup();
-    let mut fingerprints = Vec::new();
+    let mut corpora = Vec::new();
     for files in listings {
         let draft = store.draft()?;
-        match tokenize(&files, fields, &encoder, draft.path()).and_then(fingerprint) {
-            Ok(fingerprint) => fingerprints.push(fingerprint),
+        match tokenize(&files, fields, &encoder, draft.path()).and_then(labelled) {
+            Ok(corpus) => corpora.push(corpus),
             Err(Error::File { .. } | Error::Line { .. }) => {}
             Err(error) => return Err(error),
         }
     }
-    Ok(fingerprints)
+    Ok(corpora)
 }
 
 /// The files of `paths`. neox8's own JSON would have stopped the run, so it came later. Its other

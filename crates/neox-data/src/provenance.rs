@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::files::{PartialFile, with_suffix};
 use crate::{Corpus, Error, Result, Tokenizer, read_text};
 
-/// The file `<prefix>.neox8.json`. Its values are fingerprints.
+/// The file `<prefix>.neox8.json`. Its texts are fingerprints.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Provenance {
     /// Of the pair that it speaks for. Another tool may replace that, and leave this file.
@@ -17,6 +17,8 @@ pub(crate) struct Provenance {
     pub labelled: Option<String>,
     /// Of what the ids stand for.
     vocabulary: String,
+    /// How many those were. A tokenizer that has gained more since still reads the pair.
+    entries: usize,
 }
 
 impl Provenance {
@@ -39,7 +41,8 @@ impl Provenance {
         let tokens = corpus.fingerprint();
         let labelled = labels.map(|labels| corpus.with_labels(labels)).transpose()?;
         let labelled = labelled.as_ref().map(Corpus::fingerprint);
-        let record = Self { tokens, labelled, vocabulary: tokenizer.vocabulary_fingerprint() };
+        let (vocabulary, entries) = (tokenizer.vocabulary_fingerprint(), tokenizer.id_limit());
+        let record = Self { tokens, labelled, vocabulary, entries };
         let file = PartialFile::create(path(prefix))?;
         let text = format!("{:#}\n", serde_json::json!(record));
         file.handle()?.write_all(text.as_bytes()).map_err(Error::writing(file.target()))?;
@@ -48,7 +51,7 @@ impl Provenance {
 
     /// Refuses a tokenizer to which the ids at `prefix` would mean other text.
     pub(crate) fn check(&self, prefix: &Path, tokenizer: &Tokenizer) -> Result<()> {
-        if self.vocabulary == tokenizer.vocabulary_fingerprint() {
+        if self.vocabulary == tokenizer.fingerprint_of_first(self.entries) {
             return Ok(());
         }
         let cause = "this pair was made with another tokenizer, so its ids stand for other text; \

@@ -158,11 +158,7 @@ fn survey(part: &Part, room: u64, overlong: Overlong) -> Result<(Vec<u32>, Misfi
         }
     }
     if usable.is_empty() {
-        return Err(Error::Invalid(format!(
-            "none of the {} examples has anything to train on within {room} tokens; \
-             raise seq_length",
-            misfits.left_out
-        )));
+        return Err(Error::NoTargets { examples: misfits.left_out, room });
     }
     Ok((usable, misfits))
 }

@@ -14,27 +14,16 @@ use crate::{Error, Result};
 
 const RECORDS: [&str; 4] = ["jsonl", "ndjson", "parquet", "json"];
 const PLAIN: [&str; 2] = ["txt", "md"];
-/// A word in the name of plain text that comes with a data set, and is no part of it.
-const PAPERS: [&str; 18] = [
-    "readme",
-    "license",
-    "licence",
-    "copying",
-    "notice",
-    "citation",
-    "authors",
-    "changelog",
-    "contributing",
-    "datasheet",
-    "card",
-    "checksums",
-    "sums",
-    "requirements",
-    "prompts",
-    "log",
-    "stdout",
-    "stderr",
+/// The whole names, in words, of plain text that comes with a data set and is no part of it.
+#[rustfmt::skip]
+const PAPERS: [&str; 24] = [
+    "copying", "notice", "citation", "authors", "changelog", "contributing", "code of conduct",
+    "datasheet", "data card", "dataset card", "model card", "checksums", "md sums", "mdsums",
+    "sha sums", "shasums", "requirements", "prompts", "log", "train log", "training log", "stdout",
+    "stderr", "nohup",
 ];
+/// These may have more words after them, as in `README.fr.md` and `LICENSE-MIT.txt`.
+const PAPER_STARTS: [&str; 3] = ["readme", "license", "licence"];
 /// More than these are a collection of their own.
 const MOST_PAPERS: usize = 3;
 /// Larger JSON is data of a shape that is not read, and no description.
@@ -124,11 +113,14 @@ pub(crate) fn is_plain(file: &Path) -> bool {
 }
 
 pub(super) fn is_paper(file: &Path) -> bool {
-    let name = file.file_name().unwrap_or_default().to_string_lossy();
-    // Records that an editor has renamed are to be refused, and not passed over.
-    is_plain(file)
-        && words(&name).iter().any(|word| PAPERS.contains(&word.as_str()))
-        && !name.to_lowercase().contains(".json")
+    let mut words = words(&file.file_name().unwrap_or_default().to_string_lossy());
+    words.truncate(words.iter().rposition(|word| *word == extension(file)).unwrap_or(0));
+    let starts_as_one = words.first().is_some_and(|first| PAPER_STARTS.contains(&first.as_str()));
+    // Numbered ones, such as `log_17.txt`, are a collection.
+    let is_numbered = file
+        .file_stem()
+        .is_some_and(|stem| stem.to_string_lossy().ends_with(|last: char| last.is_ascii_digit()));
+    is_plain(file) && (starts_as_one || !is_numbered && PAPERS.contains(&words.join(" ").as_str()))
 }
 
 fn role(file: &Path, fields: &Fields) -> Role {

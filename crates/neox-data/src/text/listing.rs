@@ -43,6 +43,15 @@ impl Listing {
         files.filter_map(|(file, _)| file.metadata().ok()).map(|file| file.len()).sum()
     }
 
+    /// A file that a folder has given from its inner folder `inner`, which is canonical.
+    pub(crate) fn file_within(&self, inner: &Path) -> Option<&Path> {
+        self.inputs.iter().find_map(|input| {
+            let rest = inner.strip_prefix(input.path.canonicalize().ok()?).ok()?;
+            let inner = (rest != Path::new("")).then(|| input.path.join(rest))?;
+            input.files.iter().map(|(file, _)| &**file).find(|file| file.starts_with(&inner))
+        })
+    }
+
     pub(crate) fn has(&self, split: Split) -> bool {
         self.inputs.iter().any(|input| input.has(split))
     }
@@ -109,7 +118,7 @@ impl Input {
         // A README beside `train.txt` is no part of it, and does not hide that all are named.
         let (papers, rest): (Vec<_>, Vec<_>) =
             data.iter().cloned().partition(|file| folder::is_paper(file));
-        let mut splits = split_names::splits(path, &rest);
+        let mut splits = split_names::splits(path, &rest)?;
         let holds_out = splits.iter().flatten().any(|&split| split != Split::Train);
         if holds_out {
             data = rest;
@@ -118,19 +127,23 @@ impl Input {
             splits = vec![None; data.len()];
         }
 
-        // Beside a training split, a file without a name may be the whole that was divided. A
-        // collection of prose may merely have a text that is called `train`.
+        // A collection of prose may merely have a text that is called `train`.
         let is_collection = data.iter().all(|file| folder::is_plain(file))
             && 2 * splits.iter().flatten().count() < splits.len();
         let is_divided = splits.contains(&Some(Split::Train)) && !is_collection;
-        let unnamed = (!is_divided).then_some(Split::Train);
-        let mut files = Vec::new();
-        for (file, split) in data.into_iter().zip(splits) {
-            match split.or(unnamed) {
-                Some(split) => files.push((file, split)),
-                None => others.insert(0, file),
-            }
+        let unnamed = data.iter().zip(&splits).filter(|(_, split)| split.is_none());
+        let unnamed: Vec<_> = unnamed.map(|(file, _)| file.clone()).collect();
+        if is_divided && !unnamed.is_empty() {
+            let cause = format!(
+                "its files are named for splits, but for {}, which may be more to train on or the \
+                 whole that they were cut from; move that into a folder `train` or away, or name \
+                 the files to train on",
+                folder::list(path, &unnamed)
+            );
+            return Err(Error::file(path, cause));
         }
+        let splits = splits.into_iter().map(|split| split.unwrap_or(Split::Train));
+        let files = data.into_iter().zip(splits).collect();
         if !others.is_empty() {
             let others = folder::list(path, &others);
             note(format_args!("{}: not read as data: {others}", path.display()));

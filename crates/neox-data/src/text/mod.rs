@@ -93,7 +93,7 @@ impl Record<'_> {
                 json_lines::parse(checked(bytes, &self.source.path, self.line)?)
             }
             Content::Element(bytes) => json_array::parse(bytes),
-            Content::Row(cells) => parquet::object(&self.source.columns, cells),
+            Content::Row(cells) => parquet::object(self.source, cells),
         }
         .map_err(|cause| self.error(cause))
     }

@@ -22,8 +22,11 @@ const PROMPT_PARTS: [&str; 10] = [
     "options",
 ];
 /// Where a record of a joined data set has its text, if the usual fields are null.
-const OTHER_TEXTS: [&str; 8] =
-    ["content", "body", "document", "output", "response", "answer", "messages", "conversations"];
+#[rustfmt::skip]
+const OTHER_TEXTS: [&str; 16] = [
+    "content", "contents", "raw_content", "body", "document", "article", "story", "passage",
+    "sentence", "code", "output", "response", "answer", "target", "messages", "conversations",
+];
 /// Most names that a message lists.
 const NAMES_SHOWN: usize = 20;
 
@@ -65,12 +68,12 @@ impl Selection {
         } else {
             prompt.strip_suffix('+').unwrap_or(prompt).split('+').map(Into::into).collect()
         };
-        let parts = if PROMPT_PARTS.contains(&prompt) {
-            PROMPT_PARTS
-                .iter()
-                .filter(|&&part| part != completion)
-                .map(|&part| part.into())
-                .collect()
+        let parts = if PROMPT_PARTS.iter().any(|part| part.eq_ignore_ascii_case(prompt)) {
+            let spelt = |part: &str| {
+                let mut names = [prompt].into_iter().chain(present.iter().map(String::as_str));
+                names.find(|name| name.eq_ignore_ascii_case(part)).unwrap_or(part).to_owned()
+            };
+            PROMPT_PARTS.into_iter().map(spelt).filter(|part| part != completion).collect()
         } else {
             named.clone()
         };
@@ -102,6 +105,11 @@ impl Selection {
     pub(super) fn fallbacks(&self) -> impl Iterator<Item = &str> {
         let is_usual = matches!(self, Self::Usual);
         [TEXT].into_iter().chain(OTHER_TEXTS).filter(move |_| is_usual)
+    }
+
+    /// Whether all that matters of the field `name` is whether it is empty.
+    pub(super) fn only_looks_at(&self, name: &str) -> bool {
+        matches!(self, Self::Usual) && OTHER_TEXTS.contains(&name)
     }
 
     /// A null is empty text. So is a missing field, as many exporters write a null, unless the

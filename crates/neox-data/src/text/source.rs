@@ -3,6 +3,8 @@
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
+use serde::de::IgnoredAny;
+
 use super::selection::Selection;
 use super::{Fields, Record, Records, json_array, json_lines, open_decoded, parquet};
 use crate::{Error, Result, files};
@@ -34,12 +36,14 @@ pub(crate) struct Source {
     pub first_names: Vec<String>,
     /// Those that are read, of Parquet's.
     pub(super) columns: Vec<String>,
+    /// Parquet's lists in which a row without text may have it, such as `messages`.
+    pub(super) lists: Vec<String>,
 }
 
 impl Source {
     pub(super) fn new(path: PathBuf, format: Format, bytes: u64) -> Self {
-        let (first_names, columns) = (Vec::new(), Vec::new());
-        Self { path, format, bytes, selection: Selection::Usual, first_names, columns }
+        let (first_names, columns, lists) = Default::default();
+        Self { path, format, bytes, selection: Selection::Usual, first_names, columns, lists }
     }
 
     /// A file that is read as plain text, whatever it holds.
@@ -89,7 +93,12 @@ impl Source {
             _ => return Ok(()),
         };
         let is_object = |record: Result<Record>| record.is_ok_and(|it| it.object().is_ok());
+        let is_one_value = || {
+            let text = open_decoded(&self.path);
+            text.is_ok_and(|text| serde_json::from_reader::<_, IgnoredAny>(text).is_ok())
+        };
         if extensions(&self.path).iter().any(|part| JSON.contains(&part.as_str()))
+            || is_one_value()
             || self.json_records(format)?.take(telling).all(is_object)
         {
             let cause = format!(

@@ -3,6 +3,7 @@
 
 use serde_json::{Value, json};
 use tokenizers::normalizers::NFC;
+use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 use tokenizers::{DecoderWrapper, ModelWrapper, NormalizerWrapper, PostProcessorWrapper};
 
@@ -69,6 +70,10 @@ impl Class {
             (Self::Generic, _) | (Self::Other, None) => {}
             (Self::Llama, space) => {
                 sentencepiece(pipeline, space.unwrap_or(true), flag("legacy") == Some(true))?;
+            }
+            // After a step that splits, such as SmolLM2's digits, each piece would get a space.
+            (Self::GptNeox | Self::Gpt2, Some(true)) => {
+                pipeline.with_pre_tokenizer(Some(ByteLevel::default()));
             }
             (_, space) => steps::set_prefix_space(pipeline, space.unwrap_or(false))?,
         }

@@ -28,8 +28,14 @@ impl Tokenizer {
     /// A hex digest of what each id stands for, and of nothing else. Tokens that were written by
     /// one tokenizer can be read by any other that has the same.
     pub fn vocabulary_fingerprint(&self) -> String {
+        self.fingerprint_of_first(self.id_limit())
+    }
+
+    /// The same, of the first `entries` ids.
+    pub(crate) fn fingerprint_of_first(&self, entries: usize) -> String {
         let mut digest = Sha256::new();
-        for (id, token) in (0..self.id_limit() as u32).filter_map(|id| Some((id, self.token(id)?)))
+        for (id, token) in
+            (0..entries.min(self.id_limit()) as u32).filter_map(|id| Some((id, self.token(id)?)))
         {
             digest.update(format!("{id} {} {token}", token.len()));
         }

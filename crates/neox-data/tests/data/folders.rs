@@ -54,6 +54,9 @@ fn the_splits_are_what_their_names_say() {
         ["train/a.md", "split=validation/a.md", "testing/a.md"],
         ["corpus.txt", "valid.txt", "test.txt"],
         ["qa.jsonl", "dev_qa.jsonl", "qa.test.jsonl"],
+        ["chat_log_train.txt", "chat_log_valid.txt", "test_prompts.txt"],
+        ["train/captains_log.txt train/credit_card.txt", "val/log_1.txt", "test/log_2.txt"],
+        ["train/dev.jsonl", "val/test.jsonl", "test/train.jsonl"],
     ] {
         let scratch = folder(&format!("README.md {}", splits.join(" ")));
         assert_eq!(parts(&scratch, [8.0, 1.0, 1.0]), splits);
@@ -73,7 +76,7 @@ fn a_hub_data_set_in_parquet_trains_on_its_training_split_alone() {
 
 #[test]
 fn only_validation_keeps_its_share_beside_a_named_split() {
-    let scratch = folder("train-1.jsonl train-2.jsonl test.jsonl all.jsonl");
+    let scratch = folder("train-1.jsonl train-2.jsonl test.jsonl");
     assert_eq!(parts(&scratch, [1.0; 3]), ["train-1.jsonl", "train-2.jsonl", "test.jsonl"]);
     let scratch = folder("train-1.jsonl train-2.jsonl dev.jsonl");
     assert_eq!(parts(&scratch, [1.0; 3]), ["train-1.jsonl train-2.jsonl", "dev.jsonl", ""]);
@@ -87,14 +90,28 @@ fn a_title_is_not_a_split() {
         "README.md dev/setup.md models.md testing.md training.md",
         "a.txt b.txt c.txt dev-notes.txt driving-test.txt e.txt night-train.txt",
         "contest.jsonl latest.jsonl unit_test_cases.jsonl",
+        "cooking.jsonl dog_training.jsonl unit_testing.jsonl",
+        "dev_to_articles.jsonl",
+        "a.jsonl chat_log_1.txt log_2.txt",
     ] {
         assert_eq!(training(&folder(names)), names);
     }
-    assert_eq!(training(&folder("index.md test/a.md train/a.md")), "train/a.md");
+    assert_eq!(training(&folder("README.md test/a.md train/a.md")), "train/a.md");
     assert_eq!(
         training(&folder("a.txt b.txt c.txt test.txt train.txt")),
         "a.txt b.txt c.txt train.txt"
     );
+}
+
+#[test]
+fn a_file_that_may_or_may_not_be_held_out_is_refused() {
+    for (names, words) in [
+        ("train.jsonl test.jsonl all.jsonl", ["all.jsonl", "the whole that they were cut from"]),
+        ("train.jsonl test.jsonl more/a.jsonl", ["more/a.jsonl", "into a folder `train`"]),
+        ("cooking.jsonl web_dev.jsonl", ["web_dev.jsonl", "validation split or one more topic"]),
+    ] {
+        assert_refused(folder(names).load(&["set"], &Fields::Usual), &words);
+    }
 }
 
 #[test]
@@ -141,7 +158,9 @@ fn stray_json_does_not_hide_the_text_beside_it() {
         scratch.write("set/meta.json", meta);
         assert_eq!(training(&scratch), "README.md a.md b.txt");
     }
-    let scratch = folder("LICENSE.txt README.md a.jsonl b.json c.md train_log.txt");
+    let scratch = folder(
+        "CODE_OF_CONDUCT.md LICENSE-MIT.txt SHA256SUMS.txt README.md a.jsonl b.json c.md train_log.txt",
+    );
     assert_eq!(training(&scratch), "a.jsonl b.json c.md");
 }
 

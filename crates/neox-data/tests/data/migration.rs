@@ -1,6 +1,6 @@
 //! The fingerprints that neox8 0.1.0 gave, beside those in checkpoints that it wrote.
 
-use neox_data::{Fields, Preprocess, Tokenizer, earlier_fingerprints};
+use neox_data::{Fields, Preprocess, Tokenizer, earlier_corpora};
 use serde_json::Value;
 
 use crate::support::{Scratch, fixture};
@@ -26,8 +26,8 @@ fn is_recognised(case: &Value, change: impl Fn(&Scratch)) -> bool {
     let [labels, tokenizer] = ["labels", "tokenizer"].map(path);
     let (data, cache) = ([path("data").unwrap()], scratch.path("cache"));
     let found =
-        earlier_fingerprints(&data, &fields, labels.as_deref(), tokenizer.as_deref(), Some(&cache));
-    found.unwrap().iter().any(|fingerprint| case["fingerprint"] == *fingerprint)
+        earlier_corpora(&data, &fields, labels.as_deref(), tokenizer.as_deref(), Some(&cache));
+    found.unwrap().iter().any(|corpus| case["fingerprint"] == corpus.fingerprint())
 }
 
 #[test]

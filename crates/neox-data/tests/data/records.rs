@@ -46,6 +46,7 @@ fn text_in_another_column_of_a_joined_data_set_is_not_dropped_as_empty() {
     let records = "{\"text\": \"a\", \"content\": null}\n{\"text\": null, \"content\": \"b\"}";
     assert_refused(load("a.jsonl", records, ""), &["line 2", "\"content\"", "--fields"]);
     assert_eq!(texts(&load("a.jsonl", records, "text").unwrap()), ["a\0"]);
+    assert_refused(load("a.parquet", fixture("lists.parquet"), ""), &["row 2", "\"messages\""]);
 }
 
 #[test]
@@ -73,6 +74,10 @@ fn an_instruction_brings_its_input() {
     assert_eq!(trained_on(&corpus).replace('_', ""), "negative\0positive\0neutral\0neutral\0");
     let parquet = load("a.parquet", fixture("joined.parquet"), "instruction,reply").unwrap();
     assert_eq!(texts(&parquet), ["Add\n1 23\0", "Singla\0"]);
+    let no_history = load("a.parquet", fixture("lists.parquet"), "instruction,reply").unwrap();
+    assert_eq!(texts(&no_history), ["Add3\0", "Singla\0"]);
+    let capitals = r#"{"Instruction": "I", "Input": "N", "Output": "O"}"#;
+    assert_eq!(texts(&load("a.jsonl", capitals, "Instruction,Output").unwrap()), ["I\nNO\0"]);
 }
 
 #[test]
@@ -105,6 +110,7 @@ fn records_under_the_name_of_plain_text_are_refused() {
         ("qa.TXT", format!("\u{feff}{line}"), "end in .jsonl"),
         ("qa.md", line.repeat(2), "end in .jsonl"),
         ("qa.txt", format!("[\n {line}, {line}]"), "end in .json"),
+        ("qa.txt", format!("{{\n \"data\": [\n{line}]}}"), "this is JSON"),
         ("qa.csv.txt", "prompt,completion\nQ,A\n".to_owned(), ".csv files are not read"),
     ] {
         assert_refused(load(name, &content, ""), &[name, advice]);

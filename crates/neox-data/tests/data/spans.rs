@@ -137,3 +137,24 @@ fn a_post_processor_with_an_unknown_token_is_refused() {
     });
     assert_refused(load(&definition, json!({})), &["tokenizer.json", "<x>"]);
 }
+
+#[test]
+fn a_prefix_space_comes_once_though_a_step_before_it_splits_the_text() {
+    let mut definition = byte_level(false);
+    let steps = [json!({ "type": "Punctuation" }), definition["pre_tokenizer"].take()];
+    definition["pre_tokenizer"] = json!({ "type": "Sequence", "pretokenizers": steps });
+    let config = json!({ "tokenizer_class": "GPT2Tokenizer", "add_prefix_space": true });
+    let tokenizer = load(&definition, config).unwrap();
+    assert_eq!(spelt(&tokenizer, json!({ "text": "r.d" }), false), "Ġr.d");
+}
+
+#[test]
+fn a_pair_is_read_by_a_tokenizer_that_has_gained_a_token() {
+    let (scratch, plain) = (Scratch::new(), load(&byte_level(false), json!({})).unwrap());
+    let (inputs, output_prefix) = (vec![scratch.write("a.txt", "river")], scratch.path("c"));
+    let job = Preprocess { inputs, output_prefix, append_eod: true, ..Preprocess::default() };
+    let pair = [job.run(&plain).unwrap().prefix];
+    let padded = load(&byte_level(false), json!({ "pad_token": "[PAD]" })).unwrap();
+    assert_eq!(padded.vocab_size(), plain.vocab_size() + 1);
+    assert_eq!(Corpus::load(&pair, &Default::default(), &padded, None).unwrap().tokens(), 2);
+}

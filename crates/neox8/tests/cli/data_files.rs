@@ -128,3 +128,12 @@ fn the_cache_keeps_a_live_draft_and_drops_a_killed_one_and_what_is_past_its_limi
     assert_eq!(cache_entries(&project).len(), 2);
     assert_eq!(limited("b.txt", "lots"), Some(2));
 }
+
+#[test]
+fn a_run_that_would_hide_data_in_an_inner_folder_is_refused() {
+    let project = Project::new();
+    std::fs::create_dir_all(project.path("set/a")).unwrap();
+    project.write("set/a/corpus.jsonl", project.read("corpus.jsonl"));
+    let refusal = project.error("train tiny.yml --data set --out set/a", 2);
+    assert_names(&refusal, &["set/a/corpus.jsonl", "another --out"]);
+}

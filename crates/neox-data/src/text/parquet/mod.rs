@@ -32,9 +32,9 @@ pub(super) fn select(source: &mut Source, fields: &Fields) -> Result<()> {
     let selection = Selection::new(fields, &names).map_err(refuse)?;
 
     let (needed, unnamed) = (selection.needed(&names), selection.unnamed_parts(&names));
-    let mut columns = Vec::new();
+    let (mut columns, mut unread) = (Vec::new(), Vec::new());
     for name in needed.iter().chain(&unnamed).copied().chain(selection.fallbacks()) {
-        let Some((_, leaf)) = find_column(&reader, name) else { continue };
+        let Some((position, leaf)) = find_column(&reader, name) else { continue };
         let is_wanted = needed.contains(&name) || unnamed.contains(&name);
         match other_kind(leaf) {
             // Arrow gives this type to a column of nothing but nulls.
@@ -46,22 +46,34 @@ pub(super) fn select(source: &mut Source, fields: &Fields) -> Result<()> {
             Some(kind) if needed.contains(&name) => {
                 return Err(refuse(format!("the field {name:?} is {kind}, not a string")));
             }
+            Some(_) if is_always_null(&reader, position) => {}
             Some(kind) if is_wanted => return Err(refuse(selection.unusable_part(name, &kind))),
+            Some(_) if leaf.max_rep_level() > 0 => unread.push(name.to_owned()),
             _ => {}
         }
     }
+    source.lists = unread;
     (source.selection, source.first_names, source.columns) = (selection, names, columns);
     Ok(())
 }
 
-/// The `cells` of a row under the names of their `columns`.
-pub(super) fn object(columns: &[String], cells: &[Option<Vec<u8>>]) -> Result<Object, String> {
+/// Whether the statistics say that a leaf has no value. An empty list has none either.
+fn is_always_null(reader: &Reader, position: usize) -> bool {
+    reader.metadata().row_groups().iter().map(|group| group.column(position)).all(|chunk| {
+        let nulls = chunk.statistics().and_then(|statistics| statistics.null_count_opt());
+        nulls.is_some_and(|nulls| i64::try_from(nulls) == Ok(chunk.num_values()))
+    })
+}
+
+/// The `cells` of a row under the names of their columns. A list is not read, and counts as filled.
+pub(super) fn object(source: &Source, cells: &[Option<Vec<u8>>]) -> Result<Object, String> {
     let field = |(name, cell): (&String, &Option<Vec<u8>>)| {
         let text = cell.clone().map(String::from_utf8).transpose();
         let text = text.map_err(|_| format!("the field {name:?} is not UTF-8"))?;
         Ok((name.clone(), text.map_or(Value::Null, Value::String)))
     };
-    columns.iter().zip(cells).map(field).collect()
+    let lists = source.lists.iter().map(|name| Ok((name.clone(), Value::Bool(true))));
+    source.columns.iter().zip(cells).map(field).chain(lists).collect()
 }
 
 /// The rows of a file. `progress` advances by its size, in step with them.
@@ -138,7 +150,12 @@ impl<'a> Iterator for Rows<'a> {
         self.row += 1;
         self.progress.inc(self.bytes_before(self.row) - self.bytes_before(self.row - 1));
         let line = self.row;
-        Some(cells.and_then(|cells| {
+        Some(cells.and_then(|mut cells| {
+            for (name, cell) in source.columns.iter().zip(&mut cells) {
+                if source.selection.only_looks_at(name) {
+                    *cell = cell.take().filter(|cell| !cell.is_empty()).map(|_| "filled".into());
+                }
+            }
             if cells.iter().flatten().map(ByteArray::len).sum::<usize>() > MAX_RECORD_LEN {
                 let cause = format!("the text is over {} MiB", MAX_RECORD_LEN >> 20);
                 return Err(Error::row(&source.path, line, cause));
