@@ -13,6 +13,9 @@ use serde_json::Value;
 
 use crate::Error;
 
+/// Records of release 0.1.0 have the data under another name and in another form. Their runs'
+/// checkpoints refuse other files.
+const DATA: &str = "other data or another tokenizer";
 const FILE: &str = "variant.json";
 /// Keys that change no result. Data counts by its contents, and may move.
 const FREE_KEYS: [&str; 14] = [
@@ -60,6 +63,11 @@ impl Record {
         Ok(record.filter(|_| has_run))
     }
 
+    /// Whether its result is from a release whose validation scored other samples.
+    pub fn has_earlier_result(&self) -> bool {
+        self.outcome.is_some() && !self.identity.inputs.contains_key(DATA)
+    }
+
     pub fn write(&self, folder: &Path) -> Result<(), Error> {
         Ok(replace_file(&folder.join(FILE), &format!("{:#}\n", serde_json::json!(self)))?)
     }
@@ -75,11 +83,11 @@ impl Identity {
 
     pub fn with_inputs(self, job: &Job) -> Result<Self, Error> {
         let base = job.run().start.base.as_ref().filter(|base| {
-            // `finetune` with the run's own folder as `load` starts at random.
+            // `finetune` with the run's own folder as `load` names no other model.
             job.run().checkpoints.save.as_deref() != Some(Path::new(&base.name))
         });
         let inputs = [
-            ("other data, or another tokenizer", job.data_fingerprint()),
+            (DATA, job.data_fingerprint()),
             ("another model to start from", base.map_or(Ok(String::new()), fingerprint)?),
             ("another device", job.device().to_string()),
         ];
@@ -93,7 +101,9 @@ impl Identity {
             let show = |of: &Self| of.keys.get(key).map_or("unset".to_owned(), Value::to_string);
             return Some(format!("`{key}` {}, which is now {}", show(earlier), show(self)));
         }
-        let changed = |(what, now): &(&String, &String)| earlier.inputs.get(*what) != Some(now);
+        let changed = |(what, now): &(&String, &String)| {
+            earlier.inputs.get(*what).is_some_and(|then| then != *now)
+        };
         self.inputs.iter().find(changed).map(|(what, _)| what.clone())
     }
 }

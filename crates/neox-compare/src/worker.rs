@@ -23,12 +23,15 @@ fn check_all(tasks: &[Task]) -> Result<Vec<Checked>, Error> {
     for task in tasks {
         let (job, identity) = check(task).map_err(|error| error.in_variant(&task.name))?;
         let ours = Essence::of(&task.name, &job);
+        let is_earlier = Record::read(&task.folder())?.is_some_and(|it| it.has_earlier_result());
+        let stale = "was scored by an earlier release, so its loss does not compare with a new one; \
+                     remove its folder to train it again";
         all.push(Checked {
             identity,
             label: precision_label(job.run()),
             device: job.device().to_string(),
             steps: job.run().steps.train,
-            caveat: ours.caveat(&earlier),
+            caveat: is_earlier.then(|| stale.to_owned()).or(ours.caveat(&earlier)),
         });
         earlier.push(ours);
     }

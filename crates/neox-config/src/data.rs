@@ -28,7 +28,9 @@ pub struct Data {
 pub struct Survey {
     /// The length at which its examples are whole, in place of the key's.
     pub seq_length: Option<usize>,
-    /// Whether examples that are longer still are cut, unless `allow_chopped` says otherwise.
+    /// The length at which its held-out examples are whole, if that is more.
+    pub held_out_length: Option<usize>,
+    /// Whether examples that are longer still are cut, whatever `allow_chopped` says.
     pub must_chop: bool,
     /// What `train_epochs` comes to.
     pub steps: Option<u64>,

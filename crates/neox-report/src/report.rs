@@ -1,9 +1,14 @@
 //! From the folders that a user names to the runs of one page.
 
+use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use crate::run::Run;
 use crate::{Comparison, Error, page, replace_file};
+
+/// A page's title ends within this many bytes.
+const TITLE_WITHIN: u64 = 64 << 10;
 
 /// The runs that one page shows.
 pub struct Report {
@@ -15,8 +20,21 @@ pub struct Report {
 }
 
 impl Report {
-    /// The name of the page that `neox8` writes in a run's or a comparison's folder.
-    pub const FILE: &str = "report.html";
+    /// Where the page of `folder` goes: `report.html`, or `report-1.html` and so on if that is a
+    /// file that neox8 did not write.
+    pub fn page_in(folder: &Path) -> PathBuf {
+        let is_ours = |page: &PathBuf| {
+            let start = File::open(page).and_then(|file| {
+                let mut start = Vec::new();
+                file.take(TITLE_WITHIN).read_to_end(&mut start).map(|_| start)
+            });
+            start.is_ok_and(|start| String::from_utf8_lossy(&start).contains(" · neox8</title>"))
+        };
+        let others = (1..=u64::MAX).map(|number| format!("report-{number}.html"));
+        let mut pages =
+            ["report.html".to_owned()].into_iter().chain(others).map(|it| folder.join(it));
+        pages.find(|page| !page.is_file() || is_ours(page)).expect("a folder is finite")
+    }
 
     /// Reads run folders, and comparisons' folders, which stand for all of their variants.
     pub fn read(folders: &[impl AsRef<Path>]) -> Result<Self, Error> {

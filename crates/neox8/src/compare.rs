@@ -72,7 +72,7 @@ pub fn run(args: Args) -> Result<(), Failure> {
         result(&comparison);
     }
     comparison.remarks().iter().for_each(note);
-    let page = study.folder().join(Report::FILE);
+    let page = Report::page_in(study.folder());
     report::write(&Report::read(&[study.folder()])?, &page)?;
     note(format_args!("wrote {}", page.display()));
     verdict(&comparison, args.max_gap)

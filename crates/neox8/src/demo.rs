@@ -78,7 +78,7 @@ pub fn run(out: Option<PathBuf>, device: DeviceChoice) -> Result<(), Failure> {
     let sample = tokenizer.decode(&tokens)?.replace(|c: char| c.is_control() && c != '\n', " ");
     result(format_args!("\nA sample, after the prompt {PROMPT:?}:\n\n{sample}"));
 
-    let page = out.as_ref().map_or(LONE_REPORT.into(), |out| out.join(Report::FILE));
+    let page = out.as_ref().map_or(LONE_REPORT.into(), |out| Report::page_in(out));
     match report::write(&Report::read(&[folder])?, &page) {
         Ok(()) => note(format_args!("\nThe plots of this run are in {}.", page.display())),
         // The demo may be run from anywhere.

@@ -22,10 +22,10 @@ pub struct Args {
 
 pub fn run(Args { runs, out }: Args) -> Result<(), Failure> {
     let page = match (out, &runs[..]) {
-        (Some(folder), _) if folder.is_dir() => folder.join(Report::FILE),
+        (Some(folder), _) if folder.is_dir() => Report::page_in(&folder),
         (Some(file), _) => file,
-        (None, [run]) => run.join(Report::FILE),
-        (None, _) => Report::FILE.into(),
+        (None, [run]) => Report::page_in(run),
+        (None, _) => Report::page_in(Path::new("")),
     };
     let is_html = page.extension().is_some_and(|end| end == "html" || end == "htm");
     if page.is_file() && !is_html {

@@ -23,7 +23,7 @@ pub(super) fn read(keys: &mut Reader) -> Result<Data, Error> {
     let packing = keys.choice("pack_impl", &PACKINGS)?.unwrap_or(Packing::Packed);
     let Survey { must_chop, order_bytes, .. } = keys.config.survey();
     let allow_chopped = keys.parse("allow_chopped", "true or false", Value::as_bool)?;
-    let allow_chopped = allow_chopped.or(must_chop.then_some(true));
+    let allow_chopped = must_chop.then_some(true).or(allow_chopped);
     let allow_changed = keys.flag("allow_changed_data")?;
     let mask_after_eod = keys.flag("eod_mask_loss")?;
     let files = keys.config.files();

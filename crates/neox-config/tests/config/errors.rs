@@ -231,9 +231,13 @@ fn values_out_of_range_or_in_conflict_blame_their_key() {
 
 #[test]
 fn a_missing_key_is_named_with_the_files() {
-    for key in
-        ["num_layers", "max_position_embeddings", "optimizer", "train_iters", "train_micro_batch_size_per_gpu"]
-    {
+    for key in [
+        "num_layers",
+        "max_position_embeddings",
+        "optimizer",
+        "train_iters",
+        "train_micro_batch_size_per_gpu",
+    ] {
         assert_error(resolve("", &flags(&format!("{key}=null"))), &[key, "tiny.yml"]);
     }
 }

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 
 use super::manifest::Manifest;
+use super::migration::{last_step, whole};
 use super::{CONFIG, Retention, prune, step_folders};
 use crate::metrics::validation_losses;
 
@@ -71,14 +72,7 @@ fn implied_retention(
     Manifest { position, description, .. }: &Manifest,
     config: &Value,
 ) -> Retention {
-    // A config may have a whole number as `1e3`.
-    let whole = |value: &Value| value.as_f64().map(|number| number as u64);
-    let batch = description.batch.micro.saturating_mul(description.batch.accumulation) as u64;
-    let by_epochs = || {
-        let samples = whole(&config["train_epochs"])?.saturating_mul(description.training_samples);
-        samples.checked_div(batch)
-    };
-    let last = whole(&config["train_iters"]).or_else(by_epochs);
+    let last = last_step(description, config);
     let listed = config["extra_save_iters"].as_array().into_iter().flatten().filter_map(whole);
     match listed.chain(last).any(|step| step == position.step) {
         true => Retention::Permanent,

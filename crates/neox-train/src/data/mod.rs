@@ -79,21 +79,23 @@ impl RunData {
         let most_text = if purpose == Purpose::Plan { MOST_TEXT_FOR_A_PLAN } else { u64::MAX };
         let is_length_given = setup.config.is_set("seq_length") && setup.migrated.is_none();
         let with_held_out = !(purpose == Purpose::Samples && is_length_given);
-        let mut parts = Parts::new(&setup.config, &setup.run, &tokenizer, most_text)?;
+        let mut parts = Parts::new(setup, &tokenizer, most_text)?;
         let training = parts.training()?;
         let held_out = if with_held_out { parts.held_out()? } else { [None, None] };
         let mut notes = parts.notes;
         let all: Vec<_> = [&training].into_iter().chain(held_out.iter().flatten()).collect();
-        let survey =
-            length::fit_examples(&setup.config, &setup.run, &all, setup.migrated.is_some())?;
+        let survey = length::fit_examples(setup, &all)?;
         setup.take_survey(survey)?;
 
         let Setup { config, run, .. } = &*setup;
-        let orders = Orders { config, run, tokenizer: &tokenizer };
-        let mut batches = |part: &Part| orders.batches(part, &mut notes).map(Arc::new);
-        let train = batches(&training)?;
-        let [valid, test] = held_out.each_ref().map(|it| it.as_ref().map(&mut batches).transpose());
-        let (valid, test) = (valid?, test?);
+        let held_out_length = survey.held_out_length.unwrap_or(run.batch.seq_length);
+        let orders = Orders { config, run, tokenizer: &tokenizer, held_out_length };
+        let train = Arc::new(orders.training(&training, &mut notes)?);
+        let mut scored = |part: &Option<Part>| match part {
+            Some(part) => orders.held_out(part, &mut notes).map(|it| it.map(Arc::new)),
+            None => Ok(None),
+        };
+        let (valid, test) = (scored(&held_out[0])?, scored(&held_out[1])?);
 
         let Run { batch, data, seed, steps, .. } = run;
         let rules = format!(
@@ -105,10 +107,11 @@ impl RunData {
             data.mask_after_eod
         );
         let fingerprint = format!("{} {rules}", training.fingerprint());
-        let valid_fingerprint = held_out[0].as_ref().map_or(String::new(), |part| {
-            let count = steps.eval_batches.saturating_mul(batch.global() as u64);
-            format!("{} {rules} seed={seed} {count}x{}", part.fingerprint(), batch.seq_length)
-        });
+        let valid_fingerprint =
+            held_out[0].as_ref().filter(|_| valid.is_some()).map_or(String::new(), |part| {
+                let count = steps.eval_batches.saturating_mul(batch.global() as u64);
+                format!("{} {rules} seed={seed} {count}x{held_out_length}", part.fingerprint())
+            });
         let data =
             Self { tokenizer, train, valid, test, notes, fingerprint, valid_fingerprint, training };
         let order_bytes = data.orders().map(|batches| batches.samples().bytes()).sum();

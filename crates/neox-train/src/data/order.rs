@@ -21,13 +21,54 @@ pub(super) struct Orders<'a> {
     pub config: &'a Config,
     pub run: &'a Run,
     pub tokenizer: &'a Tokenizer,
+    /// The length of held-out samples, which may be more than that of training's.
+    pub held_out_length: usize,
 }
 
 impl Orders<'_> {
+    /// `None`, with a note, if cutting or leaving out examples as asked has left none to score.
+    pub fn held_out(
+        self,
+        part: &Part,
+        notes: &mut Vec<String>,
+    ) -> Result<Option<MicroBatches>, Error> {
+        match self.samples(part) {
+            Err(error @ neox_data::Error::NoTargets { .. }) => {
+                notes.push(format!("there will be no {} loss: {error}", part.split));
+                Ok(None)
+            }
+            samples => self.grouped(part, samples, notes).map(Some),
+        }
+    }
+
+    pub fn training(self, part: &Part, notes: &mut Vec<String>) -> Result<MicroBatches, Error> {
+        let (samples, Run { batch, steps, .. }) = (self.samples(part), self.run);
+        let is_short = |it: &&Samples| !it.has_epochs() && it.len() < batch.micro as u64;
+        if let Some(epoch) =
+            samples.as_ref().ok().filter(is_short).filter(|_| steps.epochs.is_some())
+        {
+            let problem = format!(
+                "an epoch has {} samples of {} tokens, and a micro batch needs {}; \
+                 lower seq_length or the batch size, or use train_iters",
+                epoch.len(),
+                batch.seq_length,
+                batch.micro
+            );
+            return Err(Error::input(self.config.origin("train_epochs"), problem));
+        }
+        self.grouped(part, samples, notes)
+    }
+
     /// Adds to `notes` which examples are not taken whole.
-    pub fn batches(self, part: &Part, notes: &mut Vec<String>) -> Result<MicroBatches, Error> {
+    fn grouped(
+        self,
+        part: &Part,
+        samples: neox_data::Result<Samples>,
+        notes: &mut Vec<String>,
+    ) -> Result<MicroBatches, Error> {
         let batch = self.run.batch;
-        let batches = MicroBatches::new(self.samples(part)?, batch.micro, batch.accumulation)
+        let batches = samples
+            .and_then(|samples| MicroBatches::new(samples, batch.micro, batch.accumulation))
             .map_err(|error| self.blame(part, error))?;
         let Misfits { chopped, left_out } = batches.samples().misfits();
         let losses = [
@@ -40,13 +81,16 @@ impl Orders<'_> {
         Ok(batches)
     }
 
-    fn samples(self, part: &Part) -> Result<Samples, Error> {
+    fn samples(self, part: &Part) -> neox_data::Result<Samples> {
         let Run { batch, data, model, seed, steps, .. } = self.run;
         let by_epochs = part.is_training() && steps.epochs.is_some();
-        let steps = if part.is_training() { steps.train } else { steps.eval_batches };
+        let (steps, seq_length) = match part.is_training() {
+            true => (steps.train, batch.seq_length),
+            false => (steps.eval_batches, self.held_out_length),
+        };
         let order = SampleOrder {
             wanted: (!by_epochs).then(|| steps.saturating_mul(batch.global() as u64)),
-            seq_length: batch.seq_length,
+            seq_length,
             seed: *seed,
             vocab_size: model.padded_vocab(self.tokenizer.vocab_size()),
             packing: packing(self.run),
@@ -57,22 +101,10 @@ impl Orders<'_> {
             },
             mask_after: data.mask_after_eod.then(|| self.tokenizer.eod()),
         };
-        let samples = match &part.documents {
+        match &part.documents {
             Documents::Range(corpus, range) => Samples::new(corpus.clone(), range.clone(), order),
             Documents::Blend(sources) => Samples::blend(sources, order),
-        };
-        let samples = samples.map_err(|error| self.blame(part, error))?;
-        if by_epochs && !samples.has_epochs() && samples.len() < batch.micro as u64 {
-            let problem = format!(
-                "an epoch has {} samples of {} tokens, and a micro batch needs {}; \
-                 lower seq_length or the batch size, or use train_iters",
-                samples.len(),
-                batch.seq_length,
-                batch.micro
-            );
-            return Err(Error::input(self.config.origin("train_epochs"), problem));
         }
-        Ok(samples)
     }
 
     fn blame(self, part: &Part, error: neox_data::Error) -> Error {

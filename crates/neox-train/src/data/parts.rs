@@ -11,6 +11,8 @@ use neox_config::{Config, DataSet, DataSets, Run};
 use neox_data::{Corpus, Fields, Inputs, Split, Tokenizer};
 
 use crate::Error;
+use crate::checkpoint::Checkpoint;
+use crate::setup::Setup;
 
 /// The documents of one part.
 pub(super) struct Part {
@@ -84,6 +86,9 @@ pub(crate) fn fields(config: &Config, run: &Run) -> Result<Fields, Error> {
     fields.map_err(|error| Error::input(config.origin("data_fields"), error))
 }
 
+/// Some of a corpus's documents.
+type Share = (Arc<Corpus>, Range<usize>);
+
 /// Opens the parts that it is asked for, and each corpus once.
 pub(super) struct Parts<'a> {
     config: &'a Config,
@@ -92,8 +97,11 @@ pub(super) struct Parts<'a> {
     fields: Fields,
     /// Text of more bytes than this is refused, and not tokenised.
     most_text: u64,
-    /// The files of `data_path`.
+    /// That of a migrated run, which goes on with files that a new run would be refused.
+    migrating: Option<&'a Checkpoint>,
+    /// The files of `data_path`, or the corpus that such a run had of them.
     listed: Option<Inputs>,
+    earlier: Option<Arc<Corpus>>,
     /// The entries of lists, by their tokens, their labels and the split that they serve.
     opened: HashMap<(&'a Path, Option<&'a Path>, Split), Arc<Corpus>>,
     /// What the user should know of the parts so far.
@@ -102,13 +110,24 @@ pub(super) struct Parts<'a> {
 
 impl<'a> Parts<'a> {
     pub fn new(
-        config: &'a Config,
-        run: &'a Run,
+        Setup { config, run, resume, migrated, .. }: &'a Setup,
         tokenizer: &'a Tokenizer,
         most_text: u64,
     ) -> Result<Self, Error> {
-        let (fields, (listed, opened, notes)) = (fields(config, run)?, Default::default());
-        Ok(Self { config, run, tokenizer, fields, most_text, listed, opened, notes })
+        let (fields, migrating) = (fields(config, run)?, migrated.and(resume.as_ref()));
+        let (listed, earlier, opened, notes) = Default::default();
+        Ok(Self {
+            config,
+            run,
+            tokenizer,
+            fields,
+            most_text,
+            migrating,
+            listed,
+            earlier,
+            opened,
+            notes,
+        })
     }
 
     pub fn training(&mut self) -> Result<Part, Error> {
@@ -137,15 +156,14 @@ impl<'a> Parts<'a> {
     fn part(&mut self, split: Split) -> Result<Result<Option<Part>, String>, Error> {
         let documents = match &self.run.data.sets {
             DataSets::Split { paths, shares } => {
-                let inputs =
-                    self.listed.take().map_or_else(|| self.list(paths, "data_path"), Ok)?;
-                let inputs = self.listed.insert(inputs);
-                if !inputs.has(split, *shares) {
-                    return Ok(Ok(None));
-                }
-                let (corpus, range) = inputs
-                    .part(split, *shares, self.tokenizer, None)
-                    .map_err(|error| Error::input(self.config.origin("data_path"), error))?;
+                let share = match self.share(paths, *shares, split) {
+                    Err(refusal) if split == Split::Train => {
+                        self.earlier = Some(self.as_before(paths, None, split, refusal)?);
+                        self.share(paths, *shares, split)
+                    }
+                    share => share,
+                };
+                let Some((corpus, range)) = share? else { return Ok(Ok(None)) };
                 if range.is_empty() {
                     let all = corpus.documents();
                     return Ok(Err(format!("leaves none of the {all} documents for {split}")));
@@ -158,6 +176,43 @@ impl<'a> Parts<'a> {
             },
         };
         Ok(Ok(Some(Part { split, documents })))
+    }
+
+    /// The documents of `data_path` that `split` has, if it is meant to have any.
+    fn share(
+        &mut self,
+        paths: &[PathBuf],
+        shares: [f64; 3],
+        split: Split,
+    ) -> Result<Option<Share>, Error> {
+        if let Some(corpus) = &self.earlier {
+            let range = neox_data::split(corpus.documents(), shares)[split as usize].clone();
+            return Ok((shares[split as usize] > 0.0).then(|| (corpus.clone(), range)));
+        }
+        let inputs = self.listed.take().map_or_else(|| self.list(paths, "data_path"), Ok)?;
+        let inputs = self.listed.insert(inputs);
+        let share =
+            inputs.has(split, shares).then(|| inputs.part(split, shares, self.tokenizer, None));
+        share.transpose().map_err(|error| Error::input(self.config.origin("data_path"), error))
+    }
+
+    /// The corpus that a migrated run has had all along, or else the `refusal` of its files.
+    fn as_before(
+        &mut self,
+        paths: &[PathBuf],
+        labels: Option<&Path>,
+        split: Split,
+        refusal: Error,
+    ) -> Result<Arc<Corpus>, Error> {
+        let checkpoint = self.migrating.filter(|_| self.most_text == u64::MAX);
+        let earlier =
+            checkpoint.and_then(|it| it.earlier_corpus((paths, &self.fields, labels), split));
+        let Some(corpus) = earlier else { return Err(refusal) };
+        self.notes.push(format!(
+            "warning: this run reads its {split} data as its release did; a new one would be \
+             refused: {refusal}"
+        ));
+        Ok(Arc::new(corpus))
     }
 
     fn blend(
@@ -183,9 +238,17 @@ impl<'a> Parts<'a> {
         if let Some(corpus) = self.opened.get(&origin) {
             return Ok(corpus.clone());
         }
+        let corpus = match self.load(path, labels, split) {
+            Ok(corpus) => Arc::new(corpus),
+            Err(refusal) => self.as_before(slice::from_ref(path), labels, split, refusal)?,
+        };
+        Ok(self.opened.entry(origin).or_insert(corpus).clone())
+    }
+
+    fn load(&self, path: &Path, labels: Option<&Path>, split: Split) -> Result<Corpus, Error> {
         let [paths_key, labels_key] =
             ["data_paths", "label_data_paths"].map(|key| format!("{}_{key}", key_prefix(split)));
-        let inputs = self.list(slice::from_ref(path), &paths_key)?.own_labels(labels.is_none());
+        let inputs = self.list(&[path.to_owned()], &paths_key)?.own_labels(labels.is_none());
         let mut corpus = inputs
             .load(split, self.tokenizer, None)
             .map_err(|error| Error::input(self.config.origin(&paths_key), error))?;
@@ -194,13 +257,21 @@ impl<'a> Parts<'a> {
                 .with_labels(labels)
                 .map_err(|error| Error::input(self.config.origin(&labels_key), error))?;
         }
-        Ok(self.opened.entry(origin).or_insert(Arc::new(corpus)).clone())
+        Ok(corpus)
     }
 
     fn list(&self, paths: &[PathBuf], key: &str) -> Result<Inputs, Error> {
         let origin = self.config.origin(key);
         let inputs =
             Inputs::list(paths, &self.fields).map_err(|error| Error::input(&origin, error))?;
+        if let Some(file) = self.run.log_dir.as_ref().and_then(|run| inputs.hidden_by_run(run)) {
+            let problem = format!(
+                "{} lies in the run's folder, and would be no data once that holds a run; give \
+                 another --out",
+                file.display()
+            );
+            return Err(Error::input(origin, problem));
+        }
         match inputs.text_bytes() {
             bytes if bytes <= self.most_text => Ok(inputs),
             bytes => {

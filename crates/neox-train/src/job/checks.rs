@@ -105,6 +105,22 @@ pub(super) fn check_room(
     Ok(Some(room))
 }
 
+/// Adds to a `refusal` for memory that a migrated run's samples have grown, and how to keep them.
+pub(super) fn explain_growth(Setup { run, resume, migrated, .. }: &Setup, refusal: Error) -> Error {
+    let before = migrated.and(resume.as_ref()).map(|it| it.description().batch.seq_length);
+    match (refusal, before.filter(|&before| before < run.batch.seq_length)) {
+        (Error::Input { origin, problem }, Some(before)) => Error::input(
+            origin,
+            format!(
+                "{problem}\nIts samples have grown from {before} tokens to {}, so that examples are \
+                 whole. To go on cutting them, add --set allow_chopped=true.",
+                run.batch.seq_length
+            ),
+        ),
+        (refusal, _) => refusal,
+    }
+}
+
 /// Names the keys that chose a type which the device lacks, and the flags that choose another.
 pub(super) fn lacks_precision(
     config: &Config,

@@ -15,7 +15,7 @@ const MOST_BYTES: u64 = 1 << 20;
 
 /// Refuses a `log_dir` in which the run would change a file that neox8 did not write. A run that
 /// `resumes` has been there before, whatever has become of its `run.json`.
-pub(super) fn check_logs(folder: &Path, resumes: bool) -> Result<(), String> {
+pub(crate) fn check_logs(folder: &Path, resumes: bool) -> Result<(), String> {
     let run_file = folder.join("run.json");
     let parsed = start_of(&run_file).and_then(|it| serde_json::from_reader::<_, Value>(it).ok());
     let is_ours =
@@ -34,7 +34,7 @@ pub(super) fn check_logs(folder: &Path, resumes: bool) -> Result<(), String> {
 }
 
 /// The same for the `save` folder of a run that has no checkpoint there.
-pub(super) fn check_latest(folder: &Path) -> Result<(), String> {
+pub(crate) fn check_latest(folder: &Path) -> Result<(), String> {
     let (path, mut name) = (folder.join(LATEST), String::new());
     let is_ours = start_of(&path).is_some_and(|mut file| file.read_to_string(&mut name).is_ok())
         && step_of(name.trim()).is_some();

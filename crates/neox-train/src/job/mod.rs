@@ -1,7 +1,7 @@
 //! A run from its config to its trained model. All that can be checked is checked first.
 
 mod checks;
-mod foreign;
+pub(crate) mod foreign;
 mod outlook;
 
 use std::num::NonZeroU32;
@@ -25,7 +25,7 @@ use crate::setup::Setup;
 use crate::team::{Team, share_cores};
 use crate::trainer::Weights;
 use crate::{DeviceChoice, Error, Event, Trainer, learner, optimizer, progress};
-use checks::{check_folders, check_load, check_room, lacks_precision, lock_early};
+use checks::{check_folders, check_load, check_room, explain_growth, lacks_precision, lock_early};
 use outlook::outlook;
 
 /// A run that has passed its checks, with its data open and its model not yet built. It keeps
@@ -81,8 +81,9 @@ impl Job {
         let mut job = team.leader_first(|| Self::prepare_own(world, &config, device, limit))?;
 
         let Setup { run, resume, .. } = &job.setup;
-        team.check_same("settings", format!("{:?}", Run { notes: Vec::new(), ..run.clone() }))?;
+        // First, since the data has a say in the settings.
         team.check_same("data", job.data_fingerprint())?;
+        team.check_same("settings", format!("{:?}", Run { notes: Vec::new(), ..run.clone() }))?;
         team.check_same(
             "checkpoint",
             format!("{:?}", resume.as_ref().map(|it| it.position().step)),
@@ -125,7 +126,8 @@ impl Job {
             fits(&setup)?;
         }
         let data = RunData::open(&mut setup, tokenizer, Purpose::Training)?;
-        setup.notes.insert(0, fits(&setup)?);
+        let planned = fits(&setup).map_err(|error| explain_growth(&setup, error))?;
+        setup.notes.insert(0, planned);
         data.draw(&setup.config)?;
         let mut description = Description::new(&setup, &data);
 

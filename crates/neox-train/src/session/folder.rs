@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::{Logs, Session};
+use crate::job::foreign;
 use crate::lock::{Holder, Locks};
 use crate::{Error, check_writable, unused_path};
 
@@ -53,7 +54,12 @@ fn claim(root: &Path, locks: &mut Locks) -> Result<PathBuf, Error> {
         check_writable(folder)?;
         locks.take(folder).map_err(|problem| Error::writing(folder)(std::io::Error::other(problem)))
     };
-    if Holder::of(root) != Holder::Another && take(root).is_ok() {
+    let is_free = match Holder::of(root) {
+        Holder::This => true,
+        Holder::Another => false,
+        Holder::Nobody => foreign::check_logs(root, false).and(foreign::check_latest(root)).is_ok(),
+    };
+    if is_free && take(root).is_ok() {
         return Ok(root.to_owned());
     }
     let beside =

@@ -57,3 +57,19 @@ fn moved_files_an_empty_cache_and_another_split_are_the_same_data() {
     assert!(!notes.contains("another order"), "{notes}");
     project.run(&format!("{train} --data moved.jsonl --set split=7,2,1"));
 }
+
+#[test]
+fn epochs_over_other_data_do_not_decide_whether_a_run_has_finished() {
+    let project = Project::new();
+    let records = |count| "{\"prompt\": \"a\", \"completion\": \"b\"}\n".repeat(count);
+    let train = "train tiny.yml --data qa.jsonl --set split=1 --set pack_impl=unpacked \
+        --set train_iters=null --set train_epochs=1 --out";
+    project.write("qa.jsonl", records(16));
+    project.run(&format!("{train} whole"));
+    project.run(&format!("{train} part --set exit_interval=3"));
+    project.write("qa.jsonl", records(32));
+    assert_names(&project.error(&format!("{train} whole"), 2), &["has finished"]);
+    project.write("qa.jsonl", records(8));
+    let refusal = project.error(&format!("{train} part --set allow_changed_data=true"), 2);
+    assert_names(&refusal, &["the run has 2 steps", "has taken 3"]);
+}

@@ -143,3 +143,14 @@ fn in_a_browser_a_broken_plot_a_request_and_a_link_are_each_found() {
     assert_names(&faults, &found);
     assert!(!faults.contains("Loss is not drawn"), "{faults}");
 }
+
+#[test]
+fn a_page_of_the_users_own_is_not_replaced() {
+    let project = Project::new();
+    project.run("train tiny.yml --out run --set train_iters=1");
+    project.write("run/report.html", "mine");
+    for _ in 0..2 {
+        assert_eq!(project.run("report run").stdout.trim(), "run/report-1.html");
+    }
+    assert_eq!(project.read("run/report.html"), b"mine");
+}

@@ -142,7 +142,12 @@ fn every_dense_config_is_accepted_and_trains_a_step() {
         let (project, config) = (Project::new(), unedited(files));
         let full = config.run().unwrap_or_else(|error| panic!("{files}: {error}")).model;
         let (mut run, small) = ("run", shrink(&config));
-        train(&project, files, &format!("--out run {small}"), 0);
+        train(
+            &project,
+            files,
+            &format!("--out run {small} --set finetune=false --set load=null"),
+            0,
+        );
         if config.is_on("finetune") {
             let notes = train(&project, files, &format!("--out tuned {small} --set load=run"), 0);
             assert_names(&notes, &["fine-tuning run"]);
@@ -179,7 +184,7 @@ fn every_other_file_is_refused_by_name() {
 fn pythias_own_config_fine_tunes_its_model() {
     let project = Project::new();
     let flags = "--set seq_length=16 --set train_iters=1 --set train_micro_batch_size_per_gpu=1 \
-                 --set eval_iters=0 --from EleutherAI/pythia-14m --data corpus.jsonl";
+                 --set fp16.initial_scale_power=4 --set eval_iters=0 --from EleutherAI/pythia-14m --data corpus.jsonl";
     let run = |file: &str, code| {
         finish(project.command(&format!("train {flags}")).arg(reference(file)), code).stderr
     };

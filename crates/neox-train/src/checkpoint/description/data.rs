@@ -5,7 +5,7 @@ use neox_config::{Batch, Run};
 use super::Description;
 use crate::Error;
 use crate::checkpoint::Checkpoint;
-use crate::checkpoint::migration::gave_tokens;
+use crate::checkpoint::migration::{gave_tokens, last_step};
 use crate::data::RunData;
 use crate::setup::Setup;
 
@@ -27,12 +27,26 @@ impl Description {
         };
         let origin = config.origin(&data.paths_key());
         let anew = "to start again on it, give another --out";
-        let fields = checkpoint.config()?["data_fields"].as_str().map(str::to_owned);
-        let is_done = checkpoint.position().step >= run.steps.train;
-        if is_done && (has_other_files || has_other_tokens && fields != run.data.fields) {
+        let (before, now, step) =
+            (checkpoint.config()?, config.to_json(), checkpoint.position().step);
+        let is_other =
+            has_other_files || has_other_tokens && before["data_fields"] != now["data_fields"];
+        // By its own length, since epochs over other data have another.
+        let had_finished =
+            saved.steps.or(last_step(saved, &before)).is_some_and(|last| step >= last);
+        let is_as_long = ["train_iters", "train_epochs"].iter().all(|&key| before[key] == now[key]);
+        let has_no_step_left = step >= run.steps.train;
+        if is_other && had_finished && (is_as_long || has_no_step_left) {
             let problem = format!(
                 "{folder} has finished its training on other data than this; {anew}; to train that \
                  model further on it, also give --from {folder}"
+            );
+            return Err(Error::input(origin, problem));
+        }
+        if is_other && has_no_step_left {
+            let problem = format!(
+                "on this other data the run has {} steps, and {folder} has taken {step} already; {anew}",
+                run.steps.train
             );
             return Err(Error::input(origin, problem));
         }
@@ -49,7 +63,7 @@ impl Description {
         if is_migrating {
             notes.extend(self.corrections(saved, has_other_tokens && !has_other_files, run, data));
         }
-        let step =
+        let shape =
             |batch: Batch| (batch.micro.saturating_mul(batch.accumulation), batch.seq_length);
         let is_comparable =
             !is_migrating || !has_other_tokens && !data.train.samples().has_examples();
@@ -58,7 +72,7 @@ impl Description {
             (has_other_files, &*data),
             (is_comparable && self.data_fingerprint != saved.data_fingerprint, &*data),
             (self.seed != saved.seed, "`seed`"),
-            (is_comparable && step(self.batch) != step(saved.batch), "the batch"),
+            (is_comparable && shape(self.batch) != shape(saved.batch), "the batch"),
             (
                 is_comparable && self.training_samples != saved.training_samples,
                 "the number of samples",
@@ -79,6 +93,12 @@ impl Description {
             notes.push(note.to_owned());
         }
         Ok(notes)
+    }
+
+    /// Whether the run trained or validated on a corpus with this fingerprint.
+    pub(in crate::checkpoint) fn has_corpus(&self, fingerprint: &str) -> bool {
+        self.data_fingerprint.contains(fingerprint)
+            || self.validation_fingerprint.contains(fingerprint)
     }
 
     /// Says what a run that began with `saved` does otherwise from here on.

@@ -45,6 +45,9 @@ pub(crate) struct Description {
     pub vocab: usize,
     tokenizer_fingerprint: String,
     pub schedule: Schedule,
+    /// Those of the whole run. Runs that [predate examples](Self::predates_examples) lack them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    steps: Option<u64>,
     pub batch: Batch,
     /// The data-parallel ranks of the batch arithmetic, which a resumed run keeps on any ranks.
     #[serde(default = "one", skip_serializing_if = "is_one")]
@@ -88,6 +91,7 @@ impl Description {
             vocab: run.model.padded_vocab(data.tokenizer.vocab_size()),
             tokenizer_fingerprint: data.tokenizer.fingerprint(),
             schedule: run.schedule,
+            steps: Some(run.steps.train),
             batch: run.batch,
             batch_ranks: run.parallel.batch_ranks,
             seed: run.seed,

@@ -182,6 +182,22 @@ fn the_length_follows_the_examples_unless_it_is_given() {
 }
 
 #[test]
+fn a_longer_held_out_example_is_scored_whole_and_leaves_a_runs_steps_as_they_are() {
+    let project = with_examples(vec![("x".repeat(50), "y".repeat(50)); 16]);
+    let train = format!(
+        "train tiny.yml --out run {EXACT} --set data_path=null --set train_data_paths=[qa.jsonl] \
+         --set valid_data_paths=[v.jsonl] --set max_position_embeddings=1024 --set seq_length=null \
+         --set train_iters=null --set train_epochs=2 --set lr_decay_iters=null"
+    );
+    project.write("v.jsonl", records(lettered(3)));
+    project.run(&format!("{train} --set exit_interval=1"));
+    project.write("v.jsonl", records([("x".repeat(600), "y".into())]));
+    assert_names(&project.run(&train).stderr, &["4 steps of 4 x 256"]);
+    let expected = project.evaluation("run --data v.jsonl")["loss"].as_f64().unwrap();
+    assert_within(project.column("run", "valid_loss")[0], expected, 1e-6);
+}
+
+#[test]
 fn an_example_beyond_the_model_is_refused_by_train_and_eval() {
     let project = with_examples([lettered(2), vec![("xx".into(), "y".repeat(30))]].concat());
     let refusal =

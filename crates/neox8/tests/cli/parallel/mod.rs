@@ -145,7 +145,11 @@ fn ranks_with_other_loss_masks_follow_one_process() {
         format!("{{\"prompt\": \"{}{n}?\", \"completion\": \"{}\"}}\n", "so ".repeat(n % 9), n * n)
     };
     project.write("pairs.jsonl", (0..200).map(pair).collect::<String>());
-    let train = format!("{TRAIN} {FP32} {} --data pairs.jsonl --set global_num_gpus=4", stage(2));
+    let train = format!(
+        "{TRAIN} {FP32} {} --data pairs.jsonl --set global_num_gpus=4 \
+         --set max_position_embeddings=40 --set seq_length=40",
+        stage(2)
+    );
     project.run(&format!("{train} --out one"));
     project.run_on(4, &format!("{train} --out four"));
     let gaps = project.gaps("four", "one");

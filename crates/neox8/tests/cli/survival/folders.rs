@@ -61,6 +61,24 @@ fn a_folder_that_is_taken_away_is_made_anew_with_its_metrics() {
 }
 
 #[test]
+fn files_of_the_users_in_its_place_stay() {
+    let project = Project::new();
+    let train = format!("{ENDLESS} --out run --set eval_iters=0 --set checkpoint_factor=10");
+    let mut running = Running::start(&project, &train);
+    // By then it has stopped writing to `run.json` after each step.
+    running.wait_for("saved run/global_step10");
+    running.send("STOP");
+    fs::rename(project.path("run"), project.path("moved")).unwrap();
+    fs::create_dir(project.path("run")).unwrap();
+    project.write("run/run.json", "{}");
+    running.send("CONT");
+    running.wait_for("saved run.continued-1/");
+    running.send("TERM");
+    assert_eq!(running.final_signal(), Some(15));
+    assert_eq!(project.read("run/run.json"), b"{}");
+}
+
+#[test]
 fn a_run_whose_place_is_taken_saves_beside_it() {
     let project = Project::new();
     project.run(&format!("{SHORT} --out other"));

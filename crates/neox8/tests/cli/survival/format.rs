@@ -90,6 +90,8 @@ fn stored_runs_on_prompts_go_on_corrected_with_their_schedules_and_say_so() {
         ("prompts", "examples see only themselves"),
         ("epochs", "each comes once an epoch"),
         ("cut", "samples have 16 tokens, so that examples are whole"),
+        ("refused", "reads its training data as its release did"),
+        ("idle", "samples have 16 tokens, so that examples are whole"),
         ("labels", "the same files give other tokens or labels"),
     ] {
         // By way of a checkpoint of today's, which must remember how the run began.
@@ -124,4 +126,21 @@ fn a_checkpoint_of_version_1_evaluates_generates_and_exports() {
         assert!(!ours.trim().is_empty());
         assert_eq!(ours, exported);
     }
+}
+
+#[test]
+fn a_stored_run_by_epochs_keeps_its_finished_model_when_it_is_extended() {
+    let project = Project::with_stored_runs();
+    let longer =
+        "--set train_epochs=4 --set override_lr_scheduler=true --set keep_last_n_checkpoints=1";
+    project.run(&format!("{} {longer}", project.stored_command("finished")));
+    // Two epochs of 19 samples had 2 x 2 micro batches of 7, and not 2 x 19 / 7.
+    assert_eq!(project.saved_steps("finished"), [4, 8]);
+}
+
+#[test]
+fn a_stored_comparison_goes_on() {
+    let project = Project::with_stored_runs();
+    let printed = project.run("compare v1.yml --out comparison --variant fp32 --variant fp16-8bit");
+    assert_names(&printed.stderr, &["resumed from comparison/fp16-8bit/global_step6", CORRECTED]);
 }
