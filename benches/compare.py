@@ -67,6 +67,8 @@ INT8 = Job("step", f"{LARGE} quantization.matmul=int8")
 SWITCHBACK = Job("step", f"{INT8.arguments} quantization.int8.weight_gradient=float")
 BITSANDBYTES = Job("peer", f"bitsandbytes {LARGE}")
 FUSED = Job("peer", f"fused {LARGE}")
+AUTOCAST = Job("peer", f"fused {LARGE} --bf16 autocast")
+ALL_BF16 = Job("peer", f"fused {LARGE} --bf16 weights")
 OURS_SMALL = Job("step", SMALL)
 FUSED_SMALL = Job("peer", f"fused {SMALL}")
 ONE_THREAD = replace(OURS, threads=1)
@@ -108,6 +110,15 @@ def int8(results: Results) -> Iterator[str]:
     ours, fp16 = results.tokens_per_s(SWITCHBACK), results.tokens_per_s(OURS)
     title = "125M, 1 x 1024, INT8 but for weight gradients against FP16, tokens/s"
     yield f"{title} | {ours:,.0f} | {fp16:,.0f} | {ours / fp16:.2f} | none | "
+
+
+def bf16(results: Results) -> Iterator[str]:
+    for name, other in [("BF16 autocast", AUTOCAST), ("BF16 throughout", ALL_BF16)]:
+        yield speed(results, f"125M, 1 x 1024, against {name}", OURS, other, 1.1)
+        yield speed(results, f"125M, 1 x 1024, INT8 against {name}", INT8, other, 1.4)
+        ours, theirs = results.mib(OURS), results.mib(other)
+        title = f"125M, 1 x 1024, against {name}, peak MiB"
+        yield f"{title} | {ours:,.0f} | {theirs:,.0f} | {ours / theirs:.2f} | none | "
 
 
 def small(results: Results) -> Iterator[str]:
@@ -160,18 +171,22 @@ class Group:
 GROUPS = {
     "125m": Group(large, [OURS, BITSANDBYTES, FUSED]),
     "int8": Group(int8, [INT8, SWITCHBACK, OURS, FUSED]),
+    "bf16": Group(bf16, [OURS, INT8, AUTOCAST, ALL_BF16]),
     "14m": Group(small, [OURS_SMALL, FUSED_SMALL]),
     "threads": Group(threads, [TWO_THREADS, ONE_THREAD]),
     "flops": Group(flops, [OURS, PEAK]),
     "stock": Group(stock, [STOCK], timed=False),
     "lengths": Group(lengths, BY_LENGTH, timed=False),
 }
+# Without BF16 instructions, PyTorch is far slower in that type than in FP32.
+HAS_BF16 = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+USUAL = [name for name in GROUPS if name != "bf16" or HAS_BF16]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=2, help="turns that each timing gets")
-    parser.add_argument("--only", nargs="+", choices=GROUPS, default=GROUPS, help="rows to measure")
+    parser.add_argument("--only", nargs="+", choices=GROUPS, default=USUAL, help="rows to measure")
     args = parser.parse_args()
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")

@@ -1,7 +1,7 @@
 """Times PyTorch's training step, and prints one line of JSON.
 
-On a CPU it runs in FP32, PyTorch's fastest type without AMX. On a GPU it runs under FP16 autocast
-with a gradient scaler. Unlike neox8, it does not clip its gradients, unless asked to.
+On a CPU it runs in FP32, or in BF16 if asked to. On a GPU it runs under FP16 autocast with a
+gradient scaler. Unlike neox8, it does not clip its gradients, unless asked to.
 """
 
 import argparse
@@ -84,6 +84,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("optimizer", choices=["bitsandbytes", "fused"])
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--bf16", choices=["autocast", "weights"], help="on a CPU")
     parser.add_argument("--shape", choices=SHAPES, default="125m")
     parser.add_argument("--samples", type=int, default=1, help="sequences in a step")
     parser.add_argument("--tokens", type=int, default=1024, help="the length of a sequence")
@@ -100,13 +101,16 @@ def main() -> None:
     torch.manual_seed(0)
     with torch.device(args.device):
         model: torch.nn.Module = GPTNeoXForCausalLM(GPTNeoXConfig(**COMMON, **SHAPES[args.shape]))
+    if args.bf16 == "weights":
+        model.bfloat16()
     optimizer = make_optimizer(args.optimizer, model)
+    narrow = torch.float16 if gpu else torch.bfloat16
     scaler = torch.amp.GradScaler(enabled=gpu)
 
     def step() -> float:
         tokens = torch.randint(VOCAB, (args.samples, args.tokens), device=args.device)
         started = now(args.device)
-        with torch.autocast(args.device, torch.float16, enabled=gpu):
+        with torch.autocast(args.device, narrow, enabled=gpu or args.bf16 == "autocast"):
             loss = model(tokens, labels=tokens).loss
         torch.autograd.backward(scaler.scale(loss))
         if args.optimizer_only:
