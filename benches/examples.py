@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from command import ROOT, Neox8
+from torch.nn import Module
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
@@ -50,10 +51,11 @@ def write_examples() -> list[Example]:
     return [{"prompt": prompt, "completion": answer} for prompt, answer in found.items()]
 
 
-def load(name: object) -> Any:
-    return AutoModelForCausalLM.from_pretrained(
+def load(name: object) -> Module:
+    model: Module = AutoModelForCausalLM.from_pretrained(
         str(name), dtype=torch.float32, attn_implementation="eager"
     )
+    return model
 
 
 class Peer:
@@ -67,7 +69,7 @@ class Peer:
         answer = self.tokenizer(example["completion"]).input_ids + [self.tokenizer.eos_token_id]
         return {"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer}
 
-    def score(self, model: Any, examples: list[Example]) -> tuple[int, float]:
+    def score(self, model: Module, examples: list[Example]) -> tuple[int, float]:
         """The examples that greedy decoding gets exactly right, and the mean loss of a token."""
         right, losses = 0, []
         model.eval()
@@ -80,7 +82,7 @@ class Peer:
             losses.append(torch.nn.functional.cross_entropy(logits, answer, reduction="none"))
         return right, float(torch.cat(losses).double().mean())
 
-    def train(self, examples: list[Example], config: dict[str, Any], folder: Path) -> Any:
+    def train(self, examples: list[Example], config: dict[str, Any], folder: Path) -> Module:
         encoded = [self.encode(example) for example in examples]
         mean_length = sum(len(example["input_ids"]) for example in encoded) / len(encoded)
         adam = config["optimizer"]["params"]

@@ -125,6 +125,7 @@ trait FlashKernels: Backend {
         plan: Plan,
     ) -> (FloatTensor<Self>, FloatTensor<Self>);
 
+    #[allow(clippy::too_many_arguments)]
     #[fusion(dtype = qkv, shape = qkv)]
     fn attend_gradient(
         qkv: FloatTensor<Self>,

@@ -107,10 +107,9 @@ fn a_longer_run_keeps_the_finished_model_and_the_listed_steps() {
         [false, true].into_iter().flat_map(|it| lengths.map(|l| (it, l)))
     {
         let project = Project::new();
-        let train = format!(
-            "train tiny.yml --out run --set eval_iters=0 --set split=1,0,19 --set checkpoint_factor=1 \
-             --set keep_last_n_checkpoints=1 --set override_lr_scheduler=true --set train_iters=null"
-        );
+        let train = "train tiny.yml --out run --set eval_iters=0 --set split=1,0,19 \
+            --set checkpoint_factor=1 --set keep_last_n_checkpoints=1 \
+            --set override_lr_scheduler=true --set train_iters=null";
         project.run(&format!("{train} --set {key}={short} --set extra_save_iters=[2]"));
         let finished = project.saved_steps("run").pop().unwrap();
         if is_old {
