@@ -42,6 +42,7 @@ impl Signals {
                 flag::register(signal, stop.clone())?;
             }
             survive_dead_terminal()?;
+            silence_dead_keyboard()?;
         }
         for signal in endings {
             flag::register_usize(signal, received.clone(), signal as usize)?;
@@ -97,6 +98,29 @@ fn survive_dead_terminal() -> io::Result<()> {
         }
         report(panic);
     }));
+    Ok(())
+}
+
+/// The dashboard's thread reads keys until it is told that there are none for now, which a closed
+/// terminal never says. The process would spin for good, and keep its run's lock. So such a terminal
+/// is replaced by an input on which nothing ever comes.
+#[cfg(unix)]
+fn silence_dead_keyboard() -> io::Result<()> {
+    use std::io::IsTerminal;
+    use std::os::fd::AsRawFd;
+
+    if !io::stdin().is_terminal() {
+        return Ok(());
+    }
+    let silent = std::os::unix::net::UnixDatagram::unbound()?;
+    silent.set_nonblocking(true)?;
+    thread::Builder::new().name("terminal".to_owned()).spawn(move || {
+        while io::stdin().is_terminal() {
+            thread::sleep(POLL);
+        }
+        // SAFETY: both descriptors are open.
+        unsafe { libc::dup2(silent.as_raw_fd(), libc::STDIN_FILENO) };
+    })?;
     Ok(())
 }
 

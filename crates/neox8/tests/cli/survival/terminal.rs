@@ -10,8 +10,8 @@ use std::ptr::null_mut;
 use super::signals::{ENDLESS, with_hangup};
 use crate::Project;
 
-/// Starts `line` as a terminal window would, and returns the window's side.
-fn open_window(project: &Project, line: &str) -> (Child, File) {
+/// A pseudo-terminal: the window's side, and the program's.
+fn open_terminal() -> [File; 2] {
     let mut size = libc::winsize { ws_row: 40, ws_col: 120, ws_xpixel: 0, ws_ypixel: 0 };
     let mut ends = [0; 2];
     // SAFETY: the pointers are valid or null, and the descriptors that come back are ours alone.
@@ -21,13 +21,24 @@ fn open_window(project: &Project, line: &str) -> (Child, File) {
         ends.map(|end| File::from_raw_fd(end))
     };
     // Unlike the originals, copies are not handed on to other tests' processes.
-    let [window, terminal] = ends.map(|end| end.try_clone().unwrap());
+    ends.map(|end| end.try_clone().unwrap())
+}
+
+/// Starts `line` as a terminal window would, and returns the window's side.
+fn open_window(project: &Project, line: &str) -> (Child, File) {
+    let [window, terminal] = open_terminal();
+    (start(project, line, terminal.try_clone().unwrap(), terminal), window)
+}
+
+fn start(project: &Project, line: &str, keyboard: File, screen: File) -> Child {
     let mut command = with_hangup(project.command(line), libc::SIG_DFL);
-    command.stdin(terminal.try_clone().unwrap()).stdout(terminal.try_clone().unwrap());
-    command.stderr(terminal).env("TERM", "xterm");
-    // SAFETY: both calls may be made between fork and exec.
+    command.stdin(keyboard).stdout(screen.try_clone().unwrap());
+    command.stderr(screen).env("TERM", "xterm");
+    // SAFETY: these calls may be made between fork and exec.
     unsafe {
         command.pre_exec(|| {
+            // A process that hangs then fails its test.
+            libc::alarm(300);
             libc::setsid();
             match libc::ioctl(libc::STDIN_FILENO, libc::TIOCSCTTY as _, 0) {
                 0 => Ok(()),
@@ -35,7 +46,7 @@ fn open_window(project: &Project, line: &str) -> (Child, File) {
             }
         })
     };
-    (command.spawn().unwrap(), window)
+    command.spawn().unwrap()
 }
 
 /// Reads the screen until `is_done`, or until the process has left it.
@@ -68,6 +79,22 @@ fn a_run_whose_terminal_is_closed_saves_its_last_step() {
         let step = project.column("run", "step").pop().unwrap();
         assert_eq!(project.latest("run").unwrap(), format!("global_step{step}"), "{display}");
     }
+}
+
+/// As when a terminal closes just after the dashboard was drawn, and before its keys are read.
+#[test]
+fn a_dashboard_that_loses_its_keyboard_first_saves_and_exits() {
+    let project = Project::new();
+    let ([keys, keyboard], [mut window, screen]) = (open_terminal(), open_terminal());
+    let slow = "--set eval_iters=0 --set gradient_accumulation_steps=100";
+    let line = format!("{ENDLESS} --out run {slow} --dashboard");
+    let mut child = start(&project, &line, keyboard, screen);
+    watch(&mut window, |_| has_trained(&project));
+    drop(keys);
+    watch(&mut window, |_| false);
+    assert_eq!(child.wait().unwrap().signal(), Some(libc::SIGHUP));
+    let step = project.column("run", "step").pop().unwrap();
+    assert_eq!(project.latest("run").unwrap(), format!("global_step{step}"));
 }
 
 #[test]
