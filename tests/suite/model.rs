@@ -8,7 +8,7 @@ use neox_model::{GptNeox, RandomKey, TokenBatch, parameter_count};
 
 use crate::support::*;
 
-on_every_backend!(recomputation_changes_no_bit);
+on_every_backend!(recomputation_changes_no_bit, a_key_bias_that_softmax_cancels_costs_no_digits);
 
 pub fn tiny_model() -> Model {
     Model {
@@ -94,6 +94,40 @@ fn recomputation_changes_no_bit(target: &Target) {
     assert!(run(5, Some(1)) == expected);
     assert!(run(5, Some(2)) == expected);
     assert!(run(6, None) != expected, "another key draws other masks");
+}
+
+fn a_key_bias_that_softmax_cancels_costs_no_digits(target: &Target) {
+    struct AddToBias(Vec<f32>);
+
+    impl ParameterMapper for AddToBias {
+        fn map<const D: usize>(&mut self, path: &str, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+            if !path.ends_with("query_key_value.bias") {
+                return param;
+            }
+            param.map(|bias| {
+                let offset = Tensor::<1>::from_floats(&self.0[..], &bias.device());
+                (bias.clone() + offset.cast(bias.dtype()).unsqueeze()).detach().require_grad()
+            })
+        }
+    }
+
+    // Heads of 8 dimensions, of which the first 4 turn; where each key starts in the bias.
+    for (kv_heads, keys) in [(2, &[8, 32][..]), (1, &[16])] {
+        let positions = Positions::Rotary { dims: 4, base: 10_000.0 };
+        let config = Model { layers: 1, kv_heads, positions, ..tiny_model() };
+        let run = |dimensions: std::ops::Range<usize>| {
+            let mut offset = vec![0.0; config.qkv_width()];
+            keys.iter().for_each(|&key| offset[key..][dimensions.clone()].fill(64.0));
+            let (model, optimizer, batch) = build(&config, Precision::Fp16, &target.device);
+            let model = map_parameters(model, &mut AddToBias(offset));
+            let mut sums = optimizer.begin_step(1);
+            model.accumulate_gradients(&batch, RandomKey::new(0), None, &mut sums);
+            (values(&model.logits(&batch.inputs)), gradients(&model, &sums))
+        };
+        let plain = run(0..0);
+        assert!(run(4..8) == plain, "{kv_heads} keys");
+        assert!(run(3..4).0 != plain.0, "a bias that turns is part of the function");
+    }
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use burn::module::Module;
 use burn::tensor::Tensor;
 use lowbit_kernels::{
-    AttentionTiles, KeyValueCache, Reach, causal_attention, dropout, ungroup_heads,
+    AttentionTiles, KeyValueCache, Reach, causal_attention, dropout, linear_map, ungroup_heads,
 };
 use neox_config::{Model, Positions};
 
@@ -59,7 +59,8 @@ impl Attention {
         let (Context { config, parts, sequences, .. }, tokens) = (context, x.dims()[0]);
         let [hidden, heads, kv_heads] =
             [config.hidden, config.heads, config.kv_heads].map(|all| all / parts.count());
-        let mut qkv = self.query_key_value.forward(x);
+        let mut qkv = (self.query_key_value)
+            .forward_mapping_bias(x, |bias| without_key_offset(bias, config, heads, kv_heads));
         if kv_heads < heads {
             qkv = ungroup_heads(qkv, heads, kv_heads);
         }
@@ -81,6 +82,27 @@ impl Attention {
             context.dropout(layer, Site::AttentionOutput),
         )
     }
+}
+
+/// Where keys are neither turned nor normalised, their bias adds the same to all scores of a query,
+/// and softmax cancels it. Left in, it would cost 16-bit keys their digits: Pythia's reaches 66,
+/// against queries of 1,000, which puts an error of 55% into pythia-70m's FP16 gradient.
+fn without_key_offset(bias: Tensor<1>, config: &Model, heads: usize, kv_heads: usize) -> Tensor<1> {
+    let (size, [width]) = (config.hidden / config.heads, bias.dims());
+    let turned = match config.positions {
+        Positions::Rotary { dims, .. } => dims,
+        _ => 0,
+    };
+    if config.qk_norm || turned == size {
+        return bias;
+    }
+    let (shape, offset) = if kv_heads < heads {
+        ([width / size, size], [heads..heads + kv_heads, turned..size])
+    } else {
+        ([heads, 3 * size], [0..heads, size + turned..2 * size])
+    };
+    let clear = move |x: Tensor<1>| x.reshape(shape).slice_fill(offset, 0.0).reshape([width]);
+    linear_map(bias, clear.clone(), clear)
 }
 
 /// A token's queries are one row for the norm, and its keys another.

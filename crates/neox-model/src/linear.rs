@@ -36,15 +36,20 @@ impl Linear {
     }
 
     pub fn forward(&self, x: Tensor<2>) -> Tensor<2> {
-        self.with_bias(x, self.bias.as_ref().map(Param::val))
+        self.forward_mapping_bias(x, |bias| bias)
     }
 
     /// This rank's part of the output, where each has some of the inputs.
     pub fn forward_part(&self, x: Tensor<2>, parts: &Parts) -> Tensor<2> {
-        self.with_bias(x, self.bias.as_ref().map(|bias| parts.once(bias.val())))
+        self.forward_mapping_bias(x, |bias| parts.once(bias))
     }
 
-    fn with_bias(&self, x: Tensor<2>, bias: Option<Tensor<1>>) -> Tensor<2> {
+    pub fn forward_mapping_bias(
+        &self,
+        x: Tensor<2>,
+        map: impl FnOnce(Tensor<1>) -> Tensor<1>,
+    ) -> Tensor<2> {
+        let bias = self.bias.as_ref().map(Param::val).map(map);
         let base = |x| match (&self.weight, &self.int8) {
             (Some(weight), None) => lowbit_kernels::linear(x, weight.val(), bias),
             (Some(weight), Some(int8)) => int8.forward(weight.id, x, weight.val(), bias),
