@@ -127,6 +127,8 @@ class Comparison:
             if json.loads(self.neox8("samples", *job, "--index", index)) != samples[index].tolist():
                 raise SystemExit(f"sample {index} is not the one that neox8 trained on")
         print(f"neox8 skipped {sum(s['skipped'] for s in steps)} steps", file=sys.stderr)
+        for weight in self.peer.model.parameters():
+            weight.data *= 1 + self.options.nudge * torch.randn_like(weight)
         self.peer.train(samples.unflatten(0, (len(steps), size)), steps, config)
 
     def fine_tuned(self, folder: Path) -> float:
@@ -153,6 +155,7 @@ def main() -> None:
     parser.add_argument("--held-out", type=Path, required=True, help="JSON Lines to evaluate on")
     parser.add_argument("--steps", type=int, default=40, help="with 0, only evaluate")
     parser.add_argument("--windows", type=int, default=32, help=f"held out, of {WINDOW} tokens")
+    parser.add_argument("--nudge", type=float, default=0, help="relative noise in the peer's start")
     parser.add_argument("--set", action="append", default=[], help="passed on to `neox8 train`")
     options = parser.parse_args()
 
