@@ -86,7 +86,7 @@ impl Attention {
 
 /// Where keys are neither turned nor normalised, their bias adds the same to all scores of a query,
 /// and softmax cancels it. Left in, it would cost 16-bit keys their digits: Pythia's reaches 66,
-/// against queries of 1,000, which puts an error of 55% into pythia-70m's FP16 gradient.
+/// against queries of 1,000.
 fn without_key_offset(bias: Tensor<1>, config: &Model, heads: usize, kv_heads: usize) -> Tensor<1> {
     let (size, [width]) = (config.hidden / config.heads, bias.dims());
     let turned = match config.positions {

@@ -10,6 +10,9 @@ use std::ptr::null_mut;
 use super::signals::{ENDLESS, with_hangup};
 use crate::Project;
 
+/// Steps so long that the dashboard is drawn again before one ends.
+const SLOW: &str = "--set eval_iters=0 --set gradient_accumulation_steps=100";
+
 /// A pseudo-terminal: the window's side, and the program's.
 fn open_terminal() -> [File; 2] {
     let mut size = libc::winsize { ws_row: 40, ws_col: 120, ws_xpixel: 0, ws_ypixel: 0 };
@@ -69,10 +72,8 @@ fn has_trained(project: &Project) -> bool {
 fn a_run_whose_terminal_is_closed_saves_its_last_step() {
     for display in ["--set log_interval=1", "--dashboard"] {
         let project = Project::new();
-        // Steps so long that the dashboard is drawn again before one ends.
-        let slow = "--set eval_iters=0 --set gradient_accumulation_steps=100";
         let (mut child, mut window) =
-            open_window(&project, &format!("{ENDLESS} --out run {slow} {display}"));
+            open_window(&project, &format!("{ENDLESS} --out run {SLOW} {display}"));
         watch(&mut window, |_| has_trained(&project));
         drop(window);
         assert_eq!(child.wait().unwrap().signal(), Some(libc::SIGHUP), "{display}");
@@ -86,8 +87,7 @@ fn a_run_whose_terminal_is_closed_saves_its_last_step() {
 fn a_dashboard_that_loses_its_keyboard_first_saves_and_exits() {
     let project = Project::new();
     let ([keys, keyboard], [mut window, screen]) = (open_terminal(), open_terminal());
-    let slow = "--set eval_iters=0 --set gradient_accumulation_steps=100";
-    let line = format!("{ENDLESS} --out run {slow} --dashboard");
+    let line = format!("{ENDLESS} --out run {SLOW} --dashboard");
     let mut child = start(&project, &line, keyboard, screen);
     watch(&mut window, |_| has_trained(&project));
     drop(keys);
