@@ -1,0 +1,26 @@
+//! What a device was asked to do. None of it says how long a card would take.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+#[derive(Default, Serialize)]
+pub struct Counts {
+    /// By the kernel's name.
+    pub launches: BTreeMap<String, u64>,
+    /// Calls of cuBLASLt.
+    pub products: u64,
+    /// Calls of NCCL.
+    pub collectives: u64,
+    /// Those of kernels, once for each warp.
+    pub instructions: u64,
+    pub bytes_to_device: u64,
+    pub bytes_to_host: u64,
+    /// Of device memory, by every kind of work. A byte counts once for each launch or call.
+    pub bytes_read: u64,
+    pub bytes_written: u64,
+    /// Times that the host waited for work which it did not know to be done.
+    pub host_waits: u64,
+    /// Times that one stream was made to wait for another.
+    pub stream_waits: u64,
+}
