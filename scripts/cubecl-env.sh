@@ -4,8 +4,8 @@
 
 if command -v apt-get >/dev/null; then
     missing=()
-    for package in g++ llvm-22-dev libpolly-22-dev libzstd-dev zlib1g-dev mesa-vulkan-drivers libvulkan1 \
-        libopenmpi-dev openmpi-bin libclang-dev procps ${also_install:-}; do
+    for package in g++ llvm-22-dev libpolly-22-dev liblld-22-dev libzstd-dev zlib1g-dev mesa-vulkan-drivers \
+        libvulkan1 libopenmpi-dev openmpi-bin libclang-dev procps ${also_install:-}; do
         dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || missing+=("$package")
     done
     if [ "${#missing[@]}" -gt 0 ]; then

@@ -56,7 +56,7 @@ fn check<const N: usize>(
     };
     let expected = run(&plain, DType::F64, &Device::flex());
     for &dtype in target.dtypes {
-        let bound = tolerance(if target.tf32 && dtype == DType::F32 { DType::F16 } else { dtype });
+        let bound = tolerance(dtype);
         for (i, (actual, expected)) in
             run(&fused, dtype, &target.device).iter().zip(&expected).enumerate()
         {
@@ -125,6 +125,14 @@ fn linear_matches_reference(target: &Target) {
             |[x, weight, bias]| x.matmul(weight.transpose()) + bias,
         );
     }
+    // A bias that starts at an odd address, which cuBLAS must be told before it picks a kernel.
+    let odd = |bias: Tensor<2>| bias.narrow(1, 1, 24);
+    check(
+        target,
+        [[32, 16], [24, 16], [1, 25]],
+        |[x, weight, bias]| linear(x, weight, Some(odd(bias).reshape([24]))),
+        |[x, weight, bias]| x.matmul(weight.transpose()) + odd(bias),
+    );
     check(
         target,
         [[1, 700], [130, 700]],
@@ -264,6 +272,18 @@ fn embedding_sums_frequent_tokens_in_fp32(target: &Target) {
         );
     }
 
+    // As in text: a few tokens are frequent, and their runs in sorted order cross many spans.
+    for count in [1, 255, 1000, 4099] {
+        let draw = |i| (RandomKey::new(count).bits(i) % 1000) as f32 / 1000.0;
+        let tokens: Vec<_> = (0..count).map(|i| (300.0 * draw(i).powi(4)) as i32).collect();
+        check(
+            target,
+            [[300, 24]],
+            |[table]| embedding(table.clone(), ids(&tokens, &table)),
+            |[table]| table.clone().select(0, ids(&tokens, &table)),
+        );
+    }
+
     let table = Tensor::<2>::zeros([2, 1], (&target.device, DType::F16)).autodiff().require_grad();
     let rows = embedding(table.clone(), ids(&[1; 4096], &table));
     let gradients = backward_from(rows, Tensor::ones([4096, 1], (&target.device, DType::F16)));
@@ -385,12 +405,21 @@ fn attention_keeps_to_each_example(target: &Target) {
     }
 }
 
+/// The target's 16-bit types, and head sizes: on tensor cores, one for each plan of the fused kernel.
+fn fusing(target: &Target) -> (Target, &'static [usize]) {
+    let (device, dtypes) = (target.device.clone(), &target.dtypes[1..]);
+    let sizes: &[_] = if target.is_cuda() { &[16, 64, 80, 96, 128, 192, 256] } else { &[16] };
+    for (&size, &dtype) in sizes.iter().zip(dtypes.iter().cycle()).filter(|_| target.is_cuda()) {
+        assert_eq!(slow_attention(&device, dtype, size), None);
+    }
+    (Target { device, dtypes }, sizes)
+}
+
 fn fused_attention_keeps_to_each_example(target: &Target) {
-    let target = Target { device: target.device.clone(), dtypes: &target.dtypes[1..], ..*target };
+    let (target, sizes) = fusing(target);
     let (lengths, tiles) = ([5, 1, 58, 75, 11, 130, 1, 19], AttentionTiles::default());
     let near = Reach { window: Some(21), alibi: true, ..Default::default() };
     check_attention(&target, [2, 150, 3, 16], &lengths, near, 0.25, tiles);
-    let sizes: &[_] = if is_gpu(&target.device) { &[16, 64, 80, 96, 128] } else { &[16] };
     for &size in sizes {
         check_attention(&target, [2, 150, 1, size], &lengths, Reach::default(), 0.0, tiles);
     }
@@ -399,11 +428,8 @@ fn fused_attention_keeps_to_each_example(target: &Target) {
 /// 16-bit heads that tensor cores take, at lengths that end within a tile and on its edge.
 fn fused_attention_matches_reference(target: &Target) {
     let mut cases = vec![([2, 75, 2, 32], 0.25), ([1, 128, 1, 32], 0.25), ([1, 1, 2, 32], 0.25)];
-    // A software driver takes minutes to compile the emulation of wider heads.
-    if is_gpu(&target.device) {
-        cases.extend([16, 64, 80, 96, 128].map(|size| ([2, 200, 3, size], 0.0)));
-    }
-    let target = Target { device: target.device.clone(), dtypes: &target.dtypes[1..], ..*target };
+    let (target, sizes) = fusing(target);
+    cases.extend(sizes[1..].iter().map(|&size| ([2, 200, 3, size], 0.0)));
     for (shape, probability) in cases {
         check_attention(
             &target,

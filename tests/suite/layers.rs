@@ -131,11 +131,10 @@ impl Reference {
 /// them reach each new operation.
 fn layer_kinds_match_pytorch(target: &Target) {
     let (reference, device) = (Reference(fixture("layers")), &target.device);
-    let fp32 = if target.tf32 { FP16_BOUND } else { 1e-4 };
     let count =
         if *device == Device::flex() || lowbit_kernels::is_gpu(device) { kinds().len() } else { 2 };
     for (name, config) in &kinds()[..count] {
-        reference.check(name, config, DType::F32, fp32, device);
+        reference.check(name, config, DType::F32, 1e-4, device);
         if count > 2 {
             reference.check(name, config, DType::F16, FP16_BOUND, device);
         }

@@ -10,6 +10,7 @@ use crate::support::*;
 
 on_every_backend!(
     clipping_is_by_global_norm_at_any_loss_scale,
+    a_norm_whose_square_is_beyond_fp32_still_clips,
     one_bad_element_skips_the_whole_step,
     micro_batches_are_averaged,
     steps_copy_nothing_unless_the_module_is_shared,
@@ -68,6 +69,15 @@ fn clipping_is_by_global_norm_at_any_loss_scale(target: &Target) {
             assert_close(&seen, &clipped, 1e-6, "clipped gradients");
         }
     }
+}
+
+fn a_norm_whose_square_is_beyond_fp32_still_clips(target: &Target) {
+    let config = LowbitConfig::new(AdamConfig::new().with_beta_1(0.0)).with_clip_norm(Some(1.0));
+    let (module, mut optimizer) = pair(1, &config, &target.device);
+    step(module, &mut optimizer, &[1.2e19], &[1.6e19]);
+    let state = saved(&optimizer);
+    let seen = ["matrix.moments", "vector.moments"].map(|name| floats(&state[name])[0]);
+    assert_close(&seen, &[0.6, 0.8], 1e-6, "clipped gradients");
 }
 
 fn one_bad_element_skips_the_whole_step(target: &Target) {

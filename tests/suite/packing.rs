@@ -131,7 +131,7 @@ fn a_step_is_the_mean_over_its_examples_alone(target: &Target) {
                 sums.finish(&model);
                 (flat_gradient(&model, &sums), optimizer.step(0.0, model, sums).unwrap().1.loss)
             });
-            let bound = tolerance(if target.tf32 { DType::F16 } else { DType::F32 });
+            let bound = tolerance(DType::F32);
             for (actual, mean) in ends {
                 assert_close(&[mean as f32], &[loss], bound, "the loss");
                 assert_close(&actual, &gradient, bound, "the gradient");

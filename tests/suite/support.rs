@@ -11,8 +11,25 @@ pub struct Target {
     pub device: Device,
     /// The float types that it must handle.
     pub dtypes: &'static [DType],
-    /// Whether FP32 products may run on tensor cores as TF32, which is as coarse as FP16.
-    pub tf32: bool,
+}
+
+impl Target {
+    /// An NVIDIA card, with cuBLAS: without it, the products that ship would go untested.
+    #[cfg(feature = "cuda")]
+    pub fn cuda() -> Self {
+        let card = &lowbit_kernels::cuda::driver().unwrap().cards[0];
+        lowbit_kernels::cuda::cublas_file().unwrap();
+        let dtypes = if card.capability < 80 { &ALL_TYPES[..2] } else { ALL_TYPES };
+        Self { device: Device::cuda(0), dtypes }
+    }
+
+    /// Whether it must take the kernels for NVIDIA's tensor cores.
+    pub fn is_cuda(&self) -> bool {
+        #[cfg(feature = "cuda")]
+        return self.device == Device::cuda(0);
+        #[cfg(not(feature = "cuda"))]
+        false
+    }
 }
 
 pub const ALL_TYPES: &[DType] = &[DType::F32, DType::F16, DType::BF16];
@@ -27,14 +44,14 @@ macro_rules! on_every_backend {
 
             #[test]
             fn flex() {
-                super::$test(&Target { device: Device::flex(), dtypes: ALL_TYPES, tf32: false });
+                super::$test(&Target { device: Device::flex(), dtypes: ALL_TYPES });
             }
 
             /// Its JIT cannot round to BF16 without a helper that only newer C runtimes have.
             #[cfg(feature = "cube-cpu")]
             #[test]
             fn cube_cpu() {
-                super::$test(&Target { device: Device::cpu(), dtypes: &ALL_TYPES[..2], tf32: false });
+                super::$test(&Target { device: Device::cpu(), dtypes: &ALL_TYPES[..2] });
             }
 
             /// Few Vulkan drivers have BF16.
@@ -42,17 +59,32 @@ macro_rules! on_every_backend {
             #[test]
             fn vulkan() {
                 let device = Device::vulkan(Default::default());
-                super::$test(&Target { device, dtypes: &ALL_TYPES[..2], tf32: false });
+                super::$test(&Target { device, dtypes: &ALL_TYPES[..2] });
             }
 
             #[cfg(feature = "cuda")]
             #[test]
             #[ignore = "needs an NVIDIA GPU"]
             fn cuda() {
-                let device = Device::cuda(0);
-                // cuBLAS multiplies FP32 in full. Burn's own kernels, which stand in for it, do not.
-                let tf32 = lowbit_kernels::slow_products(&device).is_some();
-                super::$test(&Target { device, dtypes: ALL_TYPES, tf32 });
+                let target = Target::cuda();
+                super::$test(&target);
+                // The driver crashes if the process ends while the device's thread is in it.
+                target.device.sync().unwrap();
+            }
+
+            #[cfg(feature = "rocm")]
+            #[test]
+            #[ignore = "needs an AMD GPU"]
+            fn rocm() {
+                super::$test(&Target { device: Device::rocm(0), dtypes: ALL_TYPES });
+            }
+
+            #[cfg(all(feature = "metal", target_os = "macos"))]
+            #[test]
+            #[ignore = "needs Apple's GPU"]
+            fn metal() {
+                let device = Device::metal(Default::default());
+                super::$test(&Target { device, dtypes: &ALL_TYPES[..2] });
             }
         }
     )+};

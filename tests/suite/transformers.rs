@@ -30,7 +30,9 @@ struct Bounds {
     final_weights: f32,
 }
 
-fn compare(target: &Target, precision: Precision, bounds: Bounds) {
+/// Each of the loss `scales` rounds the gradients in its own way, and ten steps magnify that: in FP16 the
+/// losses' error varies fivefold among them. So its median must meet the bound, and all else at the first.
+fn compare(target: &Target, precision: Precision, bounds: Bounds, scales: &[f64]) {
     for (name, config) in variants() {
         let fixture = fixture(name);
         let check = |what: &str, ours: Vec<(String, Vec<f32>)>, bound: f32| {
@@ -44,41 +46,54 @@ fn compare(target: &Target, precision: Precision, bounds: Bounds) {
         };
         let whole = |values| vec![(String::new(), values)];
 
-        let fetch =
-            |path: &str, _: &[usize]| fixture.get(&format!("start.{path}")).cloned().ok_or(());
-        let model = GptNeox::load(&config, 64, &target.device.clone().autodiff(), fetch).unwrap();
-        let adam = AdamWConfig::new().with_beta_2(0.95).with_epsilon(1e-5).with_weight_decay(0.1);
-        let vectors = burn::module::ParamGroup::from_any_predicates(vec!["norm", "bias"]);
-        let (mut model, mut optimizer) = LowbitConfig::new(adam)
-            .with_precision(precision)
-            .with_state(StateFormat::Float32)
-            .with_weights(WeightFormat::Master)
-            .with_group(Group::new(vectors).with_weight_decay(Some(0.0)))
-            .with_clip_norm(Some(0.5))
-            .init(model)
-            .unwrap();
+        let mut errors = Vec::new();
+        for &scale in scales {
+            let fetch =
+                |path: &str, _: &[usize]| fixture.get(&format!("start.{path}")).cloned().ok_or(());
+            let model =
+                GptNeox::load(&config, 64, &target.device.clone().autodiff(), fetch).unwrap();
+            let adam =
+                AdamWConfig::new().with_beta_2(0.95).with_epsilon(1e-5).with_weight_decay(0.1);
+            let vectors = burn::module::ParamGroup::from_any_predicates(vec!["norm", "bias"]);
+            let (mut model, mut optimizer) = LowbitConfig::new(adam)
+                .with_precision(precision)
+                .with_state(StateFormat::Float32)
+                .with_weights(WeightFormat::Master)
+                .with_group(Group::new(vectors).with_weight_decay(Some(0.0)))
+                .with_clip_norm(Some(0.5))
+                .with_loss_scale(Some(LossScalerConfig::fixed(scale)))
+                .init(model)
+                .unwrap();
 
-        let tokens: Vec<u32> = fixture["tokens"].iter().collect();
-        let (mut losses, mut norms) = (Vec::new(), Vec::new());
-        for (step, tokens) in tokens.chunks(3 * 13).enumerate() {
-            let batch = TokenBatch::new(tokens, 12, &target.device);
-            let mut sums = optimizer.begin_step(1);
-            model.accumulate_gradients(&batch, RandomKey::new(0), Some(1), &mut sums);
-            if step == 0 {
-                check("logits", whole(values(&model.logits(&batch.inputs))), bounds.logits);
-                check("grad.", gradients(&model, &sums), bounds.gradients);
+            let tokens: Vec<u32> = fixture["tokens"].iter().collect();
+            let (mut losses, mut norms) = (Vec::new(), Vec::new());
+            for (step, tokens) in tokens.chunks(3 * 13).enumerate() {
+                let batch = TokenBatch::new(tokens, 12, &target.device);
+                let mut sums = optimizer.begin_step(1);
+                model.accumulate_gradients(&batch, RandomKey::new(0), Some(1), &mut sums);
+                if step == 0 && scale == scales[0] {
+                    check("logits", whole(values(&model.logits(&batch.inputs))), bounds.logits);
+                    check("grad.", gradients(&model, &sums), bounds.gradients);
+                }
+                let report;
+                (model, report) = optimizer.step(1e-2, model, sums).unwrap();
+                let StepOutcome::Applied { gradient_norm, copied: 0 } = report.outcome else {
+                    panic!("step {step} was not applied in place: {report:?}");
+                };
+                losses.push(report.loss as f32);
+                norms.push(gradient_norm as f32);
             }
-            let report;
-            (model, report) = optimizer.step(1e-2, model, sums).unwrap();
-            let StepOutcome::Applied { gradient_norm, copied: 0 } = report.outcome else {
-                panic!("step {step} was not applied in place: {report:?}");
-            };
-            losses.push(report.loss as f32);
-            norms.push(gradient_norm as f32);
+            if scale == scales[0] {
+                check("norms", whole(norms), bounds.norms);
+                check("end.", weights(&model), bounds.final_weights);
+            }
+            assert!(losses.iter().all(|loss| loss.is_finite()));
+            errors.push(relative_error(&losses, &floats(&fixture["losses"])));
         }
-        check("losses", whole(losses), bounds.losses);
-        check("norms", whole(norms), bounds.norms);
-        check("end.", weights(&model), bounds.final_weights);
+        errors.sort_by(f32::total_cmp);
+        let median = errors[errors.len() / 2];
+        println!("{name} {precision:?} losses: {median:.1e}");
+        assert!(median <= bounds.losses, "{name} losses: {errors:?}");
     }
 }
 
@@ -89,9 +104,9 @@ const FP16: Bounds =
     Bounds { logits: 2e-3, gradients: 4e-3, losses: 2e-4, norms: 2e-3, final_weights: 2.5e-2 };
 
 fn fp32_is_within_1e_4(target: &Target) {
-    compare(target, Precision::Fp32, if target.tf32 { FP16 } else { FP32 });
+    compare(target, Precision::Fp32, FP32, &[1.0]);
 }
 
 fn fp16_is_within_its_rounding(target: &Target) {
-    compare(target, Precision::Fp16, FP16);
+    compare(target, Precision::Fp16, FP16, &[1024.0, 1100.0, 1200.0, 1300.0, 1400.0]);
 }

@@ -27,7 +27,7 @@ pub enum Error {
     },
     /// burn-lowbit was built without kernels for this device.
     #[error(
-        "burn-lowbit has no kernels for {0}: it runs on Flex, and on CubeCL with its feature `cuda`, `vulkan` or `cube-cpu`"
+        "burn-lowbit has no kernels for {0}: it runs on Flex, and on CubeCL with its feature `cuda`, `rocm`, `metal`, `vulkan` or `cube-cpu`"
     )]
     UnsupportedDevice(String),
     /// The device cannot compute in the chosen precision.

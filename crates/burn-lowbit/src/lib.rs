@@ -43,7 +43,8 @@
 //!
 //! # Features
 //! - `train`, on by default: the adapter for the `Learner`.
-//! - `cuda`, `vulkan`, `cube-cpu`: the kernels for CubeCL's runtimes. Flex needs no feature.
+//! - `cuda`, `rocm`, `metal`, `vulkan`, `cube-cpu`: the kernels for CubeCL's runtimes. Flex needs no
+//!   feature.
 
 mod config;
 mod embedding;

@@ -142,6 +142,11 @@ pub(crate) fn with_partial_backward<const D: usize, const N: usize>(
 /// to fold its gradients into running sums before the next.
 pub fn backward_from<const D: usize>(output: Tensor<D>, grad: Tensor<D>) -> Gradients {
     assert_eq!(output.shape(), grad.shape(), "a gradient has its tensor's shape");
-    let root = Tensor::<1>::zeros([1], (&output.device().inner(), DType::F32));
-    with_backward(root, [output.into_dispatch()], |_| [raw(grad)]).backward()
+    let root = Tensor::<1>::empty([1], (&output.device().inner(), DType::F32));
+    let pass = |seed: Tensor<1>| {
+        // Until a kernel takes Burn's seed of ones, Fusion holds all later work back to fuse with it.
+        crate::elementwise::scale(seed.clone(), seed, DType::F32);
+        [raw(grad)]
+    };
+    with_backward(root, [output.into_dispatch()], pass).backward()
 }

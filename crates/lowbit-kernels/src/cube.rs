@@ -99,12 +99,6 @@ pub fn is_software(client: &Client) -> bool {
     client.properties().identity.physical.is_none()
 }
 
-/// Whether units can work together through shared memory. It crashes the software driver of
-/// Mesa 22, so a test with a later one has to say so.
-pub fn has_shared_memory(client: &Client) -> bool {
-    !is_software(client) || std::env::var_os("LOWBIT_SOFTWARE_SHARED_MEMORY").is_some()
-}
-
 pub fn element(tensor: &CubeTensor) -> ElemType {
     dtype_to_storage_type(tensor.dtype)
 }

@@ -25,7 +25,7 @@ mod cross_entropy;
 #[cfg(feature = "cubecl")]
 mod cube;
 #[cfg(feature = "cuda")]
-mod cuda;
+pub mod cuda;
 mod elementwise;
 mod embedding;
 mod excerpt;
@@ -49,7 +49,9 @@ mod special;
 mod support;
 
 pub use activation::{Activation, activate, gate};
-pub use attention::{AttentionTiles, Boundaries, KeyValueCache, Reach, causal_attention};
+pub use attention::{
+    AttentionTiles, Boundaries, KeyValueCache, Reach, causal_attention, is_fusable_head,
+};
 pub use autodiff::backward_from;
 pub use blockwise::{BLOCK_SIZE, DynamicMap, Quantized, dequantize, quantize};
 pub use collective::{Alone, Collective, Pending, Ranks, linear_map, over_nccl};
@@ -62,11 +64,14 @@ pub use loss_head::{linear_cross_entropy, split_cross_entropy};
 pub use matmul::{matmul, matmul_accumulate};
 pub use norm::{Norm, Standard, normalize};
 pub use optimizer::{
-    BLOCK_SIZES, Grain, Layout, Moments, ParameterState, Rule, StateFormat, StateTensor, Step,
-    VectorUpdate, WeightFormat, optimizer_step, optimizer_steps,
+    BLOCK_SIZES, Gate, Grain, Layout, Moments, ParameterState, Rule, StateFormat, StateTensor,
+    Step, VectorUpdate, WeightFormat, optimizer_step, optimizer_steps,
 };
 pub use optimizer::{Fp16Range, Rounding, Sample, Sampler};
 pub use random::{Dropout, RandomKey};
 pub use reduce::{SquareSums, column_sums};
 pub use rotary::{RotaryTable, rotary};
-pub use support::{has_kernels, is_gpu, memory_capacity, slow_int8, slow_products, supports_dtype};
+pub use support::{
+    device_name, has_kernels, is_gpu, memory_capacity, slow_attention, slow_int8, slow_products,
+    supports_dtype,
+};

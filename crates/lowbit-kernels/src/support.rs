@@ -25,10 +25,7 @@ pub fn supports_dtype(device: &Device, dtype: DType) -> bool {
     }
     // It claims BF16 for every NVIDIA card too, but that arithmetic came with Ampere, sm_80.
     #[cfg(feature = "cuda")]
-    if dtype == DType::BF16
-        && let Some(identity) = device.identity()
-        && let Some(architecture) = identity.fingerprint.strip_prefix("ptx_sm")
-        && architecture.parse::<u32>().is_ok_and(|number| number < 80)
+    if dtype == DType::BF16 && crate::cuda::card_of(device).is_some_and(|card| card.capability < 80)
     {
         return false;
     }
@@ -43,6 +40,16 @@ pub fn is_gpu(device: &Device) -> bool {
     }
     let _ = device;
     false
+}
+
+/// What its driver calls a CubeCL device.
+pub fn device_name(device: &Device) -> Option<String> {
+    #[cfg(feature = "cubecl")]
+    if let Some(client) = crate::cube::client_of(device) {
+        return Some(client.properties().identity.name.clone());
+    }
+    let _ = device;
+    None
 }
 
 /// The bytes that this process may hold on a GPU: on CUDA, those that others have left. `None` for
@@ -65,6 +72,11 @@ pub fn memory_capacity(device: &Device) -> Option<u64> {
 pub fn slow_int8(device: &Device) -> Option<&'static str> {
     #[cfg(feature = "cubecl")]
     if let Some(client) = crate::cube::client_of(device) {
+        if crate::special::is_hopper(&client) {
+            return Some(
+                "Hopper multiplies floats with `wgmma`, which our INT8 kernel does not use",
+            );
+        }
         let is_fast = is_gpu(device) && crate::int8::cube::Cores::of(&client).is_some();
         return (!is_fast).then_some("it takes NVIDIA's tensor cores, from Turing on, under CUDA");
     }
@@ -75,9 +87,20 @@ pub fn slow_int8(device: &Device) -> Option<&'static str> {
 /// Why matrix products on `device` are slower than they could be, if they are.
 pub fn slow_products(device: &Device) -> Option<&'static str> {
     #[cfg(feature = "cuda")]
-    if crate::cube::client_of(device).is_some_and(|client| crate::cuda::is_cuda(&client)) {
-        return crate::matmul::cublas::obstacle();
+    if crate::cuda::card_of(device).is_some() {
+        return crate::cuda::cublas::library().err();
     }
     let _ = device;
+    None
+}
+
+/// Why attention over heads of `head_size` in `dtype` takes many launches on `device`, and not a fused
+/// kernel, if it does.
+pub fn slow_attention(device: &Device, dtype: DType, head_size: usize) -> Option<&'static str> {
+    #[cfg(feature = "cubecl")]
+    if let Some(client) = crate::cube::client_of(device) {
+        return crate::attention::flash::Plan::of(&client, dtype, head_size).err();
+    }
+    let _ = (device, dtype, head_size);
     None
 }

@@ -25,9 +25,9 @@ const LOGITS_PER_CHUNK: usize = 512 * 50_304;
 pub fn loss_chunk(tokens: usize, vocab: usize, on_gpu: bool, is_trained: bool) -> usize {
     // A frozen head has no gradient to pass over.
     let chunk = LOGITS_PER_CHUNK.div_ceil(if is_trained { vocab } else { 4 * vocab });
-    // On a GPU the pass over the head's gradient costs as much as the products. A quarter of the
+    // On a GPU the pass over the head's gradient costs as much as the products. An eighth of the
     // batch keeps the logits in proportion to the other activations.
-    if on_gpu { (tokens / 4).clamp(chunk, 4 * chunk) } else { chunk }
+    if on_gpu { (tokens / 8).clamp(chunk, 4 * chunk) } else { chunk }
 }
 
 /// A GPT-NeoX language model.

@@ -12,8 +12,6 @@ mod diagnosis;
 mod error;
 mod event;
 mod job;
-#[cfg(any(feature = "cuda", feature = "vulkan"))]
-mod kernel_cache;
 mod learner;
 mod lock;
 mod log;
@@ -35,7 +33,7 @@ mod trainer;
 
 pub use checkpoint::check_manifest;
 pub use data::open_tokenizer;
-pub use device::DeviceChoice;
+pub use device::{DeviceChoice, DeviceFacts, Survey, finish_launches};
 pub use error::Error;
 pub use event::{Evaluation, Event, Split, StepRecord};
 pub use job::{Job, Trained};
@@ -45,7 +43,7 @@ pub use memory::{
     MemoryLimit, MemoryUse, PeakMemory, PhasePeaks, host_capacity, peak_resident_bytes,
 };
 pub use plan::{Advice, DryRun, Plan, precision_label};
-pub use pretrained::Pretrained;
+pub use pretrained::{Pretrained, computes_in};
 pub use profile::Breakdown;
 pub use setup::training_sample;
 pub use trainer::Trainer;

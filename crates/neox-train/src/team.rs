@@ -35,12 +35,14 @@ impl Team {
         Self::of(&World::default())
     }
 
-    /// Forms its groups, and returns a line for the user if it has several ranks.
+    /// Forms its groups, and returns a line for the user if it has several ranks. This one is one
+    /// of `sharers` on its device.
     pub fn lay_out(
         &mut self,
         world: &World,
         layout: &Parallel,
         (choice, device): (DeviceChoice, &Device),
+        sharers: usize,
     ) -> Option<String> {
         let (rank, size) = (self.all.rank(), self.all.size());
         if size == 1 {
@@ -49,7 +51,11 @@ impl Team {
         self.replicas = world.group(rank % layout.parts);
         self.parts = world.group(rank / layout.parts);
         let wants_nccl = self.any(layout.nccl && matches!(choice, DeviceChoice::Cuda(_)));
-        let carrier = match wants_nccl.then(|| self.take_up_nccl(device, layout.fp32_sums)) {
+        let nccl = wants_nccl.then(|| match self.any(sharers > 1) {
+            true => Err("it needs a card for each rank".to_owned()),
+            false => self.take_up_nccl(device, layout.fp32_sums),
+        });
+        let carrier = match nccl {
             None => "MPI".to_owned(),
             Some(Ok(())) => "NCCL".to_owned(),
             Some(Err(why)) => format!("MPI through the host, which is slower than NCCL ({why})"),

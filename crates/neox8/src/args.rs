@@ -29,7 +29,7 @@ pub struct Cli {
     pub command: Command,
 }
 
-pub const DEVICES: &str = "auto, cpu, cuda, cuda:N, vulkan or cube-cpu";
+pub const DEVICES: &str = DeviceChoice::NAMES;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -63,6 +63,13 @@ pub enum Command {
         /// Under mpirun or srun, stop if a rank has waited this long for the others in training.
         #[arg(long, value_name = "SECONDS", default_value_t = 1800, value_parser = clap::value_parser!(u64).range(1..))]
         rank_timeout: u64,
+    },
+    /// List the devices that this build can use here, with their memory, precisions and kernels.
+    #[command(after_help = "Example:\n  neox8 devices")]
+    Devices {
+        /// Print one JSON object.
+        #[arg(long)]
+        json: bool,
     },
     /// Check a config and predict its peak memory, without data and without training.
     Plan(plan::Args),

@@ -56,6 +56,7 @@ fn distance(text: &str) -> Result<f64, &'static str> {
 }
 
 pub fn run(args: Args) -> Result<(), Failure> {
+    crate::devices::check(args.device)?;
     let study = Study::new(&args.config.sources(), &args.variant, &args.sweep, args.device)?
         .within(args.memory.unwrap_or_default());
     let program = env::current_exe()

@@ -23,6 +23,7 @@ const SAMPLE_BYTES: u64 = 320;
 const DRAWN_IDS: usize = 127;
 
 pub fn run(out: Option<PathBuf>, device: DeviceChoice) -> Result<(), Failure> {
+    crate::devices::check(device)?;
     let in_scratch = |error| Failure::Run(format!("cannot write a temporary file: {error}"));
     let scratch = tempfile::tempdir().map_err(in_scratch)?;
     let text = scratch.path().join("demo.txt");

@@ -47,6 +47,7 @@ pub struct EvalArgs {
 }
 
 pub fn run(args: EvalArgs) -> Result<(), Failure> {
+    args.placement.check()?;
     let pretrained = args.version.open(args.model)?;
     let seq_length = seq_length(args.seq_length, &pretrained)?;
     let tokenizer = pretrained.tokenizer()?;

@@ -3,6 +3,7 @@
 mod args;
 mod compare;
 mod demo;
+mod devices;
 mod eval;
 mod export;
 mod generate;
@@ -36,6 +37,7 @@ fn main() -> ExitCode {
             Command::Train { config, device, memory, dashboard, rank_timeout } => {
                 train::run(config, device, memory, dashboard, Duration::from_secs(rank_timeout))
             }
+            Command::Devices { json } => devices::run(json),
             Command::Plan(args) => plan::run(args),
             Command::Compare(args) => compare::run(args),
             Command::CompareWorker => compare::work(),
@@ -50,6 +52,7 @@ fn main() -> ExitCode {
                 Ok(())
             }
         };
+    neox_train::finish_launches();
     outcome
         .and_then(|()| output::check_results())
         .map_or_else(Failure::report, |()| ExitCode::SUCCESS)

@@ -10,7 +10,7 @@ use indicatif::HumanBytes;
 use neox_config::{Base, Frozen, StepChoice, expand_home};
 use neox_hf::Dtype;
 use neox_model::GptNeox;
-use neox_train::{DeviceChoice, Pretrained};
+use neox_train::{DeviceChoice, Pretrained, computes_in};
 
 use crate::args::DEVICES;
 use crate::output::{Failure, note};
@@ -95,10 +95,15 @@ fn parse_threshold(text: &str) -> Result<f64, &'static str> {
 }
 
 impl Placement {
+    /// What is wrong with the device, before a model is fetched for it.
+    pub fn check(&self) -> Result<(), Failure> {
+        crate::devices::check(self.device)
+    }
+
     /// Loads the weights, and says where they went.
     pub fn load(&self, pretrained: &Pretrained) -> Result<(GptNeox, Device), Failure> {
         let (frozen, (choice, device)) = (self.frozen(pretrained)?, self.device.open()?);
-        let dtype = match self.precision {
+        let wanted = match self.precision {
             Some(Format::Fp32) => Dtype::F32,
             // Activations of a model that was trained in BF16 may not fit FP16.
             Some(Format::Int8) if pretrained.dtype()? == Dtype::BF16 => Dtype::BF16,
@@ -108,6 +113,10 @@ impl Placement {
             None if choice == DeviceChoice::Cpu => Dtype::F32,
             None => pretrained.dtype()?,
         };
+        // FP32 holds all that a narrower type does, so it stands in for one that was not named.
+        let is_named = self.precision.is_some_and(|format| format != Format::Int8);
+        let dtype = if is_named || computes_in(&device, wanted) { wanted } else { Dtype::F32 };
+        pretrained.attention_note(choice, &device, dtype).into_iter().for_each(note);
         let Some(frozen) = frozen else {
             let model = pretrained.load(dtype, &device)?;
             note(format_args!("running on {choice} in {dtype}"));

@@ -53,6 +53,10 @@ fn train(
     }
     let (sources, leads) = (config.sources(), world.ranks().rank() == 0);
     let mut config = Config::load(&sources)?;
+    // A device that is missing is left to the job, where the ranks agree on their refusals.
+    if world.neighbours().rank() == 0 {
+        device.warnings().into_iter().flatten().for_each(note);
+    }
     let folder = RunFolder::new(world, &config, &sources)?;
     if let Some(folder) = &folder {
         config = folder.apply(&config)?;

@@ -53,7 +53,7 @@ fn the_integer_product_is_exact_across_tile_edges(target: &Target) {
 
 fn the_integer_product_is_exact_for_extreme_codes(target: &Target) {
     let pairs = [[-128, -128], [127, 127], [-128, 127], [-127, -127], [127, -128]];
-    // Few rows and many have kernels of their own. Emulated cores would take minutes at full depth.
+    // Few rows and many have kernels of their own. A software driver would take minutes at full depth.
     let many = if is_gpu(&target.device) || target.device == Device::flex() {
         MAX_INT8_DEPTH
     } else {
@@ -194,8 +194,7 @@ fn outlier_columns_keep_their_digits(target: &Target) {
                 &exact,
             )
         });
-        let bound = if target.tf32 { 1e-3 } else { 2e-4 };
-        assert!(with < bound && without > 1e-2, "{rows} rows: {with} with, and {without} without");
+        assert!(with < 2e-4 && without > 1e-2, "{rows} rows: {with} with, and {without} without");
     }
 }
 
@@ -209,9 +208,8 @@ fn a_row_is_not_changed_by_the_outliers_of_others(target: &Target) {
         values(&frozen_linear(x, &weight, None, Some(6.0)))[..2 * 40].to_vec()
     };
     // Whole columns in floats would move these by 5e-4.
-    let bound = if target.tf32 { 2e-4 } else { 1e-6 };
     for rows in [2, 8] {
-        assert_close(&first_rows(16), &first_rows(rows), bound, &format!("beside {rows} rows"));
+        assert_close(&first_rows(16), &first_rows(rows), 1e-6, &format!("beside {rows} rows"));
     }
 }
 

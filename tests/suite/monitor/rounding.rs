@@ -135,7 +135,7 @@ fn an_update_is_lost_only_if_repeating_it_never_moves_the_weight() {
     // and too small for 16 bits to take at once. The last has no gradient.
     let cases = [(1.0, 1e-9), (0.0, 1e-10), (0.0, 1e-8), (1.0, 1e-4), (-0.5, 1e-4), (1.0, 0.0)];
     let (weights, grads): (Vec<f32>, Vec<f32>) = cases.into_iter().unzip();
-    let flex = Target { device: Device::flex(), dtypes: ALL_TYPES, tf32: false };
+    let flex = Target { device: Device::flex(), dtypes: ALL_TYPES };
     for (dtype, format) in weight_formats(&flex) {
         let rule = Rule::Sgd { momentum: 0.0, nesterov: false };
         let setup = Setup { rule, state: StateFormat::Float32, weights: format, ..DEFAULT };

@@ -164,7 +164,7 @@ fn assert_follows(setup: &Setup, layouts: &[([usize; 2], Sharding)], bound: f32)
 fn a_sharded_and_split_model_trains_as_a_whole_one(target: &Target) {
     let model = Model { layers: 1, positions: Positions::Alibi, ..four_heads() };
     let setup = Setup { model, config: sgd(), device: &target.device, from: None };
-    assert_follows(&setup, &[([2, 2], Sharding::Gradients)], if target.tf32 { 2e-3 } else { 1e-5 });
+    assert_follows(&setup, &[([2, 2], Sharding::Gradients)], 1e-5);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 mod file;
 mod gradients;
 mod init;
+mod measure;
 mod reduction;
 mod saved;
 mod statistics;
@@ -30,7 +31,7 @@ pub use whole::WholeState;
 /// [`LowbitConfig::init`].
 ///
 /// A step reads the gradients twice: once for their norm, which also finds overflow, and once in
-/// the fused update. It waits for the device once, between the two, and again if the monitor reads it.
+/// the fused update. It waits for the device once, and again if the monitor reads it.
 #[derive(Clone, Debug)]
 pub struct Lowbit {
     config: LowbitConfig,

@@ -1,22 +1,18 @@
-//! The two passes of a step: measure the gradients, then update or skip.
+//! A step: once the gradients are measured, it updates or skips.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
 use burn::module::{Module, Param, ParamId};
 use burn::optim::GradientsParams;
 use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::tensor::Tensor;
-use lowbit_kernels::{
-    Collective, ParameterState, SquareSums, VectorUpdate, WeightFormat, optimizer_step,
-    optimizer_steps,
-};
+use lowbit_kernels::{Collective, Gate, ParameterState, VectorUpdate};
 
+use super::measure::Verdict;
 use super::{GradientSums, Lowbit, Replaced};
-use crate::error::{Error, Failed, require};
+use crate::error::{Error, Failed};
 use crate::parallel::{Buckets, padded};
-use crate::parameters::{
-    ParameterMapper, ParameterVisitor, map_parameters, replace_value, visit_parameters,
-};
+use crate::parameters::{ParameterMapper, map_parameters, replace_value};
 use crate::{Reading, Warning};
 
 /// What one call of [`Lowbit::step`] saw and did.
@@ -53,15 +49,6 @@ pub enum StepOutcome {
     },
 }
 
-/// What the first pass found, of a step that counts.
-pub(super) struct Verdict {
-    pub loss: f64,
-    /// Each gradient's sum of squares, with its parameter's path.
-    pub squares: Vec<(String, f64)>,
-    /// Undoes the loss scale, and clips.
-    pub gradient_factor: f64,
-}
-
 impl Lowbit {
     /// Updates `module` in place, unless a gradient is not finite, and moves the loss scale.
     ///
@@ -70,7 +57,7 @@ impl Lowbit {
     ///
     /// # Errors
     /// If the module or the gradients are not this optimizer's, or training has diverged. No weight
-    /// or moment has changed then, and the module comes back with the error.
+    /// or moment has changed then, and the module comes back with the error. Also if the device fails.
     pub fn step<M: Module>(
         &mut self,
         lr: impl Into<ModuleLearningRate>,
@@ -79,10 +66,25 @@ impl Lowbit {
     ) -> Result<(M, StepReport), Failed<M>> {
         let (lr, loss_scale) = (lr.into(), gradients.loss_scale);
         gradients.finish(&module);
-        let (loss, squares) = match self.measure(&lr, &module, &gradients) {
-            Ok((loss, squares)) => self.over_all_ranks(loss, squares),
+        let measurement = match self.measure(&lr, &module, &gradients) {
+            Ok(measurement) => measurement,
             Err(error) => return Err(Failed::new(error, module)),
         };
+        // Behind a gate, the updates need not wait for the verdict. A reading must come before them.
+        let before: Vec<_> =
+            self.slots.values().map(|it| (it.updates, it.state.is_some())).collect();
+        let (module, copied) = match measurement.gate.as_ref().filter(|_| !self.is_reading_due()) {
+            Some(gate) => {
+                let (module, copied) = self.update(module, &mut gradients, &lr, 1.0, gate);
+                (module, Some(copied))
+            }
+            None => (module, None),
+        };
+        let verdict = match self.judge(measurement, loss_scale) {
+            Ok(verdict) => verdict,
+            Err(error) => return Err(Failed::new(error, module)),
+        };
+        let Verdict { loss, gradient_norm, gradient_factor, .. } = verdict;
         let report = |outcome, reading, warnings| StepReport {
             loss,
             loss_scale,
@@ -91,9 +93,12 @@ impl Lowbit {
             warnings,
         };
 
-        let overflow = squares.iter().find(|(_, sum)| !sum.is_finite());
+        let overflow = verdict.squares.iter().find(|(_, sum)| !sum.is_finite());
         self.scaler.update(overflow.is_some());
         if let Some((path, _)) = overflow {
+            for (slot, (updates, had_state)) in self.slots.values_mut().zip(before) {
+                (slot.updates, slot.state) = (updates, slot.state.take().filter(|_| had_state));
+            }
             let (parameter, skips) = (path.clone(), self.skips_in_a_row.saturating_add(1));
             self.skips_in_a_row = skips;
             if self.config.max_skips.is_some_and(|most| skips > most) {
@@ -103,16 +108,30 @@ impl Lowbit {
             return Ok((module, report(StepOutcome::Skipped { parameter }, None, warnings)));
         }
 
-        let gradient_norm = squares.iter().map(|(_, sum)| sum).sum::<f64>().sqrt() / loss_scale;
-        let excess = |bound: f64| ((gradient_norm + 1e-6) / bound).max(1.0);
-        let gradient_factor = 1.0 / (loss_scale * self.config.clip_norm.map_or(1.0, excess));
-        let verdict = Verdict { loss, squares, gradient_factor };
         let (reading, warnings) = match self.watch_update(&module, &gradients, &lr, &verdict) {
             Ok(found) => found,
             Err(error) => return Err(Failed::new(error, module)),
         };
+        let (module, copied) = match copied {
+            Some(copied) => (module, copied),
+            None => self.update(module, &mut gradients, &lr, gradient_factor, &Gate::default()),
+        };
+        (self.updates, self.skips_in_a_row) = (self.updates.saturating_add(1), 0);
+        Ok((module, report(StepOutcome::Applied { gradient_norm, copied }, reading, warnings)))
+    }
+
+    /// The second pass. Also returns how many parameters had to be copied.
+    fn update<M: Module>(
+        &mut self,
+        module: M,
+        gradients: &mut GradientSums,
+        lr: &ModuleLearningRate,
+        gradient_factor: f64,
+        gate: &Gate,
+    ) -> (M, usize) {
         let mut update = Update {
             gradient_factor,
+            gate,
             shards: Buckets::new(&self.parallel, Collective::Gather),
             put_back: PutBack::default(),
             optimizer: self,
@@ -125,121 +144,20 @@ impl Lowbit {
         let module = map_parameters(module, &mut update);
         let Update { copied, vectors, mut shards, mut put_back, .. } = update;
         shards.flush();
-        put_back.weights.extend(self.update_vectors(vectors));
+        put_back.weights.extend(self.update_vectors(vectors, gate));
         put_back.weights.extend(shards.finish());
-        let module = map_parameters(module, &mut put_back);
-        (self.updates, self.skips_in_a_row) = (self.updates.saturating_add(1), 0);
-        Ok((module, report(StepOutcome::Applied { gradient_norm, copied }, reading, warnings)))
-    }
-
-    /// The mean loss and the sums of squares of all processes. Each gets the same bits, and so comes
-    /// to the same verdict.
-    fn over_all_ranks(&self, loss: f64, squares: Vec<(String, f64)>) -> (f64, Vec<(String, f64)>) {
-        let ranks = self.parallel.replicas.size() * self.parallel.parts.size();
-        let shares = squares.iter().map(|(path, sum)| sum / self.copies(path).gradient as f64);
-        let sums = self.parallel.sum_numbers(&Vec::from_iter(shares.chain([loss / ranks as f64])));
-        (sums[squares.len()], squares.into_iter().map(|(path, _)| path).zip(sums).collect())
+        (map_parameters(module, &mut put_back), copied)
     }
 
     /// Runs the updates that were put off, and returns their weights.
-    fn update_vectors(&mut self, vectors: Vec<PutOff>) -> HashMap<ParamId, Tensor<1>> {
+    fn update_vectors(&mut self, vectors: Vec<PutOff>, gate: &Gate) -> HashMap<ParamId, Tensor<1>> {
         let (owners, updates): (Vec<_>, _) = vectors.into_iter().unzip();
         let mut weights = HashMap::new();
-        for ((id, path), (weight, state)) in owners.into_iter().zip(optimizer_steps(updates)) {
+        for ((id, path), (weight, state)) in owners.into_iter().zip(gate.steps(updates)) {
             self.slots.get_mut(&path).expect("its state came from there").state = Some(state);
             weights.insert(id, weight);
         }
         weights
-    }
-
-    /// Checks all that could stop the update halfway. Returns the mean loss, and the sum of
-    /// squares of each gradient with its parameter's path.
-    fn measure(
-        &self,
-        lr: &ModuleLearningRate,
-        module: &impl Module,
-        GradientSums { sums, losses, micro_batches, .. }: &GradientSums,
-    ) -> Result<(f64, Vec<(String, f64)>), Error> {
-        if ![0, *micro_batches].contains(&losses.len()) {
-            let had = losses.len();
-            let problem = format!("a step of {micro_batches} micro batches was given {had}");
-            return Err(Error::Misuse(problem));
-        }
-        let mut measure = Measure {
-            optimizer: self,
-            lr,
-            sums,
-            seen: HashSet::new(),
-            paths: Vec::new(),
-            squares: SquareSums::default(),
-        };
-        visit_parameters(module, &mut measure);
-        if measure.seen.len() < sums.len() {
-            return Err(Error::Misuse("some gradients are for another module's parameters".into()));
-        }
-        let paths = measure.paths.into_iter().collect::<Result<Vec<_>, _>>()?;
-        let squares = measure.squares.finish().ok_or(Error::NoGradients)?;
-        let device = squares.device();
-        let gathered =
-            [&squares].into_iter().chain(losses).map(|value| value.clone().to_device(&device));
-        let values: Vec<f64> = Tensor::cat(gathered.collect(), 0)
-            .try_into_vec_as()
-            .map_err(|error| Error::Device(error.to_string()))?;
-        let losses = &values[paths.len()..];
-        let loss = losses.iter().sum::<f64>() / losses.len() as f64;
-        Ok((loss, paths.into_iter().zip(values).collect()))
-    }
-}
-
-struct Measure<'a> {
-    optimizer: &'a Lowbit,
-    lr: &'a ModuleLearningRate,
-    sums: &'a GradientsParams,
-    seen: HashSet<ParamId>,
-    paths: Vec<Result<String, Error>>,
-    squares: SquareSums,
-}
-
-impl Measure<'_> {
-    fn check<const D: usize>(
-        &self,
-        path: &str,
-        param: &Param<Tensor<D>>,
-        grad: &Tensor<D>,
-    ) -> Result<(), Error> {
-        let lr = self.lr.lr_from_param(param.id, Some(path));
-        require("lr", lr, lr >= 0.0, "at least 0")?;
-        let refuse = |problem: String| Err(Error::parameter(path, problem));
-        let Some(slot) = self.optimizer.slots.get(path) else {
-            return refuse("was not in the module that this optimizer was made for".into());
-        };
-        let describe = |dtype, shape: &[usize]| format!("{dtype:?} {shape:?}");
-        if (param.dtype(), &param.dims()[..]) != (slot.layout.dtype, &slot.shape) {
-            let (now, then) =
-                (describe(param.dtype(), &param.dims()), describe(slot.layout.dtype, &slot.shape));
-            return refuse(format!("is {now}, and `init` left it {then}"));
-        }
-        let fits = match slot.shard {
-            Some(shard) => grad.shape().num_elements() == shard.each,
-            None => grad.shape() == param.shape(),
-        };
-        if !fits || !WeightFormat::Master.suits(grad.dtype()) {
-            return refuse(format!("has a gradient of {}", describe(grad.dtype(), &grad.dims())));
-        }
-        Ok(())
-    }
-}
-
-impl ParameterVisitor for Measure<'_> {
-    fn visit<const D: usize>(&mut self, path: &str, param: &Param<Tensor<D>>) {
-        if let Some(grad) = self.sums.get::<D>(param.id)
-            && self.seen.insert(param.id)
-            && param.shape().num_elements() > 0
-        {
-            let checked = self.check(path, param, &grad);
-            self.paths.push(checked.map(|()| path.to_owned()));
-            self.squares.push(grad);
-        }
     }
 }
 
@@ -249,8 +167,9 @@ type PutOff = ((ParamId, String), VectorUpdate);
 struct Update<'a> {
     optimizer: &'a mut Lowbit,
     sums: &'a mut GradientsParams,
-    lr: ModuleLearningRate,
+    lr: &'a ModuleLearningRate,
     gradient_factor: f64,
+    gate: &'a Gate,
     done: Replaced,
     copied: usize,
     /// These wait until all are known, so that they can share launches.
@@ -281,7 +200,7 @@ impl ParameterMapper for Update<'_> {
                     let state =
                         slot.state.take().unwrap_or_else(|| ParameterState::new(slot.layout, &own));
                     self.copied += usize::from(!state.is_unshared());
-                    let (own, state) = optimizer_step(own, shard.trim(grad), state, &step);
+                    let (own, state) = self.gate.step(own, shard.trim(grad), state, &step);
                     slot.state = Some(state);
                     self.put_back.weights.extend(self.shards.push(id, padded(own, shard.each)));
                     return stand_in;
@@ -302,7 +221,7 @@ impl ParameterMapper for Update<'_> {
                         .push(((id, path.to_owned()), VectorUpdate { weight, grad, state, step }));
                     return stand_in;
                 }
-                let (weight, state) = optimizer_step(weight, grad, state, &step);
+                let (weight, state) = self.gate.step(weight, grad, state, &step);
                 slot.state = Some(state);
                 weight
             })

@@ -8,17 +8,21 @@ use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::tensor::{DType, Tensor};
 use lowbit_kernels::{LinearProduct, Sampler, Step};
 
-use super::step::Verdict;
+use super::measure::Verdict;
 use super::{GradientSums, Lowbit, Slot};
 use crate::monitor::{Observed, Scaling};
 use crate::parameters::{ParameterVisitor, visit_parameters};
 use crate::{Error, MonitorConfig, Reading, Warning};
 
 impl Lowbit {
+    /// Whether the monitor will read the next update.
+    pub(super) fn is_reading_due(&self) -> bool {
+        self.config.monitor.is_some_and(|config| config.is_due(self.updates.saturating_add(1)))
+    }
+
     /// Has the INT8 layers measure the passes that follow, if the next update is to be read.
     pub(super) fn ready_gauge(&self) {
-        let update = self.updates.saturating_add(1);
-        let is_due = self.config.monitor.is_some_and(|config| config.is_due(update));
+        let is_due = self.is_reading_due();
         self.config.watched_int8.iter().for_each(|int8| int8.gauge.switch(is_due));
     }
 

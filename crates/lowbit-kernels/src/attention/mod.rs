@@ -4,7 +4,7 @@
 pub(crate) mod boundaries;
 mod cache;
 #[cfg(feature = "cubecl")]
-mod flash;
+pub(crate) mod flash;
 mod host;
 pub(crate) mod reach;
 #[cfg(feature = "cubecl")]
@@ -33,6 +33,12 @@ impl Default for AttentionTiles {
     }
 }
 
+/// Whether the fused kernels for tensor cores take heads of this size. A wider head's sums would not
+/// fit in registers.
+pub fn is_fusable_head(head_size: usize) -> bool {
+    head_size.is_multiple_of(16) && head_size <= 256
+}
+
 /// softmax(q · k / √head size) · v, where a position sees itself and those before it in `reach`.
 /// With `boundaries` it sees only its own example, and tiles of other examples' keys are skipped.
 ///
@@ -41,7 +47,7 @@ impl Default for AttentionTiles {
 /// models pass FP16's largest value. `dropout` masks the weights; its row is
 /// (sample · heads + head) · positions + query, and its column the key.
 ///
-/// On NVIDIA's tensor cores, 16-bit heads of a size that is a multiple of 16, up to 128, keep
+/// On NVIDIA's tensor cores, 16-bit heads of a size that is a multiple of 16, up to 256, keep
 /// their scores in registers, and `tiles` has no effect. Nor has it on Flex.
 pub fn causal_attention(
     qkv: Tensor<4>,
@@ -56,10 +62,10 @@ pub fn causal_attention(
     assert!(boundaries.is_none_or(|it| it.dims() == dims[..2]), "these are another batch's bounds");
     let boundaries = boundaries.cloned();
     #[cfg(feature = "cubecl")]
-    if crate::cube::client_of(&qkv.device()).is_some() {
-        return match flash::Plan::of(&qkv) {
-            Some(plan) => flash::attention(qkv, reach, boundaries, dropout, plan),
-            None => tiled::attention(qkv, reach, boundaries, dropout, tiles),
+    if let Some(client) = crate::cube::client_of(&qkv.device()) {
+        return match flash::Plan::of(&client, qkv.dtype(), dims[3] / 3) {
+            Ok(plan) => flash::attention(qkv, reach, boundaries, dropout, plan),
+            Err(_) => tiled::attention(qkv, reach, boundaries, dropout, tiles),
         };
     }
     host::attention(qkv, reach, boundaries, dropout)

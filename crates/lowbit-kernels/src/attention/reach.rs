@@ -42,6 +42,7 @@ pub(crate) mod cube {
     use super::Reach;
     use crate::attention::boundaries::Extents;
     use crate::cube::*;
+    use crate::special::exp2;
 
     /// A [`Reach`] and the examples' boundaries in a kernel, which is compiled without the parts
     /// that are off. A `head` may count on through the samples.
@@ -111,7 +112,7 @@ pub(crate) mod cube {
         pub fn slope(&self, head: usize) -> f32 {
             let head = self.first_head + head % self.heads;
             let halves = select(head < self.base, 2 * head + 2, 2 * (head % self.base) + 1);
-            f32::exp(halves as f32 / self.base as f32 * comptime![-4.0 * std::f32::consts::LN_2])
+            exp2(halves as f32 / self.base as f32 * -4.0f32)
         }
 
         /// A score, less ALiBi's share. `slope` is in the score's own units.

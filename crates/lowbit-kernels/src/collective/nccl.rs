@@ -18,12 +18,13 @@ use burn::tensor::{DType, Device, Tensor};
 use cubecl::server::ServerError;
 use cudarc::driver::result::{event, stream};
 use cudarc::driver::sys::{CUevent, CUevent_flags, CUevent_wait_flags, CUstream};
-use cudarc::nccl::{result as nccl, sys};
 
 use super::{Collective, Pending, Ranks};
 use crate::convert;
 use crate::cube::{CubeBackend, CubeTensor, client_of, dense, empty, len};
-use crate::cuda::{Held, Turn, enqueue, is_cuda};
+use crate::cuda::card_of;
+use crate::cuda::nccl::{Communicator, DataType, Reduction, UniqueId, library};
+use crate::cuda::queue::{Held, Turn, enqueue};
 
 type Fused = Fusion<CubeBackend>;
 type Handles = HandleContainer<FusionHandle<<CubeBackend as FusionBackend>::FusionRuntime>>;
@@ -31,7 +32,7 @@ type Outcome<T = ()> = Result<T, Box<dyn Error>>;
 
 thread_local! {
     /// Each device has a thread of its own. A group lives as long as its context: to the end.
-    static GROUPS: RefCell<HashMap<u64, (sys::ncclComm_t, CUstream)>> = RefCell::default();
+    static GROUPS: RefCell<HashMap<u64, (Communicator, CUstream)>> = RefCell::default();
     /// The buckets under way: the event that follows each, and its memory.
     static FLIGHTS: RefCell<HashMap<u64, (CUevent, Held)>> = RefCell::default();
 }
@@ -50,30 +51,28 @@ pub struct Nccl {
 
 impl Nccl {
     pub fn join(host: Arc<dyn Ranks>, device: &Device, in_fp32: bool) -> Result<Self, String> {
-        let client = client_of(device).filter(is_cuda);
-        let obstacle = match client {
-            None => Some("its device is no NVIDIA GPU"),
-            // SAFETY: NVIDIA's libraries ask nothing of who loads them.
-            _ if !unsafe { sys::is_culib_present() } => {
-                Some("libnccl.so is not on its library path")
-            }
-            _ => None,
-        };
-        agree(&*host, obstacle.map_or(Ok(()), |why| Err(why.to_owned())))?;
-        let client = client.expect("every rank has one");
+        let found = card_of(device).ok_or("its device is no NVIDIA GPU");
+        let found = found.and_then(|card| Ok((card, library()?)));
+        let (card, nccl) = agree(&*host, found.map_err(str::to_owned))?;
+        // NCCL forbids that, and may hang rather than say so.
+        let cards = host.exchange(card.uuid.to_vec());
+        if let Some(rank) = (1..cards.len()).find(|&rank| cards[..rank].contains(&cards[rank])) {
+            return Err(format!("rank {rank} shares its card with another"));
+        }
+        let client = client_of(device).expect("a card is CubeCL's");
 
-        let first = (host.rank() == 0).then(|| nccl::get_uniqueid().map_err(describe));
-        let first = agree(&*host, first.transpose().map_err(|error| error.to_string()))?;
-        let bytes = first.map_or(Vec::new(), |id| bytemuck::cast_slice(&id.internal).to_vec());
-        let id =
-            sys::ncclUniqueId { internal: bytemuck::pod_read_unaligned(&host.exchange(bytes)[0]) };
+        let mut id = UniqueId { internal: [0; _] };
+        // SAFETY: this writes one identifier.
+        let status = if host.rank() == 0 { unsafe { (nccl.new_id)(&raw mut id) } } else { 0 };
+        agree(&*host, nccl.check(status))?;
+        let first = &host.exchange(bytemuck::cast_slice(&id.internal).to_vec())[0];
+        id.internal = bytemuck::pod_read_unaligned(first);
 
         let (group, rank, size) = (new_key(), host.rank() as i32, host.size() as i32);
         let open = move || -> Outcome {
             let mut communicator = std::ptr::null_mut();
             // SAFETY: this writes one pointer. The device's context is current on its own thread.
-            unsafe { nccl::comm_init_rank(&raw mut communicator, size, id, rank) }
-                .map_err(describe)?;
+            nccl.check(unsafe { (nccl.join)(&raw mut communicator, size, id, rank) })?;
             // Ahead of the kernels that fill the GPU, or a bucket would wait for all of them.
             let side = stream::create_with_priority(stream::StreamKind::NonBlocking, -1)?;
             GROUPS.with_borrow_mut(|groups| groups.insert(group, (communicator, side)));
@@ -92,10 +91,6 @@ fn agree<T>(ranks: &dyn Ranks, outcome: Result<T, String>) -> Result<T, String> 
         Some((rank, why)) => Err(format!("on rank {rank}, {}", String::from_utf8_lossy(why))),
         None => outcome,
     }
-}
-
-fn describe(error: nccl::NcclError) -> Box<dyn Error> {
-    format!("NCCL failed with {:?}, of which NCCL_DEBUG=WARN says more", error.0).into()
 }
 
 impl Ranks for Nccl {
@@ -233,33 +228,31 @@ fn launch(
     let mut calls = Vec::new();
     for (input, output) in pairs {
         let dtype = match input.dtype {
-            DType::F16 => sys::ncclDataType_t::ncclFloat16,
-            DType::BF16 => sys::ncclDataType_t::ncclBfloat16,
-            DType::F32 => sys::ncclDataType_t::ncclFloat32,
+            DType::F16 => DataType::ncclFloat16,
+            DType::BF16 => DataType::ncclBfloat16,
+            DType::F32 => DataType::ncclFloat32,
             other => return Err(format!("it takes no {other:?}").into()),
         };
         calls.push((address(input)?, address(output)?, len(input).min(len(output)), dtype));
     }
-    let (own, sum) = (turn.stream()?, sys::ncclRedOp_t::ncclSum);
+    let (nccl, own, sum) = (library()?, turn.stream()?, Reduction::ncclSum);
     // SAFETY: `Turn::address` has made the context current. Each call counts the shorter of its
     // two dense buffers, as NCCL asks, and they are held until CubeCL's stream has waited for it.
     let done = unsafe {
         follow(side, mark(own)?)?;
-        nccl::group_start().map_err(describe)?;
+        nccl.check((nccl.group_start)())?;
         let queued = calls.into_iter().try_for_each(|(from, to, count, dtype)| {
-            let (from, to, side) = (from as _, to as _, side.cast());
-            match operation {
+            nccl.check(match operation {
                 Collective::Sum => {
-                    nccl::all_reduce(from, to, count, dtype, sum, communicator, side)
+                    (nccl.all_reduce)(from, to, count, dtype, sum, communicator, side)
                 }
                 Collective::SumPart => {
-                    nccl::reduce_scatter(from, to, count, dtype, sum, communicator, side)
+                    (nccl.reduce_scatter)(from, to, count, dtype, sum, communicator, side)
                 }
-                Collective::Gather => nccl::all_gather(from, to, count, dtype, communicator, side),
-            }
-            .map(drop)
+                Collective::Gather => (nccl.all_gather)(from, to, count, dtype, communicator, side),
+            })
         });
-        nccl::group_end().and(queued).map_err(describe)?;
+        nccl.check((nccl.group_end)()).and(queued)?;
         mark(side)?
     };
     FLIGHTS.with_borrow_mut(|flights| flights.insert(key, (done, turn.keep())));

@@ -4,7 +4,7 @@ use burn::tensor::DType;
 
 use super::{CrossEntropyKernels, SUMMARY};
 use crate::cube::*;
-use crate::special::exp;
+use crate::special::{exp, ln};
 
 /// The most teams in a cube. One team must be able to reduce their results.
 const MOST_TEAMS: usize = 32;
@@ -91,7 +91,9 @@ impl Row {
         gain: f32,
     ) {
         let (start, share) = (self.index * self.vectors, gain / sum);
-        for column in range_stepped(self.unit, self.vectors, comptime![self.team * self.teams]) {
+        for step in range_stepped(self.unit, self.vectors, comptime![self.team * self.teams]) {
+            // From the end, which the first pass read last and the cache is likeliest to have.
+            let column = self.vectors - 1 - step;
             let mut values = powers(logits.read(start + column), max);
             #[unroll]
             for element in 0..N::value() {
@@ -138,7 +140,7 @@ fn cross_entropy_kernel<O: Float, N: Size>(
     if row.unit == 0 {
         let mut loss = nan;
         if target < vectors * N::value() {
-            loss = (max - row.logit::<N>(&logits, target)) + f32::ln(sum);
+            loss = (max - row.logit::<N>(&logits, target)) + ln(sum);
         }
         losses.write(row.index, loss);
     }
@@ -199,7 +201,7 @@ fn finish_kernel<O: Float, N: Size>(
     }
     row.write_gradient::<O, N>(&logits, &mut grad, rank * classes, target, largest, sum, gain);
     if row.unit == 0 {
-        losses.write(row.index, (largest - logit) + f32::ln(sum));
+        losses.write(row.index, (largest - logit) + ln(sum));
     }
 }
 
@@ -208,7 +210,8 @@ fn by_rows(logits: &CubeTensor) -> (Grid, [usize; 3]) {
     let (width, team) = (vector_width(&[logits]), team_size(&logits.client));
     let vectors = row_length(logits) / width;
     let units = logits.client.properties().hardware.max_units_per_cube as usize;
-    let room = if has_shared_memory(&logits.client) { units / team } else { 1 };
+    // Shared memory crashes the software driver of Mesa 22.
+    let room = if is_software(&logits.client) { 1 } else { units / team };
     let teams = 1 << vectors.div_ceil(team).min(room).clamp(1, team.min(MOST_TEAMS)).ilog2();
     (Grid::cubes(logits.meta.shape()[0], team * teams, &[logits]), [width, vectors, teams])
 }

@@ -1,5 +1,5 @@
-//! Tokens of one id are linked into a list, which the first of them adds up in order. That needs
-//! neither atomics, whose sums differ from run to run, nor a sort.
+//! The tokens are sorted by id, and the first of each id adds up its run in order. Atomics would be
+//! shorter, but their sums differ from run to run.
 
 use burn::backend::ops::FloatTensorOps;
 use burn::tensor::{DType, Shape};
@@ -7,85 +7,182 @@ use burn::tensor::{DType, Shape};
 use super::EmbeddingKernels;
 use crate::cube::*;
 
-/// One team per token. Its link is twice the next token with its id, or twice the number of
-/// tokens, plus 1 if none came before it.
+/// Sorted runs that a pass merges into one. Three passes sort 32,768 tokens.
+const FAN_IN: usize = 32;
+/// Sorted tokens that are added up beforehand if all have one id, so that no unit walks through every
+/// comma of a batch.
+const SPAN: usize = 64;
+
+/// The tokens in the order so far.
+#[derive(CubeLaunch, CubeType)]
+struct Order {
+    ids: Box<[i32]>,
+    /// The token in each slot. Before the first pass, each is in its own.
+    tokens: ComptimeOption<Box<[u32]>>,
+    len: usize,
+}
+
+#[cube]
+impl Order {
+    fn token(&self, slot: usize) -> usize {
+        #[comptime]
+        match &self.tokens {
+            ComptimeOption::Some(tokens) => tokens[slot] as usize,
+            ComptimeOption::None => slot,
+        }
+    }
+
+    /// Whether a span starts at `slot`, and has one id.
+    fn is_uniform_span(&self, slot: usize) -> bool {
+        let last = self.ids[min(slot + SPAN, self.len) - 1];
+        slot.is_multiple_of(SPAN) && slot + SPAN <= self.len && last == self.ids[slot]
+    }
+}
+
+/// One team per slot. It counts what comes before its token in each of the runs that merge.
 #[cube(launch, address_type = "dynamic")]
-fn link_kernel(
-    ids: LinearView<'_, i32>,
-    mut links: LinearViewMut<'_, u32>,
+fn merge_kernel(
+    order: Order,
+    ids: &mut [i32],
+    tokens: &mut [u32],
+    run: usize,
     #[comptime] team: usize,
 ) {
-    let (token, tokens) = (ABSOLUTE_POS / team, ids.shape());
-    if token >= tokens {
+    let slot = ABSOLUTE_POS / team;
+    if slot >= order.len {
         terminate!();
     }
-    let id = ids.read(token);
-    // Counted from the end, the next token is a maximum.
-    let mut from_end = 0u32;
-    let mut earlier = 0u32;
-    for other in range_stepped(ABSOLUTE_POS % team, tokens, team) {
-        let same = ids.read(other) == id;
-        from_end = max(from_end, select(same && other > token, (tokens - other) as u32, 0u32));
-        earlier |= u32::cast_from(same && other < token);
+    let (id, first_run) = (order.ids[slot], slot / run / FAN_IN * FAN_IN);
+    let mut before = 0u32;
+    for other in range_stepped(ABSOLUTE_POS % team, FAN_IN, team) {
+        let start = min((first_run + other) * run, order.len);
+        let mut low = start;
+        let mut high = min(start + run, order.len);
+        while low < high {
+            let middle = (low + high) / 2;
+            let other_id = order.ids[middle];
+            let is_before = other_id < id || (other_id == id && middle < slot);
+            low = select(is_before, middle + 1, low);
+            high = select(is_before, high, middle);
+        }
+        before += (low - start) as u32;
     }
-    let next = tokens as u32 - team_max::<u32>(from_end, team);
-    let is_first = 1 - team_max::<u32>(earlier, team);
+    let place = first_run * run + team_sum::<u32>(before, team) as usize;
     if ABSOLUTE_POS.is_multiple_of(team) {
-        links.write(token, 2 * next + is_first);
+        ids[place] = id;
+        tokens[place] = order.token(slot) as u32;
+    }
+}
+
+/// One unit per vector of each span's sum.
+#[cube(launch, address_type = "dynamic")]
+fn sum_spans_kernel<X: Float, N: Size>(
+    grad: LinearView<'_, Vector<X, N>>,
+    order: Order,
+    sums: &mut [Floats<N>],
+    vectors: usize,
+    #[define(X)] _type: ElemType,
+) {
+    let (first, column) = (ABSOLUTE_POS / vectors * SPAN, ABSOLUTE_POS % vectors);
+    if first >= order.len {
+        terminate!();
+    }
+    if order.is_uniform_span(first) {
+        let mut sum = Floats::<N>::new(0.0f32);
+        for slot in first..first + SPAN {
+            sum += widen(grad.read(order.token(slot) * vectors + column));
+        }
+        sums[ABSOLUTE_POS] = sum;
     }
 }
 
 /// One unit per vector of `grad`.
 #[cube(launch, address_type = "dynamic")]
-fn sum_lists_kernel<X: Float, N: Size>(
+fn sum_runs_kernel<X: Float, N: Size>(
     grad: LinearView<'_, Vector<X, N>>,
-    ids: LinearView<'_, i32>,
-    links: LinearView<'_, u32>,
+    order: Order,
+    span_sums: &[Floats<N>],
     mut table: LinearViewMut<'_, Vector<X, N>>,
     rows: usize,
     vectors: usize,
     #[define(X)] _type: ElemType,
 ) {
-    if !grad.is_in_bounds(ABSOLUTE_POS) {
+    let (first, column) = (ABSOLUTE_POS / vectors, ABSOLUTE_POS % vectors);
+    if first >= order.len {
         terminate!();
     }
-    let mut token = ABSOLUTE_POS / vectors;
-    let (id, column) = (ids.read(token) as usize, ABSOLUTE_POS % vectors);
-    if links.read(token) % 2 == 1 && id < rows {
+    let id = order.ids[first];
+    let is_first = first == 0 || order.ids[max(first, 1) - 1] != id;
+    if is_first && (id as usize) < rows {
         let mut sum = Floats::<N>::new(0.0f32);
-        while token < ids.shape() {
-            sum += widen(grad.read(token * vectors + column));
-            token = links.read(token) as usize / 2;
+        let mut slot = first;
+        while slot < order.len && order.ids[min(slot, order.len - 1)] == id {
+            if order.is_uniform_span(slot) {
+                sum += span_sums[slot / SPAN * vectors + column];
+                slot += SPAN;
+            } else {
+                sum += widen(grad.read(order.token(slot) * vectors + column));
+                slot += 1;
+            }
         }
-        table.write(id * vectors + column, Vector::cast_from(sum));
+        table.write(id as usize * vectors + column, Vector::cast_from(sum));
     }
 }
 
 impl EmbeddingKernels for CubeBackend {
     fn sum_by_id(grad: CubeTensor, ids: CubeTensor, table: Shape) -> CubeTensor {
         let table = Self::float_zeros(table, &grad.device, grad.dtype.into());
-        add_up(&grad, &ids, &table);
+        add_up(&grad, ids, &table);
         table
     }
 }
 
-fn add_up(grad: &CubeTensor, ids: &CubeTensor, table: &CubeTensor) {
-    let links = empty_like(ids, DType::U32);
-    let grid = Grid::teams(len(ids), &[ids]);
-    let Grid { client, count, dim, address, team } = grid;
-    link_kernel::launch(&client, count, dim, address, view(ids), view(&links), team);
+fn order(ids: &CubeTensor, tokens: Option<&CubeTensor>) -> OrderLaunch {
+    OrderLaunch::new(buffer(ids), tokens.map(buffer).into(), len(ids))
+}
 
+/// The ids in order, and their tokens. Those of one id keep their own order.
+fn sort(ids: CubeTensor) -> (CubeTensor, Option<CubeTensor>) {
+    let (mut ids, mut tokens, mut run) = (dense(ids), None, 1);
+    while run < len(&ids) {
+        let merged = [DType::I32, DType::U32].map(|dtype| empty_like(&ids, dtype));
+        let Grid { client, count, dim, address, team } = Grid::teams(len(&ids), &[&ids]);
+        let (order, [to_ids, to_tokens]) =
+            (order(&ids, tokens.as_ref()), merged.each_ref().map(buffer));
+        merge_kernel::launch(&client, count, dim, address, order, to_ids, to_tokens, run, team);
+        let [merged_ids, merged_tokens] = merged;
+        (ids, tokens, run) = (merged_ids, Some(merged_tokens), run * FAN_IN);
+    }
+    (ids, tokens)
+}
+
+fn add_up(grad: &CubeTensor, ids: CubeTensor, table: &CubeTensor) {
     let ([rows, columns], width) = (table.meta.shape().dims(), vector_width(&[grad, table]));
-    let grid = Grid::units(len(grad) / width, &[grad, table]);
-    sum_lists_kernel::launch(
+    let (ids, tokens) = sort(ids);
+    let span_sums = empty(grad, [len(&ids).div_ceil(SPAN) * columns], DType::F32);
+    let grid = Grid::units(len(&span_sums) / width, &[grad]);
+    sum_spans_kernel::launch(
         &grid.client,
         grid.count,
         grid.dim,
         grid.address,
         width,
         view(grad),
-        view(ids),
-        view(&links),
+        order(&ids, tokens.as_ref()),
+        buffer(&span_sums),
+        columns / width,
+        element(grad),
+    );
+    let grid = Grid::units(len(grad) / width, &[grad, table]);
+    sum_runs_kernel::launch(
+        &grid.client,
+        grid.count,
+        grid.dim,
+        grid.address,
+        width,
+        view(grad),
+        order(&ids, tokens.as_ref()),
+        buffer(&span_sums),
         view(table),
         rows,
         columns / width,
@@ -95,5 +192,5 @@ fn add_up(grad: &CubeTensor, ids: &CubeTensor, table: &CubeTensor) {
 
 #[cfg(all(test, feature = "cuda"))]
 crate::ptx::check!(|gpu| {
-    add_up(&gpu.floats([8192, 768]), &gpu.tensor([8192], DType::I32), &gpu.floats([50304, 768]));
+    add_up(&gpu.floats([8192, 768]), gpu.tensor([8192], DType::I32), &gpu.floats([50304, 768]));
 });

@@ -73,6 +73,11 @@ impl MatmulKernels for CubeBackend {
         if is_software(&lhs.client) {
             return direct_product(lhs, rhs, dtype);
         }
+        // And on NVIDIA's cards they may cut FP32 to TF32, which is as coarse as FP16.
+        #[cfg(feature = "cuda")]
+        if crate::cuda::is_cuda(&lhs.client) && lhs.dtype == DType::F32 {
+            return direct_product(lhs, rhs, dtype);
+        }
         matmul(lhs, rhs, None, MatmulStrategy::default(), dtype)
             .unwrap_or_else(|error| panic!("this device has no kernel for the product: {error:?}"))
     }

@@ -5,19 +5,17 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::error::Error;
-use std::sync::OnceLock;
+use std::mem::MaybeUninit;
+use std::ptr::null_mut;
 
 use burn::tensor::DType;
 use cubecl::server::ServerError;
-use cudarc::cublaslt::sys::{
-    cublasLtMatmulDescAttributes_t as Setting, cublasLtMatmulPreferenceAttributes_t as Wish,
-    cublasLtMatrixLayoutAttribute_t as Property, cudaDataType_t,
-};
-use cudarc::cublaslt::{result as lt, sys};
 
 use super::strided::{Matrices, Product};
 use crate::cube::{CubeTensor, dense, len};
-use crate::cuda::{Turn, enqueue, is_cuda};
+use crate::cuda::cublas::{self as lt, CublasLt, DataType, Property, Setting, Wish};
+use crate::cuda::is_cuda;
+use crate::cuda::queue::{Turn, enqueue};
 
 type Outcome<T = ()> = Result<T, Box<dyn Error>>;
 
@@ -25,26 +23,11 @@ type Outcome<T = ()> = Result<T, Box<dyn Error>>;
 const MOST_WORKSPACE: usize = 32 << 20;
 /// Generation meets a new shape at every token.
 const MOST_PLANS: usize = 4096;
-
-/// Why cuBLAS cannot be used on this machine, if it cannot. The CUDA driver must be present.
-pub fn obstacle() -> Option<&'static str> {
-    static FOUND: OnceLock<Option<&str>> = OnceLock::new();
-    // SAFETY: NVIDIA's libraries ask nothing of who loads them, and `cuDriverGetVersion` writes
-    // one integer.
-    *FOUND.get_or_init(|| unsafe {
-        if !sys::is_culib_present() {
-            return Some("libcublasLt, of the CUDA toolkit, is not on the library path");
-        }
-        let mut driver = 0;
-        cudarc::driver::sys::cuDriverGetVersion(&raw mut driver);
-        (sys::cublasLtGetCudartVersion() / 1000 > driver as usize / 1000)
-            .then_some("libcublasLt is from a later major version of CUDA than the NVIDIA driver")
-    })
-}
+const BIAS: Setting = Setting::CUBLASLT_MATMUL_DESC_BIAS_POINTER;
 
 /// Whether cuBLAS takes the product. It refuses empty matrices.
 pub fn serves(lhs: &CubeTensor, rhs: &CubeTensor) -> bool {
-    is_cuda(&lhs.client) && obstacle().is_none() && len(lhs) > 0 && len(rhs) > 0
+    is_cuda(&lhs.client) && lt::library().is_ok() && len(lhs) > 0 && len(rhs) > 0
 }
 
 /// Whether cuBLAS can round a product of `operand` to `output`.
@@ -93,8 +76,9 @@ fn launch(
     enqueue(output, move |turn| {
         let addresses = [turn.address(a)?, turn.address(b)?, turn.address(d)?];
         let bias = bias.map(|bias| turn.address(bias)).transpose()?;
-        let alignments = addresses.map(|address| 1 << address.trailing_zeros().min(8));
-        let call = Call { product, types, alignments, has_bias: bias.is_some() };
+        let alignment = |address: u64| 1 << address.trailing_zeros().min(8);
+        let (alignments, bias_alignment) = (addresses.map(alignment), bias.map(alignment));
+        let call = Call { product, types, alignments, bias_alignment };
         LIBRARY.with_borrow_mut(|library| {
             let library = match library {
                 Some(library) => library,
@@ -123,18 +107,22 @@ struct Call {
     /// Of the operands and of the output.
     types: [DType; 2],
     alignments: [u32; 3],
-    has_bias: bool,
+    bias_alignment: Option<u32>,
 }
 
 /// One device's cuBLAS. Its handle lives as long as the device's context: to the end.
 struct Library {
-    handle: sys::cublasLtHandle_t,
+    lt: &'static CublasLt,
+    handle: lt::Handle,
     plans: HashMap<Call, Plan>,
 }
 
 impl Library {
     fn new() -> Outcome<Self> {
-        Ok(Self { handle: lt::create_handle()?, plans: HashMap::new() })
+        let (lt, mut handle) = (lt::library()?, null_mut());
+        // SAFETY: this writes one pointer.
+        lt.check(unsafe { (lt.create)(&raw mut handle) })?;
+        Ok(Self { lt, handle, plans: HashMap::new() })
     }
 
     /// # Safety
@@ -152,123 +140,162 @@ impl Library {
         }
         let plan = match self.plans.entry(call) {
             Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(Plan::new(self.handle, call).map_err(failure)?),
+            Entry::Vacant(entry) => {
+                entry.insert(Plan::new(self.lt, self.handle, call, bias).map_err(failure)?)
+            }
         };
         let size = plan.choice.workspaceSize;
         let workspace = if size > 0 { turn.scratch(size as u64)? } else { 0 };
         if let Some(bias) = bias {
-            let setting = Setting::CUBLASLT_MATMUL_DESC_BIAS_POINTER;
-            plan.descriptors.set(setting, bias).map_err(failure)?;
+            plan.descriptors.set(BIAS, bias).map_err(failure)?;
         }
-        let Descriptors { operation, layouts, .. } = &plan.descriptors;
+        let Descriptors { operation, layouts: [a_layout, b_layout, d_layout], .. } =
+            plan.descriptors;
         let (alpha, beta, stream) = (1.0f32, f32::from(accumulate), turn.stream()?);
         // SAFETY: the caller vouches for the buffers. The stream puts the product after all that
         // wrote them, and before all that will read or reuse them.
-        let launched = unsafe {
-            lt::matmul(
+        let status = unsafe {
+            (self.lt.multiply)(
                 self.handle,
-                *operation,
-                (&raw const alpha).cast(),
-                (&raw const beta).cast(),
-                a as _,
-                layouts[0],
-                b as _,
-                layouts[1],
-                d as _,
-                layouts[2],
-                d as _,
-                layouts[2],
+                operation,
+                &alpha,
+                a,
+                a_layout,
+                b,
+                b_layout,
+                &beta,
+                d,
+                d_layout,
+                d,
+                d_layout,
                 &plan.choice.algo,
-                workspace as _,
+                workspace,
                 size,
-                stream.cast(),
+                stream,
             )
         };
-        launched.map_err(failure)
+        self.lt.check(status).map_err(failure)
     }
 }
 
 struct Plan {
     descriptors: Descriptors,
-    choice: sys::cublasLtMatmulHeuristicResult_t,
+    choice: lt::Choice,
 }
 
 impl Plan {
     /// cuBLAS counts by columns, where a tensor counts by rows. So it is asked for the transposed
     /// product: its A is the right operand, and its B the left.
-    fn new(handle: sys::cublasLtHandle_t, call: Call) -> Outcome<Self> {
+    fn new(
+        lt: &'static CublasLt,
+        handle: lt::Handle,
+        call: Call,
+        bias: Option<u64>,
+    ) -> Outcome<Self> {
         let (Product { batches, lhs, rhs, output }, [input, result]) = (call.product, call.types);
-        let mut made = Descriptors {
-            operation: lt::create_matmul_desc(
-                sys::cublasComputeType_t::CUBLAS_COMPUTE_32F,
-                cudaDataType_t::CUDA_R_32F,
-            )?,
-            wishes: lt::create_matmul_pref()?,
-            layouts: Vec::new(),
-        };
-        for (matrices, dtype) in [(rhs, input), (lhs, input), (output, result)] {
-            made.add_layout(matrices, batches, dtype)?;
+        let mut made = Descriptors::new(lt)?;
+        for (place, operand) in
+            [(rhs, input), (lhs, input), (output, result)].into_iter().enumerate()
+        {
+            made.lay_out(place, operand, batches)?;
         }
         made.set(Setting::CUBLASLT_MATMUL_DESC_TRANSA, i32::from(rhs.transposed))?;
         made.set(Setting::CUBLASLT_MATMUL_DESC_TRANSB, i32::from(lhs.transposed))?;
-        if call.has_bias {
-            let epilogue = sys::cublasLtEpilogue_t::CUBLASLT_EPILOGUE_BIAS;
-            made.set(Setting::CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue as u32)?;
+        if let Some(bias) = bias {
+            made.set(Setting::CUBLASLT_MATMUL_DESC_EPILOGUE, lt::Epilogue::CUBLASLT_EPILOGUE_BIAS)?;
+            // The heuristic takes the bias's alignment from this.
+            made.set(BIAS, bias)?;
         }
         made.wish(Wish::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, MOST_WORKSPACE as u64)?;
         // Otherwise the parts of a split sum might be added up in 16 bits.
-        let in_fp32 = sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
-        made.wish(Wish::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, in_fp32 as u32)?;
+        let in_fp32 = lt::Reduction::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
+        made.wish(Wish::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, in_fp32)?;
         let [a, b, d] = call.alignments;
         made.wish(Wish::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, a)?;
         made.wish(Wish::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, b)?;
         made.wish(Wish::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, d)?;
         made.wish(Wish::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, d)?;
-        let [a, b, d] = [0, 1, 2].map(|index| made.layouts[index]);
-        // SAFETY: every descriptor is live.
-        let choice = unsafe {
-            lt::get_matmul_algo_heuristic(handle, made.operation, a, b, d, d, made.wishes)
-        }?;
-        Ok(Self { descriptors: made, choice })
+
+        let Descriptors { operation, wishes, layouts: [a, b, d], .. } = made;
+        let (mut choice, mut found) = (MaybeUninit::zeroed(), 0);
+        // SAFETY: every descriptor is live, and there is room for the one choice that is asked for.
+        lt.check(unsafe {
+            (lt.choose)(
+                handle,
+                operation,
+                a,
+                b,
+                d,
+                d,
+                wishes,
+                1,
+                choice.as_mut_ptr(),
+                &raw mut found,
+            )
+        })?;
+        if found == 0 {
+            return Err(format!("it has no kernel for {:?}", call.product).into());
+        }
+        // SAFETY: zeros are a valid choice, and so is what was written over them.
+        Ok(Self { descriptors: made, choice: unsafe { choice.assume_init() } })
     }
 }
 
+/// Each is null until it is made.
 struct Descriptors {
-    operation: sys::cublasLtMatmulDesc_t,
-    wishes: sys::cublasLtMatmulPreference_t,
-    layouts: Vec<sys::cublasLtMatrixLayout_t>,
+    lt: &'static CublasLt,
+    operation: lt::Operation,
+    wishes: lt::Wishes,
+    layouts: [lt::Layout; 3],
 }
 
 impl Descriptors {
-    fn set<T>(&self, setting: Setting, value: T) -> Result<(), lt::CublasError> {
+    fn new(lt: &'static CublasLt) -> Outcome<Self> {
+        let mut made =
+            Self { lt, operation: null_mut(), wishes: null_mut(), layouts: [null_mut(); 3] };
+        let sums = lt::ComputeType::CUBLAS_COMPUTE_32F;
+        // SAFETY: each call writes one pointer.
+        unsafe {
+            lt.check((lt.new_operation)(&raw mut made.operation, sums, DataType::CUDA_R_32F))?;
+            lt.check((lt.new_wishes)(&raw mut made.wishes))?;
+        }
+        Ok(made)
+    }
+
+    fn set<T>(&self, setting: Setting, value: T) -> Result<(), String> {
         let bytes = (&raw const value).cast();
         // SAFETY: cuBLAS copies the value, and refuses one of the wrong size.
-        unsafe { lt::set_matmul_desc_attribute(self.operation, setting, bytes, size_of::<T>()) }
+        self.lt.check(unsafe { (self.lt.set)(self.operation, setting, bytes, size_of::<T>()) })
     }
 
-    fn wish<T>(&self, wish: Wish, value: T) -> Result<(), lt::CublasError> {
+    fn wish<T>(&self, wish: Wish, value: T) -> Result<(), String> {
         let bytes = (&raw const value).cast();
         // SAFETY: as in `set`.
-        unsafe { lt::set_matmul_pref_attribute(self.wishes, wish, bytes, size_of::<T>()) }
+        self.lt.check(unsafe { (self.lt.wish)(self.wishes, wish, bytes, size_of::<T>()) })
     }
 
-    fn add_layout(&mut self, matrices: Matrices, batches: usize, dtype: DType) -> Outcome {
+    fn lay_out(
+        &mut self,
+        place: usize,
+        (matrices, dtype): (Matrices, DType),
+        batches: usize,
+    ) -> Outcome {
         let dtype = match dtype {
-            DType::F16 => cudaDataType_t::CUDA_R_16F,
-            DType::BF16 => cudaDataType_t::CUDA_R_16BF,
-            DType::F32 => cudaDataType_t::CUDA_R_32F,
+            DType::F16 => DataType::CUDA_R_16F,
+            DType::BF16 => DataType::CUDA_R_16BF,
+            DType::F32 => DataType::CUDA_R_32F,
             other => return Err(format!("there are no products of {other:?}").into()),
         };
-        let Matrices { run, runs, pitch, stride, .. } = matrices;
-        let layout = lt::create_matrix_layout(dtype, run as u64, runs as u64, pitch as i64)?;
-        self.layouts.push(layout);
-        let (count, stride) = (i32::try_from(batches)?, stride as i64);
-        // SAFETY: as in `set`.
+        let (Matrices { run, runs, pitch, stride, .. }, lt) = (matrices, self.lt);
+        let (layout, count, stride) =
+            (&mut self.layouts[place], i32::try_from(batches)?, stride as i64);
+        // SAFETY: the first call writes one pointer, and the others are as in `set`.
         unsafe {
+            lt.check((lt.new_layout)(layout, dtype, run as u64, runs as u64, pitch as i64))?;
             let property = Property::CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT;
-            lt::set_matrix_layout_attribute(layout, property, (&raw const count).cast(), 4)?;
+            lt.check((lt.describe)(*layout, property, (&raw const count).cast(), 4))?;
             let property = Property::CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET;
-            lt::set_matrix_layout_attribute(layout, property, (&raw const stride).cast(), 8)?;
+            lt.check((lt.describe)(*layout, property, (&raw const stride).cast(), 8))?;
         }
         Ok(())
     }
@@ -276,13 +303,16 @@ impl Descriptors {
 
 impl Drop for Descriptors {
     fn drop(&mut self) {
-        // SAFETY: each was created once, and nothing else refers to it. A launch copies what it
-        // needs. These calls fail only for a null descriptor.
+        // SAFETY: each was created once, and nothing else refers to it. A launch copies what it needs.
         unsafe {
-            let _ = lt::destroy_matmul_desc(self.operation);
-            let _ = lt::destroy_matmul_pref(self.wishes);
-            for &layout in &self.layouts {
-                let _ = lt::destroy_matrix_layout(layout);
+            if !self.operation.is_null() {
+                (self.lt.drop_operation)(self.operation);
+            }
+            if !self.wishes.is_null() {
+                (self.lt.drop_wishes)(self.wishes);
+            }
+            for layout in self.layouts.into_iter().filter(|layout| !layout.is_null()) {
+                (self.lt.drop_layout)(layout);
             }
         }
     }

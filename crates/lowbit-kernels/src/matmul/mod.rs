@@ -3,7 +3,7 @@
 #[cfg(feature = "cubecl")]
 mod cube;
 #[cfg(feature = "cuda")]
-pub(crate) mod cublas;
+mod cublas;
 mod host;
 #[cfg(feature = "cuda")]
 mod strided;

@@ -4,6 +4,7 @@
 mod codec;
 #[cfg(feature = "cubecl")]
 mod cube;
+mod gate;
 mod host;
 mod layout;
 mod portable;
@@ -20,6 +21,8 @@ use burn::tensor::Tensor;
 
 use crate::RandomKey;
 use crate::autodiff::raw;
+use gate::Factor;
+pub use gate::Gate;
 use layout::Part;
 pub use layout::{BLOCK_SIZES, Grain, Layout, StateFormat, WeightFormat};
 use rule::{Factors, Formula};
@@ -96,7 +99,7 @@ enum Stored<B: Backend> {
 
 #[backend_extension(Flex, Cube: cfg(feature = "cubecl"), Fusion: cfg(feature = "cubecl"))]
 trait OptimizerKernels: Backend {
-    #[fusion(meta = |weight, remainder, moments, _, _| {
+    #[fusion(meta = |weight, remainder, moments, _, _, _| {
         (weight.clone(), remainder.clone(), moments.clone())
     })]
     fn update_parameter(
@@ -104,6 +107,7 @@ trait OptimizerKernels: Backend {
         #[extension_type] remainder: Remainder<Self>,
         #[extension_type] moments: Stored<Self>,
         grad: FloatTensor<Self>,
+        #[extension_type] gate: Factor<Self>,
         update: Update,
     ) -> (FloatTensor<Self>, Remainder<Self>, Stored<Self>);
 }
@@ -122,27 +126,46 @@ pub fn optimizer_step<const D: usize>(
     state: ParameterState,
     step: &Step,
 ) -> (Tensor<D>, ParameterState) {
-    let update = Update::new(&weight, &grad, &state, step);
-    let mut state = state.into_device(weight.device().inner());
-    let (remainder, moments) = arguments::<Dispatch, _>(Part::ALL.map(|part| state.take(part)));
+    Gate::default().step(weight, grad, state, step)
+}
 
-    let (weight, remainder, moments) =
-        Dispatch::update_parameter(raw(weight), remainder, moments, raw(grad), update);
+impl Gate {
+    /// [`optimizer_step`] through this gate, which must be on the weight's device.
+    pub fn step<const D: usize>(
+        &self,
+        weight: Tensor<D>,
+        grad: Tensor<D>,
+        state: ParameterState,
+        step: &Step,
+    ) -> (Tensor<D>, ParameterState) {
+        let update = Update::new(&weight, &grad, &state, step);
+        let mut state = state.into_device(weight.device().inner());
+        let (remainder, moments) = arguments::<Dispatch, _>(Part::ALL.map(|part| state.take(part)));
 
-    match remainder {
-        Remainder::None => {}
-        Remainder::Master { master } => state.put(Part::Master, master),
-        Remainder::Corrections { corrections } => state.put(Part::Corrections, corrections),
-    }
-    match moments {
-        Stored::None => {}
-        Stored::Float { moments } => state.put(Part::Moments, moments),
-        Stored::Coded { codes, scales } => {
-            state.put(Part::Codes, codes);
-            state.put(Part::Scales, scales);
+        let (weight, remainder, moments) = Dispatch::update_parameter(
+            raw(weight),
+            remainder,
+            moments,
+            raw(grad),
+            self.argument(),
+            update,
+        );
+
+        match remainder {
+            Remainder::None => {}
+            Remainder::Master { master } => state.put(Part::Master, master),
+            Remainder::Corrections { corrections } => state.put(Part::Corrections, corrections),
         }
+        match moments {
+            Stored::None => {}
+            Stored::Float { moments } => state.put(Part::Moments, moments),
+            Stored::Coded { codes, scales } => {
+                state.put(Part::Codes, codes);
+                state.put(Part::Scales, scales);
+            }
+        }
+        (Tensor::from_dispatch(weight), state)
     }
-    (Tensor::from_dispatch(weight), state)
 }
 
 /// The tensors of each [`Part`] that there is, as a kernel takes them.

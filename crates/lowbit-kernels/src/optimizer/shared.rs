@@ -11,7 +11,7 @@ use burn::tensor::{DType, Device, Int, Tensor};
 
 use super::cube::vectors::{Member, update_vectors};
 use super::layout::Part;
-use super::{Layout, ParameterState, StateFormat, Update, VectorUpdate};
+use super::{Gate, Layout, ParameterState, StateFormat, Update, VectorUpdate};
 use crate::cube::{CubeBackend, client_of};
 
 type Fused = Fusion<CubeBackend>;
@@ -23,12 +23,12 @@ const LONGEST: usize = 1 << 16;
 /// What the vectors of one launch have in common: all of an update but its length and phase.
 type Kind = (Device, DType, Update);
 
-pub fn run(updates: Vec<VectorUpdate>) -> Vec<(Tensor<1>, ParameterState)> {
+pub fn run(updates: Vec<VectorUpdate>, gate: &Gate) -> Vec<(Tensor<1>, ParameterState)> {
     let mut done = Vec::new();
     let mut groups: Vec<(Kind, Vec<(usize, VectorUpdate)>)> = Vec::new();
     for (place, update) in updates.into_iter().enumerate() {
         let Some(kind) = kind(&update) else {
-            done.push((place, update.run_alone()));
+            done.push((place, update.run_alone(gate)));
             continue;
         };
         match groups.iter_mut().find(|(other, _)| *other == kind) {
@@ -38,7 +38,7 @@ pub fn run(updates: Vec<VectorUpdate>) -> Vec<(Tensor<1>, ParameterState)> {
     }
     for (_, members) in groups {
         let (places, members): (Vec<_>, _) = members.into_iter().unzip();
-        done.extend(places.into_iter().zip(run_together(members)));
+        done.extend(places.into_iter().zip(run_together(members, gate)));
     }
     done.sort_by_key(|&(place, _)| place);
     done.into_iter().map(|(_, result)| result).collect()
@@ -52,18 +52,17 @@ fn kind(VectorUpdate { weight, grad, state, step }: &VectorUpdate) -> Option<Kin
     shares.then(|| (device, grad.dtype(), common))
 }
 
-fn run_together(updates: Vec<VectorUpdate>) -> Vec<(Tensor<1>, ParameterState)> {
+fn run_together(updates: Vec<VectorUpdate>, gate: &Gate) -> Vec<(Tensor<1>, ParameterState)> {
     let (mut members, mut states) = (Vec::new(), Vec::new());
     for VectorUpdate { weight, grad, state, step } in updates {
         let update = Update::new(&weight, &grad, &state, &step);
         let mut state = state.into_device(weight.device().inner());
         let parts = Part::ALL.map(|part| state.take(part).map(|tensor| primitive(tensor, part)));
-        let [weight, grad] = [weight, grad]
-            .map(|tensor| tensor.inner().try_into_primitive::<Fused>().expect("a CubeCL tensor"));
+        let [weight, grad] = [weight, grad].map(fused);
         members.push(Member { weight, grad, parts, update });
         states.push(state);
     }
-    let mut outputs = register(members).into_iter();
+    let mut outputs = register(members, gate.factor.clone().map(fused)).into_iter();
     let mut next = || outputs.next().expect("each tensor that is written comes back");
     let results = states.into_iter().map(|mut state| {
         let (weight, layout) = (Tensor::from_primitive::<Fused>(next()), *state.layout());
@@ -73,6 +72,10 @@ fn run_together(updates: Vec<VectorUpdate>) -> Vec<(Tensor<1>, ParameterState)> 
         (weight, state)
     });
     results.collect()
+}
+
+fn fused(tensor: Tensor<1>) -> FloatTensor<Fused> {
+    tensor.inner().try_into_primitive::<Fused>().expect("a CubeCL tensor")
 }
 
 fn primitive(tensor: DispatchTensor, part: Part) -> FloatTensor<Fused> {
@@ -91,12 +94,16 @@ fn dispatched(tensor: FloatTensor<Fused>, part: Part) -> DispatchTensor {
 }
 
 /// Queues one operation for all, and returns what it writes, in the order of [`Member::written`].
-fn register(members: Vec<Member<FloatTensor<Fused>>>) -> Vec<FloatTensor<Fused>> {
+fn register(
+    members: Vec<Member<FloatTensor<Fused>>>,
+    gate: Option<FloatTensor<Fused>>,
+) -> Vec<FloatTensor<Fused>> {
     let client = members[0].weight.client.clone();
     let members: Vec<_> = members.into_iter().map(|member| member.map(|x| x.into_ir())).collect();
+    let gate = gate.map(|factor| factor.into_ir());
     let written = || members.iter().flat_map(Member::written);
     let inputs: Vec<_> =
-        written().chain(members.iter().map(|member| &member.grad)).cloned().collect();
+        written().chain(members.iter().map(|member| &member.grad)).chain(&gate).cloned().collect();
     let outputs: Vec<_> = written()
         .map(|input| {
             TensorIr::uninit(client.create_empty_handle(), input.shape.clone(), input.dtype)
@@ -106,8 +113,8 @@ fn register(members: Vec<Member<FloatTensor<Fused>>>) -> Vec<FloatTensor<Fused>>
     let operation = OperationFn(move |handles: &mut Handles| {
         // CubeCL has one type of tensor, so the calls for floats serve the bytes too.
         let mut take = |input: TensorIr| handles.get_float_tensor::<CubeBackend>(&input);
-        let updated =
-            update_vectors(members.iter().map(|member| member.clone().map(&mut take)).collect());
+        let taken = members.iter().map(|member| member.clone().map(&mut take)).collect();
+        let updated = update_vectors(taken, gate.clone().map(take).as_ref());
         for (output, tensor) in outputs.iter().zip(updated.iter().flat_map(Member::written)) {
             handles.register_float_tensor::<CubeBackend>(&output.id, tensor.clone());
         }

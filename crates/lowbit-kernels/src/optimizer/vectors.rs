@@ -3,9 +3,9 @@
 
 use burn::tensor::Tensor;
 
-use super::{ParameterState, Step, optimizer_step};
+use super::{Gate, ParameterState, Step};
 
-/// What [`optimizer_step`] takes, for a weight of rank 1.
+/// What [`optimizer_step`](super::optimizer_step) takes, for a weight of rank 1.
 #[derive(Debug)]
 pub struct VectorUpdate {
     /// Updated in place, unless it is shared.
@@ -19,19 +19,26 @@ pub struct VectorUpdate {
 }
 
 impl VectorUpdate {
-    pub(super) fn run_alone(self) -> (Tensor<1>, ParameterState) {
-        optimizer_step(self.weight, self.grad, self.state, &self.step)
+    pub(super) fn run_alone(self, gate: &Gate) -> (Tensor<1>, ParameterState) {
+        gate.step(self.weight, self.grad, self.state, &self.step)
     }
 }
 
-/// [`optimizer_step`] for each, with the results in their order.
+/// [`optimizer_step`](super::optimizer_step) for each, with the results in their order.
 ///
 /// On CubeCL, short vectors with FP32 moments share launches where their device, types, formats
 /// and settings are the same.
 pub fn optimizer_steps(updates: Vec<VectorUpdate>) -> Vec<(Tensor<1>, ParameterState)> {
-    #[cfg(feature = "cubecl")]
-    if updates.iter().any(|update| crate::cube::client_of(&update.weight.device()).is_some()) {
-        return super::shared::run(updates);
+    Gate::default().steps(updates)
+}
+
+impl Gate {
+    /// [`optimizer_steps`] through this gate, which must be on the weights' device.
+    pub fn steps(&self, updates: Vec<VectorUpdate>) -> Vec<(Tensor<1>, ParameterState)> {
+        #[cfg(feature = "cubecl")]
+        if updates.iter().any(|update| crate::cube::client_of(&update.weight.device()).is_some()) {
+            return super::shared::run(updates, self);
+        }
+        updates.into_iter().map(|update| update.run_alone(self)).collect()
     }
-    updates.into_iter().map(VectorUpdate::run_alone).collect()
 }

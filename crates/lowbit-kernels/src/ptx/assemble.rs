@@ -1,7 +1,6 @@
 //! From a kernel to PTX, as CubeCL's CUDA runtime does it, and from there through `ptxas`.
 
 use std::io::Write;
-use std::path::Path;
 use std::process::{Command, Stdio};
 use std::{env, fmt};
 
@@ -10,8 +9,10 @@ use cubecl::ir::nvidia::SmArch;
 use cubecl::{Compiler, CubeKernel, define_kernel};
 use cubecl_llvm::nvptx::ptx_version::PtxVersion;
 
-/// CUDA 12.8. The driver decides the version of the PTX, and so the oldest `ptxas` that reads it.
-const DRIVER: i32 = 12080;
+/// The driver decides the version of the PTX, and its own `ptxas` must read that.
+fn setting(name: &str) -> String {
+    env::var(name).unwrap_or_else(|_| panic!("{name} is set, as by scripts/test-ptx"))
+}
 
 /// What one unit of a kernel takes. Local memory is as slow as global memory.
 pub struct Usage {
@@ -36,18 +37,16 @@ impl fmt::Display for Usage {
 }
 
 pub fn assemble(kernel: &dyn CubeKernel, arch: u32) -> Result<Usage, String> {
-    // CubeCL looks there for libdevice.
-    let toolkit = env::var_os("CUDA_PATH").expect("CUDA_PATH is set, as by scripts/test-ptx");
     let arch = SmArch::new(arch, true);
     let ptx = ptx(kernel, arch)?;
 
-    let ptxas = Path::new(&toolkit).join("bin/ptxas");
+    let ptxas = setting("PTXAS");
     let mut child = Command::new(&ptxas)
         .args(["--verbose", "--gpu-name", &arch.target_cpu(), "--output-file", "/dev/null", "-"])
         .stdin(Stdio::piped())
         .stderr(Stdio::piped())
         .spawn()
-        .unwrap_or_else(|error| panic!("{}: {error}", ptxas.display()));
+        .unwrap_or_else(|error| panic!("{ptxas}: {error}"));
     let written = child.stdin.take().unwrap().write_all(&ptx);
     let output = child.wait_with_output().unwrap();
     let report = String::from_utf8_lossy(&output.stderr);
@@ -64,7 +63,7 @@ pub fn assemble(kernel: &dyn CubeKernel, arch: u32) -> Result<Usage, String> {
 fn ptx(kernel: &dyn CubeKernel, arch: SmArch) -> Result<Vec<u8>, String> {
     let mut options = CudaCompilationOptions {
         arch: Some(arch),
-        ptx_version: PtxVersion::for_driver(DRIVER),
+        ptx_version: PtxVersion::for_driver(setting("PTX_DRIVER").parse().expect("such as 12080")),
         ..Default::default()
     };
     options.cpp.supports_features.grid_constants = true;

@@ -7,8 +7,15 @@ use burn::tensor::DType;
 use super::recorder;
 use crate::cube::CubeTensor;
 
-/// Turing, Ampere and Hopper.
-pub const ARCHITECTURES: [u32; 3] = [75, 80, 90];
+/// Turing, Ampere, Ada, Hopper and the GeForce cards of Blackwell.
+pub const ARCHITECTURES: [u32; 5] = [75, 80, 89, 90, 120];
+
+/// Those that `PTX_CARDS` lists, or else all.
+pub fn chosen_architectures() -> Vec<u32> {
+    std::env::var("PTX_CARDS").map_or(ARCHITECTURES.into(), |list| {
+        list.split(',').map(|arch| arch.parse().expect("PTX_CARDS is such as 75,80")).collect()
+    })
+}
 
 /// A linear view is compiled differently for each.
 #[derive(Clone, Copy, Debug)]
@@ -32,19 +39,30 @@ pub struct Gpu {
 }
 
 impl Gpu {
-    /// Nine, among which any two of architecture, type, layout and address width meet in every
-    /// way. All combinations would take six times as long.
-    pub fn all() -> impl Iterator<Item = Self> {
-        (0..9).map(|cell| {
-            let (row, turn) = (cell / 3, cell % 3);
+    /// Three of each architecture. With three of those, any two of architecture, type, layout and
+    /// address width meet in every way. All combinations would take six times as long.
+    pub fn all(architectures: &[u32]) -> impl Iterator<Item = Self> {
+        (0..3 * architectures.len()).map(|cell| {
+            let (arch, turn) = (architectures[cell / 3], cell % 3);
+            let row = ARCHITECTURES.iter().position(|&it| it == arch).expect("a known card");
             Self {
-                arch: ARCHITECTURES[row],
+                arch,
                 dtype: [DType::F32, DType::F16, DType::BF16][turn],
                 layout: [Layout::Dense, Layout::Padded, Layout::Transposed][(row + turn) % 3],
                 wide: (2 * row + turn) % 3 == 2,
                 turn,
             }
         })
+    }
+
+    /// The bytes of shared memory that a cube may have.
+    pub fn shared_memory(&self) -> usize {
+        match self.arch {
+            75 => 64 << 10,
+            80 => 163 << 10,
+            90 => 227 << 10,
+            _ => 99 << 10,
+        }
     }
 
     /// A tensor of the type under test.

@@ -13,7 +13,7 @@ use std::collections::HashSet;
 use std::path::Path;
 
 use assemble::assemble;
-pub use gpu::Gpu;
+pub use gpu::{Gpu, chosen_architectures};
 
 /// Defines the test that assembles the kernels of the file that it is in. The closure runs once
 /// for each [`Gpu`], and must launch each of those kernels.
@@ -26,7 +26,7 @@ macro_rules! check {
             use burn::tensor::DType;
 
             let file = $crate::ptx::source_file(file!());
-            let faults = $crate::ptx::faults(&file, $launch);
+            let faults = $crate::ptx::faults(&file, &$crate::ptx::chosen_architectures(), $launch);
             assert!(faults.is_empty(), "{}", faults.join("\n\n"));
         }
     };
@@ -36,11 +36,11 @@ pub use source::source_file;
 
 /// Everything that is wrong with the kernels of `file`, as `launch` specialises them. Prints the
 /// registers that each takes.
-pub fn faults(file: &Path, launch: impl Fn(&Gpu)) -> Vec<String> {
+pub fn faults(file: &Path, architectures: &[u32], launch: impl Fn(&Gpu)) -> Vec<String> {
     let mut faults = Vec::new();
     let mut launched = HashSet::new();
     let mut compiled = HashSet::new();
-    for gpu in Gpu::all() {
+    for gpu in Gpu::all(architectures) {
         for kernel in recorder::record(|| launch(&gpu)) {
             // Such as Burn's copy, which makes a tensor dense.
             if !kernel.name().starts_with(env!("CARGO_CRATE_NAME")) {
@@ -63,7 +63,7 @@ pub fn faults(file: &Path, launch: impl Fn(&Gpu)) -> Vec<String> {
         }
     }
     for name in source::kernels(file) {
-        for arch in gpu::ARCHITECTURES {
+        for &arch in architectures {
             if !launched.contains(&(name.as_str(), arch)) {
                 faults.push(format!("{name} is never launched on sm_{arch}"));
             }

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use burn::tensor::DType;
 
+use super::gpu::ARCHITECTURES;
 use super::{Gpu, faults, source, source_file};
 use crate::cube::*;
 
@@ -33,15 +34,14 @@ fn hoarding_kernel(
 
 /// The faults on sm_75, in cubes of 1024, where a unit may have 64 registers.
 fn hoarding_faults(count: usize, unrolled: bool) -> String {
-    let mut faults = faults(&source_file(file!()), |gpu| {
-        if (gpu.arch, gpu.dtype) == (75, DType::F32) {
+    let faults = faults(&source_file(file!()), &[75], |gpu| {
+        if gpu.dtype == DType::F32 {
             let x = gpu.floats([4096]);
             let Grid { client, count: cubes, address, .. } = Grid::units(len(&x), &[&x]);
             let dim = CubeDim::new_1d(1024);
             hoarding_kernel::launch(&client, cubes, dim, address, view(&x), count, unrolled);
         }
     });
-    faults.retain(|fault| fault.contains("sm_75"));
     faults.concat()
 }
 
@@ -62,8 +62,8 @@ fn ptxas_reports_an_array_in_local_memory() {
 
 #[test]
 fn a_kernel_that_is_never_launched_is_a_fault() {
-    let expected = [75, 80, 90].map(|sm| format!("hoarding_kernel is never launched on sm_{sm}"));
-    assert_eq!(faults(&source_file(file!()), |_| {}), expected);
+    let expected = ARCHITECTURES.map(|sm| format!("hoarding_kernel is never launched on sm_{sm}"));
+    assert_eq!(faults(&source_file(file!()), &ARCHITECTURES, |_| {}), expected);
 }
 
 #[test]
@@ -77,7 +77,9 @@ fn a_shared_variant_meets_each_architecture_layout_and_address_width_in_teams_of
     for variant in 0..4 {
         let (mut architectures, mut layouts, mut addresses) =
             (Vec::new(), HashSet::new(), HashSet::new());
-        for gpu in Gpu::all().filter(|gpu| gpu.share(0..4).any(|shared| shared == variant)) {
+        for gpu in
+            Gpu::all(&ARCHITECTURES).filter(|gpu| gpu.share(0..4).any(|shared| shared == variant))
+        {
             let x = gpu.floats([64, 32]);
             let grid = Grid::teams(64, &[&x]);
             assert_eq!(grid.team, 32);
@@ -85,7 +87,7 @@ fn a_shared_variant_meets_each_architecture_layout_and_address_width_in_teams_of
             layouts.insert(x.meta.strides().to_vec());
             addresses.insert(grid.address);
         }
-        assert_eq!(architectures, [75, 80, 90]);
+        assert_eq!(architectures, ARCHITECTURES);
         assert_eq!(layouts, [vec![32, 1], vec![40, 1], vec![1, 64]].into());
         assert_eq!(addresses, [AddressType::U32, AddressType::U64].into());
     }

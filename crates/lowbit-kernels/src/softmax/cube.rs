@@ -3,6 +3,7 @@ use crate::attention::boundaries::Extents;
 use crate::attention::reach::cube::{Sight, sight};
 use crate::cube::*;
 use crate::random::cube::{Mask, mask};
+use crate::special::exp;
 
 #[derive(CubeLaunch, CubeType)]
 struct Tile {
@@ -54,7 +55,7 @@ impl Tile {
 
     /// The softmax of one score, given its row's maximum and sum.
     fn weight(&self, score: f32, max: f32, sum: f32) -> f32 {
-        f32::exp((score - max) * self.scale) / sum
+        exp((score - max) * self.scale) / sum
     }
 
     /// A row's largest score, and its sum of e^(scale · (score − largest)), in each unit.
@@ -73,7 +74,7 @@ impl Tile {
         let max = team_max::<f32>(largest, team);
         let mut sum = 0.0f32;
         for key in range_stepped(first, row.query + 1, team) {
-            sum += f32::exp((self.score(scores, row, key) - max) * self.scale);
+            sum += exp((self.score(scores, row, key) - max) * self.scale);
         }
         (max, team_sum::<f32>(sum, team))
     }

@@ -41,19 +41,24 @@ macro_rules! instruction {
 }
 
 instruction!(Exp2Op, "lowbit.exp2", "llvm.nvvm.ex2.approx.ftz.f32");
+instruction!(Log2Op, "lowbit.log2", "llvm.nvvm.lg2.approx.ftz.f");
 instruction!(ReciprocalOp, "lowbit.reciprocal", "llvm.nvvm.rcp.approx.ftz.f");
 instruction!(RootOp, "lowbit.root", "llvm.nvvm.sqrt.approx.f");
 
 /// Another crate may have chosen CubeCL's C++ compiler, which does not know these operations.
+pub fn is_compiler() -> bool {
+    CudaBackend::default() == CudaBackend::Llvm
+}
+
 pub fn is_target(scope: &Scope) -> bool {
     let device = scope.state().device_properties.clone();
-    device.is_some_and(|device| device.identity.fingerprint.starts_with("ptx_sm"))
-        && CudaBackend::default() == CudaBackend::Llvm
+    device.is_some_and(|device| device.identity.fingerprint.starts_with("ptx_sm")) && is_compiler()
 }
 
 pub fn emit(scope: &Scope, x: NativeExpand<f32>, function: Function) -> NativeExpand<f32> {
     let result = match function {
         Function::Exp2 => unary_expand(scope, x.into(), Exp2Op::new),
+        Function::Log2 => unary_expand(scope, x.into(), Log2Op::new),
         Function::Reciprocal => unary_expand(scope, x.into(), ReciprocalOp::new),
         Function::Root => unary_expand(scope, x.into(), RootOp::new),
     };

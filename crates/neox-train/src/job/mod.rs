@@ -78,7 +78,11 @@ impl Job {
         let (team, ranks) = (Team::of(world), world.ranks().size() as u32);
         let config = config.with_ranks(NonZeroU32::new(ranks).expect("this is one of them"));
         share_cores(world.neighbours().size());
-        let mut job = team.leader_first(|| Self::prepare_own(world, &config, device, limit))?;
+        let (neighbours, place) = (world.neighbours(), world.neighbours().rank());
+        let devices = neighbours.exchange(device.identity(place));
+        let sharers = devices.iter().filter(|&other| *other == devices[place]).count();
+        let prepare = || Self::prepare_own(world, &config, (device, sharers), limit);
+        let mut job = team.leader_first(prepare)?;
 
         let Setup { run, resume, .. } = &job.setup;
         // First, since the data has a say in the settings.
@@ -88,7 +92,7 @@ impl Job {
             "checkpoint",
             format!("{:?}", resume.as_ref().map(|it| it.position().step)),
         )?;
-        let layout = job.team.lay_out(world, &run.parallel, (job.choice, &job.device));
+        let layout = job.team.lay_out(world, &run.parallel, (job.choice, &job.device), sharers);
         job.setup.notes.splice(..0, layout);
         // With no time to finish a step and save after Ctrl-C, it saves as often as it can afford.
         if let Some(notice) = world.short_notice().filter(|_| !config.is_set("checkpoint_seconds"))
@@ -98,17 +102,17 @@ impl Job {
         Ok(job)
     }
 
-    /// One rank's checks, which involve no other.
+    /// One rank's checks, which involve no other. It is one of `sharers` on its device.
     fn prepare_own(
         world: &World,
         config: &Config,
-        device: DeviceChoice,
+        (device, sharers): (DeviceChoice, usize),
         limit: MemoryLimit,
     ) -> Result<Self, Error> {
-        let (team, neighbours) = (Team::of(world), world.neighbours());
+        let team = Team::of(world);
         let mut locks = if team.leads() { lock_early(config)? } else { Locks::default() };
         let mut setup = Setup::new(config, Needs::All)?;
-        let (choice, device) = device.open_for(neighbours.rank())?;
+        let (choice, device) = device.open_for(world.neighbours().rank())?;
         let settings = optimizer::config(&setup.run);
         settings.validate().map_err(|error| Error::input(config.origin("optimizer"), error))?;
         if !settings.precision.runs_on(&device) {
@@ -119,8 +123,7 @@ impl Job {
         // Before the data, so as not to tokenise a corpus for a hopeless run.
         let tokenizer = tokenizer_of(&setup.config, &setup.run)?;
         let vocab = setup.run.model.padded_vocab(tokenizer.vocab_size());
-        let fits =
-            |setup: &Setup| check_fits(setup, vocab, (choice, &device), limit, neighbours.size());
+        let fits = |setup: &Setup| check_fits(setup, vocab, (choice, &device), limit, sharers);
         // Without either, the length is the model's longest until the data makes it less.
         if config.is_set("seq_length") || setup.base.is_some() {
             fits(&setup)?;
@@ -132,14 +135,8 @@ impl Job {
         let mut description = Description::new(&setup, &data);
 
         let mut notes = [&*setup.notes, &setup.run.notes, &data.notes].concat();
-        #[cfg(any(feature = "cuda", feature = "vulkan"))]
-        if choice != DeviceChoice::Cpu {
-            notes.extend(crate::kernel_cache::configure().map(str::to_owned));
-        }
-        notes.extend(
-            burn_lowbit::slow_products(&device)
-                .map(|why| format!("matrix products will be slower than they could be: {why}")),
-        );
+        let head_size = setup.run.model.hidden / setup.run.model.heads;
+        notes.extend(choice.attention_note(&device, settings.precision.dtype(), head_size));
         if setup.run.int8.is_some() || setup.run.frozen.is_some() {
             notes.extend(choice.int8_note(&device));
         }
@@ -301,9 +298,6 @@ impl Job {
         let Run { model, batch, precision, steps, .. } = self.run();
         let parameters = HumanCount(neox_model::parameter_count(model, self.vocab()) as u64);
         let precision = match precision {
-            Precision::Fp32 if lowbit_kernels::slow_products(&self.device).is_some() => {
-                "FP32 (products may be TF32)"
-            }
             Precision::Fp32 => "FP32",
             Precision::Fp16(_) => "FP16",
             Precision::Bf16 => "BF16",

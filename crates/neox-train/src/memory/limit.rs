@@ -37,7 +37,7 @@ fn host() -> System {
     system
 }
 
-/// Refuses a run whose plan is over the limit, with settings that fit. This machine has `sharers` of
+/// Refuses a run whose plan is over the limit, with settings that fit. The device has `sharers` of
 /// its ranks. Returns a note for the user.
 pub(crate) fn check_fits(
     setup: &Setup,
@@ -54,12 +54,18 @@ pub(crate) fn check_fits(
     let (bytes, holder) = match limit {
         MemoryLimit::Unlimited => return Ok(note),
         MemoryLimit::Bytes(bytes) => (Some(bytes), "--memory allows".to_owned()),
-        MemoryLimit::Device if on_host && sharers > 1 => (
-            host_capacity().map(|bytes| bytes / sharers as u64),
-            format!("each of the {sharers} ranks on this machine has"),
-        ),
-        MemoryLimit::Device if on_host => (host_capacity(), "this machine has".to_owned()),
-        MemoryLimit::Device => (choice.capacity(device), format!("{choice} has")),
+        MemoryLimit::Device => {
+            let (bytes, place) = match on_host {
+                true => (host_capacity(), "this machine".to_owned()),
+                false => (choice.capacity(device), choice.to_string()),
+            };
+            let each = if sharers > 1 {
+                format!("each of the {sharers} ranks on ")
+            } else {
+                String::new()
+            };
+            (bytes.map(|bytes| bytes / sharers as u64), format!("{each}{place} has"))
+        }
     };
     match bytes {
         Some(bytes) if peak > bytes => {

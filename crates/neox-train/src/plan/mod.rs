@@ -22,7 +22,8 @@ use step::Step;
 
 /// The program's code and stacks, and the allocator's pages of small blocks. LLVM adds to it.
 const PROGRAM: f64 =
-    if cfg!(any(feature = "cuda", feature = "cube-cpu")) { 56.0 } else { 32.0 } * MIB;
+    if cfg!(any(feature = "cuda", feature = "cube-cpu", feature = "rocm")) { 56.0 } else { 32.0 }
+        * MIB;
 /// MPI's libraries, and its memory shared with the neighbours.
 const MPI: f64 = 10.0 * MIB;
 /// What a trained tokenizer keeps for each entry: its text, its merge, and both as JSON.
@@ -158,9 +159,7 @@ pub(crate) fn size_pages(run: &Run, vocab: usize, device: &Device) -> Result<(),
 /// What `Auto` comes to on a machine that has all that this build can use.
 fn built_in(device: DeviceChoice) -> DeviceChoice {
     match device {
-        DeviceChoice::Auto if cfg!(feature = "cuda") => DeviceChoice::Cuda(0),
-        DeviceChoice::Auto if cfg!(feature = "vulkan") => DeviceChoice::Vulkan,
-        DeviceChoice::Auto => DeviceChoice::Cpu,
+        DeviceChoice::Auto => DeviceChoice::built_in_gpus().next().unwrap_or(DeviceChoice::Cpu),
         named => named,
     }
 }

@@ -3,7 +3,7 @@
 //! This follows `GptNeox::accumulate_gradients` and the kernels under it, tensor by tensor. A test
 //! holds each phase against the allocator's count, and fails when they drift apart.
 
-use lowbit_kernels::AttentionTiles;
+use lowbit_kernels::{AttentionTiles, is_fusable_head};
 use neox_config::{LINEAR_LAYERS, Model, Parallel, Run};
 use neox_model::Pass;
 
@@ -153,7 +153,7 @@ impl<'a> Step<'a> {
 
     fn attention(&self) -> Attention {
         let head = self.model.hidden / self.model.heads;
-        let suits_flash = self.element < FP32 && head.is_multiple_of(16) && head <= 128;
+        let suits_flash = self.element < FP32 && is_fusable_head(head);
         match self.device {
             DeviceChoice::Cpu => Attention::Host,
             DeviceChoice::Cuda(_) if suits_flash => Attention::Flash,

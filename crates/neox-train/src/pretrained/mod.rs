@@ -2,6 +2,8 @@
 
 mod weights;
 
+pub use weights::computes_in;
+
 use std::cell::OnceCell;
 use std::fs;
 use std::path::{Component, Path};

@@ -14,7 +14,12 @@ use neox_model::{GptNeox, LORA_SUFFIXES, RandomKey, SCALES_SUFFIX, linear_shapes
 use super::{Pretrained, Source};
 use crate::checkpoint::tensors::{self, to_burn};
 use crate::team::Team;
-use crate::{Error, memory};
+use crate::{DeviceChoice, Error, memory};
+
+/// Whether a model in `dtype` runs on `device`.
+pub fn computes_in(device: &Device, dtype: Dtype) -> bool {
+    tensors::precision(dtype).is_some_and(|precision| precision.runs_on(device))
+}
 
 impl Pretrained {
     /// The type that the weights are stored in; for a checkpoint, the precision of its run.
@@ -98,8 +103,19 @@ impl Pretrained {
         self.load_frozen(self.model(), &settings, None, dtype, device)
     }
 
+    /// A line for the user, if it gets tiled attention on a GPU.
+    pub fn attention_note(
+        &self,
+        choice: DeviceChoice,
+        device: &Device,
+        dtype: Dtype,
+    ) -> Option<String> {
+        let Model { hidden, heads, .. } = self.model();
+        choice.attention_note(device, tensors::precision(dtype)?.dtype(), hidden / heads)
+    }
+
     fn check_device(&self, dtype: Dtype, element: usize, device: &Device) -> Result<(), Error> {
-        if !tensors::precision(dtype).is_some_and(|precision| precision.runs_on(device)) {
+        if !computes_in(device, dtype) {
             return Err(self.refuse(format!("this device cannot compute in {dtype}")));
         }
         memory::check_model_fits(self.model(), self.vocab(), element, *device == Device::flex())

@@ -1,8 +1,8 @@
 //! Time and memory by phase, for `wall_clock_breakdown`, `profile` and `memory_profiling`, and
 //! ranges for Nsight.
 
-mod nvtx;
 mod phase;
+mod ranges;
 mod trace;
 
 use std::path::PathBuf;
@@ -15,6 +15,7 @@ use crate::memory::Meter;
 use crate::{DeviceChoice, Error};
 pub use phase::Breakdown;
 pub(crate) use phase::Phase;
+use ranges::Ranges;
 use trace::Trace;
 
 /// Follows a run from phase to phase. It waits for the device only in a step that is timed,
@@ -25,11 +26,10 @@ pub(crate) struct Profiler {
     times_every_step: bool,
     profile: Option<Profile>,
     trace: Trace,
-    nvtx: Option<nvtx::Opener>,
+    ranges: Ranges,
     /// The step under way, to which the saving and evaluation after it belong too.
     step: Option<u64>,
     open: Option<(Phase, Instant)>,
-    range: Option<nvtx::Range>,
     /// The first wait that failed, until [`leave`](Self::leave) can report it.
     failure: Option<Error>,
     since_row: Breakdown,
@@ -47,8 +47,7 @@ impl Profiler {
         mut meter: Meter,
         mut note: impl FnMut(String),
     ) -> Self {
-        let on_cuda = matches!(choice, DeviceChoice::Cuda(_));
-        let nvtx = on_cuda.then(nvtx::load).flatten();
+        let ranges = Ranges::on(choice);
         if let Some(Profile { steps, .. }) = &run.profile {
             let (start, stop) = (*steps.start(), *steps.end());
             if start.max(done + 1) > stop.min(run.steps.train) {
@@ -57,8 +56,8 @@ impl Profiler {
                      `profile_step_start` ({start}) and `profile_step_stop` ({stop})"
                 ));
             }
-            if on_cuda && nvtx.is_none() {
-                note(nvtx::MISSING.to_owned());
+            if let Err(why) = &ranges {
+                note(format!("there will be no NVTX ranges: {why}"));
             }
         }
         meter.obstacle().into_iter().map(str::to_owned).for_each(note);
@@ -69,10 +68,9 @@ impl Profiler {
             times_every_step: run.wall_clock_breakdown,
             profile: run.profile.clone(),
             trace: Trace::new(format!("neox8 on {choice}")),
-            nvtx,
+            ranges: ranges.unwrap_or_default(),
             step: None,
             open: None,
-            range: None,
             failure: None,
             since_row: Breakdown::default(),
             since_line: Breakdown::default(),
@@ -90,7 +88,7 @@ impl Profiler {
     pub fn enter(&mut self, phase: Phase) {
         self.meter.cross(Some(phase));
         self.open = self.border().map(|now| (phase, now));
-        self.range = self.nvtx.map(|open| open(phase.name()));
+        self.ranges.open(phase.name());
     }
 
     /// Ends the open phase.
@@ -137,7 +135,7 @@ impl Profiler {
             }
             Instant::now()
         });
-        self.range = None;
+        self.ranges.close();
         if let (Some((phase, started)), Some(now)) = (self.open.take(), now) {
             self.since_row.add(phase, now - started);
             self.since_line.add(phase, now - started);

@@ -98,6 +98,7 @@ impl GenerateArgs {
                 "{text:?} is no config file; a prompt goes after --prompt"
             )));
         }
+        self.placement.check()?;
         let first = self.model.take_if(|path| is_config(path));
         let files = self.flagged.into_iter().chain(first).chain(self.bare).collect();
         let sources =

@@ -5,6 +5,7 @@ mod changed_data;
 mod compare;
 mod data;
 mod data_files;
+mod devices;
 mod errors;
 mod escapes;
 mod examples;
@@ -20,6 +21,8 @@ mod profiling;
 mod reference_data;
 mod report;
 mod resume;
+#[cfg(all(feature = "cuda", target_os = "linux"))]
+mod simulated_cuda;
 mod survival;
 mod tensorboard;
 mod training;
@@ -134,6 +137,21 @@ impl Project {
     /// One number from each row that has it.
     fn column(&self, run: &str, key: &str) -> Vec<f64> {
         self.metrics(run).iter().filter_map(|row| row[key].as_f64()).collect()
+    }
+
+    /// The largest relative difference between two runs' losses, and between their gradient norms.
+    #[cfg(any(feature = "cuda", feature = "mpi"))]
+    fn gaps(&self, run: &str, reference: &str) -> [f64; 2] {
+        for key in ["step", "lr", "loss_scale"] {
+            assert_eq!(self.column(run, key), self.column(reference, key), "{key} of {run}");
+        }
+        [&["loss", "valid_loss", "test_loss"][..], &["grad_norm"]].map(|keys| {
+            let [ours, theirs] = [run, reference]
+                .map(|run| keys.iter().flat_map(|key| self.column(run, key)).collect::<Vec<_>>());
+            assert_eq!(ours.len(), theirs.len(), "{keys:?} of {run}");
+            let gaps = ours.iter().zip(theirs).map(|(ours, theirs)| (ours / theirs - 1.0).abs());
+            gaps.max_by(f64::total_cmp).unwrap()
+        })
     }
 }
 

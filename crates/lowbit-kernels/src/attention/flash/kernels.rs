@@ -5,13 +5,14 @@ use std::f32::consts::LOG2_E;
 use burn::backend::TensorMetadata;
 use burn::tensor::DType;
 
-use super::stage::{Matrix, Pair, Stage, column_of, pair, row_of, zeros};
-use super::{FlashKernels, Plan, ROOMY_HEAD, output_shape, queries};
+use super::plan::Pass;
+use super::stage::{Matrix, Own, Pair, Stage, column_of, pair, row_of, zeros};
+use super::{FlashKernels, Plan, VECTOR, output_shape, queries};
 use crate::attention::boundaries::Extents;
 use crate::attention::reach::cube::{Sight, sight};
 use crate::cube::*;
 use crate::random::cube::{Mask, mask};
-use crate::special::exp2;
+use crate::special::{exp2, log2};
 use crate::{Dropout, Reach};
 
 /// The score of a key that its query may not see. It is finite, so that no difference is NaN.
@@ -19,7 +20,7 @@ const HIDDEN: f32 = -1e30;
 /// The lanes that share a row.
 const QUAD: usize = 4;
 
-/// A query's largest score, the binary logarithm of its sum, and output · gradient.
+/// A query's largest score, the binary logarithm of its sum, and output · gradient times the scale.
 type Summary = Vector<f32, Const<4>>;
 
 #[derive(CubeLaunch, CubeType)]
@@ -114,26 +115,13 @@ impl Heads {
         difference * (self.scale * LOG2_E)
     }
 
-    fn weight(&self, score: f32, summary: Summary) -> f32 {
-        exp2(self.octaves(score - summary.extract(0usize)) - summary.extract(1usize))
+    fn weight(&self, score: f32, statistics: Pair<f32>) -> f32 {
+        exp2(self.octaves(score - statistics.extract(0usize)) - statistics.extract(1usize))
     }
 
-    fn score_gradient(&self, weight: f32, grad_weight: f32, summary: Summary) -> f32 {
-        weight * (grad_weight - summary.extract(2usize)) * self.scale
+    fn score_gradient(&self, weight: f32, grad_weight: f32, scaled_dot: f32) -> f32 {
+        weight * (grad_weight * self.scale - scaled_dot)
     }
-}
-
-/// Replaces the tiles of two stages by those that they have fetched.
-#[cube]
-fn advance<X: Float, N: Size>(
-    one: &mut Stage<X, N>,
-    other: &mut Stage<X, N>,
-    #[comptime] tile: usize,
-) {
-    sync_cube();
-    one.publish(tile);
-    other.publish(tile);
-    sync_cube();
 }
 
 #[cube(launch, address_type = "dynamic")]
@@ -156,14 +144,18 @@ fn attend_kernel<X: Float, N: Size>(
     let mut sums = Pair::<f32>::new(0.0f32);
 
     let (first_key, limits) = (heads.first_key(first), heads.first_keys(first));
-    keys.fetch(qkv, &key_rows, first_key, tile);
-    values.fetch(qkv, &value_rows, first_key, tile);
-    for key in range_stepped(first_key, min(first + comptime![plan.rows()], heads.positions), tile)
-    {
-        advance::<X, N>(&mut keys, &mut values, tile);
-        keys.fetch(qkv, &key_rows, key + tile, tile);
-        values.fetch(qkv, &value_rows, key + tile, tile);
+    keys.fetch(qkv, &key_rows, first_key);
+    values.fetch(qkv, &value_rows, first_key);
+    let end = min(first + comptime![plan.rows()], heads.positions);
+    for key in range_stepped(first_key, end, tile) {
+        keys.advance_with(&mut values);
+        sync_cube();
         let mut scores = keys.scores(&queries);
+        if key + tile < end {
+            keys.fetch(qkv, &key_rows, key + tile);
+            values.fetch(qkv, &value_rows, key + tile);
+        }
+        keys.finish(&mut scores, tile, 0usize);
         heads.apply_sight(&mut scores, first, key, limits);
         #[unroll]
         for half in 0..2usize {
@@ -191,6 +183,7 @@ fn attend_kernel<X: Float, N: Size>(
             sums.insert(half, sum);
         }
         values.mix(&scores, &mut mixed);
+        values.finish(&mut mixed, comptime![plan.head_size], 0usize);
     }
 
     #[unroll]
@@ -203,8 +196,7 @@ fn attend_kernel<X: Float, N: Size>(
         }
         let query = first + row_of(2 * half);
         if query < heads.positions && column_of(0usize) == 0 {
-            statistics[heads.row(query)] =
-                pair::<f32>(largest.extract(half), f32::ln(sum) * LOG2_E);
+            statistics[heads.row(query)] = pair::<f32>(largest.extract(half), log2(sum));
         }
     }
     heads.matrix(0usize, 1usize).write::<X>(output, first, &mixed, plan);
@@ -229,21 +221,26 @@ fn query_gradient_kernel<X: Float, N: Size>(
     let (key_rows, value_rows) = (heads.matrix(1usize, 3usize), heads.matrix(2usize, 3usize));
     let mut keys = Stage::<X, N>::new(plan);
     let mut values = Stage::<X, N>::new(plan);
-    let outputs = keys.own(output, &output_rows, first);
     let grads = values.own(grad, &output_rows, first);
+    let queries = keys.own(qkv, &query_rows, first);
+    let (first_key, limits) = (heads.first_key(first), heads.first_keys(first));
+    keys.fetch(qkv, &key_rows, first_key);
+    values.fetch(qkv, &value_rows, first_key);
+
     let mut summary = Array::<Summary>::new(2usize);
     #[unroll]
     for half in 0..2usize {
-        let mut dot = Pair::<f32>::new(0.0f32);
-        #[unroll]
-        for group in 0..comptime![plan.head_size / 8] {
-            dot += Pair::<f32>::cast_from(outputs[2 * group + half])
-                * Pair::<f32>::cast_from(grads[2 * group + half]);
-        }
         let query = first + row_of(2 * half);
+        let (start, mut dot) = (output_rows.row_start(query), Floats::<N>::new(0.0f32));
+        #[unroll]
+        for step in 0..comptime![plan.vectors().div_ceil(QUAD)] {
+            let vector = step * QUAD + UNIT_POS as usize % QUAD;
+            if vector < comptime![plan.vectors()] {
+                dot += widen(output[start + vector]) * widen(grad[start + vector]);
+            }
+        }
         let saved = statistics[heads.row(min(query, heads.positions - 1))];
-        let mut entry =
-            Summary::new(team_sum::<f32>(dot.extract(0usize) + dot.extract(1usize), QUAD));
+        let mut entry = Summary::new(team_sum::<f32>(total(dot), QUAD) * heads.scale);
         entry.insert(0usize, saved.extract(0usize));
         entry.insert(1usize, saved.extract(1usize));
         summary[half] = entry;
@@ -251,27 +248,36 @@ fn query_gradient_kernel<X: Float, N: Size>(
             summaries[heads.row(query)] = entry;
         }
     }
-    let queries = keys.own(qkv, &query_rows, first);
-    let mut grad_queries = zeros(comptime![plan.head_size]);
 
-    let (first_key, limits) = (heads.first_key(first), heads.first_keys(first));
-    keys.fetch(qkv, &key_rows, first_key, tile);
-    values.fetch(qkv, &value_rows, first_key, tile);
-    for key in range_stepped(first_key, min(first + comptime![plan.rows()], heads.positions), tile)
-    {
-        advance::<X, N>(&mut keys, &mut values, tile);
-        keys.fetch(qkv, &key_rows, key + tile, tile);
-        values.fetch(qkv, &value_rows, key + tile, tile);
+    let mut grad_queries = zeros(comptime![plan.head_size]);
+    let end = min(first + comptime![plan.rows()], heads.positions);
+    for key in range_stepped(first_key, end, tile) {
+        keys.advance_with(&mut values);
+        sync_cube();
         let mut scores = keys.scores(&queries);
+        let mut grad_weights = values.scores(&grads);
+        if key + tile < end {
+            keys.fetch(qkv, &key_rows, key + tile);
+            values.fetch(qkv, &value_rows, key + tile);
+        }
+        keys.finish(&mut scores, tile, 1usize);
         heads.apply_sight(&mut scores, first, key, limits);
-        let grad_weights = values.scores(&grads);
         #[unroll]
         for index in 0..comptime![tile / 2] {
-            let (row, entry) = (heads.row(first + row_of(index)), summary[index / 2 % 2]);
+            let entry = summary[index / 2 % 2];
+            scores[index] = heads
+                .weight(scores[index], pair::<f32>(entry.extract(0usize), entry.extract(1usize)));
+        }
+        values.finish(&mut grad_weights, tile, 0usize);
+        #[unroll]
+        for index in 0..comptime![tile / 2] {
+            let (row, dot) =
+                (heads.row(first + row_of(index)), summary[index / 2 % 2].extract(2usize));
             let kept = mask.apply(row, key + column_of(index), grad_weights[index]);
-            scores[index] = heads.score_gradient(heads.weight(scores[index], entry), kept, entry);
+            scores[index] = heads.score_gradient(scores[index], kept, dot);
         }
         keys.mix(&scores, &mut grad_queries);
+        keys.finish(&mut grad_queries, comptime![plan.head_size], 0usize);
     }
     query_rows.write::<X>(grad_qkv, first, &grad_queries, plan);
 }
@@ -285,39 +291,49 @@ fn key_gradient_kernel<X: Float, N: Size>(
     grad_qkv: &mut [Pair<X>],
     heads: Heads,
     mask: Mask,
-    #[comptime] for_keys: bool,
-    #[comptime] for_values: bool,
     #[define(X)] _type: ElemType,
 ) {
     let (plan, tile) = (comptime![heads.plan], comptime![heads.plan.tile]);
+    let (for_keys, for_values) =
+        (comptime![plan.pass != Pass::Values], comptime![plan.pass != Pass::Keys]);
     let (first, last) = (CUBE_POS_Y as usize * comptime![plan.rows()], heads.positions - 1);
     let (query_rows, output_rows) = (heads.matrix(0usize, 3usize), heads.matrix(0usize, 1usize));
     let (key_rows, value_rows) = (heads.matrix(1usize, 3usize), heads.matrix(2usize, 3usize));
     let mut queries = Stage::<X, N>::new(plan);
     let mut grads = Stage::<X, N>::new(plan);
-    let mut staged = Shared::<[Summary]>::new_aligned_slice(comptime![plan.units()], 16usize);
+    // The summaries of two tiles in turn.
+    let mut statistics = Shared::<[Pair<f32>]>::new_aligned_slice(comptime![2 * tile], 16usize);
+    let mut dots = Shared::<[f32]>::new_aligned_slice(comptime![2 * tile], 16usize);
     let keys = queries.own(qkv, &key_rows, first);
-    let values = grads.own(qkv, &value_rows, first);
+    // Only the keys' gradient needs the values.
+    let values =
+        if for_keys { grads.own(qkv, &value_rows, first) } else { Own::<X, N>::none(plan) };
     let mut grad_keys = zeros(comptime![plan.head_size]);
     let mut grad_values = zeros(comptime![plan.head_size]);
 
     let mine = UNIT_POS as usize % tile;
-    queries.fetch(qkv, &query_rows, first, tile);
-    grads.fetch(grad, &output_rows, first, tile);
+    queries.fetch(qkv, &query_rows, first);
+    grads.fetch(grad, &output_rows, first);
     let mut ahead = summaries[heads.row(min(first + mine, last))];
     let end = heads.last_query(first + comptime![plan.rows() - 1]) + 1;
     let limits = heads.last_queries(first);
     for query in range_stepped(first, end, tile) {
+        let turn = query / tile % 2 * tile;
+        if (UNIT_POS as usize) < tile {
+            statistics[turn + mine] = pair::<f32>(ahead.extract(0usize), ahead.extract(1usize));
+            dots[turn + mine] = ahead.extract(2usize);
+        }
+        queries.advance_with(&mut grads);
         sync_cube();
-        queries.publish(tile);
-        grads.publish(tile);
-        staged[UNIT_POS as usize] = ahead;
-        sync_cube();
-        queries.fetch(qkv, &query_rows, query + tile, tile);
-        grads.fetch(grad, &output_rows, query + tile, tile);
-        ahead = summaries[heads.row(min(query + tile + mine, last))];
-
         let mut scores = queries.scores(&keys);
+        let mut grad_scores = if for_keys { grads.scores(&values) } else { zeros(tile) };
+        if query + tile < end {
+            queries.fetch(qkv, &query_rows, query + tile);
+            grads.fetch(grad, &output_rows, query + tile);
+            ahead = summaries[heads.row(min(query + tile + mine, last))];
+        }
+
+        queries.finish(&mut scores, tile, comptime![usize::from(for_keys)]);
         if comptime![heads.sight.bounded || heads.sight.alibi] {
             #[unroll]
             for index in 0..comptime![tile / 2] {
@@ -334,21 +350,30 @@ fn key_gradient_kernel<X: Float, N: Size>(
                 scores[index] = select(unseen, HIDDEN, scores[index]);
             }
         }
-        let mut grad_scores = grads.scores(&values);
+        let mut kept = zeros(tile);
         #[unroll]
         for index in 0..comptime![tile / 2] {
             let (row, key) = (heads.row(query + column_of(index)), first + row_of(index));
-            let entry = staged[column_of(index)];
-            let weight = heads.weight(scores[index], entry);
-            let kept = mask.apply(row, key, grad_scores[index]);
-            grad_scores[index] = heads.score_gradient(weight, kept, entry);
-            scores[index] = mask.apply(row, key, weight);
+            scores[index] = heads.weight(scores[index], statistics[turn + column_of(index)]);
+            kept[index] = mask.apply(row, key, scores[index]);
         }
         if for_values {
-            grads.mix(&scores, &mut grad_values);
+            grads.mix(&kept, &mut grad_values);
         }
         if for_keys {
-            queries.mix(&grad_scores, &mut grad_keys);
+            grads.finish(&mut grad_scores, tile, comptime![usize::from(for_values)]);
+            #[unroll]
+            for index in 0..comptime![tile / 2] {
+                let (row, key) = (heads.row(query + column_of(index)), first + row_of(index));
+                let grad_weight = mask.apply(row, key, grad_scores[index]);
+                scores[index] =
+                    heads.score_gradient(scores[index], grad_weight, dots[turn + column_of(index)]);
+            }
+            queries.mix(&scores, &mut grad_keys);
+            queries.finish(&mut grad_keys, comptime![plan.head_size], 0usize);
+        }
+        if for_values {
+            grads.finish(&mut grad_values, comptime![plan.head_size], 0usize);
         }
     }
     if for_keys {
@@ -390,7 +415,7 @@ impl FlashKernels for CubeBackend {
             count,
             dim,
             qkv.required_address_type(),
-            plan.vector,
+            VECTOR,
             buffer(&qkv),
             buffer(&output),
             buffer(&statistics),
@@ -414,13 +439,13 @@ impl FlashKernels for CubeBackend {
         let [qkv, output, grad] = [qkv, output, grad].map(dense);
         let grad_qkv = empty_like(&qkv, qkv.dtype);
         let summaries = empty(&qkv, [4 * queries(&qkv.shape())], DType::F32);
-        let (count, dim, heads) = layout(&qkv, &extents, reach, plan.backward());
+        let (count, dim, heads) = layout(&qkv, &extents, reach, plan.for_pass(Pass::Queries));
         query_gradient_kernel::launch(
             &qkv.client,
             count,
             dim,
             qkv.required_address_type(),
-            plan.vector,
+            VECTOR,
             buffer(&qkv),
             buffer(&output),
             buffer(&grad),
@@ -431,29 +456,20 @@ impl FlashKernels for CubeBackend {
             mask(dropout),
             element(&qkv),
         );
-        let passes: &[_] = if plan.head_size <= ROOMY_HEAD {
-            &[(true, true)]
-        } else {
-            &[(true, false), (false, true)]
-        };
-        for &(for_keys, for_values) in passes {
-            // The values' gradient alone holds no more than the forward pass, and takes its tile.
-            let (count, dim, heads) =
-                layout(&qkv, &extents, reach, if for_keys { plan.backward() } else { plan });
+        for &pass in plan.key_passes() {
+            let (count, dim, heads) = layout(&qkv, &extents, reach, plan.for_pass(pass));
             key_gradient_kernel::launch(
                 &qkv.client,
                 count,
                 dim,
                 qkv.required_address_type(),
-                plan.vector,
+                VECTOR,
                 buffer(&qkv),
                 buffer(&grad),
                 buffer(&summaries),
                 buffer(&grad_qkv),
                 heads,
                 mask(dropout),
-                for_keys,
-                for_values,
                 element(&qkv),
             );
         }
@@ -463,9 +479,13 @@ impl FlashKernels for CubeBackend {
 
 #[cfg(all(test, feature = "cuda"))]
 crate::ptx::check!(|gpu| {
-    use super::Cores;
+    use super::plan::Cores;
 
-    let cores = if gpu.arch < 80 { Cores::Shallow } else { Cores::Deep };
+    let cores = match gpu.arch {
+        ..80 => Cores::Shallow,
+        90 => Cores::Grouped,
+        _ => Cores::Deep,
+    };
     let (plain, near) =
         (Reach::default(), Reach { window: Some(512), alibi: true, ..Default::default() });
     let variants = [
@@ -475,6 +495,9 @@ crate::ptx::check!(|gpu| {
         (80, DType::BF16, 0.0, plain, true),
         (128, DType::F16, 0.0, near, false),
         (128, DType::F16, 0.0, near, true),
+        (256, DType::F16, 0.0, plain, true),
+        (256, DType::BF16, 0.1, near, true),
+        (192, DType::F16, 0.0, plain, false),
     ];
     for (head_size, dtype, probability, reach, is_packed) in gpu.share(variants) {
         let bounds = || match is_packed {
@@ -483,8 +506,10 @@ crate::ptx::check!(|gpu| {
         };
         let dtype = if gpu.arch < 80 { DType::F16 } else { dtype };
         let dropout = Dropout::new(probability, crate::RandomKey::new(0));
-        let (plan, qkv) =
-            (Plan::new(cores, head_size), gpu.tensor([4, 2048, 12, 3 * head_size], dtype));
+        let (plan, qkv) = (
+            Plan::new(cores, dtype, head_size, gpu.shared_memory()),
+            gpu.tensor([4, 2048, 12, 3 * head_size], dtype),
+        );
         let (output, statistics) = CubeBackend::attend(qkv.clone(), bounds(), reach, dropout, plan);
         CubeBackend::attend_gradient(
             qkv,

@@ -1,113 +1,29 @@
-//! Attention in the manner of FlashAttention-2, on `mma.sync`.
+//! Attention in the manner of FlashAttention-2, on NVIDIA's tensor cores.
 //!
 //! Each warp owns 16 rows of one head, and the other side of the product streams past it through
 //! shared memory. The backward pass is two kernels, one that owns queries and one that owns keys.
 //! That computes the scores twice, but needs no atomics, so that every run gives the same bits.
 
+mod hopper;
 mod kernels;
+mod plan;
 mod stage;
 
 use burn::backend::fusion::custom::TensorSpec;
 use burn::backend::tensor::FloatTensor;
 use burn::backend::{Backend, Dispatch, backend_extension};
 use burn::tensor::{DType, Shape, Tensor};
-use cubecl::ir::features::MmaConfig;
-use cubecl::ir::{ElemType, FloatKind};
-use cubecl::prelude::Client;
 
 use super::boundaries::{Extents, extents};
 use crate::autodiff::{raw, with_backward};
-use crate::cube::{client_of, has_shared_memory, is_software, team_size};
 use crate::{Boundaries, Dropout, Reach};
+pub use plan::Plan;
 
 const WARP: usize = 32;
 /// The side of the blocks that a warp multiplies.
 const BLOCK: usize = 16;
-/// A wider head's sums would not fit in registers.
-const WIDEST_HEAD: usize = 128;
-/// Above this size a head leaves few registers for anything else.
-const ROOMY_HEAD: usize = 80;
-
-/// How a warp multiplies.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Cores {
-    /// `mma.m16n8k16`, from Ampere on.
-    Deep,
-    /// Two of Turing's `mma.m16n8k8`.
-    Shallow,
-    /// The same fragments with plain arithmetic, so that a software driver can test the kernels.
-    Emulated,
-}
-
-/// What the kernels are specialised on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Plan {
-    cores: Cores,
-    head_size: usize,
-    warps: usize,
-    /// Rows that stream through shared memory at a time.
-    tile: usize,
-    /// Elements per load.
-    vector: usize,
-}
-
-impl Plan {
-    /// `None` where the kernels do not apply.
-    pub fn of(qkv: &Tensor<4>) -> Option<Self> {
-        let client = client_of(&qkv.device())?;
-        let head_size = qkv.dims()[3] / 3;
-        let fits = head_size.is_multiple_of(BLOCK) && head_size <= WIDEST_HEAD;
-        cores(&client, qkv.dtype()).filter(|_| fits).map(|cores| Self::new(cores, head_size))
-    }
-
-    fn new(cores: Cores, head_size: usize) -> Self {
-        match cores {
-            Cores::Emulated => Self { cores, head_size, warps: 2, tile: BLOCK, vector: 4 },
-            _ => {
-                let tile = if head_size <= ROOMY_HEAD { 4 * BLOCK } else { 2 * BLOCK };
-                Self { cores, head_size, warps: 4, tile, vector: 8 }
-            }
-        }
-    }
-
-    /// The backward kernels hold two sets of scores and more sums, so wide heads get less of a tile.
-    fn backward(self) -> Self {
-        let most = match self.head_size {
-            ..=64 => 4 * BLOCK,
-            65..=ROOMY_HEAD => 2 * BLOCK,
-            _ => BLOCK,
-        };
-        Self { tile: self.tile.min(most), ..self }
-    }
-
-    /// The rows that a cube owns.
-    fn rows(&self) -> usize {
-        self.warps * BLOCK
-    }
-
-    fn units(&self) -> usize {
-        self.warps * WARP
-    }
-}
-
-fn cores(client: &Client, dtype: DType) -> Option<Cores> {
-    let input = match dtype {
-        DType::F16 => ElemType::Float(FloatKind::F16),
-        DType::BF16 => ElemType::Float(FloatKind::BF16),
-        _ => return None,
-    };
-    if is_software(client) {
-        // Four neighbouring units share a row, and reduce it by shuffles.
-        return (team_size(client) >= 4 && has_shared_memory(client)).then_some(Cores::Emulated);
-    }
-    let matmul = &client.features().matmul;
-    let has = |k| {
-        let cd_type = ElemType::Float(FloatKind::F32);
-        let config = MmaConfig { a_type: input, b_type: input, cd_type, m: 16, n: 8, k };
-        matmul.mma.contains(&config) && matmul.ldmatrix.contains(&input)
-    };
-    [(16, Cores::Deep), (8, Cores::Shallow)].into_iter().find(|&(k, _)| has(k)).map(|(_, c)| c)
-}
+/// Elements per load.
+const VECTOR: usize = 8;
 
 #[backend_extension(Cube, Fusion)]
 trait FlashKernels: Backend {

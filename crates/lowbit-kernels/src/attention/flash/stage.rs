@@ -7,26 +7,28 @@
 
 use cubecl::cmma::{MatrixIdent, MmaDefinition};
 
-use super::{BLOCK, Cores, Plan, WARP};
+use super::hopper::{self, Product, SWIZZLE_BYTES};
+use super::plan::Cores;
+use super::{BLOCK, Plan, VECTOR, WARP};
 use crate::cube::*;
 
 pub type Pair<X> = Vector<X, Const<2>>;
-
-/// Rows lie this many elements further apart than they are long, so that `ldmatrix` meets no bank
-/// twice.
-const SKEW: usize = 8;
-/// What a lane contributes to one product: eight values of the left operand, and four of the right.
-const OPERANDS: usize = 12;
 
 #[cube]
 fn lane() -> usize {
     UNIT_POS as usize % WARP
 }
 
+/// This warp's first row among the cube's.
+#[cube]
+fn first_row() -> usize {
+    UNIT_POS as usize / WARP * BLOCK
+}
+
 /// The row among the cube's of value `index` of this lane.
 #[cube]
 pub fn row_of(index: usize) -> usize {
-    UNIT_POS as usize / WARP * BLOCK + lane() / 4 + index / 2 % 2 * 8
+    first_row() + lane() / 4 + index / 2 % 2 * 8
 }
 
 #[cube]
@@ -55,6 +57,11 @@ pub struct Matrix {
 
 #[cube]
 impl Matrix {
+    /// Where `row` starts, in vectors. Past the end, the last row repeats.
+    pub fn row_start(&self, row: usize) -> usize {
+        (self.start + min(row, self.rows - 1) * self.stride) / VECTOR
+    }
+
     /// Rounds a lane's part of the rows from `first` on into `buffer`.
     pub fn write<X: Float>(
         &self,
@@ -81,175 +88,237 @@ pub fn pair<X: Float>(first: f32, second: f32) -> Pair<X> {
     Vector::cast_from(pair)
 }
 
+/// A warp's share of its cube's rows, as a left operand: in registers, or parked in shared memory.
+#[derive(CubeType)]
+pub struct Own<X: Float, N: Size> {
+    held: Array<Pair<X>>,
+    parked: Shared<[Vector<X, N>]>,
+    #[cube(comptime)]
+    plan: Plan,
+}
+
+#[cube]
+impl<X: Float, N: Size> Own<X, N> {
+    pub fn none(#[comptime] plan: Plan) -> Own<X, N> {
+        Own::<X, N> {
+            held: Array::new(1usize),
+            parked: Shared::new_aligned_slice(1usize, 16usize),
+            plan,
+        }
+    }
+
+    /// The block that is number `step` along the rows.
+    fn block(&self, #[comptime] step: usize) -> Array<Pair<X>> {
+        if comptime![self.plan.holds_rows] {
+            let mut block = Array::new(4usize);
+            #[unroll]
+            for quarter in 0..4usize {
+                block[quarter] = self.held[4 * step + quarter];
+            }
+            block
+        } else {
+            load_block::<X, N>(&self.parked, first_row(), step * BLOCK, false, self.plan)
+        }
+    }
+}
+
 #[derive(CubeType)]
 pub struct Stage<X: Float, N: Size> {
     shared: Shared<[Vector<X, N>]>,
     /// The next tile, on its way from global memory while the warp works on this one.
     ahead: Array<Vector<X, N>>,
-    /// Where emulated cores exchange their operands.
-    exchange: Shared<[f32]>,
+    /// Hopper copies straight into shared memory. These are the addresses of this tile and the next.
+    turns: Array<u32>,
     #[cube(comptime)]
     plan: Plan,
-}
-
-impl Plan {
-    /// Vectors per row.
-    fn vectors(&self) -> usize {
-        self.head_size / self.vector
-    }
-
-    /// Vectors from one row of a stage to the next.
-    fn pitch(&self) -> usize {
-        (self.head_size + SKEW) / self.vector
-    }
-
-    /// Loads per unit that fetch so many rows.
-    fn loads(&self, rows: usize) -> usize {
-        (rows * self.vectors()).div_ceil(self.units())
-    }
 }
 
 #[cube]
 impl<X: Float, N: Size> Stage<X, N> {
     pub fn new(#[comptime] plan: Plan) -> Stage<X, N> {
-        let exchanged =
-            comptime![if plan.cores == Cores::Emulated { plan.units() * OPERANDS } else { 4 }];
-        Stage::<X, N> {
-            shared: Shared::new_aligned_slice(comptime![plan.rows() * plan.pitch()], 16usize),
-            ahead: Array::new(comptime![plan.loads(plan.rows())]),
-            exchange: Shared::new_aligned_slice(exchanged, 16usize),
+        let mut stage = Stage::<X, N> {
+            shared: reserve::<X, N>(comptime![plan.staged_vectors()], plan),
+            ahead: Array::new(comptime![plan.loads(plan.staged_rows())]),
+            turns: Array::new(2usize),
             plan,
+        };
+        if comptime![plan.is_grouped()] {
+            let address = hopper::address_of::<X, N>(&stage.shared[0..1]);
+            stage.turns[0] = address + comptime![(VECTOR * plan.staged_vectors()) as u32];
+            stage.turns[1] = address;
+        }
+        stage
+    }
+
+    /// Starts to load the tile from row `first` on.
+    pub fn fetch(&mut self, buffer: &[Vector<X, N>], matrix: &Matrix, first: usize) {
+        let (plan, tile) = (comptime![self.plan], comptime![self.plan.tile]);
+        if comptime![plan.is_grouped()] {
+            hopper::copy_rows::<X, N>(buffer, matrix, first, self.turns[1], tile, plan);
+        } else {
+            self.load(buffer, matrix, first, tile);
         }
     }
 
-    /// Starts to load `count` rows from `first` on. Past the end, the last row repeats.
-    pub fn fetch(
+    /// Has two stages go on to the tiles that they have fetched. A barrier must follow.
+    pub fn advance_with(&mut self, other: &mut Stage<X, N>) {
+        if comptime![self.plan.is_grouped()] {
+            hopper::finish_copies();
+            self.turn();
+            other.turn();
+        } else {
+            sync_cube();
+            self.store(comptime![self.plan.tile]);
+            other.store(comptime![self.plan.tile]);
+        }
+    }
+
+    fn turn(&mut self) {
+        let last = self.turns[0];
+        self.turns[0] = self.turns[1];
+        self.turns[1] = last;
+    }
+
+    fn load(
         &mut self,
         buffer: &[Vector<X, N>],
         matrix: &Matrix,
         first: usize,
-        #[comptime] count: usize,
+        #[comptime] rows: usize,
     ) {
         let plan = comptime![self.plan];
         #[unroll]
-        for load in 0..comptime![plan.loads(count)] {
+        for load in 0..comptime![plan.loads(rows)] {
             let index = load * comptime![plan.units()] + UNIT_POS as usize;
-            let row = min(first + index / comptime![plan.vectors()], matrix.rows - 1);
-            let start = (matrix.start + row * matrix.stride) / comptime![plan.vector];
+            let start = matrix.row_start(first + index / comptime![plan.vectors()]);
             self.ahead[load] = buffer[start + index % comptime![plan.vectors()]];
         }
     }
 
-    /// Puts the fetched rows into shared memory. It needs a barrier on either side.
-    pub fn publish(&mut self, #[comptime] count: usize) {
+    fn store(&mut self, #[comptime] rows: usize) {
         let plan = comptime![self.plan];
         #[unroll]
-        for load in 0..comptime![plan.loads(count)] {
+        for load in 0..comptime![plan.loads(rows)] {
             let index = load * comptime![plan.units()] + UNIT_POS as usize;
             let start = index / comptime![plan.vectors()] * comptime![plan.pitch()];
             self.shared[start + index % comptime![plan.vectors()]] = self.ahead[load];
         }
     }
 
-    /// This warp's share of the cube's rows from `first` on, as a left operand.
-    pub fn own(
-        &mut self,
-        buffer: &[Vector<X, N>],
-        matrix: &Matrix,
-        first: usize,
-    ) -> Array<Pair<X>> {
-        let plan = comptime![self.plan];
-        self.fetch(buffer, matrix, first, comptime![plan.rows()]);
-        sync_cube();
-        self.publish(comptime![plan.rows()]);
-        sync_cube();
-        let mut operand = Array::new(comptime![plan.head_size / 4]);
-        #[unroll]
-        for step in 0..comptime![plan.head_size / BLOCK] {
-            let block = self.block(UNIT_POS as usize / WARP * BLOCK, step * BLOCK, false);
+    /// The cube's rows from `first` on. This must be the stage's first use, and they arrive with its
+    /// first tile.
+    pub fn own(&mut self, buffer: &[Vector<X, N>], matrix: &Matrix, first: usize) -> Own<X, N> {
+        let (plan, vectors) = (comptime![self.plan], comptime![self.plan.vectors()]);
+        let mut own = Own::<X, N> {
+            held: Array::new(comptime![plan.head_size / 4]),
+            parked: reserve::<X, N>(comptime![plan.parked_vectors()], plan),
+            plan,
+        };
+        if comptime![plan.is_grouped()] {
+            let address = hopper::address_of::<X, N>(&own.parked[0..1]);
+            hopper::copy_rows::<X, N>(buffer, matrix, first, address, comptime![plan.rows()], plan);
+        } else if comptime![plan.holds_rows] {
+            self.load(buffer, matrix, first, comptime![plan.rows()]);
+            self.store(comptime![plan.rows()]);
+            sync_cube();
             #[unroll]
-            for quarter in 0..4usize {
-                operand[4 * step + quarter] = block[quarter];
+            for step in 0..comptime![plan.head_size / BLOCK] {
+                let block =
+                    load_block::<X, N>(&self.shared, first_row(), step * BLOCK, false, plan);
+                #[unroll]
+                for quarter in 0..4usize {
+                    own.held[4 * step + quarter] = block[quarter];
+                }
+            }
+        } else {
+            #[unroll]
+            for load in 0..comptime![plan.loads(plan.rows())] {
+                let index = load * comptime![plan.units()] + UNIT_POS as usize;
+                let (row, vector) = (index / vectors, index % vectors);
+                own.parked[row * comptime![plan.pitch()] + vector] =
+                    buffer[matrix.row_start(first + row) + vector];
             }
         }
-        operand
+        own
     }
 
-    /// `left` times the transposed tile.
-    pub fn scores(&mut self, left: &Array<Pair<X>>) -> Array<f32> {
+    /// Starts `left` times the transposed tile. The result is there after [`Self::finish`].
+    pub fn scores(&self, left: &Own<X, N>) -> Array<f32> {
         let plan = comptime![self.plan];
         let mut sums = zeros(comptime![plan.tile]);
-        #[unroll]
-        for step in 0..comptime![plan.head_size / BLOCK] {
-            let mut operand = Array::new(4usize);
+        if comptime![plan.is_grouped()] {
+            let parked = hopper::address_of::<X, N>(&left.parked[0..1]);
+            hopper::start(
+                &mut sums,
+                &Array::new(1usize),
+                parked,
+                self.turns[0],
+                Product::Scores,
+                plan,
+            );
+        } else {
             #[unroll]
-            for quarter in 0..4usize {
-                operand[quarter] = left[4 * step + quarter];
-            }
-            #[unroll]
-            for group in 0..comptime![plan.tile / BLOCK] {
-                let block = self.block(group * BLOCK, step * BLOCK, false);
-                self.multiply(&operand, block[0], block[2], &mut sums, 8 * group);
-                self.multiply(&operand, block[1], block[3], &mut sums, 8 * group + 4);
+            for step in 0..comptime![plan.head_size / BLOCK] {
+                let operand = left.block(step);
+                #[unroll]
+                for group in 0..comptime![plan.tile / BLOCK] {
+                    let block =
+                        load_block::<X, N>(&self.shared, group * BLOCK, step * BLOCK, false, plan);
+                    self.multiply(&operand, block[0], block[2], &mut sums, 8 * group);
+                    self.multiply(&operand, block[1], block[3], &mut sums, 8 * group + 4);
+                }
             }
         }
         sums
     }
 
-    /// Adds `weights`, rounded to `X`, times the tile to `sums`.
-    pub fn mix(&mut self, weights: &Array<f32>, sums: &mut Array<f32>) {
+    /// Starts to add `weights`, rounded to `X`, times the tile to `sums`.
+    pub fn mix(&self, weights: &Array<f32>, sums: &mut Array<f32>) {
         let plan = comptime![self.plan];
-        #[unroll]
-        for step in 0..comptime![plan.tile / BLOCK] {
-            let mut operand = Array::new(4usize);
+        if comptime![plan.is_grouped()] {
+            let mut held = Array::<u32>::new(comptime![plan.tile / 4]);
             #[unroll]
-            for quarter in 0..4usize {
-                let index = 8 * step + 2 * quarter;
-                operand[quarter] = pair::<X>(weights[index], weights[index + 1]);
+            for index in 0..comptime![plan.tile / 4] {
+                held[index] =
+                    u32::reinterpret(pair::<X>(weights[2 * index], weights[2 * index + 1]));
             }
+            hopper::start(sums, &held, 0u32, self.turns[0], Product::Mix, plan);
+        } else {
             #[unroll]
-            for group in 0..comptime![plan.head_size / BLOCK] {
-                let block = self.block(step * BLOCK, group * BLOCK, true);
-                self.multiply(&operand, block[0], block[1], sums, 8 * group);
-                self.multiply(&operand, block[2], block[3], sums, 8 * group + 4);
+            for step in 0..comptime![plan.tile / BLOCK] {
+                let mut operand = Array::new(4usize);
+                #[unroll]
+                for quarter in 0..4usize {
+                    let index = 8 * step + 2 * quarter;
+                    operand[quarter] = pair::<X>(weights[index], weights[index + 1]);
+                }
+                #[unroll]
+                for group in 0..comptime![plan.head_size / BLOCK] {
+                    let block =
+                        load_block::<X, N>(&self.shared, step * BLOCK, group * BLOCK, true, plan);
+                    self.multiply(&operand, block[0], block[1], sums, 8 * group);
+                    self.multiply(&operand, block[2], block[3], sums, 8 * group + 4);
+                }
             }
         }
     }
 
-    /// The 8 × 8 quarters of a block, down and then across, each transposed if asked.
-    fn block(&self, row: usize, column: usize, #[comptime] transposed: bool) -> Array<Pair<X>> {
-        let (pitch, vector) = (comptime![self.plan.pitch()], comptime![self.plan.vector]);
-        if comptime![self.plan.cores == Cores::Emulated] {
-            let mut quarters = Array::new(4usize);
-            #[unroll]
-            for quarter in 0..4usize {
-                let mut values = Pair::<X>::empty();
-                #[unroll]
-                for element in 0..2usize {
-                    let (major, minor) = (lane() / 4, lane() % 4 * 2 + element);
-                    let down = row + quarter % 2 * 8 + if transposed { minor } else { major };
-                    let across = column + quarter / 2 * 8 + if transposed { major } else { minor };
-                    let stored = self.shared[down * pitch + across / vector];
-                    values.insert(element, stored.extract_dynamic(across % vector));
-                }
-                quarters[quarter] = values;
-            }
-            quarters
-        } else {
-            // Each lane names one row of one quarter.
-            let at = (row + lane() % BLOCK) * pitch + (column + lane() / BLOCK * 8) / vector;
-            MmaDefinition::<X, X, f32>::new(16usize, 8usize, 16usize).load_matrix::<_, Const<2>>(
-                &self.shared[at..at + 1],
-                MatrixIdent::A,
-                4usize,
-                transposed,
-            )
+    /// Waits for `sums` of so many `columns`, after which `later` products were started. None may be
+    /// under way when the stages advance.
+    pub fn finish(
+        &self,
+        sums: &mut Array<f32>,
+        #[comptime] columns: usize,
+        #[comptime] later: usize,
+    ) {
+        if comptime![self.plan.is_grouped()] {
+            hopper::finish(sums, comptime![columns / 2], later);
         }
     }
 
     /// Adds a 16 × 16 block times a 16 × 8 one to the four sums from `first` on.
     fn multiply(
-        &mut self,
+        &self,
         left: &Array<Pair<X>>,
         upper: Pair<X>,
         lower: Pair<X>,
@@ -262,17 +331,47 @@ impl<X: Float, N: Size> Stage<X, N> {
         let mut total = Array::new(2usize);
         total[0] = pair::<f32>(sums[first], sums[first + 1]);
         total[1] = pair::<f32>(sums[first + 2], sums[first + 3]);
-        match comptime![self.plan.cores] {
-            Cores::Deep => MmaDefinition::<X, X, f32>::new(16usize, 8usize, 16usize)
-                .execute_inplace(left, &right, &mut total),
-            Cores::Shallow => multiply_in_halves::<X>(left, &right, &mut total),
-            Cores::Emulated => emulate::<X>(&mut self.exchange, left, &right, &mut total),
+        if comptime![self.plan.cores == Cores::Shallow] {
+            multiply_in_halves::<X>(left, &right, &mut total);
+        } else {
+            MmaDefinition::<X, X, f32>::new(16usize, 8usize, 16usize)
+                .execute_inplace(left, &right, &mut total);
         }
         #[unroll]
         for index in 0..4usize {
             sums[first + index] = total[index / 2].extract(comptime![index % 2]);
         }
     }
+}
+
+#[cube]
+fn reserve<X: Float, N: Size>(
+    #[comptime] vectors: usize,
+    #[comptime] plan: Plan,
+) -> Shared<[Vector<X, N>]> {
+    Shared::new_aligned_slice(
+        vectors,
+        comptime![if plan.is_grouped() { SWIZZLE_BYTES } else { 16 }],
+    )
+}
+
+/// The 8 × 8 quarters of a block, down and then across, each transposed if asked.
+#[cube]
+fn load_block<X: Float, N: Size>(
+    rows: &Shared<[Vector<X, N>]>,
+    row: usize,
+    column: usize,
+    #[comptime] transposed: bool,
+    #[comptime] plan: Plan,
+) -> Array<Pair<X>> {
+    // Each lane names one row of one quarter.
+    let at = (row + lane() % BLOCK) * comptime![plan.pitch()] + column / VECTOR + lane() / BLOCK;
+    MmaDefinition::<X, X, f32>::new(16usize, 8usize, 16usize).load_matrix::<_, Const<2>>(
+        &rows[at..at + 1],
+        MatrixIdent::A,
+        4usize,
+        transposed,
+    )
 }
 
 #[cube]
@@ -291,34 +390,4 @@ fn multiply_in_halves<X: Float>(
         columns[0] = right[half];
         cores.execute_inplace(&rows, &columns, total);
     }
-}
-
-/// What `mma.m16n8k16` does. Column n of the right operand lies with lanes 4n to 4n + 3.
-#[cube]
-fn emulate<X: Float>(
-    exchange: &mut Shared<[f32]>,
-    left: &Array<Pair<X>>,
-    right: &Array<Pair<X>>,
-    total: &mut Array<Pair<f32>>,
-) {
-    let mine = UNIT_POS as usize * OPERANDS;
-    #[unroll]
-    for index in 0..8usize {
-        exchange[mine + index] = f32::cast_from(left[index / 2].extract(comptime![index % 2]));
-    }
-    #[unroll]
-    for index in 0..4usize {
-        exchange[mine + 8 + index] = f32::cast_from(right[index / 2].extract(comptime![index % 2]));
-    }
-    sync_cube();
-    let warp = UNIT_POS as usize - lane();
-    for term in 0..BLOCK {
-        let (half, holder, element) = (term / 8, term % 8 / 2, term % 2);
-        let row = (warp + lane() / 4 * 4 + holder) * OPERANDS + 4 * half + element;
-        let column = (warp + lane() % 4 * 8 + holder) * OPERANDS + 8 + 2 * half + element;
-        let columns = pair::<f32>(exchange[column], exchange[column + 4 * OPERANDS]);
-        total[0] += Vector::new(exchange[row]) * columns;
-        total[1] += Vector::new(exchange[row + 2]) * columns;
-    }
-    sync_cube();
 }

@@ -16,6 +16,8 @@ const WARP: usize = 32;
 const UNITS: usize = 4 * WARP;
 /// Vectors of a row that pass through shared memory at a time: one for each lane that shares it.
 const QUAD: usize = 4;
+/// The side of a warp's square. Its sums take half of a lane's registers.
+const SIDE: usize = 64;
 
 type Word = Vector<i8, Const<4>>;
 type Pair = Vector<i32, Const<2>>;
@@ -27,15 +29,10 @@ pub enum Cores {
     Deep,
     /// Four of Turing's `mma.m8n8k16`. CubeCL does not list it, but compiles it.
     Shallow,
-    /// Those with plain arithmetic, so that a software driver can test the kernel.
-    Emulated,
 }
 
 impl Cores {
     pub fn of(client: &Client) -> Option<Self> {
-        if is_software(client) {
-            return (team_size(client) > 1 && has_shared_memory(client)).then_some(Self::Emulated);
-        }
         let (byte, cd_type) = (i8::elem_type_native(), i32::elem_type_native());
         let deep = MmaConfig { a_type: byte, b_type: byte, cd_type, m: 16, n: 8, k: 32 };
         let matmul = &client.features().matmul;
@@ -45,11 +42,6 @@ impl Cores {
             "75" if !matmul.cmma.is_empty() => Some(Self::Shallow),
             _ => None,
         }
-    }
-
-    /// The side of a warp's square. Its sums take half of a lane's registers.
-    fn side(&self) -> usize {
-        if *self == Self::Emulated { 32 } else { 64 }
     }
 }
 
@@ -88,22 +80,19 @@ fn tiles_kernel<B: Float, O: Numeric, N: Size>(
     #[comptime] width: usize,
     #[define(B, O)] _types: [ElemType; 2],
 ) {
-    let side = comptime![cores.side()];
     // One operand's part of a stage, and a unit's share of it.
-    let (part, loads) = (comptime![2 * side * QUAD], comptime![2 * side * QUAD / UNITS]);
-    let (tile, across) = (ABSOLUTE_POS / UNITS, product.columns.div_ceil(2 * side));
-    let (top, first) = (tile / across * 2 * side, tile % across * 2 * side);
+    let (part, loads) = (comptime![2 * SIDE * QUAD], comptime![2 * SIDE * QUAD / UNITS]);
+    let (tile, across) = (ABSOLUTE_POS / UNITS, product.columns.div_ceil(2 * SIDE));
+    let (top, first) = (tile / across * 2 * SIDE, tile % across * 2 * SIDE);
     let (unit, steps) = (UNIT_POS as usize, product.vectors / QUAD);
     let (down, right, g, t) = (unit / WARP / 2, unit / WARP % 2, unit % WARP / 4, unit % 4);
 
     // Two stages take turns, so one barrier a step is enough.
     let mut stages = Shared::<[Words]>::new_aligned_slice(comptime![4 * part], 16usize);
-    let exchanged = comptime![if cores == Cores::Emulated { 2 * UNITS } else { 4 }];
-    let mut exchange = Shared::<[i32]>::new_aligned_slice(exchanged, 16usize);
     let mut lhs_ahead = Array::<Words>::new(loads);
     let mut rhs_ahead = Array::<Words>::new(loads);
     // For each eight rows, the pairs of each eight columns.
-    let eights = comptime![side / 8];
+    let eights = comptime![SIDE / 8];
     let mut sums = Array::<Pair>::new(comptime![eights * eights]);
     #[unroll]
     for index in 0..comptime![eights * eights] {
@@ -129,11 +118,11 @@ fn tiles_kernel<B: Float, O: Numeric, N: Size>(
         let mut lefts = Array::<Words>::new(eights);
         #[unroll]
         for i in 0..eights {
-            lefts[i] = stages[stage + (down * side + 8 * i + g) * QUAD + t];
+            lefts[i] = stages[stage + (down * SIDE + 8 * i + g) * QUAD + t];
         }
         #[unroll]
         for j in 0..eights {
-            let column = right * side + j / 4 * 32 + g / 2 * 8 + j % 4 * 2 + g % 2;
+            let column = right * SIDE + j / 4 * 32 + g / 2 * 8 + j % 4 * 2 + g % 2;
             let words = stages[stage + part + column * QUAD + t];
             #[unroll]
             for i in 0..comptime![eights / 2] {
@@ -141,7 +130,7 @@ fn tiles_kernel<B: Float, O: Numeric, N: Size>(
                 let mut pairs = Array::<Pair>::new(2usize);
                 pairs[0] = sums[upper];
                 pairs[1] = sums[lower];
-                multiply(lefts[2 * i], lefts[2 * i + 1], words, &mut pairs, &mut exchange, cores);
+                multiply(lefts[2 * i], lefts[2 * i + 1], words, &mut pairs, cores);
                 sums[upper] = pairs[0];
                 sums[lower] = pairs[1];
             }
@@ -150,11 +139,11 @@ fn tiles_kernel<B: Float, O: Numeric, N: Size>(
 
     #[unroll]
     for i in 0..eights {
-        let row = top + down * side + 8 * i + g;
+        let row = top + down * SIDE + 8 * i + g;
         #[unroll]
-        for vector in 0..comptime![side / 4 / width] {
+        for vector in 0..comptime![SIDE / 4 / width] {
             let start = comptime![vector * width];
-            let column = first + right * side + start / 8 * 32 + t * 8 + start % 8;
+            let column = first + right * SIDE + start / 8 * 32 + t * 8 + start % 8;
             if row < product.rows && column < product.columns {
                 let mut values = Vector::<O, N>::empty();
                 #[unroll]
@@ -176,7 +165,6 @@ fn multiply(
     lower: Words,
     right: Words,
     sums: &mut Array<Pair>,
-    exchange: &mut Shared<[i32]>,
     #[comptime] cores: Cores,
 ) {
     if comptime![cores == Cores::Deep] {
@@ -197,51 +185,28 @@ fn multiply(
     } else {
         #[unroll]
         for word in 0..4usize {
-            sums[0] =
-                eight_by_eight(upper.extract(word), right.extract(word), sums[0], exchange, cores);
-            sums[1] =
-                eight_by_eight(lower.extract(word), right.extract(word), sums[1], exchange, cores);
+            sums[0] = eight_by_eight(upper.extract(word), right.extract(word), sums[0]);
+            sums[1] = eight_by_eight(lower.extract(word), right.extract(word), sums[1]);
         }
     }
 }
 
 /// `mma.m8n8k16`. Column n of the right operand lies with lanes 4n to 4n + 3.
 #[cube]
-fn eight_by_eight(
-    left: i32,
-    right: i32,
-    sums: Pair,
-    exchange: &mut Shared<[i32]>,
-    #[comptime] cores: Cores,
-) -> Pair {
+fn eight_by_eight(left: i32, right: i32, sums: Pair) -> Pair {
     let mut total = Array::<Pair>::new(1usize);
+    let mut rows = Array::<Word>::new(1usize);
+    let mut columns = Array::<Word>::new(1usize);
     total[0] = sums;
-    if comptime![cores == Cores::Emulated] {
-        let unit = UNIT_POS as usize;
-        exchange[unit] = left;
-        exchange[UNITS + unit] = right;
-        sync_cube();
-        let (row, column) = (unit / 4 * 4, UNITS + unit / WARP * WARP + unit % 4 * 8);
-        for holder in 0..4usize {
-            let mut terms =
-                Pair::new(dp4a(exchange[row + holder], exchange[column + holder], 0i32));
-            terms.insert(1usize, dp4a(exchange[row + holder], exchange[column + 4 + holder], 0i32));
-            total[0] += terms;
-        }
-        sync_cube();
-    } else {
-        let mut rows = Array::<Word>::new(1usize);
-        let mut columns = Array::<Word>::new(1usize);
-        rows[0] = Word::reinterpret(left);
-        columns[0] = Word::reinterpret(right);
-        MmaDefinition::<i8, i8, i32>::new(8usize, 8usize, 16usize)
-            .execute_inplace(&rows, &columns, &mut total);
-    }
+    rows[0] = Word::reinterpret(left);
+    columns[0] = Word::reinterpret(right);
+    MmaDefinition::<i8, i8, i32>::new(8usize, 8usize, 16usize)
+        .execute_inplace(&rows, &columns, &mut total);
     total[0]
 }
 
 pub fn launch(cores: Cores, task: &Task) {
-    let sides = task.output.meta.shape().iter().map(|size| size.div_ceil(2 * cores.side()));
+    let sides = task.output.meta.shape().iter().map(|size| size.div_ceil(2 * SIDE));
     let grid = Grid::cubes(sides.product(), UNITS, &task.tensors());
     let width = vector_width(&[&task.output]);
     tiles_kernel::launch(

@@ -2,6 +2,7 @@
 //! elements, which it loads at once. The new moments wait in registers until the team has found
 //! the block's scales.
 
+pub mod gate;
 mod moments;
 pub mod vectors;
 
@@ -12,7 +13,7 @@ use super::codec::weight::{Resolution, current, join, noise, round, split};
 
 use super::rule::{self, Factors, FactorsLaunch, Formula, Outcome, descend};
 use super::{
-    BLOCK_SIZES, Layout, Moments, OptimizerKernels, Remainder, StateFormat, Stored, Update,
+    BLOCK_SIZES, Factor, Layout, Moments, OptimizerKernels, Remainder, StateFormat, Stored, Update,
     WeightFormat,
 };
 use crate::DynamicMap;
@@ -182,12 +183,14 @@ fn optimizer_kernel<W: Float, G: Float, N: Size, R: Size, C: Size>(
     state: &mut State<R, C>,
     map_signed: LinearView<'_, u32>,
     map_unsigned: LinearView<'_, u32>,
+    gate: ComptimeOption<Box<[f32]>>,
     k: Factors,
     phase: u32,
     #[comptime] variant: Variant,
     #[define(W, G)] _types: [ElemType; 2],
 ) {
-    if ABSOLUTE_POS / comptime![variant.team] >= state.blocks {
+    let (factor, is_shut) = gate::through(&gate, k.gradient);
+    if ABSOLUTE_POS / comptime![variant.team] >= state.blocks || is_shut {
         terminate!();
     }
 
@@ -226,7 +229,7 @@ fn optimizer_kernel<W: Float, G: Float, N: Size, R: Size, C: Size>(
                         bytes.extract(element),
                         variant,
                     );
-                    let gradient = fma(k.l2, value, grads.extract(element) * k.gradient);
+                    let gradient = fma(k.l2, value, grads.extract(element) * factor);
                     let before =
                         (old.0.extract(element), old.1.extract(element), old.2.extract(element));
                     let new = apply(&k, gradient, before, comptime![variant.formula]);
@@ -278,10 +281,12 @@ impl OptimizerKernels for CubeBackend {
         remainder: Remainder<Self>,
         moments: Stored<Self>,
         grad: CubeTensor,
+        gate: Factor<Self>,
         update: Update,
     ) -> (CubeTensor, Remainder<Self>, Stored<Self>) {
         let Update { layout, factors, phase, .. } = update;
         let weight = exclusive(weight);
+        let gate = if let Factor::OnDevice(factor) = &gate { Some(buffer(factor)) } else { None };
         let (remainder, moments) = (remainder.map(exclusive), moments.map(exclusive));
         // The kernel is compiled without the code that would touch a stand-in.
         let stand_in = empty(&weight, [8], DType::F32);
@@ -335,6 +340,7 @@ impl OptimizerKernels for CubeBackend {
             ),
             view(&table(DynamicMap::Signed, &grad)),
             view(&table(DynamicMap::Unsigned, &grad)),
+            gate.into(),
             launch_factors(factors),
             phase,
             variant,
@@ -395,6 +401,7 @@ crate::ptx::check!(|gpu| {
         let update =
             Update { layout, formula: rule.formula(), factors: Factors::default(), phase: 0 };
         let [weight, grad] = [(); 2].map(|()| gpu.tensor(shape, dtype));
-        CubeBackend::update_parameter(weight, remainder, moments, grad, update);
+        let gate = Factor::OnDevice(gpu.tensor([1], DType::F32));
+        CubeBackend::update_parameter(weight, remainder, moments, grad, gate, update);
     }
 });

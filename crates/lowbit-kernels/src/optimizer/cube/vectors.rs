@@ -1,6 +1,7 @@
 //! Several short vectors in one launch, a unit for each element. Their moments are FP32, so no
 //! unit needs another.
 
+use super::gate::through;
 use super::moments::Share;
 use super::{Variant, apply, dither, launch_factors, precise, rounded};
 use crate::cube::*;
@@ -54,6 +55,7 @@ struct Vectors<W: Float, G: Float> {
 #[cube(launch)]
 fn vectors_kernel<W: Float, G: Float>(
     vectors: &mut Vectors<W, G>,
+    gate: ComptimeOption<Box<[f32]>>,
     longest: usize,
     k: Factors,
     #[comptime] count: usize,
@@ -70,7 +72,8 @@ fn vectors_kernel<W: Float, G: Float>(
         pitch = select(index == member, *vectors.pitches.index(index), pitch);
         phase = select(index == member, *vectors.phases.index(index), phase);
     }
-    if i >= length {
+    let (factor, is_shut) = through(&gate, k.gradient);
+    if i >= length || is_shut {
         terminate!();
     }
     let second_at = i + pitch * comptime![moments.signed()];
@@ -105,7 +108,7 @@ fn vectors_kernel<W: Float, G: Float>(
     }
 
     let value = precise(weight, master, correction, variant);
-    let gradient = fma(k.l2, value, grad * k.gradient);
+    let gradient = fma(k.l2, value, grad * factor);
     let new = apply(&k, gradient, (first, slow, second), comptime![variant.formula]);
     let mut share = Share::new(variant);
     let value = descend(&k, value, share.keep(0usize, &k, new, variant));
@@ -134,7 +137,10 @@ fn vectors_kernel<W: Float, G: Float>(
 }
 
 /// Updates vectors that differ only in their lengths and phases.
-pub fn update_vectors(members: Vec<Member<CubeTensor>>) -> Vec<Member<CubeTensor>> {
+pub fn update_vectors(
+    members: Vec<Member<CubeTensor>>,
+    gate: Option<&CubeTensor>,
+) -> Vec<Member<CubeTensor>> {
     let writable = |Member { weight, grad, parts, update }| Member {
         weight: dense(exclusive(weight)),
         grad: dense(grad),
@@ -142,14 +148,14 @@ pub fn update_vectors(members: Vec<Member<CubeTensor>>) -> Vec<Member<CubeTensor
         update,
     };
     let members: Vec<_> = members.into_iter().map(writable).collect();
-    // CubeCL takes a binding or two for the scalars.
+    // The gate takes a binding, and CubeCL one or two for the scalars.
     let bindings = members[0].weight.client.properties().hardware.max_bindings as usize;
-    let fitting = bindings.saturating_sub(2) / (members[0].written().count() + 1);
-    members.chunks(fitting.clamp(1, GROUP)).for_each(launch);
+    let fitting = bindings.saturating_sub(3) / (members[0].written().count() + 1);
+    members.chunks(fitting.clamp(1, GROUP)).for_each(|group| launch(group, gate));
     members
 }
 
-fn launch(group: &[Member<CubeTensor>]) {
+fn launch(group: &[Member<CubeTensor>], gate: Option<&CubeTensor>) {
     fn list<T: LaunchArg>(values: impl Iterator<Item = T::RuntimeArg>) -> SequenceArg<T> {
         let mut list = SequenceArg::new();
         values.for_each(|value| list.push(value));
@@ -177,6 +183,7 @@ fn launch(group: &[Member<CubeTensor>]) {
             list(layouts().map(|layout| layout.padded_len())),
             list(group.iter().map(|member| member.update.phase)),
         ),
+        gate.map(buffer).into(),
         longest,
         launch_factors(update.factors),
         group.len(),
@@ -209,6 +216,6 @@ crate::ptx::check!(|gpu| {
             let [weight, grad] = [(); 2].map(|()| gpu.tensor([len], dtype));
             Member { weight, grad, parts: Part::ALL.map(part), update }
         };
-        update_vectors((0..GROUP).map(member).collect());
+        update_vectors((0..GROUP).map(member).collect(), Some(&gpu.tensor([1], DType::F32)));
     }
 });

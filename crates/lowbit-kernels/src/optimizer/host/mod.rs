@@ -171,8 +171,10 @@ impl OptimizerKernels for Flex {
         remainder: Remainder<Self>,
         moments: Stored<Self>,
         grad: FlexTensor,
+        gate: super::Factor<Self>,
         update: Update,
     ) -> (FlexTensor, Remainder<Self>, Stored<Self>) {
+        assert!(matches!(gate, super::Factor::One), "no gate is made on the host");
         let (mut weight, grad) = (dense(weight), dense(grad));
         let (mut remainder, mut moments) = (remainder.map(dense), moments.map(dense));
         let (planes, scales): (&mut [u8], &mut [f32]) = match &mut moments {

@@ -34,27 +34,13 @@ impl Project {
         command
     }
 
-    fn mpirun(&self, ranks: usize, line: &str) -> Command {
+    pub(crate) fn mpirun(&self, ranks: usize, line: &str) -> Command {
         self.mpirun_each(&vec![(".", line); ranks])
     }
 
     #[track_caller]
     fn run_on(&self, ranks: usize, line: &str) -> Printed {
         finish(&mut self.mpirun(ranks, line), 0)
-    }
-
-    /// The largest relative difference between two runs' losses, and between their gradient norms.
-    fn gaps(&self, run: &str, reference: &str) -> [f64; 2] {
-        for key in ["step", "lr", "loss_scale"] {
-            assert_eq!(self.column(run, key), self.column(reference, key), "{key} of {run}");
-        }
-        [&["loss", "valid_loss", "test_loss"][..], &["grad_norm"]].map(|keys| {
-            let [ours, theirs] = [run, reference]
-                .map(|run| keys.iter().flat_map(|key| self.column(run, key)).collect::<Vec<_>>());
-            assert_eq!(ours.len(), theirs.len(), "{keys:?} of {run}");
-            let gaps = ours.iter().zip(theirs).map(|(ours, theirs)| (ours / theirs - 1.0).abs());
-            gaps.max_by(f64::total_cmp).unwrap()
-        })
     }
 }
 

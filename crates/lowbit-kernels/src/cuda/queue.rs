@@ -9,23 +9,12 @@ use cubecl_server::storage::{ComputeStorage, ManagedResource};
 use cubecl_server::stream::{WriteScoped, failed_writing};
 use cudarc::driver::sys::CUstream;
 
-use crate::cube::{Client, CubeTensor};
+use crate::cube::CubeTensor;
 
 type CudaServer = <CudaRuntime as Runtime>::Server;
 type Resource = <<CudaServer as ServerStorage>::Storage as ComputeStorage>::Resource;
 /// While a resource is held, its memory neither moves nor is reused.
 pub type Held = Vec<ManagedResource<Resource>>;
-
-pub fn is_cuda(client: &Client) -> bool {
-    client.name() == "cuda"
-}
-
-/// What the driver could still allocate.
-pub fn free_bytes(client: &Client) -> Option<u64> {
-    // The device's context is current on its own thread.
-    let (free, _) = client.exclusive(cudarc::driver::result::mem_get_info).ok()?.ok()?;
-    Some(free as u64)
-}
 
 /// The device's thread, when all that was launched earlier is in the stream.
 pub struct Turn<'a> {

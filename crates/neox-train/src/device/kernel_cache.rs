@@ -9,7 +9,7 @@ use cubecl::config::{CubeClRuntimeConfig as Settings, RuntimeConfig};
 
 /// Sets CubeCL up, once, and must come before its first device. Returns a note if nothing can be
 /// kept: CubeCL then caches in memory, and says so only to a logger.
-pub(crate) fn configure() -> Option<&'static str> {
+pub(super) fn configure() -> Option<&'static str> {
     static NOTE: OnceLock<Option<String>> = OnceLock::new();
     let note = NOTE.get_or_init(|| {
         // This leaves alone the settings of a program that has already made its own.

@@ -1,0 +1,262 @@
+//! The CUDA path on the simulated device, which `SIMULATED_CUDA` names.
+
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::process::Command;
+use std::{env, fs};
+
+use serde_json::{Value, json};
+
+use crate::{Project, assert_names, finish};
+
+const DRIVER: [&str; 2] = ["libcuda.so", "libcuda.so.1"];
+const TRAIN: &str = "train bnb_125M.yml --data text.jsonl --tokenizer bytes --set num_layers=2 \
+    --set hidden_size=128 --set num_attention_heads=2 --set seq_length=80 --set train_iters=10 \
+    --set train_micro_batch_size_per_gpu=2 --set split=8,1,1 --set eval_iters=1 \
+    --set fp16.initial_scale_power=12";
+const ONE_STEP: &str = "train tiny.yml --device cuda --set train_iters=1 --set num_layers=1";
+/// On the relative gaps in loss and in gradient norm, as between two layouts on the CPU.
+const FP16_BOUNDS: [f64; 2] = [2e-3, 3e-2];
+
+/// A project on a machine with simulated cards.
+struct Machine {
+    project: Project,
+    cards: &'static str,
+}
+
+impl Machine {
+    fn with_driver_alone(cards: &'static str) -> Self {
+        let machine = Self { project: Project::new(), cards };
+        machine.install("lib", &DRIVER);
+        let paragraphs = include_str!("../../../../docs/training.md").split("\n\n");
+        let lines = paragraphs.map(|text| format!("{}\n", json!({"text": text})));
+        machine.project.write("text.jsonl", lines.collect::<String>());
+        machine.project.write("bnb_125M.yml", include_str!("../../../../configs/bnb_125M.yml"));
+        machine
+    }
+
+    fn new(cards: &'static str) -> Self {
+        let machine = Self::with_driver_alone(cards);
+        machine.install("lib", &["libcublasLt.so.12", "libnccl.so.2"]);
+        machine
+    }
+
+    fn install(&self, folder: &str, names: &[&str]) {
+        let library = env::var("SIMULATED_CUDA").expect("scripts/test-cuda sets SIMULATED_CUDA");
+        fs::create_dir_all(self.project.path(folder)).unwrap();
+        for name in names {
+            symlink(&library, self.project.path(folder).join(name)).unwrap();
+        }
+    }
+
+    fn prepare(&self, mut command: Command) -> Command {
+        command
+            .env("LD_LIBRARY_PATH", self.project.path("lib"))
+            .env("SIMULATED_CUDA_CARDS", self.cards);
+        command.env("SIMULATED_CUDA_COUNTS", self.project.path("counts.jsonl"));
+        command
+    }
+
+    fn command(&self, line: &str) -> Command {
+        self.prepare(self.project.command(line))
+    }
+
+    /// What each device of each process was asked to do, since the last call.
+    fn take_counts(&self) -> Vec<Value> {
+        let text = String::from_utf8(self.project.read("counts.jsonl")).unwrap();
+        self.project.write("counts.jsonl", "");
+        text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    #[track_caller]
+    fn assert_follows(&self, run: &str, reference: &str) {
+        let gaps = self.project.gaps(run, reference);
+        println!("{}: loss {:.1e}, gradient norm {:.1e}", self.cards, gaps[0], gaps[1]);
+        assert!(gaps[0] < FP16_BOUNDS[0] && gaps[1] < FP16_BOUNDS[1], "{gaps:?}");
+    }
+}
+
+fn launches(counts: &Value, kernel: &str) -> u64 {
+    let all = counts["launches"].as_object().unwrap().iter();
+    all.filter(|(name, _)| name.starts_with(kernel)).map(|(_, it)| it.as_u64().unwrap()).sum()
+}
+
+fn trains_resumes_evaluates_and_generates(card: &'static str) {
+    let machine = Machine::new(card);
+    let (project, run) = (&machine.project, |line: &str| finish(&mut machine.command(line), 0));
+    project.run(&format!("{TRAIN} --out cpu"));
+    let printed = run(&format!("{TRAIN} --device auto --out whole"));
+    assert!(printed.stderr.contains("on cuda:0") && !printed.stderr.contains("slower"));
+    machine.assert_follows("whole", "cpu");
+    let losses = project.column("whole", "loss");
+    assert!(losses.len() == 10 && losses[9] < 0.9 * losses[0], "{losses:?}");
+    let counts = &machine.take_counts()[0];
+    assert!(launches(counts, "attend_kernel") >= 20 && counts["products"].as_u64() > Some(200));
+    assert_eq!(launches(counts, "direct_kernel"), 0);
+
+    run(&format!("{TRAIN} --device cuda --out halves --set exit_interval=5"));
+    assert_names(&run(&format!("{TRAIN} --device cuda --out halves")).stderr, &["resumed from"]);
+    assert_eq!(project.metrics("halves"), project.metrics("whole"));
+    let weights = |name: &str| {
+        project.run(&format!("export {name} --to {name}-hf"));
+        project.read(&format!("{name}-hf/model.safetensors"))
+    };
+    assert!(weights("halves") == weights("whole"));
+
+    let [on_card, on_cpu] = ["cuda", "cpu"].map(|device| {
+        let score =
+            run(&format!("eval whole --data text.jsonl --max-samples 3 --json --device {device}"));
+        serde_json::from_str::<Value>(&score.stdout).unwrap()["loss"].as_f64().unwrap()
+    });
+    assert!((on_card / on_cpu - 1.0).abs() < FP16_BOUNDS[0], "{on_card} and {on_cpu}");
+    let [on_card, on_cpu] = ["cuda", "cpu"].map(|device| {
+        run(&format!(
+            "generate whole --prompt The --max-tokens 6 --temperature 0 --device {device}"
+        ))
+        .stdout
+    });
+    assert!(on_card == on_cpu && on_card.len() >= 6, "{on_card:?} and {on_cpu:?}");
+}
+
+#[test]
+#[ignore = "needs the simulated device"]
+fn the_shrunk_125m_on_a_t4() {
+    trains_resumes_evaluates_and_generates("t4");
+}
+
+#[test]
+#[ignore = "needs the simulated device"]
+fn the_shrunk_125m_on_an_a100() {
+    trains_resumes_evaluates_and_generates("a100");
+}
+
+#[test]
+#[ignore = "needs the simulated device"]
+fn the_shrunk_125m_on_an_h100() {
+    trains_resumes_evaluates_and_generates("h100");
+}
+
+#[test]
+#[ignore = "needs the simulated device"]
+fn devices_describes_each_card() {
+    let machine = Machine::new("t4,h100");
+    let survey: Value =
+        serde_json::from_str(&finish(&mut machine.command("devices --json"), 0).stdout).unwrap();
+    let expected = [
+        ("T4, sm_75", 15u64, &["FP32", "FP16"][..]),
+        ("H100, sm_90", 80, &["FP32", "FP16", "BF16"]),
+    ];
+    for (index, (model, gibibytes, precisions)) in expected.into_iter().enumerate() {
+        let facts = json!({
+            "device": format!("cuda:{index}"), "model": format!("Simulated {model}"),
+            "memory_bytes": gibibytes << 30, "precisions": precisions, "products": "cuBLASLt",
+            "slow_attention": null,
+        });
+        let mut found = survey["devices"][index].clone();
+        let slow_int8 = found.as_object_mut().unwrap().remove("slow_int8").unwrap();
+        assert_eq!((found, slow_int8.is_string()), (facts, model.starts_with("H100")));
+    }
+    let text = finish(&mut machine.command("devices"), 0).stdout;
+    let words = ["cuda:1: Simulated H100", "15.00 GiB", "libnccl.so.2", "pip install nvidia-nvtx"];
+    assert_names(&text, &words);
+    assert_names(&text, &["--device auto is cuda:0."]);
+}
+
+#[test]
+#[ignore = "needs the simulated device"]
+fn what_is_missing_is_said_before_any_data_is_read() {
+    let lines = ["train tiny.yml --data absent.jsonl", "eval absent --data absent.jsonl"];
+    for line in lines.map(|line| format!("{line} --device cuda")) {
+        let refusal = |machine: &Machine, driver: &str| {
+            finish(machine.command(&line).env("SIMULATED_CUDA_DRIVER", driver), 2).stderr
+        };
+        assert_names(&refusal(&Machine::new(""), "13050"), &["finds no GPU", "nvidia-smi"]);
+        assert_names(&refusal(&Machine::new("t4"), "11080"), &["CUDA 11.8", "version 525"]);
+        let bare = Machine::with_driver_alone("t4");
+        assert_names(&refusal(&bare, "12040"), &["slower", "pip install nvidia-cublas-cu12"]);
+        assert_names(&refusal(&bare, "13000"), &["slower", "pip install 'nvidia-cublas==13.*'"]);
+    }
+    let line = "train tiny.yml --device auto --set train_iters=1";
+    let printed = finish(&mut Machine::new("").command(line), 0);
+    assert_names(&printed.stderr, &["using cpu and not cuda", "finds no GPU"]);
+}
+
+#[test]
+#[ignore = "needs the simulated device"]
+fn the_wheels_of_pytorch_are_found_with_no_variable_set() {
+    for (driver, folder, name) in
+        [("12000", "cublas", "libcublasLt.so.12"), ("13050", "cu13", "libcublasLt.so.13")]
+    {
+        let machine = Machine::with_driver_alone("t4");
+        machine.install(&format!("site-packages/nvidia/{folder}/lib"), &[name]);
+        // All that neox8 asks of Python is where its packages are.
+        let (python, packages) =
+            (machine.project.path("python3"), machine.project.path("site-packages"));
+        fs::write(&python, format!("#!/bin/sh\necho {}\n", packages.display())).unwrap();
+        fs::set_permissions(&python, fs::Permissions::from_mode(0o755)).unwrap();
+        let mut command = machine.command(ONE_STEP);
+        command.env("PATH", machine.project.path("")).env("SIMULATED_CUDA_DRIVER", driver);
+        let printed = finish(&mut command, 0);
+        assert!(!printed.stderr.contains("slower"), "{}", printed.stderr);
+        assert!(machine.take_counts()[0]["products"].as_u64() > Some(0));
+    }
+}
+
+#[test]
+#[ignore = "needs the simulated device"]
+fn with_a_driver_alone_fp32_is_still_exact_and_slow_paths_are_named() {
+    let (machine, fp32) = (Machine::with_driver_alone("a100"), "--set fp16=null");
+    machine.project.run(&format!("{} {fp32} --out cpu", ONE_STEP.replace("cuda", "cpu")));
+    let printed = finish(&mut machine.command(&format!("{ONE_STEP} {fp32} --out card")), 0);
+    assert_names(
+        &printed.stderr,
+        &["products will be much slower", "will be tiled", "FP16 or BF16"],
+    );
+    assert!(machine.project.gaps("card", "cpu").iter().all(|&gap| gap < 1e-5));
+}
+
+#[test]
+#[ignore = "needs the simulated device"]
+fn a_t4_refuses_bf16_only_where_it_is_asked_for() {
+    let (machine, bf16) = (Machine::new("t4"), "--set fp16=null --set precision=bfloat16");
+    let refusal = finish(&mut machine.command(&format!("{ONE_STEP} {bf16}")), 2).stderr;
+    assert_names(&refusal, &["cuda:0 cannot compute in BF16", "precision=fp16"]);
+    machine.project.run(&format!("{} {bf16} --out run", ONE_STEP.replace("cuda", "cpu")));
+    let eval = "eval run --data corpus.jsonl --max-samples 1 --device cuda";
+    assert_names(&finish(&mut machine.command(eval), 0).stderr, &["running on cuda:0 in fp32"]);
+    finish(&mut machine.command(&format!("{eval} --precision bf16")), 2);
+}
+
+#[cfg(feature = "mpi")]
+mod ranks {
+    use super::*;
+
+    const STEPS: &str =
+        "--set train_iters=3 --set train_batch_size=4 --set zero_optimization.stage=2";
+
+    fn train_on_two(cards: &'static str, carrier: &str) -> (Machine, u64) {
+        let machine = Machine::new(cards);
+        machine.project.run(&format!("{TRAIN} {STEPS} --out one"));
+        let mpirun = machine.project.mpirun(2, &format!("{TRAIN} {STEPS} --device cuda --out two"));
+        assert_names(&finish(&mut machine.prepare(mpirun), 0).stderr, &[carrier]);
+        machine.assert_follows("two", "one");
+        let collectives =
+            machine.take_counts().iter().map(|it| it["collectives"].as_u64().unwrap()).sum();
+        (machine, collectives)
+    }
+
+    #[test]
+    #[ignore = "needs the simulated device"]
+    fn two_ranks_train_over_nccl() {
+        assert!(train_on_two("a100,a100", "over NCCL").1 >= 2 * 3);
+    }
+
+    #[test]
+    #[ignore = "needs the simulated device"]
+    fn two_ranks_on_one_card_divide_its_memory_and_leave_nccl_alone() {
+        let (machine, collectives) = train_on_two("t4", "it needs a card for each rank");
+        assert_eq!(collectives, 0);
+        let large = format!("{TRAIN} --device cuda --set hidden_size=4096 --set num_layers=12");
+        let refusal = finish(&mut machine.prepare(machine.project.mpirun(2, &large)), 2).stderr;
+        assert_names(&refusal, &["each of the 2 ranks on cuda:0 has 7.50 GiB"]);
+    }
+}
