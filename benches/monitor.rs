@@ -28,8 +28,7 @@ const MODELS: [(&str, &str, &str, usize); 4] = [
 
 #[derive(Parser)]
 struct Args {
-    /// auto, cpu, cuda, cuda:N, vulkan or cube-cpu.
-    #[arg(long, default_value = "cpu")]
+    #[arg(long, default_value = "cpu", help = DeviceChoice::NAMES)]
     device: DeviceChoice,
     /// One model only: tiny, demo, laptop or 125m.
     #[arg(long, value_parser = MODELS.map(|(name, ..)| name))]

@@ -9,11 +9,13 @@ import json
 import math
 import re
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import GPTNeoXConfig, GPTNeoXForCausalLM
+from transformers import AttentionInterface, GPTNeoXConfig, GPTNeoXForCausalLM
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 VOCAB = 50_304
 COMMON: dict[str, Any] = {
@@ -37,6 +39,14 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_hidden_layers": 6,
         "num_attention_heads": 4,
         "intermediate_size": 512,
+        "rotary_pct": 0.25,
+        "use_parallel_residual": True,
+    },
+    "1b": {
+        "hidden_size": 2048,
+        "num_hidden_layers": 16,
+        "num_attention_heads": 8,
+        "intermediate_size": 8192,
         "rotary_pct": 0.25,
         "use_parallel_residual": True,
     },
@@ -80,6 +90,15 @@ def copy_bandwidth(device: str) -> float:
     return 2 * len(source) / min(copy() for _ in range(10))
 
 
+def sampler(corpus: str | None, samples: int, length: int) -> Callable[[], torch.Tensor]:
+    """Draws batches: windows of a corpus at random offsets, or else random tokens."""
+    if corpus is None:
+        return lambda: torch.randint(VOCAB, (samples, length))
+    stored = bytearray(Path(f"{corpus}.bin").read_bytes())
+    windows = torch.frombuffer(stored, dtype=torch.uint16).long().unfold(0, length, 1)
+    return lambda: windows[torch.randint(len(windows), (samples,))]
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("optimizer", choices=["bitsandbytes", "fused"])
@@ -89,6 +108,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--samples", type=int, default=1, help="sequences in a step")
     parser.add_argument("--tokens", type=int, default=1024, help="the length of a sequence")
     parser.add_argument("--steps", type=int, default=3, help="steps to time, after one to warm up")
+    parser.add_argument("--corpus", help="the prefix of a .bin file of 16-bit tokens to train on")
+    parser.add_argument("--compile", metavar="MODE", help="torch.compile the model, in this mode")
     parser.add_argument("--optimizer-only", action="store_true", help="time only the optimizer")
     parser.add_argument("--clip", action="store_true", help="clip by global norm in each step")
     parser.add_argument("--copy", action="store_true", help="also measure the copy bandwidth")
@@ -99,19 +120,28 @@ def main() -> None:
     args = parse_arguments()
     gpu = args.device == "cuda"
     torch.manual_seed(0)
+    config = GPTNeoXConfig(**COMMON, **SHAPES[args.shape])
     with torch.device(args.device):
-        model: torch.nn.Module = GPTNeoXForCausalLM(GPTNeoXConfig(**COMMON, **SHAPES[args.shape]))
+        model: torch.nn.Module = GPTNeoXForCausalLM(config)
+    if args.compile:
+        # Traced, transformers builds a mask, with which attention takes twice as long. For a name
+        # that it does not know it builds none, and attention is causal without one.
+        AttentionInterface.register("unmasked", sdpa_attention_forward)
+        config._attn_implementation = "unmasked"
     if args.bf16 == "weights":
         model.bfloat16()
     optimizer = make_optimizer(args.optimizer, model)
     narrow = torch.float16 if gpu else torch.bfloat16
     scaler = torch.amp.GradScaler(enabled=gpu)
 
+    forward = torch.compile(model, mode=args.compile) if args.compile else model
+    draw = sampler(args.corpus, args.samples, args.tokens)
+
     def step() -> float:
-        tokens = torch.randint(VOCAB, (args.samples, args.tokens), device=args.device)
+        tokens = draw().to(args.device)
         started = now(args.device)
         with torch.autocast(args.device, narrow, enabled=gpu or args.bf16 == "autocast"):
-            loss = model(tokens, labels=tokens).loss
+            loss = forward(tokens, labels=tokens).loss
         torch.autograd.backward(scaler.scale(loss))
         if args.optimizer_only:
             started = now(args.device)
@@ -127,6 +157,13 @@ def main() -> None:
         return seconds
 
     step()
+    if args.compile:
+        # CUDA graphs are recorded in the third call, and what tuning took is not the step's memory.
+        step()
+        step()
+        if gpu:
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
     report: dict[str, Any] = {
         "parameters": sum(parameter.numel() for parameter in model.parameters()),
         "tokens": args.samples * args.tokens,

@@ -1,14 +1,15 @@
 //! Times neox8's training step, and prints one line of JSON, as `peer.py` does for PyTorch's.
 
 use std::num::NonZeroUsize;
+use std::path::PathBuf;
 use std::time::Instant;
 
-use burn::tensor::Device;
+use burn::tensor::{DType, Device};
 use burn_lowbit::Footprint;
 use clap::{Parser, ValueEnum};
-use neox_config::Run;
-use neox_train::{DeviceChoice, PeakMemory, Trainer};
-use neox8_benches::{BNB_125M, Result, VOCAB, random_batch, run};
+use neox_config::{Precision, Run};
+use neox_train::{DeviceChoice, DeviceFacts, PeakMemory, Trainer};
+use neox8_benches::{BNB_125M, Result, VOCAB, random_batch, run, tokens_of, windows};
 
 /// As in the `neox8` binary.
 #[global_allocator]
@@ -19,8 +20,7 @@ const MOST_SKIPS: u64 = 16;
 
 #[derive(Parser)]
 struct Args {
-    /// auto, cpu, cuda, cuda:N, vulkan or cube-cpu.
-    #[arg(long, default_value = "cpu")]
+    #[arg(long, default_value = "cpu", help = DeviceChoice::NAMES)]
     device: DeviceChoice,
     /// The model.
     #[arg(long, default_value = "125m")]
@@ -34,6 +34,9 @@ struct Args {
     /// Steps to time, after one to warm up.
     #[arg(long, default_value = "3")]
     steps: NonZeroUsize,
+    /// The prefix of a .bin/.idx pair to take the tokens from, in place of random ones.
+    #[arg(long)]
+    corpus: Option<PathBuf>,
     /// Time only the optimizer, and report the bytes that it must move.
     #[arg(long)]
     optimizer_only: bool,
@@ -52,6 +55,9 @@ enum Shape {
     /// That of pythia-14m.
     #[value(name = "14m")]
     Pythia14M,
+    /// That of pythia-1b, whose heads have 256 elements.
+    #[value(name = "1b")]
+    Pythia1B,
 }
 
 impl Args {
@@ -61,6 +67,10 @@ impl Args {
             Shape::Neox125M => "",
             Shape::Pythia14M => {
                 "num_layers=6 hidden_size=128 num_attention_heads=4 rotary_pct=0.25 \
+                 gpt_j_residual=true"
+            }
+            Shape::Pythia1B => {
+                "num_layers=16 hidden_size=2048 num_attention_heads=8 rotary_pct=0.25 \
                  gpt_j_residual=true"
             }
         };
@@ -106,12 +116,17 @@ fn main() -> Result {
     let mut trainer = Trainer::new(&run, VOCAB, &device)?;
     let mut memory = PeakMemory::new(choice, &device);
 
+    let text = args.corpus.as_deref().map(tokens_of).transpose()?;
+
     let mut seconds = Vec::new();
     for step in 1.. {
         if seconds.len() == args.steps.get() {
             break;
         }
-        let batch = random_batch(run.batch.micro, run.batch.seq_length, step, &device);
+        let batch = match &text {
+            Some(tokens) => windows(tokens, &run, step, &device),
+            None => random_batch(run.batch.micro, run.batch.seq_length, step, &device),
+        };
         let batches = vec![batch; run.batch.accumulation];
         let updates = trainer.optimizer.updates();
         let mut started = now(&device)?;
@@ -136,7 +151,15 @@ fn main() -> Result {
         }
     }
 
+    let dtype = match run.precision {
+        Precision::Fp32 => DType::F32,
+        Precision::Fp16(_) => DType::F16,
+        Precision::Bf16 => DType::BF16,
+    };
+    let head_size = run.model.hidden / run.model.heads;
     let mut report = serde_json::json!({
+        "products": DeviceFacts::of(choice, &device).products,
+        "slow_attention": lowbit_kernels::slow_attention(&device, dtype, head_size),
         "parameters": neox_model::parameter_count(&run.model, VOCAB) as u64,
         "tokens": run.batch.global() * run.batch.seq_length,
         "seconds": seconds,

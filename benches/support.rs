@@ -48,8 +48,12 @@ pub fn random_batch(samples: usize, positions: usize, seed: u64, device: &Device
 pub fn wikitext(part: &str) -> Result<Vec<u32>> {
     let folder = std::env::var_os("NEOX8_SHARED_DATA")
         .ok_or("set NEOX8_SHARED_DATA to the folder that docs/testing.md describes")?;
-    let corpus =
-        Corpus::open(&Path::new(&folder).join(format!("wikitext-2/{part}_text_document")))?;
+    tokens_of(&Path::new(&folder).join(format!("wikitext-2/{part}_text_document")))
+}
+
+/// All that the `.bin` and `.idx` files at `prefix` hold.
+pub fn tokens_of(prefix: &Path) -> Result<Vec<u32>> {
+    let corpus = Corpus::open(prefix)?;
     let documents = (0..corpus.documents()).map(|index| corpus.document(index));
     Ok(documents.collect::<neox_data::Result<Vec<_>>>()?.concat())
 }
