@@ -24,8 +24,9 @@ pub struct Usage {
 }
 
 impl Usage {
-    pub fn fits_in_registers(&self) -> bool {
-        self.stack == 0 && self.spilled == 0
+    /// With `may_spill`, only an array in local memory is a fault.
+    pub fn is_acceptable(&self, may_spill: bool) -> bool {
+        if self.spilled > 0 { may_spill } else { self.stack == 0 }
     }
 }
 

@@ -26,7 +26,13 @@ macro_rules! check {
             use burn::tensor::DType;
 
             let file = $crate::ptx::source_file(file!());
-            let faults = $crate::ptx::faults(&file, &$crate::ptx::chosen_architectures(), $launch);
+            let may_spill = $crate::ptx::may_spill();
+            let faults = $crate::ptx::faults(
+                &file,
+                &$crate::ptx::chosen_architectures(),
+                may_spill,
+                $launch,
+            );
             assert!(faults.is_empty(), "{}", faults.join("\n\n"));
         }
     };
@@ -34,9 +40,19 @@ macro_rules! check {
 pub(crate) use check;
 pub use source::source_file;
 
+/// Whether a spilled register is only printed.
+pub fn may_spill() -> bool {
+    std::env::var_os("PTX_MAY_SPILL").is_some()
+}
+
 /// Everything that is wrong with the kernels of `file`, as `launch` specialises them. Prints the
 /// registers that each takes.
-pub fn faults(file: &Path, architectures: &[u32], launch: impl Fn(&Gpu)) -> Vec<String> {
+pub fn faults(
+    file: &Path,
+    architectures: &[u32],
+    may_spill: bool,
+    launch: impl Fn(&Gpu),
+) -> Vec<String> {
     let mut faults = Vec::new();
     let mut launched = HashSet::new();
     let mut compiled = HashSet::new();
@@ -52,7 +68,7 @@ pub fn faults(file: &Path, architectures: &[u32], launch: impl Fn(&Gpu)) -> Vec<
                 continue;
             }
             match assemble(&*kernel, gpu.arch) {
-                Ok(usage) if usage.fits_in_registers() => println!("{name} on {gpu}: {usage}"),
+                Ok(usage) if usage.is_acceptable(may_spill) => println!("{name} on {gpu}: {usage}"),
                 Ok(usage) => {
                     let variant = kernel.id().to_string();
                     let variant = variant.split_whitespace().collect::<Vec<_>>().join(" ");

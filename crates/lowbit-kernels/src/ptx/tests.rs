@@ -34,7 +34,7 @@ fn hoarding_kernel(
 
 /// The faults on sm_75, in cubes of 1024, where a unit may have 64 registers.
 fn hoarding_faults(count: usize, unrolled: bool) -> String {
-    let faults = faults(&source_file(file!()), &[75], |gpu| {
+    let faults = faults(&source_file(file!()), &[75], false, |gpu| {
         if gpu.dtype == DType::F32 {
             let x = gpu.floats([4096]);
             let Grid { client, count: cubes, address, .. } = Grid::units(len(&x), &[&x]);
@@ -63,7 +63,7 @@ fn ptxas_reports_an_array_in_local_memory() {
 #[test]
 fn a_kernel_that_is_never_launched_is_a_fault() {
     let expected = ARCHITECTURES.map(|sm| format!("hoarding_kernel is never launched on sm_{sm}"));
-    assert_eq!(faults(&source_file(file!()), &ARCHITECTURES, |_| {}), expected);
+    assert_eq!(faults(&source_file(file!()), &ARCHITECTURES, false, |_| {}), expected);
 }
 
 #[test]

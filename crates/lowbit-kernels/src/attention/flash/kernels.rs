@@ -55,6 +55,11 @@ impl Heads {
         ((self.positions - 1) / rows - CUBE_POS_Y as usize) * rows
     }
 
+    /// Whether to fetch the tile at `next`. Into registers, a branch costs more than a wasted load.
+    fn fetches(&self, next: usize, end: usize) -> bool {
+        comptime![!self.plan.is_grouped()] || next < end
+    }
+
     fn first_key(&self, query: usize) -> usize {
         self.sight.first_key(CUBE_POS_X as usize, query)
     }
@@ -151,7 +156,7 @@ fn attend_kernel<X: Float, N: Size>(
         keys.advance_with(&mut values);
         sync_cube();
         let mut scores = keys.scores(&queries);
-        if key + tile < end {
+        if heads.fetches(key + tile, end) {
             keys.fetch(qkv, &key_rows, key + tile);
             values.fetch(qkv, &value_rows, key + tile);
         }
@@ -256,7 +261,7 @@ fn query_gradient_kernel<X: Float, N: Size>(
         sync_cube();
         let mut scores = keys.scores(&queries);
         let mut grad_weights = values.scores(&grads);
-        if key + tile < end {
+        if heads.fetches(key + tile, end) {
             keys.fetch(qkv, &key_rows, key + tile);
             values.fetch(qkv, &value_rows, key + tile);
         }
@@ -327,7 +332,7 @@ fn key_gradient_kernel<X: Float, N: Size>(
         sync_cube();
         let mut scores = queries.scores(&keys);
         let mut grad_scores = if for_keys { grads.scores(&values) } else { zeros(tile) };
-        if query + tile < end {
+        if heads.fetches(query + tile, end) {
             queries.fetch(qkv, &query_rows, query + tile);
             grads.fetch(grad, &output_rows, query + tile);
             ahead = summaries[heads.row(min(query + tile + mine, last))];
@@ -500,6 +505,10 @@ crate::ptx::check!(|gpu| {
         (192, DType::F16, 0.0, plain, false),
     ];
     for (head_size, dtype, probability, reach, is_packed) in gpu.share(variants) {
+        // Turing spills a few registers there, which costs less than to wait for each tile.
+        if (gpu.arch, head_size) == (75, 256) && !crate::ptx::may_spill() {
+            continue;
+        }
         let bounds = || match is_packed {
             true => Extents::Examples(gpu.tensor([2 * 4 * 2048], DType::I32)),
             false => Extents::WholeSamples,
