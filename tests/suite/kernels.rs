@@ -448,7 +448,7 @@ fn attention_survives_scores_beyond_fp16(target: &Target) {
     let device = &target.device;
     let value = random([1, 8, 1, 32], 0, DType::F16, device);
     let large = Tensor::full([1, 8, 1, 64], 150, (device, DType::F16));
-    let qkv = Tensor::cat(vec![large, value.clone()], 3).autodiff().require_grad();
+    let qkv = Tensor::cat(vec![large, value], 3).autodiff().require_grad();
     let output = causal_attention(
         qkv.clone(),
         Reach::default(),
@@ -457,7 +457,7 @@ fn attention_survives_scores_beyond_fp16(target: &Target) {
         AttentionTiles::default(),
     );
     // Equal scores: the last position gets the mean of all values.
-    let mean = values(&value.cast(DType::F32).mean_dim(1));
+    let mean = values(&random([1, 8, 1, 32], 0, DType::F32, &Device::flex()).mean_dim(1));
     assert_close(&values(&output)[7 * 32..], &mean, tolerance(DType::F16), "output");
     let gradients = backward_from(output, random([1, 8, 1, 32], 1, DType::F16, device));
     assert!(values(&qkv.grad(&gradients).unwrap()).iter().all(|grad| grad.is_finite()));

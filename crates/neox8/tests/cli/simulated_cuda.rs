@@ -222,7 +222,7 @@ fn a_t4_refuses_bf16_only_where_it_is_asked_for() {
     assert_names(&refusal, &["cuda:0 cannot compute in BF16", "precision=fp16"]);
     machine.project.run(&format!("{} {bf16} --out run", ONE_STEP.replace("cuda", "cpu")));
     let eval = "eval run --data corpus.jsonl --max-samples 1 --device cuda";
-    assert_names(&finish(&mut machine.command(eval), 0).stderr, &["running on cuda:0 in fp32"]);
+    assert_names(&finish(&mut machine.command(eval), 0).stderr, &["running on cuda:0 in float32"]);
     finish(&mut machine.command(&format!("{eval} --precision bf16")), 2);
 }
 

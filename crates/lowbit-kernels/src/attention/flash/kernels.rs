@@ -301,8 +301,12 @@ fn key_gradient_kernel<X: Float, N: Size>(
     let (plan, tile) = (comptime![heads.plan], comptime![heads.plan.tile]);
     let (for_keys, for_values) =
         (comptime![plan.pass != Pass::Values], comptime![plan.pass != Pass::Keys]);
-    let (first, last) = (CUBE_POS_Y as usize * comptime![plan.rows()], heads.positions - 1);
-    let (query_rows, output_rows) = (heads.matrix(0usize, 3usize), heads.matrix(0usize, 1usize));
+    let first = CUBE_POS_Y as usize * comptime![plan.rows()];
+    let last = heads.last_query(first + comptime![plan.rows() - 1]);
+    // The last tile may run on into another example, which is not read.
+    let end = last + 1;
+    let query_rows = heads.matrix(0usize, 3usize).up_to(end);
+    let output_rows = heads.matrix(0usize, 1usize).up_to(end);
     let (key_rows, value_rows) = (heads.matrix(1usize, 3usize), heads.matrix(2usize, 3usize));
     let mut queries = Stage::<X, N>::new(plan);
     let mut grads = Stage::<X, N>::new(plan);
@@ -320,7 +324,6 @@ fn key_gradient_kernel<X: Float, N: Size>(
     queries.fetch(qkv, &query_rows, first);
     grads.fetch(grad, &output_rows, first);
     let mut ahead = summaries[heads.row(min(first + mine, last))];
-    let end = heads.last_query(first + comptime![plan.rows() - 1]) + 1;
     let limits = heads.last_queries(first);
     for query in range_stepped(first, end, tile) {
         let turn = query / tile % 2 * tile;

@@ -57,6 +57,10 @@ pub struct Matrix {
 
 #[cube]
 impl Matrix {
+    pub fn up_to(&self, rows: usize) -> Matrix {
+        Matrix { start: self.start, stride: self.stride, rows }
+    }
+
     /// Where `row` starts, in vectors. Past the end, the last row repeats.
     pub fn row_start(&self, row: usize) -> usize {
         (self.start + min(row, self.rows - 1) * self.stride) / VECTOR
