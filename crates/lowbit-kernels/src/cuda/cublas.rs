@@ -43,13 +43,12 @@ functions!(CublasLt {
 
 impl CublasLt {
     pub fn check(&self, status: Status) -> Result<(), String> {
-        match status {
-            0 => Ok(()),
-            // SAFETY: every status has a constant C string.
-            _ => {
-                Err(unsafe { CStr::from_ptr((self.status_name)(status)) }.to_string_lossy().into())
-            }
+        if status == 0 {
+            return Ok(());
         }
+        // SAFETY: every status has a constant C string.
+        let name = unsafe { CStr::from_ptr((self.status_name)(status)) };
+        Err(name.to_string_lossy().into())
     }
 }
 

@@ -257,7 +257,7 @@ extern "C" fn cublasLtMatmul(
             );
         }
         require!(workspace_size >= chosen.workspace, "the workspace is too small");
-        require!(workspace % 256 == 0, "the workspace is misaligned");
+        require!(workspace.is_multiple_of(256), "the workspace is misaligned");
         let mut device = Device::current()?;
         device.index_of(handle)?;
         device.counts.products += 1;

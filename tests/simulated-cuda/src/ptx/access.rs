@@ -58,7 +58,7 @@ impl Pointer {
     pub fn resolve(self, warp: &Warp, lane: usize) -> Outcome<(Space, usize)> {
         let address = warp.registers[self.address.0][lane].wrapping_add_signed(self.address.1);
         require!(
-            address % self.len as u64 == 0,
+            address.is_multiple_of(self.len as u64),
             "{address:#x} is misaligned for {} bytes",
             self.len
         );

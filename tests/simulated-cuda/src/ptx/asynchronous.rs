@@ -153,7 +153,8 @@ fn multiply(it: &mut Decoder) -> Option<Action> {
         (1, &[adds, 1, 1, left, right]) => (adds == 1, left == 1, right == 1),
         _ => return None,
     };
-    (other == Some((float, 1)) && columns % 8 == 0 && sums.len() == columns / 2).then_some(())?;
+    (other == Some((float, 1)) && columns.is_multiple_of(8) && sums.len() == columns / 2)
+        .then_some(())?;
     Some(Action::Aligned(Box::new(move |warp, spaces, _| {
         require!(warp.under_way.is_fenced, "no `wgmma.fence` has come before it");
         warp.under_way.has_open_group = true;

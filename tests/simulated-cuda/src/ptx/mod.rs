@@ -152,8 +152,9 @@ impl Kernel {
             let thread = coordinates((threads.start + lane) as u64, launch.block);
             let sizes = [launch.block, launch.grid].map(|sizes| sizes.map(u64::from));
             let values = [thread, sizes[0], place, sizes[1]].into_iter().flatten();
-            for (register, value) in (0..SPECIAL_REGISTERS.len()).zip(values.chain([lane as u64])) {
-                registers[register][lane] = value;
+            let special = registers[..SPECIAL_REGISTERS.len()].iter_mut();
+            for (register, value) in special.zip(values.chain([lane as u64])) {
+                register[lane] = value;
             }
         }
         for &(register, value) in &self.code.immediates {
