@@ -2,7 +2,7 @@
 //! `libnccl`, and interprets the PTX that it is given. docs/testing.md says how to use it.
 //!
 //! It follows NVIDIA's documents, and knows nothing of the kernels that it runs. Work is done at the
-//! call that queues it, and [`order`] checks that no other order was allowed. What a card would get
+//! call that queues it, and `order` checks that no other order was allowed. What a card would get
 //! wrong in silence, or only at times, ends the process here: a returned error could be swallowed.
 
 /// Returns a [`Fault`] unless the condition holds.
