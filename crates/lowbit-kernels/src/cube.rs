@@ -1,4 +1,4 @@
-//! What the CubeCL kernels share: launch shapes, and reductions across a team of units.
+//! What the CubeCL kernels share: launch shapes, and reductions across a warp of units.
 //!
 //! Kernels reach their tensors through linear views, which honour strides, or make them [`dense`]
 //! first. CUDA pads the rows of new tensors, so indexing any other buffer directly would be wrong
@@ -21,7 +21,7 @@ pub struct Grid {
     pub dim: CubeDim,
     pub address: AddressType,
     /// Units that work on one item together.
-    pub team: usize,
+    pub warp: usize,
 }
 
 impl Grid {
@@ -30,38 +30,38 @@ impl Grid {
         Self::new(items, 1, tensors)
     }
 
-    /// One team for each of `items`.
-    pub fn teams(items: usize, tensors: &[&CubeTensor]) -> Self {
-        Self::new(items, team_size(&tensors[0].client), tensors)
+    /// One warp for each of `items`.
+    pub fn warps(items: usize, tensors: &[&CubeTensor]) -> Self {
+        Self::new(items, warp_size(&tensors[0].client), tensors)
     }
 
     /// One cube of `units` for each of `items`.
     pub fn cubes(items: usize, units: usize, tensors: &[&CubeTensor]) -> Self {
-        Self::in_cubes_of(units as u32, items * units, team_size(&tensors[0].client), tensors)
+        Self::in_cubes_of(units as u32, items * units, warp_size(&tensors[0].client), tensors)
     }
 
-    /// For teams of `team` units: a power of two, up to [`team_size`].
-    pub fn new(items: usize, team: usize, tensors: &[&CubeTensor]) -> Self {
-        let size = CubeDim::new(&tensors[0].client, (items * team).clamp(1, 1 << 20)).num_elems();
-        Self::in_cubes_of(size, items * team, team, tensors)
+    /// For warps of `warp` units: a power of two, up to [`warp_size`].
+    pub fn new(items: usize, warp: usize, tensors: &[&CubeTensor]) -> Self {
+        let size = CubeDim::new(&tensors[0].client, (items * warp).clamp(1, 1 << 20)).num_elems();
+        Self::in_cubes_of(size, items * warp, warp, tensors)
     }
 
-    fn in_cubes_of(size: u32, units: usize, team: usize, tensors: &[&CubeTensor]) -> Self {
+    fn in_cubes_of(size: u32, units: usize, warp: usize, tensors: &[&CubeTensor]) -> Self {
         // In one row: how a driver cuts a cube of several rows into planes is its own affair.
         let (client, dim) = (tensors[0].client.clone(), CubeDim::new_1d(size));
         let count = cubecl::calculate_cube_count_elemwise(&client, units, dim);
         let address = tensors.iter().map(|tensor| tensor.required_address_type()).max();
-        Self { client, count, dim, address: address.unwrap_or_default(), team }
+        Self { client, count, dim, address: address.unwrap_or_default(), warp }
     }
 }
 
-/// A team is adjacent units of one plane on a GPU, and a single unit on a device without planes,
-/// such as the CPU runtime.
-pub fn team_size(client: &Client) -> usize {
+/// A warp is CubeCL's plane on a GPU, and a single unit on a device without planes, such as the CPU
+/// runtime. A kernel may divide it into smaller, logical ones.
+pub fn warp_size(client: &Client) -> usize {
     // The smallest plane, since a driver may pick any size in its range.
     let plane = client.properties().hardware.plane_size_min as usize;
     // CubeCL does not vouch for a software driver's planes. They shuffle correctly, though, and
-    // are the only way to test teams without a GPU.
+    // are the only way to test warps without a GPU.
     if client.features().plane.contains(Plane::Ops) || is_software(client) { plane } else { 1 }
 }
 
@@ -167,32 +167,32 @@ pub fn view(tensor: &CubeTensor) -> cubecl::std::tensor::layout::linear::LinearV
 /// promises that all are. A software driver runs its planes in lockstep anyway, and on Mesa 26 this
 /// barrier makes the shuffles after it give wrong results.
 #[cube]
-fn gather(#[comptime] team: usize) {
+fn gather(#[comptime] warp: usize) {
     let device = comptime::device_properties();
-    if comptime![team > 1 && device.identity.physical.is_some()] {
+    if comptime![warp > 1 && device.identity.physical.is_some()] {
         sync_plane();
     }
 }
 
-/// The sum over a team, in each of its units.
+/// The sum over a warp, in each of its units.
 #[cube]
-pub fn team_sum<N: Numeric>(value: N, #[comptime] team: usize) -> N {
-    gather(team);
+pub fn warp_sum<N: Numeric>(value: N, #[comptime] warp: usize) -> N {
+    gather(warp);
     let mut total = value;
     #[unroll]
-    for round in 0..comptime![team.ilog2()] {
+    for round in 0..comptime![warp.ilog2()] {
         total += plane_shuffle_xor(total, 1u32 << round);
     }
     total
 }
 
-/// The maximum over a team, in each of its units.
+/// The maximum over a warp, in each of its units.
 #[cube]
-pub fn team_max<N: Numeric>(value: N, #[comptime] team: usize) -> N {
-    gather(team);
+pub fn warp_max<N: Numeric>(value: N, #[comptime] warp: usize) -> N {
+    gather(warp);
     let mut largest = value;
     #[unroll]
-    for round in 0..comptime![team.ilog2()] {
+    for round in 0..comptime![warp.ilog2()] {
         let other = plane_shuffle_xor(largest, 1u32 << round);
         largest = select(other > largest, other, largest);
     }
@@ -207,13 +207,13 @@ mod tests {
 
     /// Otherwise no test would run a reduction across units.
     #[test]
-    fn vulkan_has_teams_of_several_units() {
+    fn vulkan_has_warps_of_several_units() {
         let burn::backend::DispatchDevice::Cube(device) =
             burn::tensor::Device::vulkan(Default::default()).as_dispatch().clone()
         else {
             panic!("Vulkan is a CubeCL runtime");
         };
         let tensor = CubeBackend::float_empty([1].into(), &device, burn::tensor::FloatDType::F32);
-        assert!(team_size(&tensor.client) >= 4);
+        assert!(warp_size(&tensor.client) >= 4);
     }
 }

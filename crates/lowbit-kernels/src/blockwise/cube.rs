@@ -1,4 +1,4 @@
-//! A team takes one block, and each of its units every `team`-th element of that block.
+//! A warp takes one block, and each of its units every `warp`-th element of that block.
 
 use std::collections::HashMap;
 use std::sync::{LazyLock, Mutex, PoisonError};
@@ -31,8 +31,8 @@ pub fn table(map: DynamicMap, neighbour: &CubeTensor) -> CubeTensor {
 
 /// Where element `slot` of this unit's share lies in the tensor.
 #[cube]
-fn position(slot: usize, #[comptime] team: usize) -> usize {
-    ABSOLUTE_POS / team * BLOCK_SIZE + slot * team + ABSOLUTE_POS % team
+fn position(slot: usize, #[comptime] warp: usize) -> usize {
+    ABSOLUTE_POS / warp * BLOCK_SIZE + slot * warp + ABSOLUTE_POS % warp
 }
 
 #[cube]
@@ -56,20 +56,20 @@ pub fn encode(table: &LinearView<'_, u32>, value: f32, inverse: f32, #[comptime]
 
 /// Whether to unroll a loop over a unit's share, which keeps the share in registers. A longer one
 /// takes minutes to compile, and a device without planes gains nothing.
-pub fn fits_registers(slots: usize, team: usize) -> bool {
-    team > 1 && slots <= 32
+pub fn fits_registers(slots: usize, warp: usize) -> bool {
+    warp > 1 && slots <= 32
 }
 
-/// The largest magnitude in the shares of a team's units, which are `slots` long.
+/// The largest magnitude in the shares of a warp's units, which are `slots` long.
 #[cube]
-pub fn block_scale(share: &Array<f32>, #[comptime] slots: usize, #[comptime] team: usize) -> f32 {
+pub fn block_scale(share: &Array<f32>, #[comptime] slots: usize, #[comptime] warp: usize) -> f32 {
     // Compared as integers, a NaN is the largest magnitude of all.
     let mut largest = 0u32;
-    #[unroll(fits_registers(slots, team))]
+    #[unroll(fits_registers(slots, warp))]
     for slot in 0..slots {
         largest = max(largest, u32::reinterpret(share[slot]) & MAGNITUDE);
     }
-    f32::reinterpret(team_max::<u32>(largest, team))
+    f32::reinterpret(warp_max::<u32>(largest, warp))
 }
 
 #[cube(launch, address_type = "dynamic")]
@@ -79,31 +79,31 @@ fn encode_kernel<X: Float>(
     mut codes: LinearViewMut<'_, u8>,
     mut scales: LinearViewMut<'_, f32>,
     #[comptime] zero: u32,
-    #[comptime] team: usize,
+    #[comptime] warp: usize,
     #[define(X)] _type: ElemType,
 ) {
-    if !scales.is_in_bounds(ABSOLUTE_POS / team) {
+    if !scales.is_in_bounds(ABSOLUTE_POS / warp) {
         terminate!();
     }
-    let mut share = Array::<f32>::new(BLOCK_SIZE / team);
-    #[unroll(team > 1)]
-    for slot in 0..BLOCK_SIZE / team {
+    let mut share = Array::<f32>::new(BLOCK_SIZE / warp);
+    #[unroll(warp > 1)]
+    for slot in 0..BLOCK_SIZE / warp {
         share[slot] = 0.0;
-        if codes.is_in_bounds(position(slot, team)) {
-            share[slot] = f32::cast_from(x.read(position(slot, team)));
+        if codes.is_in_bounds(position(slot, warp)) {
+            share[slot] = f32::cast_from(x.read(position(slot, warp)));
         }
     }
-    let scale = block_scale(&share, comptime![BLOCK_SIZE / team], team);
+    let scale = block_scale(&share, comptime![BLOCK_SIZE / warp], warp);
     let inverse = inverse(scale);
-    #[unroll(team > 1)]
-    for slot in 0..BLOCK_SIZE / team {
-        if codes.is_in_bounds(position(slot, team)) {
+    #[unroll(warp > 1)]
+    for slot in 0..BLOCK_SIZE / warp {
+        if codes.is_in_bounds(position(slot, warp)) {
             let code = encode(&table, share[slot], inverse, zero);
-            codes.write(position(slot, team), code as u8);
+            codes.write(position(slot, warp), code as u8);
         }
     }
-    if ABSOLUTE_POS.is_multiple_of(team) {
-        scales.write(ABSOLUTE_POS / team, scale);
+    if ABSOLUTE_POS.is_multiple_of(warp) {
+        scales.write(ABSOLUTE_POS / warp, scale);
     }
 }
 
@@ -125,7 +125,7 @@ impl BlockwiseKernels for CubeBackend {
     fn encode_blocks(x: CubeTensor, map: DynamicMap) -> (CubeTensor, CubeTensor) {
         let codes = empty(&x, [len(&x)], DType::U8);
         let scales = empty(&x, [len(&x).div_ceil(BLOCK_SIZE)], DType::F32);
-        let grid = Grid::teams(len(&scales), &[&x, &codes]);
+        let grid = Grid::warps(len(&scales), &[&x, &codes]);
         encode_kernel::launch(
             &grid.client,
             grid.count,
@@ -136,7 +136,7 @@ impl BlockwiseKernels for CubeBackend {
             view(&codes),
             view(&scales),
             map.zero(),
-            grid.team,
+            grid.warp,
             element(&x),
         );
         (codes, scales)

@@ -6,16 +6,16 @@ use super::{CrossEntropyKernels, SUMMARY};
 use crate::cube::*;
 use crate::special::{exp, ln};
 
-/// The most teams in a cube. One team must be able to reduce their results.
+/// The most warps in a cube. One warp must be able to reduce their results.
 const MOST_TEAMS: usize = 32;
 /// Below every logit, and finite, so that no difference is NaN.
 const LOWEST: f32 = -1e38;
 
-/// Merges the maxima, and the sums of e^(value − maximum), of a team's units.
+/// Merges the maxima, and the sums of e^(value − maximum), of a warp's units.
 #[cube]
-fn merge(max: f32, sum: f32, #[comptime] team: usize) -> (f32, f32) {
-    let largest = team_max::<f32>(max, team);
-    (largest, team_sum::<f32>(sum * exp(max - largest), team))
+fn merge(max: f32, sum: f32, #[comptime] warp: usize) -> (f32, f32) {
+    let largest = warp_max::<f32>(max, warp);
+    (largest, warp_sum::<f32>(sum * exp(max - largest), warp))
 }
 
 /// e^(value − `max`) of each value.
@@ -36,24 +36,24 @@ struct Row {
     unit: usize,
     vectors: usize,
     #[cube(comptime)]
-    team: usize,
+    warp: usize,
     #[cube(comptime)]
-    teams: usize,
+    warps: usize,
 }
 
 #[cube]
 impl Row {
-    fn new(vectors: usize, #[comptime] team: usize, #[comptime] teams: usize) -> Row {
-        let units = comptime![team * teams];
-        Row { index: ABSOLUTE_POS / units, unit: ABSOLUTE_POS % units, vectors, team, teams }
+    fn new(vectors: usize, #[comptime] warp: usize, #[comptime] warps: usize) -> Row {
+        let units = comptime![warp * warps];
+        Row { index: ABSOLUTE_POS / units, unit: ABSOLUTE_POS % units, vectors, warp, warps }
     }
 
     /// The largest logit, and the sum of e^(logit − largest).
     fn statistics<N: Size>(&self, logits: &LinearView<'_, Floats<N>>) -> (f32, f32) {
-        let (unit, team, teams) = (self.unit, comptime![self.team], comptime![self.teams]);
+        let (unit, warp, warps) = (self.unit, comptime![self.warp], comptime![self.warps]);
         let mut largest = LOWEST.runtime();
         let mut running = 0.0f32;
-        for column in range_stepped(unit, self.vectors, comptime![team * teams]) {
+        for column in range_stepped(unit, self.vectors, comptime![warp * warps]) {
             let values = logits.read(self.index * self.vectors + column);
             let mut top = largest;
             #[unroll]
@@ -63,15 +63,15 @@ impl Row {
             running = running * exp(largest - top) + total(powers(values, top));
             largest = top;
         }
-        let (mut max, mut sum) = merge(largest, running, team);
-        if comptime![teams > 1] {
-            let mut results = Shared::<[f32]>::new_slice(comptime![2 * teams]);
-            if unit.is_multiple_of(team) {
-                results[unit / team] = max;
-                results[teams + unit / team] = sum;
+        let (mut max, mut sum) = merge(largest, running, warp);
+        if comptime![warps > 1] {
+            let mut results = Shared::<[f32]>::new_slice(comptime![2 * warps]);
+            if unit.is_multiple_of(warp) {
+                results[unit / warp] = max;
+                results[warps + unit / warp] = sum;
             }
             sync_cube();
-            let merged = merge(results[unit % teams], results[teams + unit % teams], teams);
+            let merged = merge(results[unit % warps], results[warps + unit % warps], warps);
             max = merged.0;
             sum = merged.1;
         }
@@ -91,7 +91,7 @@ impl Row {
         gain: f32,
     ) {
         let (start, share) = (self.index * self.vectors, gain / sum);
-        for step in range_stepped(self.unit, self.vectors, comptime![self.team * self.teams]) {
+        for step in range_stepped(self.unit, self.vectors, comptime![self.warp * self.warps]) {
             // From the end, which the first pass read last and the cache is likeliest to have.
             let column = self.vectors - 1 - step;
             let mut values = powers(logits.read(start + column), max);
@@ -126,11 +126,11 @@ fn cross_entropy_kernel<O: Float, N: Size>(
     gain: f32,
     // An argument, since some shader languages have no NaN literal.
     nan: f32,
-    #[comptime] team: usize,
-    #[comptime] teams: usize,
+    #[comptime] warp: usize,
+    #[comptime] warps: usize,
     #[define(O)] _type: ElemType,
 ) {
-    let row = Row::new(vectors, team, teams);
+    let row = Row::new(vectors, warp, warps);
     if !targets.is_in_bounds(row.index) {
         terminate!();
     }
@@ -152,10 +152,10 @@ fn summary_kernel<N: Size>(
     targets: LinearView<'_, i32>,
     mut summaries: LinearViewMut<'_, f32>,
     vectors: usize,
-    #[comptime] team: usize,
-    #[comptime] teams: usize,
+    #[comptime] warp: usize,
+    #[comptime] warps: usize,
 ) {
-    let row = Row::new(vectors, team, teams);
+    let row = Row::new(vectors, warp, warps);
     if !targets.is_in_bounds(row.index) {
         terminate!();
     }
@@ -180,11 +180,11 @@ fn finish_kernel<O: Float, N: Size>(
     ranks: usize,
     gain: f32,
     nan: f32,
-    #[comptime] team: usize,
-    #[comptime] teams: usize,
+    #[comptime] warp: usize,
+    #[comptime] warps: usize,
     #[define(O)] _type: ElemType,
 ) {
-    let row = Row::new(vectors, team, teams);
+    let row = Row::new(vectors, warp, warps);
     if !targets.is_in_bounds(row.index) {
         terminate!();
     }
@@ -205,15 +205,15 @@ fn finish_kernel<O: Float, N: Size>(
     }
 }
 
-/// A cube for each row of `logits`, with the width of a vector, a row's vectors and a cube's teams.
+/// A cube for each row of `logits`, with the width of a vector, a row's vectors and a cube's warps.
 fn by_rows(logits: &CubeTensor) -> (Grid, [usize; 3]) {
-    let (width, team) = (vector_width(&[logits]), team_size(&logits.client));
+    let (width, warp) = (vector_width(&[logits]), warp_size(&logits.client));
     let vectors = row_length(logits) / width;
     let units = logits.client.properties().hardware.max_units_per_cube as usize;
     // Shared memory crashes the software driver of Mesa 22.
-    let room = if is_software(&logits.client) { 1 } else { units / team };
-    let teams = 1 << vectors.div_ceil(team).min(room).clamp(1, team.min(MOST_TEAMS)).ilog2();
-    (Grid::cubes(logits.meta.shape()[0], team * teams, &[logits]), [width, vectors, teams])
+    let room = if is_software(&logits.client) { 1 } else { units / warp };
+    let warps = 1 << vectors.div_ceil(warp).min(room).clamp(1, warp.min(MOST_TEAMS)).ilog2();
+    (Grid::cubes(logits.meta.shape()[0], warp * warps, &[logits]), [width, vectors, warps])
 }
 
 impl CrossEntropyKernels for CubeBackend {
@@ -224,7 +224,7 @@ impl CrossEntropyKernels for CubeBackend {
         dtype: DType,
     ) -> (CubeTensor, CubeTensor) {
         let (losses, grad) = (empty_like(&targets, DType::F32), empty_like(&logits, dtype));
-        let (grid, [width, vectors, teams]) = by_rows(&logits);
+        let (grid, [width, vectors, warps]) = by_rows(&logits);
         cross_entropy_kernel::launch(
             &grid.client,
             grid.count,
@@ -238,8 +238,8 @@ impl CrossEntropyKernels for CubeBackend {
             vectors,
             gain,
             f32::NAN,
-            grid.team,
-            teams,
+            grid.warp,
+            warps,
             element(&grad),
         );
         (losses, grad)
@@ -247,7 +247,7 @@ impl CrossEntropyKernels for CubeBackend {
 
     fn summarize_rows(logits: CubeTensor, targets: CubeTensor) -> CubeTensor {
         let summaries = empty(&logits, [SUMMARY * len(&targets)], DType::F32);
-        let (grid, [width, vectors, teams]) = by_rows(&logits);
+        let (grid, [width, vectors, warps]) = by_rows(&logits);
         summary_kernel::launch(
             &grid.client,
             grid.count,
@@ -258,8 +258,8 @@ impl CrossEntropyKernels for CubeBackend {
             view(&targets),
             view(&summaries),
             vectors,
-            grid.team,
-            teams,
+            grid.warp,
+            warps,
         );
         summaries
     }
@@ -273,7 +273,7 @@ impl CrossEntropyKernels for CubeBackend {
         dtype: DType,
     ) -> (CubeTensor, CubeTensor) {
         let (losses, grad) = (empty_like(&targets, DType::F32), empty_like(&logits, dtype));
-        let (grid, [width, vectors, teams]) = by_rows(&logits);
+        let (grid, [width, vectors, warps]) = by_rows(&logits);
         finish_kernel::launch(
             &grid.client,
             grid.count,
@@ -290,8 +290,8 @@ impl CrossEntropyKernels for CubeBackend {
             len(&summaries) / len(&targets) / SUMMARY,
             gain,
             f32::NAN,
-            grid.team,
-            teams,
+            grid.warp,
+            warps,
             element(&grad),
         );
         (losses, grad)

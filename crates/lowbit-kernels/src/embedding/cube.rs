@@ -39,22 +39,22 @@ impl Order {
     }
 }
 
-/// One team per slot. It counts what comes before its token in each of the runs that merge.
+/// One warp per slot. It counts what comes before its token in each of the runs that merge.
 #[cube(launch, address_type = "dynamic")]
 fn merge_kernel(
     order: Order,
     ids: &mut [i32],
     tokens: &mut [u32],
     run: usize,
-    #[comptime] team: usize,
+    #[comptime] warp: usize,
 ) {
-    let slot = ABSOLUTE_POS / team;
+    let slot = ABSOLUTE_POS / warp;
     if slot >= order.len {
         terminate!();
     }
     let (id, first_run) = (order.ids[slot], slot / run / FAN_IN * FAN_IN);
     let mut before = 0u32;
-    for other in range_stepped(ABSOLUTE_POS % team, FAN_IN, team) {
+    for other in range_stepped(ABSOLUTE_POS % warp, FAN_IN, warp) {
         let start = min((first_run + other) * run, order.len);
         let mut low = start;
         let mut high = min(start + run, order.len);
@@ -67,8 +67,8 @@ fn merge_kernel(
         }
         before += (low - start) as u32;
     }
-    let place = first_run * run + team_sum::<u32>(before, team) as usize;
-    if ABSOLUTE_POS.is_multiple_of(team) {
+    let place = first_run * run + warp_sum::<u32>(before, warp) as usize;
+    if ABSOLUTE_POS.is_multiple_of(warp) {
         ids[place] = id;
         tokens[place] = order.token(slot) as u32;
     }
@@ -146,10 +146,10 @@ fn sort(ids: CubeTensor) -> (CubeTensor, Option<CubeTensor>) {
     let (mut ids, mut tokens, mut run) = (dense(ids), None, 1);
     while run < len(&ids) {
         let merged = [DType::I32, DType::U32].map(|dtype| empty_like(&ids, dtype));
-        let Grid { client, count, dim, address, team } = Grid::teams(len(&ids), &[&ids]);
+        let Grid { client, count, dim, address, warp } = Grid::warps(len(&ids), &[&ids]);
         let (order, [to_ids, to_tokens]) =
             (order(&ids, tokens.as_ref()), merged.each_ref().map(buffer));
-        merge_kernel::launch(&client, count, dim, address, order, to_ids, to_tokens, run, team);
+        merge_kernel::launch(&client, count, dim, address, order, to_ids, to_tokens, run, warp);
         let [merged_ids, merged_tokens] = merged;
         (ids, tokens, run) = (merged_ids, Some(merged_tokens), run * FAN_IN);
     }

@@ -1,4 +1,4 @@
-//! A team takes one group of a row. It passes over it several times, but only the first leaves the cache.
+//! A warp takes one group of a row. It passes over it several times, but only the first leaves the cache.
 
 use burn::tensor::DType;
 
@@ -19,23 +19,23 @@ fn statistics<X: Float, N: Size>(
     vectors: usize,
     epsilon: f32,
     #[comptime] standard: Standard,
-    #[comptime] team: usize,
+    #[comptime] warp: usize,
 ) -> Statistics {
     let width = (vectors * N::value()) as f32;
     let mut mean = 0.0f32;
     if comptime![standard == Standard::Variance] {
         let mut sum = Floats::<N>::new(0.0f32);
-        for column in range_stepped(ABSOLUTE_POS % team, vectors, team) {
+        for column in range_stepped(ABSOLUTE_POS % warp, vectors, warp) {
             sum += widen(x.read(start + column));
         }
-        mean = team_sum::<f32>(total(sum), team) / width;
+        mean = warp_sum::<f32>(total(sum), warp) / width;
     }
     let mut squares = Floats::<N>::new(0.0f32);
-    for column in range_stepped(ABSOLUTE_POS % team, vectors, team) {
+    for column in range_stepped(ABSOLUTE_POS % warp, vectors, warp) {
         let centred = widen(x.read(start + column)) - Vector::new(mean);
         squares += centred * centred;
     }
-    let squares = team_sum::<f32>(total(squares), team);
+    let squares = warp_sum::<f32>(total(squares), warp);
     let size = if comptime![standard == Standard::Length] {
         max(f32::sqrt(squares), epsilon)
     } else {
@@ -60,16 +60,16 @@ fn normalize_kernel<X: Float, P: Float, N: Size>(
     epsilon: f32,
     #[comptime] standard: Standard,
     #[comptime] groups: usize,
-    #[comptime] team: usize,
+    #[comptime] warp: usize,
     #[define(X, P)] _types: [ElemType; 2],
 ) {
     let vectors = gain.shape() / groups;
-    let (start, offset) = (ABSOLUTE_POS / team * vectors, ABSOLUTE_POS / team % groups * vectors);
+    let (start, offset) = (ABSOLUTE_POS / warp * vectors, ABSOLUTE_POS / warp % groups * vectors);
     if !x.is_in_bounds(start) {
         terminate!();
     }
-    let row = statistics::<X, N>(&x, start, vectors, epsilon, standard, team);
-    for column in range_stepped(ABSOLUTE_POS % team, vectors, team) {
+    let row = statistics::<X, N>(&x, start, vectors, epsilon, standard, warp);
+    for column in range_stepped(ABSOLUTE_POS % warp, vectors, warp) {
         let unit = standardize(x.read(start + column), row);
         let values = unit * widen(gain.read(offset + column)) + widen(bias.read(offset + column));
         output.write(start + column, Vector::cast_from(values));
@@ -87,18 +87,18 @@ fn input_gradient_kernel<X: Float, P: Float, N: Size>(
     epsilon: f32,
     #[comptime] standard: Standard,
     #[comptime] groups: usize,
-    #[comptime] team: usize,
+    #[comptime] warp: usize,
     #[define(X, P)] _types: [ElemType; 2],
 ) {
     let vectors = gain.shape() / groups;
-    let (start, offset) = (ABSOLUTE_POS / team * vectors, ABSOLUTE_POS / team % groups * vectors);
+    let (start, offset) = (ABSOLUTE_POS / warp * vectors, ABSOLUTE_POS / warp % groups * vectors);
     if !x.is_in_bounds(start) {
         terminate!();
     }
-    let row = statistics::<X, N>(&x, start, vectors, epsilon, standard, team);
+    let row = statistics::<X, N>(&x, start, vectors, epsilon, standard, warp);
     let mut sum = Floats::<N>::new(0.0f32);
     let mut dot = Floats::<N>::new(0.0f32);
-    for column in range_stepped(ABSOLUTE_POS % team, vectors, team) {
+    for column in range_stepped(ABSOLUTE_POS % warp, vectors, warp) {
         let gained = widen(grad.read(start + column)) * widen(gain.read(offset + column));
         sum += gained;
         dot += gained * standardize(x.read(start + column), row);
@@ -111,16 +111,16 @@ fn input_gradient_kernel<X: Float, P: Float, N: Size>(
     };
     let mut mean = Floats::<N>::new(0.0f32);
     if comptime![standard == Standard::Variance] {
-        mean = Vector::new(team_sum::<f32>(total(sum), team) * share);
+        mean = Vector::new(warp_sum::<f32>(total(sum), warp) * share);
     }
-    let alignment = Floats::<N>::new(team_sum::<f32>(total(dot), team) * share);
-    for column in range_stepped(ABSOLUTE_POS % team, vectors, team) {
+    let alignment = Floats::<N>::new(warp_sum::<f32>(total(dot), warp) * share);
+    for column in range_stepped(ABSOLUTE_POS % warp, vectors, warp) {
         let gained = widen(grad.read(start + column)) * widen(gain.read(offset + column));
         let values = gained - mean - standardize(x.read(start + column), row) * alignment;
         grad_x.write(start + column, Vector::cast_from(values * Vector::new(row.extract(1usize))));
     }
-    if ABSOLUTE_POS.is_multiple_of(team) {
-        rows[ABSOLUTE_POS / team] = row;
+    if ABSOLUTE_POS.is_multiple_of(warp) {
+        rows[ABSOLUTE_POS / warp] = row;
     }
 }
 
@@ -158,7 +158,7 @@ fn parameter_shares_kernel<X: Float, N: Size>(
 impl NormKernels for CubeBackend {
     fn normalize_rows(x: CubeTensor, gain: CubeTensor, bias: CubeTensor, norm: Norm) -> CubeTensor {
         let output = empty_like(&x, x.dtype);
-        let grid = Grid::teams(x.meta.shape()[0] * norm.groups, &[&x, &output]);
+        let grid = Grid::warps(x.meta.shape()[0] * norm.groups, &[&x, &output]);
         normalize_kernel::launch(
             &grid.client,
             grid.count,
@@ -172,7 +172,7 @@ impl NormKernels for CubeBackend {
             norm.epsilon,
             norm.standard,
             norm.groups,
-            grid.team,
+            grid.warp,
             [element(&x), element(&gain)],
         );
         output
@@ -188,7 +188,7 @@ impl NormKernels for CubeBackend {
         let width = vector_width_within(columns / norm.groups, &[&x, &gain, &grad]);
         let (grad_x, statistics) =
             (empty_like(&x, x.dtype), empty(&x, [2 * rows * norm.groups], DType::F32));
-        let grid = Grid::teams(rows * norm.groups, &[&x, &grad]);
+        let grid = Grid::warps(rows * norm.groups, &[&x, &grad]);
         input_gradient_kernel::launch(
             &grid.client,
             grid.count,
@@ -203,7 +203,7 @@ impl NormKernels for CubeBackend {
             norm.epsilon,
             norm.standard,
             norm.groups,
-            grid.team,
+            grid.warp,
             [element(&x), element(&gain)],
         );
         let shares = [(); 2].map(|()| empty(&x, [rows.div_ceil(BAND), columns], DType::F32));

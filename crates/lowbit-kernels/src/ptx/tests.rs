@@ -73,7 +73,7 @@ fn every_file_of_kernels_but_this_one_has_a_check() {
 }
 
 #[test]
-fn a_shared_variant_meets_each_architecture_layout_and_address_width_in_teams_of_32() {
+fn a_shared_variant_meets_each_architecture_layout_and_address_width_in_warps_of_32() {
     for variant in 0..4 {
         let (mut architectures, mut layouts, mut addresses) =
             (Vec::new(), HashSet::new(), HashSet::new());
@@ -81,8 +81,8 @@ fn a_shared_variant_meets_each_architecture_layout_and_address_width_in_teams_of
             Gpu::all(&ARCHITECTURES).filter(|gpu| gpu.share(0..4).any(|shared| shared == variant))
         {
             let x = gpu.floats([64, 32]);
-            let grid = Grid::teams(64, &[&x]);
-            assert_eq!(grid.team, 32);
+            let grid = Grid::warps(64, &[&x]);
+            assert_eq!(grid.warp, 32);
             architectures.push(gpu.arch);
             layouts.insert(x.meta.strides().to_vec());
             addresses.insert(grid.address);

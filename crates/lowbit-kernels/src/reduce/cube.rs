@@ -35,33 +35,33 @@ fn band_sums_kernel<X: Float, N: Size>(
     sums.write(ABSOLUTE_POS, sum);
 }
 
-/// One team per vector of the few rows that are left.
+/// One warp per vector of the few rows that are left.
 #[cube(launch, address_type = "dynamic")]
 fn column_totals_kernel<X: Float, O: Float, N: Size>(
     x: LinearView<'_, Vector<X, N>>,
     mut totals: LinearViewMut<'_, Vector<O, N>>,
     rows: usize,
-    #[comptime] team: usize,
+    #[comptime] warp: usize,
     #[define(X, O)] _types: [ElemType; 2],
 ) {
-    let vector = ABSOLUTE_POS / team;
+    let vector = ABSOLUTE_POS / warp;
     if !totals.is_in_bounds(vector) {
         terminate!();
     }
     let mut sum = Floats::<N>::new(0.0f32);
-    for row in range_stepped(ABSOLUTE_POS % team, rows, team) {
+    for row in range_stepped(ABSOLUTE_POS % warp, rows, warp) {
         sum += widen(x.read(row * totals.shape() + vector));
     }
     #[unroll]
     for element in 0..N::value() {
-        sum.insert(element, team_sum::<f32>(sum.extract(element), team));
+        sum.insert(element, warp_sum::<f32>(sum.extract(element), warp));
     }
-    if ABSOLUTE_POS.is_multiple_of(team) {
+    if ABSOLUTE_POS.is_multiple_of(warp) {
         totals.write(vector, Vector::cast_from(sum));
     }
 }
 
-/// One team per run, of all the group's tensors in turn. `ends` counts the runs up to the end of
+/// One warp per run, of all the group's tensors in turn. `ends` counts the runs up to the end of
 /// each. `sums` has a row for each run, and these tensors' columns start at `first_column`.
 #[cube(launch, address_type = "dynamic")]
 fn run_squares_kernel<X: Float, N: Size>(
@@ -72,32 +72,32 @@ fn run_squares_kernel<X: Float, N: Size>(
     first_column: usize,
     columns: usize,
     #[comptime] size: usize,
-    #[comptime] team: usize,
+    #[comptime] warp: usize,
     #[define(X)] _type: ElemType,
 ) {
-    let (mut member, mut run) = (0usize.runtime(), ABSOLUTE_POS / team);
+    let (mut member, mut run) = (0usize.runtime(), ABSOLUTE_POS / warp);
     #[unroll]
     for index in 0..size {
         let end = *ends.index(index);
-        member = select(ABSOLUTE_POS / team >= end, index + 1, member);
-        run = select(ABSOLUTE_POS / team >= end, ABSOLUTE_POS / team - end, run);
+        member = select(ABSOLUTE_POS / warp >= end, index + 1, member);
+        run = select(ABSOLUTE_POS / warp >= end, ABSOLUTE_POS / warp - end, run);
     }
     if member == size {
         terminate!();
     }
     let mut sum = 0.0f32;
-    let (first, end) = (run * BAND * team + ABSOLUTE_POS % team, (run + 1) * BAND * team);
+    let (first, end) = (run * BAND * warp + ABSOLUTE_POS % warp, (run + 1) * BAND * warp);
     #[unroll]
     for index in 0..size {
         if index == member {
-            for i in range_stepped(first, min(*lengths.index(index), end), team) {
+            for i in range_stepped(first, min(*lengths.index(index), end), warp) {
                 let values = widen(group.index(index)[i]);
                 sum += total(values * values);
             }
         }
     }
-    let whole = team_sum::<f32>(sum, team);
-    if ABSOLUTE_POS.is_multiple_of(team) {
+    let whole = warp_sum::<f32>(sum, warp);
+    if ABSOLUTE_POS.is_multiple_of(warp) {
         sums[run * columns + first_column + member] = whole;
     }
 }
@@ -105,7 +105,7 @@ fn run_squares_kernel<X: Float, N: Size>(
 impl ReduceKernels for CubeBackend {
     fn sum_columns(x: CubeTensor, dtype: DType) -> CubeTensor {
         let ([rows, columns], width) = (x.meta.shape().dims(), vector_width(&[&x]));
-        if rows > BAND * team_size(&x.client) {
+        if rows > BAND * warp_size(&x.client) {
             let sums = empty(&x, [rows.div_ceil(BAND), columns], DType::F32);
             let grid = Grid::units(len(&sums) / width, &[&x, &sums]);
             band_sums_kernel::launch(
@@ -123,7 +123,7 @@ impl ReduceKernels for CubeBackend {
             return Self::sum_columns(sums, dtype);
         }
         let totals = empty(&x, [columns], dtype);
-        let grid = Grid::teams(columns / width, &[&x]);
+        let grid = Grid::warps(columns / width, &[&x]);
         column_totals_kernel::launch(
             &grid.client,
             grid.count,
@@ -133,7 +133,7 @@ impl ReduceKernels for CubeBackend {
             view(&x),
             view(&totals),
             rows,
-            grid.team,
+            grid.warp,
             [element(&x), element(&totals)],
         );
         totals
@@ -142,9 +142,9 @@ impl ReduceKernels for CubeBackend {
 
 impl SquareKernels for CubeBackend {
     fn sum_squares(tensors: Vec<CubeTensor>) -> CubeTensor {
-        let (team, widest) = (team_size(&tensors[0].client), widest_vector(&tensors[0].client));
+        let (warp, widest) = (warp_size(&tensors[0].client), widest_vector(&tensors[0].client));
         let width = |x: &CubeTensor| if len(x).is_multiple_of(widest) { widest } else { 1 };
-        let runs = |x: &CubeTensor| (len(x) / width(x)).div_ceil(BAND * team);
+        let runs = |x: &CubeTensor| (len(x) / width(x)).div_ceil(BAND * warp);
         let shape = [tensors.iter().map(runs).fold(1, usize::max), tensors.len()];
         // Made flat, since CUDA would pad its rows.
         let flat = [shape[0] * shape[1]].into();
@@ -164,7 +164,7 @@ impl SquareKernels for CubeBackend {
                 lengths.push(len(x) / width(x));
                 ends.push(end);
             }
-            let mut grid = Grid::teams(end, &group.iter().collect::<Vec<_>>());
+            let mut grid = Grid::warps(end, &group.iter().collect::<Vec<_>>());
             grid.address = grid.address.max(sums.required_address_type());
             run_squares_kernel::launch(
                 &grid.client,
@@ -179,7 +179,7 @@ impl SquareKernels for CubeBackend {
                 first_column,
                 tensors.len(),
                 size,
-                team,
+                warp,
                 element(&group[0]),
             );
             first_column += group.len();

@@ -63,20 +63,20 @@ impl Tile {
         &self,
         scores: &LinearView<'_, f32>,
         row: &Row,
-        #[comptime] team: usize,
+        #[comptime] warp: usize,
     ) -> (f32, f32) {
-        let first = row.first_key + ABSOLUTE_POS % team;
+        let first = row.first_key + ABSOLUTE_POS % warp;
         let mut largest = self.score(scores, row, row.query);
-        for key in range_stepped(first, row.query + 1, team) {
+        for key in range_stepped(first, row.query + 1, warp) {
             let score = self.score(scores, row, key);
             largest = select(score > largest, score, largest);
         }
-        let max = team_max::<f32>(largest, team);
+        let max = warp_max::<f32>(largest, warp);
         let mut sum = 0.0f32;
-        for key in range_stepped(first, row.query + 1, team) {
+        for key in range_stepped(first, row.query + 1, warp) {
             sum += exp((self.score(scores, row, key) - max) * self.scale);
         }
-        (max, team_sum::<f32>(sum, team))
+        (max, warp_sum::<f32>(sum, warp))
     }
 }
 
@@ -86,15 +86,15 @@ fn softmax_kernel<O: Float>(
     mut weights: LinearViewMut<'_, O>,
     tile: Tile,
     mask: Mask,
-    #[comptime] team: usize,
+    #[comptime] warp: usize,
     #[define(O)] _type: ElemType,
 ) {
-    let row = tile.row(ABSOLUTE_POS / team);
+    let row = tile.row(ABSOLUTE_POS / warp);
     if !scores.is_in_bounds(row.start) {
         terminate!();
     }
-    let (max, sum) = tile.max_and_sum(&scores, &row, team);
-    for key in range_stepped(ABSOLUTE_POS % team, tile.keys, team) {
+    let (max, sum) = tile.max_and_sum(&scores, &row, warp);
+    for key in range_stepped(ABSOLUTE_POS % warp, tile.keys, warp) {
         let mut weight = 0.0f32;
         if row.sees(key) {
             weight = tile.weight(tile.score(&scores, &row, key), max, sum);
@@ -114,21 +114,21 @@ fn softmax_gradient_kernel<O: Float>(
     mut grad_scores: LinearViewMut<'_, O>,
     tile: Tile,
     mask: Mask,
-    #[comptime] team: usize,
+    #[comptime] warp: usize,
     #[define(O)] _type: ElemType,
 ) {
-    let row = tile.row(ABSOLUTE_POS / team);
+    let row = tile.row(ABSOLUTE_POS / warp);
     if !scores.is_in_bounds(row.start) {
         terminate!();
     }
-    let (max, sum) = tile.max_and_sum(&scores, &row, team);
+    let (max, sum) = tile.max_and_sum(&scores, &row, warp);
     let mut dot = 0.0f32;
-    for key in range_stepped(row.first_key + ABSOLUTE_POS % team, row.query + 1, team) {
+    for key in range_stepped(row.first_key + ABSOLUTE_POS % warp, row.query + 1, warp) {
         let weight = tile.weight(tile.score(&scores, &row, key), max, sum);
         dot += weight * mask.apply(row.mask_row, tile.first_key + key, grad.read(row.start + key));
     }
-    let mean = team_sum::<f32>(dot, team);
-    for key in range_stepped(ABSOLUTE_POS % team, tile.keys, team) {
+    let mean = warp_sum::<f32>(dot, warp);
+    for key in range_stepped(ABSOLUTE_POS % warp, tile.keys, warp) {
         let mut weight = 0.0f32;
         let mut result = 0.0f32;
         if row.sees(key) {
@@ -150,7 +150,7 @@ fn layout(
     tile: &ScoreTile,
 ) -> (Grid, TileLaunch) {
     let [samples, heads, queries, keys] = scores.meta.shape().dims();
-    let grid = Grid::teams(samples * heads * queries, &[scores]);
+    let grid = Grid::warps(samples * heads * queries, &[scores]);
     let sight = sight(tile.reach, extents, heads, tile.positions);
     let &ScoreTile { scale, first_head, first_key, positions, .. } = tile;
     (grid, TileLaunch::new(scale, first_head, first_key, positions, queries, keys, sight))
@@ -169,7 +169,7 @@ impl SoftmaxKernels for CubeBackend {
             view(&weights),
             layout,
             mask(tile.dropout),
-            grid.team,
+            grid.warp,
             element(&weights),
         );
         weights
@@ -196,7 +196,7 @@ impl SoftmaxGradientKernels for CubeBackend {
             view(&grad_scores),
             layout,
             mask(tile.dropout),
-            grid.team,
+            grid.warp,
             element(&weights),
         );
         (weights, grad_scores)

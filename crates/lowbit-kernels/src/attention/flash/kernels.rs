@@ -169,7 +169,7 @@ fn attend_kernel<X: Float, N: Size>(
             for column in 0..comptime![tile / 4] {
                 top = max(top, scores[column / 2 * 4 + 2 * half + column % 2]);
             }
-            top = team_max::<f32>(top, QUAD);
+            top = warp_max::<f32>(top, QUAD);
             let shrink = exp2(heads.octaves(largest.extract(half) - top));
             let mut sum = sums.extract(half) * shrink;
             #[unroll]
@@ -193,7 +193,7 @@ fn attend_kernel<X: Float, N: Size>(
 
     #[unroll]
     for half in 0..2usize {
-        let sum = team_sum::<f32>(sums.extract(half), QUAD);
+        let sum = warp_sum::<f32>(sums.extract(half), QUAD);
         let share = 1.0f32 / sum;
         #[unroll]
         for column in 0..comptime![plan.head_size / 4] {
@@ -245,7 +245,7 @@ fn query_gradient_kernel<X: Float, N: Size>(
             }
         }
         let saved = statistics[heads.row(min(query, heads.positions - 1))];
-        let mut entry = Summary::new(team_sum::<f32>(total(dot), QUAD) * heads.scale);
+        let mut entry = Summary::new(warp_sum::<f32>(total(dot), QUAD) * heads.scale);
         entry.insert(0usize, saved.extract(0usize));
         entry.insert(1usize, saved.extract(1usize));
         summary[half] = entry;

@@ -49,7 +49,7 @@ fn kept<X: Float, N: Size>(
     values
 }
 
-/// One team per row, which it reads twice.
+/// One warp per row, which it reads twice.
 #[cube(launch, address_type = "dynamic")]
 fn encode_rows_kernel<X: Float, N: Size>(
     x: LinearView<'_, Vector<X, N>>,
@@ -60,24 +60,24 @@ fn encode_rows_kernel<X: Float, N: Size>(
     threshold: f32,
     #[comptime] has_threshold: bool,
     #[comptime] per_word: usize,
-    #[comptime] team: usize,
+    #[comptime] warp: usize,
     #[define(X)] _type: ElemType,
 ) {
-    let (row, unit) = (ABSOLUTE_POS / team, ABSOLUTE_POS % team);
+    let (row, unit) = (ABSOLUTE_POS / warp, ABSOLUTE_POS % warp);
     if !scales.is_in_bounds(row) {
         terminate!();
     }
     let mut largest = 0u32;
-    for vector in range_stepped(unit, vectors, team) {
+    for vector in range_stepped(unit, vectors, warp) {
         let values = kept(&x, row * vectors + vector, threshold, has_threshold);
         #[unroll]
         for element in 0..N::value() {
             largest = max(largest, magnitude(values.extract(element)));
         }
     }
-    let peak = f32::reinterpret(team_max::<u32>(largest, team));
+    let peak = f32::reinterpret(warp_max::<u32>(largest, warp));
     let inverse = inverse(peak);
-    for index in range_stepped(unit, pitch, team) {
+    for index in range_stepped(unit, pitch, warp) {
         let mut word = 0i32;
         #[unroll]
         for part in 0..per_word {
@@ -177,7 +177,7 @@ fn words_and_scales(x: &CubeTensor) -> (CubeTensor, CubeTensor) {
 
 pub fn by_rows(x: CubeTensor, threshold: Option<f32>) -> (CubeTensor, CubeTensor) {
     let ((words, scales), width) = (words_and_scales(&x), vector_width_within(4, &[&x]));
-    let grid = Grid::teams(len(&scales), &[&x, &words]);
+    let grid = Grid::warps(len(&scales), &[&x, &words]);
     encode_rows_kernel::launch(
         &grid.client,
         grid.count,
@@ -192,7 +192,7 @@ pub fn by_rows(x: CubeTensor, threshold: Option<f32>) -> (CubeTensor, CubeTensor
         threshold.unwrap_or_default(),
         threshold.is_some(),
         4 / width,
-        grid.team,
+        grid.warp,
         element(&x),
     );
     (words, scales)

@@ -58,20 +58,20 @@ impl<B: Float> Product<B> {
     }
 }
 
-/// One team per result. Those of one column are neighbours, so that they share its weights.
+/// One warp per result. Those of one column are neighbours, so that they share its weights.
 #[cube(launch, address_type = "dynamic")]
 fn dots_kernel<B: Float, O: Numeric>(
     product: Product<B>,
     output: &mut [O],
-    #[comptime] team: usize,
+    #[comptime] warp: usize,
     #[define(B, O)] _types: [ElemType; 2],
 ) {
-    let (row, column) = (ABSOLUTE_POS / team % product.rows, ABSOLUTE_POS / team / product.rows);
+    let (row, column) = (ABSOLUTE_POS / warp % product.rows, ABSOLUTE_POS / warp / product.rows);
     if column >= product.columns {
         terminate!();
     }
     let mut sum = 0i32;
-    for vector in range_stepped(ABSOLUTE_POS % team, product.vectors, team) {
+    for vector in range_stepped(ABSOLUTE_POS % warp, product.vectors, warp) {
         let left = product.lhs[row * product.vectors + vector];
         let right = product.rhs[column * product.vectors + vector];
         #[unroll]
@@ -79,8 +79,8 @@ fn dots_kernel<B: Float, O: Numeric>(
             sum = dp4a(left.extract(word), right.extract(word), sum);
         }
     }
-    let total = team_sum::<i32>(sum, team);
-    if ABSOLUTE_POS.is_multiple_of(team) {
+    let total = warp_sum::<i32>(sum, warp);
+    if ABSOLUTE_POS.is_multiple_of(warp) {
         output[row * product.columns + column] = product.finish::<O>(total, row, column);
     }
 }
@@ -134,8 +134,8 @@ pub fn multiply(
     match cores.filter(|_| rows > FEW_ROWS) {
         Some(cores) => tiles::launch(cores, &task),
         None => {
-            let Grid { client, count, dim, address, team } =
-                Grid::teams(rows * columns, &task.tensors());
+            let Grid { client, count, dim, address, warp } =
+                Grid::warps(rows * columns, &task.tensors());
             let output = buffer(&task.output);
             dots_kernel::launch(
                 &client,
@@ -144,7 +144,7 @@ pub fn multiply(
                 address,
                 task.argument(),
                 output,
-                team,
+                warp,
                 task.types(),
             );
         }

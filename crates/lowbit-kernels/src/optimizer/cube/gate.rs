@@ -21,25 +21,25 @@ pub fn factor(squares: DispatchTensor, loss_scale: f32, bound: f32) -> DispatchT
     Dispatch::gate_factor(squares, loss_scale, bound)
 }
 
-/// One team.
+/// One warp.
 #[cube(launch)]
 fn factor_kernel(
     squares: LinearView<'_, f32>,
     factor: &mut [f32],
     loss_scale: f32,
     bound: f32,
-    #[comptime] team: usize,
+    #[comptime] warp: usize,
 ) {
     let mut sum = 0.0f32;
     let mut overflows = 0u32;
-    for index in range_stepped(ABSOLUTE_POS, squares.shape(), team) {
+    for index in range_stepped(ABSOLUTE_POS, squares.shape(), warp) {
         let square = squares.read(index);
         // By its bits: a shader's compiler may take it that no float is a NaN.
         overflows += u32::cast_from(u32::reinterpret(square) & EXPONENT == EXPONENT);
         sum += square * comptime![HEADROOM.powi(-2)];
     }
-    let norm = f32::sqrt(team_sum::<f32>(sum, team)) * HEADROOM / loss_scale;
-    let is_sound = team_sum::<u32>(overflows, team) == 0;
+    let norm = f32::sqrt(warp_sum::<f32>(sum, warp)) * HEADROOM / loss_scale;
+    let is_sound = warp_sum::<u32>(overflows, warp) == 0;
     if ABSOLUTE_POS == 0 {
         let excess = select(norm + 1e-6f32 > bound, (norm + 1e-6f32) / bound, 1.0f32);
         factor[0] = select(is_sound, 1.0f32 / loss_scale / excess, -1.0f32);
@@ -59,10 +59,10 @@ pub fn through(gate: &ComptimeOption<Box<[f32]>>, own: f32) -> (f32, bool) {
 
 impl GateKernels for CubeBackend {
     fn gate_factor(squares: CubeTensor, loss_scale: f32, bound: f32) -> CubeTensor {
-        let (factor, team) = (empty(&squares, [1], DType::F32), team_size(&squares.client));
-        let (count, dim) = (CubeCount::new_single(), CubeDim::new_1d(team as u32));
+        let (factor, warp) = (empty(&squares, [1], DType::F32), warp_size(&squares.client));
+        let (count, dim) = (CubeCount::new_single(), CubeDim::new_1d(warp as u32));
         let (squares, output) = (view(&squares), buffer(&factor));
-        factor_kernel::launch(&factor.client, count, dim, squares, output, loss_scale, bound, team);
+        factor_kernel::launch(&factor.client, count, dim, squares, output, loss_scale, bound, warp);
         factor
     }
 }

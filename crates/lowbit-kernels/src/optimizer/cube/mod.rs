@@ -1,5 +1,5 @@
-//! The device's update. A team takes one block, and each of its units every `team`-th run of
-//! elements, which it loads at once. The new moments wait in registers until the team has found
+//! The device's update. A warp takes one block, and each of its units every `warp`-th run of
+//! elements, which it loads at once. The new moments wait in registers until the warp has found
 //! the block's scales.
 
 pub mod gate;
@@ -30,20 +30,20 @@ struct Variant {
     dtype: DType,
     weights: WeightFormat,
     block_size: usize,
-    team: usize,
+    warp: usize,
     /// Elements per run: at least two, since two 4-bit codes share a byte.
     run: usize,
 }
 
 impl Variant {
-    fn new(update: &Update, block_size: usize, team: usize, run: usize) -> Self {
+    fn new(update: &Update, block_size: usize, warp: usize, run: usize) -> Self {
         let Layout { moments, state, dtype, weights, .. } = update.layout;
-        Self { formula: update.formula, moments, state, dtype, weights, block_size, team, run }
+        Self { formula: update.formula, moments, state, dtype, weights, block_size, warp, run }
     }
 
     /// Elements per unit.
     fn slots(&self) -> usize {
-        self.block_size / self.team
+        self.block_size / self.warp
     }
 
     fn runs(&self) -> usize {
@@ -56,7 +56,7 @@ impl Variant {
     }
 
     fn unrolls(&self) -> bool {
-        fits_registers(self.slots(), self.team)
+        fits_registers(self.slots(), self.warp)
     }
 
     fn has_master(&self) -> bool {
@@ -67,9 +67,9 @@ impl Variant {
 /// Where this unit's run number `run` starts in the parameter.
 #[cube]
 fn position(run: usize, #[comptime] variant: Variant) -> usize {
-    let team = comptime![variant.team];
-    let block = ABSOLUTE_POS / team * comptime![variant.block_size];
-    block + (run * team + ABSOLUTE_POS % team) * comptime![variant.run]
+    let warp = comptime![variant.warp];
+    let block = ABSOLUTE_POS / warp * comptime![variant.block_size];
+    block + (run * warp + ABSOLUTE_POS % warp) * comptime![variant.run]
 }
 
 /// The run from `first` on, with zeros past the tensor's end. `N` is `R`, or else 1.
@@ -190,7 +190,7 @@ fn optimizer_kernel<W: Float, G: Float, N: Size, R: Size, C: Size>(
     #[define(W, G)] _types: [ElemType; 2],
 ) {
     let (factor, is_shut) = gate::through(&gate, k.gradient);
-    if ABSOLUTE_POS / comptime![variant.team] >= state.blocks || is_shut {
+    if ABSOLUTE_POS / comptime![variant.warp] >= state.blocks || is_shut {
         terminate!();
     }
 
@@ -303,18 +303,18 @@ impl OptimizerKernels for CubeBackend {
         };
 
         // With no scales to share, one run for each unit keeps the kernel small.
-        let (widest, plane) = (widest_vector(&weight.client), team_size(&weight.client));
+        let (widest, plane) = (widest_vector(&weight.client), warp_size(&weight.client));
         let block_size =
             if layout.state == StateFormat::Float32 { widest * plane } else { layout.block_size };
         let blocks = layout.len.div_ceil(block_size);
-        let team = plane.min(block_size / 2);
-        let run = widest.min(block_size / team);
-        let variant = Variant::new(&update, block_size, team, run);
+        let warp = plane.min(block_size / 2);
+        let run = widest.min(block_size / warp);
+        let variant = Variant::new(&update, block_size, warp, run);
         // The largest blocks fill the registers, and ptxas would spill to fit one more large cube.
-        let mut grid = if team > 1 && block_size == *BLOCK_SIZES.end() {
-            Grid::cubes(blocks.div_ceil(2), 2 * team, &[&weight, &grad])
+        let mut grid = if warp > 1 && block_size == *BLOCK_SIZES.end() {
+            Grid::cubes(blocks.div_ceil(2), 2 * warp, &[&weight, &grad])
         } else {
-            Grid::new(blocks, team, &[&weight, &grad])
+            Grid::new(blocks, warp, &[&weight, &grad])
         };
         // Moments are indexed by element, which for 4-bit codes goes beyond their buffer's length.
         let reach = blocks * block_size * layout.moments.count().max(1);

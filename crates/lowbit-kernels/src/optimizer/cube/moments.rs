@@ -83,7 +83,7 @@ pub struct State<R: Size, C: Size> {
 fn scale_index(#[comptime] moment: Moment) -> usize {
     let variant = comptime![moment.variant];
     let per_block = comptime![variant.state.scales_per_block(variant.moments)];
-    ABSOLUTE_POS / comptime![variant.team] * per_block + comptime![moment.index]
+    ABSOLUTE_POS / comptime![variant.warp] * per_block + comptime![moment.index]
 }
 
 #[cube]
@@ -91,7 +91,7 @@ fn read_scale<R: Size, C: Size>(state: &State<R, C>, #[comptime] moment: Moment)
     if comptime![moment.is_coded()] { state.scales[scale_index(moment)] } else { 0.0f32.runtime() }
 }
 
-/// The scales that the team's block was last stored with.
+/// The scales that the warp's block was last stored with.
 #[derive(CubeType)]
 pub struct Scales {
     first: f32,
@@ -302,19 +302,19 @@ fn store<R: Size, C: Size>(
 /// The ends of the span of a block's roots.
 #[cube]
 fn span(roots: &Array<f32>, epsilon: f32, #[comptime] variant: Variant) -> (f32, f32) {
-    let (slots, team) = (comptime![variant.slots()], comptime![variant.team]);
-    let end = dynamic::block_scale(roots, slots, team);
+    let (slots, warp) = (comptime![variant.slots()], comptime![variant.warp]);
+    let end = dynamic::block_scale(roots, slots, warp);
     let mut smallest = 0u32;
     #[unroll(variant.unrolls())]
     for slot in 0..slots {
         smallest = max(smallest, smallness(roots[slot]));
     }
-    (span_start(team_max::<u32>(smallest, team), magnitude(end), epsilon), end)
+    (span_start(warp_max::<u32>(smallest, warp), magnitude(end), epsilon), end)
 }
 
 /// Finds and stores the block's new scales. Returns the first, and the factor that encodes by it.
 ///
-/// Every unit has read the old ones by now, since the reduction waits for the whole team.
+/// Every unit has read the old ones by now, since the reduction waits for the whole warp.
 #[cube]
 fn write_scales<R: Size, C: Size>(
     state: &mut State<R, C>,
@@ -322,9 +322,9 @@ fn write_scales<R: Size, C: Size>(
     epsilon: f32,
     #[comptime] moment: Moment,
 ) -> (f32, f32) {
-    let (slots, team) = (comptime![moment.variant.slots()], comptime![moment.variant.team]);
+    let (slots, warp) = (comptime![moment.variant.slots()], comptime![moment.variant.warp]);
     let bits = comptime![moment.bits()];
-    let leads = ABSOLUTE_POS.is_multiple_of(team);
+    let leads = ABSOLUTE_POS.is_multiple_of(warp);
     let (scale, factor) = if comptime![moment.codec == Codec::Root] {
         let (start, end) = span(share, epsilon, comptime![moment.variant]);
         if leads {
@@ -332,7 +332,7 @@ fn write_scales<R: Size, C: Size>(
         }
         (start, 1.0 / stride(start, end, bits) as f32)
     } else {
-        let largest = dynamic::block_scale(share, slots, team);
+        let largest = dynamic::block_scale(share, slots, warp);
         if comptime![moment.codec == Codec::Ratio] {
             let unit = ratio_unit(magnitude(largest), bits);
             (unit, per_unit(unit))
