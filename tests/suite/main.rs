@@ -3,6 +3,7 @@
 #[macro_use]
 mod support;
 
+mod attention;
 mod bitsandbytes;
 mod blockwise;
 mod host;
