@@ -7,7 +7,7 @@ use burn::backend::tensor::FloatTensor;
 use burn::backend::{
     Autodiff, Backend, Dispatch, DispatchKindConversion, DispatchTensor, Flex, backend_extension,
 };
-use burn::tensor::{DType, Gradients, Tensor, kind::Basic};
+use burn::tensor::{Tensor, kind::Basic};
 use burn_autodiff::checkpoint::{base::Checkpointer, strategy::CheckpointStrategy};
 use burn_autodiff::ops::{Backward, Ops, OpsKind};
 
@@ -134,19 +134,4 @@ pub(crate) fn with_partial_backward<const D: usize, const N: usize>(
     let pass = move |grad| backward(Tensor::from_dispatch(grad)).into();
     let pass = BackwardPass(Arc::new(Mutex::new(Some(Box::new(pass)))));
     Tensor::from_dispatch(Dispatch::attach_backward(output, first, second, third, pass))
-}
-
-/// Runs the backward pass from `output`, whose own gradient is `grad`.
-///
-/// This lets a caller take a network backward one piece at a time, to recompute each piece or
-/// to fold its gradients into running sums before the next.
-pub fn backward_from<const D: usize>(output: Tensor<D>, grad: Tensor<D>) -> Gradients {
-    assert_eq!(output.shape(), grad.shape(), "a gradient has its tensor's shape");
-    let root = Tensor::<1>::empty([1], (&output.device().inner(), DType::F32));
-    let pass = |seed: Tensor<1>| {
-        // Until a kernel takes Burn's seed of ones, Fusion holds all later work back to fuse with it.
-        crate::elementwise::scale(seed.clone(), seed, DType::F32);
-        [raw(grad)]
-    };
-    with_backward(root, [output.into_dispatch()], pass).backward()
 }

@@ -55,6 +55,15 @@ impl Grid {
     }
 }
 
+/// `launch!(kernel[grid](arguments))` starts a kernel on a [`Grid`], as Triton would write it.
+macro_rules! launch {
+    ($kernel:ident[$grid:expr]($($argument:expr),* $(,)?)) => {{
+        let $crate::cube::Grid { client, count, dim, address, .. } = $grid;
+        $kernel::launch(&client, count, dim, address, $($argument),*)
+    }};
+}
+pub(crate) use launch;
+
 /// A warp is CubeCL's plane on a GPU, and a single unit on a device without planes, such as the CPU
 /// runtime. A kernel may divide it into smaller, logical ones.
 pub fn warp_size(client: &Client) -> usize {
@@ -85,9 +94,9 @@ pub fn vector_width(tensors: &[&CubeTensor]) -> usize {
     widths.find(|&width| tensors.iter().all(|tensor| fits(tensor, width))).unwrap_or(1)
 }
 
-/// The same, where no vector may span two runs of `run` elements.
-pub fn vector_width_within(run: usize, tensors: &[&CubeTensor]) -> usize {
-    vector_width(tensors).min(1 << run.trailing_zeros())
+/// The largest power of two that divides `run`: no vector up to that width spans two such runs.
+pub fn alignment(run: usize) -> usize {
+    1 << run.trailing_zeros()
 }
 
 pub fn widest_vector(client: &Client) -> usize {

@@ -19,6 +19,7 @@
 mod activation;
 mod attention;
 mod autodiff;
+mod backward;
 mod blockwise;
 mod collective;
 mod cross_entropy;
@@ -29,6 +30,8 @@ pub mod cuda;
 mod elementwise;
 mod embedding;
 mod excerpt;
+#[cfg(feature = "cubecl")]
+mod fusion;
 mod grouped;
 pub mod high_water;
 mod host;
@@ -52,7 +55,7 @@ pub use activation::{Activation, activate, gate};
 pub use attention::{
     AttentionTiles, Boundaries, KeyValueCache, Reach, causal_attention, is_fusable_head,
 };
-pub use autodiff::backward_from;
+pub use backward::backward_from;
 pub use blockwise::{BLOCK_SIZE, DynamicMap, Quantized, dequantize, quantize};
 pub use collective::{Alone, Collective, Pending, Ranks, linear_map, over_nccl};
 pub use elementwise::{accumulate, add, convert, dropout, residual};

@@ -3,7 +3,7 @@
 use burn::tensor::{DType, Int, Tensor};
 
 use crate::autodiff::{is_tracked, raw, with_partial_backward};
-use crate::cross_entropy::{cross_entropy, cross_entropy_of_part};
+use crate::cross_entropy::cross_entropy;
 use crate::elementwise::scale;
 use crate::{Ranks, column_sums, matmul, matmul_accumulate};
 
@@ -23,12 +23,10 @@ pub fn linear_cross_entropy(
     targets: Tensor<1, Int>,
     chunk: usize,
 ) -> Tensor<1> {
-    in_chunks(x, weight, targets, chunk, |logits, targets, dtype| {
-        cross_entropy(logits, targets, GAIN, dtype)
-    })
+    in_chunks(x, weight, targets, chunk, None)
 }
 
-/// The same where each of `ranks` has an equal run of the classes in its `weight`, and all have
+/// The same where each of `ranks` has an equal shard of the classes in its `weight`, and all have
 /// the same `x` and `targets`. They exchange three numbers for each token, and no logits.
 ///
 /// Each gets the whole loss, and the part of the gradient of `x` that its own classes give.
@@ -39,18 +37,15 @@ pub fn split_cross_entropy(
     chunk: usize,
     ranks: &dyn Ranks,
 ) -> Tensor<1> {
-    in_chunks(x, weight, targets, chunk, |logits, targets, dtype| {
-        cross_entropy_of_part(logits, targets, GAIN, dtype, ranks)
-    })
+    in_chunks(x, weight, targets, chunk, Some(ranks))
 }
 
-/// `rows_of` gives the losses of a chunk's logits, and their gradient in a type.
 fn in_chunks(
     x: Tensor<2>,
     weight: Tensor<2>,
     targets: Tensor<1, Int>,
     chunk: usize,
-    rows_of: impl Fn(Tensor<2>, Tensor<1, Int>, DType) -> (Tensor<1>, Tensor<2>),
+    ranks: Option<&dyn Ranks>,
 ) -> Tensor<1> {
     let (tokens, dtype) = (x.dims()[0], x.dtype());
     assert_eq!(targets.dims(), [tokens], "each token has one target");
@@ -64,7 +59,8 @@ fn in_chunks(
         let count = chunk.min(tokens - first);
         let rows = x.clone().narrow(0, first, count);
         let logits = matmul(rows.clone(), weight.clone().transpose(), DType::F32);
-        let (loss, grad) = rows_of(logits, targets.clone().narrow(0, first, count), dtype);
+        let targets = targets.clone().narrow(0, first, count);
+        let (loss, grad) = cross_entropy(logits, targets, GAIN, dtype, ranks);
         losses.push(loss);
         if for_x {
             grad_x.push(matmul(grad.clone(), weight.clone(), DType::F32));

@@ -69,12 +69,12 @@ impl Dropout {
         if bits < self.threshold { 0.0 } else { self.gain }
     }
 
-    /// Masks one row in place.
+    /// Masks a row in place, from column `first` on.
     #[inline(always)]
-    pub(crate) fn apply(&self, row: usize, values: &mut [f32]) {
+    pub(crate) fn apply(&self, row: usize, first: usize, values: &mut [f32]) {
         if self.is_active() {
-            for (column, value) in values.iter_mut().enumerate() {
-                *value *= self.factor(row as u32, column as u32);
+            for (index, value) in values.iter_mut().enumerate() {
+                *value *= self.factor(row as u32, (first + index) as u32);
             }
         }
     }

@@ -142,17 +142,7 @@ impl ActivationKernels for CubeBackend {
     fn activate(x: CubeTensor, function: Activation) -> CubeTensor {
         let (output, width) = (empty_like(&x, x.dtype), vector_width(&[&x]));
         let grid = Grid::units(len(&x) / width, &[&x, &output]);
-        activate_kernel::launch(
-            &grid.client,
-            grid.count,
-            grid.dim,
-            grid.address,
-            width,
-            view(&x),
-            view(&output),
-            function,
-            element(&x),
-        );
+        launch!(activate_kernel[grid](width, view(&x), view(&output), function, element(&x)));
         output
     }
 
@@ -160,17 +150,13 @@ impl ActivationKernels for CubeBackend {
         let grad = exclusive(grad);
         let width = vector_width(&[&x, &grad]);
         let grid = Grid::units(len(&x) / width, &[&x, &grad]);
-        activate_gradient_kernel::launch(
-            &grid.client,
-            grid.count,
-            grid.dim,
-            grid.address,
+        launch!(activate_gradient_kernel[grid](
             width,
             view(&x),
             view(&grad),
             function,
             element(&x),
-        );
+        ));
         grad
     }
 
@@ -178,29 +164,21 @@ impl ActivationKernels for CubeBackend {
         let output = empty(&x, halved(x.meta.shape()), x.dtype);
         let width = vector_width(&[&x, &output]);
         let grid = Grid::units(len(&output) / width, &[&x]);
-        gate_kernel::launch(
-            &grid.client,
-            grid.count,
-            grid.dim,
-            grid.address,
+        launch!(gate_kernel[grid](
             width,
             view(&x),
             view(&output),
             row_length(&output) / width,
             function,
             element(&x),
-        );
+        ));
         output
     }
 
     fn gate_gradient(x: CubeTensor, grad: CubeTensor, function: Activation) -> CubeTensor {
         let (output, width) = (empty_like(&x, x.dtype), vector_width(&[&x, &grad]));
         let grid = Grid::units(len(&grad) / width, &[&x, &grad]);
-        gate_gradient_kernel::launch(
-            &grid.client,
-            grid.count,
-            grid.dim,
-            grid.address,
+        launch!(gate_gradient_kernel[grid](
             width,
             view(&x),
             view(&grad),
@@ -208,7 +186,7 @@ impl ActivationKernels for CubeBackend {
             row_length(&grad) / width,
             function,
             element(&x),
-        );
+        ));
         output
     }
 }

@@ -3,7 +3,7 @@ use burn_flex::FlexTensor;
 
 use super::{Activation, ActivationKernels, CUBIC, DENSITY_PEAK, LINEAR, halved};
 use crate::host::math::exp_nonpositive;
-use crate::host::{Floats, Rows, STRIP, by_rows, dense, empty, empty_like, row_length};
+use crate::host::{CHUNK, Floats, Rows, by_rows, dense, empty, empty_like, row_length};
 
 /// A function's value at a point, and its derivative there.
 type Curve = (f32, f32);
@@ -76,10 +76,10 @@ impl ActivationKernels for Flex {
         let (mut output, x) = (empty_like(&x, x.dtype()), dense(x));
         let x = Floats::of(&x);
         by_rows(
-            [Rows::write(&mut output, STRIP)],
+            [Rows::write(&mut output, CHUNK)],
             #[inline(always)]
-            |strip, [outputs], inputs| {
-                x.widen(strip * STRIP, inputs);
+            |chunk, [outputs], inputs| {
+                x.widen(chunk * CHUNK, inputs);
                 let pairs = outputs.iter_mut().zip(inputs.iter().copied());
                 along(function, pairs, |output, (value, _)| *output = value);
             },
@@ -91,10 +91,10 @@ impl ActivationKernels for Flex {
         let (x, mut grad) = (dense(x), dense(grad));
         let x = Floats::of(&x);
         by_rows(
-            [Rows::update(&mut grad, STRIP)],
+            [Rows::update(&mut grad, CHUNK)],
             #[inline(always)]
-            |strip, [grads], inputs| {
-                x.widen(strip * STRIP, inputs);
+            |chunk, [grads], inputs| {
+                x.widen(chunk * CHUNK, inputs);
                 let pairs = grads.iter_mut().zip(inputs.iter().copied());
                 along(function, pairs, |grad, (_, slope)| *grad *= slope);
             },

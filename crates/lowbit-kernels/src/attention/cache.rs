@@ -35,13 +35,8 @@ impl KeyValueCache {
         let by_group = qkv.clone().reshape([count, groups, self.sharing * width]);
         let entries = self.append(by_group.narrow(2, size, 2 * size).swap_dims(0, 1));
         if first == 0 {
-            return causal_attention(
-                qkv,
-                self.reach,
-                None,
-                Dropout::NONE,
-                AttentionTiles::default(),
-            );
+            let tiles = AttentionTiles::default();
+            return causal_attention(qkv, self.reach, None, Dropout::NONE, tiles);
         }
         let outputs = (0..count).map(|index| {
             let queries = qkv.clone().narrow(1, index, 1).narrow(3, 0, size);
@@ -61,13 +56,11 @@ impl KeyValueCache {
             Some(entries) if entries.dims()[1] >= self.positions => entries,
             old => {
                 let shape = [groups, self.positions.next_power_of_two(), width];
-                old.into_iter().fold(
-                    Tensor::zeros(shape, (&new.device(), new.dtype())),
-                    |room, old| {
-                        let kept = old.dims()[1];
-                        room.slice_assign([0..groups, 0..kept], old)
-                    },
-                )
+                let room = Tensor::zeros(shape, (&new.device(), new.dtype()));
+                old.into_iter().fold(room, |room, old| {
+                    let kept = old.dims()[1];
+                    room.slice_assign([0..groups, 0..kept], old)
+                })
             }
         };
         self.entries.insert(entries.slice_assign([0..groups, first..self.positions], new)).clone()
@@ -78,16 +71,9 @@ impl KeyValueCache {
         let ([groups, sharing, size], length) = (queries.dims(), seen.dims()[1]);
         let [keys, values] = [0, size].map(|first| seen.clone().narrow(2, first, size));
         let scores = matmul(queries, keys.transpose(), DType::F32);
-        let tile = ScoreTile {
-            scale: (size as f32).sqrt().recip(),
-            // `seen` is the window already.
-            reach: Reach { window: None, ..self.reach },
-            dropout: Dropout::NONE,
-            first_head: 0,
-            first_key: 0,
-            positions: length,
-            dtype: seen.dtype(),
-        };
+        // `seen` is the window already.
+        let reach = Reach { window: None, ..self.reach };
+        let tile = ScoreTile::new(size, length, reach, Dropout::NONE, seen.dtype());
         let weights = tile.weights(scores.reshape([1, groups * sharing, 1, length]), None);
         matmul(weights.reshape([groups, sharing, length]), values, tile.dtype)
     }

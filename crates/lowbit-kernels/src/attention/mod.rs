@@ -7,6 +7,7 @@ mod cache;
 pub(crate) mod flash;
 mod host;
 pub(crate) mod reach;
+mod sizes;
 #[cfg(feature = "cubecl")]
 mod tiled;
 
@@ -15,29 +16,9 @@ use burn::tensor::Tensor;
 use crate::Dropout;
 pub use boundaries::Boundaries;
 pub use cache::KeyValueCache;
+use reach::Masks;
 pub use reach::Reach;
-
-/// How many attention scores exist at once, where no fused kernel applies.
-/// It changes no more than the order of sums.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct AttentionTiles {
-    /// Queries per head in a tile.
-    pub queries: usize,
-    /// A tile takes as many samples as keep it within this many scores, and at least one.
-    pub scores: usize,
-}
-
-impl Default for AttentionTiles {
-    fn default() -> Self {
-        Self { queries: 128, scores: 1 << 21 }
-    }
-}
-
-/// Whether the fused kernels for tensor cores take heads of this size. A wider head's sums would not
-/// fit in registers.
-pub fn is_fusable_head(head_size: usize) -> bool {
-    head_size.is_multiple_of(16) && head_size <= 256
-}
+pub use sizes::{AttentionTiles, is_fusable_head};
 
 /// softmax(q · k / √head size) · v, where a position sees itself and those before it in `reach`.
 /// With `boundaries` it sees only its own example, and tiles of other examples' keys are skipped.
@@ -60,13 +41,13 @@ pub fn causal_attention(
     assert!(!dims.contains(&0) && dims[3].is_multiple_of(3), "{dims:?} is no shape for q, k and v");
     assert!(tiles.queries > 0, "a tile holds at least one query");
     assert!(boundaries.is_none_or(|it| it.dims() == dims[..2]), "these are another batch's bounds");
-    let boundaries = boundaries.cloned();
+    let masks = Masks { reach, boundaries: boundaries.cloned(), dropout };
     #[cfg(feature = "cubecl")]
     if let Some(client) = crate::cube::client_of(&qkv.device()) {
         return match flash::Plan::of(&client, qkv.dtype(), dims[3] / 3) {
-            Ok(plan) => flash::attention(qkv, reach, boundaries, dropout, plan),
-            Err(_) => tiled::attention(qkv, reach, boundaries, dropout, tiles),
+            Ok(plan) => flash::attention(qkv, masks, plan),
+            Err(_) => tiled::attention(qkv, masks, tiles),
         };
     }
-    host::attention(qkv, reach, boundaries, dropout)
+    host::attention(qkv, masks)
 }

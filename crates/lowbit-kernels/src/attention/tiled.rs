@@ -8,23 +8,18 @@ use std::ops::Range;
 
 use burn::tensor::{DType, Tensor};
 
-use super::{AttentionTiles, Boundaries, Reach};
+use super::reach::Masks;
+use super::{AttentionTiles, Boundaries};
 use crate::autodiff::{raw, with_backward};
 use crate::host::ranges;
 use crate::softmax::ScoreTile;
-use crate::{Dropout, convert, matmul, matmul_accumulate};
+use crate::{convert, matmul, matmul_accumulate};
 
 /// A tile's keys begin at a multiple of this, which keeps its rows aligned and its shapes few.
 const KEY_STEP: usize = 8;
 
-pub fn attention(
-    qkv: Tensor<4>,
-    reach: Reach,
-    boundaries: Option<Boundaries>,
-    dropout: Dropout,
-    tiles: AttentionTiles,
-) -> Tensor<4> {
-    let attention = Attention { qkv: qkv.clone().inner(), reach, boundaries, dropout, tiles };
+pub fn attention(qkv: Tensor<4>, masks: Masks, tiles: AttentionTiles) -> Tensor<4> {
+    let attention = Attention { qkv: qkv.clone().inner(), masks, tiles };
     let outputs = attention.groups().map(|group| group.forward()).collect();
     with_backward(join(outputs, 0), [qkv.into_dispatch()], move |grad| {
         [raw(join(attention.groups().map(|group| group.backward(&grad)).collect(), 0))]
@@ -33,9 +28,7 @@ pub fn attention(
 
 struct Attention {
     qkv: Tensor<4>,
-    reach: Reach,
-    boundaries: Option<Boundaries>,
-    dropout: Dropout,
+    masks: Masks,
     tiles: AttentionTiles,
 }
 
@@ -53,22 +46,15 @@ struct Group<'a> {
 impl Attention {
     fn groups(&self) -> impl Iterator<Item = Group<'_>> {
         let [batch, positions, heads, width] = self.qkv.dims();
-        let head_size = width / 3;
+        let (head_size, Masks { reach, dropout, .. }) = (width / 3, &self.masks);
+        let whole = ScoreTile::new(head_size, positions, *reach, *dropout, self.qkv.dtype());
         let scores_per_sample = heads * self.tiles.queries.min(positions) * positions;
         ranges(batch, (self.tiles.scores / scores_per_sample).max(1)).map(move |samples| {
             let qkv = part(&self.qkv, 0, &samples).swap_dims(1, 2);
             let [queries, keys, values] =
                 [0, 1, 2].map(|i| qkv.clone().narrow(3, i * head_size, head_size));
-            let tile = ScoreTile {
-                scale: (head_size as f32).sqrt().recip(),
-                reach: self.reach,
-                dropout: self.dropout,
-                first_head: samples.start * heads,
-                first_key: 0,
-                positions,
-                dtype: self.qkv.dtype(),
-            };
-            let (boundaries, tile_queries) = (self.boundaries.as_ref(), self.tiles.queries);
+            let tile = ScoreTile { first_head: samples.start * heads, ..whole };
+            let (boundaries, tile_queries) = (self.masks.boundaries.as_ref(), self.tiles.queries);
             Group { samples, boundaries, queries, keys, values, tile, tile_queries }
         })
     }

@@ -5,15 +5,11 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::convert::identity;
 use std::error::Error;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use burn::backend::TensorMetadata;
-use burn::backend::fusion::custom::{
-    CustomOpIr, HandleContainer, OperationFn, OperationIr, StreamId, TensorIr,
-};
-use burn::backend::fusion::{Fusion, FusionBackend, FusionHandle};
 use burn::tensor::{DType, Device, Tensor};
 use cubecl::server::ServerError;
 use cudarc::driver::result::{event, stream};
@@ -21,13 +17,12 @@ use cudarc::driver::sys::{CUevent, CUevent_flags, CUevent_wait_flags, CUstream};
 
 use super::{Collective, Pending, Ranks};
 use crate::convert;
-use crate::cube::{CubeBackend, CubeTensor, client_of, dense, empty, len};
+use crate::cube::{CubeTensor, client_of, dense, empty, len};
 use crate::cuda::card_of;
 use crate::cuda::nccl::{Communicator, DataType, Reduction, UniqueId, library};
 use crate::cuda::queue::{Held, Turn, enqueue};
+use crate::fusion::{self, Fused};
 
-type Fused = Fusion<CubeBackend>;
-type Handles = HandleContainer<FusionHandle<<CubeBackend as FusionBackend>::FusionRuntime>>;
 type Outcome<T = ()> = Result<T, Box<dyn Error>>;
 
 thread_local! {
@@ -138,15 +133,10 @@ struct Flight {
 impl Flight {
     fn land(&mut self) -> Vec<Tensor<1>> {
         let key = self.key;
-        in_order(
-            "nccl_wait",
-            std::mem::take(&mut self.outputs),
-            |len| len,
-            move |outputs| {
-                enqueue(&outputs[0], move |turn| wait(turn, key).map_err(failure));
-                outputs
-            },
-        )
+        in_order("nccl_wait", std::mem::take(&mut self.outputs), identity, move |outputs| {
+            enqueue(&outputs[0], move |turn| wait(turn, key).map_err(failure));
+            outputs
+        })
     }
 }
 
@@ -157,34 +147,21 @@ impl Drop for Flight {
     }
 }
 
-/// Takes `work` through Fusion by hand: `backend_extension` takes no list of tensors.
+/// Queues `work`, which makes a tensor for each of `tensors`, in the order of the calls.
 fn in_order(
     name: &'static str,
     tensors: Vec<Tensor<1>>,
     output_len: impl Fn(usize) -> usize,
     work: impl Fn(Vec<CubeTensor>) -> Vec<CubeTensor> + Send + Sync + 'static,
 ) -> Vec<Tensor<1>> {
-    let primitive = |x: Tensor<1>| x.try_into_primitive::<Fused>().expect("a CUDA tensor");
-    let tensors: Vec<_> = tensors.into_iter().map(primitive).collect();
-    let Some(client) = tensors.first().map(|tensor| tensor.client.clone()) else {
+    if tensors.is_empty() {
         return Vec::new();
-    };
-    let blank = |len, dtype| TensorIr::uninit(client.create_empty_handle(), [len].into(), dtype);
-    let outputs: Vec<_> =
-        tensors.iter().map(|x| blank(output_len(x.shape()[0]), x.dtype())).collect();
-    let inputs: Vec<_> = tensors.into_iter().map(|tensor| tensor.into_ir()).collect();
-    let description = OperationIr::Custom(CustomOpIr::new(name, &inputs, &outputs));
-    let operation = OperationFn(move |handles: &mut Handles| {
-        let tensors = inputs.iter().map(|input| handles.get_float_tensor::<CubeBackend>(input));
-        for (output, tensor) in outputs.iter().zip(work(tensors.collect())) {
-            handles.register_float_tensor::<CubeBackend>(&output.id, tensor);
-        }
-        Ok(())
-    });
-    let results = client.register(StreamId::current(), description, operation);
+    }
+    let outputs: Vec<_> = tensors.iter().map(|x| (output_len(x.dims()[0]), x.dtype())).collect();
+    let results = fusion::register(name, tensors, &outputs, work);
     // Fusion may reorder what shares no tensor, and each rank in its own way. This drains its
     // queue, and does not wait for the GPU.
-    client.sync(|| ());
+    results[0].client.sync(|| ());
     results.into_iter().map(Tensor::from_primitive::<Fused>).collect()
 }
 

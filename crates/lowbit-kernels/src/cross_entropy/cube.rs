@@ -206,14 +206,14 @@ fn finish_kernel<O: Float, N: Size>(
 }
 
 /// A cube for each row of `logits`, with the width of a vector, a row's vectors and a cube's warps.
-fn by_rows(logits: &CubeTensor) -> (Grid, [usize; 3]) {
+fn by_rows(logits: &CubeTensor, output: &CubeTensor) -> (Grid, [usize; 3]) {
     let (width, warp) = (vector_width(&[logits]), warp_size(&logits.client));
     let vectors = row_length(logits) / width;
     let units = logits.client.properties().hardware.max_units_per_cube as usize;
     // Shared memory crashes the software driver of Mesa 22.
     let room = if is_software(&logits.client) { 1 } else { units / warp };
     let warps = 1 << vectors.div_ceil(warp).min(room).clamp(1, warp.min(MOST_TEAMS)).ilog2();
-    (Grid::cubes(logits.meta.shape()[0], warp * warps, &[logits]), [width, vectors, warps])
+    (Grid::cubes(logits.meta.shape()[0], warp * warps, &[logits, output]), [width, vectors, warps])
 }
 
 impl CrossEntropyKernels for CubeBackend {
@@ -224,12 +224,8 @@ impl CrossEntropyKernels for CubeBackend {
         dtype: DType,
     ) -> (CubeTensor, CubeTensor) {
         let (losses, grad) = (empty_like(&targets, DType::F32), empty_like(&logits, dtype));
-        let (grid, [width, vectors, warps]) = by_rows(&logits);
-        cross_entropy_kernel::launch(
-            &grid.client,
-            grid.count,
-            grid.dim,
-            grid.address.max(grad.required_address_type()),
+        let (grid, [width, vectors, warps]) = by_rows(&logits, &grad);
+        launch!(cross_entropy_kernel[grid](
             width,
             view(&logits),
             view(&targets),
@@ -241,18 +237,14 @@ impl CrossEntropyKernels for CubeBackend {
             grid.warp,
             warps,
             element(&grad),
-        );
+        ));
         (losses, grad)
     }
 
     fn summarize_rows(logits: CubeTensor, targets: CubeTensor) -> CubeTensor {
         let summaries = empty(&logits, [SUMMARY * len(&targets)], DType::F32);
-        let (grid, [width, vectors, warps]) = by_rows(&logits);
-        summary_kernel::launch(
-            &grid.client,
-            grid.count,
-            grid.dim,
-            grid.address,
+        let (grid, [width, vectors, warps]) = by_rows(&logits, &summaries);
+        launch!(summary_kernel[grid](
             width,
             view(&logits),
             view(&targets),
@@ -260,7 +252,7 @@ impl CrossEntropyKernels for CubeBackend {
             vectors,
             grid.warp,
             warps,
-        );
+        ));
         summaries
     }
 
@@ -273,12 +265,8 @@ impl CrossEntropyKernels for CubeBackend {
         dtype: DType,
     ) -> (CubeTensor, CubeTensor) {
         let (losses, grad) = (empty_like(&targets, DType::F32), empty_like(&logits, dtype));
-        let (grid, [width, vectors, warps]) = by_rows(&logits);
-        finish_kernel::launch(
-            &grid.client,
-            grid.count,
-            grid.dim,
-            grid.address.max(grad.required_address_type()),
+        let (grid, [width, vectors, warps]) = by_rows(&logits, &grad);
+        launch!(finish_kernel[grid](
             width,
             view(&logits),
             view(&targets),
@@ -293,7 +281,7 @@ impl CrossEntropyKernels for CubeBackend {
             grid.warp,
             warps,
             element(&grad),
-        );
+        ));
         (losses, grad)
     }
 }

@@ -49,29 +49,23 @@ trait CrossEntropyKernels: Backend {
 }
 
 /// For FP32 `[rows, classes]` logits: each row's FP32 loss, and gain · (softmax − one-hot) as a
-/// tensor of `dtype`. A target that names no class gives a NaN loss.
+/// tensor of `dtype`. A target that names no class gives a NaN loss. With `ranks`, each has an
+/// equal shard of the classes.
 pub(crate) fn cross_entropy(
     logits: Tensor<2>,
     targets: Tensor<1, Int>,
     gain: f32,
     dtype: DType,
+    ranks: Option<&dyn Ranks>,
 ) -> (Tensor<1>, Tensor<2>) {
-    let targets = raw(targets.cast(IntDType::I32));
-    let (losses, grad) = Dispatch::cross_entropy_rows(raw(logits), targets, gain, dtype);
-    (Tensor::from_dispatch(losses), Tensor::from_dispatch(grad))
-}
-
-/// The same where each of `ranks` has an equal run of the classes.
-pub(crate) fn cross_entropy_of_part(
-    logits: Tensor<2>,
-    targets: Tensor<1, Int>,
-    gain: f32,
-    dtype: DType,
-    ranks: &dyn Ranks,
-) -> (Tensor<1>, Tensor<2>) {
-    let (logits, targets, rank) = (raw(logits), raw(targets.cast(IntDType::I32)), ranks.rank());
-    let own = Dispatch::summarize_rows(logits.clone(), targets.clone());
-    let all = raw(ranks.gather(Tensor::<1>::from_dispatch(own)));
-    let (losses, grad) = Dispatch::finish_rows(logits, targets, all, rank, gain, dtype);
+    let (logits, targets) = (raw(logits), raw(targets.cast(IntDType::I32)));
+    let (losses, grad) = match ranks {
+        None => Dispatch::cross_entropy_rows(logits, targets, gain, dtype),
+        Some(ranks) => {
+            let own = Dispatch::summarize_rows(logits.clone(), targets.clone());
+            let all = raw(ranks.gather(Tensor::<1>::from_dispatch(own)));
+            Dispatch::finish_rows(logits, targets, all, ranks.rank(), gain, dtype)
+        }
+    };
     (Tensor::from_dispatch(losses), Tensor::from_dispatch(grad))
 }

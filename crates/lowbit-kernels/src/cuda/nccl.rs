@@ -34,7 +34,7 @@ impl Nccl {
         }
         // SAFETY: every status has a constant C string.
         let text = unsafe { CStr::from_ptr((self.describe)(status)) }.to_string_lossy();
-        Err(format!("NCCL failed: {text}"))
+        Err(format!("NCCL failed: {text}; NCCL_DEBUG=WARN says more"))
     }
 }
 

@@ -20,6 +20,11 @@ pub(super) fn library() -> Result<&'static Nvtx, &'static str> {
     LIBRARY.as_ref().map_err(String::as_str)
 }
 
+/// Whether ranges can be opened, or else what to install.
+pub fn available() -> Result<(), &'static str> {
+    library().map(drop)
+}
+
 /// An open range, which ends when it is dropped.
 pub struct Range {
     library: &'static Nvtx,

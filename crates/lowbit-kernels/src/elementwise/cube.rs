@@ -57,52 +57,40 @@ impl ElementwiseKernels for CubeBackend {
         let output = if in_place { total.clone() } else { empty_like(&total, total.dtype) };
         let width = vector_width(&[&total, &x]);
         let grid = Grid::units(len(&x) / width, &[&total, &x]);
-        add_kernel::launch(
-            &grid.client,
-            grid.count,
-            grid.dim,
-            grid.address,
+        launch!(add_kernel[grid](
             width,
             view(&total),
             view(&x),
             if in_place { total.as_linear_view_alias(0) } else { view(&output) },
             [element(&total), element(&x)],
-        );
+        ));
         output
     }
 
     fn scale_to(x: CubeTensor, factor: CubeTensor, dtype: DType) -> CubeTensor {
         let (output, width) = (empty_like(&x, dtype), vector_width(&[&x]));
         let grid = Grid::units(len(&x) / width, &[&x, &output]);
-        scale_kernel::launch(
-            &grid.client,
-            grid.count,
-            grid.dim,
-            grid.address,
+        launch!(scale_kernel[grid](
             width,
             view(&x),
             view(&factor),
             view(&output),
             [element(&x), element(&output)],
-        );
+        ));
         output
     }
 
     fn drop_out(x: CubeTensor, dropout: Dropout) -> CubeTensor {
         let (output, width) = (empty_like(&x, x.dtype), vector_width(&[&x]));
         let grid = Grid::units(len(&x) / width, &[&x, &output]);
-        dropout_kernel::launch(
-            &grid.client,
-            grid.count,
-            grid.dim,
-            grid.address,
+        launch!(dropout_kernel[grid](
             width,
             view(&x),
             view(&output),
             row_length(&x) / width,
             mask(dropout),
             element(&x),
-        );
+        ));
         output
     }
 }

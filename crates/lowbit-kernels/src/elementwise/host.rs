@@ -4,17 +4,17 @@ use burn_flex::FlexTensor;
 
 use super::ElementwiseKernels;
 use crate::Dropout;
-use crate::host::{Floats, Rows, STRIP, by_rows, dense, empty_like, math, row_length};
+use crate::host::{CHUNK, Floats, Rows, by_rows, dense, empty_like, math, row_length, to_vec};
 
 impl ElementwiseKernels for Flex {
     fn add_into(total: FlexTensor, x: FlexTensor) -> FlexTensor {
         let (mut total, x) = (dense(total), dense(x));
         let x = Floats::of(&x);
         by_rows(
-            [Rows::update(&mut total, STRIP)],
+            [Rows::update(&mut total, CHUNK)],
             #[inline(always)]
-            |strip, [total], addend| {
-                x.widen(strip * STRIP, addend);
+            |chunk, [total], addend| {
+                x.widen(chunk * CHUNK, addend);
                 math::add(total, addend);
             },
         );
@@ -22,14 +22,14 @@ impl ElementwiseKernels for Flex {
     }
 
     fn scale_to(x: FlexTensor, factor: FlexTensor, dtype: DType) -> FlexTensor {
-        let factor = Floats::of(&dense(factor)).to_vec()[0];
+        let factor = to_vec(factor)[0];
         let (mut output, x) = (empty_like(&x, dtype), dense(x));
         let x = Floats::of(&x);
         by_rows(
-            [Rows::write(&mut output, STRIP)],
+            [Rows::write(&mut output, CHUNK)],
             #[inline(always)]
-            |strip, [output], _| {
-                x.widen(strip * STRIP, output);
+            |chunk, [output], _| {
+                x.widen(chunk * CHUNK, output);
                 math::multiply(output, factor);
             },
         );
@@ -41,7 +41,7 @@ impl ElementwiseKernels for Flex {
         by_rows(
             [Rows::update(&mut x, width)],
             #[inline(always)]
-            |row, [values], _| dropout.apply(row, values),
+            |row, [values], _| dropout.apply(row, 0, values),
         );
         x
     }

@@ -145,13 +145,10 @@ fn order(ids: &CubeTensor, tokens: Option<&CubeTensor>) -> OrderLaunch {
 fn sort(ids: CubeTensor) -> (CubeTensor, Option<CubeTensor>) {
     let (mut ids, mut tokens, mut run) = (dense(ids), None, 1);
     while run < len(&ids) {
-        let merged = [DType::I32, DType::U32].map(|dtype| empty_like(&ids, dtype));
-        let Grid { client, count, dim, address, warp } = Grid::warps(len(&ids), &[&ids]);
-        let (order, [to_ids, to_tokens]) =
-            (order(&ids, tokens.as_ref()), merged.each_ref().map(buffer));
-        merge_kernel::launch(&client, count, dim, address, order, to_ids, to_tokens, run, warp);
-        let [merged_ids, merged_tokens] = merged;
-        (ids, tokens, run) = (merged_ids, Some(merged_tokens), run * FAN_IN);
+        let [to_ids, to_tokens] = [DType::I32, DType::U32].map(|dtype| empty_like(&ids, dtype));
+        let (grid, order) = (Grid::warps(len(&ids), &[&ids]), order(&ids, tokens.as_ref()));
+        launch!(merge_kernel[grid](order, buffer(&to_ids), buffer(&to_tokens), run, grid.warp));
+        (ids, tokens, run) = (to_ids, Some(to_tokens), run * FAN_IN);
     }
     (ids, tokens)
 }
@@ -161,24 +158,16 @@ fn add_up(grad: &CubeTensor, ids: CubeTensor, table: &CubeTensor) {
     let (ids, tokens) = sort(ids);
     let span_sums = empty(grad, [len(&ids).div_ceil(SPAN) * columns], DType::F32);
     let grid = Grid::units(len(&span_sums) / width, &[grad]);
-    sum_spans_kernel::launch(
-        &grid.client,
-        grid.count,
-        grid.dim,
-        grid.address,
+    launch!(sum_spans_kernel[grid](
         width,
         view(grad),
         order(&ids, tokens.as_ref()),
         buffer(&span_sums),
         columns / width,
         element(grad),
-    );
+    ));
     let grid = Grid::units(len(grad) / width, &[grad, table]);
-    sum_runs_kernel::launch(
-        &grid.client,
-        grid.count,
-        grid.dim,
-        grid.address,
+    launch!(sum_runs_kernel[grid](
         width,
         view(grad),
         order(&ids, tokens.as_ref()),
@@ -187,7 +176,7 @@ fn add_up(grad: &CubeTensor, ids: CubeTensor, table: &CubeTensor) {
         rows,
         columns / width,
         element(grad),
-    );
+    ));
 }
 
 #[cfg(all(test, feature = "cuda"))]

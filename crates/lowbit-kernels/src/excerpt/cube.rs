@@ -29,11 +29,7 @@ impl ExcerptKernels for CubeBackend {
     fn pick_floats(buffer: CubeTensor, x: CubeTensor, picks: Picks, at: usize) -> CubeTensor {
         let output = exclusive(buffer);
         let grid = Grid::units(picks.len(), &[&x, &output]);
-        pick_kernel::launch(
-            &grid.client,
-            grid.count,
-            grid.dim,
-            grid.address,
+        launch!(pick_kernel[grid](
             view(&x),
             view(&output),
             at,
@@ -45,7 +41,7 @@ impl ExcerptKernels for CubeBackend {
             picks.first,
             picks.stride,
             element(&x),
-        );
+        ));
         output
     }
 

@@ -52,13 +52,9 @@ fn sum_kernel<X: Float, N: Size>(
 impl GroupedKernels for CubeBackend {
     fn spread_groups(qkv: CubeTensor, groups: Groups) -> CubeTensor {
         let output = empty(&qkv, groups.by_head(qkv.meta.shape()), qkv.dtype);
-        let width = vector_width_within(groups.size, &[&qkv]);
+        let width = vector_width(&[&qkv]).min(alignment(groups.size));
         let grid = Grid::units(len(&output) / width, &[&qkv, &output]);
-        spread_kernel::launch(
-            &grid.client,
-            grid.count,
-            grid.dim,
-            grid.address,
+        launch!(spread_kernel[grid](
             width,
             view(&qkv),
             view(&output),
@@ -66,19 +62,15 @@ impl GroupedKernels for CubeBackend {
             groups.keys,
             groups.size / width,
             element(&qkv),
-        );
+        ));
         output
     }
 
     fn sum_groups(grad: CubeTensor, groups: Groups) -> CubeTensor {
         let output = empty(&grad, groups.grouped(grad.meta.shape()), grad.dtype);
-        let width = vector_width_within(groups.size, &[&grad]);
+        let width = vector_width(&[&grad]).min(alignment(groups.size));
         let grid = Grid::units(len(&output) / width, &[&grad]);
-        sum_kernel::launch(
-            &grid.client,
-            grid.count,
-            grid.dim,
-            grid.address,
+        launch!(sum_kernel[grid](
             width,
             view(&grad),
             view(&output),
@@ -86,7 +78,7 @@ impl GroupedKernels for CubeBackend {
             groups.keys,
             groups.size / width,
             element(&grad),
-        );
+        ));
         output
     }
 }

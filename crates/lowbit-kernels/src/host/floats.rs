@@ -6,7 +6,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use half::{bf16, f16};
 
 use super::cpu::{self, Cpu, Kernel};
-use super::{CACHE_LINE, prefetch, vectorized};
+use super::{CACHE_LINE, dense, prefetch, vectorized};
 
 pub fn unsupported(dtype: DType) -> ! {
     panic!("lowbit-kernels takes FP32, FP16 and BF16 tensors, not {dtype:?}")
@@ -50,6 +50,13 @@ impl Kernel for Convert<'_, f32, f16> {
 fn dense_range(tensor: &FlexTensor) -> std::ops::Range<usize> {
     let (start, end) = tensor.layout().contiguous_offsets().expect("the tensor was made dense");
     start * tensor.dtype().size()..end * tensor.dtype().size()
+}
+
+/// A copy of all of a tensor's elements.
+pub fn to_vec(tensor: FlexTensor) -> Vec<f32> {
+    let mut values = vec![0.0; tensor.layout().num_elements()];
+    Floats::of(&dense(tensor)).widen(0, &mut values);
+    values
 }
 
 #[derive(Clone, Copy)]
@@ -110,12 +117,6 @@ impl<'a> Floats<'a> {
         let size = self.dtype.size();
         let bytes = self.bytes.get(start * size..(start + len) * size).unwrap_or_default();
         bytes.chunks(CACHE_LINE).for_each(|line| prefetch(line.as_ptr()));
-    }
-
-    pub fn to_vec(self) -> Vec<f32> {
-        let mut values = vec![0.0; self.len()];
-        self.widen(0, &mut values);
-        values
     }
 }
 

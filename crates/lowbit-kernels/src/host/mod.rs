@@ -9,23 +9,24 @@ pub mod math;
 mod matrix;
 mod prefetch;
 pub mod product;
+mod rows;
 
 use std::ops::Range;
 
 use burn_flex::FlexTensor;
-use rayon::prelude::*;
 
 pub use aligned::Aligned;
 pub use empty::{empty, empty_like, zeros};
-pub use floats::{Floats, FloatsMut};
+pub use floats::{Floats, FloatsMut, to_vec};
 pub use matrix::{Matrix, MatrixMut};
 pub use prefetch::{CACHE_LINE, prefetch};
+pub use rows::{Rows, by_rows};
 
 /// Elements per task: enough to pay for handing it to a thread.
 pub const TASK: usize = 1 << 15;
 
 /// Elements that an elementwise kernel widens at a time, which keeps them in the L1 cache.
-pub const STRIP: usize = 1 << 10;
+pub const CHUNK: usize = 1 << 10;
 
 /// Runs `body` compiled for the widest vectors that this CPU has.
 ///
@@ -62,69 +63,6 @@ pub fn with_dense_runs(tensor: FlexTensor) -> FlexTensor {
 /// The length of the last dimension.
 pub fn row_length(tensor: &FlexTensor) -> usize {
     tensor.layout().shape().last().copied().unwrap_or(1)
-}
-
-/// A dense tensor that [`by_rows`] writes.
-pub struct Rows<'a> {
-    data: FloatsMut<'a>,
-    length: usize,
-    preload: bool,
-}
-
-impl<'a> Rows<'a> {
-    /// The kernel sets every element of each row.
-    pub fn write(tensor: &'a mut FlexTensor, length: usize) -> Self {
-        Self { data: FloatsMut::of(tensor), length, preload: false }
-    }
-
-    /// The kernel finds each row's present values, and changes them.
-    pub fn update(tensor: &'a mut FlexTensor, length: usize) -> Self {
-        Self { preload: true, ..Self::write(tensor, length) }
-    }
-}
-
-/// Calls `body(row, outputs, scratch)` for every row, on all cores, and rounds what it leaves
-/// in `outputs` into the tensors. The last row may be short. `scratch` is as long as the first
-/// output's row.
-pub fn by_rows<const N: usize>(
-    outputs: [Rows<'_>; N],
-    body: impl Fn(usize, [&mut [f32]; N], &mut [f32]) + Sync,
-) {
-    if outputs[0].data.len() == 0 {
-        return;
-    }
-    let lengths = outputs.each_ref().map(|rows| rows.length);
-    let preload = outputs.each_ref().map(|rows| rows.preload);
-    let rows_per_task = TASK.div_ceil(lengths[0]);
-    let count = outputs[0].data.len().div_ceil(rows_per_task * lengths[0]);
-    let mut chunks = outputs.map(|rows| rows.data.chunks(rows_per_task * rows.length));
-    let tasks: Vec<[FloatsMut; N]> = (0..count)
-        .map(|_| chunks.each_mut().map(|chunks| chunks.next().expect("outputs have equal rows")))
-        .collect();
-
-    tasks.into_par_iter().enumerate().for_each_init(
-        || (lengths.map(|length| vec![0.0; length]), vec![0.0; lengths[0]]),
-        |(buffers, scratch), (task, mut parts)| {
-            for row in 0..parts[0].len().div_ceil(lengths[0]) {
-                for (i, buffer) in buffers.iter_mut().enumerate() {
-                    let start = row * lengths[i];
-                    buffer.resize(lengths[i].min(parts[i].len() - start), 0.0);
-                    if preload[i] {
-                        parts[i].widen(start, buffer);
-                    }
-                }
-                let scratch = &mut scratch[..buffers[0].len()];
-                let rows = buffers.each_mut().map(Vec::as_mut_slice);
-                vectorized(
-                    #[inline(always)]
-                    || body(task * rows_per_task + row, rows, scratch),
-                );
-                for (i, buffer) in buffers.iter().enumerate() {
-                    parts[i].narrow(row * lengths[i], buffer);
-                }
-            }
-        },
-    );
 }
 
 /// The elements of a dense tensor. Flex first copies a buffer that is shared.

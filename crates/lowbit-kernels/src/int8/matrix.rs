@@ -1,10 +1,11 @@
-//! A matrix in 8 bits, with a scale for each row.
+//! A matrix in 8 bits, with a scale for each row, and products of two.
 
 use burn::backend::Dispatch;
 use burn::tensor::{DType, Int, Tensor, TensorData};
 
-use super::{Int8Kernels, Outliers, pitch};
+use super::{Int8Kernels, MAX_INT8_DEPTH, Optional, Outliers, pitch};
 use crate::autodiff::raw;
+use crate::host::ranges;
 
 /// A matrix whose element `[i, j]` is `codes[i, j] * scales[i]`.
 ///
@@ -106,11 +107,76 @@ impl Int8Matrix {
     }
 
     pub(super) fn rows(&self, first: usize, count: usize) -> Self {
-        let (words, scales) = (self.words(), self.scales());
-        Self {
-            words: words.narrow(0, first, count),
-            scales: scales.narrow(0, first, count),
-            ..*self
-        }
+        let words = self.words().narrow(0, first, count);
+        Self { words, scales: self.scales().narrow(0, first, count), ..*self }
     }
+
+    /// The codes of `self` times the transposed codes of `other`, exactly, as `I32`.
+    ///
+    /// # Panics
+    /// If their rows differ in length, or are longer than [`MAX_INT8_DEPTH`].
+    pub fn integer_product(&self, other: &Self) -> Tensor<2, Int> {
+        self.check_depth(other);
+        Tensor::from_dispatch(Dispatch::integer_product(raw(self.words()), raw(other.words())))
+    }
+
+    /// `self · otherᵀ + bias + addend`, rounded once to `dtype`.
+    pub(super) fn product(
+        &self,
+        other: &Self,
+        bias: Option<Tensor<1>>,
+        addend: Option<Tensor<2>>,
+        dtype: DType,
+    ) -> Tensor<2> {
+        self.check_depth(other);
+        let fits = |bias: &Tensor<1>| bias.dims() == [other.dims()[0]];
+        assert!(bias.as_ref().is_none_or(fits), "a bias has one value per column");
+        Tensor::from_dispatch(Dispatch::rescaled_product(
+            raw(self.words()),
+            raw(other.words()),
+            raw(self.scales()),
+            raw(other.scales()),
+            optional(bias),
+            optional(addend),
+            dtype,
+        ))
+    }
+
+    fn check_depth(&self, other: &Self) {
+        let (left, right) = (self.dims(), other.dims());
+        assert!(left[1] == right[1], "cannot multiply {left:?} by the transpose of {right:?}");
+        assert!(left[1] <= MAX_INT8_DEPTH, "a sum of {} products may overflow 32 bits", left[1]);
+    }
+}
+
+/// `[m, k] × [k, n]` plus `bias`, as a tensor of `dtype`, through INT8. Not differentiable.
+///
+/// Each row of `lhs` and each column of `rhs` gets a scale of its own. An infinity or NaN makes
+/// that scale non-finite, and so every result that it has a part in.
+pub fn int8_matmul(
+    lhs: Tensor<2>,
+    rhs: Tensor<2>,
+    bias: Option<Tensor<1>>,
+    dtype: DType,
+) -> Tensor<2> {
+    let (left, right) = (lhs.dims(), rhs.dims());
+    assert!(left[1] == right[0], "cannot multiply {left:?} by {right:?}");
+    let operands = [lhs, rhs.transpose()];
+    let quantized = |part: std::ops::Range<usize>| {
+        operands.clone().map(|x| match part.len() == left[1] {
+            true => Int8Matrix::quantize(x),
+            false => Int8Matrix::quantize(x.narrow(1, part.start, part.len())),
+        })
+    };
+    // A longer sum goes in parts, which are added up in FP32.
+    let last = left[1].saturating_sub(1) / MAX_INT8_DEPTH * MAX_INT8_DEPTH;
+    let earlier = ranges(last, MAX_INT8_DEPTH)
+        .map(quantized)
+        .fold(None, |total, [lhs, rhs]| Some(lhs.product(&rhs, None, total, DType::F32)));
+    let [lhs, rhs] = quantized(last..left[1]);
+    lhs.product(&rhs, bias, earlier, dtype)
+}
+
+fn optional<const D: usize>(tensor: Option<Tensor<D>>) -> Optional<Dispatch> {
+    tensor.map_or(Optional::Absent, |tensor| Optional::Present(raw(tensor)))
 }

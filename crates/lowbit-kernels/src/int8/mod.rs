@@ -9,13 +9,11 @@ mod matrix;
 #[cfg(feature = "cubecl")]
 use burn::backend::fusion::custom::TensorSpec;
 use burn::backend::tensor::{FloatTensor, IntTensor};
-use burn::backend::{Backend, Dispatch, ExtensionType, backend_extension};
-use burn::tensor::{DType, Int, Tensor};
+use burn::backend::{Backend, ExtensionType, backend_extension};
+use burn::tensor::DType;
 
-use crate::autodiff::raw;
-use crate::host::ranges;
 pub use frozen::frozen_linear;
-pub use matrix::Int8Matrix;
+pub use matrix::{Int8Matrix, int8_matmul};
 
 /// The code of a row's largest magnitude.
 const TOP: f32 = 127.0;
@@ -50,10 +48,6 @@ impl<B: Backend> Optional<B> {
     fn get(self) -> Option<FloatTensor<B>> {
         if let Self::Present(tensor) = self { Some(tensor) } else { None }
     }
-}
-
-fn optional<const D: usize>(tensor: Option<Tensor<D>>) -> Optional<Dispatch> {
-    tensor.map_or(Optional::Absent, |tensor| Optional::Present(raw(tensor)))
 }
 
 #[backend_extension(Flex, Cube: cfg(feature = "cubecl"), Fusion: cfg(feature = "cubecl"))]
@@ -98,71 +92,4 @@ trait Int8Kernels: Backend {
         #[extension_type] addend: Optional<Self>,
         dtype: DType,
     ) -> FloatTensor<Self>;
-}
-
-impl Int8Matrix {
-    /// The codes of `self` times the transposed codes of `other`, exactly, as `I32`.
-    ///
-    /// # Panics
-    /// If their rows differ in length, or are longer than [`MAX_INT8_DEPTH`].
-    pub fn integer_product(&self, other: &Self) -> Tensor<2, Int> {
-        self.check_depth(other);
-        Tensor::from_dispatch(Dispatch::integer_product(raw(self.words()), raw(other.words())))
-    }
-
-    /// `self · otherᵀ + bias + addend`, rounded once to `dtype`.
-    fn product(
-        &self,
-        other: &Self,
-        bias: Option<Tensor<1>>,
-        addend: Option<Tensor<2>>,
-        dtype: DType,
-    ) -> Tensor<2> {
-        self.check_depth(other);
-        let fits = |bias: &Tensor<1>| bias.dims() == [other.dims()[0]];
-        assert!(bias.as_ref().is_none_or(fits), "a bias has one value per column");
-        Tensor::from_dispatch(Dispatch::rescaled_product(
-            raw(self.words()),
-            raw(other.words()),
-            raw(self.scales()),
-            raw(other.scales()),
-            optional(bias),
-            optional(addend),
-            dtype,
-        ))
-    }
-
-    fn check_depth(&self, other: &Self) {
-        let (left, right) = (self.dims(), other.dims());
-        assert!(left[1] == right[1], "cannot multiply {left:?} by the transpose of {right:?}");
-        assert!(left[1] <= MAX_INT8_DEPTH, "a sum of {} products may overflow 32 bits", left[1]);
-    }
-}
-
-/// `[m, k] × [k, n]` plus `bias`, as a tensor of `dtype`, through INT8. Not differentiable.
-///
-/// Each row of `lhs` and each column of `rhs` gets a scale of its own. An infinity or NaN makes
-/// that scale non-finite, and so every result that it has a part in.
-pub fn int8_matmul(
-    lhs: Tensor<2>,
-    rhs: Tensor<2>,
-    bias: Option<Tensor<1>>,
-    dtype: DType,
-) -> Tensor<2> {
-    let (left, right) = (lhs.dims(), rhs.dims());
-    assert!(left[1] == right[0], "cannot multiply {left:?} by {right:?}");
-    let operands = [lhs, rhs.transpose()];
-    let quantized = |part: std::ops::Range<usize>| {
-        operands.clone().map(|x| match part.len() == left[1] {
-            true => Int8Matrix::quantize(x),
-            false => Int8Matrix::quantize(x.narrow(1, part.start, part.len())),
-        })
-    };
-    // A longer sum goes in parts, which are added up in FP32.
-    let last = left[1].saturating_sub(1) / MAX_INT8_DEPTH * MAX_INT8_DEPTH;
-    let earlier = ranges(last, MAX_INT8_DEPTH)
-        .map(quantized)
-        .fold(None, |total, [lhs, rhs]| Some(lhs.product(&rhs, None, total, DType::F32)));
-    let [lhs, rhs] = quantized(last..left[1]);
-    lhs.product(&rhs, bias, earlier, dtype)
 }

@@ -44,17 +44,13 @@ fn direct_product(lhs: CubeTensor, rhs: CubeTensor, dtype: DType) -> CubeTensor 
     let output = empty(&lhs, product_shape(&lhs.shape(), &rhs.shape()), dtype);
     let grid = Grid::units(len(&output), &[&lhs, &rhs, &output]);
     let (rank, types) = (lhs.rank(), [element(&lhs), element(&output)]);
-    direct_kernel::launch(
-        &grid.client,
-        grid.count,
-        grid.dim,
-        grid.address,
+    launch!(direct_kernel[grid](
         lhs.into_tensor_arg(),
         rhs.into_tensor_arg(),
         view(&output),
         rank,
         types,
-    );
+    ));
     output
 }
 

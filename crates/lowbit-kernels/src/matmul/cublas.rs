@@ -60,20 +60,11 @@ pub fn multiply(lhs: CubeTensor, rhs: CubeTensor, output: CubeTensor, start: Sta
         Product { batches, lhs: left, rhs: right, output: Matrices { runs: rows, ..whole } };
     let accumulate = matches!(start, Start::Output);
     let bias = if let Start::Bias(bias) = start { Some(dense(bias.clone())) } else { None };
-    launch(product, [&lhs, &rhs, &output], bias.as_ref(), accumulate);
-    output
-}
 
-fn launch(
-    product: Product,
-    [lhs, rhs, output]: [&CubeTensor; 3],
-    bias: Option<&CubeTensor>,
-    accumulate: bool,
-) {
     let binding = |tensor: &CubeTensor| tensor.handle.clone().binding();
-    let ([a, b, d], bias) = ([rhs, lhs, output].map(binding), bias.map(binding));
+    let ([a, b, d], bias) = ([&rhs, &lhs, &output].map(binding), bias.as_ref().map(binding));
     let types = [lhs.dtype, output.dtype];
-    enqueue(output, move |turn| {
+    enqueue(&output, move |turn| {
         let addresses = [turn.address(a)?, turn.address(b)?, turn.address(d)?];
         let bias = bias.map(|bias| turn.address(bias)).transpose()?;
         let alignment = |address: u64| 1 << address.trailing_zeros().min(8);
@@ -88,6 +79,7 @@ fn launch(
             unsafe { library.run(turn, call, addresses, bias, accumulate) }
         })
     });
+    output
 }
 
 fn failure(error: impl std::fmt::Display) -> ServerError {

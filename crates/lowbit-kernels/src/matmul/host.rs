@@ -9,7 +9,7 @@ use rayon::prelude::*;
 use super::{MatmulKernels, product_shape};
 use crate::host::product::{Product, Start};
 use crate::host::{
-    Floats, FloatsMut, Matrix, MatrixMut, dense, empty, math, ranges, row_length, with_dense_runs,
+    FloatsMut, Matrix, MatrixMut, dense, empty, math, ranges, row_length, to_vec, with_dense_runs,
 };
 
 /// A sum is cut into segments no shorter than this.
@@ -25,7 +25,7 @@ impl MatmulKernels for Flex {
 
     fn product_with_bias(lhs: FlexTensor, rhs: FlexTensor, bias: FlexTensor) -> FlexTensor {
         let shape = product_shape(lhs.layout().shape(), rhs.layout().shape());
-        let bias = Floats::of(&dense(bias)).to_vec();
+        let bias = to_vec(bias);
         multiply(empty(shape, lhs.dtype()), lhs, rhs, Start::Bias(&bias))
     }
 

@@ -159,12 +159,8 @@ impl NormKernels for CubeBackend {
     fn normalize_rows(x: CubeTensor, gain: CubeTensor, bias: CubeTensor, norm: Norm) -> CubeTensor {
         let output = empty_like(&x, x.dtype);
         let grid = Grid::warps(x.meta.shape()[0] * norm.groups, &[&x, &output]);
-        normalize_kernel::launch(
-            &grid.client,
-            grid.count,
-            grid.dim,
-            grid.address,
-            vector_width_within(len(&gain) / norm.groups, &[&x, &gain, &bias]),
+        launch!(normalize_kernel[grid](
+            vector_width(&[&x, &gain, &bias]).min(alignment(len(&gain) / norm.groups)),
             view(&x),
             view(&gain),
             view(&bias),
@@ -174,7 +170,7 @@ impl NormKernels for CubeBackend {
             norm.groups,
             grid.warp,
             [element(&x), element(&gain)],
-        );
+        ));
         output
     }
 
@@ -185,15 +181,11 @@ impl NormKernels for CubeBackend {
         norm: Norm,
     ) -> (CubeTensor, CubeTensor, CubeTensor) {
         let [rows, columns] = x.meta.shape().dims();
-        let width = vector_width_within(columns / norm.groups, &[&x, &gain, &grad]);
+        let width = vector_width(&[&x, &gain, &grad]).min(alignment(columns / norm.groups));
         let (grad_x, statistics) =
             (empty_like(&x, x.dtype), empty(&x, [2 * rows * norm.groups], DType::F32));
         let grid = Grid::warps(rows * norm.groups, &[&x, &grad]);
-        input_gradient_kernel::launch(
-            &grid.client,
-            grid.count,
-            grid.dim,
-            grid.address,
+        launch!(input_gradient_kernel[grid](
             width,
             view(&x),
             view(&gain),
@@ -205,14 +197,10 @@ impl NormKernels for CubeBackend {
             norm.groups,
             grid.warp,
             [element(&x), element(&gain)],
-        );
+        ));
         let shares = [(); 2].map(|()| empty(&x, [rows.div_ceil(BAND), columns], DType::F32));
         let grid = Grid::units(len(&shares[0]) / width, &[&x, &grad]);
-        parameter_shares_kernel::launch(
-            &grid.client,
-            grid.count,
-            grid.dim,
-            grid.address,
+        launch!(parameter_shares_kernel[grid](
             width,
             view(&x),
             view(&grad),
@@ -223,7 +211,7 @@ impl NormKernels for CubeBackend {
             columns / width,
             norm.groups,
             element(&x),
-        );
+        ));
         let [grad_gain, grad_bias] = shares.map(|shares| Self::sum_columns(shares, gain.dtype));
         (grad_x, grad_gain, grad_bias)
     }

@@ -4,7 +4,7 @@ use burn_flex::FlexTensor;
 use rayon::prelude::*;
 
 use super::{Norm, NormKernels, Standard};
-use crate::host::{Floats, FloatsMut, Rows, by_rows, dense, empty_like, math, vectorized};
+use crate::host::{Floats, FloatsMut, Rows, by_rows, dense, empty_like, math, to_vec, vectorized};
 
 /// Rows whose shares of the parameters' gradients one task adds up.
 const BAND: usize = 32;
@@ -65,7 +65,7 @@ fn backward(inputs: &mut [f32], grads: &mut [f32], gain: &[f32], sums: &mut [f32
 
 impl NormKernels for Flex {
     fn normalize_rows(x: FlexTensor, gain: FlexTensor, bias: FlexTensor, norm: Norm) -> FlexTensor {
-        let [gain, bias] = [gain, bias].map(|tensor| Floats::of(&dense(tensor)).to_vec());
+        let [gain, bias] = [gain, bias].map(to_vec);
         let (mut output, x) = (empty_like(&x, x.dtype()), dense(x));
         let (x, width) = (Floats::of(&x), gain.len());
         by_rows(
@@ -90,7 +90,7 @@ impl NormKernels for Flex {
         grad: FlexTensor,
         norm: Norm,
     ) -> (FlexTensor, FlexTensor, FlexTensor) {
-        let (dtype, gain) = (gain.dtype(), Floats::of(&dense(gain)).to_vec());
+        let (dtype, gain) = (gain.dtype(), to_vec(gain));
         let (mut grad_x, x, grad) = (empty_like(&x, x.dtype()), dense(x), dense(grad));
         let (x, grad, width) = (Floats::of(&x), Floats::of(&grad), gain.len());
         let band_sums = |(band, mut output): (usize, FloatsMut)| {

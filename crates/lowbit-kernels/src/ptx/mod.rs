@@ -24,15 +24,10 @@ macro_rules! check {
         fn ptxas_finds_no_spills() {
             #[allow(unused_imports, reason = "some files have it already")]
             use burn::tensor::DType;
+            use $crate::ptx::{chosen_architectures, faults, may_spill, source_file};
 
-            let file = $crate::ptx::source_file(file!());
-            let may_spill = $crate::ptx::may_spill();
-            let faults = $crate::ptx::faults(
-                &file,
-                &$crate::ptx::chosen_architectures(),
-                may_spill,
-                $launch,
-            );
+            let file = source_file(file!());
+            let faults = faults(&file, &chosen_architectures(), may_spill(), $launch);
             assert!(faults.is_empty(), "{}", faults.join("\n\n"));
         }
     };

@@ -2,7 +2,7 @@ use burn::backend::ops::FloatTensorOps;
 use burn::tensor::DType;
 use burn_cubecl::ops::numeric::zeros_client;
 
-use super::{ReduceKernels, SquareKernels};
+use super::ReduceKernels;
 use crate::cube::*;
 
 /// Terms that one unit adds up in a row. Longer runs would lose precision, and leave a GPU idle.
@@ -108,88 +108,74 @@ impl ReduceKernels for CubeBackend {
         if rows > BAND * warp_size(&x.client) {
             let sums = empty(&x, [rows.div_ceil(BAND), columns], DType::F32);
             let grid = Grid::units(len(&sums) / width, &[&x, &sums]);
-            band_sums_kernel::launch(
-                &grid.client,
-                grid.count,
-                grid.dim,
-                grid.address,
+            launch!(band_sums_kernel[grid](
                 width,
                 view(&x),
                 view(&sums),
                 rows,
                 columns / width,
                 element(&x),
-            );
+            ));
             return Self::sum_columns(sums, dtype);
         }
         let totals = empty(&x, [columns], dtype);
         let grid = Grid::warps(columns / width, &[&x]);
-        column_totals_kernel::launch(
-            &grid.client,
-            grid.count,
-            grid.dim,
-            grid.address,
+        launch!(column_totals_kernel[grid](
             width,
             view(&x),
             view(&totals),
             rows,
             grid.warp,
             [element(&x), element(&totals)],
-        );
+        ));
         totals
     }
 }
 
-impl SquareKernels for CubeBackend {
-    fn sum_squares(tensors: Vec<CubeTensor>) -> CubeTensor {
-        let (warp, widest) = (warp_size(&tensors[0].client), widest_vector(&tensors[0].client));
-        let width = |x: &CubeTensor| if len(x).is_multiple_of(widest) { widest } else { 1 };
-        let runs = |x: &CubeTensor| (len(x) / width(x)).div_ceil(BAND * warp);
-        let shape = [tensors.iter().map(runs).fold(1, usize::max), tensors.len()];
-        // Made flat, since CUDA would pad its rows.
-        let flat = [shape[0] * shape[1]].into();
-        let (client, device) = (tensors[0].client.clone(), tensors[0].device.clone());
-        let sums = zeros_client(client, device, flat, DType::F32);
-        let alike = tensors.chunk_by(|a, b| (a.dtype, width(a)) == (b.dtype, width(b)));
-        let (size, mut first_column) = (group_size(&sums.client), 0);
-        for group in alike.flat_map(|alike| alike.chunks(size)) {
-            let group: Vec<_> = group.iter().cloned().map(dense).collect();
-            let (mut buffers, mut lengths, mut ends) =
-                (SequenceArg::new(), SequenceArg::new(), SequenceArg::new());
-            // Every group is filled up with tensors of no runs, so that one kernel serves all.
-            let mut end = 0;
-            for (place, x) in (0..size).zip(group.iter().cycle()) {
-                end += if place < group.len() { runs(x) } else { 0 };
-                buffers.push(buffer(x));
-                lengths.push(len(x) / width(x));
-                ends.push(end);
-            }
-            let mut grid = Grid::warps(end, &group.iter().collect::<Vec<_>>());
-            grid.address = grid.address.max(sums.required_address_type());
-            run_squares_kernel::launch(
-                &grid.client,
-                grid.count,
-                grid.dim,
-                grid.address,
-                width(&group[0]),
-                buffers,
-                lengths,
-                ends,
-                buffer(&sums),
-                first_column,
-                tensors.len(),
-                size,
-                warp,
-                element(&group[0]),
-            );
-            first_column += group.len();
+pub fn sum_squares(tensors: Vec<CubeTensor>) -> CubeTensor {
+    let (warp, widest) = (warp_size(&tensors[0].client), widest_vector(&tensors[0].client));
+    let width = |x: &CubeTensor| if len(x).is_multiple_of(widest) { widest } else { 1 };
+    let runs = |x: &CubeTensor| (len(x) / width(x)).div_ceil(BAND * warp);
+    let shape = [tensors.iter().map(runs).fold(1, usize::max), tensors.len()];
+    // Made flat, since CUDA would pad its rows.
+    let flat = [shape[0] * shape[1]].into();
+    let (client, device) = (tensors[0].client.clone(), tensors[0].device.clone());
+    let sums = zeros_client(client, device, flat, DType::F32);
+    let alike = tensors.chunk_by(|a, b| (a.dtype, width(a)) == (b.dtype, width(b)));
+    let (size, mut first_column) = (group_size(&sums.client), 0);
+    for group in alike.flat_map(|alike| alike.chunks(size)) {
+        let group: Vec<_> = group.iter().cloned().map(dense).collect();
+        let (mut buffers, mut lengths, mut ends) =
+            (SequenceArg::new(), SequenceArg::new(), SequenceArg::new());
+        // Every group is filled up with tensors of no runs, so that one kernel serves all.
+        let mut end = 0;
+        for (place, x) in (0..size).zip(group.iter().cycle()) {
+            end += if place < group.len() { runs(x) } else { 0 };
+            buffers.push(buffer(x));
+            lengths.push(len(x) / width(x));
+            ends.push(end);
         }
-        Self::sum_columns(Self::float_reshape(sums, shape.into()), DType::F32)
+        let mut grid = Grid::warps(end, &group.iter().collect::<Vec<_>>());
+        grid.address = grid.address.max(sums.required_address_type());
+        launch!(run_squares_kernel[grid](
+            width(&group[0]),
+            buffers,
+            lengths,
+            ends,
+            buffer(&sums),
+            first_column,
+            tensors.len(),
+            size,
+            warp,
+            element(&group[0]),
+        ));
+        first_column += group.len();
     }
+    CubeBackend::sum_columns(CubeBackend::float_reshape(sums, shape.into()), DType::F32)
 }
 
 #[cfg(all(test, feature = "cuda"))]
 crate::ptx::check!(|gpu| {
     CubeBackend::sum_columns(gpu.floats([8192, 768]), gpu.dtype);
-    CubeBackend::sum_squares(vec![gpu.floats([8192, 768]), gpu.floats([768])]);
+    sum_squares(vec![gpu.floats([8192, 768]), gpu.floats([768])]);
 });

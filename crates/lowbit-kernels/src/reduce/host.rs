@@ -3,8 +3,8 @@ use burn::tensor::{DType, TensorData};
 use burn_flex::FlexTensor;
 use rayon::prelude::*;
 
-use super::{ReduceKernels, SquareKernels};
-use crate::host::{Floats, STRIP, TASK, dense, math, vectorized};
+use super::ReduceKernels;
+use crate::host::{CHUNK, Floats, TASK, dense, math, vectorized};
 
 /// Rows per task of a column sum.
 const BAND: usize = 128;
@@ -30,21 +30,19 @@ impl ReduceKernels for Flex {
     }
 }
 
-impl SquareKernels for Flex {
-    fn sum_squares(tensors: Vec<FlexTensor>) -> FlexTensor {
-        let count = tensors.len();
-        FlexTensor::from_data(TensorData::new(tensors.into_iter().map(squares).collect(), [count]))
-    }
+pub fn sum_squares(tensors: Vec<FlexTensor>) -> FlexTensor {
+    let count = tensors.len();
+    FlexTensor::from_data(TensorData::new(tensors.into_iter().map(squares).collect(), [count]))
 }
 
 fn squares(x: FlexTensor) -> f32 {
     let x = dense(x);
     let x = Floats::of(&x);
     let task_sum = |first: usize| {
-        let (mut sum, mut values) = (0.0, [0.0; STRIP]);
-        for start in (first..x.len().min(first + TASK)).step_by(STRIP) {
-            let values = &mut values[..STRIP.min(x.len() - start)];
-            x.prefetch(start + 2 * STRIP, STRIP);
+        let (mut sum, mut values) = (0.0, [0.0; CHUNK]);
+        for start in (first..x.len().min(first + TASK)).step_by(CHUNK) {
+            let values = &mut values[..CHUNK.min(x.len() - start)];
+            x.prefetch(start + 2 * CHUNK, CHUNK);
             x.widen(start, values);
             sum += f64::from(vectorized(
                 #[inline(always)]

@@ -35,14 +35,10 @@ impl RotaryKernels for CubeBackend {
     fn rotate(qkv: CubeTensor, table: CubeTensor, direction: f32) -> CubeTensor {
         let [_, positions, heads, triple] = qkv.meta.shape().dims();
         let (head_size, pairs) = (triple / 3, row_length(&table) / 2);
-        let width = vector_width_within(pairs, &[&qkv, &table]);
+        let width = vector_width(&[&qkv, &table]).min(alignment(pairs));
         let output = empty_like(&qkv, qkv.dtype);
         let grid = Grid::units(len(&qkv) / width, &[&qkv, &output]);
-        rotate_kernel::launch(
-            &grid.client,
-            grid.count,
-            grid.dim,
-            grid.address,
+        launch!(rotate_kernel[grid](
             width,
             view(&qkv),
             view(&table),
@@ -53,7 +49,7 @@ impl RotaryKernels for CubeBackend {
             head_size / width,
             pairs / width,
             element(&qkv),
-        );
+        ));
         output
     }
 }

@@ -160,18 +160,14 @@ impl SoftmaxKernels for CubeBackend {
     fn causal_softmax(scores: CubeTensor, extents: Extents<Self>, tile: ScoreTile) -> CubeTensor {
         let weights = empty_like(&scores, tile.dtype);
         let (grid, layout) = layout(&scores, &extents, &tile);
-        softmax_kernel::launch(
-            &grid.client,
-            grid.count,
-            grid.dim,
-            grid.address,
+        launch!(softmax_kernel[grid](
             view(&scores),
             view(&weights),
             layout,
             mask(tile.dropout),
             grid.warp,
             element(&weights),
-        );
+        ));
         weights
     }
 }
@@ -185,11 +181,7 @@ impl SoftmaxGradientKernels for CubeBackend {
     ) -> (CubeTensor, CubeTensor) {
         let [weights, grad_scores] = [(); 2].map(|()| empty_like(&scores, tile.dtype));
         let (grid, layout) = layout(&scores, &extents, &tile);
-        softmax_gradient_kernel::launch(
-            &grid.client,
-            grid.count,
-            grid.dim,
-            grid.address,
+        launch!(softmax_gradient_kernel[grid](
             view(&scores),
             view(&grad),
             view(&weights),
@@ -198,7 +190,7 @@ impl SoftmaxGradientKernels for CubeBackend {
             mask(tile.dropout),
             grid.warp,
             element(&weights),
-        );
+        ));
         (weights, grad_scores)
     }
 }
@@ -209,15 +201,7 @@ crate::ptx::check!(|gpu| {
     for (probability, window) in [(0.0, None), (0.1, Some(256))] {
         let reach = crate::Reach { window, alibi: window.is_some(), ..Default::default() };
         let dropout = crate::Dropout::new(probability, crate::RandomKey::new(0));
-        let tile = ScoreTile {
-            scale: 0.125,
-            reach,
-            dropout,
-            first_head: 0,
-            first_key: 0,
-            positions: 2048,
-            dtype: gpu.dtype,
-        };
+        let tile = ScoreTile::new(64, 2048, reach, dropout, gpu.dtype);
         let extents = || match window {
             None => Extents::WholeSamples,
             Some(_) => Extents::Examples(gpu.tensor([2 * 4 * 2048], DType::I32)),

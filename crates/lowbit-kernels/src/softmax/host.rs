@@ -30,7 +30,7 @@ impl SoftmaxKernels for Flex {
                 weights.fill(0.0);
                 let (_, sum) = math::exponentiate(visible, tile.scale, &mut weights[seen]);
                 math::multiply(weights, sum.recip());
-                tile.dropout.apply(head * tile.positions + query, weights);
+                tile.dropout.apply(head * tile.positions + query, 0, weights);
             },
         );
         weights

@@ -61,6 +61,18 @@ trait SoftmaxGradientKernels: Backend {
 }
 
 impl ScoreTile {
+    /// The tile that begins at the first head and the first key, for heads of `size`.
+    pub fn new(
+        size: usize,
+        positions: usize,
+        reach: Reach,
+        dropout: Dropout,
+        dtype: DType,
+    ) -> Self {
+        let scale = (size as f32).sqrt().recip();
+        Self { scale, reach, dropout, first_head: 0, first_key: 0, positions, dtype }
+    }
+
     /// The attention weights, after dropout.
     pub fn weights(self, scores: Tensor<4>, boundaries: Option<&Boundaries>) -> Tensor<4> {
         Tensor::from_dispatch(Dispatch::causal_softmax(raw(scores), extents(boundaries), self))

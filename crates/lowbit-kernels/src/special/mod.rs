@@ -6,6 +6,7 @@
 
 #[cfg(feature = "cuda")]
 mod assembly;
+mod function;
 #[cfg(feature = "cuda")]
 mod nvptx;
 
@@ -15,13 +16,7 @@ use cubecl::ir::Scope;
 use cubecl::ir::prelude::{TypeHandle, Value};
 use cubecl::prelude::*;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Function {
-    Exp2,
-    Log2,
-    Reciprocal,
-    Root,
-}
+use function::{Function, portable};
 
 /// 2ˣ. A subnormal result may be 0.
 #[cube]
@@ -100,14 +95,4 @@ fn emit(scope: &Scope, x: NativeExpand<f32>, function: Function) -> NativeExpand
         return nvptx::emit(scope, x, function);
     }
     portable::expand(scope, x, function)
-}
-
-#[cube]
-fn portable(x: f32, #[comptime] function: Function) -> f32 {
-    match function {
-        Function::Exp2 => f32::exp(x * LN_2),
-        Function::Log2 => f32::ln(x) * LOG2_E,
-        Function::Reciprocal => 1.0f32 / x,
-        Function::Root => f32::sqrt(x),
-    }
 }

@@ -9,7 +9,7 @@ use cubecl::prelude::{NativeExpand, unary_expand};
 use cubecl_llvm::shared::intrinsic::call_op;
 use cubecl_llvm::shared::to_llvm::ToLLVMDialect;
 
-use super::Function;
+use super::function::Function;
 
 macro_rules! instruction {
     ($operation:ident, $name:literal, $intrinsic:literal) => {

@@ -6,12 +6,11 @@
 
 use cubecl::ir::prelude::Value;
 
-use super::stage::Matrix;
-use super::{BLOCK, Plan, VECTOR};
+use super::fragment::Matrix;
+use super::plan::{BLOCK, PANEL, Plan, VECTOR};
 use crate::cube::*;
 use crate::special::assemble;
 
-pub const PANEL: usize = 64;
 /// The swizzle repeats after so many bytes, and a matrix must start on such a border.
 pub const SWIZZLE_BYTES: usize = 8 * ROW_BYTES;
 const ROW_BYTES: usize = 2 * PANEL;
@@ -117,23 +116,15 @@ impl Product {
             };
             for step in 0..plan.head_size / BLOCK {
                 text += &(moved(0, offset(step, plan.rows())) + &moved(1, offset(step, plan.tile)));
-                text += &multiply(
-                    0,
-                    plan.tile,
-                    "%side0",
-                    &format!("{}, 1, 1, 0, 0", u8::from(step > 0)),
-                );
+                let flags = format!("{}, 1, 1, 0, 0", u8::from(step > 0));
+                text += &multiply(0, plan.tile, "%side0", &flags);
             }
         } else {
             for step in 0..plan.tile / BLOCK {
                 for column in (0..plan.head_size).step_by(PANEL) {
                     text += &moved(1, (column / PANEL * plan.tile + step * BLOCK) * ROW_BYTES);
-                    text += &multiply(
-                        column / 2,
-                        PANEL.min(plan.head_size - column),
-                        &held(step),
-                        "1, 1, 1, 1",
-                    );
+                    let columns = PANEL.min(plan.head_size - column);
+                    text += &multiply(column / 2, columns, &held(step), "1, 1, 1, 1");
                 }
             }
         }
@@ -208,12 +199,7 @@ pub fn start(
 #[cube]
 pub fn finish(sums: &mut Array<f32>, #[comptime] count: usize, #[comptime] later: usize) {
     intrinsic!(|scope| {
-        change_sums(
-            scope,
-            &format!("wgmma.wait_group.sync.aligned {later};"),
-            (sums, count),
-            &[],
-            true,
-        );
+        let text = format!("wgmma.wait_group.sync.aligned {later};");
+        change_sums(scope, &text, (sums, count), &[], true);
     })
 }

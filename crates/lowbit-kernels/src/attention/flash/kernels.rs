@@ -2,18 +2,13 @@
 
 use std::f32::consts::LOG2_E;
 
-use burn::backend::TensorMetadata;
-use burn::tensor::DType;
-
-use super::plan::Pass;
-use super::stage::{Matrix, Own, Pair, Stage, column_of, pair, row_of, zeros};
-use super::{FlashKernels, Plan, VECTOR, output_shape, queries};
-use crate::attention::boundaries::Extents;
-use crate::attention::reach::cube::{Sight, sight};
+use super::fragment::{Matrix, Pair, column_of, pair, row_of, zeros};
+use super::plan::{Pass, Plan};
+use super::stage::{Own, Stage};
+use crate::attention::reach::cube::Sight;
 use crate::cube::*;
-use crate::random::cube::{Mask, mask};
+use crate::random::cube::Mask;
 use crate::special::{exp2, log2};
-use crate::{Dropout, Reach};
 
 /// The score of a key that its query may not see. It is finite, so that no difference is NaN.
 const HIDDEN: f32 = -1e30;
@@ -24,7 +19,7 @@ const QUAD: usize = 4;
 type Summary = Vector<f32, Const<4>>;
 
 #[derive(CubeLaunch, CubeType)]
-struct Heads {
+pub struct Heads {
     count: usize,
     positions: usize,
     scale: f32,
@@ -130,7 +125,7 @@ impl Heads {
 }
 
 #[cube(launch, address_type = "dynamic")]
-fn attend_kernel<X: Float, N: Size>(
+pub fn attend_kernel<X: Float, N: Size>(
     qkv: &[Vector<X, N>],
     output: &mut [Pair<X>],
     statistics: &mut [Pair<f32>],
@@ -209,7 +204,7 @@ fn attend_kernel<X: Float, N: Size>(
 
 /// The queries' gradient, and their summaries for the kernel that follows.
 #[cube(launch, address_type = "dynamic")]
-fn query_gradient_kernel<X: Float, N: Size>(
+pub fn query_gradient_kernel<X: Float, N: Size>(
     qkv: &[Vector<X, N>],
     output: &[Vector<X, N>],
     grad: &[Vector<X, N>],
@@ -289,7 +284,7 @@ fn query_gradient_kernel<X: Float, N: Size>(
 
 /// The gradients of keys, of values, or of both. Its scores are transposed: a row is a key.
 #[cube(launch, address_type = "dynamic")]
-fn key_gradient_kernel<X: Float, N: Size>(
+pub fn key_gradient_kernel<X: Float, N: Size>(
     qkv: &[Vector<X, N>],
     grad: &[Vector<X, N>],
     summaries: &[Summary],
@@ -392,146 +387,5 @@ fn key_gradient_kernel<X: Float, N: Size>(
     }
 }
 
-fn layout(
-    qkv: &CubeTensor,
-    extents: &Extents<CubeBackend>,
-    reach: Reach,
-    plan: Plan,
-) -> (CubeCount, CubeDim, HeadsLaunch) {
-    let [samples, positions, heads, _] = qkv.meta.shape().dims();
-    let count = CubeCount::new_2d((samples * heads) as u32, positions.div_ceil(plan.rows()) as u32);
-    let scale = (plan.head_size as f32).sqrt().recip();
-    let sight = sight(reach, extents, heads, positions);
-    let heads = HeadsLaunch::new(heads, positions, scale, sight, plan);
-    (count, CubeDim::new_1d(plan.units() as u32), heads)
-}
-
-impl FlashKernels for CubeBackend {
-    fn attend(
-        qkv: CubeTensor,
-        extents: Extents<Self>,
-        reach: Reach,
-        dropout: Dropout,
-        plan: Plan,
-    ) -> (CubeTensor, CubeTensor) {
-        let qkv = dense(qkv);
-        let output = empty(&qkv, output_shape(&qkv.shape()), qkv.dtype);
-        let statistics = empty(&qkv, [2 * queries(&qkv.shape())], DType::F32);
-        let (count, dim, heads) = layout(&qkv, &extents, reach, plan);
-        attend_kernel::launch(
-            &qkv.client,
-            count,
-            dim,
-            qkv.required_address_type(),
-            VECTOR,
-            buffer(&qkv),
-            buffer(&output),
-            buffer(&statistics),
-            heads,
-            mask(dropout),
-            element(&qkv),
-        );
-        (output, statistics)
-    }
-
-    fn attend_gradient(
-        qkv: CubeTensor,
-        output: CubeTensor,
-        statistics: CubeTensor,
-        grad: CubeTensor,
-        extents: Extents<Self>,
-        reach: Reach,
-        dropout: Dropout,
-        plan: Plan,
-    ) -> CubeTensor {
-        let [qkv, output, grad] = [qkv, output, grad].map(dense);
-        let grad_qkv = empty_like(&qkv, qkv.dtype);
-        let summaries = empty(&qkv, [4 * queries(&qkv.shape())], DType::F32);
-        let (count, dim, heads) = layout(&qkv, &extents, reach, plan.for_pass(Pass::Queries));
-        query_gradient_kernel::launch(
-            &qkv.client,
-            count,
-            dim,
-            qkv.required_address_type(),
-            VECTOR,
-            buffer(&qkv),
-            buffer(&output),
-            buffer(&grad),
-            buffer(&statistics),
-            buffer(&summaries),
-            buffer(&grad_qkv),
-            heads,
-            mask(dropout),
-            element(&qkv),
-        );
-        for &pass in plan.key_passes() {
-            let (count, dim, heads) = layout(&qkv, &extents, reach, plan.for_pass(pass));
-            key_gradient_kernel::launch(
-                &qkv.client,
-                count,
-                dim,
-                qkv.required_address_type(),
-                VECTOR,
-                buffer(&qkv),
-                buffer(&grad),
-                buffer(&summaries),
-                buffer(&grad_qkv),
-                heads,
-                mask(dropout),
-                element(&qkv),
-            );
-        }
-        grad_qkv
-    }
-}
-
 #[cfg(all(test, feature = "cuda"))]
-crate::ptx::check!(|gpu| {
-    use super::plan::Cores;
-
-    let cores = match gpu.arch {
-        ..80 => Cores::Shallow,
-        90 => Cores::Grouped,
-        _ => Cores::Deep,
-    };
-    let (plain, near) =
-        (Reach::default(), Reach { window: Some(512), alibi: true, ..Default::default() });
-    let variants = [
-        (64, DType::F16, 0.1, plain, false),
-        (64, DType::F16, 0.1, plain, true),
-        (80, DType::BF16, 0.0, plain, false),
-        (80, DType::BF16, 0.0, plain, true),
-        (128, DType::F16, 0.0, near, false),
-        (128, DType::F16, 0.0, near, true),
-        (256, DType::F16, 0.0, plain, true),
-        (256, DType::BF16, 0.1, near, true),
-        (192, DType::F16, 0.0, plain, false),
-    ];
-    for (head_size, dtype, probability, reach, is_packed) in gpu.share(variants) {
-        // Turing spills a few registers there, which costs less than to wait for each tile.
-        if (gpu.arch, head_size) == (75, 256) && !crate::ptx::may_spill() {
-            continue;
-        }
-        let bounds = || match is_packed {
-            true => Extents::Examples(gpu.tensor([2 * 4 * 2048], DType::I32)),
-            false => Extents::WholeSamples,
-        };
-        let dtype = if gpu.arch < 80 { DType::F16 } else { dtype };
-        let dropout = Dropout::new(probability, crate::RandomKey::new(0));
-        let (plan, qkv) = (
-            Plan::new(cores, dtype, head_size, gpu.shared_memory()),
-            gpu.tensor([4, 2048, 12, 3 * head_size], dtype),
-        );
-        let (output, statistics) = CubeBackend::attend(qkv.clone(), bounds(), reach, dropout, plan);
-        CubeBackend::attend_gradient(
-            qkv,
-            output.clone(),
-            statistics,
-            output,
-            bounds(),
-            reach,
-            dropout,
-            plan,
-        );
-    }
-});
+crate::ptx::check!(super::launch::try_on);

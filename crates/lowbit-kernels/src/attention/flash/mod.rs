@@ -4,8 +4,10 @@
 //! shared memory. The backward pass is two kernels, one that owns queries and one that owns keys.
 //! That computes the scores twice, but needs no atomics, so that every run gives the same bits.
 
+mod fragment;
 mod hopper;
 mod kernels;
+mod launch;
 mod plan;
 mod stage;
 
@@ -15,15 +17,10 @@ use burn::backend::{Backend, Dispatch, backend_extension};
 use burn::tensor::{DType, Shape, Tensor};
 
 use super::boundaries::{Extents, extents};
+use super::reach::Masks;
 use crate::autodiff::{raw, with_backward};
-use crate::{Boundaries, Dropout, Reach};
+use crate::{Dropout, Reach};
 pub use plan::Plan;
-
-const WARP: usize = 32;
-/// The side of the blocks that a warp multiplies.
-const BLOCK: usize = 16;
-/// Elements per load.
-const VECTOR: usize = 8;
 
 #[backend_extension(Cube, Fusion)]
 trait FlashKernels: Backend {
@@ -63,13 +60,8 @@ fn queries(qkv: &Shape) -> usize {
     qkv[0] * qkv[1] * qkv[2]
 }
 
-pub fn attention(
-    qkv: Tensor<4>,
-    reach: Reach,
-    boundaries: Option<Boundaries>,
-    dropout: Dropout,
-    plan: Plan,
-) -> Tensor<4> {
+pub fn attention(qkv: Tensor<4>, masks: Masks, plan: Plan) -> Tensor<4> {
+    let Masks { reach, boundaries, dropout } = masks;
     let (saved, bounds) = (raw(qkv.clone()), move || extents(boundaries.as_ref()));
     let (output, statistics) = Dispatch::attend(saved.clone(), bounds(), reach, dropout, plan);
     with_backward(Tensor::from_dispatch(output.clone()), [qkv.into_dispatch()], move |grad| {

@@ -5,11 +5,16 @@ use cubecl::ir::features::MmaConfig;
 use cubecl::ir::{ElemType, FloatKind};
 use cubecl::prelude::Client;
 
-use super::hopper::PANEL;
-use super::{BLOCK, VECTOR, WARP};
 use crate::is_fusable_head;
 use crate::special::is_hopper;
 
+pub const WARP: usize = 32;
+/// The side of the blocks that a warp multiplies.
+pub const BLOCK: usize = 16;
+/// Elements per load.
+pub const VECTOR: usize = 8;
+/// The columns of a panel, in which Hopper lays out shared memory.
+pub const PANEL: usize = 64;
 /// For `ldmatrix`, rows lie this many elements further apart in shared memory than they are long, so
 /// that it meets no bank twice.
 const SKEW: usize = 8;
@@ -49,8 +54,6 @@ pub struct Plan {
     warps: usize,
     /// Rows that stream through shared memory at a time.
     pub(super) tile: usize,
-    /// Whether a warp keeps its own rows in registers.
-    pub(super) holds_rows: bool,
     /// The bytes of shared memory that a cube may have.
     shared: usize,
 }
@@ -67,8 +70,7 @@ impl Plan {
 
     pub(super) fn new(cores: Cores, dtype: DType, head_size: usize, shared: usize) -> Self {
         let (is_bf16, pass) = (dtype == DType::BF16, Pass::Output);
-        Self { cores, is_bf16, head_size, pass, warps: 0, tile: 0, holds_rows: false, shared }
-            .for_pass(pass)
+        Self { cores, is_bf16, head_size, pass, warps: 0, tile: 0, shared }.for_pass(pass)
     }
 
     pub(super) fn for_pass(self, pass: Pass) -> Self {
@@ -90,7 +92,7 @@ impl Plan {
             (Pass::Queries | Pass::Keys, 129..) => (8, 32),
             _ => (8, 64),
         };
-        Self { pass, warps, tile, holds_rows: false, ..self }
+        Self { pass, warps, tile, ..self }
     }
 
     /// The gradient of the scores needs a second set of them, so wide heads get less of a tile there.
@@ -102,8 +104,7 @@ impl Plan {
             (..=ROOMY_HEAD, true) | (..=WIDEST_HELD_HEAD, false) => 2,
             _ => 1,
         };
-        let holds_rows = self.head_size <= WIDEST_HELD_HEAD;
-        let plan = Self { pass, warps: 4, tile: blocks * BLOCK, holds_rows, ..self };
+        let plan = Self { pass, warps: 4, tile: blocks * BLOCK, ..self };
         let vectors = 2 * (plan.staged_vectors() + plan.parked_vectors());
         let fits = !has_two_sets || 16 * (vectors + plan.units()) <= self.shared;
         Self { warps: if fits { 4 } else { 2 }, ..plan }
@@ -111,6 +112,11 @@ impl Plan {
 
     pub(super) fn is_grouped(&self) -> bool {
         self.cores == Cores::Grouped
+    }
+
+    /// Whether a warp keeps its own rows in registers.
+    pub(super) fn holds_rows(&self) -> bool {
+        !self.is_grouped() && self.head_size <= WIDEST_HELD_HEAD
     }
 
     /// The rows that a cube owns.
@@ -140,7 +146,7 @@ impl Plan {
 
     /// The most rows that a stage fetches at once.
     pub(super) fn staged_rows(&self) -> usize {
-        if self.holds_rows { self.rows().max(self.tile) } else { self.tile }
+        if self.holds_rows() { self.rows().max(self.tile) } else { self.tile }
     }
 
     /// A stage's shared memory: two tiles in turn, or one whose last load may run past the last row.
@@ -151,7 +157,7 @@ impl Plan {
 
     /// The shared memory for one set of the cube's own rows.
     pub(super) fn parked_vectors(&self) -> usize {
-        if self.holds_rows { 1 } else { self.rows() * self.pitch() }
+        if self.holds_rows() { 1 } else { self.rows() * self.pitch() }
     }
 }
 

@@ -1,96 +1,11 @@
 //! Rows of one head in shared memory, and a warp's products with them.
-//!
-//! A warp holds a matrix of 16 rows as the tensor cores want it. Lane 4g + t has rows g and g + 8,
-//! and of every eight columns, 2t and 2t + 1. Its values are ordered by the group of eight columns,
-//! then by row, then by column. Operands hold the same values in pairs, so the result of one
-//! product becomes the left operand of the next without leaving its registers.
 
 use cubecl::cmma::{MatrixIdent, MmaDefinition};
 
+use super::fragment::{Matrix, Pair, first_row, lane, pair, zeros};
 use super::hopper::{self, Product, SWIZZLE_BYTES};
-use super::plan::Cores;
-use super::{BLOCK, Plan, VECTOR, WARP};
+use super::plan::{BLOCK, Cores, Plan, VECTOR};
 use crate::cube::*;
-
-pub type Pair<X> = Vector<X, Const<2>>;
-
-#[cube]
-fn lane() -> usize {
-    UNIT_POS as usize % WARP
-}
-
-/// This warp's first row among the cube's.
-#[cube]
-fn first_row() -> usize {
-    UNIT_POS as usize / WARP * BLOCK
-}
-
-/// The row among the cube's of value `index` of this lane.
-#[cube]
-pub fn row_of(index: usize) -> usize {
-    first_row() + lane() / 4 + index / 2 % 2 * 8
-}
-
-#[cube]
-pub fn column_of(index: usize) -> usize {
-    index / 4 * 8 + lane() % 4 * 2 + index % 2
-}
-
-/// A lane's part of a matrix of zeros.
-#[cube]
-pub fn zeros(#[comptime] columns: usize) -> Array<f32> {
-    let mut values = Array::new(comptime![columns / 2]);
-    #[unroll]
-    for index in 0..comptime![columns / 2] {
-        values[index] = 0.0;
-    }
-    values
-}
-
-/// Where one head's `[positions, head size]` matrix lies in a buffer, in elements.
-#[derive(CubeType)]
-pub struct Matrix {
-    pub start: usize,
-    pub stride: usize,
-    pub rows: usize,
-}
-
-#[cube]
-impl Matrix {
-    pub fn up_to(&self, rows: usize) -> Matrix {
-        Matrix { start: self.start, stride: self.stride, rows }
-    }
-
-    /// Where `row` starts, in vectors. Past the end, the last row repeats.
-    pub fn row_start(&self, row: usize) -> usize {
-        (self.start + min(row, self.rows - 1) * self.stride) / VECTOR
-    }
-
-    /// Rounds a lane's part of the rows from `first` on into `buffer`.
-    pub fn write<X: Float>(
-        &self,
-        buffer: &mut [Pair<X>],
-        first: usize,
-        values: &Array<f32>,
-        #[comptime] plan: Plan,
-    ) {
-        #[unroll]
-        for index in 0..comptime![plan.head_size / 4] {
-            let row = first + row_of(2 * index);
-            if row < self.rows {
-                let at = self.start + row * self.stride + column_of(2 * index);
-                buffer[at / 2] = pair::<X>(values[2 * index], values[2 * index + 1]);
-            }
-        }
-    }
-}
-
-#[cube]
-pub fn pair<X: Float>(first: f32, second: f32) -> Pair<X> {
-    let mut pair = Pair::<f32>::new(first);
-    pair.insert(1usize, second);
-    Vector::cast_from(pair)
-}
 
 /// A warp's share of its cube's rows, as a left operand: in registers, or parked in shared memory.
 #[derive(CubeType)]
@@ -113,7 +28,7 @@ impl<X: Float, N: Size> Own<X, N> {
 
     /// The block that is number `step` along the rows.
     fn block(&self, #[comptime] step: usize) -> Array<Pair<X>> {
-        if comptime![self.plan.holds_rows] {
+        if comptime![self.plan.holds_rows()] {
             let mut block = Array::new(4usize);
             #[unroll]
             for quarter in 0..4usize {
@@ -221,7 +136,7 @@ impl<X: Float, N: Size> Stage<X, N> {
         if comptime![plan.is_grouped()] {
             let address = hopper::address_of::<X, N>(&own.parked[0..1]);
             hopper::copy_rows::<X, N>(buffer, matrix, first, address, comptime![plan.rows()], plan);
-        } else if comptime![plan.holds_rows] {
+        } else if comptime![plan.holds_rows()] {
             self.load(buffer, matrix, first, comptime![plan.rows()]);
             self.store(comptime![plan.rows()]);
             sync_cube();

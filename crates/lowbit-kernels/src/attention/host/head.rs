@@ -6,7 +6,7 @@ use std::ops::Range;
 use burn::tensor::DType;
 use bytemuck::cast_slice_mut;
 
-use crate::host::product::{Product, Start};
+use crate::host::product::{Product, Start, best_kernel};
 use crate::host::{Floats, FloatsMut, Matrix, MatrixMut, math, ranges, vectorized};
 use crate::{Dropout, Reach};
 
@@ -29,7 +29,7 @@ fn with_tiles(len: usize, body: impl FnOnce([&mut [f32]; 3])) {
 }
 
 fn multiply(lhs: Matrix, rhs: Matrix, start: Start, output: MatrixMut) {
-    Product { lhs, rhs, start, output }.run();
+    Product { lhs, rhs, start, output }.run(best_kernel());
 }
 
 /// What the softmax of a query and its gradient need to know of the whole row.
@@ -123,7 +123,7 @@ impl Head<'_> {
                     for (query, row) in queries.zip(weights.chunks_exact_mut(keys.len())) {
                         let (first_key, row) = self.visible(row, query, &keys);
                         softmax(row, scale);
-                        self.mask(self.first_mask_row + query, first_key, row);
+                        self.dropout.apply(self.first_mask_row + query, first_key, row);
                     }
                 },
             );
@@ -200,7 +200,7 @@ impl Head<'_> {
                     let (first_key, weights) = self.visible(weights, query, keys);
                     let (_, grads) = self.visible(grads, query, keys);
                     let mask_row = self.first_mask_row + query;
-                    self.mask(mask_row, first_key, grads);
+                    self.dropout.apply(mask_row, first_key, grads);
                     let alignment = match &mut sums {
                         Sums::Find(sums) => {
                             let (max, inverse_total) = softmax(weights, scale);
@@ -217,19 +217,10 @@ impl Head<'_> {
                     for (grad, weight) in grads.iter_mut().zip(&*weights) {
                         *grad = weight * (*grad - alignment) * scale;
                     }
-                    self.mask(mask_row, first_key, weights);
+                    self.dropout.apply(mask_row, first_key, weights);
                 }
             },
         );
-    }
-
-    #[inline(always)]
-    fn mask(&self, row: usize, first_key: usize, values: &mut [f32]) {
-        if self.dropout.is_active() {
-            for (index, value) in values.iter_mut().enumerate() {
-                *value *= self.dropout.factor(row as u32, (first_key + index) as u32);
-            }
-        }
     }
 
     /// Zeroes the keys that `query` does not see, and returns the rest with the first one's number.

@@ -8,31 +8,18 @@ use burn::tensor::{Shape, Tensor};
 use burn_flex::FlexTensor;
 use rayon::prelude::*;
 
+use super::reach::Masks;
 use crate::autodiff::{raw, with_backward};
 use crate::host::{Floats, FloatsMut, Matrix, MatrixMut, dense, empty, empty_like, ranges};
-use crate::{Boundaries, Dropout, Reach};
 use head::{Gradients, Head, QUERIES, RowSums, Sums};
 
-pub fn attention(
-    qkv: Tensor<4>,
-    reach: Reach,
-    boundaries: Option<Boundaries>,
-    dropout: Dropout,
-) -> Tensor<4> {
+pub fn attention(qkv: Tensor<4>, masks: Masks) -> Tensor<4> {
     let saved = qkv.clone().inner().try_into_primitive::<Flex>().expect("this backend has kernels");
-    let masks = Masks { reach, boundaries, dropout };
     let output = Tensor::from_primitive::<Flex>(forward(saved.clone(), &masks));
     with_backward(output, [qkv.into_dispatch()], move |grad| {
         let grad = grad.try_into_primitive::<Flex>().expect("gradients stay on their backend");
         [raw(Tensor::<4>::from_primitive::<Flex>(backward(saved, grad, &masks)))]
     })
-}
-
-/// All that hides a key from a query.
-struct Masks {
-    reach: Reach,
-    boundaries: Option<Boundaries>,
-    dropout: Dropout,
 }
 
 /// `[batch, positions, heads, head size]`, from `qkv` with three times the head size.

@@ -7,7 +7,6 @@ use std::ops::Range;
 use bytemuck::{Zeroable, bytes_of, cast_slice, cast_slice_mut, pod_read_unaligned};
 
 use super::dot::Dot;
-use super::{Codes, Kernel};
 use crate::host::{Aligned, CACHE_LINE, prefetch, ranges};
 
 /// The lanes that a row or column has in one pass over a tile, all parts together.
@@ -18,6 +17,41 @@ pub const FEW_ROWS: usize = 3;
 const AHEAD: usize = 4096;
 /// Those of the widest vector.
 const MOST_LANES: usize = 16;
+
+/// Rows of codes, four to a word. A row's length is a multiple of the widest vector.
+#[derive(Clone, Copy)]
+pub struct Codes<'a> {
+    pub words: &'a [i32],
+    /// Words per row.
+    pub pitch: usize,
+}
+
+impl<'a> Codes<'a> {
+    pub fn count(self) -> usize {
+        self.words.len() / self.pitch
+    }
+
+    pub fn rows(self, range: Range<usize>) -> Self {
+        Self { words: &self.words[range.start * self.pitch..range.end * self.pitch], ..self }
+    }
+
+    #[inline(always)]
+    pub fn row(self, index: usize) -> &'a [i32] {
+        &self.words[index * self.pitch..][..self.pitch]
+    }
+}
+
+pub trait Kernel: Send + Sync {
+    /// That of its instruction set.
+    fn name(&self) -> &'static str;
+
+    /// How many rows of the right operand it takes at once.
+    fn columns(&self) -> usize;
+
+    /// Hands `finish` each row of `lhs × rhsᵀ` with its index. `rhs` should have a few hundred
+    /// rows at most, to stay in the cache.
+    fn multiply(&self, lhs: Codes, rhs: Codes, finish: &mut dyn FnMut(usize, &[i32]));
+}
 
 /// The sums in the registers: `ROWS` of `VECTORS` each.
 #[derive(Clone, Copy)]
@@ -118,7 +152,7 @@ impl<D: Dot<PARTS>, const ROWS: usize, const VECTORS: usize, const PARTS: usize>
         }
     }
 
-    /// For each block of depth, the packed right operand stays in the L2 cache while strips of the
+    /// For each block of depth, the packed right operand stays in the L2 cache while panels of the
     /// left pass through the L1.
     fn by_blocks(
         self,
@@ -128,7 +162,7 @@ impl<D: Dot<PARTS>, const ROWS: usize, const VECTORS: usize, const PARTS: usize>
         finish: &mut dyn FnMut(usize, &[i32]),
     ) {
         let width = rhs.count().next_multiple_of(Self::COLUMNS);
-        // With a single block no sums outlive their strip, so all strips use the same place.
+        // With a single block no sums outlive their panel of rows, so all use the same place.
         let sums_pitch = if lhs.pitch > Self::BLOCK { width } else { 0 };
         let all_sums = workspace.sums.get(lhs.count() * sums_pitch + ROWS * width);
         let left = workspace.left.get(ROWS * STEPS);
@@ -139,14 +173,14 @@ impl<D: Dot<PARTS>, const ROWS: usize, const VECTORS: usize, const PARTS: usize>
                 #[inline(always)]
                 || self.pack_right(rhs, block.clone(), &mut right),
             );
-            for strip in ranges(lhs.count(), ROWS) {
-                let sums = &mut all_sums[strip.start * sums_pitch..][..ROWS * width];
+            for rows in ranges(lhs.count(), ROWS) {
+                let sums = &mut all_sums[rows.start * sums_pitch..][..ROWS * width];
                 self.0.run(
                     #[inline(always)]
-                    || self.add_strip(lhs.rows(strip.clone()), block.clone(), left, &right, sums),
+                    || self.add_panel(lhs.rows(rows.clone()), block.clone(), left, &right, sums),
                 );
                 if block.end == lhs.pitch {
-                    for (row, sums) in strip.zip(sums.chunks_exact(width)) {
+                    for (row, sums) in rows.zip(sums.chunks_exact(width)) {
                         finish(row, &sums[..rhs.count()]);
                     }
                 }
@@ -206,18 +240,18 @@ impl<D: Dot<PARTS>, const ROWS: usize, const VECTORS: usize, const PARTS: usize>
     }
 
     #[inline(always)]
-    fn add_strip(
+    fn add_panel(
         self,
-        strip: Codes,
+        rows: Codes,
         block: Range<usize>,
         left: &mut [i32],
         right: &Packed,
         sums: &mut [i32],
     ) {
-        let left: &mut [_; ROWS] = left.as_chunks_mut::<STEPS>().0.try_into().expect("one strip");
+        let left: &mut [_; ROWS] = left.as_chunks_mut::<STEPS>().0.try_into().expect("one panel");
         let mut excess = [0; ROWS];
-        for row in 0..strip.count() {
-            excess[row] = self.pack_left(&strip.row(row)[block.clone()], &mut left[row]);
+        for row in 0..rows.count() {
+            excess[row] = self.pack_left(&rows.row(row)[block.clone()], &mut left[row]);
         }
         let panels = cast_slice::<_, D::Vector>(right.panels).as_chunks::<VECTORS>().0;
         let width = sums.len() / ROWS;

@@ -9,47 +9,11 @@ mod tests;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-use std::ops::Range;
 use std::sync::LazyLock;
 
-pub use blocks::FEW_ROWS;
 use blocks::Tile;
+pub use blocks::{Codes, FEW_ROWS, Kernel};
 use dot::{Dot, Portable};
-
-/// Rows of codes, four to a word. A row's length is a multiple of the widest vector.
-#[derive(Clone, Copy)]
-pub struct Codes<'a> {
-    pub words: &'a [i32],
-    /// Words per row.
-    pub pitch: usize,
-}
-
-impl<'a> Codes<'a> {
-    pub fn count(self) -> usize {
-        self.words.len() / self.pitch
-    }
-
-    pub fn rows(self, range: Range<usize>) -> Self {
-        Self { words: &self.words[range.start * self.pitch..range.end * self.pitch], ..self }
-    }
-
-    #[inline(always)]
-    pub fn row(self, index: usize) -> &'a [i32] {
-        &self.words[index * self.pitch..][..self.pitch]
-    }
-}
-
-pub trait Kernel: Send + Sync {
-    /// That of its instruction set.
-    fn name(&self) -> &'static str;
-
-    /// How many rows of the right operand it takes at once.
-    fn columns(&self) -> usize;
-
-    /// Hands `finish` each row of `lhs × rhsᵀ` with its index. `rhs` should have a few hundred
-    /// rows at most, to stay in the cache.
-    fn multiply(&self, lhs: Codes, rhs: Codes, finish: &mut dyn FnMut(usize, &[i32]));
-}
 
 /// The kernels that this CPU can run, the fastest first.
 fn available() -> impl Iterator<Item = Box<dyn Kernel>> {

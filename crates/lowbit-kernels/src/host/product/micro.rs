@@ -11,7 +11,7 @@ use crate::host::Matrix;
 use crate::host::prefetch::{CACHE_LINE, Prefetch, prefetch};
 
 /// One panel of the left operand, to be multiplied by every panel of a block of the right.
-pub struct Strip<'a> {
+pub struct Panels<'a> {
     pub left: &'a [f32; PANEL_ROWS * PITCH],
     /// Whether `left` is `[row][step]`, and not `[step][row]`.
     pub left_by_rows: bool,
@@ -36,11 +36,11 @@ pub trait MicroKernel: Send + Sync {
     /// The width of a right panel.
     fn columns(&self) -> usize;
     fn pack_right(&self, block: Matrix, panels: &mut [f32]);
-    fn multiply(&self, strip: Strip);
+    fn multiply(&self, panels: Panels);
 }
 
 /// The kernel for the best instruction set that this CPU has.
-pub fn best() -> &'static dyn MicroKernel {
+pub fn best_kernel() -> &'static dyn MicroKernel {
     static BEST: LazyLock<Box<dyn MicroKernel>> =
         LazyLock::new(|| pulp::Arch::new().dispatch(Choose));
     BEST.as_ref()
@@ -86,13 +86,13 @@ impl<S: Simd, const VECTORS: usize, const FUSED: bool> MicroKernel
         }
     }
 
-    fn multiply(&self, strip: Strip) {
+    fn multiply(&self, panels: Panels) {
         let registers = *self;
         self.0.vectorize(
             #[inline(always)]
-            move || match strip.left_by_rows {
-                true => registers.multiply_strip::<PITCH, 1>(strip),
-                false => registers.multiply_strip::<1, PANEL_ROWS>(strip),
+            move || match panels.left_by_rows {
+                true => registers.multiply_row::<PITCH, 1>(panels),
+                false => registers.multiply_row::<1, PANEL_ROWS>(panels),
             },
         );
     }
@@ -101,14 +101,14 @@ impl<S: Simd, const VECTORS: usize, const FUSED: bool> MicroKernel
 impl<S: Simd, const VECTORS: usize, const FUSED: bool> Registers<S, VECTORS, FUSED> {
     /// A value of the left panel lies at row · `ROW` + step · `STEP`.
     #[inline(always)]
-    fn multiply_strip<const ROW: usize, const STEP: usize>(self, strip: Strip) {
-        let right = cast_slice::<_, S::f32s>(strip.right).as_chunks::<VECTORS>().0;
+    fn multiply_row<const ROW: usize, const STEP: usize>(self, panels: Panels) {
+        let right = cast_slice::<_, S::f32s>(panels.right).as_chunks::<VECTORS>().0;
         let right = right.as_chunks::<PITCH>().0;
-        let sums = cast_slice_mut::<_, S::f32s>(strip.sums).as_chunks_mut::<VECTORS>().0;
+        let sums = cast_slice_mut::<_, S::f32s>(panels.sums).as_chunks_mut::<VECTORS>().0;
         for (index, panel) in right.iter().enumerate() {
-            strip.upcoming.left.advance();
-            strip.upcoming.right.advance();
-            strip.upcoming.output.advance();
+            panels.upcoming.left.advance();
+            panels.upcoming.right.advance();
+            panels.upcoming.output.advance();
             // The sums arrive while the products are formed.
             for row in 0..PANEL_ROWS {
                 let first = sums.as_ptr().wrapping_add(row * right.len() + index).cast::<u8>();
@@ -116,11 +116,11 @@ impl<S: Simd, const VECTORS: usize, const FUSED: bool> Registers<S, VECTORS, FUS
                     prefetch(first.wrapping_add(line));
                 }
             }
-            let tile = self.multiply_panels::<ROW, STEP>(strip.left, panel, strip.depth);
+            let tile = self.multiply_panels::<ROW, STEP>(panels.left, panel, panels.depth);
             for (row, products) in tile.into_iter().enumerate() {
                 let sums = &mut sums[row * right.len() + index];
                 for (sum, product) in sums.iter_mut().zip(products) {
-                    *sum = if strip.replace { product } else { self.0.add_f32s(*sum, product) };
+                    *sum = if panels.replace { product } else { self.0.add_f32s(*sum, product) };
                 }
             }
         }

@@ -15,14 +15,10 @@ mod tests;
 mod tiling;
 mod vector;
 
-use std::cell::RefCell;
 use std::ops::Range;
 
-use rayon::prelude::*;
-
 use super::{FloatsMut, Matrix, MatrixMut, ranges};
-use blocks::Workspace;
-use micro::MicroKernel;
+pub use micro::best_kernel;
 pub use tiling::Work;
 
 /// Rows of sums in the registers.
@@ -71,21 +67,6 @@ pub struct Product<'a> {
 }
 
 impl Product<'_> {
-    /// Runs it on this thread, which keeps FP32 sums for all of its rows.
-    pub fn run(self) {
-        self.run_with(micro::best());
-    }
-
-    /// Runs products of one shape.
-    pub fn run_on_all_cores(products: Vec<Self>) {
-        let Some(first) = products.first() else { return };
-        let ([rows, columns], [_, depth]) = (first.output.shape(), first.lhs.shape());
-        let work = Work { products: products.len(), rows, columns, depth };
-        let tile = work.best_tile(rayon::current_num_threads(), micro::best().columns());
-        let tiles: Vec<_> = products.into_iter().flat_map(|product| product.tiles(tile)).collect();
-        tiles.into_par_iter().with_max_len(1).for_each(Self::run);
-    }
-
     fn tiles(self, [height, width]: [usize; 2]) -> impl Iterator<Item = Self> {
         let Self { lhs, rhs, start, mut output } = self;
         let ([rows, depth], [rhs_depth, columns]) = (lhs.shape(), rhs.shape());
@@ -99,23 +80,5 @@ impl Product<'_> {
                 start: start.columns(columns),
             })
         })
-    }
-
-    fn run_with(mut self, kernel: &dyn MicroKernel) {
-        thread_local! {
-            static WORKSPACE: RefCell<Workspace> = RefCell::default();
-        }
-        let [rows, columns] = self.output.shape();
-        if self.lhs.shape()[1] == 0 {
-            let mut sums = vec![0.0; columns];
-            for row in 0..rows {
-                self.start.load(self.output.row(row), &mut sums);
-                self.output.row(row).narrow(0, &sums);
-            }
-            return;
-        }
-        for block in self.tiles([rows.max(1), BLOCK_COLUMNS]) {
-            WORKSPACE.with_borrow_mut(|workspace| workspace.run(kernel, block));
-        }
     }
 }

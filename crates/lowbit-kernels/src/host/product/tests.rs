@@ -3,7 +3,7 @@
 use burn::tensor::DType;
 use pulp::{Scalar128b, Scalar256b, Scalar512b};
 
-use super::micro::{MicroKernel, Registers, best};
+use super::micro::{MicroKernel, Registers, best_kernel};
 use super::{Product, Start};
 use crate::host::{Floats, FloatsMut, Matrix, MatrixMut};
 
@@ -57,7 +57,7 @@ impl Stored {
 fn run(kernel: &dyn MicroKernel, operands: &[Stored; 2], start: Start, old: &[f32]) -> Vec<f32> {
     let ([lhs, rhs], mut sums) = (operands.each_ref().map(Stored::view), old.to_vec());
     let output = MatrixMut::of_f32(&mut sums, rhs.shape()[1]);
-    Product { lhs, rhs, start, output }.run_with(kernel);
+    Product { lhs, rhs, start, output }.run(kernel);
     sums
 }
 
@@ -80,7 +80,9 @@ fn every_register_tile_multiplies_every_layout_exactly() {
                     Stored::new(&lhs, [m, k], dtype, turned[0]),
                     Stored::new(&rhs, [k, n], dtype, turned[1]),
                 ];
-                for (index, kernel) in FUSED.into_iter().chain([PORTABLE, best()]).enumerate() {
+                for (index, kernel) in
+                    FUSED.into_iter().chain([PORTABLE, best_kernel()]).enumerate()
+                {
                     for (start, expected) in &starts {
                         assert!(
                             run(kernel, &operands, *start, &old) == *expected,

@@ -4,7 +4,7 @@
 use rayon::prelude::*;
 
 use super::Product;
-use crate::host::{STRIP, TASK, math, ranges, vectorized};
+use crate::host::{CHUNK, TASK, math, ranges, vectorized};
 
 impl Product<'_> {
     /// Runs products of one shape, whose outputs are one row.
@@ -15,7 +15,7 @@ impl Product<'_> {
         if products.len() * depth * columns <= TASK {
             return products.into_iter().for_each(Self::run_as_vector);
         }
-        let width = if first.rhs.has_dense_rows() { STRIP } else { TASK.div_ceil(depth).max(64) };
+        let width = if first.rhs.has_dense_rows() { CHUNK } else { TASK.div_ceil(depth).max(64) };
         let tiles: Vec<_> = products.into_iter().flat_map(|one| one.tiles([1, width])).collect();
         tiles.into_par_iter().for_each(Self::run_as_vector);
     }

@@ -3,7 +3,6 @@
 use burn::backend::ops::FloatTensorOps;
 use burn::tensor::DType;
 
-use super::Words;
 use crate::blockwise::MAGNITUDE;
 use crate::cube::*;
 use crate::int8::{LEAST_PEAK, ROUNDER, TOP, pitch};
@@ -12,6 +11,9 @@ use crate::int8::{LEAST_PEAK, ROUNDER, TOP, pitch};
 const BAND: usize = 32;
 /// Codes that one unit makes of a column: a whole sector of a GPU's cache.
 const RUN: usize = 32;
+
+/// Sixteen codes, the widest load.
+pub type Words = Vector<i32, Const<4>>;
 
 /// Compared as integers, a NaN is the largest magnitude of all.
 #[cube]
@@ -176,13 +178,9 @@ fn words_and_scales(x: &CubeTensor) -> (CubeTensor, CubeTensor) {
 }
 
 pub fn by_rows(x: CubeTensor, threshold: Option<f32>) -> (CubeTensor, CubeTensor) {
-    let ((words, scales), width) = (words_and_scales(&x), vector_width_within(4, &[&x]));
+    let ((words, scales), width) = (words_and_scales(&x), vector_width(&[&x]).min(4));
     let grid = Grid::warps(len(&scales), &[&x, &words]);
-    encode_rows_kernel::launch(
-        &grid.client,
-        grid.count,
-        grid.dim,
-        grid.address,
+    launch!(encode_rows_kernel[grid](
         width,
         view(&x),
         buffer(&words),
@@ -194,7 +192,7 @@ pub fn by_rows(x: CubeTensor, threshold: Option<f32>) -> (CubeTensor, CubeTensor
         4 / width,
         grid.warp,
         element(&x),
-    );
+    ));
     (words, scales)
 }
 
@@ -206,17 +204,7 @@ pub fn column_peaks(mut x: CubeTensor) -> CubeTensor {
             bands => empty(&x, [bands, columns], DType::F32),
         };
         let grid = Grid::units(len(&peaks), &[&x, &peaks]);
-        band_peaks_kernel::launch(
-            &grid.client,
-            grid.count,
-            grid.dim,
-            grid.address,
-            view(&x),
-            view(&peaks),
-            rows,
-            columns,
-            element(&x),
-        );
+        launch!(band_peaks_kernel[grid](view(&x), view(&peaks), rows, columns, element(&x)));
         if rows <= BAND {
             return peaks;
         }
@@ -230,11 +218,7 @@ pub fn by_columns(x: CubeTensor) -> (CubeTensor, CubeTensor) {
     let (stored, runs) = (CubeBackend::float_swap_dims(x, 0, 1), 4 * pitch(depth) / RUN);
     let peaks = column_peaks(stored.clone());
     let grid = Grid::units(runs * len(&scales), &[&stored, &words]);
-    encode_columns_kernel::launch(
-        &grid.client,
-        grid.count,
-        grid.dim,
-        grid.address,
+    launch!(encode_columns_kernel[grid](
         view(&stored),
         buffer(&peaks),
         buffer(&words),
@@ -243,7 +227,7 @@ pub fn by_columns(x: CubeTensor) -> (CubeTensor, CubeTensor) {
         len(&scales),
         runs,
         element(&stored),
-    );
+    ));
     (words, scales)
 }
 
@@ -255,18 +239,14 @@ pub fn decode(
 ) -> CubeTensor {
     let output = empty(&words, [len(&scales), len(&columns)], dtype);
     let grid = Grid::units(len(&output), &[&words, &output]);
-    decode_kernel::launch(
-        &grid.client,
-        grid.count,
-        grid.dim,
-        grid.address,
+    launch!(decode_kernel[grid](
         view(&words),
         view(&scales),
         view(&columns),
         view(&output),
         row_length(&words),
         element(&output),
-    );
+    ));
     output
 }
 

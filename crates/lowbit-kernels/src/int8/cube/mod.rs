@@ -9,10 +9,11 @@ use burn::tensor::DType;
 
 use super::{Int8Kernels, Optional, Outliers};
 use crate::cube::*;
+use product::{Task, Terms};
 pub use tiles::Cores;
 
-/// Sixteen codes, the widest load.
-type Words = Vector<i32, Const<4>>;
+/// Up to this many rows, as in generating a token, a product is bound by reading the weights.
+const FEW_ROWS: usize = 4;
 
 impl Int8Kernels for CubeBackend {
     fn column_peaks(x: CubeTensor) -> CubeTensor {
@@ -36,7 +37,7 @@ impl Int8Kernels for CubeBackend {
     }
 
     fn integer_product(lhs: CubeTensor, rhs: CubeTensor) -> CubeTensor {
-        product::multiply(Cores::of(&lhs.client), [lhs, rhs], None, DType::I32)
+        multiply(Cores::of(&lhs.client), Task::new([lhs, rhs], None, DType::I32))
     }
 
     fn rescaled_product(
@@ -49,7 +50,31 @@ impl Int8Kernels for CubeBackend {
         dtype: DType,
     ) -> CubeTensor {
         let scales = [lhs_scales, rhs_scales];
-        let terms = product::Terms { scales, bias: bias.get(), addend: addend.get() };
-        product::multiply(Cores::of(&lhs.client), [lhs, rhs], Some(terms), dtype)
+        let terms = Terms { scales, bias: bias.get(), addend: addend.get() };
+        multiply(Cores::of(&lhs.client), Task::new([lhs, rhs], Some(terms), dtype))
+    }
+}
+
+fn multiply(cores: Option<Cores>, task: Task) -> CubeTensor {
+    match cores.filter(|_| task.output.meta.shape()[0] > FEW_ROWS) {
+        Some(cores) => tiles::launch(cores, &task),
+        None => product::launch(&task),
+    }
+    task.output
+}
+
+/// A layer's products: with all their terms, with none, and with no scales.
+#[cfg(all(test, feature = "cuda"))]
+fn try_on(gpu: &crate::ptx::Gpu, cores: Option<Cores>) {
+    let operands = || [8192, 3072].map(|rows| gpu.tensor([rows, 192], DType::I32));
+    let scales = || [8192, 3072].map(|rows| gpu.tensor([rows], DType::F32));
+    let (bias, addend) = (gpu.floats([3072]), gpu.tensor([8192, 3072], DType::F32));
+    let variants = [
+        (Some(Terms { scales: scales(), bias: Some(bias), addend: Some(addend) }), gpu.dtype),
+        (Some(Terms { scales: scales(), bias: None, addend: None }), DType::F16),
+        (None, DType::I32),
+    ];
+    for (terms, dtype) in gpu.share(variants) {
+        multiply(cores, Task::new(operands(), terms, dtype));
     }
 }

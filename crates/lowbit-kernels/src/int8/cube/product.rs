@@ -2,11 +2,8 @@
 
 use burn::tensor::DType;
 
-use super::{Cores, Words, tiles};
+use super::encode::Words;
 use crate::cube::*;
-
-/// Up to this many rows, as in generating a token, a product is bound by reading the weights.
-const FEW_ROWS: usize = 4;
 
 /// What a sum is multiplied by, and what is added to it.
 pub struct Terms {
@@ -93,6 +90,13 @@ pub struct Task {
 }
 
 impl Task {
+    /// `lhs × rhsᵀ` as a tensor of `dtype`, which without `terms` is `I32`.
+    pub fn new(operands: [CubeTensor; 2], terms: Option<Terms>, dtype: DType) -> Self {
+        let shape = operands.each_ref().map(|operand| operand.meta.shape()[0]);
+        let output = empty(&operands[0], shape, dtype);
+        Self { operands: operands.map(dense), terms, output }
+    }
+
     pub fn tensors(&self) -> [&CubeTensor; 3] {
         [&self.output, &self.operands[0], &self.operands[1]]
     }
@@ -109,64 +113,15 @@ impl Task {
             let (bias, addend) = (bias.as_ref().map(flat), addend.as_ref().map(flat));
             RescaleLaunch::new(flat(left), flat(right), bias.into(), addend.into())
         });
-        let ([lhs, rhs], shape) = (&self.operands, self.output.meta.shape());
-        ProductLaunch::new(
-            flat(lhs),
-            flat(rhs),
-            rescale.into(),
-            shape[0],
-            shape[1],
-            row_length(lhs) / 4,
-        )
+        let ([lhs, rhs], [rows, columns]) = (&self.operands, self.output.meta.shape().dims());
+        ProductLaunch::new(flat(lhs), flat(rhs), rescale.into(), rows, columns, row_length(lhs) / 4)
     }
 }
 
-/// `lhs × rhsᵀ` as a tensor of `dtype`, which without `terms` is `I32`.
-pub fn multiply(
-    cores: Option<Cores>,
-    operands: [CubeTensor; 2],
-    terms: Option<Terms>,
-    dtype: DType,
-) -> CubeTensor {
-    let [rows, columns] = operands.each_ref().map(|operand| operand.meta.shape()[0]);
-    let output = empty(&operands[0], [rows, columns], dtype);
-    let task = Task { operands: operands.map(dense), terms, output };
-    match cores.filter(|_| rows > FEW_ROWS) {
-        Some(cores) => tiles::launch(cores, &task),
-        None => {
-            let Grid { client, count, dim, address, warp } =
-                Grid::warps(rows * columns, &task.tensors());
-            let output = buffer(&task.output);
-            dots_kernel::launch(
-                &client,
-                count,
-                dim,
-                address,
-                task.argument(),
-                output,
-                warp,
-                task.types(),
-            );
-        }
-    }
-    task.output
-}
-
-/// A layer's products: with all their terms, with none, and with no scales.
-#[cfg(all(test, feature = "cuda"))]
-pub fn try_on(gpu: &crate::ptx::Gpu, cores: Option<Cores>) {
-    let operands = || [8192, 3072].map(|rows| gpu.tensor([rows, 192], DType::I32));
-    let scales = || [8192, 3072].map(|rows| gpu.tensor([rows], DType::F32));
-    let (bias, addend) = (gpu.floats([3072]), gpu.tensor([8192, 3072], DType::F32));
-    let variants = [
-        (Some(Terms { scales: scales(), bias: Some(bias), addend: Some(addend) }), gpu.dtype),
-        (Some(Terms { scales: scales(), bias: None, addend: None }), DType::F16),
-        (None, DType::I32),
-    ];
-    for (terms, dtype) in gpu.share(variants) {
-        multiply(cores, operands(), terms, dtype);
-    }
+pub fn launch(task: &Task) {
+    let grid = Grid::warps(len(&task.output), &task.tensors());
+    launch!(dots_kernel[grid](task.argument(), buffer(&task.output), grid.warp, task.types()));
 }
 
 #[cfg(all(test, feature = "cuda"))]
-crate::ptx::check!(|gpu| try_on(gpu, None));
+crate::ptx::check!(|gpu| super::try_on(gpu, None));

@@ -8,7 +8,7 @@
 use cubecl::cmma::MmaDefinition;
 use cubecl::ir::features::MmaConfig;
 
-use super::Words;
+use super::encode::Words;
 use super::product::{Product, Task};
 use crate::cube::*;
 
@@ -209,21 +209,17 @@ pub fn launch(cores: Cores, task: &Task) {
     let sides = task.output.meta.shape().iter().map(|size| size.div_ceil(2 * SIDE));
     let grid = Grid::cubes(sides.product(), UNITS, &task.tensors());
     let width = vector_width(&[&task.output]);
-    tiles_kernel::launch(
-        &grid.client,
-        grid.count,
-        grid.dim,
-        grid.address,
+    launch!(tiles_kernel[grid](
         width,
         task.argument(),
         buffer(&task.output),
         cores,
         width,
         task.types(),
-    );
+    ));
 }
 
 #[cfg(all(test, feature = "cuda"))]
 crate::ptx::check!(|gpu| {
-    super::product::try_on(gpu, Some(if gpu.arch < 80 { Cores::Shallow } else { Cores::Deep }));
+    super::try_on(gpu, Some(if gpu.arch < 80 { Cores::Shallow } else { Cores::Deep }));
 });

@@ -7,7 +7,7 @@ use crate::host::{Matrix, TASK, vectorized};
 use crate::int8::{LEAST_PEAK, PADDING, ROUNDER, TOP, pitch};
 
 /// Columns that a thread takes down a whole matrix. Its second pass finds them in the L2 cache.
-const STRIP: usize = 128;
+const PANEL: usize = 128;
 /// Such short runs must be asked for, this many rows ahead.
 const AHEAD: usize = 12;
 
@@ -57,26 +57,26 @@ pub fn rows(x: Matrix, threshold: Option<f32>, words: &mut [i32], scales: &mut [
     );
 }
 
-fn strips(x: Matrix<'_>) -> impl IndexedParallelIterator<Item = Matrix<'_>> {
+fn panels(x: Matrix<'_>) -> impl IndexedParallelIterator<Item = Matrix<'_>> {
     let [rows, columns] = x.shape();
-    let strip = move |first| x.columns(first..columns.min(first + STRIP));
-    (0..columns).into_par_iter().step_by(STRIP).with_min_len(TASK.div_ceil(rows * STRIP)).map(strip)
+    let panel = move |first| x.columns(first..columns.min(first + PANEL));
+    (0..columns).into_par_iter().step_by(PANEL).with_min_len(TASK.div_ceil(rows * PANEL)).map(panel)
 }
 
 pub fn column_peaks(x: Matrix, peaks: &mut [f32]) {
-    strips(x).zip(peaks.par_chunks_mut(STRIP)).for_each(|(strip, peaks)| {
-        peaks.copy_from_slice(&strip_peaks(strip)[..peaks.len()]);
+    panels(x).zip(peaks.par_chunks_mut(PANEL)).for_each(|(panel, peaks)| {
+        peaks.copy_from_slice(&panel_peaks(panel)[..peaks.len()]);
     });
 }
 
-fn strip_peaks(strip: Matrix) -> [f32; STRIP] {
-    let ([rows, columns], mut peaks, mut values) = (strip.shape(), [0.0; STRIP], [0.0; STRIP]);
+fn panel_peaks(panel: Matrix) -> [f32; PANEL] {
+    let ([rows, columns], mut peaks, mut values) = (panel.shape(), [0.0; PANEL], [0.0; PANEL]);
     vectorized(
         #[inline(always)]
         || {
             for row in 0..rows {
-                strip.prefetch_row(row + AHEAD);
-                strip.widen_row(row, &mut values[..columns]);
+                panel.prefetch_row(row + AHEAD);
+                panel.widen_row(row, &mut values[..columns]);
                 for (peak, &value) in peaks.iter_mut().zip(&values) {
                     *peak = larger(*peak, value);
                 }
@@ -90,10 +90,10 @@ fn strip_peaks(strip: Matrix) -> [f32; STRIP] {
 /// transposed, which leaves a quarter as many values to move.
 pub fn columns(x: Matrix, words: &mut [i32], scales: &mut [f32]) {
     let [depth, _] = x.shape();
-    let outputs = words.par_chunks_mut(STRIP * pitch(depth)).zip(scales.par_chunks_mut(STRIP));
-    strips(x).zip(outputs).for_each(|(strip, (words, scales))| {
-        let peaks = strip_peaks(strip);
-        let (inverses, mut values) = (peaks.map(inverse), [0.0; STRIP]);
+    let outputs = words.par_chunks_mut(PANEL * pitch(depth)).zip(scales.par_chunks_mut(PANEL));
+    panels(x).zip(outputs).for_each(|(panel, (words, scales))| {
+        let peaks = panel_peaks(panel);
+        let (inverses, mut values) = (peaks.map(inverse), [0.0; PANEL]);
         for (scale, peak) in scales.iter_mut().zip(peaks) {
             *scale = peak / TOP;
         }
@@ -101,16 +101,16 @@ pub fn columns(x: Matrix, words: &mut [i32], scales: &mut [f32]) {
             #[inline(always)]
             || {
                 for first in (0..depth).step_by(PADDING) {
-                    let mut joined = [[0; STRIP]; PADDING / 4];
+                    let mut joined = [[0; PANEL]; PADDING / 4];
                     for (step, row) in (first..depth).take(PADDING).enumerate() {
-                        strip.widen_row(row, &mut values[..scales.len()]);
+                        panel.widen_row(row, &mut values[..scales.len()]);
                         for (word, (&value, &inverse)) in
                             joined[step / 4].iter_mut().zip(values.iter().zip(&inverses))
                         {
                             *word |= i32::from(code(value, inverse)) << (8 * (step % 4));
                         }
                     }
-                    for (column, words) in (0..STRIP).zip(words.chunks_exact_mut(pitch(depth))) {
+                    for (column, words) in (0..PANEL).zip(words.chunks_exact_mut(pitch(depth))) {
                         for (word, joined) in words[first / 4..].iter_mut().zip(&joined) {
                             *word = joined[column];
                         }

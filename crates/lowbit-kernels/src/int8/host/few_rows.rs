@@ -7,9 +7,9 @@ use burn::backend::Flex;
 use burn::tensor::Tensor;
 use burn_flex::FlexTensor;
 
-use super::{codes, rescaled, to_vec};
-use crate::host::dense;
+use super::{codes, rescaled};
 use crate::host::integer::FEW_ROWS;
+use crate::host::{dense, to_vec};
 use crate::int8::Int8Matrix;
 
 /// Sums that run side by side, so that none waits for the addition before it.

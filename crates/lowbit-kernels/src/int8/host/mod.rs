@@ -13,7 +13,7 @@ use crate::host::integer::{self, Codes};
 use crate::host::product::Work;
 use crate::host::{
     Floats, FloatsMut, Matrix, MatrixMut, Rows, by_rows, dense, empty, math, ranges, row_length,
-    slice_mut, vectorized, with_dense_runs,
+    slice_mut, to_vec, vectorized, with_dense_runs,
 };
 
 impl Int8Kernels for Flex {
@@ -112,10 +112,6 @@ fn rescaled(
         );
         output.narrow(0, values);
     })
-}
-
-fn to_vec(tensor: FlexTensor) -> Vec<f32> {
-    Floats::of(&dense(tensor)).to_vec()
 }
 
 fn codes(words: &FlexTensor) -> Codes<'_> {
