@@ -11,7 +11,6 @@ use mpi::request::{LocalScope, Request, scope};
 use mpi::topology::{Color, SimpleCommunicator};
 use mpi::traits::{Communicator, CommunicatorCollectives};
 
-use super::transfer;
 use crate::{Error, Fault};
 
 /// MPI's own waits spin, on a core that the backward pass could use. Ours do so only for as long as
@@ -73,8 +72,8 @@ impl Engine {
 
     /// Exchanges last words on the one communicator that no group uses, where they cannot be taken
     /// for anything else.
-    pub fn leave(self, words: Vec<u8>) -> Vec<Vec<u8>> {
-        transfer::exchange(&Wire { communicator: &self.universe.world(), engine: &self }, &words)
+    pub fn leave<T>(self, exchange: impl FnOnce(&Wire) -> T) -> T {
+        exchange(&Wire { communicator: &self.universe.world(), engine: &self })
     }
 
     fn wait<'a>(&self, mut request: Request<'a, [u8], &LocalScope<'a>>) {
@@ -116,7 +115,7 @@ impl Wire<'_> {
         self.communicator.size() as usize
     }
 
-    /// Each rank gets its own of the equal parts of every rank's `sent`.
+    /// Each rank gets its own of the equal shards of every rank's `sent`.
     pub fn all_to_all(&self, sent: &[u8], received: &mut [u8]) {
         scope(|it| {
             self.engine.wait(self.communicator.immediate_all_to_all_into(it, sent, received))

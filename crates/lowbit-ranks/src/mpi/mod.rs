@@ -56,11 +56,8 @@ struct Answer<T>(Mutex<Receiver<T>>);
 
 impl<T> Answer<T> {
     fn wait(self) -> T {
-        self.0
-            .into_inner()
-            .unwrap_or_else(PoisonError::into_inner)
-            .recv()
-            .expect("MPI's thread runs")
+        let receiver = self.0.into_inner().unwrap_or_else(PoisonError::into_inner);
+        receiver.recv().expect("MPI's thread runs")
     }
 }
 
@@ -109,8 +106,9 @@ impl Joined {
             let mut patience = self.patience.lock().unwrap_or_else(PoisonError::into_inner);
             *patience = Patience { limit: Some(GRACE), fault };
         }
-        let farewell =
-            self.queue.submit(|engine| engine.take().expect("a process leaves once").leave(own));
+        let farewell = self.queue.submit(move |engine| {
+            engine.take().expect("a process leaves once").leave(|it| transfer::exchange(it, &own))
+        });
         let fault = |words: Vec<u8>| {
             let (&code, message) = words.split_first()?;
             Some(Fault { code, message: String::from_utf8_lossy(message).into_owned() })

@@ -1,6 +1,6 @@
 //! Collectives from MPI's two plain moves, a bounded round at a time.
 //!
-//! MPI has no 16-bit floats to add. Each rank is sent its part of every other's tensor, and adds
+//! MPI has no 16-bit floats to add. Each rank is sent its shard of every other's tensor, and adds
 //! those in FP32 and in the order of the ranks: a sum is rounded once, and is the same in every run.
 //! The traffic is that of a ring.
 
@@ -18,7 +18,7 @@ use super::engine::Wire;
 /// within 31 bits.
 const ROUND: usize = 4 << 20;
 /// Elements that are widened at a time, which keeps them in the L1 cache.
-const STRIP: usize = 1 << 10;
+const CHUNK: usize = 1 << 10;
 
 pub fn exchange(wire: &Wire, own: &[u8]) -> Vec<Vec<u8>> {
     let mut lengths = vec![[0; 8]; wire.size()];
@@ -57,17 +57,17 @@ fn run_as<F: Float>(wire: &Wire, operation: Collective, bucket: &mut [TensorData
     let apart = tensors.iter().filter(|_| operation != Collective::Sum);
     let mut outputs: Vec<_> =
         apart.map(|x| vec![F::zeroed(); operation.output_len(x.len(), ranks)]).collect();
-    let part_len =
+    let shard_len =
         |len: usize| if operation == Collective::Gather { len } else { len.div_ceil(ranks) };
-    let parts: Vec<_> = tensors.iter().map(|x| part_len(x.len())).collect();
+    let shards: Vec<_> = tensors.iter().map(|x| shard_len(x.len())).collect();
 
     let (mut sent, mut received, mut own) = (Vec::new(), Vec::new(), Vec::new());
-    for round in rounds(&parts, (ROUND / size_of::<F>()).div_ceil(ranks)) {
-        // Each piece of the round, in the part of each of the first `count` ranks.
+    for round in rounds(&shards, (ROUND / size_of::<F>()).div_ceil(ranks)) {
+        // Each piece of the round, in the shard of each of the first `count` ranks.
         let pieces = |count| {
             let all = (0..count).flat_map(|rank| round.iter().map(move |piece| (rank, piece)));
             all.map(|(rank, (index, range))| {
-                let start = rank * parts[*index];
+                let start = rank * shards[*index];
                 (*index, start + range.start..start + range.end)
             })
         };
@@ -134,11 +134,11 @@ fn push_padded<T: Pod>(buffer: &mut Vec<T>, values: &[T], range: Range<usize>) {
 
 /// `terms` is one run as long as `sums` from each rank.
 fn add<F: Float>(terms: &[F], sums: &mut [F]) {
-    let (len, mut widened) = (sums.len(), [0.0; STRIP]);
-    for (strip, sums) in sums.chunks_mut(STRIP).enumerate() {
-        let (totals, widened) = (&mut [0.0; STRIP][..sums.len()], &mut widened[..sums.len()]);
+    let (len, mut widened) = (sums.len(), [0.0; CHUNK]);
+    for (chunk, sums) in sums.chunks_mut(CHUNK).enumerate() {
+        let (totals, widened) = (&mut [0.0; CHUNK][..sums.len()], &mut widened[..sums.len()]);
         for run in terms.chunks(len) {
-            F::widen(&run[strip * STRIP..][..sums.len()], widened);
+            F::widen(&run[chunk * CHUNK..][..sums.len()], widened);
             totals.iter_mut().zip(&*widened).for_each(|(total, term)| *total += term);
         }
         F::narrow(totals, sums);
