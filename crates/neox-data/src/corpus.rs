@@ -7,9 +7,8 @@ use sha2::{Digest, Sha256};
 
 use crate::cache::Lease;
 use crate::indexed::Pair;
-use crate::provenance::{self, Provenance};
 use crate::sample::{Stretch, check_seq_length};
-use crate::{Error, Fields, Inputs, Result, Sample, Split, Tokenizer};
+use crate::{Error, Result, Sample};
 
 /// Tokenised documents in a `.bin`/`.idx` pair, with their labels if they have any.
 ///
@@ -33,12 +32,6 @@ pub(crate) struct Cached {
 }
 
 impl Corpus {
-    /// Opens `<prefix>.bin` and `<prefix>.idx`, with any labels that were written with them, and
-    /// checks the whole index against the data's length. Either file's name may be the prefix.
-    pub fn open(prefix: &Path) -> Result<Self> {
-        Self::open_tokens(prefix)?.with_own_labels()
-    }
-
     /// Adds GPT-NeoX's labels, in place of any others: a pair of the same shape, which holds each
     /// token that is trained on, and a negative number in place of every other.
     pub fn with_labels(mut self, prefix: &Path) -> Result<Self> {
@@ -50,16 +43,6 @@ impl Corpus {
         Ok(Self { labels: Some(labels), ..self })
     }
 
-    /// The training data of a pair, or of files and folders: see [`Inputs::load`].
-    pub fn load(
-        paths: &[PathBuf],
-        fields: &Fields,
-        tokenizer: &Tokenizer,
-        cache_dir: Option<&Path>,
-    ) -> Result<Self> {
-        Inputs::list(paths, fields)?.load(Split::Train, tokenizer, cache_dir)
-    }
-
     /// Opens the pair at `prefix`, and no labels.
     pub(crate) fn open_tokens(prefix: &Path) -> Result<Self> {
         let mut digest = Sha256::new();
@@ -67,24 +50,8 @@ impl Corpus {
         Ok(Self { tokens, labels: None, digest, cached: None })
     }
 
-    /// Adds the labels that lie beside the tokens, unless they are left from other input.
-    pub(crate) fn with_own_labels(self) -> Result<Self> {
-        let recorded = Provenance::of(&self)?.map(|provenance| provenance.labelled);
-        match (recorded, provenance::labels_beside(self.prefix())) {
-            (Some(Some(fingerprint)), prefix) => {
-                let lost = provenance::lost_labels(self.prefix());
-                let labelled = prefix.and_then(|prefix| self.with_labels(&prefix).ok());
-                labelled.filter(|it| it.fingerprint() == fingerprint).ok_or(lost)
-            }
-            // GPT-NeoX leaves no record, so the labels must show that they belong.
-            (None, Some(prefix)) if Pair::is_at(&prefix) && self.is_labelled_by(&prefix)? => {
-                self.with_labels(&prefix)
-            }
-            _ => Ok(self),
-        }
-    }
-
-    fn is_labelled_by(&self, prefix: &Path) -> Result<bool> {
+    /// Whether spot checks find the pair at `prefix` to be labels of these tokens.
+    pub(crate) fn is_labelled_by(&self, prefix: &Path) -> Result<bool> {
         let labels = Pair::open(prefix, &mut Sha256::new())?;
         if check_shape(&labels, &self.tokens).is_err() {
             return Ok(false);

@@ -1,7 +1,7 @@
 //! File handling that the readers, the writers and both caches share.
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Once;
 
@@ -168,6 +168,13 @@ impl PartialFile {
         self.file.persist(&self.target).map_err(|error| failed(error.error))?;
         Ok(())
     }
+}
+
+/// Writes `text` as a [`PartialFile`].
+pub(crate) fn write_whole(target: PathBuf, text: &str) -> Result<()> {
+    let file = PartialFile::create(target)?;
+    file.handle()?.write_all(text.as_bytes()).map_err(Error::writing(file.target()))?;
+    file.commit()
 }
 
 /// Removes a file that may not be there.

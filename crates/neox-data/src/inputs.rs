@@ -151,6 +151,18 @@ impl Inputs {
     }
 }
 
+impl Corpus {
+    /// The training data of a pair, or of files and folders: see [`Inputs::load`].
+    pub fn load(
+        paths: &[PathBuf],
+        fields: &Fields,
+        tokenizer: &Tokenizer,
+        cache_dir: Option<&Path>,
+    ) -> Result<Self> {
+        Inputs::list(paths, fields)?.load(Split::Train, tokenizer, cache_dir)
+    }
+}
+
 /// Refuses a pair among other inputs, and a path with nothing there.
 fn check_text(path: &Path) -> Result<()> {
     if Pair::is_meant_by(path) {

@@ -1,11 +1,11 @@
 //! What neox8 records beside a pair that it writes, since the format has no room for it.
 
-use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::files::{PartialFile, with_suffix};
+use crate::files::{with_suffix, write_whole};
+use crate::indexed::Pair;
 use crate::{Corpus, Error, Result, Tokenizer, read_text};
 
 /// The file `<prefix>.neox8.json`. Its texts are fingerprints.
@@ -43,10 +43,7 @@ impl Provenance {
         let labelled = labelled.as_ref().map(Corpus::fingerprint);
         let (vocabulary, entries) = (tokenizer.vocabulary_fingerprint(), tokenizer.id_limit());
         let record = Self { tokens, labelled, vocabulary, entries };
-        let file = PartialFile::create(path(prefix))?;
-        let text = format!("{:#}\n", serde_json::json!(record));
-        file.handle()?.write_all(text.as_bytes()).map_err(Error::writing(file.target()))?;
-        file.commit()
+        write_whole(path(prefix), &format!("{:#}\n", serde_json::json!(record)))
     }
 
     /// Refuses a tokenizer to which the ids at `prefix` would mean other text.
@@ -60,6 +57,31 @@ impl Provenance {
     }
 }
 
+impl Corpus {
+    /// Opens `<prefix>.bin` and `<prefix>.idx`, with any labels that were written with them, and
+    /// checks the whole index against the data's length. Either file's name may be the prefix.
+    pub fn open(prefix: &Path) -> Result<Self> {
+        Self::open_tokens(prefix)?.with_own_labels()
+    }
+
+    /// Adds the labels that lie beside the tokens, unless they are left from other input.
+    pub(crate) fn with_own_labels(self) -> Result<Self> {
+        let recorded = Provenance::of(&self)?.map(|provenance| provenance.labelled);
+        match (recorded, labels_beside(self.prefix())) {
+            (Some(Some(fingerprint)), prefix) => {
+                let lost = lost_labels(self.prefix());
+                let labelled = prefix.and_then(|prefix| self.with_labels(&prefix).ok());
+                labelled.filter(|it| it.fingerprint() == fingerprint).ok_or(lost)
+            }
+            // GPT-NeoX leaves no record, so the labels must show that they belong.
+            (None, Some(prefix)) if Pair::is_at(&prefix) && self.is_labelled_by(&prefix)? => {
+                self.with_labels(&prefix)
+            }
+            _ => Ok(self),
+        }
+    }
+}
+
 /// Where GPT-NeoX and `preprocess` put the labels of the tokens at `prefix`.
 pub(crate) fn labels_beside(prefix: &Path) -> Option<PathBuf> {
     let name = prefix.file_name()?.to_string_lossy();
@@ -67,7 +89,7 @@ pub(crate) fn labels_beside(prefix: &Path) -> Option<PathBuf> {
 }
 
 /// The error for tokens at `prefix` that lack the labels which were written with them.
-pub(crate) fn lost_labels(prefix: &Path) -> Error {
+fn lost_labels(prefix: &Path) -> Error {
     let labels = labels_beside(prefix).unwrap_or("a `_label_document` pair".into());
     let cause = format!(
         "its labels, {}, are missing, damaged or from other input, so its prompts would count; \

@@ -43,7 +43,7 @@ pub(crate) fn read(source: &Source) -> Result<Tokenizer> {
         Files::Bytes => Tokenizer::bytes(),
         Files::Json(path) => Tokenizer::from_json_file(&path)?,
         Files::Gpt2 { vocab, merges } => Tokenizer::from_gpt2_files(&vocab, &merges)?,
-        Files::Hub(name) => Tokenizer::from_hub(&name)?,
+        Files::Hub(name) => Tokenizer::from_hub(&neox_data::Hub::from_env()?, &name)?,
     })
 }
 

@@ -3,7 +3,7 @@
 mod store;
 
 use std::path::{Path, PathBuf};
-use std::{env, fs, io};
+use std::{fs, io};
 
 use sha2::{Digest, Sha256};
 
@@ -13,6 +13,7 @@ use crate::progress::note;
 use crate::provenance::Provenance;
 use crate::text::Source;
 use crate::{Corpus, Error, Preprocess, Result, Tokenizer};
+pub use store::cache_folder;
 pub(crate) use store::{Lease, Store};
 
 /// Part of every key. Raise it whenever the same file would become other documents.
@@ -75,15 +76,6 @@ fn open_entry(entry: &Path) -> Result<(Corpus, u64)> {
     let count = entry.join(SKIPPED);
     let skipped = fs::read_to_string(&count).map_err(Error::reading(&count))?.parse();
     Ok((corpus, skipped.map_err(|error| Error::file(&count, error))?))
-}
-
-/// Where neox8 keeps what it can make again: `NEOX8_CACHE`, or `neox8` in the user's cache folder.
-pub fn cache_folder() -> Result<PathBuf> {
-    env::var_os("NEOX8_CACHE")
-        .filter(|root| !root.is_empty())
-        .map(|root| files::expand_home(root.into()))
-        .or_else(|| Some(dirs::cache_dir()?.join("neox8")))
-        .ok_or_else(|| Error::Invalid("this user has no cache folder; set NEOX8_CACHE".into()))
 }
 
 fn content_digest(source: &Source) -> Result<String> {

@@ -8,7 +8,6 @@ use std::{env, io};
 use bytesize::ByteSize;
 use tempfile::TempDir;
 
-use super::cache_folder;
 use crate::{Error, Result, files};
 
 const LIMIT_VARIABLE: &str = "NEOX8_CACHE_LIMIT";
@@ -137,6 +136,15 @@ impl Draft {
     pub(crate) fn path(&self) -> &Path {
         self.folder.path()
     }
+}
+
+/// Where neox8 keeps what it can make again: `NEOX8_CACHE`, or `neox8` in the user's cache folder.
+pub fn cache_folder() -> Result<PathBuf> {
+    env::var_os("NEOX8_CACHE")
+        .filter(|root| !root.is_empty())
+        .map(|root| files::expand_home(root.into()))
+        .or_else(|| Some(dirs::cache_dir()?.join("neox8")))
+        .ok_or_else(|| Error::Invalid("this user has no cache folder; set NEOX8_CACHE".into()))
 }
 
 fn limit() -> Result<u64> {

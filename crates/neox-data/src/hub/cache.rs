@@ -11,13 +11,12 @@
 //! ```
 
 use std::fs::{self, File, TryLockError};
-use std::io::{self, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use super::{HubFile, is_commit};
-use crate::files::{self, PartialFile};
 use crate::progress::note;
-use crate::{Error, Result};
+use crate::{Error, Result, files};
 
 /// One model's folder in the cache.
 pub(super) struct RepoCache {
@@ -115,9 +114,7 @@ impl RepoCache {
         if self.commit(revision).as_deref() == Some(commit) {
             return Ok(());
         }
-        let file = PartialFile::create(self.reference(revision))?;
-        file.handle()?.write_all(commit.as_bytes()).map_err(Error::writing(file.target()))?;
-        file.commit()
+        files::write_whole(self.reference(revision), commit)
     }
 
     fn commit(&self, revision: &str) -> Option<String> {

@@ -1,7 +1,6 @@
 //! The hub's HTTP protocol.
 
 use std::io::Read;
-use std::time::Duration;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use ureq::http::{Method, Request, Response, StatusCode, Uri};
@@ -37,13 +36,11 @@ pub(super) enum Answer {
 
 pub(super) struct Client {
     agent: Agent,
-    endpoint: String,
-    token: Option<String>,
-    metadata_timeout: Duration,
+    pub settings: Settings,
 }
 
 impl Client {
-    pub(super) fn new(settings: &Settings, proxy: Option<Proxy>) -> Self {
+    pub(super) fn new(settings: Settings, proxy: Option<Proxy>) -> Self {
         let timeout = Some(settings.timeout);
         let config = Agent::config_builder()
             .tls_config(TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build())
@@ -59,12 +56,7 @@ impl Client {
             .timeout_per_read(timeout)
             .timeout_per_write(timeout)
             .build();
-        Self {
-            agent: config.into(),
-            endpoint: settings.endpoint.clone(),
-            token: settings.token.clone(),
-            metadata_timeout: settings.metadata_timeout,
-        }
+        Self { agent: config.into(), settings }
     }
 
     pub(super) fn metadata(&self, file: &HubFile) -> Result<Answer> {
@@ -95,10 +87,9 @@ impl Client {
             .map(|etag| etag.trim_start_matches("W/").trim_matches('"'))
             .filter(|etag| is_plain_name(etag));
         let (commit, etag) = commit.zip(etag).ok_or_else(|| {
-            file.failed(
-                format!("{} named no commit and tag, as a hub does", self.endpoint),
-                CHECK_ENDPOINT,
-            )
+            let cause =
+                format!("{} named no commit and tag, as a hub does", self.settings.endpoint);
+            file.failed(cause, CHECK_ENDPOINT)
         })?;
         let size = header(&response, size).and_then(|size| size.parse().ok());
         Ok(Answer::Found(Metadata { commit: commit.to_owned(), etag: etag.to_owned(), size }))
@@ -146,7 +137,7 @@ impl Client {
         start: u64,
         is_enough: impl Fn(&Response<Body>) -> bool,
     ) -> Result<Response<Body>> {
-        let first: Uri = format!("{}/{route}", self.endpoint)
+        let first: Uri = format!("{}/{route}", self.settings.endpoint)
             .parse()
             .map_err(|error| file.failed(error, CHECK_ENDPOINT))?;
 
@@ -155,7 +146,7 @@ impl Client {
             let on_hub =
                 address.scheme() == first.scheme() && address.authority() == first.authority();
             let mut request = Request::builder().method(&method).uri(&address);
-            if let Some(token) = self.token.as_ref().filter(|_| on_hub) {
+            if let Some(token) = self.settings.token.as_ref().filter(|_| on_hub) {
                 request = request.header("authorization", format!("Bearer {token}"));
             }
             if start > 0 {
@@ -165,7 +156,7 @@ impl Client {
                 .body(())
                 .map_err(|_| file.failed("the token is not one line of text", "check HF_TOKEN"))?;
             if method == Method::HEAD {
-                let timeout = Some(self.metadata_timeout);
+                let timeout = Some(self.settings.metadata_timeout);
                 let config = self.agent.configure_request(request).timeout_resolve(timeout);
                 request = config.timeout_connect(timeout).timeout_per_read(timeout).build();
             }
@@ -192,13 +183,13 @@ impl Client {
     }
 
     pub(super) fn not_found(&self, file: &HubFile) -> Error {
-        Error::NotOnHub { file: file.to_string(), endpoint: self.endpoint.clone() }
+        Error::NotOnHub { file: file.to_string(), endpoint: self.settings.endpoint.clone() }
     }
 
     fn refusal(&self, file: &HubFile, response: &Response<Body>) -> Error {
         let status = response.status();
         let cause = format!("the answer was {status}");
-        let advice = match (status.as_u16(), &self.token) {
+        let advice = match (status.as_u16(), &self.settings.token) {
             (404, _) => match header(response, ERROR_CODE) {
                 Some("RevisionNotFound") => "the model has no such branch, tag or commit",
                 Some("RepoNotFound") => "there is no such model",

@@ -26,12 +26,8 @@ impl<'a> HubFile<'a> {
     }
 
     pub(super) fn failed(&self, cause: impl fmt::Display, advice: &'static str) -> Error {
-        Error::Download {
-            file: self.to_string(),
-            cause: cause.to_string(),
-            advice,
-            may_pass: false,
-        }
+        let (file, cause) = (self.to_string(), cause.to_string());
+        Error::Download { file, cause, advice, may_pass: false }
     }
 
     /// A failure that is worth another try.

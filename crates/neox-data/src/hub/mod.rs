@@ -38,8 +38,6 @@ const MOST_SILENCES: u32 = 2;
 /// A connection to the Hugging Face hub, or to a mirror, and its cache on disk.
 pub struct Hub {
     client: Client,
-    cache: PathBuf,
-    offline: bool,
     first_pause: Duration,
     has_answered: AtomicBool,
     /// Questions that have failed since the last answer.
@@ -63,15 +61,14 @@ impl Hub {
     }
 
     /// The same hub, never asked: only what the cache holds is found.
-    pub fn offline(self) -> Self {
-        Self { offline: true, ..self }
+    pub fn offline(mut self) -> Self {
+        self.client.settings.offline = true;
+        self
     }
 
     fn new(settings: Settings, proxy: Option<ureq::Proxy>) -> Self {
         Self {
-            client: Client::new(&settings, proxy),
-            cache: settings.cache,
-            offline: settings.offline,
+            client: Client::new(settings, proxy),
             first_pause: FIRST_PAUSE,
             has_answered: AtomicBool::new(false),
             silences: AtomicU32::new(0),
@@ -120,7 +117,7 @@ impl Hub {
     /// transformers, the folder then has just the files that are cached.
     pub(crate) fn list(&self, repo: &str, revision: &str, folder: &str) -> Result<Vec<String>> {
         let folder = HubFile::new(repo, revision, folder)?;
-        if self.offline || !self.has_answered.load(Relaxed) {
+        if self.client.settings.offline || !self.has_answered.load(Relaxed) {
             return Ok(Vec::new());
         }
         retrying(self.first_pause, || self.client.list(&folder)).or_else(|error| match error {
@@ -139,7 +136,7 @@ impl Hub {
         names: &[&'a str],
         need: Need,
     ) -> Result<Option<(&'a str, PathBuf)>> {
-        let cache = RepoCache::new(&self.cache, repo);
+        let cache = RepoCache::new(&self.client.settings.cache, repo);
         for (position, &name) in names.iter().enumerate() {
             let file = HubFile::new(repo, revision, name)?;
             let has_stand_in =
@@ -164,17 +161,18 @@ impl Hub {
         can_do_without: bool,
     ) -> Result<Option<PathBuf>> {
         let HubFile { revision, name, .. } = *file;
+        let Settings { offline, cache: folder, .. } = &self.client.settings;
         let cached = cache.find(revision, name);
         let is_known = cached.is_some() || cache.is_absent(revision, name);
         let (cache_serves, silences) = (is_known || can_do_without, self.silences.load(Relaxed));
-        if cache_serves && (self.offline || silences >= MOST_SILENCES)
+        if cache_serves && (*offline || silences >= MOST_SILENCES)
             || is_commit(revision) && cached.is_some()
         {
             return Ok(cached);
-        } else if self.offline {
+        } else if *offline {
             let cause = format!(
                 "HF_HUB_OFFLINE or TRANSFORMERS_OFFLINE is set, and {} lacks it",
-                self.cache.display()
+                folder.display()
             );
             return Err(file.failed(cause, "unset that for one run, or give a path to a copy"));
         }

@@ -13,6 +13,7 @@ use crate::progress::byte_bar;
 use crate::text::{self, Listing, Record, Source};
 use crate::tokenizer::Encoder;
 use crate::{Error, Fields, Result, Split, Tokenizer};
+pub use output::Written;
 use output::{Encoded, Output};
 
 /// Text in a batch for each worker: enough that the wait for a batch's last document is small.
@@ -40,23 +41,6 @@ pub struct Preprocess {
     pub workers: Option<usize>,
     /// Whether a pair that holds other tokens may be replaced.
     pub overwrite: bool,
-}
-
-/// What [`Preprocess::run`] wrote.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Written {
-    /// What [`Corpus::open`](crate::Corpus::open) and `data_path` take.
-    pub prefix: PathBuf,
-    /// The prefix of the labels, if any document is a prompt and a completion.
-    pub labels: Option<PathBuf>,
-    /// Documents in the pair.
-    pub documents: u64,
-    /// Tokens in the pair, end-of-document tokens included.
-    pub tokens: u64,
-    /// Documents left out because their text or completion was empty, null or missing.
-    pub skipped: u64,
-    /// The pairs of the splits that folders hold out, each with the split's name in its prefix.
-    pub held_out: Vec<Written>,
 }
 
 impl Preprocess {

@@ -4,11 +4,27 @@ use std::path::{Path, PathBuf};
 
 use sha2::{Digest, Sha256};
 
-use super::Written;
 use crate::indexed::{IGNORED_LABEL, Pair, PairWriter};
 use crate::provenance::{Provenance, labels_beside};
 use crate::sample::Stretch;
 use crate::{Corpus, Error, Result, Tokenizer};
+
+/// What [`Preprocess::run`](crate::Preprocess::run) wrote.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Written {
+    /// What [`Corpus::open`] and `data_path` take.
+    pub prefix: PathBuf,
+    /// The prefix of the labels, if any document is a prompt and a completion.
+    pub labels: Option<PathBuf>,
+    /// Documents in the pair.
+    pub documents: u64,
+    /// Tokens in the pair, end-of-document tokens included.
+    pub tokens: u64,
+    /// Documents left out because their text or completion was empty, null or missing.
+    pub skipped: u64,
+    /// The pairs of the splits that folders hold out, each with the split's name in its prefix.
+    pub held_out: Vec<Written>,
+}
 
 /// One document. It is left out if it has no tokens.
 #[derive(Default)]
@@ -29,12 +45,8 @@ impl Output {
     pub(super) fn create(prefix: PathBuf, tokenizer: &Tokenizer, overwrite: bool) -> Result<Self> {
         let writer = PairWriter::for_tokens(&prefix, tokenizer.vocab_size())?;
         let tokens = Target::new(writer, &prefix, overwrite)?;
-        Ok(Self {
-            tokens,
-            labels: None,
-            overwrite,
-            written: Written { prefix, ..Written::default() },
-        })
+        let written = Written { prefix, ..Written::default() };
+        Ok(Self { tokens, labels: None, overwrite, written })
     }
 
     pub(super) fn extend(&mut self, batch: &[Encoded]) -> Result<()> {

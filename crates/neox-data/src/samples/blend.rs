@@ -1,12 +1,9 @@
 //! Weighted blends: each position goes to the source that is furthest behind its share.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Mutex, PoisonError};
 
-use super::{SampleOrder, Samples};
-use crate::{Corpus, Error, Result, Sample};
+use crate::{Error, Result};
 
-/// Each source is built for this much more than its share, which changes its order.
-const MARGIN: f64 = 1.005;
 /// Positions from one record of the sources' counts to the next. Those between are replayed.
 const MILESTONE_SPACING: u64 = 1024;
 
@@ -21,36 +18,16 @@ pub fn weights_by_documents(documents: &[usize], alpha: f64) -> Vec<f64> {
     normalized(raised.iter().zip(&shares).map(|(raised, share)| raised * (1.0 - share)))
 }
 
-/// The samples of each corpus that has a share, and those shares.
-pub(super) fn sources(
-    corpora: &[(Arc<Corpus>, f64)],
-    order: SampleOrder,
-) -> Result<(Vec<Samples>, Vec<f64>)> {
-    let given = || corpora.iter().map(|&(_, weight)| weight);
-    let total: f64 = given().sum();
-    if !(total > 0.0 && total.is_finite()) || given().any(|weight| weight < 0.0) {
-        let weights: Vec<_> = given().collect();
+/// The share of a blend that each of `weights` asks for.
+pub(super) fn shares(weights: Vec<f64>) -> Result<Vec<f64>> {
+    let total: f64 = weights.iter().sum();
+    if !(total > 0.0 && total.is_finite()) || weights.iter().any(|&weight| weight < 0.0) {
         return Err(Error::Invalid(format!("the weights {weights:?} do not make a blend")));
     }
-    let mut shares = normalized(given());
-    let mut built = Vec::new();
-    for ((corpus, _), share) in corpora.iter().zip(&shares).filter(|&(_, &share)| share > 0.0) {
-        let wanted = order.wanted.map(|all| (all as f64 * share * MARGIN).ceil() as u64);
-        let order = SampleOrder { wanted, ..order };
-        built.push(Samples::new(corpus.clone(), 0..corpus.documents(), order)?);
-    }
-    if order.wanted.is_none() {
-        shares = built.iter().map(|samples| samples.len() as f64).collect();
-        built.retain(|samples| !samples.is_empty());
-    }
-    // Normalised a second time, as upstream, since the last bit decides ties.
-    let total = numpy_sum(&shares);
-    let weights = shares.iter().filter(|&&share| share > 0.0).map(|share| share / total);
-    Ok((built, weights.collect()))
+    Ok(normalized(weights.into_iter()))
 }
 
 pub(super) struct Blend {
-    pub sources: Vec<Samples>,
     weights: Vec<f64>,
     /// For every [`MILESTONE_SPACING`]th position up to the furthest that has been read, the
     /// samples that each source gave before it.
@@ -58,8 +35,12 @@ pub(super) struct Blend {
 }
 
 impl Blend {
-    pub(super) fn new(sources: Vec<Samples>, weights: Vec<f64>) -> Self {
-        Self { milestones: Mutex::new(vec![0; sources.len()]), sources, weights }
+    /// It has a source for each of `shares` that is not 0.
+    pub(super) fn new(shares: &[f64]) -> Self {
+        // Normalised a second time, as upstream, since the last bit decides ties.
+        let total = numpy_sum(shares);
+        let weights: Vec<_> = shares.iter().filter(|&&it| it > 0.0).map(|it| it / total).collect();
+        Self { milestones: Mutex::new(vec![0; weights.len()]), weights }
     }
 
     /// Its own memory, once `positions` have been read.
@@ -67,15 +48,16 @@ impl Blend {
         (positions / MILESTONE_SPACING).saturating_mul(size_of_val(&*self.weights) as u64)
     }
 
-    pub(super) fn read(&self, index: u64) -> Result<Sample> {
+    /// The source of sample `index`, and its index there.
+    pub(super) fn locate(&self, index: u64) -> (usize, u64) {
         let taken = self.taken_before(index);
         let source = self.choose(index, &taken);
-        self.sources[source].read(taken[source])
+        (source, taken[source])
     }
 
     fn taken_before(&self, index: u64) -> Vec<u64> {
         let mut milestones = self.milestones.lock().unwrap_or_else(PoisonError::into_inner);
-        let count = self.sources.len();
+        let count = self.weights.len();
         let milestone = (index / MILESTONE_SPACING).min((milestones.len() / count - 1) as u64);
         let mut taken = milestones[milestone as usize * count..][..count].to_vec();
         for position in milestone * MILESTONE_SPACING..index {

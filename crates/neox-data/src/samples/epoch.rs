@@ -4,9 +4,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use rand_mt::Mt;
 
-use super::shuffle::shuffle;
-use super::{Samples, cycle};
-use crate::{Result, Sample};
+use super::shuffle::permutation;
+use crate::Result;
 
 /// Holds one epoch's order, so that neither memory nor the time to start grows with a run.
 pub(super) struct PerEpoch<T> {
@@ -38,33 +37,29 @@ impl<T> PerEpoch<T> {
 
 /// Epochs over several corpora: each has all of their samples once.
 pub(super) struct Union {
-    pub sources: Vec<Samples>,
+    /// The samples that each has.
+    lengths: Vec<u64>,
     epoch: PerEpoch<Vec<u32>>,
 }
 
 impl Union {
-    pub(super) fn new(sources: Vec<Samples>, seed: u32) -> Self {
-        Self { sources, epoch: PerEpoch::new(seed) }
+    pub(super) fn new(lengths: Vec<u64>, seed: u32) -> Self {
+        Self { lengths, epoch: PerEpoch::new(seed) }
     }
 
     pub(super) fn count(&self) -> u64 {
-        self.sources.iter().map(Samples::len).sum()
+        self.lengths.iter().sum()
     }
 
-    /// `index` counts on through the epochs.
-    pub(super) fn read(&self, index: u64) -> Result<Sample> {
+    /// The epoch of sample `index`, its source, and its place in an epoch of that.
+    pub(super) fn locate(&self, index: u64) -> Result<(u64, usize, u64)> {
         let (count, epoch) = (self.count(), index / self.count());
-        let order = self.epoch.get(epoch, |generator| {
-            let mut order = cycle(count as usize, count as usize)?;
-            shuffle(&mut order, generator);
-            Ok(order)
-        })?;
+        let order = self.epoch.get(epoch, |generator| permutation(count as usize, generator))?;
         let (mut place, mut source) = (u64::from(order[(index % count) as usize]), 0);
-        while place >= self.sources[source].len() {
-            place -= self.sources[source].len();
+        while place >= self.lengths[source] {
+            place -= self.lengths[source];
             source += 1;
         }
-        let source = &self.sources[source];
-        source.read(if source.has_epochs() { epoch * source.len() + place } else { place })
+        Ok((epoch, source, place))
     }
 }

@@ -9,8 +9,8 @@ use std::collections::BTreeSet;
 use rand_mt::Mt;
 
 use super::epoch::PerEpoch;
-use super::shuffle::shuffle;
-use super::{Overlong, Packing, Part, SampleOrder, cycle};
+use super::order::{Overlong, Packing, Part, SampleOrder};
+use super::shuffle::{cycle, permutation, shuffle};
 use crate::{Error, Result, Sample};
 
 /// What an order holds for each example and for each sample, at its peak: two lists of each, and
@@ -108,9 +108,7 @@ impl Examples {
         for ends in self.starts.windows(2) {
             shuffle(&mut examples[ends[0] as usize..ends[1] as usize], generator);
         }
-        let mut samples = cycle(self.count() as usize, self.count() as usize)?;
-        shuffle(&mut samples, generator);
-        Ok(Epoch { examples, samples })
+        Ok(Epoch { examples, samples: permutation(self.count() as usize, generator)? })
     }
 }
 

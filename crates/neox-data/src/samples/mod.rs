@@ -5,6 +5,7 @@ mod batches;
 mod blend;
 mod epoch;
 mod examples;
+mod order;
 mod packed;
 mod shuffle;
 
@@ -19,72 +20,19 @@ pub use blend::weights_by_documents;
 use epoch::Union;
 use examples::Examples;
 pub use examples::Misfits;
+use order::Part;
+pub use order::{Overlong, Packing, SampleOrder};
 use packed::Packed;
 
-/// Most entries in the lists of one order: 4 GiB, which holds two epochs of the Pile.
-const MAX_ORDER_ENTRIES: u64 = 1 << 30;
-
-/// All that fixes [`Samples`], besides the documents.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct SampleOrder {
-    /// Samples that the run will ask for, which changes a stream's order; `None` goes by epochs.
-    pub wanted: Option<u64>,
-    /// Input tokens in a sample; one more is read, as the last target.
-    pub seq_length: usize,
-    /// Seeds every shuffle.
-    pub seed: u32,
-    /// Token ids from this one up are refused.
-    pub vocab_size: usize,
-    /// How documents become samples.
-    pub packing: Packing,
-    /// What becomes of an example that does not fit a sample.
-    pub overlong: Overlong,
-    /// A token after which the next is not counted: the end of a document, for `eod_mask_loss`.
-    pub mask_after: Option<u32>,
-}
-
-impl SampleOrder {
-    /// GPT-NeoX's defaults: packed, with nothing masked.
-    pub fn packed(wanted: u64, seq_length: usize, seed: u32, vocab_size: usize) -> Self {
-        let (wanted, packing, overlong) = (Some(wanted), Packing::Packed, Overlong::Refuse);
-        Self { wanted, seq_length, seed, vocab_size, packing, overlong, mask_after: None }
-    }
-}
-
-/// How documents become samples.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Packing {
-    /// Plain text is a stream: documents are joined, and cut wherever a sample ends. Documents with
-    /// labels are examples, and packed as by [`UntilOverflow`](Self::UntilOverflow).
-    Packed,
-    /// A sample has as many examples as fit.
-    UntilOverflow,
-    /// A sample has one example.
-    Unpacked,
-}
-
-impl Packing {
-    /// Whether each document of `corpus` is an example, which is whole and sees no other.
-    pub fn makes_examples(self, corpus: &Corpus) -> bool {
-        self != Self::Packed || corpus.has_labels()
-    }
-}
-
-/// What becomes of an example that does not fit a sample.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Overlong {
-    /// It is an [`Error::Overlong`].
-    Refuse,
-    /// It loses its end.
-    Cut,
-    /// It is not trained on.
-    LeaveOut,
-}
+/// Each source of a blend is built for this much more than its share, which changes its order.
+const MARGIN: f64 = 1.005;
 
 /// Samples in their order, which is held in memory. Nothing is written to disk.
 pub struct Samples {
     order: SampleOrder,
     kind: Kind,
+    /// Those that a blend or a union takes its samples from.
+    sources: Vec<Samples>,
 }
 
 enum Kind {
@@ -92,23 +40,6 @@ enum Kind {
     Examples(Examples),
     Blend(Blend),
     Union(Union),
-}
-
-/// A range of a corpus, which is not empty.
-struct Part {
-    corpus: Arc<Corpus>,
-    documents: Range<usize>,
-}
-
-impl Part {
-    /// The corpus's number for one of the range's documents.
-    fn document(&self, index: u32) -> usize {
-        self.documents.start + index as usize
-    }
-
-    fn len_of(&self, index: u32) -> u64 {
-        self.corpus.document_len(self.document(index))
-    }
 }
 
 impl Samples {
@@ -134,20 +65,31 @@ impl Samples {
             true => Kind::Examples(Examples::new(part, order)?),
             false => Kind::Packed(Packed::new(part, order)?),
         };
-        Ok(Self { order, kind })
+        Ok(Self { order, kind, sources: Vec::new() })
     }
 
     /// Interleaves whole corpora, each in proportion to its weight. One of weight 0 is left out.
     ///
     /// An epoch, which is what `wanted: None` asks for, has every corpus's samples once.
-    pub fn blend(sources: &[(Arc<Corpus>, f64)], order: SampleOrder) -> Result<Self> {
-        let (mut sources, weights) = blend::sources(sources, order)?;
+    pub fn blend(corpora: &[(Arc<Corpus>, f64)], order: SampleOrder) -> Result<Self> {
+        let mut shares = blend::shares(corpora.iter().map(|&(_, weight)| weight).collect())?;
+        let mut sources = Vec::new();
+        for ((corpus, _), share) in corpora.iter().zip(&shares).filter(|&(_, &share)| share > 0.0) {
+            let wanted = order.wanted.map(|all| (all as f64 * share * MARGIN).ceil() as u64);
+            let order = SampleOrder { wanted, ..order };
+            sources.push(Self::new(corpus.clone(), 0..corpus.documents(), order)?);
+        }
+        if order.wanted.is_none() {
+            shares = sources.iter().map(|samples| samples.len() as f64).collect();
+            sources.retain(|samples| !samples.is_empty());
+        }
+        let lengths = sources.iter().map(Self::len).collect();
         let kind = match (sources.iter().any(Self::has_epochs), sources.len(), order.wanted) {
             (true, 1, _) => sources.remove(0).kind,
-            (true, _, None) => Kind::Union(Union::new(sources, order.seed)),
-            _ => Kind::Blend(Blend::new(sources, weights)),
+            (true, _, None) => Kind::Union(Union::new(lengths, order.seed)),
+            _ => Kind::Blend(Blend::new(&shares)),
         };
-        Ok(Self { order, kind })
+        Ok(Self { order, kind, sources })
     }
 
     /// Whether they go on without end, in epochs of [`len`](Self::len) samples that each have every
@@ -158,7 +100,7 @@ impl Samples {
 
     /// Whether any of them is made of examples.
     pub fn has_examples(&self) -> bool {
-        self.has_epochs() || self.sources().iter().any(Self::has_epochs)
+        self.has_epochs() || self.sources.iter().any(Self::has_epochs)
     }
 
     /// The samples in an epoch. For streams it is the length that GPT-NeoX reports, which leaves
@@ -168,7 +110,7 @@ impl Samples {
             (Kind::Packed(packed), _) => packed.count().saturating_sub(1),
             (Kind::Examples(examples), _) => examples.count(),
             (Kind::Blend(_), Some(wanted)) if self.has_examples() => wanted,
-            _ => self.sources().iter().map(Self::len).sum(),
+            _ => self.sources.iter().map(Self::len).sum(),
         }
     }
 
@@ -196,7 +138,7 @@ impl Samples {
     pub fn misfits(&self) -> Misfits {
         match &self.kind {
             Kind::Examples(examples) => examples.misfits,
-            _ => self.sources().iter().map(Self::misfits).sum(),
+            _ => self.sources.iter().map(Self::misfits).sum(),
         }
     }
 
@@ -208,21 +150,14 @@ impl Samples {
             Kind::Blend(blend) => blend.bytes(self.available()),
             Kind::Union(union) => union.count() * size_of::<u32>() as u64,
         };
-        own + self.sources().iter().map(Self::bytes).sum::<u64>()
+        own + self.sources.iter().map(Self::bytes).sum::<u64>()
     }
 
     /// Draws what has not been drawn of the order, so that no step has to wait for it.
     pub fn draw(&self) -> Result<()> {
         match &self.kind {
             Kind::Packed(packed) => packed.drawn().map(drop),
-            _ => self.sources().iter().try_for_each(Self::draw),
-        }
-    }
-
-    fn sources(&self) -> &[Self] {
-        match &self.kind {
-            Kind::Packed(_) | Kind::Examples(_) => &[],
-            Kind::Blend(Blend { sources, .. }) | Kind::Union(Union { sources, .. }) => sources,
+            _ => self.sources.iter().try_for_each(Self::draw),
         }
     }
 
@@ -237,33 +172,19 @@ impl Samples {
             Kind::Packed(packed) if index < packed.count() => packed.read(index),
             Kind::Packed(packed) => packed.read(index % self.len().max(1)),
             Kind::Examples(examples) => examples.read(index, self.order.vocab_size),
-            Kind::Blend(blend) => blend.read(index),
-            Kind::Union(union) => union.read(index),
+            Kind::Blend(blend) => {
+                let (source, index) = blend.locate(index);
+                self.sources[source].read(index)
+            }
+            Kind::Union(union) => {
+                let (epoch, source, place) = union.locate(index)?;
+                let source = &self.sources[source];
+                source.read(if source.has_epochs() { epoch * source.len() + place } else { place })
+            }
         }
     }
 
     fn too_few(&self, request: String) -> Error {
         Error::Invalid(format!("{request}: the order has {}, counted from 0", self.available()))
     }
-}
-
-/// `0..period`, repeated to fill `len` entries.
-fn cycle(period: usize, len: usize) -> Result<Vec<u32>> {
-    let mut entries = Vec::new();
-    entries.try_reserve_exact(len).map_err(|_| out_of_memory(len))?;
-    entries.extend((0..period as u32).cycle().take(len));
-    Ok(entries)
-}
-
-fn out_of_memory(entries: usize) -> Error {
-    Error::TooManySamples(format!(
-        "there is not enough memory for a sample order of {entries} entries"
-    ))
-}
-
-fn over_the_limit(request: String) -> Error {
-    Error::TooManySamples(format!(
-        "{request}, and their order would be over the limit of {MAX_ORDER_ENTRIES} entries; \
-         lower train_iters, eval_iters or the batch size"
-    ))
 }

@@ -8,10 +8,12 @@ use std::sync::OnceLock;
 
 use rand_mt::Mt;
 
-use super::shuffle::{Permutation, shuffle};
-use super::{MAX_ORDER_ENTRIES, Part, SampleOrder, cycle, over_the_limit};
+use super::order::{Part, SampleOrder};
+use super::shuffle::{Permutation, cycle, shuffle};
 use crate::{Error, Result, Sample};
 
+/// Most entries in the lists of one order: 4 GiB, which holds two epochs of the Pile.
+const MAX_ORDER_ENTRIES: u64 = 1 << 30;
 /// Documents from one recorded stream position to the next.
 const MILESTONE_SPACING: usize = 64;
 
@@ -90,10 +92,8 @@ impl Packed {
 fn lengths(Part { corpus, documents }: &Part, order: SampleOrder) -> Result<(usize, usize)> {
     let tokens: u64 = documents.clone().map(|document| corpus.document_len(document)).sum();
     if tokens == 0 {
-        return Err(Error::file(
-            corpus.prefix(),
-            format!("documents {documents:?} hold no tokens"),
-        ));
+        let cause = format!("documents {documents:?} hold no tokens");
+        return Err(Error::file(corpus.prefix(), cause));
     }
     // A held-out part of a split is often this short, so only a whole corpus is refused.
     if corpus.tokens() <= order.seq_length as u64 {
@@ -109,8 +109,10 @@ fn lengths(Part { corpus, documents }: &Part, order: SampleOrder) -> Result<(usi
     let windows = (epochs * tokens - 1) / stride;
     let stream = epochs.saturating_mul(documents.len() as u128);
     if stream.saturating_add(windows) > MAX_ORDER_ENTRIES.into() {
-        return Err(over_the_limit(format!(
-            "{windows} samples of {stride} tokens take {epochs} epochs over {} documents",
+        return Err(Error::TooManySamples(format!(
+            "{windows} samples of {stride} tokens take {epochs} epochs over {} documents, and \
+             their order would be over the limit of {MAX_ORDER_ENTRIES} entries; \
+             lower train_iters, eval_iters or the batch size",
             documents.len()
         )));
     }

@@ -5,8 +5,7 @@ use std::sync::OnceLock;
 use foldhash::HashMap;
 use rand_mt::Mt;
 
-use super::cycle;
-use crate::Result;
+use crate::{Error, Result};
 
 /// Following one entry through a shuffle takes the memory of about this many.
 const COST_OF_FOLLOWING: usize = 16;
@@ -18,6 +17,24 @@ pub(crate) fn shuffle<T>(items: &mut [T], generator: &mut Mt) {
     for last in (1..items.len()).rev() {
         items.swap(last, choose(last, generator));
     }
+}
+
+/// `0..period`, repeated to fill `len` entries.
+pub(super) fn cycle(period: usize, len: usize) -> Result<Vec<u32>> {
+    let mut entries = Vec::new();
+    entries.try_reserve_exact(len).map_err(|_| {
+        let cause = format!("there is not enough memory for a sample order of {len} entries");
+        Error::TooManySamples(cause)
+    })?;
+    entries.extend((0..period as u32).cycle().take(len));
+    Ok(entries)
+}
+
+/// `0..len`, shuffled.
+pub(super) fn permutation(len: usize, generator: &mut Mt) -> Result<Vec<u32>> {
+    let mut entries = cycle(len, len)?;
+    shuffle(&mut entries, generator);
+    Ok(entries)
 }
 
 /// A position up to `last`, which is not 0.
@@ -66,8 +83,7 @@ impl Permutation {
         if let Some(whole) = self.whole.get() {
             return Ok(whole);
         }
-        let mut whole = cycle(self.len, self.len)?;
-        shuffle(&mut whole, &mut self.generator.clone());
+        let whole = permutation(self.len, &mut self.generator.clone())?;
         Ok(self.whole.get_or_init(|| whole))
     }
 }

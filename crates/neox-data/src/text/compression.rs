@@ -23,11 +23,8 @@ pub(super) fn decompressed<'a>(
         // The second is a skippable frame, which `pzstd` writes first.
         [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
             let mut decoder = zstd::Decoder::with_buffer(raw)?;
-            decoder.window_log_max(if size < LARGE_FILE {
-                WINDOW_LOG
-            } else {
-                LARGE_WINDOW_LOG
-            })?;
+            let window_log = if size < LARGE_FILE { WINDOW_LOG } else { LARGE_WINDOW_LOG };
+            decoder.window_log_max(window_log)?;
             Box::new(Named("Zstandard", decoder))
         }
         _ => Box::new(raw),

@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 use walkdir::WalkDir;
 
+use super::decoding::open_decoded;
 use super::selection::Selection;
 use super::source::{ARCHIVES, TABLES};
 use super::split_names::words;
-use super::{Fields, Source, extension, json, open_decoded, own_output};
+use super::{Fields, Source, extension, json, own_output};
 use crate::{Error, Result};
 
 const RECORDS: [&str; 4] = ["jsonl", "ndjson", "parquet", "json"];

@@ -4,7 +4,9 @@ use std::io::{self, BufRead, Read};
 
 use serde_json::Value;
 
-use super::{Content, MAX_RECORD_LEN, Object, Record, Source, json};
+use super::Source;
+use super::json::{self, Object};
+use super::record::{Content, MAX_RECORD_LEN, Record};
 use crate::{Error, Result};
 
 const NOT_AN_OBJECT: &str = "this element of the array is not an object";

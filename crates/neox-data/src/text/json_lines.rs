@@ -5,7 +5,9 @@ use std::io::{BufRead, Read};
 use encoding_rs::UTF_8;
 use serde_json::Value;
 
-use super::{Content, MAX_RECORD_LEN, Object, Record, Source, json};
+use super::Source;
+use super::json::{self, Object};
+use super::record::{Content, MAX_RECORD_LEN, Record};
 use crate::{Error, Result};
 
 const EXPECTED: &str = "JSON Lines has one whole object on each line";

@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use super::{Fields, Format, Source, extension, folder, split_names};
+use super::source::{Format, Source, extension};
+use super::{Fields, folder, split_names};
 use crate::files::names;
 use crate::progress::note;
 use crate::{Error, Result, Split};

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use super::source::first_marks;
-use super::{Fields, Format, Source, extension};
+use super::Fields;
+use super::source::{Format, Source, extension, first_marks};
 
 /// Any of these makes a folder a checkpoint, a model or a comparison.
 const FOLDER_MARKS: [&str; 7] = [

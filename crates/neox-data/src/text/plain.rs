@@ -6,7 +6,9 @@
 
 use std::io::{self, Read};
 
-use super::{Content, Format, Record, Source, count_lines, open_decoded};
+use super::decoding::{count_lines, open_decoded};
+use super::record::{Content, Record};
+use super::source::{Format, Source};
 use crate::{Error, Result};
 
 /// The default split gives one document in a thousand to the test set.

@@ -2,7 +2,8 @@
 
 use serde_json::Value;
 
-use super::{Fields, Object, json};
+use super::Fields;
+use super::json::{self, Object};
 use crate::example::Example;
 
 const TEXT: &str = "text";

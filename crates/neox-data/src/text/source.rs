@@ -3,18 +3,14 @@
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use serde::de::IgnoredAny;
-
+use super::decoding::open_decoded;
 use super::selection::Selection;
-use super::{Fields, Record, Records, json_array, json_lines, open_decoded, parquet};
 use crate::{Error, Result, files};
 
-const JSON: [&str; 3] = ["jsonl", "ndjson", "json"];
+pub(super) const JSON: [&str; 3] = ["jsonl", "ndjson", "json"];
 pub(super) const ARCHIVES: [&str; 6] = ["xz", "bz2", "zip", "tar", "tgz", "7z"];
 /// As plain text, a table would train on its commas and quotes.
 pub(super) const TABLES: [&str; 4] = ["csv", "tsv", "arrow", "xlsx"];
-/// So many lines of JSON at its start tell a file of records from prose that quotes one.
-const TELLING_LINES: usize = 2;
 
 /// How a file divides into documents.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,67 +46,6 @@ impl Source {
     pub(crate) fn plain(path: &Path) -> Result<Self> {
         Ok(Self::new(path.to_owned(), Format::Plain, files::open(path)?.1))
     }
-
-    /// Checks the start of the file, so that the last of many does not fail after hours.
-    pub(crate) fn inspect(path: &Path, fields: &Fields) -> Result<Self> {
-        let mut source = Self::plain(path)?;
-        source.format = format_of(path)?;
-        match source.format {
-            Format::JsonArray | Format::JsonLines => source.select(fields)?,
-            Format::Parquet => parquet::select(&mut source, fields)?,
-            Format::Plain => source.check_plain()?,
-        }
-        Ok(source)
-    }
-
-    /// Its records, if it is JSON of this `format`.
-    pub(super) fn json_records(&self, format: Format) -> Result<Records<'_>> {
-        let text = open_decoded(&self.path)?;
-        Ok(match format {
-            Format::JsonArray => Box::new(json_array::elements(self, text)),
-            _ => Box::new(json_lines::lines(self, text)),
-        })
-    }
-
-    /// Sets what `fields` means in JSON, by its first record.
-    fn select(&mut self, fields: &Fields) -> Result<()> {
-        let Some(first) = self.json_records(self.format)?.next().transpose()? else {
-            return Ok(());
-        };
-        let object = first.object()?;
-        let names: Vec<_> = object.keys().cloned().collect();
-        let selection = Selection::new(fields, &names).map_err(|cause| first.error(cause))?;
-        selection.example(object, &names).map_err(|cause| first.error(cause))?;
-        (self.selection, self.first_names) = (selection, names);
-        Ok(())
-    }
-
-    /// Refuses records that only their name makes plain text, as when an editor has added `.txt`.
-    fn check_plain(&self) -> Result<()> {
-        let (format, telling) = match first_marks(&self.path)?[..] {
-            [b'[', b'{', b'"', ..] => (Format::JsonArray, 1),
-            [b'{', b'"', ..] => (Format::JsonLines, TELLING_LINES),
-            _ => return Ok(()),
-        };
-        let is_object = |record: Result<Record>| record.is_ok_and(|it| it.object().is_ok());
-        let is_one_value = || {
-            let text = open_decoded(&self.path);
-            text.is_ok_and(|text| serde_json::from_reader::<_, IgnoredAny>(text).is_ok())
-        };
-        if extensions(&self.path).iter().any(|part| JSON.contains(&part.as_str()))
-            || is_one_value()
-            || self.json_records(format)?.take(telling).all(is_object)
-        {
-            let cause = format!(
-                "this is JSON, but as .{} it would be trained on with its braces and quotes; \
-                 rename it to end in .{}",
-                extension(&self.path),
-                if format == Format::JsonArray { "json" } else { "jsonl" }
-            );
-            return Err(Error::file(&self.path, cause));
-        }
-        Ok(())
-    }
 }
 
 /// The extension that tells a file's format, in lower case: `jsonl` for `a.jsonl.00.gz`.
@@ -127,7 +62,7 @@ pub(super) fn extensions(path: &Path) -> Vec<String> {
     name.split('.').skip(1).filter(|part| !is_wrapping(part)).map(str::to_owned).collect()
 }
 
-fn format_of(path: &Path) -> Result<Format> {
+pub(super) fn format_of(path: &Path) -> Result<Format> {
     let refuse = |cause: String| Err(Error::file(path, cause));
     let extensions = extensions(path);
     match extensions.iter().map(String::as_str).collect::<Vec<_>>()[..] {

@@ -16,18 +16,6 @@ pub const GENERATION_CONFIG: &str = "generation_config";
 /// The key of the [`Conventions`] that holds the token ids of the model's `config.json`.
 pub const MODEL_CONFIG: &str = "model_config";
 
-/// The files beside a vocabulary that bear on its tokenizer. The first can hold all its
-/// [`Conventions`].
-pub const CONVENTION_FILES: [&str; 7] = [
-    folder::CONFIG,
-    folder::SPECIAL_TOKENS,
-    folder::ADDED_TOKENS,
-    folder::TEMPLATE,
-    folder::TEMPLATE_AS_JSON,
-    folder::MODEL_CONFIG,
-    folder::GENERATION_CONFIG,
-];
-
 const TEMPLATE: &str = "chat_template";
 const END_IDS: &str = "eos_token_id";
 const TOKEN_IDS: [&str; 3] = ["bos_token_id", END_IDS, "pad_token_id"];

@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value, json};
 
-use super::CONVENTION_FILES;
 use crate::{Error, Hub, Result, text};
 
 pub(super) const DEFINITION: &str = "tokenizer.json";
@@ -19,6 +18,18 @@ pub(super) const GENERATION_CONFIG: &str = "generation_config.json";
 pub(super) const TEMPLATE: &str = "chat_template.jinja";
 pub(super) const TEMPLATE_AS_JSON: &str = "chat_template.json";
 const NAMED_TEMPLATES: &str = "additional_chat_templates";
+
+/// The files beside a vocabulary that bear on its tokenizer. The first can hold all its
+/// [`Conventions`](crate::Conventions).
+pub const CONVENTION_FILES: [&str; 7] = [
+    CONFIG,
+    SPECIAL_TOKENS,
+    ADDED_TOKENS,
+    TEMPLATE,
+    TEMPLATE_AS_JSON,
+    MODEL_CONFIG,
+    GENERATION_CONFIG,
+];
 
 pub(super) type Keys = Map<String, Value>;
 

@@ -2,14 +2,14 @@
 
 use sha2::{Digest, Sha256};
 
+use super::Tokenizer;
 use super::trained::usual_end;
-use super::{Kind, Tokenizer};
 
 impl Tokenizer {
     /// A hex digest of all that decides the ids of a text or an example, whatever the files' names
     /// or spacing.
     pub fn fingerprint(&self) -> String {
-        let Kind::Trained(trained) = &self.0 else {
+        let Some(trained) = &self.trained else {
             return format!("{:x}", Sha256::digest("bytes"));
         };
         let mut digest = Sha256::new_with_prefix(&trained.json);
@@ -45,8 +45,8 @@ impl Tokenizer {
     /// Whether this is `earlier` with at most corrections: more added tokens, another end token, or
     /// other treatment of a text's start and end. Every id of `earlier` keeps its meaning.
     pub fn corrects(&self, earlier: &Self) -> bool {
-        let (Kind::Trained(now), Kind::Trained(then)) = (&self.0, &earlier.0) else {
-            return matches!((&self.0, &earlier.0), (Kind::Bytes, Kind::Bytes));
+        let (Some(now), Some(then)) = (&self.trained, &earlier.trained) else {
+            return self.trained.is_none() && earlier.trained.is_none();
         };
         let learnt = |pipeline: &tokenizers::Tokenizer| {
             let mut model = serde_json::to_value(pipeline.get_model()).ok()?;

@@ -15,7 +15,8 @@ mod words;
 use std::path::Path;
 
 use crate::{Error, Hub, Result, text};
-pub use conventions::{CONVENTION_FILES, Conventions, GENERATION_CONFIG, MODEL_CONFIG};
+pub use conventions::{Conventions, GENERATION_CONFIG, MODEL_CONFIG};
+pub use folder::CONVENTION_FILES;
 use folder::Folder;
 use steps::Frame;
 use trained::Trained;
@@ -26,17 +27,15 @@ const BYTE_VOCAB_SIZE: usize = 512;
 const BYTE_EOD: u32 = 0;
 
 /// UTF-8 bytes, or any tokenizer that the `tokenizers` library loads.
-pub struct Tokenizer(Kind);
-
-enum Kind {
-    Bytes,
-    Trained(Box<Trained>),
+pub struct Tokenizer {
+    /// `None` for bytes.
+    trained: Option<Box<Trained>>,
 }
 
 impl Tokenizer {
     /// GPT-NeoX's `CharLevelTokenizer`: an id a byte, a vocabulary of 512, and 0 to end a document.
     pub fn bytes() -> Self {
-        Self(Kind::Bytes)
+        Self { trained: None }
     }
 
     /// GPT-2's byte-level BPE, from its `vocab.json` and `merges.txt`. Under that name, the
@@ -52,13 +51,8 @@ impl Tokenizer {
     }
 
     /// The tokenizer of a model on the Hugging Face hub, named `owner/model` or
-    /// `owner/model@revision`. [`Hub::from_env`] lists the settings.
-    pub fn from_hub(name: &str) -> Result<Self> {
-        Self::from_hub_with(&Hub::from_env()?, name)
-    }
-
-    /// The same from `hub`, which may be [offline](Hub::offline).
-    pub fn from_hub_with(hub: &Hub, name: &str) -> Result<Self> {
+    /// `owner/model@revision`.
+    pub fn from_hub(hub: &Hub, name: &str) -> Result<Self> {
         let (repo, revision) = name.split_once('@').unwrap_or((name, "main"));
         let cached = hub.tokenizer_folder(repo, revision)?;
         match cached.join(folder::DEFINITION) {
@@ -77,7 +71,7 @@ impl Tokenizer {
             }
             None => Conventions::new(),
         };
-        Ok(Self(Kind::Trained(Box::new(Trained::new(pipeline, conventions).map_err(refuse)?))))
+        Ok(Self { trained: Some(Box::new(Trained::new(pipeline, conventions).map_err(refuse)?)) })
     }
 
     /// The ids of `text` as transformers gives them: with any tokens that the tokenizer itself puts
@@ -92,31 +86,18 @@ impl Tokenizer {
     }
 
     fn encode_bare(&self, text: &str) -> Result<Vec<u32>> {
-        self.encode_by(Trained::encode, text)
+        let Some(trained) = &self.trained else { return Ok(text.bytes().map(u32::from).collect()) };
+        trained.encode(text).map_err(cannot("tokenise the text"))
     }
 
     fn encode_continuation(&self, text: &str) -> Result<Vec<u32>> {
-        self.encode_by(Trained::encode_continuation, text)
-    }
-
-    fn encode_by(
-        &self,
-        encode: fn(&Trained, &str) -> tokenizers::Result<Vec<u32>>,
-        text: &str,
-    ) -> Result<Vec<u32>> {
-        match &self.0 {
-            Kind::Bytes => Ok(text.bytes().map(u32::from).collect()),
-            Kind::Trained(trained) => encode(trained, text)
-                .map_err(|error| Error::Invalid(format!("cannot tokenise the text: {error}"))),
-        }
+        let Some(trained) = &self.trained else { return self.encode_bare(text) };
+        trained.encode_continuation(text).map_err(cannot("tokenise the text"))
     }
 
     fn frame(&self) -> &Frame {
         static NONE: Frame = Frame { before: Vec::new(), after: Vec::new() };
-        match &self.0 {
-            Kind::Bytes => &NONE,
-            Kind::Trained(trained) => &trained.frame,
-        }
+        self.trained.as_ref().map_or(&NONE, |trained| &trained.frame)
     }
 
     /// The text of `ids`, special tokens included. What is not UTF-8 becomes U+FFFD, and an id
@@ -127,28 +108,23 @@ impl Tokenizer {
             let cause = format!("token id {id} is outside the tokenizer's {size} entries");
             return Err(Error::Invalid(cause));
         }
-        match &self.0 {
-            Kind::Bytes => {
-                // Ids from 256 up stand for no byte, and 0xff is never UTF-8.
-                let bytes: Vec<u8> = ids.iter().map(|&id| id.try_into().unwrap_or(0xff)).collect();
-                Ok(String::from_utf8_lossy(&bytes).into_owned())
-            }
-            Kind::Trained(trained) => trained
-                .pipeline
-                .decode(ids, false)
-                .map_err(|error| Error::Invalid(format!("cannot decode the tokens: {error}"))),
+        if let Some(trained) = &self.trained {
+            return trained.pipeline.decode(ids, false).map_err(cannot("decode the tokens"));
         }
+        // Ids from 256 up stand for no byte, and 0xff is never UTF-8.
+        let bytes: Vec<u8> = ids.iter().map(|&id| id.try_into().unwrap_or(0xff)).collect();
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
 
     /// How the vocabulary spells `id`, which may not be the text that it stands for.
     pub fn token(&self, id: u32) -> Option<String> {
-        match &self.0 {
+        match &self.trained {
             // As a BPE that falls back on bytes spells them.
-            Kind::Bytes => u8::try_from(id).ok().map(|byte| match byte.is_ascii() {
+            None => u8::try_from(id).ok().map(|byte| match byte.is_ascii() {
                 true => char::from(byte).to_string(),
                 false => format!("<0x{byte:02X}>"),
             }),
-            Kind::Trained(trained) => match trained::added(&trained.pipeline, id) {
+            Some(trained) => match trained::added(&trained.pipeline, id) {
                 Some(added) => Some(added.content.clone()),
                 None => trained.pipeline.id_to_token(id),
             },
@@ -158,55 +134,39 @@ impl Tokenizer {
     /// For each id, the UTF-8 bytes of text that it stands for. Special tokens, such as the end of
     /// a document, stand for none.
     pub fn byte_lengths(&self) -> Result<Vec<u32>> {
-        match &self.0 {
-            Kind::Bytes => {
-                let is_text = |id| id != BYTE_EOD && id <= u32::from(u8::MAX);
-                Ok((0..BYTE_VOCAB_SIZE as u32).map(|id| is_text(id).into()).collect())
-            }
-            Kind::Trained(trained) => trained
-                .byte_lengths()
-                .map_err(|error| Error::Invalid(format!("cannot decode the vocabulary: {error}"))),
+        if let Some(trained) = &self.trained {
+            return trained.byte_lengths().map_err(cannot("decode the vocabulary"));
         }
+        let is_text = |id| id != BYTE_EOD && id <= u32::from(u8::MAX);
+        Ok((0..BYTE_VOCAB_SIZE as u32).map(|id| is_text(id).into()).collect())
     }
 
     /// One more than the largest id, added tokens included, before any padding of the model's.
     pub fn vocab_size(&self) -> usize {
-        match &self.0 {
-            Kind::Bytes => BYTE_VOCAB_SIZE,
-            Kind::Trained(trained) => trained.vocab_size,
-        }
+        self.trained.as_ref().map_or(BYTE_VOCAB_SIZE, |trained| trained.vocab_size)
     }
 
     /// One more than the largest id that [`encode`](Self::encode) can give.
     pub fn id_limit(&self) -> usize {
-        match &self.0 {
-            Kind::Bytes => 1 << u8::BITS,
-            Kind::Trained(trained) => trained.vocab_size,
-        }
+        self.trained.as_ref().map_or(1 << u8::BITS, |trained| trained.vocab_size)
     }
 
     /// The id that training ends a document or an example with: the model's own end token, or else
     /// the first of `<|endoftext|>`, `<|end_of_text|>` and `</s>` that the vocabulary has.
     pub fn eod(&self) -> u32 {
-        match &self.0 {
-            Kind::Bytes => BYTE_EOD,
-            Kind::Trained(trained) => trained.eod,
-        }
+        self.trained.as_ref().map_or(BYTE_EOD, |trained| trained.eod)
     }
 
     /// Every id at which generation stops: [`eod`](Self::eod), and the model's `eos_token_id`.
     pub fn end_tokens(&self) -> &[u32] {
-        match &self.0 {
-            Kind::Bytes => &[BYTE_EOD],
-            Kind::Trained(trained) => &trained.ends,
-        }
+        self.trained.as_ref().map_or(&[BYTE_EOD], |trained| &trained.ends)
     }
 
     /// What its model's files say that [`to_json`](Self::to_json) does not.
     pub fn conventions(&self) -> Conventions {
         // The rules of any other class are in the pipeline by now.
         let mut all = Conventions::from_iter([("tokenizer_class".into(), class::GENERIC.into())]);
-        if let Kind::Trained(trained) = &self.0 {
+        if let Some(trained) = &self.trained {
             all.extend(trained.conventions.clone());
             // Without this, transformers 4 takes the space out of a byte-level pipeline.
             if steps::has_prefix_space(&trained.pipeline) {
@@ -218,18 +178,19 @@ impl Tokenizer {
 
     /// The id of the token that the conventions give a role, such as `pad_token`.
     pub fn id_in_role(&self, role: &str) -> Option<u32> {
-        let Kind::Trained(trained) = &self.0 else { return None };
+        let trained = self.trained.as_ref()?;
         trained.pipeline.token_to_id(trained.conventions.get(role)?.as_str()?)
     }
 
     /// A `tokenizer.json` that loads as this tokenizer beside its [`conventions`](Self::conventions).
     /// The byte tokenizer has none.
     pub fn to_json(&self) -> Result<Option<String>> {
-        Ok(match &self.0 {
-            Kind::Bytes => None,
-            Kind::Trained(trained) => Some(trained.json.clone()),
-        })
+        Ok(self.trained.as_ref().map(|trained| trained.json.clone()))
     }
+}
+
+fn cannot(action: &'static str) -> impl Fn(tokenizers::Error) -> Error {
+    move |error| Error::Invalid(format!("cannot {action}: {error}"))
 }
 
 impl std::fmt::Debug for Tokenizer {

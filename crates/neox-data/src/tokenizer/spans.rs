@@ -1,6 +1,6 @@
 //! From an example's spans to its tokens.
 
-use super::{Encoder, Kind, Tokenizer};
+use super::{Encoder, Tokenizer};
 use crate::Result;
 use crate::example::Example;
 use crate::sample::Stretch;
@@ -58,7 +58,7 @@ fn written_end(tokens: &Stretch, tokenizer: &Tokenizer) -> Option<usize> {
 impl Tokenizer {
     /// Whether `id` is an end token that stands for no text. A model may also stop at a full stop.
     pub(super) fn is_end_mark(&self, id: u32) -> bool {
-        let is_special = || matches!(&self.0, Kind::Trained(trained) if trained.is_special(id));
+        let is_special = || matches!(&self.trained, Some(trained) if trained.is_special(id));
         id == self.eod() || self.end_tokens().contains(&id) && is_special()
     }
 }

@@ -7,8 +7,8 @@
 use foldhash::HashMap;
 use tokenizers::{ModelWrapper, NormalizerWrapper, PreTokenizerWrapper};
 
+use super::Tokenizer;
 use super::byte_level::ByteLevel;
-use super::{Kind, Tokenizer};
 use crate::Result;
 
 /// About 12 MB a thread. Once it is full it is emptied, and the common words soon return.
@@ -26,12 +26,8 @@ pub(crate) struct Encoder<'a> {
 
 impl<'a> Encoder<'a> {
     pub(crate) fn new(tokenizer: &'a Tokenizer) -> Self {
-        let by_word = match &tokenizer.0 {
-            Kind::Trained(trained) if goes_by_word(&trained.pipeline) => {
-                ByteLevel::new(&trained.pipeline)
-            }
-            _ => None,
-        };
+        let pipeline = tokenizer.trained.as_ref().map(|trained| &trained.pipeline);
+        let by_word = pipeline.filter(|it| goes_by_word(it)).and_then(ByteLevel::new);
         Self { tokenizer, by_word, known: HashMap::default() }
     }
 

@@ -18,7 +18,8 @@ fn wikitext(name: &str) -> PathBuf {
 #[test]
 #[ignore = "needs NEOX8_SHARED_DATA, and downloads from huggingface.co"]
 fn preprocess_gives_gpt_neoxs_files_byte_for_byte() {
-    let tokenizer = Tokenizer::from_hub("EleutherAI/pythia-14m").unwrap();
+    let tokenizer =
+        Tokenizer::from_hub(&Hub::from_env().unwrap(), "EleutherAI/pythia-14m").unwrap();
     assert_eq!((tokenizer.vocab_size(), tokenizer.eod()), (50_277, 0));
     let scratch = Scratch::new();
     for (part, tokens) in [("test", 295_224), ("valid", 258_119)] {
@@ -80,7 +81,8 @@ fn gpt2_files_agree_with_transformers() {
 #[test]
 #[ignore = "downloads from huggingface.co"]
 fn pythias_ids_and_byte_counts_hold_around_every_kind_of_space() {
-    let tokenizer = Tokenizer::from_hub("EleutherAI/pythia-14m").unwrap();
+    let tokenizer =
+        Tokenizer::from_hub(&Hub::from_env().unwrap(), "EleutherAI/pythia-14m").unwrap();
     let alphabet = ["a", "'s", "語", "\u{301}", " ", "\n", "\t", "\u{a0}", "<|endoftext|>"];
     assert_preprocess_agrees(&tokenizer, &alphabet, 4);
     let latin: Vec<_> = ('\0'..'\u{370}')

@@ -24,7 +24,9 @@ pub fn open_tokenizer(source: &neox_config::Tokenizer) -> Result<Tokenizer, neox
     match source {
         neox_config::Tokenizer::Gpt2 { vocab, merges } => Tokenizer::from_gpt2_files(vocab, merges),
         neox_config::Tokenizer::Json(path) => Tokenizer::from_json_file(path),
-        neox_config::Tokenizer::Hub(name) => Tokenizer::from_hub(name),
+        neox_config::Tokenizer::Hub(name) => {
+            neox_data::Hub::from_env().and_then(|hub| Tokenizer::from_hub(&hub, name))
+        }
         neox_config::Tokenizer::Bytes => Ok(Tokenizer::bytes()),
     }
 }

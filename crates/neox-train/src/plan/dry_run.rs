@@ -183,7 +183,7 @@ fn local_tokenizer(Setup { config, run, .. }: &Setup) -> Result<Option<Tokenizer
     use neox_config::Tokenizer::{Gpt2, Hub as OnHub, Json};
     let opened = match &run.data.tokenizer {
         OnHub(name) => {
-            match Hub::from_env().and_then(|hub| Tokenizer::from_hub_with(&hub.offline(), name)) {
+            match Hub::from_env().and_then(|hub| Tokenizer::from_hub(&hub.offline(), name)) {
                 Err(neox_data::Error::Download { .. }) => return Ok(None),
                 opened => opened,
             }

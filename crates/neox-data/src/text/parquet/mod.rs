@@ -14,8 +14,10 @@ use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::schema::types::ColumnDescriptor;
 use serde_json::Value;
 
+use super::json::Object;
+use super::record::{Content, MAX_RECORD_LEN, Record};
 use super::selection::Selection;
-use super::{Content, Fields, MAX_RECORD_LEN, Object, Record, Source, panics};
+use super::{Fields, Source, panics};
 use crate::{Error, Result, files};
 use pages::{OverLimit, Pages};
 
