@@ -71,11 +71,6 @@ pub enum Status {
 }
 
 impl Outcome {
-    /// A variant that has yet to start.
-    pub fn new(name: String, folder: String) -> Self {
-        Self { name, folder, ..Self::default() }
-    }
-
     fn cells(&self, is_baseline: bool) -> Vec<String> {
         let loss = match self.status {
             Status::Finished => cell(self.valid_loss, |loss| format!("{loss:.4}")),
@@ -199,7 +194,8 @@ mod tests {
         let variant = |(n, &valid_loss): (usize, &Option<f64>)| Outcome {
             valid_loss,
             status: if valid_loss.is_some() { Status::Finished } else { Status::Diverged },
-            ..Outcome::new(format!("v{n}"), String::new())
+            name: format!("v{n}"),
+            ..Outcome::default()
         };
         Comparison::new("cpu".to_owned(), losses.iter().enumerate().map(variant).collect())
     }

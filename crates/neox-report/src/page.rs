@@ -1,5 +1,7 @@
 //! The page: tables, warnings and figures. askama escapes all that is not marked as safe.
 
+use std::path::Path;
+
 use askama::Template;
 use indicatif::{HumanBytes, HumanCount};
 
@@ -7,7 +9,7 @@ use crate::comparison::speed;
 use crate::plots::{self, Figure, Section};
 use crate::run::Run;
 use crate::table::{Table, cell};
-use crate::{Comparison, Report, median};
+use crate::{Comparison, Error, Report, median, replace_file};
 
 const PLOTLY: &str = include_str!(concat!(env!("OUT_DIR"), "/plotly.min.js"));
 
@@ -23,22 +25,33 @@ struct Page<'a> {
     plotly: &'static str,
 }
 
-pub(crate) fn render(report: &Report) -> String {
-    let Report { title, runs, comparisons, .. } = report;
-    let remarks = comparisons.iter().flat_map(Comparison::remarks);
-    let warnings = runs.iter().flat_map(|Run { name, precision, .. }| {
-        precision.warnings.iter().map(move |(step, text)| format!("{name}, step {step}: {text}"))
-    });
-    let page = Page {
-        title,
-        comparisons: comparisons.iter().map(Comparison::table).collect(),
-        runs: overview(runs),
-        problems: remarks.chain(report.notices().map(str::to_owned)).collect(),
-        warnings: warnings.collect(),
-        sections: plots::sections(report),
-        plotly: PLOTLY,
-    };
-    page.render().expect("nothing on the page can fail to display")
+impl Report {
+    /// The whole page.
+    pub fn to_html(&self) -> String {
+        let Report { title, runs, comparisons, .. } = self;
+        let remarks = comparisons.iter().flat_map(Comparison::remarks);
+        let warnings = runs.iter().flat_map(|Run { name, precision, .. }| {
+            precision
+                .warnings
+                .iter()
+                .map(move |(step, text)| format!("{name}, step {step}: {text}"))
+        });
+        let page = Page {
+            title,
+            comparisons: comparisons.iter().map(Comparison::table).collect(),
+            runs: overview(runs),
+            problems: remarks.chain(self.notices().map(str::to_owned)).collect(),
+            warnings: warnings.collect(),
+            sections: plots::sections(self),
+            plotly: PLOTLY,
+        };
+        page.render().expect("nothing on the page can fail to display")
+    }
+
+    /// Writes the page, in one piece even to a browser that is reloading it.
+    pub fn write(&self, path: &Path) -> Result<(), Error> {
+        replace_file(path, &self.to_html())
+    }
 }
 
 impl Figure {

@@ -5,7 +5,7 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use crate::run::Run;
-use crate::{Comparison, Error, page, replace_file};
+use crate::{Comparison, Error};
 
 /// A page's title ends within this many bytes.
 const TITLE_WITHIN: u64 = 64 << 10;
@@ -70,16 +70,6 @@ impl Report {
     /// What the page leaves out because it could not be read. The page says so too.
     pub fn notices(&self) -> impl Iterator<Item = &str> {
         self.runs.iter().flat_map(|run| &run.notices).map(String::as_str)
-    }
-
-    /// The whole page.
-    pub fn to_html(&self) -> String {
-        page::render(self)
-    }
-
-    /// Writes the page, in one piece even to a browser that is reloading it.
-    pub fn write(&self, path: &Path) -> Result<(), Error> {
-        replace_file(path, &self.to_html())
     }
 }
 

@@ -4,8 +4,8 @@ use plotly::Bar;
 use plotly::common::{Anchor, Marker, Orientation, TextAnchor, TextPosition};
 use plotly::layout::{Annotation, Axis, BarMode, UniformText, UniformTextMode};
 
+use super::figure::{Figure, Traces};
 use super::style::{self, literal, part_colour};
-use super::{Figure, Traces};
 use crate::run::Shares;
 
 /// In pixels: the least that a bar needs, and all but the bars.

@@ -6,8 +6,8 @@ use plotly::layout::RangeMode;
 
 use super::bars::{Stack, Unit, part_label, part_names, stacked, total};
 use super::curves::{Curves, STRETCHES, over_steps};
+use super::figure::{Figure, Traces};
 use super::style::{self, axis, part_colour};
-use super::{Figure, Traces};
 use crate::median;
 use crate::run::{Run, Shares};
 use crate::series::split;

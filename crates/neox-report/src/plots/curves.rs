@@ -4,8 +4,8 @@ use plotly::common::{HoverInfo, Line, LineShape, Marker, MarkerSymbol, Mode};
 use plotly::layout::Axis;
 use plotly::{Layout, Scatter};
 
+use super::figure::{Figure, Traces};
 use super::style::{self, literal, run_colour, run_line};
-use super::{Figure, Traces};
 use crate::run::Run;
 use crate::series::{Point, extremes, means};
 

@@ -3,51 +3,17 @@
 mod bars;
 mod costs;
 mod curves;
+mod figure;
 mod precision;
 mod style;
 mod training;
 
-use plotly::{Layout, Trace};
-use serde::Serialize;
-
 use crate::Report;
-
-type Traces = Vec<Box<dyn Trace>>;
+pub(crate) use figure::Figure;
 
 pub(crate) struct Section {
     pub title: &'static str,
     pub figures: Vec<Figure>,
-}
-
-pub(crate) struct Figure {
-    pub title: String,
-    pub caption: &'static str,
-    /// `None` if no run has recorded anything for it.
-    pub plot: Option<Plot>,
-    /// How to get it recorded.
-    pub advice: String,
-}
-
-/// In place of `plotly::Plot`, whose constructor would link MathJax into the binary.
-#[derive(Serialize)]
-pub(crate) struct Plot {
-    data: Traces,
-    layout: Layout,
-}
-
-impl Figure {
-    fn new(title: impl Into<String>, data: Traces, layout: Layout) -> Self {
-        let plot = (!data.is_empty()).then_some(Plot { data, layout });
-        Self { title: title.into(), caption: "", plot, advice: String::new() }
-    }
-
-    fn caption(self, caption: &'static str) -> Self {
-        Self { caption, ..self }
-    }
-
-    fn advice(self, advice: impl Into<String>) -> Self {
-        Self { advice: advice.into(), ..self }
-    }
 }
 
 pub(crate) fn sections(Report { runs, has_baseline, .. }: &Report) -> Vec<Section> {
