@@ -69,7 +69,7 @@ fn final_loss(run: &Run, train: &[u32], valid: &[u32]) -> Result<f64> {
     let device = Device::flex();
     let mut trainer = Trainer::new(run, KEPT_TOKENS, &device)?;
     for step in 1..=run.steps.train {
-        let sums = trainer.gradients(step, &[windows(train, run, step, &device)]);
+        let sums = trainer.gradients(step, &[windows(train, run, step, &device)], drop);
         let lr = run.schedule.rate(trainer.optimizer.updates());
         (trainer, _) = trainer.update(lr, sums)?;
     }

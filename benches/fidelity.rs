@@ -3,10 +3,10 @@
 
 use burn::module::Param;
 use burn::tensor::{DType, Device, Tensor, TensorData};
-use burn_lowbit::{GradientSums, ParameterVisitor, visit_parameters};
-use lowbit_kernels::{
-    Layout, ParameterState, RandomKey, Rule, StateFormat, Step, WeightFormat, optimizer_step,
-};
+use burn_lowbit::optim::GradientSums;
+use burn_lowbit::parameters::{ParameterVisitor, visit_parameters};
+use burn_lowbit::{AdamWConfig, StateFormat, WeightFormat};
+use lowbit_kernels::{Gate, Layout, ParameterState, RandomKey, Step};
 use neox_train::Trainer;
 use neox8_benches::{Result, SMALL, VOCAB, run, wikitext, windows};
 
@@ -78,7 +78,7 @@ impl Follower {
             weights: WeightFormat::Master,
         };
         let state = self.state.take().unwrap_or_else(|| ParameterState::new(layout, &weight));
-        let (weight, state) = optimizer_step(weight, grad, state, step);
+        let (weight, state) = Gate::default().step(weight, grad, state, step);
         self.state = Some(state);
         if step.count > STAGES[0] { values(weight) } else { Vec::new() }
     }
@@ -127,7 +127,7 @@ fn main() -> Result {
     let mut studies = [0.95, 0.999].map(|beta_2| (beta_2, Followers::default()));
 
     for count in 1..=STAGES[2] {
-        let sums = trainer.gradients(count, &[windows(&tokens, &run, count, &device)]);
+        let sums = trainer.gradients(count, &[windows(&tokens, &run, count, &device)], drop);
         let mut gather = Gather { sums: &sums, kinds: Default::default() };
         visit_parameters(&trainer.model, &mut gather);
         for (kind, mut grad) in gather.kinds.into_iter().enumerate() {
@@ -138,10 +138,8 @@ fn main() -> Result {
             let grad = Tensor::from_data(TensorData::new(grad, shape), &device);
             for (beta_2, followers) in &mut studies {
                 let step = Step {
-                    rule: Rule::Adam { betas: [0.9, *beta_2], epsilon: 1e-8 },
+                    rule: AdamWConfig::new().with_beta_2(*beta_2).with_weight_decay(0.0).into(),
                     lr: 1.0,
-                    weight_decay: 0.0,
-                    l2: 0.0,
                     gradient_factor: 1.0,
                     count,
                     key: RandomKey::new(kind as u64),

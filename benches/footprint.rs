@@ -42,7 +42,7 @@ fn main() -> Result {
         let mut trainer = Trainer::new(&run, VOCAB, &device)?;
         let gradients = |trainer: &Trainer, step| {
             let batches = vec![random_batch(1, 64, step, &device); run.batch.accumulation];
-            trainer.gradients(step, &batches)
+            trainer.gradients(step, &batches, drop)
         };
         // So that anything which an update allocates and keeps is counted.
         for step in 1.. {

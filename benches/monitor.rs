@@ -4,7 +4,8 @@ use std::time::Instant;
 
 use burn_lowbit::MonitorConfig;
 use clap::Parser;
-use neox_train::{DeviceChoice, Trainer};
+use neox_device::DeviceChoice;
+use neox_train::Trainer;
 use neox8_benches::{BNB_125M, FP16, Result, SMALL, VOCAB, run, windows};
 
 #[global_allocator]
@@ -44,7 +45,7 @@ fn main() -> Result {
     // SAFETY: no other thread has started.
     unsafe { neox_alloc::keep_memory_between_steps() };
     let args = Args::parse();
-    let (_, device) = args.device.open()?;
+    let (_, device) = args.device.open(0)?;
     let interval = MonitorConfig::new().interval;
     println!(
         "| Model | Tokens a step | Step, ms | Reading, ms | Cost at the interval | Cost of 1000 steps |"
@@ -64,7 +65,7 @@ fn main() -> Result {
         for step in 1.. {
             let batches = vec![windows(&tokens, &run, step, &device); run.batch.accumulation];
             let started = Instant::now();
-            let gradients = trainer.gradients(step, &batches);
+            let gradients = trainer.gradients(step, &batches, drop);
             let report;
             (trainer, report) = trainer.update(run.schedule.lr, gradients)?;
             device.sync()?;

@@ -4,11 +4,13 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use burn::tensor::{DType, Device};
-use burn_lowbit::Footprint;
+use burn::tensor::Device;
+use burn_lowbit::optim::Footprint;
 use clap::{Parser, ValueEnum};
-use neox_config::{Precision, Run};
-use neox_train::{DeviceChoice, DeviceFacts, PeakMemory, Trainer};
+use neox_config::Run;
+use neox_device::{DeviceChoice, DeviceFacts, PeakMemory};
+use neox_model::optimizer;
+use neox_train::Trainer;
 use neox8_benches::{BNB_125M, Result, VOCAB, random_batch, run, tokens_of, windows};
 
 /// As in the `neox8` binary.
@@ -112,7 +114,7 @@ fn main() -> Result {
     unsafe { neox_alloc::keep_memory_between_steps() };
     let args = Args::parse();
     let run = args.run()?;
-    let (choice, device) = args.device.open()?;
+    let (choice, device) = args.device.open(0)?;
     let mut trainer = Trainer::new(&run, VOCAB, &device)?;
     let mut memory = PeakMemory::new(choice, &device);
 
@@ -130,7 +132,7 @@ fn main() -> Result {
         let batches = vec![batch; run.batch.accumulation];
         let updates = trainer.optimizer.updates();
         let mut started = now(&device)?;
-        let gradients = trainer.gradients(step, &batches);
+        let gradients = trainer.gradients(step, &batches, drop);
         // Asking a GPU's allocator waits for its queue of launches, so timed steps do not.
         if updates == 0 {
             memory.update();
@@ -151,16 +153,11 @@ fn main() -> Result {
         }
     }
 
-    let dtype = match run.precision {
-        Precision::Fp32 => DType::F32,
-        Precision::Fp16(_) => DType::F16,
-        Precision::Bf16 => DType::BF16,
-    };
-    let head_size = run.model.hidden / run.model.heads;
+    let (dtype, head_size) = (optimizer::precision(&run).dtype(), run.model.head_size());
     let mut report = serde_json::json!({
         "products": DeviceFacts::of(choice, &device).products,
         "slow_attention": lowbit_kernels::slow_attention(&device, dtype, head_size),
-        "parameters": neox_model::parameter_count(&run.model, VOCAB) as u64,
+        "parameters": run.model.parameter_count(VOCAB) as u64,
         "tokens": run.batch.global() * run.batch.seq_length,
         "seconds": seconds,
         "peak_bytes": memory.update(),

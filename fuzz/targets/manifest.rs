@@ -3,5 +3,5 @@
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let _ = neox_train::check_manifest(input);
+    let _ = neox_store::check_manifest(input);
 });

@@ -11,10 +11,10 @@ on_every_backend!(
     attention_matches_reference_at_any_tiling,
     attention_keeps_to_its_window_and_slopes,
     attention_keeps_to_each_example,
-    fused_attention_matches_reference,
-    fused_attention_keeps_to_each_example,
     attention_survives_scores_beyond_fp16,
 );
+// The other backends have no fused kernel, and would take the tiled form again.
+on_backends!(flex, cuda: fused_attention_matches_reference, fused_attention_keeps_to_each_example);
 
 /// `lengths` are those of the examples, through all samples; with none, each sample is one.
 fn check_attention(
@@ -98,8 +98,8 @@ fn attention_keeps_to_each_example(target: &Target) {
 fn fusing(target: &Target) -> (Target, &'static [usize]) {
     let (device, dtypes) = (target.device.clone(), &target.dtypes[1..]);
     let sizes: &[_] = if target.is_cuda() { &[16, 64, 80, 96, 128, 192, 256] } else { &[16] };
-    for (&size, &dtype) in sizes.iter().zip(dtypes.iter().cycle()).filter(|_| target.is_cuda()) {
-        assert_eq!(slow_attention(&device, dtype, size), None);
+    for &dtype in dtypes {
+        sizes.iter().for_each(|&size| assert_eq!(slow_attention(&device, dtype, size), None));
     }
     (Target { device, dtypes }, sizes)
 }

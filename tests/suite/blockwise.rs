@@ -1,7 +1,8 @@
 //! The 8-bit codec against a plain search for the nearest entry.
 
 use burn::tensor::DType;
-use burn_lowbit::{BLOCK_SIZE, DynamicMap, Quantized, dequantize, quantize};
+use burn_lowbit::{DynamicMap, Quantized, dequantize, quantize};
+use lowbit_kernels::BLOCK_SIZE;
 
 use crate::support::*;
 

@@ -5,10 +5,10 @@ use std::collections::HashMap;
 use burn::module::Module;
 use burn::tensor::{DType, Device, TensorData};
 use burn_lowbit::*;
-use neox_config::{Activation, Model, Norm, Positions};
-use neox_model::{GptNeox, RandomKey, TokenBatch, parameter_count, parameter_shapes};
+use neox_config::{Activation, Model, Norm, Parameter, Positions};
+use neox_model::{GptNeox, GptNeoxConfig, RandomKey, TokenBatch};
 
-use crate::model::{gradients, tiny_model};
+use crate::model::{accumulate, gradients, tiny_model, weights};
 use crate::support::*;
 
 on_every_backend!(layer_kinds_match_pytorch);
@@ -70,10 +70,11 @@ impl Reference {
         precision: Precision,
         device: &Device,
     ) -> (GptNeox, Lowbit) {
-        let fetch = |path: &str, _: &[usize]| {
+        let fetch = |Parameter { path, .. }: &_| {
             self.0.get(&format!("{name}.start.{path}")).cloned().ok_or(path.to_owned())
         };
-        let model = GptNeox::load(config, VOCAB, &device.clone().autodiff(), fetch).unwrap();
+        let model =
+            GptNeoxConfig::new(config, VOCAB).load(&device.clone().autodiff(), fetch).unwrap();
         let settings = LowbitConfig::new(AdamConfig::new()).with_precision(precision);
         settings.with_loss_scale(Some(LossScalerConfig::fixed(64.0))).init(model).unwrap()
     }
@@ -101,7 +102,7 @@ impl Reference {
         );
 
         let mut sums = optimizer.begin_step(1);
-        model.accumulate_gradients(&batch, RandomKey::new(0), Some(1), &mut sums);
+        accumulate(&model, &batch, RandomKey::new(0), Some(1), &mut sums);
         let (ours, prefix) = (gradients(&model, &sums), format!("{name}.grad."));
         assert_eq!(ours.len(), self.0.keys().filter(|key| key.starts_with(&prefix)).count());
         let mut pairs: Vec<_> = (ours.into_iter())
@@ -142,25 +143,26 @@ fn layer_kinds_match_pytorch(target: &Target) {
 }
 
 #[test]
-fn counts_and_shapes_are_those_of_the_built_model() {
-    for (name, config) in kinds() {
-        let model = GptNeox::new(&config, VOCAB, RandomKey::new(0), &Device::flex());
-        let shapes = parameter_shapes(&config, VOCAB);
-        let listed: usize = shapes.iter().map(|(_, shape)| shape.iter().product::<usize>()).sum();
-        assert_eq!(
-            [parameter_count(&config, VOCAB) as usize, listed],
-            [model.num_params(); 2],
-            "{name}"
-        );
+fn the_list_of_parameters_is_that_of_the_built_model_in_its_order() {
+    let learned = Model { positions: Positions::Learned, tied_head: true, ..tiny_model() };
+    let stable = ("stable", Model { stable_tokens: true, stable_positions: true, ..learned });
+    for (name, config) in kinds().into_iter().chain([stable]) {
+        let model = GptNeoxConfig::new(&config, VOCAB).init(RandomKey::new(0), &Device::flex());
+        let built: Vec<_> =
+            weights(&model).into_iter().map(|(path, it)| (path, it.len())).collect();
+        let listed: Vec<_> =
+            config.parameters(VOCAB).map(|it| (it.path.clone(), it.elements())).collect();
+        assert_eq!(built, listed, "{name}");
+        assert_eq!(config.parameter_count(VOCAB), model.num_params() as u128, "{name}");
     }
 }
 
 #[test]
 fn loading_stops_at_the_first_fault() {
     let mut asked = 0;
-    let outcome = GptNeox::load(&tiny_model(), VOCAB, &Device::flex(), |path, _| {
+    let outcome = GptNeoxConfig::new(&tiny_model(), VOCAB).load(&Device::flex(), |parameter| {
         asked += 1;
-        Err(path.to_owned())
+        Err(parameter.path.clone())
     });
     assert_eq!((outcome.unwrap_err().as_str(), asked), ("embed_in.weight", 1));
 }
@@ -173,7 +175,7 @@ fn a_batch_with_no_counted_target_has_no_loss_and_no_gradient() {
     let batch =
         TokenBatch::masked(&reference.tokens(), &[false; 2 * POSITIONS], POSITIONS, &device);
     let mut sums = optimizer.begin_step(1);
-    model.accumulate_gradients(&batch, RandomKey::new(0), None, &mut sums);
+    accumulate(&model, &batch, RandomKey::new(0), None, &mut sums);
     assert_eq!(values(&model.loss(&batch, None)), [0.0]);
     assert!(gradients(&model, &sums).iter().flat_map(|(_, grads)| grads).all(|&grad| grad == 0.0));
 }

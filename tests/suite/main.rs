@@ -19,6 +19,7 @@ mod monitor;
 mod optimizer;
 mod packing;
 mod parallel;
+mod pass;
 mod reference;
 mod rules;
 mod saving;

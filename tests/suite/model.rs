@@ -2,9 +2,13 @@
 
 use burn::module::{Module, Param};
 use burn::tensor::{Device, Tensor};
+use burn_lowbit::optim::GradientSums;
+use burn_lowbit::parameters::{
+    ParameterMapper, ParameterVisitor, map_parameters, visit_parameters,
+};
 use burn_lowbit::*;
 use neox_config::{Activation, Init, Model, Positions};
-use neox_model::{GptNeox, RandomKey, TokenBatch, parameter_count};
+use neox_model::{GptNeox, GptNeoxConfig, RandomKey, TokenBatch};
 
 use crate::support::*;
 
@@ -64,8 +68,20 @@ pub fn gradients(model: &GptNeox, sums: &GradientSums) -> Vec<(String, Vec<f32>)
     gather(model, Some(sums))
 }
 
+/// Takes one micro batch through the model's stages.
+pub fn accumulate(
+    model: &GptNeox,
+    batch: &TokenBatch,
+    noise: RandomKey,
+    recompute: Option<usize>,
+    sums: &mut GradientSums,
+) {
+    let schedule = pass::Schedule { stages: model.config().stages(), micro_batches: 1, recompute };
+    model.run_pass(schedule.tasks(), &[(batch.clone(), noise)], sums);
+}
+
 fn build(config: &Model, precision: Precision, device: &Device) -> (GptNeox, Lowbit, TokenBatch) {
-    let model = GptNeox::new(config, 64, RandomKey::new(1), &device.clone().autodiff());
+    let model = GptNeoxConfig::new(config, 64).init(RandomKey::new(1), &device.clone().autodiff());
     let (model, optimizer) =
         LowbitConfig::new(AdamConfig::new()).with_precision(precision).init(model).unwrap();
     let tokens: Vec<u32> = (0..39).map(|i| i * i % 61).collect();
@@ -87,7 +103,7 @@ fn recomputation_changes_no_bit(target: &Target) {
     let (model, optimizer, batch) = build(&noisy_model(), Precision::Fp16, &target.device);
     let run = |seed, recompute| {
         let mut sums = optimizer.begin_step(1);
-        model.accumulate_gradients(&batch, RandomKey::new(seed), recompute, &mut sums);
+        accumulate(&model, &batch, RandomKey::new(seed), recompute, &mut sums);
         gradients(&model, &sums)
     };
     let expected = run(5, None);
@@ -121,7 +137,7 @@ fn a_key_bias_that_softmax_cancels_costs_no_digits(target: &Target) {
             let (model, optimizer, batch) = build(&config, Precision::Fp16, &target.device);
             let model = map_parameters(model, &mut AddToBias(offset));
             let mut sums = optimizer.begin_step(1);
-            model.accumulate_gradients(&batch, RandomKey::new(0), None, &mut sums);
+            accumulate(&model, &batch, RandomKey::new(0), None, &mut sums);
             (values(&model.logits(&batch.inputs)), gradients(&model, &sums))
         };
         let plain = run(0..0);
@@ -134,7 +150,7 @@ fn a_key_bias_that_softmax_cancels_costs_no_digits(target: &Target) {
 fn the_staged_backward_pass_equals_one_graph() {
     let (model, optimizer, batch) = build(&noisy_model(), Precision::Fp32, &Device::flex());
     let (mut staged, mut whole) = (optimizer.begin_step(1), optimizer.begin_step(1));
-    model.accumulate_gradients(&batch, RandomKey::new(5), Some(2), &mut staged);
+    accumulate(&model, &batch, RandomKey::new(5), Some(2), &mut staged);
     whole.backward(&model, model.loss(&batch, Some(RandomKey::new(5))));
     for ((path, staged), (_, whole)) in
         gradients(&model, &staged).iter().zip(gradients(&model, &whole))
@@ -173,15 +189,6 @@ fn learned_positions_tell_equal_tokens_apart_in_every_sample() {
             1e-6,
             "next token",
         );
-    }
-}
-
-#[test]
-fn parameter_count_is_that_of_the_built_model() {
-    let stable = Model { stable_tokens: true, stable_positions: true, ..noisy_model() };
-    for config in [tiny_model(), noisy_model(), stable] {
-        let model = GptNeox::new(&config, 64, RandomKey::new(1), &Device::flex());
-        assert_eq!(parameter_count(&config, 64), model.num_params() as u128);
     }
 }
 

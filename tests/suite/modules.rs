@@ -257,6 +257,37 @@ fn later_groups_win_setting_by_setting_and_an_unused_parameter_is_left_alone() {
 }
 
 #[test]
+fn a_group_with_its_own_rule_and_rate_steps_as_that_rule_would_alone_and_resumes() {
+    let lion = LionConfig::new().with_weight_decay(0.5);
+    let own = Group::new(ParamGroup::from_path("1")).with_rule(Some(lion.into()));
+    let mixed = LowbitConfig::new(AdamWConfig::new()).with_group(own.with_lr_scale(Some(0.25)));
+    let run = |config: &LowbitConfig, lr| {
+        let (mut module, mut optimizer) = config.init(vectors(&[5000, 5000])).unwrap();
+        let file = tempfile::NamedTempFile::new().unwrap();
+        for seed in 0..4 {
+            let mut sums = optimizer.begin_step(1);
+            module
+                .iter()
+                .for_each(|it| sums.add(it, random([5000], seed, DType::F32, &Device::flex())));
+            (module, _) = optimizer.step(lr, module, sums).unwrap();
+            optimizer.save(&file).unwrap();
+            optimizer = config.init(module.clone()).unwrap().1.load(&file).unwrap();
+        }
+        (module.iter().map(|it| values(&it.val())).collect::<Vec<_>>(), file)
+    };
+    let (both, file) = run(&mixed, 0.5);
+    assert!(both[0] == run(&LowbitConfig::new(AdamWConfig::new()), 0.5).0[0]);
+    assert!(both[1] == run(&LowbitConfig::new(lion), 0.125).0[1]);
+
+    let (_, other) = LowbitConfig::new(AdamWConfig::new()).init(vectors(&[5000, 5000])).unwrap();
+    let refusal = other.load(&file).unwrap_err().to_string();
+    assert!(
+        refusal.starts_with("optimizer state `1` was saved with") && refusal.contains("Lion"),
+        "{refusal}"
+    );
+}
+
+#[test]
 fn a_module_that_cannot_be_trained_so_is_refused() {
     let adam = || LowbitConfig::new(AdamConfig::new());
     let refusal =

@@ -1,10 +1,9 @@
 //! The fused update: every rule, state format and weight format against a plain reference.
 
 use burn::tensor::{DType, Device, Tensor};
-use lowbit_kernels::{
-    Layout, ParameterState, RandomKey, Rule, StateFormat, Step, VectorUpdate, WeightFormat,
-    optimizer_step, optimizer_steps,
-};
+use burn_lowbit::optim::RuleConfig;
+use burn_lowbit::*;
+use lowbit_kernels::{Gate, Layout, ParameterState, RandomKey, Step, VectorUpdate};
 
 use crate::reference;
 use crate::support::*;
@@ -26,24 +25,27 @@ on_every_backend!(
 pub const FORMATS: [StateFormat; 4] =
     [StateFormat::Float32, StateFormat::Dynamic8, StateFormat::LogSpan8, StateFormat::LogSpan4];
 
-const ADAM: Rule = Rule::Adam { betas: [0.9, 0.999], epsilon: 1e-8 };
+fn adam(beta_1: f64, beta_2: f64) -> RuleConfig {
+    AdamWConfig::new().with_beta_1(beta_1).with_beta_2(beta_2).into()
+}
+
 /// With an `epsilon` that matters beside the smaller of the test's gradients.
-pub const RULES: [Rule; 8] = [
-    Rule::Adam { betas: [0.9, 0.95], epsilon: 1e-3 },
-    Rule::AdEMAMix {
-        betas: [0.8, 0.95, 0.99],
-        alpha: 5.0,
-        epsilon: 1e-3,
-        alpha_warmup: 2,
-        beta_3_warmup: 3,
-    },
-    Rule::Lion { betas: [0.87, 0.97] },
-    Rule::Sgd { momentum: 0.9, nesterov: false },
-    Rule::Sgd { momentum: 0.9, nesterov: true },
-    Rule::Sgd { momentum: 0.0, nesterov: false },
-    Rule::RmsProp { alpha: 0.9, epsilon: 1e-3 },
-    Rule::Adagrad { epsilon: 1e-3 },
-];
+pub fn rules() -> [RuleConfig; 9] {
+    let ademamix = AdEMAMixConfig::new().with_beta_1(0.8).with_beta_2(0.95).with_beta_3(0.99);
+    let mut rules = [
+        adam(0.9, 0.95),
+        ademamix.with_alpha_warmup(2).with_beta_3_warmup(3).into(),
+        LionConfig::new().with_beta_1(0.87).with_beta_2(0.97).into(),
+        SgdConfig::new().into(),
+        SgdConfig::new().with_nesterov(true).into(),
+        SgdConfig::new().with_momentum(0.0).into(),
+        RmsPropConfig::new().with_alpha(0.9).into(),
+        AdaGradConfig::new().into(),
+        AdamConfig::new().with_beta_2(0.95).into(),
+    ];
+    rules.iter_mut().for_each(|rule| rule.set("epsilon", 1e-3));
+    rules
+}
 
 /// Every way in which `target` can store a weight.
 pub fn weight_formats(target: &Target) -> impl Iterator<Item = (DType, WeightFormat)> {
@@ -62,28 +64,27 @@ pub struct Subject<const D: usize> {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Setup {
-    pub rule: Rule,
+    pub rule: RuleConfig,
     pub state: StateFormat,
     pub weights: WeightFormat,
     pub block_size: usize,
 }
 
 /// Small blocks make small kernels, which compile sooner.
-pub const DEFAULT: Setup = Setup {
-    rule: ADAM,
-    state: StateFormat::LogSpan8,
-    weights: WeightFormat::Master,
-    block_size: 64,
-};
+pub fn usual() -> Setup {
+    let (state, weights) = (StateFormat::LogSpan8, WeightFormat::Master);
+    Setup { rule: adam(0.9, 0.999), state, weights, block_size: 64 }
+}
 
 impl Setup {
+    /// Without weight decay.
     pub fn start<const D: usize>(self, weight: Tensor<D>, lr: f64) -> Subject<D> {
-        let Self { rule, state, weights, block_size } = self;
+        let Self { mut rule, state, weights, block_size } = self;
+        rule.set("weight_decay", 0.0);
         let (len, dtype) = (weight.shape().num_elements(), weight.dtype());
         let layout = Layout { len, dtype, moments: rule.moments(), state, block_size, weights };
         let key = RandomKey::new(7);
-        let step =
-            Step { rule, lr, weight_decay: 0.0, l2: 0.0, gradient_factor: 1.0, count: 0, key };
+        let step = Step { rule, lr, gradient_factor: 1.0, count: 0, key };
         Subject { state: ParameterState::new(layout, &weight), weight, step }
     }
 }
@@ -92,7 +93,7 @@ impl<const D: usize> Subject<D> {
     pub fn run(self, grads: impl IntoIterator<Item = Tensor<D>>) -> Self {
         grads.into_iter().fold(self, |Self { weight, state, mut step }, grad| {
             step.count += 1;
-            let (weight, state) = optimizer_step(weight, grad, state, &step);
+            let (weight, state) = Gate::default().step(weight, grad, state, &step);
             Self { weight, state, step }
         })
     }
@@ -119,7 +120,8 @@ pub fn uneven(len: usize, seed: u64) -> Vec<f32> {
 fn check_against_reference(target: &Target, setup: Setup, dtype: DType, len: usize) {
     let what = format!("{setup:?} {dtype:?} {len}");
     let mut subject = setup.start(tensor(&uneven(len, 0), [len], dtype, &target.device), 0.01);
-    subject.step = Step { weight_decay: 0.1, l2: 0.0317, gradient_factor: 0.3, ..subject.step };
+    subject.step.rule.set("weight_decay", 0.0317);
+    subject.step.gradient_factor = 0.3;
     for count in 1..=3 {
         let (weights, before) = (subject.precise(), reference::stored(&subject.state));
         let grad = uneven(len, count);
@@ -173,23 +175,28 @@ fn check_against_reference(target: &Target, setup: Setup, dtype: DType, len: usi
 }
 
 fn every_rule_follows_its_reference_in_every_state_format(target: &Target) {
-    for rule in RULES {
+    for rule in rules() {
         for state in FORMATS.into_iter().filter(|state| state.suits(rule.moments())) {
-            check_against_reference(target, Setup { rule, state, ..DEFAULT }, DType::F32, 333);
+            check_against_reference(target, Setup { rule, state, ..usual() }, DType::F32, 333);
         }
     }
 }
 
 fn every_weight_format_follows_its_reference(target: &Target) {
     for (dtype, weights) in weight_formats(target) {
-        check_against_reference(target, Setup { rule: RULES[0], weights, ..DEFAULT }, dtype, 1500);
+        check_against_reference(
+            target,
+            Setup { rule: rules()[0], weights, ..usual() },
+            dtype,
+            1500,
+        );
     }
 }
 
 fn every_length_and_block_size_follows_its_reference(target: &Target) {
     let [_, dynamic, eight, four] = FORMATS;
     for (state, block_size) in [(eight, 256), (four, 32), (dynamic, 512), (eight, 1024)] {
-        let setup = Setup { rule: RULES[0], state, block_size, weights: WeightFormat::Corrected };
+        let setup = Setup { rule: rules()[0], state, block_size, weights: WeightFormat::Corrected };
         // The last is more than two of the host's tasks.
         for len in [1, 255, 257, 4095, 4097, 66_001] {
             check_against_reference(target, setup, DType::F16, len);
@@ -201,13 +208,7 @@ fn every_length_and_block_size_follows_its_reference(target: &Target) {
 /// some of 1e-9, and one enormous spike.
 #[test]
 fn rounding_does_not_compound_over_thousands_of_steps() {
-    let ademamix = |beta_2| Rule::AdEMAMix {
-        betas: [0.9, beta_2, 0.9999],
-        alpha: 5.0,
-        epsilon: 1e-8,
-        alpha_warmup: 0,
-        beta_3_warmup: 0,
-    };
+    let ademamix = |beta_2| AdEMAMixConfig::new().with_beta_2(beta_2).into();
     let grad = |step, spike: bool| {
         let size = |i| match i % 64 {
             3 if spike && step == 10 => 1e3,
@@ -218,21 +219,21 @@ fn rounding_does_not_compound_over_thousands_of_steps() {
         let grad: Vec<f32> = noise.map(|(i, g)| (g + 0.1) * size(i)).collect();
         tensor(&grad, [256], DType::F32, &Device::flex())
     };
-    let rules = [
-        ADAM,
-        Rule::Adam { betas: [0.99, 0.95], epsilon: 1e-8 },
-        ademamix(0.95),
-        ademamix(0.999),
-        Rule::RmsProp { alpha: 0.99, epsilon: 1e-8 },
-        Rule::Adagrad { epsilon: 1e-10 },
-        Rule::Sgd { momentum: 0.99, nesterov: false },
+    let bounds = [
+        (adam(0.9, 0.999), 0.25),
+        (adam(0.99, 0.95), 0.25),
+        (ademamix(0.95), 0.25),
+        (ademamix(0.999), 0.25),
+        (RmsPropConfig::new().into(), 0.25),
+        (AdaGradConfig::new().into(), 0.25),
+        (SgdConfig::new().with_momentum(0.99).into(), 0.25),
     ];
-    for rule in rules {
+    for (rule, bound) in bounds {
         // A spike would rule the slow mean's scale for all these steps, as docs/formats.md warns.
         let grads: Vec<_> = (0..6000).map(|step| grad(step, !rule.moments().slow)).collect();
         let moved = |state| {
             let (early, late) = grads.split_at(3000);
-            let subject = Setup { rule, state, ..DEFAULT }
+            let subject = Setup { rule, state, ..usual() }
                 .start(grads[0].zeros_like(), 1.0)
                 .run(early.to_vec());
             Subject { weight: grads[0].zeros_like(), ..subject }.run(late.to_vec()).precise()
@@ -241,8 +242,7 @@ fn rounding_does_not_compound_over_thousands_of_steps() {
         let norm = |x: &mut dyn Iterator<Item = f32>| x.map(|x| x * x).sum::<f32>().sqrt();
         let error = norm(&mut exact.iter().zip(&ours).map(|(a, b)| a - b))
             / norm(&mut exact.iter().copied());
-
-        assert!(error < 0.25, "{rule:?}: {error}");
+        assert_within(error, bound, &format!("{rule:?}"));
     }
 }
 
@@ -263,9 +263,9 @@ pub const VIEWS: [View; 3] = [
 
 fn layout_does_not_change_a_step(target: &Target) {
     let setups = [
-        (DType::F32, Setup { state: StateFormat::Float32, ..DEFAULT }),
-        (DType::F16, Setup { state: StateFormat::Dynamic8, ..DEFAULT }),
-        (DType::F16, Setup { weights: WeightFormat::Corrected, ..DEFAULT }),
+        (DType::F32, Setup { state: StateFormat::Float32, ..usual() }),
+        (DType::F16, Setup { state: StateFormat::Dynamic8, ..usual() }),
+        (DType::F16, Setup { weights: WeightFormat::Corrected, ..usual() }),
     ];
     for (dtype, setup) in setups {
         for shape in [[1, 1], [15, 17], [257, 1], [63, 65], [17, 241]] {
@@ -284,8 +284,8 @@ fn layout_does_not_change_a_step(target: &Target) {
 fn decay_comes_before_the_update(target: &Target) {
     for state in FORMATS {
         let ones = || Tensor::<1>::ones([300], (&target.device, DType::F32));
-        let mut subject = Setup { state, ..DEFAULT }.start(ones(), 0.1);
-        subject.step.weight_decay = 0.5;
+        let mut subject = Setup { state, ..usual() }.start(ones(), 0.1);
+        subject.step.rule.set("weight_decay", 0.5);
         assert_close(&subject.run([ones()]).precise(), &[0.85; 300], 1e-6, "weights");
     }
 }
@@ -293,7 +293,7 @@ fn decay_comes_before_the_update(target: &Target) {
 fn a_step_leaves_clones_alone(target: &Target) {
     for weights in [WeightFormat::Master, WeightFormat::Corrected] {
         let input = |seed| random([600], seed, DType::F16, &target.device);
-        let subject = Setup { weights, ..DEFAULT }.start(input(0), 0.1).run([input(1)]);
+        let subject = Setup { weights, ..usual() }.start(input(0), 0.1).run([input(1)]);
         let before = subject.bytes();
         let moved = subject.clone().run([input(2)]).bytes();
         assert!(moved.iter().zip(&before).all(|(moved, before)| moved != before));
@@ -307,7 +307,7 @@ fn a_host_step_reuses_the_weights_buffer() {
         weight.clone().try_into_primitive::<burn::backend::Flex>().unwrap().bytes().as_ptr()
     };
     let input = |seed| random([5000], seed, DType::F16, &Device::flex());
-    let subject = DEFAULT.start(input(0), 0.1);
+    let subject = usual().start(input(0), 0.1);
     let before = address(&subject.weight);
     assert_eq!(address(&subject.run([input(1)]).weight), before);
 }
@@ -318,10 +318,10 @@ fn is_busy(i: usize) -> bool {
 }
 
 fn weights_without_gradient_stay_put(target: &Target) {
-    let states = FORMATS.into_iter().map(|state| Setup { state, ..DEFAULT });
-    let rules = states.chain(RULES.map(|rule| Setup { rule, ..DEFAULT }));
+    let states = FORMATS.into_iter().map(|state| Setup { state, ..usual() });
+    let rules = states.chain(rules().map(|rule| Setup { rule, ..usual() }));
     let weights =
-        weight_formats(target).map(|(dtype, weights)| (dtype, Setup { weights, ..DEFAULT }));
+        weight_formats(target).map(|(dtype, weights)| (dtype, Setup { weights, ..usual() }));
     for (dtype, setup) in rules.map(|setup| (DType::F32, setup)).chain(weights) {
         let grads = [1, 2, 3, 4, 5].map(|seed| {
             let busy = |(i, g)| if is_busy(i) { g + 0.3 } else { 0.0 };
@@ -331,9 +331,11 @@ fn weights_without_gradient_stay_put(target: &Target) {
         // Down to FP16's subnormals, and with corrections from a first step of plain decay.
         let start: Vec<f32> = (0..128).map(|i| 0.9 * (-0.85f32).powi(i % 64) / 4.0).collect();
         let mut subject = setup.start(tensor(&start, [128], dtype, &target.device), 0.01);
-        subject.step.weight_decay = 0.3;
+        if setup.rule.facts().decouples_decay {
+            subject.step.rule.set("weight_decay", 0.3);
+        }
         subject = subject.run([grads[0].zeros_like()]);
-        subject.step.weight_decay = 0.0;
+        subject.step.rule.set("weight_decay", 0.0);
         let before = [subject.precise(), values(&subject.weight)];
         let subject = subject.run(grads.into_iter().cycle().take(500));
         for (before, after) in before.iter().zip([subject.precise(), values(&subject.weight)]) {
@@ -353,8 +355,8 @@ fn a_weight_whose_gradient_turns_zero_comes_to_rest(target: &Target) {
                 let grad: Vec<f32> = noise(512, seed).into_iter().enumerate().map(keep).collect();
                 tensor(&grad, [512], DType::F32, &target.device)
             };
-            let rule = Rule::Adam { betas: [0.9, beta_2], epsilon: 1e-8 };
-            let subject = Setup { rule, state, ..DEFAULT }.start(grad(0, false), 0.01);
+            let rule = adam(0.9, beta_2);
+            let subject = Setup { rule, state, ..usual() }.start(grad(0, false), 0.01);
             let subject = subject.run((1..50).map(|seed| grad(seed, false)));
             let before = subject.precise();
             let after = subject.run((50..350).map(|seed| grad(seed, true))).precise();
@@ -371,7 +373,7 @@ fn tiny_updates_add_up_in_every_weight_format(target: &Target) {
     for (start, lr) in [(1.0, 1e-5), (0.0, 2f64.powi(-26)), (1.5, 2f64.powi(-21))] {
         for (dtype, weights) in weight_formats(target) {
             let ones = Tensor::<1>::ones([1024], (&target.device, dtype));
-            let subject = Setup { weights, ..DEFAULT }.start(ones.clone() * start, lr);
+            let subject = Setup { weights, ..usual() }.start(ones.clone() * start, lr);
             let subject = subject.run(std::iter::repeat_n(ones, 1000));
             let mean = |x: Vec<f32>| x.into_iter().map(f64::from).sum::<f64>() / 1024.0;
             let moved = (start - mean(subject.precise())) / (1000.0 * lr);
@@ -386,7 +388,7 @@ fn tiny_updates_add_up_in_every_weight_format(target: &Target) {
 fn a_weight_that_was_set_from_outside_counts(target: &Target) {
     for (dtype, weights) in weight_formats(target) {
         let input = |seed| random([300], seed, dtype, &target.device);
-        let mut subject = Setup { weights, ..DEFAULT }.start(input(0), 0.01).run([input(1)]);
+        let mut subject = Setup { weights, ..usual() }.start(input(0), 0.01).run([input(1)]);
         // Pruning by a mask leaves zeros of both signs.
         let set: Vec<f32> = (0..300).map(|i| [0.0, -0.0, 3.0][i % 3]).collect();
         subject.weight = tensor(&set, [300], dtype, &target.device);
@@ -396,14 +398,14 @@ fn a_weight_that_was_set_from_outside_counts(target: &Target) {
 }
 
 fn vectors_updated_together_end_as_they_would_alone(target: &Target) {
-    let (device, plain) = (&target.device, Setup { state: StateFormat::Float32, ..DEFAULT });
+    let (device, plain) = (&target.device, Setup { state: StateFormat::Float32, ..usual() });
     let corrected = Setup { weights: WeightFormat::Corrected, ..plain };
     // More alike than one launch takes, among others that differ in one way each.
     let mut cases = vec![(corrected, 0.01); 18];
     cases.insert(3, (corrected, 0.02));
-    cases.insert(5, (Setup { rule: RULES[1], ..plain }, 0.01));
-    cases.insert(7, (Setup { rule: RULES[7], ..corrected }, 0.01));
-    cases.insert(9, (DEFAULT, 0.01));
+    cases.insert(5, (Setup { rule: rules()[1], ..plain }, 0.01));
+    cases.insert(7, (Setup { rule: rules()[7], ..corrected }, 0.01));
+    cases.insert(9, (usual(), 0.01));
     let vector =
         |index: usize, seed| random([1 + 59 * index], seed + index as u64, DType::F16, device);
     let start = cases.iter().enumerate().map(|(index, &(setup, lr))| {
@@ -424,7 +426,7 @@ fn vectors_updated_together_end_as_they_would_alone(target: &Target) {
                     step: Step { count, ..step },
                 }
             });
-        let results = optimizer_steps(updates.collect()).into_iter().zip(&start);
+        let results = Gate::default().steps(updates.collect()).into_iter().zip(&start);
         together.extend(results.map(|((weight, state), old)| Subject {
             weight,
             state,

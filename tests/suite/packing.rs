@@ -3,15 +3,16 @@
 use std::sync::Arc;
 
 use burn::tensor::{DType, Device, Tensor};
+use burn_lowbit::optim::GradientSums;
 use burn_lowbit::*;
 use lowbit_kernels::{AttentionTiles, Boundaries, Dropout, Reach, backward_from, causal_attention};
 use neox_config::{Model, Positions};
-use neox_model::{GptNeox, RandomKey, TokenBatch};
+use neox_model::{GptNeox, GptNeoxConfig, RandomKey, TokenBatch};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 
-use crate::model::{gradients, tiny_model};
+use crate::model::{accumulate, gradients, tiny_model};
 use crate::parallel::threads::on_grid;
 use crate::support::*;
 
@@ -74,7 +75,7 @@ fn batch(samples: &[Vec<&Example>], device: &Device) -> TokenBatch {
 }
 
 fn build(config: &Model, replicas: Arc<dyn Ranks>, device: &Device) -> (GptNeox, Lowbit) {
-    let model = GptNeox::new(config, 64, RandomKey::new(1), &device.clone().autodiff());
+    let model = GptNeoxConfig::new(config, 64).init(RandomKey::new(1), &device.clone().autodiff());
     let parallel = Parallel::data(replicas, Sharding::None);
     LowbitConfig::new(AdamConfig::new()).init_parallel(model, parallel).unwrap()
 }
@@ -92,7 +93,7 @@ fn alone(config: &Model, examples: &[Example]) -> (f32, Vec<f32>) {
         let (tokens, counted): (Vec<_>, Vec<_>) = example.iter().copied().unzip();
         let batch = TokenBatch::masked(&tokens, &counted[1..], tokens.len() - 1, &device);
         let (mut sums, count) = (optimizer.begin_step(1), batch.counted() as f64);
-        model.accumulate_gradients(&batch, RandomKey::new(0), None, &mut sums);
+        accumulate(&model, &batch, RandomKey::new(0), None, &mut sums);
         let own = flat_gradient(&model, &sums);
         gradient.resize(own.len(), 0.0);
         gradient.iter_mut().zip(own).for_each(|(sum, value)| *sum += count * f64::from(value));
@@ -126,7 +127,7 @@ fn a_step_is_the_mean_over_its_examples_alone(target: &Target) {
                 let (model, mut optimizer) = build(&config, replicas, &target.device);
                 let mut sums = optimizer.begin_weighted_step(&counts);
                 for batch in &batches {
-                    model.accumulate_gradients(batch, RandomKey::new(0), Some(1), &mut sums);
+                    accumulate(&model, batch, RandomKey::new(0), Some(1), &mut sums);
                 }
                 sums.finish(&model);
                 (flat_gradient(&model, &sums), optimizer.step(0.0, model, sums).unwrap().1.loss)

@@ -1,7 +1,9 @@
 //! Plain FP64 optimizers, and a plain reader of the stored formats as docs/formats.md gives them.
 
 use burn::tensor::{DType, Tensor};
-use lowbit_kernels::{DynamicMap, ParameterState, Rule, StateFormat, Step, WeightFormat};
+use burn_lowbit::optim::RuleConfig;
+use burn_lowbit::*;
+use lowbit_kernels::{ParameterState, Step};
 
 use crate::support::values;
 
@@ -10,45 +12,65 @@ pub type Moments = [f64; 3];
 
 /// One update, as its paper writes it.
 pub fn update(step: &Step, weight: f64, grad: f64, [m, slow, v]: Moments) -> (f64, Moments) {
-    let (g, t) = (grad * step.gradient_factor + step.l2 * weight, step.count as f64);
+    let is_decoupled =
+        matches!(step.rule, RuleConfig::AdamW(_) | RuleConfig::Lion(_) | RuleConfig::AdEMAMix(_));
+    let (decay, l2) = if is_decoupled {
+        (step.rule.weight_decay(), 0.0)
+    } else {
+        (0.0, step.rule.weight_decay())
+    };
+    let (g, t) = (grad * step.gradient_factor + l2 * weight, step.count as f64);
     let mean = |beta: f64, old: f64, new: f64| beta * old + (1.0 - beta) * new;
     let unbiased = |beta: f64, moment: f64| moment / (1.0 - beta.powf(t));
     let (direction, moments) = match step.rule {
-        Rule::Adam { betas: [b1, b2], epsilon } => {
+        RuleConfig::Adam(AdamConfig { beta_1: b1, beta_2: b2, epsilon, .. })
+        | RuleConfig::AdamW(AdamWConfig { beta_1: b1, beta_2: b2, epsilon, .. }) => {
             let (m, v) = (mean(b1, m, g), mean(b2, v, g * g));
             (unbiased(b1, m) / (unbiased(b2, v).sqrt() + epsilon), [m, 0.0, v])
         }
-        Rule::AdEMAMix { betas: [b1, b2, b3], alpha, epsilon, alpha_warmup, beta_3_warmup } => {
+        RuleConfig::AdEMAMix(AdEMAMixConfig {
+            beta_1: b1,
+            beta_2: b2,
+            beta_3: b3,
+            alpha,
+            epsilon,
+            alpha_warmup,
+            beta_3_warmup,
+            ..
+        }) => {
             let alpha = alpha.min(alpha * t / alpha_warmup as f64);
             let q = (t / beta_3_warmup as f64).min(1.0);
             let b3 = (b1.ln() * b3.ln() / ((1.0 - q) * b3.ln() + q * b1.ln())).exp();
             let (m, slow, v) = (mean(b1, m, g), mean(b3, slow, g), mean(b2, v, g * g));
             ((unbiased(b1, m) + alpha * slow) / (unbiased(b2, v).sqrt() + epsilon), [m, slow, v])
         }
-        Rule::Lion { betas: [b1, b2] } => {
+        RuleConfig::Lion(LionConfig { beta_1: b1, beta_2: b2, .. }) => {
             let blend = mean(b1, m, g);
             (if blend == 0.0 { 0.0 } else { blend.signum() }, [mean(b2, m, g), 0.0, 0.0])
         }
-        Rule::Sgd { momentum: 0.0, .. } => (g, [0.0; 3]),
-        Rule::Sgd { momentum, nesterov } => {
+        RuleConfig::Sgd(SgdConfig { momentum: 0.0, .. }) => (g, [0.0; 3]),
+        RuleConfig::Sgd(SgdConfig { momentum, nesterov, .. }) => {
             let m = momentum * m + g;
             (if nesterov { g + momentum * m } else { m }, [m, 0.0, 0.0])
         }
-        Rule::RmsProp { alpha, epsilon } => {
+        RuleConfig::RmsProp(RmsPropConfig { alpha, epsilon, .. }) => {
             let v = mean(alpha, v, g * g);
             (g / (v.sqrt() + epsilon), [0.0, 0.0, v])
         }
-        Rule::Adagrad { epsilon } => (g / ((v + g * g).sqrt() + epsilon), [0.0, 0.0, v + g * g]),
+        RuleConfig::AdaGrad(AdaGradConfig { epsilon, .. }) => {
+            (g / ((v + g * g).sqrt() + epsilon), [0.0, 0.0, v + g * g])
+        }
         rule => panic!("{rule:?} has no reference"),
     };
-    (weight * (1.0 - step.lr * step.weight_decay) - step.lr * direction, moments)
+    (weight * (1.0 - step.lr * decay) - step.lr * direction, moments)
 }
 
 /// What log-span state adds to the root by which it divides, after update `count`.
-pub fn offset(rule: Rule, count: u64) -> f64 {
+pub fn offset(rule: RuleConfig, count: u64) -> f64 {
     match rule {
-        Rule::Adam { betas: [_, beta], epsilon }
-        | Rule::AdEMAMix { betas: [_, beta, _], epsilon, .. } => {
+        RuleConfig::Adam(AdamConfig { beta_2: beta, epsilon, .. })
+        | RuleConfig::AdamW(AdamWConfig { beta_2: beta, epsilon, .. })
+        | RuleConfig::AdEMAMix(AdEMAMixConfig { beta_2: beta, epsilon, .. }) => {
             epsilon * (1.0 - beta.powf(count as f64)).sqrt()
         }
         _ => 0.0,

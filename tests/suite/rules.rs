@@ -3,6 +3,7 @@
 
 use burn::module::Param;
 use burn::tensor::{DType, Device};
+use burn_lowbit::optim::RuleConfig;
 use burn_lowbit::*;
 
 use crate::support::*;
@@ -83,6 +84,19 @@ fn ademamix_refuses_4_bits() {
             config.validate().unwrap_err().to_string().starts_with("AdEMAMix needs 8-bit state")
         );
     }
+}
+
+#[test]
+fn a_config_that_the_first_release_saved_loads() {
+    use burn::config::Config;
+
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/state-v1/config.json");
+    let group = Group::new(burn::module::ParamGroup::from_predicate("bias"));
+    let expected = LowbitConfig::new(LionConfig::new().with_beta_1(0.8))
+        .with_loss_scale(Some(LossScalerConfig::fixed(8.0)))
+        .with_monitor(Some(MonitorConfig::new()))
+        .with_group(group.with_weight_decay(Some(0.0)));
+    assert_eq!(format!("{:?}", LowbitConfig::load(path).unwrap()), format!("{expected:?}"));
 }
 
 #[test]

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use burn::module::{Module, ParamGroup};
 use burn::tensor::Device;
+use burn_lowbit::optim::Header;
 use burn_lowbit::*;
 
 use crate::modules::{Network, config, train};

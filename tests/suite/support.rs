@@ -36,58 +36,77 @@ pub const ALL_TYPES: &[DType] = &[DType::F32, DType::F16, DType::BF16];
 
 /// Turns each function of a [`Target`] into one test per backend.
 macro_rules! on_every_backend {
-    ($($test:ident),+ $(,)?) => {$(
+    ($($test:ident),+ $(,)?) => {
+        on_backends!(flex, cube_cpu, vulkan, cuda, rocm, metal: $($test),+);
+    };
+}
+
+/// The same for the backends that are named.
+macro_rules! on_backends {
+    ($($backend:ident),+: $($test:ident),+) => {
+        on_backends!(@each [$($backend)+] $($test)+);
+    };
+    (@each $backends:tt $($test:ident)+) => {$(on_backends!(@module $backends $test);)+};
+    (@module [$($backend:ident)+] $test:ident) => {
         mod $test {
             use burn::tensor::Device;
 
             use crate::support::{ALL_TYPES, Target};
 
-            #[test]
-            fn flex() {
-                super::$test(&Target { device: Device::flex(), dtypes: ALL_TYPES });
-            }
-
-            /// Its JIT cannot round to BF16 without a helper that only newer C runtimes have.
-            #[cfg(feature = "cube-cpu")]
-            #[test]
-            fn cube_cpu() {
-                super::$test(&Target { device: Device::cpu(), dtypes: &ALL_TYPES[..2] });
-            }
-
-            /// Few Vulkan drivers have BF16.
-            #[cfg(feature = "vulkan")]
-            #[test]
-            fn vulkan() {
-                let device = Device::vulkan(Default::default());
-                super::$test(&Target { device, dtypes: &ALL_TYPES[..2] });
-            }
-
-            #[cfg(feature = "cuda")]
-            #[test]
-            #[ignore = "needs an NVIDIA GPU"]
-            fn cuda() {
-                let target = Target::cuda();
-                super::$test(&target);
-                // The driver crashes if the process ends while the device's thread is in it.
-                target.device.sync().unwrap();
-            }
-
-            #[cfg(feature = "rocm")]
-            #[test]
-            #[ignore = "needs an AMD GPU"]
-            fn rocm() {
-                super::$test(&Target { device: Device::rocm(0), dtypes: ALL_TYPES });
-            }
-
-            #[cfg(all(feature = "metal", target_os = "macos"))]
-            #[test]
-            #[ignore = "needs Apple's GPU"]
-            fn metal() {
-                let device = Device::metal(Default::default());
-                super::$test(&Target { device, dtypes: &ALL_TYPES[..2] });
-            }
+            $(on_backends!(@$backend $test);)+
         }
-    )+};
+    };
+    (@flex $test:ident) => {
+        #[test]
+        fn flex() {
+            super::$test(&Target { device: Device::flex(), dtypes: ALL_TYPES });
+        }
+    };
+    (@cube_cpu $test:ident) => {
+        /// Its JIT cannot round to BF16 without a helper that only newer C runtimes have.
+        #[cfg(feature = "cube-cpu")]
+        #[test]
+        fn cube_cpu() {
+            super::$test(&Target { device: Device::cpu(), dtypes: &ALL_TYPES[..2] });
+        }
+    };
+    (@vulkan $test:ident) => {
+        /// Few Vulkan drivers have BF16.
+        #[cfg(feature = "vulkan")]
+        #[test]
+        fn vulkan() {
+            let device = Device::vulkan(Default::default());
+            super::$test(&Target { device, dtypes: &ALL_TYPES[..2] });
+        }
+    };
+    (@cuda $test:ident) => {
+        #[cfg(feature = "cuda")]
+        #[test]
+        #[ignore = "needs an NVIDIA GPU"]
+        fn cuda() {
+            let target = Target::cuda();
+            super::$test(&target);
+            // The driver crashes if the process ends while the device's thread is in it.
+            target.device.sync().unwrap();
+        }
+    };
+    (@rocm $test:ident) => {
+        #[cfg(feature = "rocm")]
+        #[test]
+        #[ignore = "needs an AMD GPU"]
+        fn rocm() {
+            super::$test(&Target { device: Device::rocm(0), dtypes: ALL_TYPES });
+        }
+    };
+    (@metal $test:ident) => {
+        #[cfg(all(feature = "metal", target_os = "macos"))]
+        #[test]
+        #[ignore = "needs Apple's GPU"]
+        fn metal() {
+            let device = Device::metal(Default::default());
+            super::$test(&Target { device, dtypes: &ALL_TYPES[..2] });
+        }
+    };
 }
 
 pub fn precision(dtype: DType) -> Precision {
@@ -151,7 +170,11 @@ pub fn relative_error(actual: &[f32], expected: &[f32]) -> f32 {
 
 #[track_caller]
 pub fn assert_close(actual: &[f32], expected: &[f32], bound: f32, what: &str) {
-    let error = relative_error(actual, expected);
+    assert_within(relative_error(actual, expected), bound, what);
+}
+
+#[track_caller]
+pub fn assert_within(error: f32, bound: f32, what: &str) {
     assert!(error <= bound, "{what}: relative error {error:e} is over {bound:e}");
 }
 

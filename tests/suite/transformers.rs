@@ -3,10 +3,10 @@
 //! Errors are the largest difference in a tensor over that tensor's largest magnitude.
 
 use burn_lowbit::*;
-use neox_config::{Activation, Model, Positions};
-use neox_model::{GptNeox, RandomKey, TokenBatch};
+use neox_config::{Activation, Model, Parameter, Positions};
+use neox_model::{GptNeoxConfig, RandomKey, TokenBatch};
 
-use crate::model::{gradients, tiny_model, weights};
+use crate::model::{accumulate, gradients, tiny_model, weights};
 use crate::support::*;
 
 on_every_backend!(fp32_is_within_1e_4, fp16_is_within_its_rounding);
@@ -49,9 +49,10 @@ fn compare(target: &Target, precision: Precision, bounds: Bounds, scales: &[f64]
         let mut errors = Vec::new();
         for &scale in scales {
             let fetch =
-                |path: &str, _: &[usize]| fixture.get(&format!("start.{path}")).cloned().ok_or(());
-            let model =
-                GptNeox::load(&config, 64, &target.device.clone().autodiff(), fetch).unwrap();
+                |it: &Parameter| fixture.get(&format!("start.{}", it.path)).cloned().ok_or(());
+            let model = GptNeoxConfig::new(&config, 64)
+                .load(&target.device.clone().autodiff(), fetch)
+                .unwrap();
             let adam =
                 AdamWConfig::new().with_beta_2(0.95).with_epsilon(1e-5).with_weight_decay(0.1);
             let vectors = burn::module::ParamGroup::from_any_predicates(vec!["norm", "bias"]);
@@ -70,7 +71,7 @@ fn compare(target: &Target, precision: Precision, bounds: Bounds, scales: &[f64]
             for (step, tokens) in tokens.chunks(3 * 13).enumerate() {
                 let batch = TokenBatch::new(tokens, 12, &target.device);
                 let mut sums = optimizer.begin_step(1);
-                model.accumulate_gradients(&batch, RandomKey::new(0), Some(1), &mut sums);
+                accumulate(&model, &batch, RandomKey::new(0), Some(1), &mut sums);
                 if step == 0 && scale == scales[0] {
                     check("logits", whole(values(&model.logits(&batch.inputs))), bounds.logits);
                     check("grad.", gradients(&model, &sums), bounds.gradients);

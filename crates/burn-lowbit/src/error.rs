@@ -2,6 +2,7 @@ use std::fmt;
 use std::path::PathBuf;
 
 use burn::tensor::DType;
+use lowbit_spec::InvalidSetting;
 
 /// Why an optimizer could not be built, stepped, saved or restored.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -82,6 +83,11 @@ pub enum Error {
 }
 
 impl Error {
+    /// The device failed with this `error`.
+    pub fn device(error: impl ToString) -> Self {
+        Self::Device(error.to_string())
+    }
+
     pub(crate) fn state(name: impl Into<String>, problem: impl Into<String>) -> Self {
         Self::State { name: name.into(), problem: problem.into() }
     }
@@ -126,16 +132,8 @@ impl<M> fmt::Display for Failed<M> {
 
 impl<M> std::error::Error for Failed<M> {}
 
-/// Checks one setting, and returns it. NaN and infinity never pass.
-pub(crate) fn require(
-    name: &'static str,
-    value: f64,
-    holds: bool,
-    expected: &'static str,
-) -> Result<f64, Error> {
-    if holds && value.is_finite() {
-        Ok(value)
-    } else {
-        Err(Error::Setting { name, value, expected })
+impl From<InvalidSetting> for Error {
+    fn from(InvalidSetting { name, value, expected }: InvalidSetting) -> Self {
+        Self::Setting { name, value, expected }
     }
 }

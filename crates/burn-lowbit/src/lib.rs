@@ -1,16 +1,11 @@
-//! 8-bit and 4-bit optimizers and mixed precision for any Burn module.
+//! 8-bit and 4-bit optimizers, mixed precision and lean layers for any Burn module.
 //!
-//! A [`LowbitConfig`] joins an update rule ([`AdamWConfig`], [`LionConfig`] and others), a
-//! [`StateFormat`], a [`Precision`] and a [`WeightFormat`]. With 8-bit AdamW in FP16, weights,
-//! gradients and state take 7 bytes a parameter in place of 16. Loss scaling, skipped steps,
-//! gradient accumulation and clipping by global norm come with it. A [`MonitorConfig`] measures what
-//! the low precision costs, and says which setting to change.
-//!
-//! [`Int8Config`] makes linear layers that train with INT8 products, and a [`FrozenLinear`] keeps its
-//! weight in 8 bits, for inference or under a [`Lora`].
-//!
-//! [`LowbitConfig::init_parallel`] averages gradients over processes, and can divide the state among
-//! them.
+//! - [`optim`]: one optimizer for a whole module. With 8-bit AdamW in FP16, weights, gradients and
+//!   state take 7 bytes a parameter in place of 16.
+//! - [`nn`]: the layers of a transformer, over fused kernels, with INT8 products and LoRA.
+//! - [`pass`]: runs a model backward a stage at a time, with activation checkpointing.
+//! - [`parallel`]: data parallelism with ZeRO, and tensor parallelism.
+//! - [`monitor`]: measures what low precision costs, and says which setting to change.
 //!
 //! For Burn's stock `Learner`, implement `LossStep` and call `LowbitConfig::learner`. For a loop of
 //! your own, call [`LowbitConfig::init`]:
@@ -46,41 +41,33 @@
 //! - `cuda`, `rocm`, `metal`, `vulkan`, `cube-cpu`: the kernels for CubeCL's runtimes. Flex needs no
 //!   feature.
 
-mod config;
-mod embedding;
 mod error;
-mod int8;
-#[cfg(feature = "train")]
-mod learner;
-mod monitor;
-mod optimizer;
-mod parallel;
-mod parameters;
-mod rules;
-mod scaler;
+pub mod monitor;
+pub mod nn;
+pub mod optim;
+pub mod parallel;
+pub mod parameters;
+pub mod pass;
 
-pub use config::{Group, LowbitConfig, Precision};
-pub use embedding::{StableEmbedding, StableEmbeddingConfig};
 pub use error::{Error, Failed};
-pub use int8::{
+pub use lowbit_kernels::{
+    DynamicMap, Int8Matrix, Quantized, dequantize, int8_matmul, quantize, slow_int8,
+};
+#[doc(no_inline)]
+pub use monitor::{MonitorConfig, Symptom, Warning};
+#[doc(no_inline)]
+pub use nn::{
     FrozenLinear, FrozenWeight, Int8, Int8Config, Int8Linear, Lora, LoraConfig, OUTLIER_THRESHOLD,
+    StableEmbedding, StableEmbeddingConfig,
+};
+#[doc(no_inline)]
+pub use optim::{
+    AdEMAMixConfig, AdaGradConfig, AdamConfig, AdamWConfig, Group, LionConfig, LossScalerConfig,
+    Lowbit, LowbitConfig, Precision, RmsPropConfig, SgdConfig, StateFormat, StepOutcome,
+    StepReport, WeightFormat,
 };
 #[cfg(feature = "train")]
-pub use learner::{LossStep, LowbitModel};
-pub use lowbit_kernels::{
-    Alone, BLOCK_SIZE, Collective, DynamicMap, Int8Matrix, Layout, Pending, Quantized, Ranks,
-    StateFormat, StateTensor, WeightFormat, dequantize, int8_matmul, quantize, slow_int8,
-    slow_products,
-};
-pub use monitor::{MonitorConfig, MonitorState, Reading, Remedy, Symptom, TensorReading, Warning};
-pub use optimizer::{
-    Copies, Footprint, GradientSums, Header, Lowbit, SavedParameter, StepOutcome, StepReport,
-    WholeState,
-};
-pub use parallel::{Parallel, Sharding, Split};
-pub use parameters::{ParameterMapper, ParameterVisitor, map_parameters, visit_parameters};
-pub use rules::{
-    AdEMAMixConfig, AdaGradConfig, AdamConfig, AdamWConfig, LionConfig, RmsPropConfig, RuleConfig,
-    SgdConfig,
-};
-pub use scaler::{LossScaler, LossScalerConfig, LossScalerState};
+#[doc(no_inline)]
+pub use optim::{LossStep, LowbitModel};
+#[doc(no_inline)]
+pub use parallel::{Collective, Parallel, Pending, Ranks, Sharding, Split};

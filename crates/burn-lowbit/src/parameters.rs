@@ -2,7 +2,10 @@
 //!
 //! Paths, unlike Burn's parameter ids, are the same in every process.
 
-use burn::module::{Module, ModuleMapper, ModuleVisitor, Param};
+use std::any::Any;
+use std::collections::HashMap;
+
+use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::Tensor;
 
 /// Looks at each float parameter, for [`visit_parameters`].
@@ -78,4 +81,24 @@ pub(crate) fn replace_value<const D: usize>(
             None => value,
         }
     })
+}
+
+/// Parameters that a walk has replaced, so that one which stands in two places stays one.
+#[derive(Default)]
+pub(crate) struct Replaced(HashMap<ParamId, Box<dyn Any>>);
+
+impl Replaced {
+    pub fn once<const D: usize>(
+        &mut self,
+        param: Param<Tensor<D>>,
+        replace: impl FnOnce(Param<Tensor<D>>) -> Param<Tensor<D>>,
+    ) -> Param<Tensor<D>> {
+        if let Some(done) = self.0.get(&param.id).and_then(|done| done.downcast_ref::<Tensor<D>>())
+        {
+            return param.map(|_| done.clone());
+        }
+        let param = replace(param);
+        self.0.insert(param.id, Box::new(param.val()));
+        param
+    }
 }

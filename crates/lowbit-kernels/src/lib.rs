@@ -8,8 +8,8 @@
 //!
 //! [`int8_matmul`] multiplies through 8-bit codes, and [`frozen_linear`] by an [`Int8Matrix`].
 //!
-//! [`optimizer_step`] is the fused update of one parameter, for any [`Rule`], [`StateFormat`] and
-//! [`WeightFormat`]. A [`Sampler`] finds what such an update loses to rounding.
+//! [`Gate::step`] is the fused update of one parameter, for any of [`lowbit_spec`]'s rules and
+//! formats. A [`Sampler`] finds what such an update loses to rounding.
 //!
 //! [`Ranks`] is a group of processes that sum and gather their tensors.
 //!
@@ -62,15 +62,14 @@ pub use elementwise::{accumulate, add, convert, dropout, residual};
 pub use embedding::embedding;
 pub use grouped::ungroup_heads;
 pub use int8::{Int8Matrix, MAX_INT8_DEPTH, frozen_linear, int8_matmul};
-pub use linear::{Arithmetic, LinearProduct, linear, linear_with};
+pub use linear::{Arithmetic, LinearProduct, linear, mixed_linear};
 pub use loss_head::{linear_cross_entropy, split_cross_entropy};
 pub use matmul::{matmul, matmul_accumulate};
 pub use norm::{Norm, Standard, normalize};
 pub use optimizer::{
-    BLOCK_SIZES, Gate, Grain, Layout, Moments, ParameterState, Rule, StateFormat, StateTensor,
-    Step, VectorUpdate, WeightFormat, optimizer_step, optimizer_steps,
+    Fp16Range, Gate, Grain, Layout, ParameterState, Rounding, Sample, Sampler, StateTensor, Step,
+    VectorUpdate,
 };
-pub use optimizer::{Fp16Range, Rounding, Sample, Sampler};
 pub use random::{Dropout, RandomKey};
 pub use reduce::{SquareSums, column_sums};
 pub use rotary::{RotaryTable, rotary};

@@ -31,11 +31,11 @@ pub enum Arithmetic {
 ///
 /// An input that is not tracked costs no product going backward, and nothing is kept for it.
 pub fn linear(x: Tensor<2>, weight: Tensor<2>, bias: Option<Tensor<1>>) -> Tensor<2> {
-    linear_with(x, weight, bias, |_, _, _| Arithmetic::Float)
+    mixed_linear(x, weight, bias, |_, _, _| Arithmetic::Float)
 }
 
 /// [`linear`], where `choose` is shown each product with its operands just before it is taken.
-pub fn linear_with(
+pub fn mixed_linear(
     x: Tensor<2>,
     weight: Tensor<2>,
     bias: Option<Tensor<1>>,

@@ -3,12 +3,12 @@
 
 use std::str::FromStr;
 
+use neox_config::StateFormat;
 use serde_json::Value;
 
 /// Each name, which `data_types.grad_accum_dtype` takes too, and its value of `precision`.
 const PRECISIONS: [(&str, &str); 3] = [("fp32", "fp32"), ("fp16", "fp16"), ("bf16", "bfloat16")];
-const STATES: [&str; 4] = [UNQUANTISED, "8bit", "8bit-bnb", "4bit"];
-const UNQUANTISED: &str = "32bit";
+const UNQUANTISED: &str = StateFormat::Float32.key();
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Preset {
@@ -26,12 +26,14 @@ impl FromStr for Preset {
         let floats = lower.strip_suffix("-int8").unwrap_or(&lower);
         let (precision, state) = floats.split_once('-').unwrap_or((floats, UNQUANTISED));
         let precision = PRECISIONS.into_iter().find(|&(name, _)| name == precision);
-        let state = STATES.into_iter().find(|&known| known == state);
+        let states: Vec<_> = StateFormat::ALL.iter().map(|&(key, _)| key).collect();
+        let state = states.iter().copied().find(|&known| known == state);
         let ((name, precision), state) = precision.zip(state).ok_or_else(|| {
             format!(
                 "`{text}` is neither KEY=VALUE nor a precision: fp32, fp16 or bf16, \
-                 with -32bit, -8bit, -8bit-bnb or -4bit after it for the optimizer's state, \
-                 and then -int8 for INT8 products"
+                 with one of -{} after it for the optimizer's state, \
+                 and then -int8 for INT8 products",
+                states.join(", -")
             )
         })?;
         Ok(Self { name, precision, state, is_int8: floats != lower })
@@ -99,7 +101,7 @@ impl Preset {
 
 #[cfg(test)]
 mod tests {
-    use neox_config::{Config, OptimizerState, Precision, Run, Sources, WeightFormat};
+    use neox_config::{Config, Precision, Run, Sources, StateFormat, WeightFormat};
 
     /// Every key of it has to give way to some preset.
     const CONFIG: &str = "
@@ -125,10 +127,10 @@ mod tests {
             [Precision::Fp16(_), Precision::Fp16(_)]
         ));
         let expected = [
-            (&fp32, OptimizerState::Bits32, WeightFormat::Master, 1),
-            (&classic, OptimizerState::Bits32, WeightFormat::Master, 1),
-            (&fp16, OptimizerState::Bits8Bnb, WeightFormat::Corrected, 2),
-            (&bf16, OptimizerState::Bits8, WeightFormat::Stochastic, 2),
+            (&fp32, StateFormat::Float32, WeightFormat::Master, 1),
+            (&classic, StateFormat::Float32, WeightFormat::Master, 1),
+            (&fp16, StateFormat::Dynamic8, WeightFormat::Corrected, 2),
+            (&bf16, StateFormat::LogSpan8, WeightFormat::Stochastic, 2),
         ];
         for (Run { optimizer, model, .. }, state, weights, groups) in expected {
             assert_eq!((optimizer.state, optimizer.weights), (state, weights));

@@ -7,7 +7,8 @@ use std::path::Path;
 
 use neox_config::{Base, Config, dotted_keys};
 use neox_report::{Outcome, read_json, replace_file};
-use neox_train::{Job, Pretrained};
+use neox_store::{Needs, Pretrained};
+use neox_train::Job;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -87,9 +88,9 @@ impl Identity {
             job.run().checkpoints.save.as_deref() != Some(Path::new(&base.name))
         });
         let inputs = [
-            (DATA, job.data_fingerprint()),
+            (DATA, job.prepared.data.whole_fingerprint()),
             ("another model to start from", base.map_or(Ok(String::new()), fingerprint)?),
-            ("another device", job.device().to_string()),
+            ("another device", job.prepared.choice.to_string()),
         ];
         Ok(Self { inputs: inputs.map(|(what, value)| (what.to_owned(), value)).into(), ..self })
     }
@@ -110,7 +111,7 @@ impl Identity {
 
 /// A folder's model counts by its weights, which further training replaces; the hub's by its name.
 fn fingerprint(base: &Base) -> Result<String, Error> {
-    let model = Pretrained::open(base)?;
+    let model = Pretrained::open(base, Needs::Weights).map_err(neox_train::Error::from)?;
     let folder = Path::new(model.name());
     if !folder.is_dir() {
         return Ok(model.name().to_owned());

@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use neox_config::{Config, Sources};
+use neox_device::DeviceChoice;
 use neox_report::{Comparison, Metrics, Outcome, Status};
-use neox_train::{DeviceChoice, MemoryLimit};
+use neox_setup::MemoryLimit;
 
 use crate::protocol::{Checked, Request, ask};
 use crate::record::Record;
@@ -103,7 +104,7 @@ impl Study {
         let new: Vec<_> = own.chain(above).filter(|folder| !folder.exists()).collect();
         ask(worker, &Request::Check(self.tasks.clone())).inspect_err(|_| {
             for folder in &new {
-                let _ = fs::remove_file(folder.join(neox_train::LOCK_FILE));
+                let _ = fs::remove_file(folder.join(neox_store::LOCK_FILE));
                 let _ = fs::remove_dir(folder);
             }
         })

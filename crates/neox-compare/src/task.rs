@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 
 use neox_config::{Base, Config, Sources};
-use neox_train::{Job, MemoryLimit};
+use neox_setup::MemoryLimit;
+use neox_train::{Job, World};
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
@@ -72,8 +73,13 @@ impl Task {
 
     pub fn prepare(&self, config: &Config) -> Result<Job, Error> {
         let limit = self.memory.map_or(MemoryLimit::Device, MemoryLimit::Bytes);
-        let job = Job::prepare_within(config, self.device.parse().map_err(Error::Input)?, limit)?;
-        if !job.has_validation() {
+        let job = Job::prepare(
+            &World::default(),
+            config,
+            self.device.parse().map_err(Error::Input)?,
+            limit,
+        )?;
+        if job.prepared.data.valid.is_none() {
             let key = if job.run().steps.eval_batches == 0 { "eval_iters" } else { "split" };
             return Err(Error::Input(format!(
                 "{}: this leaves no validation data, and it is validation losses that are compared",

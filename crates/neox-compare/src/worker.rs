@@ -1,7 +1,8 @@
 //! What runs in a process of its own: the check of all variants, and the training of one.
 
 use neox_config::Run;
-use neox_train::{Event, Job, precision_label};
+use neox_metrics::Row;
+use neox_train::{Event, Job};
 
 use crate::Error;
 use crate::protocol::{Checked, Request, answer, receive};
@@ -28,8 +29,8 @@ fn check_all(tasks: &[Task]) -> Result<Vec<Checked>, Error> {
                      remove its folder to train it again";
         all.push(Checked {
             identity,
-            label: precision_label(job.run()),
-            device: job.device().to_string(),
+            label: job.run().label(),
+            device: job.prepared.choice.to_string(),
             steps: job.run().steps.train,
             caveat: is_earlier.then(|| stale.to_owned()).or(ours.caveat(&earlier)),
         });
@@ -69,7 +70,7 @@ struct Essence<'a> {
 
 impl<'a> Essence<'a> {
     fn of(name: &'a str, job: &Job) -> Self {
-        Self { name, run: job.run().clone(), data: job.data_fingerprint() }
+        Self { name, run: job.run().clone(), data: job.prepared.data.whole_fingerprint() }
     }
 
     /// The first thing besides precision and optimizer in which the two differ.
@@ -113,18 +114,19 @@ fn train(task: &Task, checked: &Checked, note: fn(&str)) -> Result<Option<String
     }
     Record { identity, outcome: None }.write(&task.folder())?;
 
-    let recorder = Recorder::start(&task.folder(), job.device(), note)?;
+    let recorder = Recorder::start(&task.folder(), job.prepared.choice, note)?;
     let (mut record_step, steps) = (recorder.steps(), job.run().steps);
     let trained = job.train(move |event| match event {
         Event::Note(text) => note(&text),
-        Event::Step(step) => {
+        Event::Row(Row::Step(step)) => {
             record_step(&step);
             if step.step.is_multiple_of(steps.log_interval) {
                 note(&format!("step {} of {}: loss {:.4}", step.step, steps.train, step.loss));
             }
         }
-        Event::Evaluation(it) => {
-            note(&format!("step {}: {} loss {:.4}", it.step, it.split, it.loss))
+        Event::Row(Row::Evaluation(row)) => {
+            let (part, loss) = row.result();
+            note(&format!("step {}: {part} loss {loss:.4}", row.step))
         }
         Event::Breakdown(_) => {}
     });

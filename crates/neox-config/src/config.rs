@@ -2,52 +2,36 @@
 
 use std::collections::BTreeMap;
 use std::num::NonZeroU32;
-use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
 
-use crate::inherit::Inherited;
+use crate::keys::{MAX_LEN, former_name};
 use crate::parallel::Launch;
-use crate::{
-    Base, Error, Model, Run, Start, Survey, Tokenizer, expand_home, keys, overrides, resolve, yaml,
-};
-
-/// What a config is made from. Files apply first, then the flags, then `set`.
-#[derive(Clone, Debug, Default)]
-pub struct Sources {
-    /// YAML or JSON files, merged in order. `.yml` may be left off.
-    pub files: Vec<PathBuf>,
-    /// The folder that relative `files` are looked up in.
-    pub conf_dir: Option<PathBuf>,
-    /// `KEY=VALUE` overrides, with dotted keys and YAML values. `null` unsets a key.
-    pub set: Vec<String>,
-    /// Unless empty, replaces every data path and weight of the files.
-    pub data: Vec<PathBuf>,
-    /// Sets `data_fields`: `NAME`, or `PROMPT,COMPLETION`.
-    pub fields: Option<String>,
-    /// Replaces the tokenizer keys of the files; see
-    /// [`Tokenizer::from_arg`](crate::Tokenizer::from_arg).
-    pub tokenizer: Option<String>,
-    /// Sets `save`, `load`, `log_dir` and `tensorboard_dir`.
-    pub out: Option<PathBuf>,
-    /// The model to fine-tune.
-    pub from: Option<Base>,
-}
+use crate::{Base, Error, Model, Survey, yaml};
 
 /// Merged GPT-NeoX keys. They are checked by [`Config::run`], not on loading.
 #[derive(Clone, Debug, Default)]
 pub struct Config {
-    values: Map<String, Value>,
+    pub(crate) values: Map<String, Value>,
     /// By dotted key. A nested key without an entry came with its block.
     sources: BTreeMap<String, Source>,
     files: Vec<String>,
-    merge_notes: Vec<String>,
-    from: Option<Base>,
-    inherited: Option<Inherited>,
-    survey: Survey,
-    launch: Launch,
+    pub(crate) merge_notes: Vec<String>,
+    /// The model that `--from` names.
+    pub(crate) from: Option<Base>,
+    pub(crate) inherited: Option<Inherited>,
+    pub(crate) survey: Survey,
+    pub(crate) launch: Launch,
     /// Whether the run that is resumed took no notice of `fp16.type`.
-    began_in_fp16: bool,
+    pub(crate) began_in_fp16: bool,
+}
+
+/// The model that a config was completed from.
+#[derive(Clone, Debug)]
+pub(crate) struct Inherited {
+    pub name: String,
+    pub model: Model,
+    pub vocab: usize,
 }
 
 /// What set a key.
@@ -62,7 +46,7 @@ pub(crate) enum Source {
 
 impl Source {
     pub(crate) fn describe(&self, key: &str) -> String {
-        let key = yaml::shorten(key, keys::MAX_LEN);
+        let key = yaml::shorten(key, MAX_LEN);
         match self {
             Self::File(file) => format!("`{key}` in {file}"),
             Self::Flag(flag) => (*flag).to_owned(),
@@ -77,44 +61,6 @@ impl Source {
 }
 
 impl Config {
-    /// Reads and merges the files, then applies the overrides.
-    pub fn load(sources: &Sources) -> Result<Self, Error> {
-        Self::default().extend(sources)
-    }
-
-    /// As [`Config::load`], with `yaml` as a first file that messages call `name`.
-    pub fn load_text(name: &str, yaml: &str, sources: &Sources) -> Result<Self, Error> {
-        let mut config = Self::default();
-        config.merge(name, yaml)?;
-        config.extend(sources)
-    }
-
-    /// Checks every key and resolves the run. Data and tokenizer files are not opened.
-    pub fn run(&self) -> Result<Run, Error> {
-        resolve::run(self)
-    }
-
-    /// Where the first weights come from. Unlike [`Config::run`], this needs no key that a model
-    /// [could supply](Config::with_model).
-    pub fn start(&self) -> Result<Start, Error> {
-        resolve::start_alone(self)
-    }
-
-    /// The folder that checkpoints go to. Like [`Config::start`], this needs no other key.
-    pub fn save_folder(&self) -> Result<Option<PathBuf>, Error> {
-        resolve::save_alone(self)
-    }
-
-    /// The tokenizer that the keys name, if they name one.
-    pub fn tokenizer(&self) -> Result<Option<Tokenizer>, Error> {
-        resolve::tokenizer_alone(self)
-    }
-
-    /// The network, with notes on it. This needs no training key.
-    pub fn model(&self) -> Result<(Model, Vec<String>), Error> {
-        resolve::model_alone(self)
-    }
-
     /// This config, knowing what its data says of it.
     pub fn with_survey(&self, survey: Survey) -> Self {
         Self { survey, ..self.clone() }
@@ -141,13 +87,6 @@ impl Config {
         }
     }
 
-    /// This config with further `KEY=VALUE` overrides, as `--set` takes them.
-    pub fn with_settings(&self, settings: &[impl AsRef<str>]) -> Result<Self, Error> {
-        let mut config = self.clone();
-        settings.iter().try_for_each(|text| overrides::assign(&mut config, text.as_ref()))?;
-        Ok(config)
-    }
-
     /// The merged keys, overrides included: a config that resolves to the same run.
     pub fn to_json(&self) -> Value {
         Value::Object(self.values.clone())
@@ -167,22 +106,7 @@ impl Config {
         if self.from.is_some() { "--from".to_owned() } else { self.origin("load") }
     }
 
-    fn extend(mut self, sources: &Sources) -> Result<Self, Error> {
-        for file in &sources.files {
-            let path = locate(sources.conf_dir.as_deref(), file)?;
-            self.merge(&path.display().to_string(), &yaml::read_file(&path)?)?;
-        }
-        self.from = sources.from.clone();
-        if let Some(Base { name, .. }) = &mut self.from {
-            let path = expand_home(Path::new(name))
-                .map_err(|cause| Source::Flag("--from").error("load", cause.to_string()))?;
-            *name = path.to_string_lossy().into_owned();
-        }
-        overrides::apply(&mut self, sources)?;
-        Ok(self)
-    }
-
-    fn merge(&mut self, file: &str, text: &str) -> Result<(), Error> {
+    pub(crate) fn merge(&mut self, file: &str, text: &str) -> Result<(), Error> {
         let source = Source::File(file.to_owned());
         for (spelling, value) in yaml::parse_keys(file, text)? {
             let key = spelling.replace('-', "_");
@@ -204,43 +128,6 @@ impl Config {
         }
         self.files.push(file.to_owned());
         Ok(())
-    }
-
-    pub(crate) fn values(&self) -> &Map<String, Value> {
-        &self.values
-    }
-
-    pub(crate) fn merge_notes(&self) -> &[String] {
-        &self.merge_notes
-    }
-
-    pub(crate) fn add_note(&mut self, note: String) {
-        self.merge_notes.push(note);
-    }
-
-    /// The model that `--from` names.
-    pub(crate) fn model_flag(&self) -> Option<&Base> {
-        self.from.as_ref()
-    }
-
-    pub(crate) fn inherit(&mut self, inherited: Inherited) {
-        self.inherited = Some(inherited);
-    }
-
-    pub(crate) fn inherited(&self) -> Option<&Inherited> {
-        self.inherited.as_ref()
-    }
-
-    pub(crate) fn launch(&self) -> Launch {
-        self.launch
-    }
-
-    pub(crate) fn began_in_fp16(&self) -> bool {
-        self.began_in_fp16
-    }
-
-    pub(crate) fn survey(&self) -> Survey {
-        self.survey
     }
 
     /// The value of a dotted key, even if that is null.
@@ -274,7 +161,7 @@ impl Config {
 
     /// The name under which `key` counts: its own, or its older one.
     pub(crate) fn spelling<'a>(&self, key: &'a str) -> &'a str {
-        keys::former_name(key).filter(|old| self.is_set(old) && !self.is_set(key)).unwrap_or(key)
+        former_name(key).filter(|old| self.is_set(old) && !self.is_set(key)).unwrap_or(key)
     }
 
     /// The value of a dotted key. Null counts as unset.
@@ -328,17 +215,4 @@ impl Config {
     pub(crate) fn files(&self) -> String {
         if self.files.is_empty() { "the config".to_owned() } else { self.files.join(", ") }
     }
-}
-
-/// Adds `.yml` as upstream does, unless only the name as given exists.
-fn locate(conf_dir: Option<&Path>, file: &Path) -> Result<PathBuf, Error> {
-    let expand =
-        |path: &Path| expand_home(path).map_err(|cause| Error::Read { path: path.into(), cause });
-    let given = expand(conf_dir.unwrap_or(Path::new("")))?.join(expand(file)?);
-    let extension = given.extension().and_then(|extension| extension.to_str());
-    if matches!(extension, Some("yml" | "yaml" | "json")) {
-        return Ok(given);
-    }
-    let completed = given.with_added_extension("yml");
-    Ok(if given.exists() && !completed.exists() { given } else { completed })
 }

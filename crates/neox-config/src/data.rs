@@ -17,6 +17,8 @@ pub struct Data {
     pub allow_changed: bool,
     /// The memory of the sample order, once a [`Survey`] has found it.
     pub order_bytes: u64,
+    /// How full its micro batches get, if a [`Survey`] has found that they are not all full.
+    pub fullest: Option<Fullest>,
     /// Whether the token after the end of a document is left out of the loss.
     pub mask_after_eod: bool,
     /// The tokenizer that made, or will make, the tokens.
@@ -36,6 +38,19 @@ pub struct Survey {
     pub steps: Option<u64>,
     /// The memory of the sample order.
     pub order_bytes: u64,
+    /// How full the micro batches of examples get.
+    pub fullest: Option<Fullest>,
+}
+
+/// Bounds on the training batches of a run whose examples are short, or count only in part.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Fullest {
+    /// The inputs of the longest sample.
+    pub length: usize,
+    /// The most targets that count in one sample.
+    pub counted_in_sample: usize,
+    /// The most in one micro batch.
+    pub counted_in_batch: usize,
 }
 
 /// The documents of training, validation and test.

@@ -12,10 +12,10 @@ pub enum Error {
         /// What went wrong.
         cause: io::Error,
     },
-    /// A file or an argument is malformed.
+    /// A file or an argument is malformed, or what a key or flag names cannot be used.
     #[error("{place}: {problem}")]
-    Syntax {
-        /// The file, or the flag.
+    Input {
+        /// The file, the flag, or the key with its [origin](crate::Config::origin).
         place: String,
         /// What is wrong, with line and column where there are any.
         problem: String,
@@ -75,4 +75,11 @@ pub enum Error {
         /// The files that were read.
         files: String,
     },
+}
+
+impl Error {
+    /// An [`Error::Input`].
+    pub fn input(place: impl Into<String>, problem: impl ToString) -> Self {
+        Self::Input { place: place.into(), problem: problem.to_string() }
+    }
 }

@@ -91,13 +91,13 @@ impl Config {
         })?;
         let mut generation = Generation {
             load: keys.path("load")?,
-            iteration: StepChoice::read(&mut keys)?,
+            iteration: crate::resolve::start::step(&mut keys)?,
             prompts,
             prompt_end: prompt_end.unwrap_or("\n").to_owned(),
             samples: samples.unwrap_or(1),
             output: keys.path("sample_output_file")?,
             decoding: decoding(&mut keys)?,
-            notes: self.merge_notes().to_vec(),
+            notes: self.merge_notes.clone(),
         };
         generation.notes.extend(crate::resolve::summary(self, keys.into_unread()));
         Ok(generation)

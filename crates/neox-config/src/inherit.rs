@@ -1,16 +1,8 @@
 //! A config for a model that exists already: the model fills in the keys that are not set, and
 //! those that are must agree with it.
 
-use crate::config::Source;
-use crate::{Activation, Config, Difference, Error, Model, Tokenizer, overrides};
-
-/// The model that a config was completed from.
-#[derive(Clone, Debug)]
-pub(crate) struct Inherited {
-    name: String,
-    model: Model,
-    vocab: usize,
-}
+use crate::config::{Inherited, Source};
+use crate::{Activation, Config, Difference, Error, Model, Tokenizer, sources};
 
 impl Config {
     /// This config for a trained `model` with `vocab` rows in its token table, which messages
@@ -41,10 +33,17 @@ impl Config {
             }
         }
         if let Some(tokenizer) = tokenizer {
-            overrides::set_tokenizer(&mut config, tokenizer, &source)?;
+            sources::set_tokenizer(&mut config, tokenizer, &source)?;
         }
-        config.inherit(Inherited { name: name.to_owned(), model: model.clone(), vocab });
+        config.inherited = Some(Inherited { name: name.to_owned(), model: model.clone(), vocab });
         Ok(config)
+    }
+}
+
+impl Model {
+    /// Holds a model that was read from the file `name` to the rules of a config.
+    pub fn check(&self, name: &str) -> Result<(), Error> {
+        Config::default().with_model(name, self, 1, None)?.model().map(drop)
     }
 }
 

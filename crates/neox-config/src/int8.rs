@@ -2,39 +2,38 @@
 
 use serde::{Deserialize, Serialize};
 
-/// The paths of a block's linear layers, within the block.
-pub const LINEAR_LAYERS: [&str; 4] =
-    ["attention.query_key_value", "attention.dense", "mlp.dense_h_to_4h", "mlp.dense_4h_to_h"];
+use crate::{Model, Parameter, Role};
 
 /// A choice of the blocks' linear layers, by texts that their weights' paths contain.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Layers(pub Vec<String>);
 
 impl Layers {
-    /// Whether the layer at `path`, such as `layers.0.attention.dense`, is one of them.
-    pub fn has(&self, path: &str) -> bool {
-        let weight = format!("{path}.weight");
-        self.0.iter().any(|text| weight.contains(text))
+    /// All those of `model`, by their paths within a block.
+    pub(crate) fn all(model: &Model) -> Self {
+        Self(model.matrices(0).map(|it| it.layer().replacen("layers.0.", "", 1)).collect())
     }
 
-    /// Refuses a text that matches nothing in a model of so many `blocks`.
-    pub fn check(&self, blocks: usize) -> Result<(), String> {
+    /// Whether `parameter` is the weight of one of them.
+    pub fn has(&self, parameter: &Parameter) -> bool {
+        parameter.role == Role::Matrix && self.0.iter().any(|text| parameter.path.contains(text))
+    }
+
+    /// Refuses a text that matches nothing in `model`.
+    pub fn check(&self, model: &Model) -> Result<(), String> {
         let matches = |text: &&String| {
             // Only a block whose number the text holds can match where the first does not.
             let numbers =
                 text.split(|c: char| !c.is_ascii_digit()).filter_map(|it| it.parse().ok());
-            let mut candidates = numbers.chain([0usize]).filter(|&block| block < blocks);
-            candidates.any(|block| {
-                LINEAR_LAYERS
-                    .iter()
-                    .any(|layer| format!("layers.{block}.{layer}.weight").contains(*text))
-            })
+            let blocks = numbers.chain([0usize]).filter(|&block| block < model.layers);
+            blocks.flat_map(|block| model.matrices(block)).any(|it| it.path.contains(*text))
         };
         self.0.iter().find(|text| !matches(text)).map_or(Ok(()), |text| {
+            let Self(all) = Self::all(model);
             Err(format!(
                 "no linear layer's path contains {text:?}; each block has {}, as in `layers.0.{}.weight`",
-                LINEAR_LAYERS.join(", "),
-                LINEAR_LAYERS[0],
+                all.join(", "),
+                all[0],
             ))
         })
     }
@@ -91,8 +90,16 @@ impl Lora {
 }
 
 impl Frozen {
-    /// The adapter of the layer at `path`, if it has one.
-    pub fn lora_of(&self, path: &str) -> Option<&Lora> {
-        self.lora.as_ref().filter(|lora| lora.targets.has(path))
+    /// Whether `parameter` is stored in INT8.
+    pub fn quantizes(&self, parameter: &Parameter) -> bool {
+        parameter.role == Role::Matrix && !self.skip.has(parameter)
+    }
+
+    /// The matrices of the adapter over `parameter`, if it has one.
+    pub fn adapter(&self, parameter: &Parameter) -> Option<[Parameter; 2]> {
+        self.lora
+            .as_ref()
+            .filter(|it| it.targets.has(parameter))
+            .map(|it| parameter.adapter(it.rank))
     }
 }

@@ -37,31 +37,36 @@ mod int8;
 mod keys;
 mod model;
 mod optimizer;
-mod overrides;
 mod parallel;
+mod parameters;
 mod paths;
 mod reader;
 mod resolve;
 mod run;
 mod schedule;
 mod settings;
+mod sources;
 mod start;
 mod tokenizer;
 mod yaml;
 
-pub use config::{Config, Sources};
+pub use config::Config;
 pub use data::*;
 pub use dotted::dotted_keys;
 pub use error::Error;
 pub use generation::{Decoding, Generation, Prompts, Sampling};
-pub use int8::{Frozen, Int8Matmul, LINEAR_LAYERS, Layers, Lora};
-pub use model::{Activation, Init, Model, Norm, Positions};
-pub use optimizer::{Optimizer, OptimizerState, ParameterGroup, Rule, WeightFormat};
+pub use int8::{Frozen, Int8Matmul, Layers, Lora};
+pub use lowbit_spec::rules::RuleConfig;
+pub use lowbit_spec::{Activation, LossScalerConfig, MonitorConfig, StateFormat, WeightFormat};
+pub use model::{Init, Model, Norm, Positions};
+pub use optimizer::{Optimizer, ParameterGroup};
 pub use parallel::Parallel;
+pub use parameters::{Fill, Parameter, Role};
 pub use paths::expand_home;
 pub use run::{
-    Batch, Checkpoints, Decay, Divergence, LossScale, Monitor, Precision, Profile, Run, Schedule,
-    ScheduleChange, Steps, TensorBoard,
+    Batch, Checkpoints, Decay, Divergence, Precision, Profile, Run, Schedule, ScheduleChange,
+    Steps, TensorBoard,
 };
 pub use settings::Difference;
+pub use sources::Sources;
 pub use start::{Base, Resume, Start, StepChoice};

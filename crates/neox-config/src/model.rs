@@ -1,5 +1,6 @@
 //! The network of a run.
 
+use lowbit_spec::Activation;
 use serde::{Deserialize, Serialize};
 
 /// The shape of a GPT-NeoX network, less the vocabulary, which follows the tokenizer.
@@ -61,6 +62,14 @@ pub struct Model {
 }
 
 impl Model {
+    /// The epsilon of a stable table's norm: PyTorch's default, which bitsandbytes leaves in place.
+    pub const STABLE_EPSILON: f64 = 1e-5;
+
+    /// The width of one attention head.
+    pub fn head_size(&self) -> usize {
+        self.hidden / self.heads
+    }
+
     /// The number of embedding rows for a tokenizer of `tokens` entries.
     pub fn padded_vocab(&self, tokens: usize) -> usize {
         tokens.next_multiple_of(self.vocab_multiple)
@@ -68,7 +77,17 @@ impl Model {
 
     /// The queries, keys and values of one token together, as their linear layer gives them.
     pub fn qkv_width(&self) -> usize {
-        self.hidden / self.heads * (self.heads + 2 * self.kv_heads)
+        self.head_size() * (self.heads + 2 * self.kv_heads)
+    }
+
+    /// The bytes of the FP32 tables of positions that are no parameters.
+    pub fn position_table_bytes(&self) -> f64 {
+        let width = match self.positions {
+            Positions::None | Positions::Alibi | Positions::Learned => 0,
+            Positions::Sinusoidal => self.hidden,
+            Positions::Rotary { dims, .. } => dims,
+        };
+        4.0 * width as f64 * self.max_positions as f64
     }
 
     /// The outputs of the MLP's first linear layer, gates included.
@@ -96,28 +115,6 @@ pub enum Positions {
         /// The longest wavelength is about 2π times this.
         base: f64,
     },
-}
-
-/// The MLP's nonlinearity.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Activation {
-    /// GELU by the error function.
-    Gelu,
-    /// GELU by its tanh approximation, which `bias_gelu_fusion` selects.
-    GeluTanh,
-    /// `max(x, 0)`.
-    Relu,
-    /// `x / (1 + |x|)`.
-    Softsign,
-    /// `x · sigmoid(x)`, also called swish.
-    Silu,
-    /// `x · tanh(ln(1 + eˣ))`.
-    Mish,
-    /// The gate of `glu`.
-    Sigmoid,
-    /// The gate of `bilinear`.
-    Identity,
 }
 
 /// How a row of activations is brought to a standard size.

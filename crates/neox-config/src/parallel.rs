@@ -1,17 +1,17 @@
 //! How a run is laid out over its processes.
 
-/// The ranks of a run. Neighbouring ranks share a model: rank `r` has part `r % parts` of replica
-/// `r / parts`.
+/// The ranks of a run. Neighbouring ranks share a model: rank `r` has shard `r % shards` of replica
+/// `r / shards`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Parallel {
     /// Copies of the model, each of which takes its share of a step's micro batches.
     pub replicas: usize,
     /// Ranks among which each copy is split.
-    pub parts: usize,
-    /// The most parts that this config could run in, which `parts` divides. The optimizer's blocks
+    pub shards: usize,
+    /// The most shards that this config could run in, which `shards` divides. The optimizer's blocks
     /// follow this, so that its state does not depend on the ranks.
-    pub most_parts: usize,
+    pub most_shards: usize,
     /// What the replicas divide: 0 for nothing, 1 for the optimizer's state, 2 for gradients too.
     pub zero_stage: u8,
     /// The data-parallel ranks of the batch arithmetic, whether or not they are there.
@@ -27,7 +27,7 @@ pub struct Parallel {
 impl Parallel {
     /// How many processes there are.
     pub fn ranks(&self) -> usize {
-        self.replicas * self.parts
+        self.replicas * self.shards
     }
 }
 

@@ -160,6 +160,27 @@ impl<'a> Reader<'a> {
         self.convert(key, |value| bounds.check(value))
     }
 
+    /// One of lowbit-spec's settings, as a number.
+    pub(crate) fn setting(
+        &mut self,
+        key: &str,
+        bounds: lowbit_spec::Bounds,
+    ) -> Result<Option<f64>, Error> {
+        use lowbit_spec::Bounds::*;
+        let bounds = match bounds {
+            Switch => return Ok(self.parse(key, "true or false", Value::as_bool)?.map(f64::from)),
+            Whole | Count => {
+                let least = u64::from(bounds == Count);
+                return Ok(self.whole(key, least..=u64::MAX)?.map(|number| number as f64));
+            }
+            Positive | Epsilon => Bounds::Positive,
+            NonNegative => Bounds::NonNegative,
+            Fraction => Bounds::Fraction,
+            BelowOne => Bounds::BelowOne,
+        };
+        self.number(key, bounds)
+    }
+
     /// A list of numbers. `shape` returns `None` unless there are as many as `count` says.
     pub(crate) fn numbers<T>(
         &mut self,

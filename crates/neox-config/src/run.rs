@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use lowbit_spec::{LossScalerConfig, MonitorConfig, StateFormat};
 use serde::{Deserialize, Serialize};
 
 use crate::{Data, Frozen, Int8Matmul, Model, Optimizer, Parallel, Start};
@@ -46,7 +47,7 @@ pub struct Run {
     /// Whether to record the memory of every step, by category and by phase.
     pub memory_profiling: bool,
     /// Precision monitoring, unless it is off.
-    pub monitor: Option<Monitor>,
+    pub monitor: Option<MonitorConfig>,
     /// The steps to trace, if any.
     pub profile: Option<Profile>,
     /// Drives initialisation, dropout and data order.
@@ -65,6 +66,22 @@ impl Run {
     pub fn own_micro_batches(&self) -> usize {
         self.batch.accumulation / self.parallel.replicas
     }
+
+    /// Its formats in a few words, such as `FP16, 8-bit Adam`; `FP32` if nothing is narrower.
+    pub fn label(&self) -> String {
+        let Optimizer { rule, state, .. } = self.optimizer;
+        // GPT-NeoX's Adam is AdamW.
+        let rule = rule.name().replace("AdamW", "Adam");
+        let floats = match self.precision {
+            Precision::Fp32 if state == StateFormat::Float32 => "FP32".to_owned(),
+            precision => format!("{}, {}-bit {rule}", precision.name(), state.bits()),
+        };
+        match (&self.int8, &self.frozen) {
+            (Some(_), _) => floats + ", INT8",
+            (_, Some(_)) => floats + ", LoRA on INT8",
+            _ => floats,
+        }
+    }
 }
 
 /// The number format of weights, activations and gradients.
@@ -73,29 +90,20 @@ pub enum Precision {
     /// 32-bit floats throughout.
     Fp32,
     /// FP16 with a scaled loss.
-    Fp16(LossScale),
+    Fp16(LossScalerConfig),
     /// BF16, whose range needs no loss scale.
     Bf16,
 }
 
-/// What the loss is multiplied by, to keep small FP16 gradients from rounding to zero.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum LossScale {
-    /// A fixed factor. Steps that overflow are still skipped.
-    Static(f64),
-    /// Halves on overflow, and doubles after a run of clean steps.
-    Dynamic {
-        /// The first scale.
-        initial: f64,
-        /// Clean steps before each doubling.
-        window: u32,
-        /// Overflows before the first halving; at least 1.
-        hysteresis: u32,
-        /// Whether every clean step refills the hysteresis.
-        consecutive_hysteresis: bool,
-        /// The scale never falls below this.
-        minimum: f64,
-    },
+impl Precision {
+    /// As messages write it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Fp32 => "FP32",
+            Self::Fp16(_) => "FP16",
+            Self::Bf16 => "BF16",
+        }
+    }
 }
 
 /// Linear warm-up, then decay.
@@ -161,27 +169,6 @@ pub struct Steps {
     pub eval_batches: u64,
     /// Steps between log lines; at least 1.
     pub log_interval: u64,
-}
-
-/// When to measure what low precision costs, and when to warn. What is unset takes the default of
-/// burn-lowbit's monitor.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct Monitor {
-    /// Updates between readings; at least 1.
-    pub interval: Option<u64>,
-    /// The bound on the relative error that quantised state adds to an update.
-    pub max_update_error: Option<f64>,
-    /// The bound on the share of a tensor's FP16 gradients that round to zero.
-    pub max_underflow: Option<f64>,
-    /// The bound on the share that are near overflow.
-    pub max_near_overflow: Option<f64>,
-    /// The bound on the share of its updates that are lost to rounding.
-    pub max_lost_updates: Option<f64>,
-    /// The bound on the share of recent steps that were skipped.
-    pub max_skipped: Option<f64>,
-    /// The bound on the relative error of an INT8 product.
-    pub max_int8_error: Option<f64>,
 }
 
 /// Steps whose phases are timed and written as a trace.

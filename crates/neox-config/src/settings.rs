@@ -3,7 +3,7 @@
 
 use serde_json::{Value, json};
 
-use crate::{Activation, Config, Error, Model, Norm, Positions};
+use crate::{Activation, Model, Norm, Positions};
 
 /// Each name's function, and whether it is a gate.
 pub(crate) const ACTIVATIONS: &[(&str, (Activation, bool))] = &[
@@ -61,11 +61,6 @@ impl Model {
         let mut pairs = self.settings().into_iter().zip(other.settings());
         let ((key, ours), (_, theirs)) = pairs.find(|(ours, theirs)| ours != theirs)?;
         Some(Difference { key, ours: show(ours), theirs: show(theirs) })
-    }
-
-    /// Holds a model that was read from the file `name` to the rules of a config.
-    pub fn check(&self, name: &str) -> Result<(), Error> {
-        Config::default().with_model(name, self, 1, None)?.model().map(drop)
     }
 
     /// A key comes after those that decide whether it applies; where it does not, it is null.

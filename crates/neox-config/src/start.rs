@@ -6,9 +6,6 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
-use crate::reader::{Reader, as_whole};
-
 /// A run resumes if there is a checkpoint to resume from, else starts from its base if it has one,
 /// else from random weights.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -62,13 +59,7 @@ pub enum StepChoice {
 }
 
 impl StepChoice {
-    const EXPECTED: &str = "a whole number, or `best`";
-
-    pub(crate) fn read(keys: &mut Reader) -> Result<Option<Self>, Error> {
-        keys.parse("iteration", Self::EXPECTED, |value| {
-            as_whole(value).map(Self::Number).or((value == "best").then_some(Self::Best))
-        })
-    }
+    pub(crate) const EXPECTED: &str = "a whole number, or `best`";
 }
 
 impl FromStr for StepChoice {

@@ -45,7 +45,7 @@ fn read_text(path: &Path) -> io::Result<String> {
 
 /// Parses any YAML value, which is to lie inside `outer` maps. `place` names the text in errors.
 pub(crate) fn parse_value(place: &str, text: &str, outer: usize) -> Result<Value, Error> {
-    let refuse = |problem| Error::Syntax { place: place.to_owned(), problem };
+    let refuse = |problem| Error::Input { place: place.to_owned(), problem };
     if text.len() > MAX_MIB << 20 {
         return Err(refuse(format!("it is larger than {MAX_MIB} MiB")));
     }
@@ -103,7 +103,7 @@ pub(crate) fn parse_keys(file: &str, text: &str) -> Result<Map<String, Value>, E
     match parse_value(file, &untabbed(text), 0)? {
         Value::Object(keys) => Ok(keys),
         Value::Null => Ok(Map::new()),
-        other => Err(Error::Syntax {
+        other => Err(Error::Input {
             place: file.to_owned(),
             problem: format!("expected a map of keys, found {}", quote(&other)),
         }),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use neox_config::Model;
+use neox_config::{Model, Parameter};
 
 use crate::layout::{self, HEAD, TABLE};
 use crate::shards::{self, Stored};
@@ -32,7 +32,7 @@ impl Weights {
         });
 
         let (mut tensors, mut missing, mut dtypes) = (BTreeMap::new(), Vec::new(), Vec::new());
-        for (name, shape) in layout::tensors(model, vocab) {
+        for Parameter { path: name, shape, .. } in model.parameters(vocab) {
             match found.remove(&name) {
                 Some(stored) => {
                     dtypes.push(check(&stored, &shape)?);

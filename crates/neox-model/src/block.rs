@@ -2,123 +2,73 @@
 
 use burn::module::Module;
 use burn::tensor::Tensor;
-use lowbit_kernels::{Activation, KeyValueCache, activate, add, dropout, gate, residual};
-use neox_config::{LINEAR_LAYERS, Model};
+use burn_lowbit::nn::{
+    Activation, Attention, KeyValueCache, Linear, Norm, Residual, activate, add, gate,
+};
 
-use crate::attention::Attention;
 use crate::context::{Context, Site};
-use crate::init::Initializer;
-use crate::layers::Norm;
-use crate::linear::Linear;
 
 #[derive(Module, Debug)]
-struct Mlp {
-    dense_h_to_4h: Linear,
-    dense_4h_to_h: Linear,
+pub(crate) struct Mlp {
+    pub dense_h_to_4h: Linear,
+    pub dense_4h_to_h: Linear,
+    #[module(skip)]
+    pub activation: Activation,
+    pub gated: bool,
 }
 
 impl Mlp {
-    fn new(config: &Model, initializer: &mut Initializer) -> Self {
-        let &Model { hidden, intermediate, mlp_bias: bias, init, output_init, .. } = config;
-        let widened = config.first_mlp_width();
-        Self {
-            dense_h_to_4h: Linear::new([hidden, widened], bias, init, initializer),
-            dense_4h_to_h: Linear::new([intermediate, hidden], bias, output_init, initializer),
-        }
-    }
-
-    fn forward(&self, x: Tensor<2>, layer: usize, context: Context) -> Tensor<2> {
-        let function = match context.config.activation {
-            neox_config::Activation::Gelu => Activation::Gelu,
-            neox_config::Activation::GeluTanh => Activation::GeluTanh,
-            neox_config::Activation::Relu => Activation::Relu,
-            neox_config::Activation::Softsign => Activation::Softsign,
-            neox_config::Activation::Silu => Activation::Silu,
-            neox_config::Activation::Mish => Activation::Mish,
-            neox_config::Activation::Sigmoid => Activation::Sigmoid,
-            neox_config::Activation::Identity => Activation::Identity,
-        };
-        let widened = self.dense_h_to_4h.forward(x);
-        let inner = if context.config.gated {
-            gate(widened, function)
-        } else {
-            activate(widened, function)
-        };
-        let output = self.dense_4h_to_h.forward_part(inner, context.parts);
-        dropout(output, context.dropout(layer, Site::MlpOutput))
+    fn forward(&self, x: Tensor<2>) -> Tensor<2> {
+        let nonlinearity = if self.gated { gate } else { activate };
+        self.dense_4h_to_h.forward(nonlinearity(self.dense_h_to_4h.forward(x), self.activation))
     }
 }
 
 #[derive(Module, Debug)]
 pub(crate) struct Block {
-    input_layernorm: Norm,
-    attention: Attention,
+    pub input_layernorm: Norm,
+    pub attention: Attention,
     /// Absent when the MLP shares the attention's norm.
-    post_attention_layernorm: Option<Norm>,
-    mlp: Mlp,
-    layer: usize,
-}
-
-fn paths(layer: usize) -> impl Iterator<Item = String> {
-    LINEAR_LAYERS.into_iter().map(move |name| format!("layers.{layer}.{name}"))
+    pub post_attention_layernorm: Option<Norm>,
+    pub mlp: Mlp,
+    #[module(skip)]
+    pub residual: Residual,
+    /// Whether attention and the MLP both read the block's input.
+    pub is_parallel: bool,
+    pub dropout: f64,
+    pub number: usize,
 }
 
 impl Block {
-    pub fn new(layer: usize, config: &Model, initializer: &mut Initializer) -> Self {
-        let norm = || Norm::new(config.norm, config.hidden, config.norm_epsilon, initializer);
-        Self {
-            input_layernorm: norm(),
-            post_attention_layernorm: (!config.shared_norm).then(norm),
-            attention: Attention::new(config, initializer),
-            mlp: Mlp::new(config, initializer),
-            layer,
-        }
-    }
-
-    /// Each linear layer with its path in the model.
-    pub fn linears(&self) -> impl Iterator<Item = (String, &Linear)> {
-        let Self { attention, mlp, layer, .. } = self;
-        let (attention, mlp) = (
-            [&attention.query_key_value, &attention.dense],
-            [&mlp.dense_h_to_4h, &mlp.dense_4h_to_h],
-        );
-        paths(*layer).zip(attention.into_iter().chain(mlp))
-    }
-
-    pub fn linears_mut(&mut self) -> impl Iterator<Item = (String, &mut Linear)> {
-        let Self { attention, mlp, layer, .. } = self;
-        let attention = [&mut attention.query_key_value, &mut attention.dense];
-        let mlp = [&mut mlp.dense_h_to_4h, &mut mlp.dense_4h_to_h];
-        paths(*layer).zip(attention.into_iter().chain(mlp))
-    }
-
+    /// With a `cache`, `x` continues the sequence that it holds.
     pub fn forward(
         &self,
         x: Tensor<2>,
         context: Context,
         cache: Option<&mut KeyValueCache>,
     ) -> Tensor<2> {
-        let shown = |part, x| context.shown(self.layer, part, x);
-        let parts = context.parts;
-        let first_norm = |x| parts.enter(shown("input_layernorm", self.input_layernorm.forward(x)));
-        let attend = |x| shown("attention", self.attention.forward(x, self.layer, context, cache));
-        let mlp = |x| shown("mlp", self.mlp.forward(x, self.layer, context));
+        let dropout = |x, site| context.dropout(x, self.dropout, self.number, site);
+        let attend = |x| {
+            let noise = context.key(self.number, Site::AttentionWeights);
+            let mixed = match cache {
+                Some(cache) => self.attention.decode(x, context.sequences, cache),
+                None => self.attention.forward(x, context.sequences, noise),
+            };
+            context.shown("attention", dropout(mixed, Site::AttentionOutput))
+        };
+        let mlp = |x| context.shown("mlp", dropout(self.mlp.forward(x), Site::MlpOutput));
+        let first_norm = |x| context.shown("input_layernorm", self.input_layernorm.forward(x));
         let Some(second_norm) = &self.post_attention_layernorm else {
-            return residual(x, |x| {
+            return self.residual.forward(x, |x| {
                 let x = first_norm(x);
-                parts.leave(add(attend(x.clone()), mlp(x)))
+                add(attend(x.clone()), mlp(x))
             });
         };
         let attend = |x| attend(first_norm(x));
-        let mlp = |x| mlp(parts.enter(shown("post_attention_layernorm", second_norm.forward(x))));
-        if !context.config.parallel_residual {
-            let x = residual(x, |x| parts.leave(attend(x)));
-            residual(x, |x| parts.leave(mlp(x)))
-        } else if parts.count() > 1 {
-            // One sum over the ranks serves both branches.
-            residual(x, |x| parts.leave(add(attend(x.clone()), mlp(x))))
-        } else {
-            add(residual(x.clone(), attend), mlp(x))
+        let mlp = |x| mlp(context.shown("post_attention_layernorm", second_norm.forward(x)));
+        match self.is_parallel {
+            true => self.residual.forward_both(x, attend, mlp),
+            false => self.residual.forward(self.residual.forward(x, attend), mlp),
         }
     }
 }

@@ -1,54 +1,33 @@
 //! Initial weights. They are drawn on the host from a counter-based generator, so a seed gives
 //! the same model on every device and at every thread count.
 
-use burn::module::{Param, ParamId};
-use burn::tensor::{DType, Device, Tensor, TensorData};
-use lowbit_kernels::RandomKey;
-use neox_config::Init;
+use burn::tensor::TensorData;
+use burn_lowbit::nn::RandomKey;
+use neox_config::{Fill, Init, Parameter};
 use rayon::prelude::*;
 
-/// Hands out FP32 parameters, each from a random stream of its own.
-pub(crate) struct Initializer<'a> {
+/// Draws parameters in turn, each from a random stream of its own.
+pub struct Initializer {
     key: RandomKey,
     drawn: u64,
-    device: &'a Device,
 }
 
-impl<'a> Initializer<'a> {
-    pub fn new(key: RandomKey, device: &'a Device) -> Self {
-        Self { key, drawn: 0, device }
+impl Initializer {
+    /// One that has drawn nothing.
+    pub fn new(key: RandomKey) -> Self {
+        Self { key, drawn: 0 }
     }
 
-    pub fn matrix(&mut self, init: Init, rows: usize, columns: usize) -> Param<Tensor<2>> {
-        self.drawn += 1;
-        let key = self.key.child(self.drawn);
-        self.on_first_use([rows, columns], move || draw(init, rows, columns, key))
-    }
-
-    /// The two matrices of a new adapter, as peft draws them.
-    pub fn adapter(&mut self, [outputs, inputs]: [usize; 2], rank: usize) -> [Param<Tensor<2>>; 2] {
-        self.drawn += 1;
-        let (key, bound) = (self.key.child(self.drawn), (inputs as f64).sqrt().recip());
-        [
-            self.on_first_use([rank, inputs], move || uniform(rank * inputs, bound, key)),
-            self.on_first_use([outputs, rank], move || vec![0.0; outputs * rank]),
-        ]
-    }
-
-    pub fn constant(&self, value: f32, len: usize) -> Param<Tensor<1>> {
-        self.on_first_use([len], move || vec![value; len])
-    }
-
-    fn on_first_use<const D: usize>(
-        &self,
-        shape: [usize; D],
-        values: impl FnOnce() -> Vec<f32> + Send + Sync + 'static,
-    ) -> Param<Tensor<D>> {
-        let build = move |device: &Device, trainable| {
-            Tensor::from_data(TensorData::new(values(), shape), (device, DType::F32))
-                .set_require_grad(trainable)
+    /// The first values of `parameter`, in FP32.
+    pub fn draw(&mut self, parameter @ Parameter { shape, fill, .. }: &Parameter) -> TensorData {
+        self.drawn += u64::from(!matches!(fill, Fill::Constant(_)));
+        let (key, len) = (self.key.child(self.drawn), parameter.elements());
+        let values = match *fill {
+            Fill::Random(init) => draw(init, shape[0], shape[1], key),
+            Fill::FanIn => uniform(len, (shape[1] as f64).sqrt().recip(), key),
+            Fill::Constant(value) => vec![value; len],
         };
-        Param::uninitialized(ParamId::new(), build, self.device.clone(), true, shape.into())
+        TensorData::new(values, shape.clone())
     }
 }
 

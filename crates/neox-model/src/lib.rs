@@ -1,29 +1,24 @@
-//! The GPT-NeoX language model as Burn modules.
+//! The GPT-NeoX language model, made of burn-lowbit's layers.
 //!
-//! Parameters have the names and layouts of transformers' `GPTNeoXForCausalLM`, less its
-//! `gpt_neox.` prefix. Activations are `[tokens, hidden]`, a batch's sequences one after another.
+//! [`GptNeoxConfig`] builds it from [neox-config's list](neox_config::Model::parameters) of its
+//! parameters. Activations are `[tokens, hidden]`, a batch's sequences one after another.
 
-mod attention;
-mod backward;
 mod block;
+mod build;
 mod context;
 mod decoder;
+mod ends;
 mod init;
-mod int8;
-mod layers;
-mod linear;
 mod model;
-mod parameters;
-mod parts;
+pub mod optimizer;
 mod probe;
-mod sequences;
+mod stages;
 mod tokens;
+mod weights;
 
-pub use backward::Pass;
+pub use build::GptNeoxConfig;
+pub use burn_lowbit::nn::RandomKey;
 pub use decoder::Decoder;
-pub use int8::{LORA_SUFFIXES, SCALES_SUFFIX, linear_shapes};
-pub use lowbit_kernels::RandomKey;
-pub use model::{GptNeox, loss_chunk};
-pub use parameters::{parameter_count, parameter_shapes};
-pub use parts::splits;
+pub use init::Initializer;
+pub use model::GptNeox;
 pub use tokens::TokenBatch;

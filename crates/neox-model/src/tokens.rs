@@ -1,7 +1,7 @@
 //! A micro batch on its device.
 
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
-use lowbit_kernels::Boundaries;
+use burn_lowbit::nn::Boundaries;
 
 /// Sequences of one length, with the token that follows each position.
 #[derive(Clone, Debug)]

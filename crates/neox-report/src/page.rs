@@ -76,10 +76,15 @@ fn overview(runs: &[Run]) -> Table {
             cell(description.parameters, HumanCount),
             steps,
             HumanCount(metrics.skipped()).to_string(),
-            cell(metrics.steps.last().and_then(|row| row.loss), loss),
+            cell(metrics.steps.last().map(|row| row.loss), loss),
             cell(metrics.valid_loss(), loss),
             cell(metrics.peak_bytes(), HumanBytes),
-            cell(median(metrics.steps.iter().filter_map(|row| row.tokens_per_s)), speed),
+            cell(
+                median(
+                    metrics.steps.iter().map(|row| row.tokens_per_s).filter(|it| it.is_finite()),
+                ),
+                speed,
+            ),
         ]
     };
     let header = vec![

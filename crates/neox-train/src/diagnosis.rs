@@ -4,7 +4,9 @@ use std::fmt;
 
 use burn::module::Param;
 use burn::tensor::Tensor;
-use burn_lowbit::{GradientSums, ParameterVisitor, visit_parameters};
+use burn_lowbit::optim::GradientSums;
+use burn_lowbit::parameters::{ParameterVisitor, visit_parameters};
+use burn_lowbit::pass::Schedule;
 use lowbit_kernels::SquareSums;
 use neox_model::TokenBatch;
 
@@ -40,14 +42,15 @@ impl Trainer {
         sums: GradientSums,
     ) -> Result<Option<(u64, Fault)>, Error> {
         let mut sums = sums.kept_here();
-        for (batch, index) in self.numbered(micro_batches) {
-            let noise = self.noise(step, index);
-            self.model.accumulate_gradients(batch, noise, self.recompute_layers, &mut sums);
+        for (own, keyed @ (batch, noise)) in self.keyed(step, micro_batches).iter().enumerate() {
+            let (index, schedule) =
+                (self.place_of(own), Schedule { micro_batches: 1, ..self.schedule });
+            self.model.run_pass(schedule.tasks(), std::slice::from_ref(keyed), &mut sums);
             // Gradients flow from the last layer to the first, and so does an overflow.
             let Some(parameter) = self.non_finite(Some(&sums))?.pop() else {
                 continue;
             };
-            let Some(layer) = self.model.first_non_finite(batch, Some(noise)) else {
+            let Some(layer) = self.model.first_non_finite(batch, Some(*noise)) else {
                 return Ok(Some((index, Fault::Backward { parameter })));
             };
             let prefix = format!("{layer}.");
@@ -61,11 +64,10 @@ impl Trainer {
     fn non_finite(&self, gradients: Option<&GradientSums>) -> Result<Vec<String>, Error> {
         let mut squares = Squares { gradients, paths: Vec::new(), sums: Vec::new() };
         visit_parameters(&self.model, &mut squares);
-        let sums: Vec<f64> = Tensor::cat(squares.sums, 0)
-            .try_into_vec_as()
-            .map_err(|error| burn_lowbit::Error::Device(error.to_string()))?;
-        // The parts of a model take the next pass together, or not at all.
-        let sums = self.optimizer.parallel().parts.sum_numbers(&sums);
+        let sums: Vec<f64> =
+            Tensor::cat(squares.sums, 0).try_into_vec_as().map_err(burn_lowbit::Error::device)?;
+        // The shards of a model take the next pass together, or not at all.
+        let sums = self.optimizer.parallel().tensor_group.sum_numbers(&sums);
         let paths = squares.paths.into_iter().zip(sums);
         Ok(paths.filter_map(|(path, sum)| (!sum.is_finite()).then_some(path)).collect())
     }

@@ -1,45 +1,18 @@
-use std::io;
-use std::path::{Path, PathBuf};
-
-use crate::Split;
+use neox_metrics::{HeldOut, WriteError};
 
 /// Why a run could not start, or stopped.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// The config does not describe a run.
+    /// The run's config, data or model cannot be used.
     #[error(transparent)]
-    Config(#[from] neox_config::Error),
-    /// What a key or flag names cannot be used.
-    #[error("{origin}: {problem}")]
-    Input {
-        /// The key and its file, or the flag.
-        origin: String,
-        /// What is wrong.
-        problem: String,
-    },
-    /// A model in transformers' format could not be read.
-    #[error(transparent)]
-    Import(#[from] neox_hf::Error),
-    /// A checkpoint or model is missing or damaged, or is not one that neox8 reads.
-    #[error("cannot load {}: {problem}", path.display())]
-    Model {
-        /// The file, folder or name at fault.
-        path: PathBuf,
-        /// What is wrong with it.
-        problem: String,
-    },
+    Setup(#[from] neox_store::Error),
     /// A sample could not be read.
     #[error("{0}")]
     Sample(String),
     /// A checkpoint or the metrics could not be written.
-    #[error("cannot write {}: {cause}", path.display())]
-    Write {
-        /// The file or folder.
-        path: PathBuf,
-        /// The system's error.
-        cause: io::Error,
-    },
+    #[error(transparent)]
+    Write(#[from] WriteError),
     /// Gradients keep overflowing, and a smaller loss scale cannot help.
     #[error(
         "training diverged at step {step} ({skipped} skipped in a row, loss scale {loss_scale}): {cause}"
@@ -60,7 +33,7 @@ pub enum Error {
         /// The last step.
         step: u64,
         /// The data that showed it.
-        split: Split,
+        split: HeldOut,
     },
     /// The loss is finite, but has stayed above that of an untrained model.
     #[error(
@@ -116,17 +89,11 @@ impl Error {
     pub fn is_bad_input(&self) -> bool {
         use burn_lowbit::Error::{Setting, UnsupportedType};
         match self {
-            Self::Config(_) | Self::Input { .. } | Self::Model { .. } | Self::Sample(_) => true,
-            Self::Import(error) => error.is_bad_input(),
+            Self::Setup(error) => error.is_bad_input(),
+            Self::Sample(_) => true,
             Self::Rank { is_bad_input, .. } => *is_bad_input,
             Self::Optimizer(error) => matches!(error, Setting { .. } | UnsupportedType(_)),
-            Self::Write { .. }
-            | Self::Diverged { .. }
-            | Self::NonFiniteResult { .. }
-            | Self::BlewUp { .. }
-            | Self::NothingTrained { .. }
-            | Self::Aborted
-            | Self::Progress(_) => false,
+            _ => false,
         }
     }
 
@@ -142,22 +109,6 @@ impl Error {
     }
 
     pub(crate) fn spares_the_model(&self) -> bool {
-        matches!(
-            self,
-            Self::Write { .. } | Self::Sample(_) | Self::Rank { spares_the_model: true, .. }
-        )
-    }
-
-    pub(crate) fn input(origin: impl Into<String>, problem: impl ToString) -> Self {
-        Self::Input { origin: origin.into(), problem: problem.to_string() }
-    }
-
-    pub(crate) fn model(path: &Path, problem: impl ToString) -> Self {
-        Self::Model { path: path.to_owned(), problem: problem.to_string() }
-    }
-
-    /// For `map_err`.
-    pub(crate) fn writing(path: &Path) -> impl Fn(io::Error) -> Self {
-        |cause| Self::Write { path: path.to_owned(), cause }
+        matches!(self, Self::Write(_) | Self::Sample(_) | Self::Rank { spares_the_model: true, .. })
     }
 }

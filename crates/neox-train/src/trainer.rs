@@ -1,26 +1,30 @@
 //! A model with its optimizer, and one training step.
 
-use burn::tensor::Device;
-use burn_lowbit::{GradientSums, Lowbit, StepReport};
+use burn::tensor::{DType, Device, Tensor};
+use burn_lowbit::optim::GradientSums;
+use burn_lowbit::pass::{Schedule, Task};
+use burn_lowbit::{Lowbit, StepReport};
+use lowbit_ranks::World;
 use neox_config::Run;
+use neox_device::DeviceChoice;
 use neox_hf::Dtype;
-use neox_model::{GptNeox, Pass, RandomKey, TokenBatch};
+use neox_metrics::Phase;
+use neox_model::{GptNeox, GptNeoxConfig, RandomKey, TokenBatch, optimizer};
+use neox_plan::Plan;
+use neox_setup::NOTHING_TO_ADAPT;
+use neox_store::{Pretrained, file_type};
 
-use crate::checkpoint::tensors::file_type;
-use crate::plan::size_pages;
-use crate::team::Team;
-use crate::{Error, Pretrained, optimizer};
+use crate::Error;
+use crate::process_groups::ProcessGroups;
 
 /// The random streams under a run's seed.
 const INIT: u64 = 0;
 const DROPOUT: u64 = 1;
 
-pub(crate) const NOTHING_TO_ADAPT: &str =
-    "LoRA needs a trained model to adapt; name one with --from";
-
-/// What a run's weights are loaded from.
+/// Where a run's weights come from.
 #[derive(Clone, Copy)]
 pub(crate) enum Weights<'a> {
+    Random,
     /// A model to fine-tune.
     Base(&'a Pretrained),
     /// One of its own checkpoints.
@@ -35,99 +39,91 @@ pub struct Trainer {
     /// Its moments, its loss scale, and the digits that its weights lack.
     pub optimizer: Lowbit,
     dropout: RandomKey,
-    pub(crate) recompute_layers: Option<usize>,
+    pub(crate) schedule: Schedule,
 }
 
 impl Trainer {
     /// A freshly initialised model with `vocab` rows in its token table, for a process alone.
     pub fn new(run: &Run, vocab: usize, device: &Device) -> Result<Self, Error> {
-        Self::fresh(run, vocab, &Team::alone(), device)
+        size_pages(run, vocab, device)?;
+        Self::build(run, vocab, Weights::Random, &ProcessGroups::of(&World::default()), device)
     }
 
-    pub(crate) fn fresh(
+    /// This rank's shard of the model, and a new optimizer.
+    pub(crate) fn build(
         run: &Run,
         vocab: usize,
-        team: &Team,
+        weights: Weights,
+        groups: &ProcessGroups,
         device: &Device,
     ) -> Result<Self, Error> {
-        if run.frozen.is_some() {
-            return Err(Error::input("`quantization.lora.rank`", NOTHING_TO_ADAPT));
-        }
-        size_pages(run, vocab, device)?;
-        let key = RandomKey::new(run.seed.into()).child(INIT);
-        let model = GptNeox::new(&run.model, vocab, key, &device.clone().autodiff());
-        Self::with_new_optimizer(run, model.split_among(&team.parts), team)
-    }
-
-    /// The weights of `source`, which has the shape of the run's model, and a new optimizer.
-    pub(crate) fn load(
-        run: &Run,
-        source: Weights,
-        team: &Team,
-        device: &Device,
-    ) -> Result<Self, Error> {
-        let (Weights::Base(model) | Weights::Own(model)) = source;
-        size_pages(run, model.vocab(), device)?;
-        Self::load_again(run, source, team, device)
-    }
-
-    /// The same on a device whose pool has served this run before.
-    pub(crate) fn load_again(
-        run: &Run,
-        source: Weights,
-        team: &Team,
-        device: &Device,
-    ) -> Result<Self, Error> {
-        let (source, fresh) = match source {
-            Weights::Base(model) => (model, Some(RandomKey::new(run.seed.into()).child(INIT))),
-            Weights::Own(model) => (model, None),
+        let (seed, device) = (RandomKey::new(run.seed.into()), &device.clone().autodiff());
+        let (int8, tensor_group) = (optimizer::int8(run), groups.tensor_group.clone());
+        let config = GptNeoxConfig {
+            model: &run.model,
+            vocab,
+            frozen: run.frozen.as_ref(),
+            int8,
+            tensor_group,
         };
-        let wanted = file_type(optimizer::config(run).precision.dtype());
-        let device = device.clone().autodiff();
-        let model = match &run.frozen {
-            Some(frozen) => source.load_frozen(&run.model, frozen, fresh, wanted, &device)?,
-            None if source.dtype()? == wanted => {
-                source.load_as(&run.model, wanted, team, &device)?
+        let model = match weights {
+            Weights::Random if run.frozen.is_some() => {
+                return Err(refusal("quantization.lora.rank", NOTHING_TO_ADAPT));
             }
-            // Any rounding is left to the optimizer, whose master weights keep the other digits.
-            None => source.load_as(&run.model, Dtype::F32, team, &device)?,
+            Weights::Random => config.init(seed.child(INIT), device),
+            Weights::Base(source) | Weights::Own(source) => {
+                let wanted = file_type(optimizer::precision(run).dtype());
+                // Any rounding is left to the optimizer, whose master weights keep the other digits.
+                let rounds = run.frozen.is_none() && source.dtype()? != wanted;
+                let new_adapters = matches!(weights, Weights::Base(_)).then(|| seed.child(INIT));
+                source.load(
+                    &config,
+                    new_adapters,
+                    if rounds { Dtype::F32 } else { wanted },
+                    device,
+                )?
+            }
         };
-        Self::with_new_optimizer(run, model, team)
+        let parameters: Vec<_> = run.model.parameters(vocab).collect();
+        let settings = optimizer::config(run, &parameters).with_watched_int8(config.int8);
+        let parallel =
+            optimizer::parallel(run, &parameters, groups.replicas.clone(), config.tensor_group);
+        let (model, optimizer) = settings.init_parallel(model, parallel).map_err(|error| {
+            let burn_lowbit::Error::EmptyGroup { index, .. } = error else { return error.into() };
+            let text = optimizer::patterns(run).nth_back(settings.groups.len() - 1 - index);
+            let problem = format!(
+                "no parameter's path contains {:?}; paths look like `embed_in.weight` and \
+                 `layers.0.mlp.dense_h_to_4h.weight`",
+                text.expect("the other groups list their parameters")
+            );
+            refusal("quantization.groups", &problem)
+        })?;
+        Ok(Self {
+            model,
+            optimizer,
+            dropout: seed.child(DROPOUT),
+            schedule: neox_plan::schedule(run),
+        })
     }
 
-    fn with_new_optimizer(run: &Run, model: GptNeox, team: &Team) -> Result<Self, Error> {
-        let int8 = optimizer::int8(run);
-        let model = int8.iter().fold(model, GptNeox::with_int8);
-        let settings = optimizer::config(run).with_watched_int8(int8);
-        let parallel = optimizer::parallel(run, model.vocab(), team);
-        let (model, optimizer) = settings
-            .init_parallel(model, parallel)
-            .map_err(|error| optimizer::explain(run, error))?;
-        Ok(Self::from_parts(run, model, optimizer))
-    }
-
-    pub(crate) fn from_parts(run: &Run, model: GptNeox, optimizer: Lowbit) -> Self {
-        let dropout = RandomKey::new(run.seed.into()).child(DROPOUT);
-        Self { model, optimizer, dropout, recompute_layers: run.recompute_layers }
-    }
-
-    /// The gradients of step number `step`, which keys the dropout masks.
-    pub fn gradients(&self, step: u64, micro_batches: &[TokenBatch]) -> GradientSums {
-        self.gradients_with(step, micro_batches, |_| {})
-    }
-
-    /// The same, calling `enter` as each part of each micro batch's pass begins.
-    pub fn gradients_with(
+    /// The gradients of step number `step`, which keys the dropout masks. `enter` is told of each phase
+    /// as it begins.
+    pub fn gradients(
         &self,
         step: u64,
         micro_batches: &[TokenBatch],
-        mut enter: impl FnMut(Pass),
+        mut enter: impl FnMut(Phase),
     ) -> GradientSums {
-        let mut sums = self.empty_sums(micro_batches);
-        for (batch, index) in self.numbered(micro_batches) {
-            let (noise, recompute) = (self.noise(step, index), self.recompute_layers);
-            self.model.accumulate_gradients_with(batch, noise, recompute, &mut sums, &mut enter);
-        }
+        let (mut sums, mut last) = (self.empty_sums(micro_batches), None);
+        let schedule = Schedule { micro_batches: micro_batches.len(), ..self.schedule };
+        let announce = |task: &Task| {
+            let phase = neox_plan::phase_of(*task, schedule);
+            if last.replace(phase) != Some(phase) {
+                enter(phase);
+            }
+        };
+        let keyed = self.keyed(step, micro_batches);
+        self.model.run_pass(schedule.tasks().inspect(announce), &keyed, &mut sums);
         sums
     }
 
@@ -137,18 +133,16 @@ impl Trainer {
         self.optimizer.begin_weighted_step(&counts)
     }
 
-    /// Its micro batches with their places in the step. Replicas take those in turn.
-    pub(crate) fn numbered<'a>(
-        &self,
-        own: &'a [TokenBatch],
-    ) -> impl Iterator<Item = (&'a TokenBatch, u64)> + use<'a> {
+    /// The place in the step of this replica's micro batch `own`. Replicas take them in turn.
+    pub(crate) fn place_of(&self, own: usize) -> u64 {
         let replicas = &self.optimizer.parallel().replicas;
-        own.iter().zip((replicas.rank() as u64..).step_by(replicas.size()))
+        (own * replicas.size() + replicas.rank()) as u64
     }
 
-    /// What draws the dropout masks of a step's micro batch.
-    pub(crate) fn noise(&self, step: u64, micro_batch: u64) -> RandomKey {
-        self.dropout.child(step).child(micro_batch)
+    /// Each micro batch with what draws its dropout masks.
+    pub(crate) fn keyed(&self, step: u64, own: &[TokenBatch]) -> Vec<(TokenBatch, RandomKey)> {
+        let key = |index| self.dropout.child(step).child(self.place_of(index));
+        own.iter().enumerate().map(|(index, batch)| (batch.clone(), key(index))).collect()
     }
 
     /// Applies the gradients in place, or skips the step if they overflowed.
@@ -158,4 +152,22 @@ impl Trainer {
             self.optimizer.step(lr, self.model, gradients).map_err(|failed| failed.error)?;
         Ok((self, report))
     }
+}
+
+fn refusal(key: &str, problem: &str) -> Error {
+    neox_store::Error::input(format!("`{key}`"), problem).into()
+}
+
+/// Has a GPU's pool make its pages as large as the run will need, before anything is in them.
+///
+/// They follow the largest tensor so far. Each time that grows, the older pages stay reserved for
+/// the weights in them, and their gaps are never filled.
+pub(crate) fn size_pages(run: &Run, vocab: usize, device: &Device) -> Result<(), Error> {
+    if lowbit_kernels::is_gpu(device) {
+        // The largest tensor is the same on every kind of GPU, but for attention's small tiles.
+        let len = Plan::new(run, vocab, DeviceChoice::Cuda(0))?.largest.div_ceil(size_of::<f32>());
+        let _block = Tensor::<1>::empty([len], (device, DType::F32));
+        device.sync().map_err(burn_lowbit::Error::device)?;
+    }
+    Ok(())
 }

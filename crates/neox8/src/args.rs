@@ -2,23 +2,17 @@
 
 use std::path::PathBuf;
 
-use clap::builder::{PathBufValueParser, TypedValueParser};
-use clap::{ArgGroup, Args, CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
-use neox_config::{Base, Config, Sources, StepChoice};
-use neox_train::{DeviceChoice, MemoryLimit};
+use neox_device::DeviceChoice;
+use neox_setup::MemoryLimit;
 
+use crate::config_args::{ConfigArgs, parse_limit, typed_path};
 use crate::eval::EvalArgs;
 use crate::export::ExportArgs;
 use crate::generate::GenerateArgs;
-use crate::model_args::STEP;
 use crate::preprocess::PreprocessArgs;
 use crate::{compare, plan, report};
-
-/// Reads a path in which the shell may have left a `~`, as it does in `--to=~/model`.
-pub fn typed_path() -> impl TypedValueParser<Value = PathBuf> {
-    PathBufValueParser::new().try_map(|path| neox_config::expand_home(&path))
-}
 
 /// Train GPT-NeoX models from GPT-NeoX's own configs and data, with 8-bit Adam and FP16 loss
 /// scaling.
@@ -29,8 +23,6 @@ pub struct Cli {
     pub command: Command,
 }
 
-pub const DEVICES: &str = DeviceChoice::NAMES;
-
 #[derive(Subcommand)]
 pub enum Command {
     /// Train a small model on built-in text for about a minute, and write a sample and a report.
@@ -40,7 +32,7 @@ pub enum Command {
         /// kept, as neox8-demo.html.
         #[arg(long, value_name = "DIR", value_parser = typed_path())]
         out: Option<PathBuf>,
-        #[arg(long, default_value_t, help = DEVICES)]
+        #[arg(long, default_value_t, help = DeviceChoice::NAMES)]
         device: DeviceChoice,
     },
     /// Train or fine-tune a model, or resume the run that --out holds.
@@ -51,11 +43,11 @@ pub enum Command {
     Train {
         #[command(flatten)]
         config: ConfigArgs,
-        #[arg(long, default_value_t, help = DEVICES)]
+        #[arg(long, default_value_t, help = DeviceChoice::NAMES)]
         device: DeviceChoice,
         /// Refuse to start if the memory plan is over this size, such as 8GiB, or `unlimited`
         /// [default: what the device has].
-        #[arg(long, value_name = "SIZE", value_parser = crate::plan::parse_limit)]
+        #[arg(long, value_name = "SIZE", value_parser = parse_limit)]
         memory: Option<MemoryLimit>,
         /// Show live curves in the terminal. To save and stop, press q and then s.
         #[arg(long)]
@@ -120,79 +112,6 @@ pub fn completions(shell: Shell) -> String {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "neox8", &mut script);
     String::from_utf8_lossy(&script).into_owned()
-}
-
-#[derive(Args)]
-#[command(group = ArgGroup::new("configs").required(true).multiple(true))]
-pub struct ConfigArgs {
-    /// GPT-NeoX config files, merged in order.
-    #[arg(value_name = "CONFIG", group = "configs")]
-    bare: Vec<PathBuf>,
-    /// The same, after a flag; these come before the bare ones.
-    #[arg(short = 'f', long = "file", value_name = "CONFIG", num_args = 1.., group = "configs")]
-    flagged: Vec<PathBuf>,
-    /// The folder that the config files are in.
-    #[arg(short = 'd', long, alias = "conf_dir", value_name = "DIR")]
-    conf_dir: Option<PathBuf>,
-    /// Override a key, such as optimizer.params.lr=3e-4. Values are YAML. Repeatable.
-    #[arg(long, value_name = "KEY=VALUE")]
-    set: Vec<String>,
-    /// A .bin/.idx prefix; or a file or folder of text, JSON Lines or Parquet, which is tokenised
-    /// once and cached. Repeatable.
-    #[arg(long, value_name = "PATH")]
-    data: Vec<PathBuf>,
-    /// The field that holds the text, or two that hold a prompt and its completion [default:
-    /// prompt,completion if the records have them, else text].
-    #[arg(long, alias = "field", value_name = "NAME[,NAME]")]
-    fields: Option<String>,
-    /// A Hugging Face model name, a tokenizer.json, or `bytes`.
-    #[arg(long)]
-    tokenizer: Option<String>,
-    /// The run folder: checkpoints and metrics go here, and training resumes from here [default
-    /// for `train`: a new one under runs/].
-    #[arg(long, value_name = "DIR", value_parser = typed_path())]
-    out: Option<PathBuf>,
-    /// Fine-tune this model, which supplies the shape and the tokenizer: a run folder, one
-    /// checkpoint, a Hugging Face folder or a name on the hub.
-    #[arg(long, value_name = "MODEL")]
-    from: Option<String>,
-    /// The branch, tag or commit of a model on the hub [default: main].
-    #[arg(long, requires = "from")]
-    revision: Option<String>,
-    #[arg(long, value_name = "N|best", requires = "from", help = STEP)]
-    step: Option<StepChoice>,
-}
-
-impl ConfigArgs {
-    pub fn load(self) -> Result<Config, neox_config::Error> {
-        Config::load(&self.sources())
-    }
-
-    pub fn sources(self) -> Sources {
-        let Self {
-            bare,
-            flagged,
-            conf_dir,
-            set,
-            data,
-            fields,
-            tokenizer,
-            out,
-            from,
-            revision,
-            step,
-        } = self;
-        Sources {
-            files: [flagged, bare].concat(),
-            conf_dir,
-            set,
-            data,
-            fields,
-            tokenizer,
-            out,
-            from: from.map(|name| Base { name, revision, step }),
-        }
-    }
 }
 
 #[cfg(test)]

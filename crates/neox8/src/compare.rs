@@ -4,10 +4,11 @@ use std::env;
 use std::process::Command;
 
 use neox_compare::{Study, Sweep, Variant};
+use neox_device::DeviceChoice;
 use neox_report::{Comparison, Report, Status};
-use neox_train::{DeviceChoice, MemoryLimit};
+use neox_setup::MemoryLimit;
 
-use crate::args::{ConfigArgs, DEVICES};
+use crate::config_args::{ConfigArgs, parse_limit};
 use crate::output::{Failure, note, result};
 use crate::report;
 
@@ -43,11 +44,11 @@ pub struct Args {
     /// Print one JSON object in place of the table.
     #[arg(long)]
     json: bool,
-    #[arg(long, default_value_t, help = DEVICES)]
+    #[arg(long, default_value_t, help = DeviceChoice::NAMES)]
     device: DeviceChoice,
     /// Refuse to start if a variant's memory plan is over this size, such as 8GiB, or `unlimited`
     /// [default: what the device has].
-    #[arg(long, value_name = "SIZE", value_parser = crate::plan::parse_limit)]
+    #[arg(long, value_name = "SIZE", value_parser = parse_limit)]
     memory: Option<MemoryLimit>,
 }
 

@@ -6,9 +6,12 @@ use std::path::PathBuf;
 use indicatif::HumanBytes;
 use neox_config::{Config, Sampling, Sources};
 use neox_data::{Preprocess, Tokenizer};
+use neox_device::DeviceChoice;
+use neox_metrics::Row;
 use neox_model::{GptNeox, RandomKey};
 use neox_report::Report;
-use neox_train::{DeviceChoice, Event, Job, Trained};
+use neox_setup::MemoryLimit;
+use neox_train::{Event, Job, Trained, World};
 
 use crate::output::{Failure, note, result};
 use crate::report;
@@ -43,12 +46,13 @@ pub fn run(out: Option<PathBuf>, device: DeviceChoice) -> Result<(), Failure> {
         set.extend(["save", "load", "tensorboard_dir"].map(|key| format!("{key}=null")));
     }
     let sources = Sources { data, set, out: Some(folder.clone()), ..Sources::default() };
-    let job = Job::prepare(&Config::load_text("the demo's config", CONFIG, &sources)?, device)?;
+    let config = Config::load_text("the demo's config", CONFIG, &sources)?;
+    let job = Job::prepare(&World::default(), &config, device, MemoryLimit::Device)?;
     note("Training a byte-level GPT-NeoX on neox8's own documentation and source.");
     let (interval, mut losses) = (job.run().steps.log_interval, Vec::new());
     let Trained { trainer, tokenizer } = job.train(move |event| match event {
         Event::Note(text) => note(text),
-        Event::Step(record) => {
+        Event::Row(Row::Step(record)) => {
             losses.push(record.loss);
             if record.step == 1 || record.step.is_multiple_of(interval) {
                 let count = losses.len() as f64;
@@ -59,8 +63,8 @@ pub fn run(out: Option<PathBuf>, device: DeviceChoice) -> Result<(), Failure> {
                 ));
             }
         }
-        Event::Evaluation(evaluation) => {
-            result(format_args!("loss on held-out text: {:.3}", evaluation.loss))
+        Event::Row(Row::Evaluation(evaluation)) => {
+            result(format_args!("loss on held-out text: {:.3}", evaluation.result().1))
         }
         Event::Breakdown(_) => {}
     })?;

@@ -1,7 +1,7 @@
 //! `neox8 devices`, and the check of `--device` that other commands begin with.
 
 use indicatif::HumanBytes;
-use neox_train::{DeviceChoice, DeviceFacts, Survey};
+use neox_device::{DeviceChoice, DeviceFacts, Survey};
 use serde_json::json;
 
 use crate::output::{Failure, note, result};

@@ -7,10 +7,10 @@ use clap::Args;
 use indicatif::{ProgressBar, ProgressIterator, ProgressStyle};
 use neox_data::{Fields, Inputs, Split};
 use neox_infer::Score;
-use neox_train::Pretrained;
+use neox_store::Pretrained;
 use serde_json::json;
 
-use crate::args::typed_path;
+use crate::config_args::typed_path;
 use crate::model_args::{MODEL, Placement, Version};
 use crate::output::{Failure, note, result};
 

@@ -4,10 +4,10 @@ use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 
 use clap::Args;
+use neox_config::Parameter;
 use neox_hf::{AdapterExport, Export};
-use neox_model::LORA_SUFFIXES;
 
-use crate::args::typed_path;
+use crate::config_args::typed_path;
 use crate::model_args::{MODEL, Precision, Version};
 use crate::output::{Failure, result};
 use crate::signals::Signals;
@@ -43,15 +43,14 @@ pub fn run(args: ExportArgs) -> Result<(), Failure> {
     // From here a signal fails the export, so that its draft is removed.
     let signals = Signals::catch(false)
         .map_err(|error| Failure::Run(format!("cannot catch signals: {error}")))?;
-    let tensor = |name: &str, shape: &[usize]| match signals.stop.load(Relaxed) {
+    let tensor = |parameter: &Parameter| match signals.stop.load(Relaxed) {
         true => Err(Failure::Run("the export was stopped".to_owned())),
-        false => Ok(pretrained.tensor(name, shape)?),
+        false => Ok(pretrained.tensor(parameter)?),
     };
     let written = match &adapter {
-        Some((lora, base)) => AdapterExport { model, lora, base: base.as_ref(), dtype }
-            .write(&args.to, |layer, matrix, shape| {
-                tensor(&format!("{layer}{}", LORA_SUFFIXES[matrix]), shape)
-            }),
+        Some((lora, base)) => {
+            AdapterExport { model, lora, base: base.as_ref(), dtype }.write(&args.to, tensor)
+        }
         None => {
             Export { model, vocab: pretrained.vocab(), tokenizer, dtype }.write(&args.to, tensor)
         }

@@ -2,6 +2,7 @@
 
 mod args;
 mod compare;
+mod config_args;
 mod demo;
 mod devices;
 mod eval;
@@ -52,7 +53,7 @@ fn main() -> ExitCode {
                 Ok(())
             }
         };
-    neox_train::finish_launches();
+    neox_device::finish_launches();
     outcome
         .and_then(|()| output::check_results())
         .map_or_else(Failure::report, |()| ExitCode::SUCCESS)

@@ -8,16 +8,15 @@ use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, ValueEnum};
 use indicatif::HumanBytes;
 use neox_config::{Base, Frozen, StepChoice, expand_home};
+use neox_device::DeviceChoice;
 use neox_hf::Dtype;
-use neox_model::GptNeox;
-use neox_train::{DeviceChoice, Pretrained, computes_in};
+use neox_model::{GptNeox, GptNeoxConfig};
+use neox_store::{Needs, Pretrained, computes_in};
 
-use crate::args::DEVICES;
+use crate::config_args::STEP;
 use crate::output::{Failure, note};
 
 pub const MODEL: &str = "A run folder, one checkpoint, a Hugging Face folder or a hub name";
-pub const STEP: &str = "The checkpoint of a run folder: that of a step, or `best` for the lowest \
-                        validation loss [default: the newest]";
 
 #[derive(Args)]
 pub struct Version {
@@ -34,7 +33,10 @@ impl Version {
             .map_err(|cause| Failure::BadInput(format!("{name}: {cause}")))?
             .to_string_lossy()
             .into_owned();
-        let model = Pretrained::open(&Base { name, revision: self.revision, step: self.step })?;
+        let model = Pretrained::open(
+            &Base { name, revision: self.revision, step: self.step },
+            Needs::Weights,
+        )?;
         model.notes().iter().for_each(note);
         Ok(model)
     }
@@ -85,7 +87,7 @@ pub struct Placement {
     /// With int8: leave out the layers whose path contains this, such as `layers.0.`. Repeatable.
     #[arg(long, value_name = "TEXT", value_parser = NonEmptyStringValueParser::new())]
     int8_skip: Vec<String>,
-    #[arg(long, default_value_t, help = DEVICES)]
+    #[arg(long, default_value_t, help = DeviceChoice::NAMES)]
     device: DeviceChoice,
 }
 
@@ -102,7 +104,7 @@ impl Placement {
 
     /// Loads the weights, and says where they went.
     pub fn load(&self, pretrained: &Pretrained) -> Result<(GptNeox, Device), Failure> {
-        let (frozen, (choice, device)) = (self.frozen(pretrained)?, self.device.open()?);
+        let (frozen, (choice, device)) = (self.frozen(pretrained)?, self.device.open(0)?);
         let wanted = match self.precision {
             Some(Format::Fp32) => Dtype::F32,
             // Activations of a model that was trained in BF16 may not fit FP16.
@@ -117,12 +119,14 @@ impl Placement {
         let is_named = self.precision.is_some_and(|format| format != Format::Int8);
         let dtype = if is_named || computes_in(&device, wanted) { wanted } else { Dtype::F32 };
         pretrained.attention_note(choice, &device, dtype).into_iter().for_each(note);
-        let Some(frozen) = frozen else {
-            let model = pretrained.load(dtype, &device)?;
+        pretrained.check_device(dtype, if frozen.is_some() { 1 } else { dtype.size() }, &device)?;
+        let config = GptNeoxConfig::new(pretrained.model(), pretrained.vocab());
+        let config = GptNeoxConfig { frozen: frozen.as_ref(), ..config };
+        let model = pretrained.load(&config, None, dtype, &device)?;
+        if frozen.is_none() {
             note(format_args!("running on {choice} in {dtype}"));
             return Ok((model, device));
-        };
-        let model = pretrained.load_int8(&frozen, dtype, &device)?;
+        }
         let shapes: Vec<_> = model.int8_weights().map(|(_, matrix)| matrix.dims()).collect();
         let bytes: usize = shapes.iter().copied().map(Int8Matrix::bytes).sum();
         let floats: usize =
@@ -153,26 +157,12 @@ impl Placement {
             own => own.cloned().unwrap_or_default(),
         };
         frozen.skip.0.extend(self.int8_skip.iter().cloned());
-        if let Err(problem) = frozen.skip.check(pretrained.model().layers) {
+        if let Err(problem) = frozen.skip.check(pretrained.model()) {
             return refuse(&format!("--int8-skip: {problem}"));
         }
         if let Some(threshold) = self.outlier_threshold {
             frozen.outlier_threshold = (threshold > 0.0).then_some(threshold);
         }
         Ok(Some(frozen))
-    }
-}
-
-impl From<neox_infer::Error> for Failure {
-    fn from(error: neox_infer::Error) -> Self {
-        let kind = if error.is_bad_input() { Self::BadInput } else { Self::Run };
-        kind(error.to_string())
-    }
-}
-
-impl From<neox_hf::Error> for Failure {
-    fn from(error: neox_hf::Error) -> Self {
-        let kind = if error.is_bad_input() { Self::BadInput } else { Self::Run };
-        kind(error.to_string())
     }
 }

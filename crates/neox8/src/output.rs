@@ -83,23 +83,17 @@ impl From<neox_config::Error> for Failure {
     }
 }
 
-impl From<neox_data::Error> for Failure {
-    fn from(error: neox_data::Error) -> Self {
-        Self::of(&error, error.is_bad_input())
-    }
+macro_rules! failure_from {
+    ($($source:ident),+) => {$(
+        impl From<$source::Error> for Failure {
+            fn from(error: $source::Error) -> Self {
+                Self::of(&error, error.is_bad_input())
+            }
+        }
+    )+};
 }
 
-impl From<neox_train::Error> for Failure {
-    fn from(error: neox_train::Error) -> Self {
-        Self::of(&error, error.is_bad_input())
-    }
-}
-
-impl From<neox_report::Error> for Failure {
-    fn from(error: neox_report::Error) -> Self {
-        Self::of(&error, error.is_bad_input())
-    }
-}
+failure_from!(neox_data, neox_hf, neox_infer, neox_report, neox_store, neox_train);
 
 impl From<neox_compare::Error> for Failure {
     fn from(error: neox_compare::Error) -> Self {

@@ -81,7 +81,7 @@ pub fn run(args: PreprocessArgs) -> Result<(), Failure> {
     let inputs = args.input.iter().flat_map(|list| paths_in(list)).map(expanded);
     let inputs = inputs.collect::<Result<Vec<_>, _>>()?;
     let output_prefix = expanded(&args.output_prefix)?;
-    let tokenizer = neox_train::open_tokenizer(&source)?;
+    let tokenizer = neox_store::open_tokenizer(&source)?;
     let mut selections: Vec<_> = args.jsonl_keys.into_iter().map(Fields::Text).collect();
     if selections.is_empty() {
         selections.push(args.fields.unwrap_or_default());

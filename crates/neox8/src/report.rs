@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use neox_report::Report;
 
-use crate::args::typed_path;
+use crate::config_args::typed_path;
 use crate::output::{Failure, note, result};
 
 #[derive(clap::Args)]

@@ -74,7 +74,7 @@ impl Drop for RunFolder {
     fn drop(&mut self) {
         // What cannot be removed is an empty folder, or has become another's.
         if self.made[0] {
-            let _ = fs::remove_file(self.path.join(neox_train::LOCK_FILE));
+            let _ = fs::remove_file(self.path.join(neox_store::LOCK_FILE));
             let _ = fs::remove_dir(&self.path);
         }
         if self.made[1] {

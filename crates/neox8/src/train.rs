@@ -6,9 +6,12 @@ use std::time::Duration;
 
 use lowbit_ranks::{Fault, World};
 use neox_config::Config;
-use neox_train::{DeviceChoice, Event, Job, MemoryLimit, UpstreamLog};
+use neox_device::DeviceChoice;
+use neox_metrics::{Row, UpstreamLog};
+use neox_setup::MemoryLimit;
+use neox_train::{Event, Job};
 
-use crate::args::ConfigArgs;
+use crate::config_args::ConfigArgs;
 use crate::output::{BAD_INPUT, Failure, note, result};
 use crate::run_folder::RunFolder;
 use crate::signals::Signals;
@@ -61,8 +64,7 @@ fn train(
     if let Some(folder) = &folder {
         config = folder.apply(&config)?;
     }
-    let job = Job::prepare_in(world, &config, device, memory.unwrap_or_default())?
-        .with_dashboard(dashboard);
+    let mut job = Job::prepare(world, &config, device, memory.unwrap_or_default())?;
     if let Some(mut folder) = folder.filter(|_| leads) {
         folder.keep();
         note(format_args!(
@@ -74,14 +76,15 @@ fn train(
     // Until here there has been nothing to save, and a signal has ended the process at once.
     let signals = Signals::catch(leads)
         .map_err(|error| Failure::Run(format!("cannot catch signals: {error}")))?;
-    let mut log = UpstreamLog::new(job.run(), job.vocab());
+    let mut log = UpstreamLog::new(job.run(), job.prepared.description.vocab);
     let (hold, held) = channel();
     let held = Held(held);
-    job.with_stop(signals.stop.clone()).train(move |event| {
+    (job.with_dashboard, job.stop) = (dashboard, signals.stop.clone());
+    job.train(move |event| {
         let line = match event {
             Event::Note(text) => Some(Line::Note(text)),
-            Event::Step(record) => log.step(&record).map(Line::Result),
-            Event::Evaluation(evaluation) => {
+            Event::Row(Row::Step(record)) => log.step(&record).map(Line::Result),
+            Event::Row(Row::Evaluation(evaluation)) => {
                 Some(Line::Result(UpstreamLog::evaluation(&evaluation)))
             }
             Event::Breakdown(breakdown) => Some(Line::Result(breakdown.to_string())),
@@ -98,7 +101,7 @@ fn train(
 }
 
 pub fn samples(config: ConfigArgs, index: u64) -> Result<(), Failure> {
-    let tokens = neox_train::training_sample(&config.load()?, index)?;
+    let tokens = neox_setup::training_sample(&config.load()?, index)?;
     result(serde_json::json!(tokens));
     Ok(())
 }

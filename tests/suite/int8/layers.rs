@@ -3,6 +3,7 @@
 use burn::module::{Module, Param, ParamGroup};
 use burn::nn::Linear;
 use burn::tensor::{DType, Device, Tensor};
+use burn_lowbit::monitor::Remedy;
 use burn_lowbit::*;
 
 use crate::support::*;

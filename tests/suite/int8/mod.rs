@@ -158,7 +158,7 @@ fn each_product_of_a_layer_is_chosen_alone(target: &Target) {
     let run = |chosen: Option<LinearProduct>| {
         let [x, weight] =
             [input([20, 48], 1), input([24, 48], 2)].map(|x| x.autodiff().require_grad());
-        let output = linear_with(x.clone(), weight.clone(), None, move |product, _, _| {
+        let output = mixed_linear(x.clone(), weight.clone(), None, move |product, _, _| {
             if Some(product) == chosen { Arithmetic::Int8 } else { Arithmetic::Float }
         });
         let gradients = backward_from(output.clone(), input([20, 24], 3));

@@ -5,12 +5,14 @@ use burn::nn::attention::{MhaInput, MultiHeadAttention, MultiHeadAttentionConfig
 use burn::nn::{Embedding, EmbeddingConfig, Linear, LinearConfig};
 use burn::tensor::activation::relu;
 use burn::tensor::{DType, Device, Int, Tensor, f16};
+use burn_lowbit::monitor::TensorReading;
+use burn_lowbit::parameters::{ParameterMapper, map_parameters};
 use burn_lowbit::*;
 use neox_config::{Init, Model};
-use neox_model::{GptNeox, RandomKey, TokenBatch};
+use neox_model::{GptNeoxConfig, RandomKey, TokenBatch};
 
 use super::{Vectors, normal, times, watched};
-use crate::model::{gradients, tiny_model};
+use crate::model::{accumulate, gradients, tiny_model};
 use crate::support::*;
 
 const LEN: usize = 4096;
@@ -160,11 +162,12 @@ fn a_transformers_underflow_is_the_share_of_zeros_that_fp32_does_not_have() {
         let init = Init::Normal { std };
         let shape = Model { hidden: 32, init, output_init: init, ..tiny_model() };
         let step_in = |precision| {
-            let model = GptNeox::new(&shape, 64, RandomKey::new(1), &device.clone().autodiff());
+            let model =
+                GptNeoxConfig::new(&shape, 64).init(RandomKey::new(1), &device.clone().autodiff());
             let config = watched(LossScalerConfig::fixed(1.0)).with_precision(precision);
             let (model, mut optimizer) = config.init(model).unwrap();
             let mut sums = optimizer.begin_step(1);
-            model.accumulate_gradients(&batch, RandomKey::new(0), None, &mut sums);
+            accumulate(&model, &batch, RandomKey::new(0), None, &mut sums);
             (gradients(&model, &sums), optimizer.step(0.01, model, sums).unwrap().1)
         };
         let ((rounded, report), (exact, _)) = (step_in(Precision::Fp16), step_in(Precision::Fp32));

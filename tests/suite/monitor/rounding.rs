@@ -1,10 +1,11 @@
 //! What a sample says of rounding, against what the real update then does.
 
 use burn::tensor::{DType, Device, Tensor};
-use lowbit_kernels::{RandomKey, Rounding, Rule, Sample, Sampler, StateFormat, Step, WeightFormat};
+use burn_lowbit::{SgdConfig, StateFormat, WeightFormat};
+use lowbit_kernels::{RandomKey, Rounding, Sample, Sampler, Step};
 
 use crate::optimizer::{
-    DEFAULT, FORMATS, RULES, Setup, Subject, VIEWS, View, uneven, weight_formats,
+    FORMATS, Setup, Subject, VIEWS, View, rules, uneven, usual, weight_formats,
 };
 use crate::reference::{self, Moments};
 use crate::support::*;
@@ -51,14 +52,17 @@ fn assert_agree(found: [Option<f64>; 3], expected: [Option<f64>; 3], bound: f64,
 fn the_errors_are_those_of_the_real_update_for_every_rule_and_format() {
     const LEN: usize = 1001;
     let flat = |seed| tensor(&uneven(LEN, seed), [LEN], DType::F16, &Device::flex());
-    for (rule, state) in RULES.into_iter().flat_map(|rule| FORMATS.map(|state| (rule, state))) {
+    for (rule, state) in rules().into_iter().flat_map(|rule| FORMATS.map(|state| (rule, state))) {
         let has_state = rule.moments().count() > 0;
         if !state.suits(rule.moments()) || !has_state && state != StateFormat::Float32 {
             continue;
         }
-        let setup = Setup { rule, state, weights: WeightFormat::Corrected, ..DEFAULT };
+        let setup = Setup { rule, state, weights: WeightFormat::Corrected, ..usual() };
         let mut before = setup.start(flat(0), 0.01);
-        before.step = Step { l2: 0.0317, gradient_factor: 0.3, ..before.step };
+        if !rule.facts().decouples_decay {
+            before.step.rule.set("weight_decay", 0.0317);
+        }
+        before.step.gradient_factor = 0.3;
         let before = before.run([flat(1), flat(2)]);
         let step = next_step(&before);
         let found = errors(sample(&before, &flat(3), LEN, 0).rounding(&step));
@@ -95,9 +99,9 @@ fn a_sample_of_blocks_speaks_for_the_whole_in_any_layout(target: &Target) {
     };
     // Stochastic rounding falls otherwise on a block that has moved.
     for (setup, bound) in [
-        (Setup { state: StateFormat::Dynamic8, ..DEFAULT }, 0.01),
-        (Setup { weights: WeightFormat::Corrected, ..DEFAULT }, 0.2),
-        (Setup { state: StateFormat::LogSpan4, ..DEFAULT }, 0.2),
+        (Setup { state: StateFormat::Dynamic8, ..usual() }, 0.01),
+        (Setup { weights: WeightFormat::Corrected, ..usual() }, 0.2),
+        (Setup { state: StateFormat::LogSpan4, ..usual() }, 0.2),
     ] {
         let trained = setup.start(input(0, |x| x), 0.01).run([input(1, |x| x)]);
         let rounding = |view: View, len| {
@@ -117,7 +121,7 @@ fn a_sample_of_blocks_speaks_for_the_whole_in_any_layout(target: &Target) {
 #[test]
 fn samples_reach_every_row_and_column_evenly() {
     let (shape, device) = ([48, 256], Device::flex());
-    let subject = DEFAULT.start(random(shape, 0, DType::F16, &device), 0.01);
+    let subject = usual().start(random(shape, 0, DType::F16, &device), 0.01);
     let share_in = |is_marked: fn(usize) -> bool, key| {
         let marks: Vec<_> = (0..48 * 256).map(|i| f32::from(is_marked(i))).collect();
         let grad = tensor(&marks, shape, DType::F16, &device);
@@ -137,8 +141,8 @@ fn an_update_is_lost_only_if_repeating_it_never_moves_the_weight() {
     let (weights, grads): (Vec<f32>, Vec<f32>) = cases.into_iter().unzip();
     let flex = Target { device: Device::flex(), dtypes: ALL_TYPES };
     for (dtype, format) in weight_formats(&flex) {
-        let rule = Rule::Sgd { momentum: 0.0, nesterov: false };
-        let setup = Setup { rule, state: StateFormat::Float32, weights: format, ..DEFAULT };
+        let rule = SgdConfig::new().with_momentum(0.0).into();
+        let setup = Setup { rule, state: StateFormat::Float32, weights: format, ..usual() };
         let subject = setup.start(tensor(&weights, [6], dtype, &flex.device), 1.0);
         let grad = tensor(&grads, [6], DType::F32, &flex.device);
         let found = sample(&subject, &grad, 6, 0).rounding(&next_step(&subject));

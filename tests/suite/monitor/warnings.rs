@@ -1,5 +1,6 @@
 //! Each warning comes once, names the worst parameter, and goes when its remedy is applied.
 
+use burn_lowbit::monitor::Remedy;
 use burn_lowbit::*;
 
 use super::{Vectors, normal, times, watched};

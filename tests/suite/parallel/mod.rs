@@ -1,7 +1,7 @@
 //! Models and optimizers on several ranks, against the same on one.
 
 #[cfg(any(feature = "mpi", feature = "cuda"))]
-mod carriers;
+mod backends;
 pub mod threads;
 
 use std::collections::BTreeMap;
@@ -9,11 +9,14 @@ use std::sync::Arc;
 
 use burn::module::Param;
 use burn::tensor::{Device, Tensor, TensorData};
+use burn_lowbit::optim::Header;
+use burn_lowbit::parallel::{Alone, join_shards};
+use burn_lowbit::parameters::{ParameterVisitor, visit_parameters};
 use burn_lowbit::*;
 use neox_config::{Activation, Model, Positions};
-use neox_model::{GptNeox, RandomKey, TokenBatch};
+use neox_model::{GptNeox, GptNeoxConfig, RandomKey, TokenBatch};
 
-use crate::model::tiny_model;
+use crate::model::{accumulate, tiny_model};
 use crate::support::*;
 use threads::on_grid;
 
@@ -47,20 +50,25 @@ struct Setup<'a> {
 }
 
 impl Setup<'_> {
-    fn rank(&self, replicas: Arc<dyn Ranks>, parts: Arc<dyn Ranks>, sharding: Sharding) -> Rank {
+    fn rank(
+        &self,
+        replicas: Arc<dyn Ranks>,
+        tensor_group: Arc<dyn Ranks>,
+        sharding: Sharding,
+    ) -> Rank {
         let device = self.device.clone().autodiff();
+        let config = GptNeoxConfig { tensor_group, ..GptNeoxConfig::new(&self.model, VOCAB) };
         let model = match self.from {
-            None => {
-                GptNeox::new(&self.model, VOCAB, RandomKey::new(1), &device).split_among(&parts)
-            }
+            None => config.init(RandomKey::new(1), &device),
             Some(saved) => {
-                let fetch = |name: &str, _: &[usize]| saved.weights.get(name).cloned().ok_or(());
-                GptNeox::load_part(&self.model, VOCAB, &parts, &device, fetch).unwrap()
+                config.load(&device, |it| saved.weights.get(&it.path).cloned().ok_or(())).unwrap()
             }
         };
         let mut parallel = Parallel::data(replicas, sharding);
-        (parallel.parts, parallel.most_parts, parallel.bucket_len) = (parts, 2, 1000);
-        parallel.splits = neox_model::splits(&self.model, VOCAB);
+        (parallel.tensor_group, parallel.most_shards) = (config.tensor_group, 2);
+        parallel.bucket_len = 1000;
+        parallel.splits =
+            self.model.parameters(VOCAB).filter_map(|it| Some((it.path, it.split?))).collect();
         let (model, mut optimizer) = self.config.init_parallel(model, parallel).unwrap();
         if let Some(Saved { header, state, .. }) = self.from {
             optimizer = optimizer.restore(header, |name| state.get(name).cloned()).unwrap();
@@ -70,14 +78,20 @@ impl Setup<'_> {
 
     /// Each step's loss and gradient norm, and the end. Every rank must have the same bits.
     fn train(&self, grid: [usize; 2], sharding: Sharding, steps: u64) -> (Vec<f32>, Saved) {
-        let mut ends = on_grid(grid, |replicas, parts| {
-            let (mut rank, mut figures) = (self.rank(replicas, parts, sharding), Vec::new());
+        let mut ends = on_grid(grid, |replicas, shards| {
+            let (mut rank, mut figures) = (self.rank(replicas, shards, sharding), Vec::new());
             for _ in 0..steps {
                 rank = rank.step(&mut figures);
             }
             (figures, rank.saved())
         });
-        assert!(ends.iter().all(|end| *end == ends[0]), "the ranks of {grid:?} have drifted apart");
+        // Only the first of a tensor group gets the weights that are split.
+        let (figures, first) = &ends[0];
+        for (ours, Saved { weights, state, header }) in &ends {
+            let has_same_weights = weights.iter().all(|(name, ours)| *ours == first.weights[name]);
+            let is_same = (ours, state, header) == (figures, &first.state, &first.header);
+            assert!(is_same && has_same_weights, "the ranks of {grid:?} have drifted apart");
+        }
         ends.remove(0)
     }
 }
@@ -90,12 +104,7 @@ impl Rank {
             let key = RandomKey::new(self.optimizer.updates()).child(index as u64);
             let tokens: Vec<_> = (0..18).map(|i| key.bits(i) as u32 % VOCAB as u32).collect();
             let batch = TokenBatch::new(&tokens, 8, &self.device);
-            self.model.accumulate_gradients(
-                &batch,
-                key,
-                Some(1).filter(|_| index % 3 == 0),
-                &mut sums,
-            );
+            accumulate(&self.model, &batch, key, Some(1).filter(|_| index % 3 == 0), &mut sums);
         }
         let report;
         (self.model, report) = self.optimizer.step(0.05, self.model, sums).unwrap();
@@ -112,8 +121,9 @@ impl Rank {
         impl ParameterVisitor for Join<'_> {
             fn visit<const D: usize>(&mut self, path: &str, param: &Param<Tensor<D>>) {
                 let (own, split) = (param.val().to_data(), self.0.splits.get(path));
-                let whole = split.into_iter().fold(own, |own, it| it.join(&own, &*self.0.parts));
-                self.1.insert(path.to_owned(), whole);
+                let whole = split
+                    .map_or(Some(own.clone()), |it| join_shards(&own, it, &*self.0.tensor_group));
+                self.1.extend(whole.map(|whole| (path.to_owned(), whole)));
             }
         }
 
@@ -197,12 +207,13 @@ fn every_kind_of_block_can_be_split() {
 #[test]
 fn a_split_model_gives_every_rank_all_the_logits() {
     let (device, tokens) = (Device::flex(), [3, 100, 64, 63]);
-    let logits = |parts: &Arc<dyn Ranks>| {
-        let model = GptNeox::new(&four_heads(), VOCAB, RandomKey::new(1), &device);
-        values(&model.split_among(parts).decoder().feed(&tokens))
+    let logits = |tensor_group| {
+        let shape = four_heads();
+        let config = GptNeoxConfig { tensor_group, ..GptNeoxConfig::new(&shape, VOCAB) };
+        values(&config.init(RandomKey::new(1), &device).decoder().feed(&tokens))
     };
-    let whole = logits(&(Arc::new(Alone) as _));
-    for ours in on_grid([1, 2], |_, parts| logits(&parts)) {
+    let whole = logits(Arc::new(Alone) as Arc<dyn Ranks>);
+    for ours in on_grid([1, 2], |_, group| logits(group)) {
         assert_close(&ours, &whole, 1e-5, "logits");
     }
 }
@@ -258,8 +269,8 @@ fn each_of_two_replicas_holds_half_the_state() {
     let model = Model { hidden: 256, intermediate: 1024, ..four_heads() };
     let setup = Setup { model, config, device: &Device::flex(), from: None };
     let held = |sharding| {
-        on_grid([2, 1], |replicas, parts| {
-            let footprint = setup.rank(replicas, parts, sharding).optimizer.footprint();
+        on_grid([2, 1], |replicas, shards| {
+            let footprint = setup.rank(replicas, shards, sharding).optimizer.footprint();
             (footprint.moments + footprint.remainders) as f64
         })
     };

@@ -74,18 +74,18 @@ pub fn expected(operation: Collective, inputs: &[Vec<f32>], rank: usize) -> Vec<
     }
 }
 
-/// Runs `body(replicas, parts)` on each rank of such a grid, and returns the results by rank.
+/// Runs `body(replicas, shards)` on each rank of such a grid, and returns the results by rank.
 pub fn on_grid<T: Send>(
-    [replicas, parts]: [usize; 2],
+    [replicas, shards]: [usize; 2],
     body: impl Fn(Arc<dyn Ranks>, Arc<dyn Ranks>) -> T + Sync,
 ) -> Vec<T> {
-    let mut columns: Vec<_> = (0..parts).map(|_| group(replicas).into_iter()).collect();
+    let mut columns: Vec<_> = (0..shards).map(|_| group(replicas).into_iter()).collect();
     let mut places = Vec::new();
     for _ in 0..replicas {
-        places.extend(columns.iter_mut().map(|column| column.next().unwrap()).zip(group(parts)));
+        places.extend(columns.iter_mut().map(|column| column.next().unwrap()).zip(group(shards)));
     }
     thread::scope(|scope| {
-        let start = |(replicas, parts)| scope.spawn(|| body(replicas, parts));
+        let start = |(replicas, shards)| scope.spawn(|| body(replicas, shards));
         let threads: Vec<_> = places.into_iter().map(start).collect();
         threads.into_iter().map(|thread| thread.join().unwrap()).collect()
     })

@@ -1,10 +1,10 @@
 //! Which figures call for a warning, and which setting would remove each.
 
-use lowbit_kernels::StateFormat;
+use lowbit_spec::{LossScalerConfig, MonitorConfig, StateFormat};
+use serde::{Deserialize, Serialize};
 
 use super::reading::FP16_SMALLEST;
-use super::{MonitorConfig, MonitorState, Observed, Remedy, Symptom, TensorReading, Warning};
-use crate::LossScalerConfig;
+use super::{Observed, Remedy, Symptom, TensorReading, Warning};
 
 /// Where a new loss scale puts the largest gradient seen. If one that was not seen overflows, the
 /// scale falls by itself.
@@ -35,7 +35,43 @@ impl Scaling {
     }
 }
 
+/// All that monitoring remembers between steps. It is saved, so that a resumed run warns as the
+/// whole one would have.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct MonitorState {
+    warned: Vec<Symptom>,
+    last_lr: f64,
+    peak_lr: f64,
+    skipped_since_reading: u64,
+    /// A bit for each of the last 64 steps, set if the loss scale's settings made it skip.
+    recent_skips: u64,
+    has_overflowed: bool,
+}
+
 impl MonitorState {
+    /// Lets each warning be given again.
+    pub(crate) fn rearm(&mut self) {
+        *self = Self { warned: Vec::new(), recent_skips: 0, has_overflowed: false, ..*self };
+    }
+
+    /// Takes note of an update, after any reading of it.
+    pub(crate) fn note_update(&mut self, lr: f64) {
+        (self.last_lr, self.peak_lr) = (lr, self.peak_lr.max(lr));
+        self.recent_skips <<= 1;
+    }
+
+    pub(crate) fn take_skipped(&mut self) -> u64 {
+        std::mem::take(&mut self.skipped_since_reading)
+    }
+
+    /// Whether this is the first time.
+    fn announce(&mut self, symptom: Symptom) -> bool {
+        let is_new = !self.warned.contains(&symptom);
+        self.warned.extend(is_new.then_some(symptom));
+        is_new
+    }
+
     /// The warnings that a reading calls for, and that have not been given.
     pub(crate) fn review<'a>(
         &mut self,

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use lowbit_kernels::StateFormat;
+use lowbit_spec::StateFormat;
 use serde::{Deserialize, Serialize};
 
 /// A figure has crossed its bound. Each [`Symptom`] is reported once in a run.

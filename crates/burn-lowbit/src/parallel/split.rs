@@ -1,87 +1,39 @@
-//! How one tensor is divided among the ranks that share a model.
-
-use std::ops::Range;
+//! Between a whole tensor and the shards that tensor parallelism makes of it.
 
 use burn::tensor::{DType, TensorData};
-use lowbit_kernels::{BLOCK_SIZE, BLOCK_SIZES, Grain, Layout, Ranks, StateFormat};
+use lowbit_kernels::{BLOCK_SIZE, Grain, Layout, Ranks};
+use lowbit_spec::{BLOCK_SIZES, Split, StateFormat};
 
 use super::{assemble, extract};
 
-/// A tensor that is cut across one axis. Along that it is some segments end to end, such as
-/// queries, keys and values, and each rank has an equal piece of each.
-///
-/// The methods take the shape of the whole or of a part alike, and panic unless the number of parts
-/// [divides](Self::divides) it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Split {
-    /// The axis.
-    pub axis: usize,
-    /// The segments' extents in the whole tensor.
-    pub segments: Vec<usize>,
+/// The shard of `whole` that is this process's among `ranks`.
+pub fn take_shard(whole: &TensorData, split: &Split, ranks: &dyn Ranks) -> TensorData {
+    let (shape, dtype) = (split.shard_shape(whole.shape(), ranks.size()), whole.dtype());
+    let runs = split.runs(&shape, ranks.rank(), ranks.size());
+    let shard = extract(whole.as_bytes(), &runs, plain(dtype), bytes(&shape, dtype));
+    TensorData::from_bytes_vec(shard, shape, dtype)
 }
 
-impl Split {
-    /// Whether it has `parts` equal parts.
-    pub fn divides(&self, parts: usize) -> bool {
-        parts > 0 && self.segments.iter().all(|extent| extent.is_multiple_of(parts))
-    }
+/// The whole, from the `shard` that each of `ranks` gives. Only the first of them gets it.
+pub fn join_shards(shard: &TensorData, split: &Split, ranks: &dyn Ranks) -> Option<TensorData> {
+    let (shape, dtype) = (split.shard_shape(shard.shape(), 1), shard.dtype());
+    let (runs, len) = (|rank| split.runs(&shape, rank, ranks.size()), bytes(&shape, dtype));
+    let whole = assemble((ranks, ranks.rank() == 0), shard.as_bytes(), runs, plain(dtype), len)?;
+    Some(TensorData::from_bytes_vec(whole, shape, dtype))
+}
 
-    /// The shape of one of `parts`. That of one part in all is the whole's.
-    pub fn part_shape(&self, shape: &[usize], parts: usize) -> Vec<usize> {
-        assert!(self.divides(parts), "{self:?} has no {parts} equal parts");
-        let mut shape = shape.to_vec();
-        shape[self.axis] = self.segments.iter().sum::<usize>() / parts;
-        shape
-    }
-
-    /// The part that is this process's among `ranks`.
-    pub fn take(&self, whole: &TensorData, ranks: &dyn Ranks) -> TensorData {
-        let (shape, dtype) = (self.part_shape(whole.shape(), ranks.size()), whole.dtype());
-        let runs = self.runs(&shape, ranks.rank(), ranks.size());
-        let part = extract(whole.as_bytes(), &runs, plain(dtype), bytes(&shape, dtype));
-        TensorData::from_bytes_vec(part, shape, dtype)
-    }
-
-    /// The whole, from the `part` that each of `ranks` gives.
-    pub fn join(&self, part: &TensorData, ranks: &dyn Ranks) -> TensorData {
-        self.join_if(true, part, ranks).expect("it is wanted here")
-    }
-
-    /// The same, of which a rank that does not `want` it holds nothing.
-    pub fn join_if(&self, want: bool, part: &TensorData, ranks: &dyn Ranks) -> Option<TensorData> {
-        let (shape, dtype) = (self.part_shape(part.shape(), 1), part.dtype());
-        let runs = |rank| self.runs(&shape, rank, ranks.size());
-        let whole =
-            assemble((ranks, want), part.as_bytes(), runs, plain(dtype), bytes(&shape, dtype))?;
-        Some(TensorData::from_bytes_vec(whole, shape, dtype))
-    }
-
-    /// `layout`, with blocks so small that none lies across two of `parts`, or with 32-bit state if
-    /// no block is. Quantised state then moves between ranks as it is, and is never rounded again.
-    pub fn suit(&self, layout: Layout, shape: &[usize], parts: usize) -> Layout {
-        let inner: usize = shape[self.axis + 1..].iter().product();
-        let zeros = self.segments.iter().map(|extent| (extent / parts * inner).trailing_zeros());
-        let block_size = 1 << zeros.fold(layout.block_size.ilog2(), u32::min);
-        if parts == 1 || layout.state == StateFormat::Float32 {
-            layout
-        } else if BLOCK_SIZES.contains(&block_size) {
-            Layout { block_size, ..layout }
-        } else {
-            Layout { state: StateFormat::Float32, block_size: BLOCK_SIZE, ..layout }
-        }
-    }
-
-    /// The flat ranges of the whole that `rank` holds, in its order.
-    pub(crate) fn runs(&self, shape: &[usize], rank: usize, parts: usize) -> Vec<Range<usize>> {
-        let (outer, inner) = (&shape[..self.axis], &shape[self.axis + 1..]);
-        let [outer, inner] = [outer, inner].map(|extents| extents.iter().product::<usize>());
-        let mut end = 0;
-        let runs = (0..outer).flat_map(|_| &self.segments).map(|extent| {
-            let (start, piece) = (end, extent / parts * inner);
-            end += extent * inner;
-            start + rank * piece..start + (rank + 1) * piece
-        });
-        runs.collect()
+/// `layout`, with blocks so small that none lies across two of `shards`, or with 32-bit state if no
+/// block is. Quantised state then moves between ranks as it is, and is never rounded again.
+pub fn suit_shards(layout: Layout, split: &Split, shape: &[usize], shards: usize) -> Layout {
+    let inner: usize = shape[split.axis + 1..].iter().product();
+    let zeros = split.segments.iter().map(|extent| (extent / shards * inner).trailing_zeros());
+    let block_size = 1 << zeros.fold(layout.block_size.ilog2(), u32::min);
+    if shards == 1 || layout.state == StateFormat::Float32 {
+        layout
+    } else if BLOCK_SIZES.contains(&block_size) {
+        Layout { block_size, ..layout }
+    } else {
+        Layout { state: StateFormat::Float32, block_size: BLOCK_SIZE, ..layout }
     }
 }
 
@@ -99,18 +51,11 @@ mod tests {
     use crate::{AdamWConfig, LowbitConfig};
 
     #[test]
-    fn a_rank_has_a_piece_of_each_segment_in_each_row() {
-        let rows = Split { axis: 0, segments: vec![4, 2] };
-        assert_eq!(rows.runs(&[6, 10], 1, 2), [20..40, 50..60]);
-        let columns = Split { axis: 1, segments: vec![6] };
-        assert_eq!(columns.runs(&[2, 6], 2, 3), [4..6, 10..12]);
-    }
-
-    #[test]
     fn blocks_shrink_until_none_is_cut() {
         let layout = LowbitConfig::new(AdamWConfig::new()).layout_of("", 768 * 768).unwrap();
-        let suited = |axis, parts| {
-            let suited = Split { axis, segments: vec![768] }.suit(layout, &[768, 768], parts);
+        let suited = |axis, shards| {
+            let split = Split { axis, segments: vec![768] };
+            let suited = suit_shards(layout, &split, &[768, 768], shards);
             (suited.state.bits(), suited.block_size)
         };
         assert_eq!([suited(0, 4), suited(1, 1), suited(1, 3)], [(8, 256); 3]);

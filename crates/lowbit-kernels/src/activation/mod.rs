@@ -8,6 +8,8 @@ use burn::backend::tensor::FloatTensor;
 use burn::backend::{Backend, Dispatch, backend_extension};
 use burn::tensor::{Shape, Tensor};
 
+pub use lowbit_spec::Activation;
+
 use crate::autodiff::{raw, with_backward};
 
 /// 1 / √(2π), the peak of the normal density.
@@ -15,28 +17,6 @@ const DENSITY_PEAK: f32 = 0.398_942_3;
 /// GELU's tanh form is x · sigmoid(LINEAR · x + CUBIC · x³), with LINEAR = 2√(2/π).
 const LINEAR: f32 = 1.595_769_2;
 const CUBIC: f32 = LINEAR * 0.044_715;
-
-/// A function of one number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Activation {
-    /// x · Φ(x), with the normal distribution function Φ from the error function.
-    Gelu,
-    /// The same with Φ(x) as (1 + tanh(√(2/π) · (x + 0.044715 x³))) / 2.
-    GeluTanh,
-    /// max(x, 0).
-    Relu,
-    /// x / (1 + |x|).
-    Softsign,
-    /// x · sigmoid(x).
-    Silu,
-    /// x · tanh(ln(1 + eˣ)).
-    Mish,
-    /// 1 / (1 + e⁻ˣ).
-    Sigmoid,
-    /// x.
-    Identity,
-}
 
 #[backend_extension(Flex, Cube: cfg(feature = "cubecl"), Fusion: cfg(feature = "cubecl"))]
 trait ActivationKernels: Backend {

@@ -1,87 +1,39 @@
-//! The formats, and the sizes that follow from them.
-
-use std::fmt;
-use std::ops::RangeInclusive;
+//! The sizes that follow from a parameter's formats.
 
 use burn::tensor::DType;
-use serde::{Deserialize, Serialize};
-
-use super::Moments;
-
-/// A block size is a power of two in this range. A GPU holds a block's moments in the registers of
-/// one plane, and more would not fit.
-pub const BLOCK_SIZES: RangeInclusive<usize> = GROUP..=1024;
+use lowbit_spec::rules::Moments;
+use lowbit_spec::{BLOCK_SIZES, StateFormat, WeightFormat};
 
 /// State is padded to a multiple of this many elements, so that no kernel loop has a remainder.
-pub(super) const GROUP: usize = 32;
+pub(super) const GROUP: usize = *BLOCK_SIZES.start();
 
-/// How an optimizer's moments are stored. The sizes are Adam's, in blocks of 256.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum StateFormat {
-    /// FP32: 8 bytes a parameter.
-    Float32,
-    /// bitsandbytes' dynamic maps, rounded to the nearest: 2.03 bytes a parameter.
-    Dynamic8,
-    /// The second moment on a logarithmic scale between its block's extremes, and the first as a
-    /// ratio to it, both rounded stochastically: 2.05 bytes a parameter.
-    #[default]
-    LogSpan8,
-    /// The same in four bits: 1.05 bytes a parameter. That is too coarse for AdEMAMix.
-    LogSpan4,
+/// Whether a format holds the second moment's root, and the other moments as ratios to that. In any
+/// other, each moment stands alone.
+pub(super) fn holds_ratios(state: StateFormat, moments: Moments) -> bool {
+    matches!(state, StateFormat::LogSpan8 | StateFormat::LogSpan4) && moments.second
 }
 
-/// How a 16-bit weight takes updates that are smaller than its last place.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum WeightFormat {
-    /// An FP32 copy takes them: 4 more bytes. An FP32 weight is its own master.
-    Master,
-    /// One more byte extends the mantissa by eight bits, and is rounded stochastically.
-    Corrected,
-    /// The weight itself is rounded stochastically: no more bytes. For BF16 only.
-    Stochastic,
-}
-
-impl fmt::Display for StateFormat {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serialize(f)
+/// One for each moment, and another for the far end of a log span.
+pub(super) fn scales_per_block(state: StateFormat, moments: Moments) -> usize {
+    match state {
+        StateFormat::Float32 => 0,
+        _ => moments.count() + usize::from(holds_ratios(state, moments)),
     }
 }
 
-impl fmt::Display for WeightFormat {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serialize(f)
-    }
+/// One of a parameter's moments, as it is stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Moment {
+    pub state: StateFormat,
+    /// All that the parameter has.
+    pub moments: Moments,
+    /// Its place among those, and so among a block's scales.
+    pub index: usize,
 }
 
-impl StateFormat {
-    /// Bits per moment and element.
-    pub const fn bits(self) -> u32 {
-        match self {
-            Self::Float32 => 32,
-            Self::Dynamic8 | Self::LogSpan8 => 8,
-            Self::LogSpan4 => 4,
-        }
-    }
-
-    /// One for each moment, and another for the far end of a log span.
-    pub(super) fn scales_per_block(self, moments: Moments) -> usize {
-        match self {
-            Self::Float32 => 0,
-            _ => moments.count() + usize::from(self.is_log_span() && moments.second),
-        }
-    }
-
-    /// Whether it is fine enough for these moments. In 4 bits, rounding drowns a slow mean.
-    pub fn suits(self, moments: Moments) -> bool {
-        !moments.slow || self.bits() >= 8
-    }
-
-    pub(super) fn is_log_span(self) -> bool {
-        matches!(self, Self::LogSpan8 | Self::LogSpan4)
+impl Moment {
+    pub fn is_second(self) -> bool {
+        self.index == self.moments.signed()
     }
 }
 
@@ -152,7 +104,7 @@ impl Layout {
                 Part::Moments => (moments, 1, size),
                 Part::Codes => (moments, GROUP, GROUP / 8 * self.state.bits() as usize),
                 Part::Scales => {
-                    (1, self.block_size, size * self.state.scales_per_block(self.moments))
+                    (1, self.block_size, size * scales_per_block(self.state, self.moments))
                 }
             };
             Grain { planes, elements, bytes }
@@ -198,7 +150,7 @@ impl Layout {
                 self.moments.count() * (padded / 8 * self.state.bits() as usize)
             }
             Part::Scales => {
-                self.len.div_ceil(self.block_size) * self.state.scales_per_block(self.moments)
+                self.len.div_ceil(self.block_size) * scales_per_block(self.state, self.moments)
             }
             _ => 0,
         }
@@ -214,16 +166,5 @@ impl Layout {
         );
         assert!(self.state.suits(self.moments), "{} cannot hold a slow mean", self.state);
         assert!(weights.suits(dtype), "{dtype:?} weights cannot be {weights}");
-    }
-}
-
-impl WeightFormat {
-    /// Whether weights of `dtype` can be stored so.
-    pub fn suits(self, dtype: DType) -> bool {
-        match self {
-            Self::Master => matches!(dtype, DType::F32 | DType::F16 | DType::BF16),
-            Self::Corrected => matches!(dtype, DType::F16 | DType::BF16),
-            Self::Stochastic => dtype == DType::BF16,
-        }
     }
 }

@@ -4,50 +4,61 @@
 mod codec;
 #[cfg(feature = "cubecl")]
 mod cube;
+mod formats;
 mod gate;
 mod host;
 mod layout;
-mod portable;
-mod rule;
 mod sample;
 #[cfg(feature = "cubecl")]
 mod shared;
 mod state;
-mod vectors;
 
 use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{Backend, Dispatch, ExtensionType, backend_extension};
 use burn::tensor::Tensor;
+use lowbit_spec::rules::{Factors, Formula, RuleConfig};
 
 use crate::RandomKey;
 use crate::autodiff::raw;
 use gate::Factor;
 pub use gate::Gate;
 use layout::Part;
-pub use layout::{BLOCK_SIZES, Grain, Layout, StateFormat, WeightFormat};
-use rule::{Factors, Formula};
-pub use rule::{Moments, Rule};
+pub use layout::{Grain, Layout};
 pub use sample::{Fp16Range, Rounding, Sample, Sampler};
 pub use state::{ParameterState, StateTensor};
-pub use vectors::{VectorUpdate, optimizer_steps};
 
 /// The settings of one update.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Step {
-    /// How the gradient becomes an update.
-    pub rule: Rule,
+    /// How the gradient becomes an update, and the weight decay.
+    pub rule: RuleConfig,
     /// The learning rate.
     pub lr: f64,
-    /// Decoupled: the weight shrinks by `lr * weight_decay` before the update.
-    pub weight_decay: f64,
-    /// Coupled: `l2 * weight` is added to the gradient.
-    pub l2: f64,
     /// Multiplies the gradient first, to undo a loss scale and to clip.
     pub gradient_factor: f64,
     /// Which update of this parameter it is, counted from 1.
     pub count: u64,
     /// Keys stochastic rounding. Use one key for all the updates of a parameter.
     pub key: RandomKey,
+}
+
+impl Step {
+    fn factors(&self) -> Factors {
+        self.rule.factors(self.lr, self.gradient_factor, self.count)
+    }
+}
+
+/// What [`Gate::step`] takes, for a weight of rank 1.
+#[derive(Debug)]
+pub struct VectorUpdate {
+    /// Updated in place, unless it is shared.
+    pub weight: Tensor<1>,
+    /// Its gradient.
+    pub grad: Tensor<1>,
+    /// Its moments.
+    pub state: ParameterState,
+    /// The settings of this update.
+    pub step: Step,
 }
 
 /// A [`Step`] as the kernels take it.
@@ -75,8 +86,8 @@ impl Update {
             "state fits its weight and rule"
         );
         assert!(step.count > 0, "updates are counted from 1");
-        let phase = codec::dither::phase(step.key, step.count);
-        Self { layout, formula: step.rule.formula(), factors: step.into(), phase }
+        let phase = codec::stochastic::phase(step.key, step.count);
+        Self { layout, formula: step.rule.formula(), factors: step.factors(), phase }
     }
 }
 
@@ -112,25 +123,21 @@ trait OptimizerKernels: Backend {
     ) -> (FloatTensor<Self>, Remainder<Self>, Stored<Self>);
 }
 
-/// Applies one update in place, and returns the weight and its state. State that is on another
-/// device moves to the weight's.
-///
-/// The update uses the new moments before they are rounded to codes. The gradient may be of any
-/// float type. A non-finite one spreads: check for that first.
-///
-/// # Panics
-/// If the weight, the gradient and the rule do not fit the state's layout.
-pub fn optimizer_step<const D: usize>(
-    weight: Tensor<D>,
-    grad: Tensor<D>,
-    state: ParameterState,
-    step: &Step,
-) -> (Tensor<D>, ParameterState) {
-    Gate::default().step(weight, grad, state, step)
-}
-
 impl Gate {
-    /// [`optimizer_step`] through this gate, which must be on the weight's device.
+    /// [`step`](Self::step) for each, with the results in their order.
+    #[cfg(not(feature = "cubecl"))]
+    pub fn steps(&self, updates: Vec<VectorUpdate>) -> Vec<(Tensor<1>, ParameterState)> {
+        updates.into_iter().map(|it| self.step(it.weight, it.grad, it.state, &it.step)).collect()
+    }
+
+    /// Applies one update in place, and returns the weight and its state. The gate must be on the
+    /// weight's device; state that is on another one moves there.
+    ///
+    /// The update uses the new moments before they are rounded to codes. The gradient may be of any
+    /// float type. A non-finite one spreads: check for that first.
+    ///
+    /// # Panics
+    /// If the weight, the gradient and the rule do not fit the state's layout.
     pub fn step<const D: usize>(
         &self,
         weight: Tensor<D>,

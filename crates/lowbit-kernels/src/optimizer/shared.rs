@@ -1,5 +1,6 @@
-//! Sorts vector updates into shared launches, and takes those through Fusion by hand:
-//! `backend_extension` takes no list of tensors.
+//! Updates of a model's many biases and gains. Each is over before a GPU can be told of the next, so
+//! those that are alike share a launch. That goes through Fusion by hand: `backend_extension` takes
+//! no list of tensors.
 
 use burn::backend::DispatchTensor;
 use burn::backend::fusion::custom::{
@@ -8,10 +9,11 @@ use burn::backend::fusion::custom::{
 use burn::backend::fusion::{Fusion, FusionBackend, FusionHandle};
 use burn::backend::tensor::FloatTensor;
 use burn::tensor::{DType, Device, Int, Tensor};
+use lowbit_spec::StateFormat;
 
 use super::cube::vectors::{Member, update_vectors};
 use super::layout::Part;
-use super::{Gate, Layout, ParameterState, StateFormat, Update, VectorUpdate};
+use super::{Gate, Layout, ParameterState, Update, VectorUpdate};
 use crate::cube::{CubeBackend, client_of};
 
 type Fused = Fusion<CubeBackend>;
@@ -23,25 +25,32 @@ const LONGEST: usize = 1 << 16;
 /// What the vectors of one launch have in common: all of an update but its length and phase.
 type Kind = (Device, DType, Update);
 
-pub fn run(updates: Vec<VectorUpdate>, gate: &Gate) -> Vec<(Tensor<1>, ParameterState)> {
-    let mut done = Vec::new();
-    let mut groups: Vec<(Kind, Vec<(usize, VectorUpdate)>)> = Vec::new();
-    for (place, update) in updates.into_iter().enumerate() {
-        let Some(kind) = kind(&update) else {
-            done.push((place, update.run_alone(gate)));
-            continue;
-        };
-        match groups.iter_mut().find(|(other, _)| *other == kind) {
-            Some((_, members)) => members.push((place, update)),
-            None => groups.push((kind, vec![(place, update)])),
+impl Gate {
+    /// [`step`](Self::step) for each, with the results in their order. Short vectors with FP32 moments
+    /// share launches where their device, types, formats and settings are the same.
+    pub fn steps(&self, updates: Vec<VectorUpdate>) -> Vec<(Tensor<1>, ParameterState)> {
+        let mut done = Vec::new();
+        let mut groups: Vec<(Kind, Vec<(usize, VectorUpdate)>)> = Vec::new();
+        for (place, update) in updates.into_iter().enumerate() {
+            let Some(kind) = kind(&update) else {
+                done.push((
+                    place,
+                    self.step(update.weight, update.grad, update.state, &update.step),
+                ));
+                continue;
+            };
+            match groups.iter_mut().find(|(other, _)| *other == kind) {
+                Some((_, members)) => members.push((place, update)),
+                None => groups.push((kind, vec![(place, update)])),
+            }
         }
+        for (_, members) in groups {
+            let (places, members): (Vec<_>, _) = members.into_iter().unzip();
+            done.extend(places.into_iter().zip(run_together(members, self)));
+        }
+        done.sort_by_key(|&(place, _)| place);
+        done.into_iter().map(|(_, result)| result).collect()
     }
-    for (_, members) in groups {
-        let (places, members): (Vec<_>, _) = members.into_iter().unzip();
-        done.extend(places.into_iter().zip(run_together(members, gate)));
-    }
-    done.sort_by_key(|&(place, _)| place);
-    done.into_iter().map(|(_, result)| result).collect()
 }
 
 fn kind(VectorUpdate { weight, grad, state, step }: &VectorUpdate) -> Option<Kind> {

@@ -51,6 +51,11 @@ impl RotaryTable {
         Self { values: Tensor::from_data(data, (&device.clone().inner(), DType::F32)) }
     }
 
+    /// How many dimensions of a head it turns.
+    pub fn dims(&self) -> usize {
+        self.values.dims()[1]
+    }
+
     /// The table for a sequence that begins at position `first`.
     ///
     /// # Panics

@@ -8,7 +8,8 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant, SystemTime};
 
-use neox_train::{DeviceChoice, StepRecord};
+use neox_device::DeviceChoice;
+use neox_metrics::StepRow;
 
 use super::nvml::Gpu;
 use super::rapl::{POWERCAP, Rapl};
@@ -57,9 +58,9 @@ impl Recorder {
     }
 
     /// What to call as each step ends. The first of a process fills caches, and is left out.
-    pub fn steps(&self) -> impl FnMut(&StepRecord) + use<> {
+    pub fn steps(&self) -> impl FnMut(&StepRow) + use<> {
         let (steps, clock, mut is_warm) = (self.steps.clone(), self.clock, false);
-        move |&StepRecord { elapsed, tokens_per_s, .. }| {
+        move |&StepRow { elapsed, tokens_per_s, .. }| {
             if std::mem::replace(&mut is_warm, true) {
                 let end = clock.now();
                 let time = end - elapsed.as_secs_f64()..end;
@@ -142,11 +143,7 @@ mod tests {
             told.iter().take(2).for_each(drop);
             let mut step = recorder.steps();
             for tokens_per_s in [1.0, 80.0] {
-                step(&StepRecord {
-                    tokens_per_s,
-                    elapsed: started.elapsed(),
-                    ..Default::default()
-                });
+                step(&StepRow { tokens_per_s, elapsed: started.elapsed(), ..Default::default() });
             }
             recorder.finish().unwrap();
         }

@@ -14,9 +14,9 @@ pub(super) fn read(
     parallelism: &Parallelism,
     model: &Model,
 ) -> Result<Batch, Error> {
-    let usual = if keys.config.inherited().is_some() { Run::SHORT_SEQ_LENGTH } else { usize::MAX };
+    let usual = if keys.config.inherited.is_some() { Run::SHORT_SEQ_LENGTH } else { usize::MAX };
     let given = keys.size("seq_length")?.unwrap_or(usual.min(model.max_positions));
-    let seq_length = keys.config.survey().seq_length.unwrap_or(given);
+    let seq_length = keys.config.survey.seq_length.unwrap_or(given);
     if seq_length > model.max_positions {
         let limit = keys.config.origin("max_position_embeddings");
         let problem = format!("{seq_length} is more than {}, from {limit}", model.max_positions);

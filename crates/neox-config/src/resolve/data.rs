@@ -21,7 +21,7 @@ pub(super) fn read(keys: &mut Reader) -> Result<Data, Error> {
     let expected = "a field's name, or a prompt's and a completion's with a comma between them";
     let fields = keys.parse("data_fields", expected, Value::as_str)?.map(str::to_owned);
     let packing = keys.choice("pack_impl", &PACKINGS)?.unwrap_or(Packing::Packed);
-    let Survey { must_chop, order_bytes, .. } = keys.config.survey();
+    let Survey { must_chop, order_bytes, fullest, .. } = keys.config.survey;
     let allow_chopped = keys.parse("allow_chopped", "true or false", Value::as_bool)?;
     let allow_chopped = must_chop.then_some(true).or(allow_chopped);
     let allow_changed = keys.flag("allow_changed_data")?;
@@ -35,6 +35,7 @@ pub(super) fn read(keys: &mut Reader) -> Result<Data, Error> {
             allow_chopped,
             allow_changed,
             order_bytes,
+            fullest,
             mask_after_eod,
             tokenizer,
         }),

@@ -2,23 +2,30 @@
 
 use serde_json::{Map, Value};
 
-use super::formats;
+use super::{formats, rule};
 use crate::reader::{Bounds, Reader, choose};
 use crate::yaml::quote;
-use crate::{Error, ParameterGroup, Precision};
+use crate::{Error, ParameterGroup, Precision, StateFormat};
 
 const KEY: &str = "quantization.groups";
-const FIELDS: [&str; 4] = ["match", "weight_decay", "state", "weights"];
-const SETTINGS: &str = "`weight_decay`, `state` and `weights`";
+const FIELDS: [&str; 6] = ["match", "optimizer", "lr_scale", "weight_decay", "state", "weights"];
+const SETTINGS: &str = "`optimizer`, `lr_scale`, `weight_decay`, `state` and `weights`";
 const EXAMPLE: &str = "{match: embed_in, state: 32bit}";
 
-pub(super) fn read(keys: &mut Reader, precision: Precision) -> Result<Vec<ParameterGroup>, Error> {
+/// A group's rule has its own defaults, and the run's `weight_decay`.
+pub(super) fn read(
+    keys: &mut Reader,
+    precision: Precision,
+    weight_decay: f64,
+) -> Result<Vec<ParameterGroup>, Error> {
     let entries = keys.parse(KEY, &format!("a list such as [{EXAMPLE}]"), Value::as_array)?;
     let mut groups = Vec::new();
     for (entry, number) in entries.into_iter().flatten().zip(1..) {
-        groups.push(group(entry, precision).map_err(|problem| {
+        let mut group = group(entry, precision).map_err(|problem| {
             keys.error(KEY, format!("entry {number}, {}: {problem}", quote(entry)))
-        })?);
+        })?;
+        group.rule.iter_mut().for_each(|rule| rule.set("weight_decay", weight_decay));
+        groups.push(group);
     }
     if precision == Precision::Fp32 && groups.iter().any(|group| group.weights.is_some()) {
         keys.report_idle(&format!("{KEY}[].weights"));
@@ -33,11 +40,13 @@ fn group(entry: &Value, precision: Precision) -> Result<ParameterGroup, String> 
     }
     let group = ParameterGroup {
         patterns: field(fields, "match", patterns)?.ok_or("`match` is needed")?,
+        rule: field(fields, "optimizer", |name| choose(name, &rule::names()))?,
+        lr_scale: field(fields, "lr_scale", |value| Bounds::NonNegative.check(value))?,
         weight_decay: field(fields, "weight_decay", |value| Bounds::NonNegative.check(value))?,
-        state: field(fields, "state", |name| choose(name, formats::STATES))?,
+        state: field(fields, "state", |name| choose(name, StateFormat::ALL))?,
         weights: field(fields, "weights", |name| formats::weights(name, precision))?,
     };
-    if group.weight_decay.is_none() && group.state.is_none() && group.weights.is_none() {
+    if fields.values().filter(|value| !value.is_null()).count() == 1 {
         return Err(format!("sets nothing; give at least one of {SETTINGS}"));
     }
     Ok(group)

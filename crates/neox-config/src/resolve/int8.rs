@@ -2,7 +2,7 @@
 
 use super::groups::patterns;
 use crate::reader::{Bounds, Reader};
-use crate::{Error, Frozen, Int8Matmul, LINEAR_LAYERS, Layers, Lora, Model};
+use crate::{Error, Frozen, Int8Matmul, Layers, Lora, Model};
 
 const MATMUL: &str = "quantization.matmul";
 const RANK: &str = "quantization.lora.rank";
@@ -66,7 +66,7 @@ fn frozen(
     let lora = rank.map(|rank| Lora {
         rank,
         alpha: alpha.unwrap_or(2.0 * rank as f64),
-        targets: targets.unwrap_or(Layers(LINEAR_LAYERS.map(str::to_owned).into())),
+        targets: targets.unwrap_or_else(|| Layers::all(model)),
     });
     // As in bitsandbytes, 0 means no outliers.
     let outlier_threshold =
@@ -78,6 +78,6 @@ fn layers(keys: &mut Reader, key: &str, model: &Model) -> Result<Option<Layers>,
     keys.convert(key, |value| {
         let is_empty = value.as_array().is_some_and(Vec::is_empty);
         let layers = Layers(if is_empty { Vec::new() } else { patterns(value)? });
-        layers.check(model.layers).map(|()| layers)
+        layers.check(model).map(|()| layers)
     })
 }

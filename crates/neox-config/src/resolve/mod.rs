@@ -16,12 +16,12 @@ mod precision;
 mod profile;
 mod rule;
 mod schedule;
-mod start;
+pub(crate) mod start;
 mod tensorboard;
 
-use crate::config::Source;
 use std::path::PathBuf;
 
+use crate::config::Source;
 use crate::reader::Reader;
 use crate::{Config, Error, Model, Run, Start, Steps, Tokenizer};
 use parallel::Parallelism;
@@ -32,26 +32,38 @@ fn reader(config: &Config) -> Result<Reader<'_>, Error> {
     Reader::new(config)
 }
 
-pub(crate) fn start_alone(config: &Config) -> Result<Start, Error> {
-    start::read(&mut reader(config)?)
+impl Config {
+    /// Checks every key and resolves the run. Data and tokenizer files are not opened.
+    pub fn run(&self) -> Result<Run, Error> {
+        run(self)
+    }
+
+    /// Where the first weights come from. Unlike [`Config::run`], this needs no key that a model
+    /// [could supply](Config::with_model).
+    pub fn start(&self) -> Result<Start, Error> {
+        start::read(&mut reader(self)?)
+    }
+
+    /// The folder that checkpoints go to. Like [`Config::start`], this needs no other key.
+    pub fn save_folder(&self) -> Result<Option<PathBuf>, Error> {
+        reader(self)?.path("save")
+    }
+
+    /// The tokenizer that the keys name, if they name one.
+    pub fn tokenizer(&self) -> Result<Option<Tokenizer>, Error> {
+        data::tokenizer(&mut reader(self)?)
+    }
+
+    /// The network, with notes on it. This needs no training key.
+    pub fn model(&self) -> Result<(Model, Vec<String>), Error> {
+        let keys = &mut reader(self)?;
+        let parallelism = Parallelism::read(keys)?;
+        model::read(keys, &parallelism)
+    }
 }
 
-pub(crate) fn save_alone(config: &Config) -> Result<Option<PathBuf>, Error> {
-    reader(config)?.path("save")
-}
-
-pub(crate) fn tokenizer_alone(config: &Config) -> Result<Option<Tokenizer>, Error> {
-    data::tokenizer(&mut reader(config)?)
-}
-
-pub(crate) fn model_alone(config: &Config) -> Result<(Model, Vec<String>), Error> {
-    let keys = &mut reader(config)?;
-    let parallelism = Parallelism::read(keys)?;
-    model::read(keys, &parallelism)
-}
-
-pub(crate) fn run(config: &Config) -> Result<Run, Error> {
-    let mut notes = config.merge_notes().to_vec();
+fn run(config: &Config) -> Result<Run, Error> {
+    let mut notes = config.merge_notes.clone();
     let mut reader = reader(config)?;
     let keys = &mut reader;
 
@@ -117,7 +129,7 @@ fn steps(keys: &mut Reader) -> Result<Steps, Error> {
     let epochs = keys.count("train_epochs")?;
     let train = match (keys.count("train_iters")?, epochs) {
         (Some(steps), None) => steps,
-        (None, Some(_)) => keys.config.survey().steps.unwrap_or(1),
+        (None, Some(_)) => keys.config.survey.steps.unwrap_or(1),
         (None, None) => return Err(keys.missing("train_iters")),
         (Some(_), Some(_)) => {
             let other = keys.config.origin("train_iters");

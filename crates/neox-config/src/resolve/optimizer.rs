@@ -2,7 +2,7 @@
 
 use super::{formats, groups, rule};
 use crate::reader::{Bounds, Reader, as_whole};
-use crate::{Error, Optimizer, OptimizerState, Precision, WeightFormat};
+use crate::{Error, Optimizer, Precision, StateFormat, WeightFormat};
 
 pub(super) fn read(
     keys: &mut Reader,
@@ -12,12 +12,11 @@ pub(super) fn read(
     let rule = rule::read(keys)?;
     let clip_norm = keys.number("gradient_clipping", Bounds::NonNegative)?.unwrap_or(1.0);
     let state = state(keys)?;
-    let groups = groups::read(keys, precision)?;
+    let groups = groups::read(keys, precision, rule.weight_decay())?;
     let mut states = groups.iter().filter_map(|group| group.state).chain([state]);
-    let quantized = states.any(|state| state != OptimizerState::Bits32);
+    let quantized = states.any(|state| state != StateFormat::Float32);
     Ok(Optimizer {
         rule,
-        weight_decay: keys.number("weight_decay", Bounds::NonNegative)?.unwrap_or(0.1),
         clip_norm: (clip_norm > 0.0).then_some(clip_norm),
         state,
         block_size: keys.effective_if(quantized, block_size)?,
@@ -28,18 +27,19 @@ pub(super) fn read(
     })
 }
 
-fn state(keys: &mut Reader) -> Result<OptimizerState, Error> {
-    let named = keys.choice("quantization.state", formats::STATES)?;
+fn state(keys: &mut Reader) -> Result<StateFormat, Error> {
+    let named = keys.choice("quantization.state", StateFormat::ALL)?;
     let bnb = keys.effective_if(named.is_none(), |keys| keys.flag("use_bnb_optimizer"))?;
-    Ok(named.unwrap_or(if bnb { OptimizerState::Bits8 } else { OptimizerState::Bits32 }))
+    Ok(named.unwrap_or(if bnb { StateFormat::LogSpan8 } else { StateFormat::Float32 }))
 }
 
 fn block_size(keys: &mut Reader) -> Result<usize, Error> {
     let size =
         keys.parse("quantization.block_size", "a power of two from 32 to 1024", |value| {
-            as_whole(value).filter(|size| size.is_power_of_two() && (32..=1024).contains(size))
+            let size = usize::try_from(as_whole(value)?).ok();
+            size.filter(|size| size.is_power_of_two() && lowbit_spec::BLOCK_SIZES.contains(size))
         })?;
-    Ok(size.unwrap_or(256) as usize)
+    Ok(size.unwrap_or(256))
 }
 
 fn min_quantized_size(keys: &mut Reader) -> Result<usize, Error> {

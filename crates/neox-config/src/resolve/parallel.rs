@@ -16,7 +16,7 @@ pub(super) struct Parallelism {
 
 impl Parallelism {
     pub(super) fn read(keys: &mut Reader) -> Result<Self, Error> {
-        let Launch { ranks: started, batch_ranks } = keys.config.launch();
+        let Launch { ranks: started, batch_ranks } = keys.config.launch;
         let pipe = keys.whole("pipe_parallel_size", 0..=MAX_SIZE)?.unwrap_or(1).max(1);
         let model = keys.whole("model_parallel_size", 0..=MAX_SIZE)?.unwrap_or(1).max(1);
         let (replica, gpus) = (pipe * model, keys.whole("global_num_gpus", 1..=MAX_SIZE)?);
@@ -45,9 +45,9 @@ impl Parallelism {
         batch: &mut Batch,
         notes: &mut Vec<String>,
     ) -> Result<Parallel, Error> {
-        let (most_parts, limit) = self.most_parts(model, is_frozen);
-        let parts = gcd(most_parts, self.started as usize);
-        let replicas = self.started as usize / parts;
+        let (most_shards, limit) = self.most_shards(model, is_frozen);
+        let shards = gcd(most_shards, self.started as usize);
+        let replicas = self.started as usize / shards;
         let is_shared = self.started > 1;
         let backends = [("nccl", true), ("mpi", false), ("gloo", false)];
         let parallel = keys.effective_if(is_shared, |keys| -> Result<_, Error> {
@@ -56,8 +56,8 @@ impl Parallelism {
             let bucket = if is_shared { bucket? } else { None };
             Ok(Parallel {
                 replicas,
-                parts,
-                most_parts,
+                shards,
+                most_shards,
                 zero_stage: self.zero_stage.min(2) as u8,
                 batch_ranks: self.data,
                 bucket_len: bucket.map(|len| len.min(MAX_SIZE) as usize),
@@ -71,7 +71,7 @@ impl Parallelism {
     }
 
     /// With what keeps it under `model_parallel_size`, if anything does.
-    fn most_parts(&self, model: &Model, is_frozen: bool) -> (usize, Option<String>) {
+    fn most_shards(&self, model: &Model, is_frozen: bool) -> (usize, Option<String>) {
         let extents = [
             (model.heads, "heads"),
             (model.kv_heads, "heads of keys"),
@@ -87,7 +87,7 @@ impl Parallelism {
             let uneven = extents.iter().find(|(extent, _)| !extent.is_multiple_of(asked));
             let limit =
                 uneven.map(|(extent, name)| format!("{extent} {name} do not divide evenly"));
-            (extents.iter().fold(asked, |parts, &(extent, _)| gcd(parts, extent)), limit)
+            (extents.iter().fold(asked, |shards, &(extent, _)| gcd(shards, extent)), limit)
         }
     }
 
@@ -98,7 +98,7 @@ impl Parallelism {
         let is_sharded = parallel.replicas > 1 && zero_stage <= 2;
         let asked: Vec<_> = [
             (pipe > 1).then(|| format!("{pipe} pipeline stages (`pipe_parallel_size`)")),
-            (model > parallel.parts as u64)
+            (model > parallel.shards as u64)
                 .then(|| format!("{model} model-parallel ranks (`model_parallel_size`{limit})")),
             (data > parallel.replicas as u64)
                 .then(|| format!("{data} data-parallel ranks ({source}), taken in turn")),
@@ -123,7 +123,7 @@ impl Parallelism {
         if !batch.micro.is_multiple_of(cuts) {
             let key = if keys.config.is_set("train_batch_size") {
                 "train_batch_size"
-            } else if self.is_data_given || keys.config.launch().batch_ranks.is_some() {
+            } else if self.is_data_given || keys.config.launch.batch_ranks.is_some() {
                 "global_num_gpus"
             } else {
                 "gradient_accumulation_steps"

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::reader::{Bounds, Reader};
-use crate::{Error, LossScale, Precision};
+use crate::{Error, LossScalerConfig, Precision};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Format {
@@ -46,7 +46,7 @@ fn fp16_block(
     let enabled = keys.parse("fp16.enabled", "true or false", Value::as_bool)?;
     let counts = enabled != Some(false);
     if keys.effective_if(counts, |keys| keys.choice(TYPE, &types))? == Some(true) && counts {
-        if !keys.config.began_in_fp16() {
+        if !keys.config.began_in_fp16 {
             return Ok(Some((TYPE, Format::Bf16)));
         }
         notes.push(format!(
@@ -57,10 +57,10 @@ fn fp16_block(
     Ok((enabled == Some(true)).then_some(("fp16.enabled", Format::Fp16)))
 }
 
-fn loss_scale(keys: &mut Reader) -> Result<LossScale, Error> {
+fn loss_scale(keys: &mut Reader) -> Result<LossScalerConfig, Error> {
     let fixed = keys.number("fp16.loss_scale", Bounds::NonNegative)?;
     if let Some(scale) = fixed.filter(|&scale| scale > 0.0) {
-        return Ok(LossScale::Static(scale));
+        return Ok(LossScalerConfig::fixed(scale));
     }
     // 2^127 is the largest power of two in FP32.
     let power = keys.u32("fp16.initial_scale_power", 0..=127)?.unwrap_or(16);
@@ -70,13 +70,10 @@ fn loss_scale(keys: &mut Reader) -> Result<LossScale, Error> {
         let problem = format!("{minimum} is above the first scale, 2^{power}");
         return Err(keys.conflict("fp16.min_loss_scale", problem, "fp16.initial_scale_power"));
     }
-    Ok(LossScale::Dynamic {
-        initial,
-        window: keys.u32("fp16.loss_scale_window", 1..=u32::MAX)?.unwrap_or(1000),
-        hysteresis: keys.u32("fp16.hysteresis", 1..=u32::MAX)?.unwrap_or(2),
-        consecutive_hysteresis: keys.flag("fp16.consecutive_hysteresis")?,
-        minimum,
-    })
+    let mut scaler = LossScalerConfig::new().with_initial(initial).with_minimum(minimum);
+    scaler.window = keys.u32("fp16.loss_scale_window", 1..=u32::MAX)?.unwrap_or(scaler.window);
+    scaler.hysteresis = keys.u32("fp16.hysteresis", 1..=u32::MAX)?.unwrap_or(scaler.hysteresis);
+    Ok(scaler.with_consecutive_hysteresis(keys.flag("fp16.consecutive_hysteresis")?))
 }
 
 /// Gradients are summed in the model's format or in FP32. The default is DeepSpeed's.

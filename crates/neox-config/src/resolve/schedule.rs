@@ -1,11 +1,18 @@
 //! The learning-rate schedule.
 
-use super::rule::{self, LR};
-use crate::reader::{Bounds, Reader};
-use crate::{Decay, Error, Rule, Schedule};
+use lowbit_spec::rules::RuleConfig;
 
-pub(super) fn read(keys: &mut Reader, rule: Rule, train_steps: u64) -> Result<Schedule, Error> {
-    let lr = rule::learning_rate(keys, rule)?;
+use crate::reader::{Bounds, Reader};
+use crate::{Decay, Error, Schedule};
+
+const LR: &str = "optimizer.params.lr";
+
+pub(super) fn read(
+    keys: &mut Reader,
+    rule: RuleConfig,
+    train_steps: u64,
+) -> Result<Schedule, Error> {
+    let lr = keys.number(LR, Bounds::NonNegative)?.unwrap_or(rule.facts().lr);
     let min_lr = keys.number("min_lr", Bounds::NonNegative)?.unwrap_or(0.0);
     if min_lr > lr {
         return Err(keys.conflict("min_lr", format!("{min_lr} is above the rate {lr}"), LR));

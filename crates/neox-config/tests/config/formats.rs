@@ -1,6 +1,6 @@
 //! State formats, weight formats and parameter groups.
 
-use neox_config::{OptimizerState, ParameterGroup, WeightFormat};
+use neox_config::{ParameterGroup, StateFormat, WeightFormat};
 
 use crate::{assert_error, flags, idle_keys, resolve, run_with};
 
@@ -11,12 +11,12 @@ fn group(field: &str, name: &str) -> String {
 
 #[test]
 fn the_named_state_wins_over_use_bnb_optimizer() {
-    assert_eq!(run_with("use_bnb_optimizer=true").optimizer.state, OptimizerState::Bits8);
+    assert_eq!(run_with("use_bnb_optimizer=true").optimizer.state, StateFormat::LogSpan8);
     for (name, state) in [
-        ("32bit", OptimizerState::Bits32),
-        ("8bit", OptimizerState::Bits8),
-        ("8bit-bnb", OptimizerState::Bits8Bnb),
-        ("4bit", OptimizerState::Bits4),
+        ("32bit", StateFormat::Float32),
+        ("8bit", StateFormat::LogSpan8),
+        ("8bit-bnb", StateFormat::Dynamic8),
+        ("4bit", StateFormat::LogSpan4),
     ] {
         for bnb in [true, false] {
             let set = format!("pos_emb=none use_bnb_optimizer={bnb} quantization.state={name}");
@@ -97,12 +97,16 @@ fn groups_keep_their_order_in_a_file_and_through_set() {
     let expected = [
         ParameterGroup {
             patterns: vec!["embed_in".into(), "embed_out".into()],
+            rule: None,
+            lr_scale: None,
             weight_decay: None,
-            state: Some(OptimizerState::Bits32),
+            state: Some(StateFormat::Float32),
             weights: Some(WeightFormat::Master),
         },
         ParameterGroup {
             patterns: vec!["layers.0.".into()],
+            rule: None,
+            lr_scale: None,
             weight_decay: Some(0.0),
             state: None,
             weights: None,
@@ -146,6 +150,7 @@ fn a_bad_group_is_named_by_its_entry() {
         ("{match: mlp}", "sets nothing"),
         ("{match: mlp, state: null}", "sets nothing"),
         ("{match: mlp, weight_decay: -1}", "`weight_decay`: expected an FP32 number of at least 0"),
+        ("{match: mlp, optimizer: sm3}", "`optimizer`: \"sm3\" is not supported"),
         ("{match: mlp, state: 2bit}", "`state`: \"2bit\" is not supported"),
         ("{match: mlp, weights: half}", "`weights`: \"half\" is not supported"),
     ] {
@@ -175,7 +180,7 @@ fn the_monitors_thresholds_count_only_where_they_can_be_crossed() {
     let set = "quantization.monitor.max_underflow=0.5 quantization.monitor.max_lost_updates=0.9";
     let monitor = run_with(&format!("{set} quantization.monitor.interval=7")).monitor.unwrap();
     let given = (monitor.interval, monitor.max_underflow, monitor.max_lost_updates);
-    assert_eq!(given, (Some(7), Some(0.5), Some(0.9)));
+    assert_eq!(given, (7, 0.5, 0.9));
     assert_eq!(idle_keys(&format!("{set} precision=fp16")), "");
     assert_eq!(idle_keys(set), "quantization.monitor.max_underflow");
 

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::PathBuf;
 
-use neox_config::{Config, LossScale, Precision, Rule, Sources, Tokenizer};
+use neox_config::{Config, Precision, Sources, Tokenizer};
 
 use crate::{assert_error, flags, load, resolve, run_with};
 
@@ -12,7 +12,7 @@ fn a_dotted_key_keeps_the_rest_of_its_block() {
     let config = load("", &flags("optimizer.params.eps=1e-6 num-layers=5")).unwrap();
     let run = config.run().unwrap();
     assert_eq!((run.schedule.lr, run.model.layers), (0.01, 5));
-    assert_eq!(run.optimizer.rule, Rule::AdamW { betas: [0.9, 0.999], epsilon: 1e-6 });
+    assert_eq!(crate::rules::described(run.optimizer.rule), "AdamW 0.9 0.999 1e-6 0.1");
     assert_eq!(config.origin("optimizer.params.eps"), "--set optimizer.params.eps");
     assert_eq!(config.origin("optimizer.params.lr"), "`optimizer.params.lr` in tiny.yml");
     assert_eq!(config.origin("seed"), "`seed` (not set in tiny.yml)");
@@ -24,7 +24,7 @@ fn the_last_assignment_wins_and_a_block_replaces_a_block() {
     sources.set.push("fp16={enabled: true}".into());
     let run = resolve("fp16: {loss_scale: 8}", &sources).unwrap();
     assert_eq!(run.seed, 2);
-    assert!(matches!(run.precision, Precision::Fp16(LossScale::Dynamic { .. })));
+    assert!(matches!(run.precision, Precision::Fp16(scale) if scale.dynamic));
 }
 
 #[test]

@@ -16,7 +16,7 @@ fn config(ranks: u32, settings: &str) -> Config {
 
 /// Replicas, parts, the micro batch and the global batch.
 fn layout(Run { parallel, batch, .. }: &Run) -> [usize; 4] {
-    [parallel.replicas, parallel.parts, batch.micro, batch.global()]
+    [parallel.replicas, parallel.shards, batch.micro, batch.global()]
 }
 
 #[test]
@@ -57,7 +57,7 @@ fn a_resumed_run_keeps_its_global_batch_unless_the_config_gives_another() -> Res
 fn the_vocabulary_and_the_optimizers_blocks_do_not_follow_the_ranks() -> Result<(), Error> {
     for ranks in [1, 2, 4] {
         let run = config(ranks, "model_parallel_size=4").run()?;
-        assert_eq!((run.model.vocab_multiple, run.parallel.most_parts), (512, 4));
+        assert_eq!((run.model.vocab_multiple, run.parallel.most_shards), (512, 4));
     }
     Ok(())
 }

@@ -1,8 +1,9 @@
 //! Defaults and derived values.
 
+use lowbit_spec::rules::AdamWConfig;
 use neox_config::{
-    Activation, Batch, Checkpoints, Data, DataSets, Decay, Init, LossScale, Model, Optimizer,
-    OptimizerState, Packing, Positions, Precision, Rule, Run, Schedule, ScheduleChange, Start,
+    Activation, Batch, Checkpoints, Data, DataSets, Decay, Init, LossScalerConfig, Model,
+    Optimizer, Packing, Positions, Precision, Run, Schedule, ScheduleChange, Start, StateFormat,
     Steps, Tokenizer, WeightFormat,
 };
 
@@ -11,7 +12,7 @@ use crate::{flags, idle_keys, load, resolve, run_with};
 #[test]
 fn defaults_are_upstreams() {
     let parallel = run_with("").parallel;
-    assert_eq!((parallel.ranks(), parallel.most_parts, parallel.zero_stage), (1, 1, 0));
+    assert_eq!((parallel.ranks(), parallel.most_shards, parallel.zero_stage), (1, 1, 0));
     let expected = Run {
         parallel,
         int8: None,
@@ -45,10 +46,9 @@ fn defaults_are_upstreams() {
         },
         precision: Precision::Fp32,
         optimizer: Optimizer {
-            rule: Rule::AdamW { betas: [0.9, 0.999], epsilon: 1e-8 },
-            weight_decay: 0.1,
+            rule: AdamWConfig::new().with_weight_decay(0.1).into(),
             clip_norm: Some(1.0),
-            state: OptimizerState::Bits32,
+            state: StateFormat::Float32,
             block_size: 256,
             min_quantized_size: 4096,
             weights: WeightFormat::Master,
@@ -70,6 +70,7 @@ fn defaults_are_upstreams() {
             allow_chopped: None,
             allow_changed: false,
             order_bytes: 0,
+            fullest: None,
             mask_after_eod: false,
             tokenizer: Tokenizer::Bytes,
         },
@@ -97,7 +98,7 @@ fn defaults_are_upstreams() {
         tensorboard: None,
         wall_clock_breakdown: false,
         memory_profiling: false,
-        monitor: Some(neox_config::Monitor::default()),
+        monitor: Some(neox_config::MonitorConfig::new()),
         profile: None,
         seed: 1234,
         recompute_layers: None,
@@ -136,27 +137,29 @@ fn only_data_parallel_ranks_add_to_the_batch() {
 
 #[test]
 fn precision_follows_the_key_or_an_enabled_block() {
-    let dynamic = Precision::Fp16(LossScale::Dynamic {
-        initial: 65536.0,
-        window: 1000,
-        hysteresis: 2,
-        consecutive_hysteresis: false,
-        minimum: 1.0,
-    });
-    let tuned = Precision::Fp16(LossScale::Dynamic {
-        initial: 16.0,
-        window: 3,
-        hysteresis: 5,
-        consecutive_hysteresis: true,
-        minimum: 0.5,
-    });
+    let dynamic = Precision::Fp16(
+        LossScalerConfig::new()
+            .with_initial(65536.0)
+            .with_window(1000)
+            .with_hysteresis(2)
+            .with_consecutive_hysteresis(false)
+            .with_minimum(1.0),
+    );
+    let tuned = Precision::Fp16(
+        LossScalerConfig::new()
+            .with_initial(16.0)
+            .with_window(3)
+            .with_hysteresis(5)
+            .with_consecutive_hysteresis(true)
+            .with_minimum(0.5),
+    );
     for (set, expected) in [
         ("bf16.enabled=true", Precision::Bf16),
         ("precision=bfloat16", Precision::Bf16),
         ("fp16.enabled=false", Precision::Fp32),
         ("precision=fp16", dynamic),
         ("fp16.enabled=true fp16.loss_scale=0 fp16.type=fp16", dynamic),
-        ("precision=fp16 fp16.loss_scale=128", Precision::Fp16(LossScale::Static(128.0))),
+        ("precision=fp16 fp16.loss_scale=128", Precision::Fp16(LossScalerConfig::fixed(128.0))),
         (
             "precision=fp16 fp16.initial_scale_power=4 fp16.loss_scale_window=3 fp16.hysteresis=5 \
              fp16.consecutive_hysteresis=true fp16.min_loss_scale=0.5",

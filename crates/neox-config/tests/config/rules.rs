@@ -1,61 +1,70 @@
 //! The choice of update rule, and its hyperparameters.
 
-use neox_config::Rule;
+use neox_config::RuleConfig;
 
 use crate::{assert_error, flags, idle_keys, resolve, run_with};
 
-/// The rule `name`, which must use all the `KEY=VALUE` pairs that `params` lists between spaces.
-fn rule(name: &str, params: &str) -> Rule {
-    let params = params.split(' ').map(|param| format!("optimizer.params.{param} "));
-    let set = format!("optimizer=null quantization.optimizer={name} {}", String::from_iter(params));
-    assert_eq!(idle_keys(&set), "", "{set}");
-    run_with(&set).optimizer.rule
+/// A rule's name and its settings in their order, as in `Lion 0.9 0.99 0.1`. The last is its weight decay.
+pub fn described(rule: RuleConfig) -> String {
+    rule.settings().iter().fold(rule.name().to_owned(), |text, it| format!("{text} {:?}", it.value))
 }
 
 #[test]
 fn each_rule_has_the_defaults_of_pytorch_and_bitsandbytes() {
-    let (betas, epsilon) = ([0.9, 0.999], 1e-8);
-    let ademamix = Rule::AdEMAMix {
-        betas: [0.9, 0.999, 0.9999],
-        alpha: 5.0,
-        epsilon,
-        alpha_warmup: 0,
-        beta3_warmup: 0,
-    };
     for (name, rule, lr) in [
-        ("adam", Rule::AdamW { betas, epsilon }, 1e-3),
-        ("AdamW", Rule::AdamW { betas, epsilon }, 1e-3),
-        ("adam-l2", Rule::Adam { betas, epsilon }, 1e-3),
-        ("lion", Rule::Lion { betas: [0.9, 0.99] }, 1e-4),
-        ("sgd", Rule::Sgd { momentum: 0.0, nesterov: false }, 1e-3),
-        ("rmsprop", Rule::RmsProp { alpha: 0.99, epsilon }, 1e-2),
-        ("adagrad", Rule::Adagrad { epsilon: 1e-10 }, 1e-2),
-        ("ademamix", ademamix, 1e-3),
+        ("adam", "AdamW 0.9 0.999 1e-8 0.1", 1e-3),
+        ("AdamW", "AdamW 0.9 0.999 1e-8 0.1", 1e-3),
+        ("adam-l2", "Adam 0.9 0.999 1e-8 0.1", 1e-3),
+        ("lion", "Lion 0.9 0.99 0.1", 1e-4),
+        ("sgd", "SGD 0.0 0.0 0.1", 1e-3),
+        ("rmsprop", "RMSprop 0.99 1e-8 0.1", 1e-2),
+        ("adagrad", "Adagrad 1e-10 0.1", 1e-2),
+        ("ademamix", "AdEMAMix 0.9 0.999 0.9999 5.0 0.0 0.0 1e-8 0.1", 1e-3),
     ] {
         let run = run_with(&format!("optimizer=null quantization.optimizer={name}"));
-        assert_eq!((run.optimizer.rule, run.schedule.lr), (rule, lr), "{name}");
+        assert_eq!((&*described(run.optimizer.rule), run.schedule.lr), (rule, lr), "{name}");
     }
 }
 
 #[test]
 fn every_hyperparameter_reaches_its_rule() {
-    let (betas, epsilon) = ([0.5, 0.6], 0.25);
-    assert_eq!(rule("adamw", "betas=[0.5,0.6] eps=0.25"), Rule::AdamW { betas, epsilon });
-    assert_eq!(rule("adam-l2", "betas=[0.5,0.6] eps=0.25"), Rule::Adam { betas, epsilon });
-    assert_eq!(rule("lion", "betas=[0.5,0.6]"), Rule::Lion { betas });
-    assert_eq!(
-        rule("sgd", "momentum=0.5 nesterov=true"),
-        Rule::Sgd { momentum: 0.5, nesterov: true }
-    );
-    assert_eq!(rule("sgd", "momentum=0 dampening=0"), Rule::Sgd { momentum: 0.0, nesterov: false });
-    assert_eq!(rule("rmsprop", "alpha=0.5 eps=0.25"), Rule::RmsProp { alpha: 0.5, epsilon });
-    assert_eq!(rule("adagrad", "eps=0.25"), Rule::Adagrad { epsilon });
-    for (list, betas) in [("[0.5,0.6,0.7]", [0.5, 0.6, 0.7]), ("[0.5,0.6]", [0.5, 0.6, 0.9999])] {
-        assert_eq!(
-            rule("ademamix", &format!("betas={list} alpha=8 eps=0.25 t_alpha=10 t_beta3=20")),
-            Rule::AdEMAMix { betas, alpha: 8.0, epsilon, alpha_warmup: 10, beta3_warmup: 20 }
-        );
+    for (name, params, rule) in [
+        ("adamw", "betas=[0.5,0.6] eps=0.25", "AdamW 0.5 0.6 0.25"),
+        ("adam-l2", "betas=[0.5,0.6] eps=0.25", "Adam 0.5 0.6 0.25"),
+        ("lion", "betas=[0.5,0.6]", "Lion 0.5 0.6"),
+        ("sgd", "momentum=0.5 nesterov=true", "SGD 0.5 1.0"),
+        ("sgd", "momentum=0 dampening=0", "SGD 0.0 0.0"),
+        ("rmsprop", "alpha=0.5 eps=0.25", "RMSprop 0.5 0.25"),
+        ("adagrad", "eps=0.25", "Adagrad 0.25"),
+        (
+            "ademamix",
+            "betas=[0.5,0.6,0.7] alpha=8 eps=0.25",
+            "AdEMAMix 0.5 0.6 0.7 8.0 0.0 0.0 0.25",
+        ),
+        (
+            "ademamix",
+            "betas=[0.5,0.6] t_alpha=10 t_beta3=20",
+            "AdEMAMix 0.5 0.6 0.9999 5.0 10.0 20.0 1e-8",
+        ),
+    ] {
+        let params: String =
+            params.split(' ').map(|it| format!(" optimizer.params.{it}")).collect();
+        let set = format!("optimizer=null weight_decay=0.75 quantization.optimizer={name}{params}");
+        assert_eq!(idle_keys(&set), "", "{set}");
+        assert_eq!(described(run_with(&set).optimizer.rule), format!("{rule} 0.75"));
     }
+}
+
+#[test]
+fn a_groups_rule_has_its_own_defaults_and_the_runs_weight_decay() {
+    let groups = "quantization: {groups: [{match: mlp, optimizer: Lion, lr_scale: 0.25}]}";
+    let run =
+        resolve(groups, &flags("optimizer.params.betas=[0.5,0.6] weight_decay=0.75")).unwrap();
+    let group = &run.optimizer.groups[0];
+    assert_eq!(
+        (&*described(group.rule.unwrap()), group.lr_scale),
+        ("Lion 0.9 0.99 0.75", Some(0.25))
+    );
 }
 
 #[test]
@@ -107,20 +116,15 @@ fn an_override_keeps_shared_parameters_and_reports_the_rest() {
     let adam = "optimizer.params.betas=[0.5,0.6] optimizer.params.eps=0.25";
     let sgd = "optimizer.type=sgd optimizer.params.momentum=0.9";
     for (config, name, rule, idle) in [
-        (adam, "sgd", Rule::Sgd { momentum: 0.0, nesterov: false }, "{betas, eps}"),
-        (adam, "lion", Rule::Lion { betas: [0.5, 0.6] }, "eps"),
-        (adam, "adagrad", Rule::Adagrad { epsilon: 0.25 }, "betas"),
-        (sgd, "lion", Rule::Lion { betas: [0.9, 0.99] }, "momentum"),
-        (
-            "optimizer.params.adam_w_mode=true",
-            "adam-l2",
-            Rule::Adam { betas: [0.9, 0.999], epsilon: 1e-8 },
-            "adam_w_mode",
-        ),
+        (adam, "sgd", "SGD 0.0 0.0 0.1", "{betas, eps}"),
+        (adam, "lion", "Lion 0.5 0.6 0.1", "eps"),
+        (adam, "adagrad", "Adagrad 0.25 0.1", "betas"),
+        (sgd, "lion", "Lion 0.9 0.99 0.1", "momentum"),
+        ("optimizer.params.adam_w_mode=true", "adam-l2", "Adam 0.9 0.999 1e-8 0.1", "adam_w_mode"),
     ] {
         let set = format!("{config} quantization.optimizer={name}");
         let run = run_with(&set);
-        assert_eq!((run.optimizer.rule, run.schedule.lr), (rule, 0.01), "{set}");
+        assert_eq!((&*described(run.optimizer.rule), run.schedule.lr), (rule, 0.01), "{set}");
         assert_eq!(idle_keys(&set), format!("optimizer.type, optimizer.params.{idle}"));
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use neox_config::{Config, Error, OptimizerState, Positions, Precision, Run, Sources, Tokenizer};
+use neox_config::{Config, Error, Positions, Precision, Run, Sources, StateFormat, Tokenizer};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
@@ -50,7 +50,7 @@ fn our_models_resolve_with_our_overlay_and_use_every_key() {
     for model in ["bnb_125M", "laptop"] {
         let run = resolve(ours(), &format!("{model} data"), Sources::default()).unwrap();
         assert_eq!(run.notes, [""; 0], "{model}");
-        assert_eq!(run.optimizer.state, OptimizerState::Bits8);
+        assert_eq!(run.optimizer.state, StateFormat::LogSpan8);
         assert!(matches!(run.precision, Precision::Fp16(_)));
     }
 }

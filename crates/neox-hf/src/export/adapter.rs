@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use neox_config::{Base, Lora, Model};
+use neox_config::{Base, Lora, Model, Parameter};
 use serde_json::json;
 
 use super::{convert, folder};
@@ -24,27 +24,25 @@ pub struct AdapterExport<'a> {
 impl AdapterExport<'_> {
     /// Fills the folder `to`, which must be new or empty. Files appear only once all are whole.
     ///
-    /// `fetch` is given a layer's path, 0 for its `[rank, inputs]` matrix or 1 for its
-    /// `[outputs, rank]` one, and that shape.
+    /// `fetch` gives one matrix of an [adapter](Parameter::adapter), in any float type.
     pub fn write<E: From<Error>>(
         &self,
         to: &Path,
-        mut fetch: impl FnMut(&str, usize, &[usize]) -> Result<Tensor, E>,
+        mut fetch: impl FnMut(&Parameter) -> Result<Tensor, E>,
     ) -> Result<(), E> {
         let &Lora { rank, alpha, ref targets, .. } = self.lora;
-        let (mut layers, mut infos) = (Vec::new(), Vec::new());
-        for (name, shape) in layout::tensors(&convert::equivalent(self.model)?, 0) {
-            let path = name.strip_suffix(".weight").filter(|it| it.starts_with("layers."));
-            let (Some(path), &[outputs, inputs]) = (path.filter(|it| targets.has(it)), &shape[..])
-            else {
-                continue;
-            };
-            let stored = layout::stored_name(path);
-            for (letter, shape) in [('A', vec![rank, inputs]), ('B', vec![outputs, rank])] {
-                let name = format!("base_model.model.{stored}.lora_{letter}.weight");
+        let exported = convert::equivalent(self.model)?;
+        let [own, exported] = [self.model, &exported]
+            .map(|model| model.parameters(0).filter(|it| targets.has(it)).collect::<Vec<_>>());
+        let layers: Vec<_> = exported.iter().map(|it| layout::stored_name(it.layer())).collect();
+        let mut infos = Vec::new();
+        for (layer, matrix) in layers.iter().zip(&exported) {
+            for (letter, Parameter { shape, .. }) in
+                ['A', 'B'].into_iter().zip(matrix.adapter(rank))
+            {
+                let name = format!("base_model.model.{layer}.lora_{letter}.weight");
                 infos.push(TensorInfo { name, dtype: self.dtype, shape });
             }
-            layers.push(path.to_owned());
         }
         let config = json!({
             "peft_type": "LORA",
@@ -55,18 +53,14 @@ impl AdapterExport<'_> {
             "lora_alpha": alpha,
             "lora_dropout": 0.0,
             "bias": "none",
-            "target_modules": layers.iter().map(|path| layout::stored_name(path)).collect::<Vec<_>>(),
+            "target_modules": layers,
             "inference_mode": true,
         });
         let texts = [("adapter_config.json", format!("{config:#}\n"))];
         folder::write(to, &texts, ("adapter_model.safetensors", &infos), |index| {
-            let (path, shape) = (&layers[index / 2], &infos[index].shape);
-            if index % 2 == 0 {
-                return fetch(path, 0, shape);
-            }
             // The second has a row for each of the weight's, and they are rearranged alike.
-            let rows = &mut |_: &str, shape: &[usize]| fetch(path, 1, shape);
-            convert::tensor(self.model, &format!("{path}.weight"), shape, rows)
+            let matrix = fetch(&own[index / 2].adapter(rank)[index % 2])?;
+            Ok(convert::ungroup(matrix, self.model, &infos[index].shape))
         })
     }
 }

@@ -1,13 +1,10 @@
 //! Rewrites a model as the `GPTNeoXForCausalLM` that computes the same function.
 
-use neox_config::{Model, Norm, Positions};
+use neox_config::{Fill, Model, Norm, Parameter, Positions};
 
 use crate::config::activation_name;
 use crate::layout::{HEAD, TABLE};
 use crate::{Dtype, Error, Result, Tensor};
-
-/// The epsilon of a stable table's norm, whatever the model's other norms have.
-const STABLE_EPSILON: f64 = 1e-5;
 
 /// The shape of the equivalent model, or everything that stands in the way of one.
 pub(super) fn equivalent(model: &Model) -> Result<Model> {
@@ -46,47 +43,43 @@ pub(super) fn equivalent(model: &Model) -> Result<Model> {
     })
 }
 
-/// Makes one tensor of the [`equivalent`] model from those of `model`.
+/// Makes `wanted`, a parameter of the [`equivalent`] model, from those of `model`.
 pub(super) fn tensor<E>(
     model: &Model,
-    name: &str,
-    shape: &[usize],
-    fetch: &mut impl FnMut(&str, &[usize]) -> Result<Tensor, E>,
+    vocab: usize,
+    wanted: &Parameter,
+    fetch: &mut impl FnMut(&Parameter) -> Result<Tensor, E>,
 ) -> Result<Tensor, E> {
-    let is_bias = name.ends_with(".bias");
-    let is_norm = name.contains("norm.");
-    let has_bias = match model.norm {
-        _ if name.contains(".attention.") => model.attention_bias,
-        _ if name.contains(".mlp.") => model.mlp_bias,
-        norm => norm == Norm::Layer { bias: true },
+    let (stage, path) = match &*wanted.path {
+        HEAD if model.tied_head => (0, TABLE.to_owned()),
+        path if model.shared_norm => {
+            (wanted.stage, path.replace("post_attention_layernorm", "input_layernorm"))
+        }
+        path => (wanted.stage, path.to_owned()),
     };
-    let constant = |value| Ok(Tensor::from_values(&vec![value; shape[0]], shape, Dtype::F32));
-    match name {
-        _ if is_bias && !has_bias => constant(0.0),
-        _ if is_norm && model.norm == Norm::NonParametric => constant(1.0),
-        _ if is_norm && model.shared_norm => {
-            fetch(&name.replace("post_attention_layernorm", "input_layernorm"), shape)
+    let listed = model.stage_parameters(stage, vocab);
+    match (listed.iter().find(|own| own.path == path), wanted.fill) {
+        (Some(table), _) if wanted.path == TABLE && table.is_stable => {
+            let (gain, bias) = (fetch(&listed[1])?.values(), fetch(&listed[2])?.values());
+            let mut values = fetch(table)?.values();
+            values.chunks_mut(model.hidden).for_each(|row| normalise(row, &gain, &bias));
+            Ok(Tensor::from_values(&values, &wanted.shape, Dtype::F32))
         }
-        _ if name.contains(".query_key_value.") && model.kv_heads < model.heads => {
-            let mut grouped = shape.to_vec();
-            grouped[0] = (model.heads + 2 * model.kv_heads) * (model.hidden / model.heads);
-            Ok(ungroup(&fetch(name, &grouped)?, model, shape))
+        (Some(own), _) => Ok(ungroup(fetch(own)?, model, &wanted.shape)),
+        // A gain or a bias that the model lacks changes nothing at its first value.
+        (None, Fill::Constant(value)) => {
+            Ok(Tensor::from_values(&vec![value; wanted.elements()], &wanted.shape, Dtype::F32))
         }
-        TABLE if model.stable_tokens => {
-            let gain = fetch("embed_in.norm.weight", &shape[1..])?.values();
-            let bias = fetch("embed_in.norm.bias", &shape[1..])?.values();
-            let mut table = fetch(TABLE, shape)?.values();
-            table.chunks_mut(model.hidden).for_each(|row| normalise(row, &gain, &bias));
-            Ok(Tensor::from_values(&table, shape, Dtype::F32))
-        }
-        HEAD if model.tied_head => fetch(TABLE, shape),
-        _ => fetch(name, shape),
+        (None, _) => unreachable!("both models have `{path}`"),
     }
 }
 
 /// From all queries, all keys and all values to each head's query, key and value in turn, so that
-/// every head has a copy of its group's.
-fn ungroup(grouped: &Tensor, model: &Model, shape: &[usize]) -> Tensor {
+/// every head has a copy of its group's. Any other tensor has its `shape` already.
+pub(super) fn ungroup(grouped: Tensor, model: &Model, shape: &[usize]) -> Tensor {
+    if grouped.shape == shape {
+        return grouped;
+    }
     let &Model { heads, kv_heads, .. } = model;
     let blocks: Vec<_> =
         grouped.bytes.chunks(grouped.bytes.len() / (heads + 2 * kv_heads)).collect();
@@ -102,7 +95,7 @@ fn normalise(row: &mut [f32], gain: &[f32], bias: &[f32]) {
     let width = row.len() as f64;
     let mean = row.iter().map(|&x| f64::from(x)).sum::<f64>() / width;
     let variance = row.iter().map(|&x| (f64::from(x) - mean).powi(2)).sum::<f64>() / width;
-    let deviation = (variance + STABLE_EPSILON).sqrt();
+    let deviation = (variance + Model::STABLE_EPSILON).sqrt();
     for ((x, gain), bias) in row.iter_mut().zip(gain).zip(bias) {
         *x = ((f64::from(*x) - mean) / deviation) as f32 * gain + bias;
     }

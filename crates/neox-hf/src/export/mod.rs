@@ -7,7 +7,7 @@ mod folder;
 
 use std::path::Path;
 
-use neox_config::Model;
+use neox_config::{Model, Parameter};
 use neox_data::Tokenizer;
 use serde_json::Value;
 
@@ -32,22 +32,22 @@ pub struct Export<'a> {
 impl Export<'_> {
     /// Fills the folder `to`, which must be new or empty. Files appear only once all are whole.
     ///
-    /// `fetch` gives one of the model's tensors, by name and shape, in any float type.
+    /// `fetch` gives one of the model's parameters, in any float type.
     pub fn write<E: From<Error>>(
         &self,
         to: &Path,
-        mut fetch: impl FnMut(&str, &[usize]) -> Result<Tensor, E>,
+        mut fetch: impl FnMut(&Parameter) -> Result<Tensor, E>,
     ) -> Result<(), E> {
         let exported = convert::equivalent(self.model)?;
-        let tensors = layout::tensors(&exported, self.vocab);
-        let describe = |(name, shape): &(String, Vec<usize>)| TensorInfo {
-            name: layout::stored_name(name),
+        let tensors: Vec<_> = exported.parameters(self.vocab).collect();
+        let describe = |Parameter { path, shape, .. }: &Parameter| TensorInfo {
+            name: layout::stored_name(path),
             dtype: self.dtype,
             shape: shape.clone(),
         };
         let infos: Vec<_> = tensors.iter().map(describe).collect();
         folder::write(to, &self.texts(&exported)?, (SAFETENSORS, &infos), |index| {
-            convert::tensor(self.model, &tensors[index].0, &tensors[index].1, &mut fetch)
+            convert::tensor(self.model, self.vocab, &tensors[index], &mut fetch)
         })
     }
 

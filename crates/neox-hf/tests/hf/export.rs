@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use neox_config::{Activation, Model, Norm, Positions};
+use neox_config::{Activation, Model, Norm, Parameter, Positions};
 use neox_data::Tokenizer;
 use neox_hf::{Dtype, Error, Export, HfModel, Tensor};
 use neox_model::RandomKey;
@@ -72,10 +72,9 @@ fn gpt2_tokenizer(tokens: impl Iterator<Item = String>) -> Tokenizer {
 
 fn export(model: &Model, dtype: Dtype, to: &Path) -> neox_hf::Result<()> {
     let tokenizer = &gpt2_tokenizer(["a", "b"].map(String::from).into_iter());
-    let shapes = neox_model::parameter_shapes(model, VOCAB);
-    Export { model, vocab: VOCAB, tokenizer, dtype }.write(to, |name, shape| {
-        assert!(shapes.contains(&(name.to_owned(), shape.to_vec())), "{name} {shape:?}");
-        Ok(weight(name, shape))
+    Export { model, vocab: VOCAB, tokenizer, dtype }.write(to, |wanted| {
+        assert!(model.parameters(VOCAB).any(|own| own == *wanted), "{wanted:?}");
+        Ok(weight(&wanted.path, &wanted.shape))
     })
 }
 
@@ -111,7 +110,7 @@ fn transformers_gives_each_exported_tokenizer_our_ids() {
     for (name, tokenizer) in &kinds {
         let model = &model(|model| model.max_positions = 64);
         let export = Export { model, vocab: 512, tokenizer, dtype: Dtype::F16 };
-        let fetch = |name: &str, shape: &[usize]| Ok::<_, Error>(weight(name, shape));
+        let fetch = |Parameter { path: name, shape, .. }: &_| Ok::<_, Error>(weight(name, shape));
         export.write(&destination(&scratch).join(name), fetch).unwrap();
     }
     let recorded = read_json(&fixture("exports.json"));
@@ -170,10 +169,11 @@ fn an_export_fills_an_empty_folder_but_replaces_no_file() {
 fn a_weight_that_overflows_the_type_fails_the_export_and_leaves_nothing() {
     let (scratch, tokenizer) = (tempdir().unwrap(), &Tokenizer::bytes());
     let export = Export { model: &model(|_| {}), vocab: 512, tokenizer, dtype: Dtype::F16 };
-    let outcome = export.write(&scratch.path().join("out"), |name, shape| match name {
-        "final_layer_norm.bias" => Ok(Tensor::from_values(&[7e4; 16], shape, Dtype::BF16)),
-        _ => Ok(weight(name, shape)),
-    });
+    let outcome =
+        export.write(&scratch.path().join("out"), |Parameter { path, shape, .. }| match &**path {
+            "final_layer_norm.bias" => Ok(Tensor::from_values(&[7e4; 16], shape, Dtype::BF16)),
+            _ => Ok(weight(path, shape)),
+        });
     assert_refused(outcome, &["`gpt_neox.final_layer_norm.bias`", "not finite in float16"]);
     assert_eq!(fs::read_dir(&scratch).unwrap().count(), 0);
 }
@@ -191,7 +191,7 @@ fn an_export_removes_abandoned_drafts_and_leaves_those_in_use() {
 
     // The second export starts and ends while the first is at work beside it.
     let first = Export { model, vocab: 512, tokenizer: &Tokenizer::bytes(), dtype: Dtype::F16 };
-    let fetch = |name: &str, shape: &[usize]| {
+    let fetch = |Parameter { path: name, shape, .. }: &_| {
         if name == "final_layer_norm.bias" {
             export(model, Dtype::F16, &path("out"))?;
         }

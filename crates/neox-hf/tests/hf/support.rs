@@ -8,7 +8,7 @@ use std::{fs, io};
 use burn::tensor::{Device, TensorData};
 use neox_config::Model;
 use neox_hf::{HfModel, Safetensors, Tensor, TensorInfo, Weights, write_safetensors};
-use neox_model::{GptNeox, TokenBatch};
+use neox_model::{GptNeoxConfig, TokenBatch};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -73,10 +73,10 @@ pub fn published_tensors() -> Vec<(String, Tensor)> {
 /// neox8's logits for the fixtures' tokens.
 pub fn logits(model: &Model, vocab: usize, fetch: impl Fn(&str, &[usize]) -> Tensor) -> Vec<f32> {
     let device = Device::flex();
-    let fetch = |name: &str, shape: &[usize]| {
-        Ok::<_, Infallible>(TensorData::new(fetch(name, shape).values(), shape.to_vec()))
+    let fetch = |neox_config::Parameter { path, shape, .. }: &_| {
+        Ok::<_, Infallible>(TensorData::new(fetch(path, shape).values(), shape.to_vec()))
     };
-    let Ok(model) = GptNeox::load(model, vocab, &device, fetch);
+    let Ok(model) = GptNeoxConfig::new(model, vocab).load(&device, fetch);
     let batch = TokenBatch::new(&TOKENS, TOKENS.len() - 1, &device);
     model.logits(&batch.inputs).try_into_vec_as().unwrap()
 }

@@ -32,7 +32,7 @@ fn open(name: &str, changes: Value) -> neox_hf::Result<Tokenizer> {
 
 fn export(tokenizer: &Tokenizer, to: &Path) -> Tokenizer {
     let shape = Folder::with_config(json!({})).open().unwrap();
-    let zeros = |_: &str, shape: &[usize]| {
+    let zeros = |neox_config::Parameter { shape, .. }: &_| {
         let values = vec![0.0; shape.iter().product()];
         Ok::<_, Error>(Tensor::from_values(&values, shape, Dtype::F16))
     };

@@ -1,12 +1,16 @@
 //! Horizontal bars, stacked from named parts.
 
+use std::collections::BTreeMap;
+
 use plotly::Bar;
 use plotly::common::{Anchor, Marker, Orientation, TextAnchor, TextPosition};
 use plotly::layout::{Annotation, Axis, BarMode, UniformText, UniformTextMode};
 
 use super::figure::{Figure, Traces};
 use super::style::{self, literal, part_colour};
-use crate::run::Shares;
+
+/// Bytes or milliseconds, by the name of a category or a phase.
+pub(super) type Shares = BTreeMap<String, f64>;
 
 /// In pixels: the least that a bar needs, and all but the bars.
 const BAR_HEIGHT: usize = 22;
@@ -31,7 +35,7 @@ impl Unit {
 }
 
 /// The names in `all`: first those of `known`, in that order, with a number that fixes the colour.
-pub(super) fn part_names<'a>(
+fn part_names<'a>(
     known: &[&'a str],
     all: impl Iterator<Item = &'a Shares> + Clone,
 ) -> Vec<(usize, &'a str)> {

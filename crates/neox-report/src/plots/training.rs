@@ -11,7 +11,7 @@ use crate::series::{Point, difference, means};
 const NO_STEPS: &str = "No step has ended yet.";
 
 fn losses(run: &Run) -> Vec<Point> {
-    run.metrics.series(|row| row.loss)
+    run.metrics.series(|row| Some(row.loss))
 }
 
 fn validations(run: &Run) -> Vec<Point> {
@@ -27,7 +27,7 @@ pub(super) fn loss(runs: &[Run]) -> Figure {
     Curves::of(runs, |curves, number, run| {
         curves.noisy(number, &losses(run));
         curves.validations(number, &validations(run));
-        let lost = run.metrics.series(|row| row.loss.is_some_and(f64::is_nan).then_some(top));
+        let lost = run.metrics.series(|row| row.loss.is_nan().then_some(top));
         curves.crosses(number, &lost, "no finite loss");
     })
     .over_steps("Loss", axis("loss (nats per token)"))
@@ -65,7 +65,7 @@ pub(super) fn gap(runs: &[Run]) -> Figure {
 }
 
 pub(super) fn loss_scale(runs: &[Run]) -> Figure {
-    let scales = |run: &Run| run.metrics.series(|row| row.loss_scale.map(f64::log2));
+    let scales = |run: &Run| run.metrics.series(|row| Some(row.loss_scale.log2()));
     let (low, high) = runs
         .iter()
         .flat_map(scales)
@@ -74,7 +74,7 @@ pub(super) fn loss_scale(runs: &[Run]) -> Figure {
     let powers = axis("loss scale").tick_prefix("2<sup>").tick_suffix("</sup>").dtick(spacing);
     Curves::of(runs, |curves, number, run| {
         curves.stairs(number, &scales(run), "step %{x:,}: 2<sup>%{y:.4~g}</sup>");
-        let skips = run.metrics.series(|row| row.loss_scale.filter(|_| row.skipped).map(f64::log2));
+        let skips = run.metrics.series(|row| row.skipped.then(|| row.loss_scale.log2()));
         curves.crosses(number, &skips, "skipped");
     })
     .over_steps("Loss scale", powers.zero_line(false))
@@ -92,8 +92,10 @@ pub(super) fn gradient_norm(runs: &[Run]) -> Figure {
 }
 
 pub(super) fn learning_rate(runs: &[Run]) -> Figure {
-    Curves::of(runs, |curves, number, run| curves.line(number, &run.metrics.series(|row| row.lr)))
-        .over_steps("Learning rate", axis("learning rate").range_mode(RangeMode::ToZero))
-        .caption("The schedule waits on a skipped step.")
-        .advice(NO_STEPS)
+    Curves::of(runs, |curves, number, run| {
+        curves.line(number, &run.metrics.series(|row| Some(row.lr)))
+    })
+    .over_steps("Learning rate", axis("learning rate").range_mode(RangeMode::ToZero))
+    .caption("The schedule waits on a skipped step.")
+    .advice(NO_STEPS)
 }

@@ -8,8 +8,6 @@ use serde::Deserialize;
 use crate::series::Point;
 use crate::{Error, read_rows};
 
-pub(super) const FILE: &str = "precision.jsonl";
-
 /// One of the figures that each tensor has.
 pub(crate) struct Reading {
     value: fn(&Tensor) -> Option<f64>,
@@ -135,7 +133,8 @@ impl Layer {
 impl Precision {
     pub(super) fn read(folder: &Path) -> Result<Self, Error> {
         let mut precision = Self::default();
-        precision.damaged = read_rows(&folder.join(FILE), |row| precision.add(row))?;
+        precision.damaged =
+            read_rows(&folder.join(neox_metrics::PRECISION), |row| precision.add(row))?;
         Ok(precision)
     }
 

@@ -5,9 +5,9 @@ use std::path::{Path, PathBuf};
 
 use clap::{ArgGroup, Args};
 use neox_config::{Config, Decoding, Generation, Prompts, Sources};
-use neox_train::Pretrained;
+use neox_store::Pretrained;
 
-use crate::args::typed_path;
+use crate::config_args::typed_path;
 use crate::model_args::{Placement, Version};
 use crate::output::Failure;
 

@@ -4,12 +4,13 @@ mod table;
 
 use std::num::NonZeroU32;
 
-use bytesize::ByteSize;
 use indicatif::HumanBytes;
-use neox_train::{Advice, DeviceChoice, DryRun, MemoryLimit, Plan, host_capacity};
+use neox_device::{DeviceChoice, host_capacity};
+use neox_plan::{Advice, Plan};
+use neox_setup::{DryRun, MemoryLimit};
 use serde_json::{Value, json};
 
-use crate::args::{ConfigArgs, DEVICES};
+use crate::config_args::{ConfigArgs, parse_limit};
 use crate::output::{Failure, note, result};
 
 #[derive(clap::Args)]
@@ -24,7 +25,7 @@ pub struct Args {
     /// machine's memory for one rank on a CPU, and otherwise no limit].
     #[arg(long, value_name = "SIZE", value_parser = parse_limit)]
     memory: Option<MemoryLimit>,
-    #[arg(long, default_value_t, help = format!("{DEVICES}; it need not be here or built in"))]
+    #[arg(long, default_value_t, help = format!("{}; it need not be here or built in", DeviceChoice::NAMES))]
     device: DeviceChoice,
     /// The entries of the tokenizer [default: read from it if it is on this machine, or else those
     /// of the usual one].
@@ -38,19 +39,6 @@ pub struct Args {
     json: bool,
 }
 
-/// A value of `--memory`.
-pub fn parse_limit(text: &str) -> Result<MemoryLimit, String> {
-    match text.parse::<ByteSize>() {
-        _ if text == "unlimited" => Ok(MemoryLimit::Unlimited),
-        // `--memory 8` does not mean bytes.
-        Ok(size) if size >= ByteSize::mib(1) => Ok(MemoryLimit::Bytes(size.as_u64())),
-        _ => {
-            Err("expected a size of 1MiB or more with its unit, such as 8GiB, or `unlimited`"
-                .into())
-        }
-    }
-}
-
 pub fn run(Args { config, memory, device, vocab, ranks, json }: Args) -> Result<(), Failure> {
     let dry_run = DryRun::new(
         &config.load()?.with_ranks(ranks),
@@ -58,14 +46,13 @@ pub fn run(Args { config, memory, device, vocab, ranks, json }: Args) -> Result<
         vocab.map(|entries| entries as usize),
     )?;
     dry_run.notes().for_each(note);
-    let is_on_host = matches!(dry_run.device(), DeviceChoice::Cpu | DeviceChoice::CubeCpu);
     let limit = match memory {
         Some(MemoryLimit::Bytes(bytes)) => Some(bytes),
-        None if is_on_host && ranks.get() == 1 => host_capacity(),
+        None if dry_run.device().uses_host_memory() && ranks.get() == 1 => host_capacity(),
         _ => None,
     };
     let advice = limit.map_or(Ok(Vec::new()), |limit| dry_run.advice(limit))?;
-    let alternatives = dry_run.alternatives()?;
+    let alternatives = dry_run.alternatives();
     if json {
         result(to_json(&dry_run, &alternatives, limit, &advice));
         return Ok(());
@@ -97,7 +84,7 @@ fn to_json(dry_run: &DryRun, others: &[Plan], limit: Option<u64>, advice: &[Advi
         "micro_batch": dry_run.run().batch.micro,
         "global_batch": dry_run.run().batch.global(),
         "replicas": dry_run.run().parallel.replicas,
-        "parts": dry_run.run().parallel.parts,
+        "parts": dry_run.run().parallel.shards,
         "seq_length": dry_run.run().batch.seq_length,
         "planned": plan.memory,
         "phase_peak_bytes": plan.phases,

@@ -2,7 +2,8 @@
 
 use indicatif::{HumanBytes, HumanCount};
 use neox_config::{Batch, Parallel};
-use neox_train::{DryRun, Plan};
+use neox_plan::Plan;
+use neox_setup::DryRun;
 
 /// The run in two lines, and its memory with a column for each of its `alternatives`.
 pub fn describe(dry_run: &DryRun, alternatives: &[Plan]) -> String {
@@ -10,12 +11,12 @@ pub fn describe(dry_run: &DryRun, alternatives: &[Plan]) -> String {
     let Batch { micro, accumulation, seq_length } = run.batch;
     let recomputation = if run.recompute_layers.is_some() { "with" } else { "without" };
     let ranks = match run.parallel {
-        Parallel { replicas: 1, parts: 1, .. } => String::new(),
-        Parallel { replicas, parts, zero_stage, .. } => format!(
-            "\nSizes are for each rank of {replicas} data-parallel at ZeRO stage {zero_stage} x {parts} tensor-parallel"
+        Parallel { replicas: 1, shards: 1, .. } => String::new(),
+        Parallel { replicas, shards, zero_stage, .. } => format!(
+            "\nSizes are for each rank of {replicas} data-parallel at ZeRO stage {zero_stage} x {shards} tensor-parallel"
         ),
     };
-    let phases = own.phases.iter().map(|(name, bytes)| format!("{name} {}", HumanBytes(bytes)));
+    let phases = own.phases.0.iter().map(|(name, &bytes)| format!("{name} {}", HumanBytes(bytes)));
     format!(
         "{} parameters, with a vocabulary of {}, on {}\n\
          A step is {accumulation} x {micro} samples of {seq_length} tokens, {recomputation} recomputation{ranks}\n\n\

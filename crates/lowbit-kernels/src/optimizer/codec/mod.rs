@@ -2,6 +2,5 @@
 //!
 //! They are free of branches and table look-ups, so that the host's loops over them vectorise.
 
-pub mod dither;
-pub mod log_span;
+pub mod stochastic;
 pub mod weight;

@@ -6,11 +6,11 @@
 
 use burn::tensor::DType;
 
-use crate::optimizer::portable::*;
+use lowbit_spec::portable::*;
 
 /// A weight of this size has FP16's smallest step as its last corrected place, and keeps its
 /// exponent when any subnormal is added to it.
-const SUBNORMAL_CARRIER: f32 = 1.5 / 64.0;
+const SUBNORMAL_OFFSET: f32 = 1.5 / 64.0;
 
 /// What the codecs need to know of a weight's type.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -61,8 +61,8 @@ pub fn join(weight: f32, correction: i32, dropped: u32) -> f32 {
 #[cfg_attr(feature = "cubecl", cube)]
 #[inline(always)]
 pub fn split(x: f32, noise: u32, dropped: u32, smallest_normal: f32) -> (f32, i32) {
-    let carrier = if f32::abs(x) < smallest_normal { SUBNORMAL_CARRIER } else { 0.0f32 };
-    let fine = round(x + carrier, noise, dropped - 8) - carrier;
+    let offset = if f32::abs(x) < smallest_normal { SUBNORMAL_OFFSET } else { 0.0f32 };
+    let fine = round(x + offset, noise, dropped - 8) - offset;
     let weight = round(fine, 1u32 << (dropped - 1), dropped);
     (weight, wrapping_sub(f32::to_bits(fine), f32::to_bits(weight)) as i32 >> (dropped - 8) as i32)
 }

@@ -4,73 +4,21 @@
 
 pub mod gate;
 mod moments;
+pub mod variant;
 pub mod vectors;
 
 use burn::tensor::DType;
+use lowbit_spec::rules::cube::apply;
+use lowbit_spec::rules::{Factors, FactorsLaunch, descend};
+use lowbit_spec::{BLOCK_SIZES, StateFormat, WeightFormat};
 
-use super::codec::dither::threshold;
 use super::codec::weight::{Resolution, current, join, noise, round, split};
-
-use super::rule::{self, Factors, FactorsLaunch, Formula, Outcome, descend};
-use super::{
-    BLOCK_SIZES, Factor, Layout, Moments, OptimizerKernels, Remainder, StateFormat, Stored, Update,
-    WeightFormat,
-};
+use super::{Factor, OptimizerKernels, Remainder, Stored, Update};
 use crate::DynamicMap;
-use crate::blockwise::cube::{fits_registers, table};
+use crate::blockwise::cube::table;
 use crate::cube::*;
 use moments::{Scales, Share, State, StateLaunch};
-
-/// All that the kernel is specialised on, beside the types of its tensors.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-struct Variant {
-    formula: Formula,
-    moments: Moments,
-    state: StateFormat,
-    dtype: DType,
-    weights: WeightFormat,
-    block_size: usize,
-    warp: usize,
-    /// Elements per run: at least two, since two 4-bit codes share a byte.
-    run: usize,
-}
-
-impl Variant {
-    fn new(update: &Update, block_size: usize, warp: usize, run: usize) -> Self {
-        let Layout { moments, state, dtype, weights, .. } = update.layout;
-        Self { formula: update.formula, moments, state, dtype, weights, block_size, warp, run }
-    }
-
-    /// Elements per unit.
-    fn slots(&self) -> usize {
-        self.block_size / self.warp
-    }
-
-    fn runs(&self) -> usize {
-        self.slots() / self.run
-    }
-
-    /// Bytes of codes per run of one moment.
-    fn code_bytes(&self) -> usize {
-        if self.state.bits() == 4 { self.run / 2 } else { self.run }
-    }
-
-    fn unrolls(&self) -> bool {
-        fits_registers(self.slots(), self.warp)
-    }
-
-    fn has_master(&self) -> bool {
-        self.weights == WeightFormat::Master && self.dtype != DType::F32
-    }
-}
-
-/// Where this unit's run number `run` starts in the parameter.
-#[cube]
-fn position(run: usize, #[comptime] variant: Variant) -> usize {
-    let warp = comptime![variant.warp];
-    let block = ABSOLUTE_POS / warp * comptime![variant.block_size];
-    block + (run * warp + ABSOLUTE_POS % warp) * comptime![variant.run]
-}
+use variant::{Variant, position, sign_extend, threshold_at};
 
 /// The run from `first` on, with zeros past the tensor's end. `N` is `R`, or else 1.
 #[cube]
@@ -112,30 +60,6 @@ fn write_run<X: Float, N: Size, R: Size>(
         if x.is_in_bounds(first / width + part) {
             x.write(first / width + part, Vector::cast_from(values));
         }
-    }
-}
-
-/// The threshold of an element of the run from `first` on. No run crosses the end of a period.
-#[cube]
-fn dither(phase: u32, first: usize, element: usize) -> u32 {
-    threshold(threshold(phase, first), element)
-}
-
-/// A byte as a two's complement number of `bits` bits.
-#[cube]
-fn sign_extend(code: u32, #[comptime] bits: u32) -> i32 {
-    let sign = comptime![1u32 << (bits - 1)];
-    (code ^ sign) as i32 - comptime![sign as i32]
-}
-
-#[cube]
-fn apply(k: &Factors, grad: f32, old: (f32, f32, f32), #[comptime] formula: Formula) -> Outcome {
-    match formula {
-        Formula::Adam => rule::adam(k, grad, old.0, old.1, old.2),
-        Formula::AdEMAMix => rule::ademamix(k, grad, old.0, old.1, old.2),
-        Formula::Lion => rule::lion(k, grad, old.0, old.1, old.2),
-        Formula::Momentum => rule::momentum(k, grad, old.0, old.1, old.2),
-        Formula::MeanSquare => rule::mean_square(k, grad, old.0, old.1, old.2),
     }
 }
 
@@ -235,7 +159,8 @@ fn optimizer_kernel<W: Float, G: Float, N: Size, R: Size, C: Size>(
                     let new = apply(&k, gradient, before, comptime![variant.formula]);
                     let slot = run * R::value() + element;
                     let value = descend(&k, value, share.keep(slot, &k, new, variant));
-                    let (stored, byte) = rounded(value, dither(phase, first, element), variant);
+                    let (stored, byte) =
+                        rounded(value, threshold_at(phase, first, element), variant);
                     values.insert(element, stored);
                     if comptime![variant.has_master()] {
                         masters.insert(element, value);
@@ -352,20 +277,13 @@ impl OptimizerKernels for CubeBackend {
 
 #[cfg(all(test, feature = "cuda"))]
 crate::ptx::check!(|gpu| {
-    use super::Rule;
-    use super::layout::Part;
+    use lowbit_spec::rules::{AdEMAMixConfig, AdamWConfig, RuleConfig, SgdConfig};
 
-    let (betas, epsilon) = ([0.9, 0.95], 1e-8);
-    let adam = Rule::Adam { betas, epsilon };
-    let largest =
-        Rule::AdEMAMix { betas: [0.9; 3], alpha: 5.0, epsilon, alpha_warmup: 0, beta_3_warmup: 0 };
-    let rules = [
-        adam,
-        largest,
-        Rule::Lion { betas },
-        Rule::Sgd { momentum: 0.9, nesterov: true },
-        Rule::Adagrad { epsilon },
-    ];
+    use super::layout::{Layout, Part};
+
+    let (adam, largest) = (AdamWConfig::new().into(), AdEMAMixConfig::new().into());
+    let mut rules = RuleConfig::all();
+    rules.dedup_by_key(|rule| rule.formula());
     let weights = [
         (DType::F16, WeightFormat::Corrected),
         (DType::F32, WeightFormat::Master),
@@ -376,16 +294,17 @@ crate::ptx::check!(|gpu| {
     ];
     // Every rule with every state format, while the weight formats take turns; then the default
     // with each of those; then the blocks that need the fewest and the most registers.
-    let states =
-        [StateFormat::LogSpan8, StateFormat::LogSpan4, StateFormat::Dynamic8, StateFormat::Float32];
-    let pairs = rules.into_iter().flat_map(|rule| states.map(|state| (rule, state)));
+    let states = || StateFormat::ALL.iter().map(|&(_, state)| state);
+    let pairs = rules.into_iter().flat_map(|rule| states().map(move |state| (rule, state)));
+    let plain = (SgdConfig::new().with_momentum(0.0).into(), StateFormat::Float32);
+    let quantized = states().filter(|&state| state != StateFormat::Float32);
     let variants = (pairs
         .zip(weights.into_iter().cycle())
         .map(|(pair, weights)| (pair, weights, 256)))
-    .chain(weights[1..].iter().map(|&weights| ((adam, states[0]), weights, 256)))
-    .chain([((Rule::Sgd { momentum: 0.0, nesterov: false }, states[3]), weights[0], 256)])
-    .chain([((adam, states[1]), weights[0], *BLOCK_SIZES.start())])
-    .chain(states[..3].iter().map(|&state| ((largest, state), weights[0], *BLOCK_SIZES.end())));
+    .chain(weights[1..].iter().map(|&weights| ((adam, StateFormat::LogSpan8), weights, 256)))
+    .chain([(plain, weights[0], 256)])
+    .chain([((adam, StateFormat::LogSpan4), weights[0], *BLOCK_SIZES.start())])
+    .chain(quantized.map(|state| ((largest, state), weights[0], *BLOCK_SIZES.end())));
 
     for ((rule, state), (dtype, weights), block_size) in gpu.share(variants) {
         let (shape, moments) = ([3072, 768], rule.moments());

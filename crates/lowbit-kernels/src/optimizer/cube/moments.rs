@@ -1,69 +1,50 @@
 //! A block's moments, between their state format and a unit's registers.
 
-use super::{Variant, dither, position, sign_extend};
-use crate::DynamicMap;
-use crate::blockwise::cube as dynamic;
+use lowbit_spec::StateFormat;
+use lowbit_spec::rules::{Factors, Outcome};
+
+use super::variant::{Variant, position, threshold_at};
 use crate::cube::*;
-use crate::optimizer::StateFormat;
-use crate::optimizer::codec::dither::{offset, unrelated};
-use crate::optimizer::codec::log_span::*;
-use crate::optimizer::rule::{Factors, Outcome};
+use crate::optimizer::codec::stochastic::offset;
+use crate::optimizer::formats::cube as codec;
+use crate::optimizer::formats::log_span::codec::{rounded_root, stride};
+use crate::optimizer::layout::{Moment, holds_ratios, scales_per_block};
 use crate::special::{reciprocal, square_root};
 
-/// How one moment is stored.
+/// The place of one of the three moments, which a variant may lack.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Codec {
-    Absent,
-    Float,
-    Dynamic(DynamicMap),
-    Root,
-    Ratio,
-    Companded,
-}
-
-/// One of the three moments, as a variant stores it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-struct Moment {
-    codec: Codec,
-    /// Its place among the moments that there are, and so among a block's scales.
-    index: usize,
+struct Place {
+    is_present: bool,
+    moment: Moment,
     variant: Variant,
 }
 
 impl Variant {
-    fn moment(self, present: bool, index: usize, is_second: bool) -> Moment {
-        let codec = match self.state {
-            _ if !present => Codec::Absent,
-            StateFormat::Float32 => Codec::Float,
-            StateFormat::Dynamic8 if is_second => Codec::Dynamic(DynamicMap::Unsigned),
-            StateFormat::Dynamic8 => Codec::Dynamic(DynamicMap::Signed),
-            _ if is_second => Codec::Root,
-            _ if self.moments.second => Codec::Ratio,
-            _ => Codec::Companded,
-        };
-        Moment { codec, index, variant: self }
+    fn place(self, is_present: bool, index: usize) -> Place {
+        let moment = Moment { state: self.state, moments: self.moments, index };
+        Place { is_present, moment, variant: self }
     }
 
-    fn first(self) -> Moment {
-        self.moment(self.moments.first, 0, false)
+    fn first(self) -> Place {
+        self.place(self.moments.first, 0)
     }
 
-    fn slow(self) -> Moment {
-        self.moment(self.moments.slow, 1, false)
+    fn slow(self) -> Place {
+        self.place(self.moments.slow, 1)
     }
 
-    fn second(self) -> Moment {
-        self.moment(self.moments.second, self.moments.signed(), true)
+    fn second(self) -> Place {
+        self.place(self.moments.second, self.moments.signed())
+    }
+
+    fn holds_ratios(self) -> bool {
+        holds_ratios(self.state, self.moments)
     }
 }
 
-impl Moment {
+impl Place {
     fn is_coded(&self) -> bool {
-        !matches!(self.codec, Codec::Absent | Codec::Float)
-    }
-
-    fn bits(&self) -> u32 {
-        self.variant.state.bits()
+        self.is_present && self.moment.state != StateFormat::Float32
     }
 }
 
@@ -80,15 +61,15 @@ pub struct State<R: Size, C: Size> {
 }
 
 #[cube]
-fn scale_index(#[comptime] moment: Moment) -> usize {
-    let variant = comptime![moment.variant];
-    let per_block = comptime![variant.state.scales_per_block(variant.moments)];
-    ABSOLUTE_POS / comptime![variant.warp] * per_block + comptime![moment.index]
+fn scale_index(#[comptime] place: Place) -> usize {
+    let variant = comptime![place.variant];
+    let per_block = comptime![scales_per_block(variant.state, variant.moments)];
+    ABSOLUTE_POS / comptime![variant.warp] * per_block + comptime![place.moment.index]
 }
 
 #[cube]
-fn read_scale<R: Size, C: Size>(state: &State<R, C>, #[comptime] moment: Moment) -> f32 {
-    if comptime![moment.is_coded()] { state.scales[scale_index(moment)] } else { 0.0f32.runtime() }
+fn read_scale<R: Size, C: Size>(state: &State<R, C>, #[comptime] place: Place) -> f32 {
+    if comptime![place.is_coded()] { state.scales[scale_index(place)] } else { 0.0f32.runtime() }
 }
 
 /// The scales that the warp's block was last stored with.
@@ -103,11 +84,15 @@ pub struct Scales {
 #[cube]
 impl Scales {
     pub fn read<R: Size, C: Size>(state: &State<R, C>, #[comptime] variant: Variant) -> Scales {
-        let moment = comptime![variant.second()];
-        let second = read_scale(state, moment);
+        let place = comptime![variant.second()];
+        let second = read_scale(state, place);
         let mut apart = 0u32;
-        if comptime![moment.codec == Codec::Root] {
-            apart = stride(second, state.scales[scale_index(moment) + 1], comptime![moment.bits()]);
+        if comptime![variant.holds_ratios()] {
+            apart = stride(
+                second,
+                state.scales[scale_index(place) + 1],
+                comptime![place.moment.state.bits()],
+            );
         }
         Scales {
             first: read_scale(state, comptime![variant.first()]),
@@ -131,7 +116,7 @@ impl Scales {
         let first = decode(state, signed, i, self.first, apart, comptime![variant.first()]);
         let slow = decode(state, signed, i, self.slow, apart, comptime![variant.slow()]);
         let second = decode(state, unsigned, i, self.second, apart, comptime![variant.second()]);
-        if comptime![variant.second().codec == Codec::Root] {
+        if comptime![variant.holds_ratios()] {
             let divisor = second + Vector::new(k.last_epsilon);
             (first * divisor, slow * divisor, second * second)
         } else {
@@ -147,14 +132,14 @@ fn decode<R: Size, C: Size>(
     i: usize,
     scale: f32,
     stride: u32,
-    #[comptime] moment: Moment,
+    #[comptime] place: Place,
 ) -> Floats<R> {
-    let bits = comptime![moment.bits()];
-    let at = (state.padded_len * comptime![moment.index] + i) / R::value();
+    let bits = comptime![place.moment.state.bits()];
+    let at = (state.padded_len * comptime![place.moment.index] + i) / R::value();
     let mut values = Floats::<R>::new(0.0f32);
-    if comptime![moment.codec == Codec::Float] {
+    if comptime![place.is_present && !place.is_coded()] {
         values = state.floats[at];
-    } else if comptime![moment.is_coded()] {
+    } else if comptime![place.is_coded()] {
         let bytes = Vector::<u32, C>::cast_from(state.codes[at]);
         #[unroll]
         for element in 0..R::value() {
@@ -163,15 +148,7 @@ fn decode<R: Size, C: Size>(
             } else {
                 (bytes.extract(comptime![element / 2]) >> comptime![4 * (element % 2) as u32]) & 15
             };
-            let value = if comptime![moment.codec == Codec::Root] {
-                decode_root(code, scale, stride)
-            } else if comptime![moment.codec == Codec::Ratio] {
-                decode_ratio(sign_extend(code, bits), scale)
-            } else if comptime![moment.codec == Codec::Companded] {
-                decode_companded(sign_extend(code, bits), scale, bits)
-            } else {
-                dynamic::decode(map, code, scale)
-            };
+            let value = codec::decode(map, code, scale, stride, comptime![place.moment]);
             values.insert(element, value);
         }
     }
@@ -210,7 +187,7 @@ impl Share {
         let root = square_root(new.3);
         let share = reciprocal(root + k.epsilon);
         self.slow[slot] = new.2;
-        if comptime![variant.second().codec == Codec::Root] {
+        if comptime![variant.holds_ratios()] {
             self.first[slot] = new.1 * share;
             self.second[slot] = root;
         } else {
@@ -232,15 +209,22 @@ impl Share {
         // The slow moment goes last, when the first has given up its registers.
         store(state, signed, &self.first, epsilon, phase, comptime![variant.first()]);
         store(state, unsigned, &self.second, epsilon, phase, comptime![variant.second()]);
-        if comptime![variant.slow().codec == Codec::Ratio] {
-            let (start, end) = span(&self.second, epsilon, variant);
+        if comptime![variant.moments.slow && variant.holds_ratios()] {
+            let (slots, warp) = (comptime![variant.slots()], comptime![variant.warp]);
+            let (start, _, end) = codec::scales(
+                &self.second,
+                epsilon,
+                slots,
+                warp,
+                comptime![variant.second().moment],
+            );
             let apart = stride(start, end, comptime![variant.state.bits()]);
             #[unroll(variant.unrolls())]
             for run in 0..comptime![variant.runs()] {
                 #[unroll]
                 for element in 0..R::value() {
                     let slot = run * R::value() + element;
-                    let shift = offset(dither(phase, position(run, variant), element));
+                    let shift = offset(threshold_at(phase, position(run, variant), element));
                     self.slow[slot] /=
                         rounded_root(self.second[slot], start, apart, shift) + epsilon;
                 }
@@ -257,11 +241,11 @@ fn store<R: Size, C: Size>(
     share: &Array<f32>,
     epsilon: f32,
     phase: u32,
-    #[comptime] moment: Moment,
+    #[comptime] place: Place,
 ) {
-    let variant = comptime![moment.variant];
-    let plane = state.padded_len * comptime![moment.index];
-    if comptime![moment.codec == Codec::Float] {
+    let variant = comptime![place.variant];
+    let plane = state.padded_len * comptime![place.moment.index];
+    if comptime![place.is_present && !place.is_coded()] {
         #[unroll(variant.unrolls())]
         for run in 0..comptime![variant.runs()] {
             let mut values = Floats::<R>::empty();
@@ -273,9 +257,18 @@ fn store<R: Size, C: Size>(
                 state.floats[(plane + position(run, variant)) / R::value()] = values;
             }
         }
-    } else if comptime![moment.is_coded()] {
-        let (scale, factor) = write_scales(state, share, epsilon, moment);
-        let bits = comptime![moment.bits()];
+    } else if comptime![place.is_coded()] {
+        let (slots, warp) = (comptime![variant.slots()], comptime![variant.warp]);
+        let moment = comptime![place.moment];
+        let (scale, factor, end) = codec::scales(share, epsilon, slots, warp, moment);
+        // Every unit has read the old scales by now, since the reduction waits for the whole warp.
+        if ABSOLUTE_POS.is_multiple_of(warp) {
+            state.scales[scale_index(place)] = scale;
+            if comptime![moment.is_second() && variant.holds_ratios()] {
+                state.scales[scale_index(place) + 1] = end;
+            }
+        }
+        let bits = comptime![place.moment.state.bits()];
         #[unroll(variant.unrolls())]
         for run in 0..comptime![variant.runs()] {
             let first = position(run, variant);
@@ -283,9 +276,9 @@ fn store<R: Size, C: Size>(
             #[unroll]
             for element in 0..R::value() {
                 let (value, draw) =
-                    (share[run * R::value() + element], dither(phase, first, element));
-                let code =
-                    encode(map, value, scale, factor, draw, moment) & comptime![(1u32 << bits) - 1];
+                    (share[run * R::value() + element], threshold_at(phase, first, element));
+                let code = codec::encode(map, value, scale, factor, draw, moment)
+                    & comptime![(1u32 << bits) - 1];
                 let byte = comptime![element * bits as usize / 8];
                 bytes.insert(
                     byte,
@@ -296,79 +289,5 @@ fn store<R: Size, C: Size>(
                 state.codes[(plane + first) / R::value()] = Vector::cast_from(bytes);
             }
         }
-    }
-}
-
-/// The ends of the span of a block's roots.
-#[cube]
-fn span(roots: &Array<f32>, epsilon: f32, #[comptime] variant: Variant) -> (f32, f32) {
-    let (slots, warp) = (comptime![variant.slots()], comptime![variant.warp]);
-    let end = dynamic::block_scale(roots, slots, warp);
-    let mut smallest = 0u32;
-    #[unroll(variant.unrolls())]
-    for slot in 0..slots {
-        smallest = max(smallest, smallness(roots[slot]));
-    }
-    (span_start(warp_max::<u32>(smallest, warp), magnitude(end), epsilon), end)
-}
-
-/// Finds and stores the block's new scales. Returns the first, and the factor that encodes by it.
-///
-/// Every unit has read the old ones by now, since the reduction waits for the whole warp.
-#[cube]
-fn write_scales<R: Size, C: Size>(
-    state: &mut State<R, C>,
-    share: &Array<f32>,
-    epsilon: f32,
-    #[comptime] moment: Moment,
-) -> (f32, f32) {
-    let (slots, warp) = (comptime![moment.variant.slots()], comptime![moment.variant.warp]);
-    let bits = comptime![moment.bits()];
-    let leads = ABSOLUTE_POS.is_multiple_of(warp);
-    let (scale, factor) = if comptime![moment.codec == Codec::Root] {
-        let (start, end) = span(share, epsilon, comptime![moment.variant]);
-        if leads {
-            state.scales[scale_index(moment) + 1] = end;
-        }
-        (start, 1.0 / stride(start, end, bits) as f32)
-    } else {
-        let largest = dynamic::block_scale(share, slots, warp);
-        if comptime![moment.codec == Codec::Ratio] {
-            let unit = ratio_unit(magnitude(largest), bits);
-            (unit, per_unit(unit))
-        } else if comptime![moment.codec == Codec::Companded] {
-            let unit = companded_unit(magnitude(largest), bits);
-            (unit, per_unit(unit))
-        } else {
-            (largest, dynamic::inverse(largest))
-        }
-    };
-    if leads {
-        state.scales[scale_index(moment)] = scale;
-    }
-    (scale, factor)
-}
-
-#[cube]
-fn encode(
-    map: &LinearView<'_, u32>,
-    value: f32,
-    scale: f32,
-    factor: f32,
-    threshold: u32,
-    #[comptime] moment: Moment,
-) -> u32 {
-    if comptime![moment.codec == Codec::Root] {
-        encode_root(value, scale, factor, offset(threshold)) as u32
-    } else if comptime![moment.codec == Codec::Ratio && moment.index == 1] {
-        encode_ratio(value, factor, offset(unrelated(threshold))) as u32
-    } else if comptime![moment.codec == Codec::Ratio] {
-        encode_ratio(value, factor, offset(threshold)) as u32
-    } else if comptime![moment.codec == Codec::Companded] {
-        encode_companded(value, factor, offset(threshold), comptime![moment.bits()]) as u32
-    } else if comptime![moment.codec == Codec::Dynamic(DynamicMap::Signed)] {
-        dynamic::encode(map, value, factor, comptime![DynamicMap::Signed.zero()])
-    } else {
-        dynamic::encode(map, value, factor, comptime![DynamicMap::Unsigned.zero()])
     }
 }

@@ -1,13 +1,17 @@
 //! Several short vectors in one launch, a unit for each element. Their moments are FP32, so no
 //! unit needs another.
 
+use lowbit_spec::WeightFormat;
+use lowbit_spec::rules::cube::apply;
+use lowbit_spec::rules::{Factors, descend};
+
 use super::gate::through;
 use super::moments::Share;
-use super::{Variant, apply, dither, launch_factors, precise, rounded};
+use super::variant::{Variant, threshold_at};
+use super::{launch_factors, precise, rounded};
 use crate::cube::*;
+use crate::optimizer::Update;
 use crate::optimizer::layout::Part;
-use crate::optimizer::rule::{Factors, descend};
-use crate::optimizer::{Update, WeightFormat};
 
 /// The most vectors in a launch. Every unit runs through a test for each.
 const GROUP: usize = 16;
@@ -112,7 +116,7 @@ fn vectors_kernel<W: Float, G: Float>(
     let new = apply(&k, gradient, (first, slow, second), comptime![variant.formula]);
     let mut share = Share::new(variant);
     let value = descend(&k, value, share.keep(0usize, &k, new, variant));
-    let (stored, byte) = rounded(value, dither(phase, i, 0usize), variant);
+    let (stored, byte) = rounded(value, threshold_at(phase, i, 0usize), variant);
 
     #[unroll]
     for index in 0..count {
@@ -194,9 +198,12 @@ fn launch(group: &[Member<CubeTensor>], gate: Option<&CubeTensor>) {
 
 #[cfg(all(test, feature = "cuda"))]
 crate::ptx::check!(|gpu| {
-    use crate::optimizer::{Layout, Rule, StateFormat};
+    use lowbit_spec::StateFormat;
+    use lowbit_spec::rules::{AdamWConfig, RuleConfig};
 
-    let rule = Rule::Adam { betas: [0.9, 0.95], epsilon: 1e-8 };
+    use crate::optimizer::Layout;
+
+    let rule = RuleConfig::from(AdamWConfig::new());
     let formats = [
         (DType::F16, WeightFormat::Corrected),
         (DType::F16, WeightFormat::Master),

@@ -1,10 +1,8 @@
-//! The host's update. A strip goes through a few short loops over buffers in the L1 cache: one
+//! The host's update. A tile goes through a few short loops over buffers in the L1 cache: one
 //! long loop would wait on its own chain of square root and division.
 
-mod group;
-mod log_span;
-mod moments;
-mod strip;
+mod run;
+pub mod tile;
 mod weights;
 
 use std::array::from_fn;
@@ -13,86 +11,26 @@ use burn::backend::Flex;
 use burn::tensor::DType;
 use burn_flex::FlexTensor;
 use bytemuck::cast_slice_mut;
+use lowbit_spec::WeightFormat;
+use lowbit_spec::rules::{ConstFormula, Specialized, descend};
 use rayon::prelude::*;
 
-use super::codec::dither::{self, PERIOD};
+use super::codec::stochastic::{self, PERIOD};
 use super::codec::weight::{Resolution, noise};
-use super::layout::Layout;
-use super::{OptimizerKernels, Remainder, Stored, Update, WeightFormat};
+use super::layout::{GROUP, Layout};
+use super::{OptimizerKernels, Remainder, Stored, Update, formats};
 use crate::host::cpu::{self, Cpu, Kernel};
 use crate::host::{Floats, FloatsMut, TASK, dense, slice_mut};
-use group::Group;
+use run::{BlockSizes, Run};
+use tile::{Blocks, Group, TILE, Tile};
 
-/// The same run of elements in each of a parameter's tensors, as bytes. A tensor that the layout
-/// lacks is empty.
-struct Run<'a> {
-    /// Where in the parameter the run starts.
-    start: usize,
-    len: usize,
-    weight: &'a mut [u8],
-    grad: &'a [u8],
-    remainder: &'a mut [u8],
-    /// The moments that there are, in order, as values or codes.
-    moments: [&'a mut [u8]; 3],
-    scales: &'a mut [f32],
-}
-
-/// How much of each of a run's tensors one block takes.
-#[derive(Clone, Copy)]
-struct BlockSizes {
-    len: usize,
-    weight: usize,
-    grad: usize,
-    remainder: usize,
-    moment: usize,
-    scales: usize,
-}
-
-impl BlockSizes {
-    fn new(layout: &Layout, grad: DType) -> Self {
-        let len = layout.block_size;
-        Self {
-            len,
-            weight: len * layout.dtype.size(),
-            grad: len * grad.size(),
-            remainder: len * layout.remainder_bytes() / layout.padded_len(),
-            moment: len * layout.state.bits() as usize / 8,
-            scales: layout.state.scales_per_block(layout.moments),
-        }
-    }
-}
-
-impl<'a> Run<'a> {
-    /// Splits off the next `blocks` blocks, or what is left.
-    #[inline(always)]
-    fn next(&mut self, blocks: usize, sizes: &BlockSizes) -> Option<Self> {
-        #[inline(always)]
-        fn take<'a, T>(slice: &mut &'a mut [T], count: usize) -> &'a mut [T] {
-            slice.split_off_mut(..count.min(slice.len())).unwrap_or_default()
-        }
-        let (start, len) = (self.start, self.len.min(blocks * sizes.len));
-        (self.start, self.len) = (start + len, self.len - len);
-        let [first, second, third] = &mut self.moments;
-        let moment = blocks * sizes.moment;
-        (len > 0).then_some(Self {
-            start,
-            len,
-            weight: take(&mut self.weight, blocks * sizes.weight),
-            grad: self.grad.split_off(..self.grad.len().min(blocks * sizes.grad))?,
-            remainder: take(&mut self.remainder, blocks * sizes.remainder),
-            moments: [take(first, moment), take(second, moment), take(third, moment)],
-            scales: take(&mut self.scales, blocks * sizes.scales),
-        })
-    }
-}
-
-const TABLE_LEN: usize = PERIOD + strip::STRIP;
+const TABLE_LEN: usize = PERIOD + TILE;
 
 /// What all the tasks of one update share.
 #[repr(C, align(64))]
 struct Plan {
-    /// The dither of most moments, of the slow one and of the weights, far enough past the period
-    /// to hold a strip.
+    /// The rounding noise of most moments, of the slow one and of the weights, far enough past the period
+    /// to hold a tile.
     offsets: [[f32; TABLE_LEN]; 2],
     noise: [u32; TABLE_LEN],
     update: Update,
@@ -105,11 +43,11 @@ impl Plan {
         let Layout { dtype, weights, .. } = update.layout;
         let kept = if weights == WeightFormat::Corrected { 8 } else { 0 };
         let noise_bits = Resolution::of(dtype).dropped - kept;
-        let threshold = |index| dither::threshold(update.phase, index);
+        let threshold = |index| stochastic::threshold(update.phase, index);
         Self {
             offsets: [
-                from_fn(|index| dither::offset(threshold(index))),
-                from_fn(|index| dither::offset(dither::unrelated(threshold(index)))),
+                from_fn(|index| stochastic::offset(threshold(index))),
+                from_fn(|index| stochastic::offset(stochastic::unrelated(threshold(index)))),
             ],
             noise: from_fn(|index| noise(threshold(index), noise_bits)),
             update,
@@ -118,11 +56,11 @@ impl Plan {
         }
     }
 
-    /// The dither of a strip's moments and of its weights.
+    /// The rounding noise of a tile's moments and of its weights.
     #[inline(always)]
-    fn dither(&self, strip: &Run) -> ([&[Group<f32>]; 2], &[Group<u32>]) {
-        let start = strip.start % PERIOD;
-        let span = start..start + strip.len;
+    fn noise_of(&self, tile: &Run) -> ([&[Group<f32>]; 2], &[Group<u32>]) {
+        let start = tile.start % PERIOD;
+        let span = start..start + tile.len;
         let offsets = self.offsets.each_ref().map(|table| table[span.clone()].as_chunks().0);
         (offsets, self.noise[span].as_chunks().0)
     }
@@ -133,12 +71,65 @@ struct Task<'a> {
     run: Run<'a>,
 }
 
+/// Longer than it needs to be. With buffers 4 KiB apart, the CPU would take a load from one for a
+/// load of what it has just stored in another, and wait.
+type Buffer = [Group<f32>; TILE / GROUP + 6];
+
+#[repr(C, align(64))]
+struct Buffers {
+    /// The gradient, then the direction of the update, and last the new weights.
+    drive: Buffer,
+    /// The new moments.
+    scratch: [Buffer; 3],
+}
+
 impl Kernel for Task<'_> {
     fn run(mut self, cpu: impl Cpu) {
-        let (mut buffers, sizes) = (strip::Buffers::new(), &self.plan.sizes);
-        while let Some(strip) = self.run.next(strip::STRIP / sizes.len, sizes) {
-            strip::update(cpu, self.plan, strip, &mut buffers);
+        let mut buffers = Buffers { drive: [[0.0; _]; _], scratch: [[[0.0; _]; _]; _] };
+        let sizes = &self.plan.sizes;
+        while let Some(run) = self.run.next(TILE / sizes.len, sizes) {
+            update_tile(cpu, self.plan, run, &mut buffers);
         }
+    }
+}
+
+fn update_tile(cpu: impl Cpu, plan: &Plan, mut run: Run, buffers: &mut Buffers) {
+    let (layout, k, groups) = (&plan.update.layout, plan.update.factors, run.len / GROUP);
+    let drive = &mut buffers.drive[..groups];
+    let (offsets, noise) = plan.noise_of(&run);
+
+    weights::load(cpu, run.grad, plan.grad_type, drive, move |_, grad| grad * k.gradient);
+    if k.l2 != 0.0 {
+        weights::decode(cpu, layout, &run, drive, move |grad, weight| k.l2.mul_add(weight, grad));
+    }
+    // With no moment, the gradient is the direction.
+    if layout.moments.count() > 0 {
+        let tile = Tile {
+            k,
+            bits: layout.state.bits(),
+            stored: run.moments.each_mut().map(|moment| &mut **moment),
+            scales: run.scales,
+            blocks: Blocks { groups, groups_per_block: layout.block_size / GROUP },
+            offsets,
+            drive,
+            new: buffers.scratch.each_mut().map(|buffer| &mut buffer[..groups]),
+            grad: run.grad,
+            weight: run.weight,
+        };
+        plan.update.formula.specialize(Advance(cpu, layout, tile));
+    }
+    weights::decode(cpu, layout, &run, drive, move |direction, weight| {
+        descend(&k, weight, direction)
+    });
+    weights::encode(cpu, layout, noise, drive, &mut run);
+}
+
+/// Turns a tile's gradient into the direction of its update, and stores the new moments.
+struct Advance<'a, C>(C, &'a Layout, Tile<'a>);
+
+impl<C: Cpu> Specialized for Advance<'_, C> {
+    fn run<R: ConstFormula>(self) {
+        formats::advance::<R>(self.1.state, self.0, self.2);
     }
 }
 

@@ -1,15 +1,15 @@
-//! A strip's gradient and weights, between their stored types and FP32.
+//! A tile's gradient and weights, between their stored types and FP32.
 
 use burn::tensor::DType;
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use half::{bf16, f16};
+use lowbit_spec::WeightFormat;
 
-use super::Run;
-use super::group::{Group, lanes};
-use super::strip::prefetch_next;
+use super::run::Run;
+use super::tile::{Group, lanes, prefetch_next};
 use crate::host::cpu::Cpu;
+use crate::optimizer::Layout;
 use crate::optimizer::codec::weight::{Resolution, current, join, round, split};
-use crate::optimizer::{Layout, WeightFormat};
 
 /// A type that weights and gradients come in.
 trait Float: Pod {
@@ -106,23 +106,23 @@ pub fn load(
 pub fn decode(
     cpu: impl Cpu,
     layout: &Layout,
-    strip: &Run,
+    tile: &Run,
     out: &mut [Group<f32>],
     merge: impl Fn(f32, f32) -> f32 + Copy,
 ) {
     match (layout.dtype, layout.weights) {
         (DType::F32, _) | (_, WeightFormat::Stochastic) => {
-            load(cpu, strip.weight, layout.dtype, out, merge);
+            load(cpu, tile.weight, layout.dtype, out, merge);
         }
-        (DType::F16, format) => decode_with_remainder::<f16>(cpu, format, strip, out, merge),
-        (_, format) => decode_with_remainder::<bf16>(cpu, format, strip, out, merge),
+        (DType::F16, format) => decode_with_remainder::<f16>(cpu, format, tile, out, merge),
+        (_, format) => decode_with_remainder::<bf16>(cpu, format, tile, out, merge),
     }
 }
 
 fn decode_with_remainder<T: Float>(
     cpu: impl Cpu,
     format: WeightFormat,
-    strip: &Run,
+    tile: &Run,
     out: &mut [Group<f32>],
     merge: impl Fn(f32, f32) -> f32 + Copy,
 ) {
@@ -130,16 +130,16 @@ fn decode_with_remainder<T: Float>(
         #[inline(always)]
         move || {
             let Resolution { dropped, smallest_normal } = T::RESOLUTION;
-            let weights = out.iter_mut().zip(groups(strip.weight));
+            let weights = out.iter_mut().zip(groups(tile.weight));
             if format == WeightFormat::Master {
-                for ((out, weight), &master) in weights.zip(groups::<f32>(strip.remainder)) {
+                for ((out, weight), &master) in weights.zip(groups::<f32>(tile.remainder)) {
                     let (old, weight) = (*out, T::widen(cpu, weight));
                     *out = lanes(|i| {
                         merge(old[i], current(weight[i], master[i], dropped, smallest_normal))
                     });
                 }
             } else {
-                for ((out, weight), &corrections) in weights.zip(groups::<i8>(strip.remainder)) {
+                for ((out, weight), &corrections) in weights.zip(groups::<i8>(tile.remainder)) {
                     let (old, weight) = (*out, T::widen(cpu, weight));
                     *out =
                         lanes(|i| merge(old[i], join(weight[i], corrections[i].into(), dropped)));
@@ -149,24 +149,24 @@ fn decode_with_remainder<T: Float>(
     );
 }
 
-/// Stores `values` as the strip's weights.
+/// Stores `values` as the tile's weights.
 pub fn encode(
     cpu: impl Cpu,
     layout: &Layout,
     noise: &[Group<u32>],
     values: &[Group<f32>],
-    strip: &mut Run,
+    tile: &mut Run,
 ) {
     match layout.dtype {
         DType::F16 => cpu.run(
             #[inline(always)]
-            || store::<f16>(cpu, layout.weights, noise, values, strip),
+            || store::<f16>(cpu, layout.weights, noise, values, tile),
         ),
         DType::BF16 => cpu.run(
             #[inline(always)]
-            || store::<bf16>(cpu, layout.weights, noise, values, strip),
+            || store::<bf16>(cpu, layout.weights, noise, values, tile),
         ),
-        _ => strip.weight.copy_from_slice(cast_slice(values)),
+        _ => tile.weight.copy_from_slice(cast_slice(values)),
     }
 }
 
@@ -176,17 +176,17 @@ fn store<T: Float>(
     format: WeightFormat,
     noise: &[Group<u32>],
     values: &[Group<f32>],
-    strip: &mut Run,
+    tile: &mut Run,
 ) {
     let Resolution { dropped, smallest_normal } = T::RESOLUTION;
-    let weights = groups_mut(strip.weight).iter_mut().zip(values).zip(noise);
+    let weights = groups_mut(tile.weight).iter_mut().zip(values).zip(noise);
     match format {
         WeightFormat::Master => {
             weights.for_each(|((weight, x), _)| *weight = T::narrow(cpu, x));
-            strip.remainder.copy_from_slice(cast_slice(values));
+            tile.remainder.copy_from_slice(cast_slice(values));
         }
         WeightFormat::Corrected => {
-            for (((weight, x), noise), bytes) in weights.zip(groups_mut(strip.remainder)) {
+            for (((weight, x), noise), bytes) in weights.zip(groups_mut(tile.remainder)) {
                 prefetch_next(bytes);
                 let mut corrections = [0; _];
                 let rounded = lanes(|i| {
@@ -197,7 +197,7 @@ fn store<T: Float>(
                 (*weight, *bytes) = (T::narrow(cpu, &rounded), cpu.pack_signed(&corrections));
             }
         }
-        WeightFormat::Stochastic => {
+        _ => {
             for ((weight, x), noise) in weights {
                 *weight = T::narrow(cpu, &lanes(|i| round(x[i], noise[i], dropped)));
             }

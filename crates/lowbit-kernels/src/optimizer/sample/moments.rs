@@ -1,12 +1,11 @@
 //! A sample's moments: decoded, and advanced by the kernel itself.
 
 use burn::tensor::{DType, Device, Tensor, TensorData};
+use lowbit_spec::{StateFormat, WeightFormat};
 
 use super::Sample;
-use crate::DynamicMap::{Signed, Unsigned};
-use crate::optimizer::codec::log_span::{decode_companded, decode_ratio, decode_root, stride};
-use crate::optimizer::layout::Part;
-use crate::optimizer::{Layout, ParameterState, StateFormat, Step, WeightFormat, optimizer_step};
+use crate::optimizer::layout::{Moment, Part, holds_ratios, scales_per_block};
+use crate::optimizer::{Gate, Layout, ParameterState, Step, formats};
 
 /// The first, slow and second moment of each element. One that the rule lacks is zeros.
 pub type Decoded = [Vec<f32>; 3];
@@ -38,8 +37,8 @@ impl Sample {
             .expect("a sample has its layout's codes and scales");
         let grad = TensorData::new(grads.to_vec(), [layout.len]);
         let grad = Tensor::<1>::from_data(grad, (&device, DType::F32));
-        let step = Step { gradient_factor: 1.0, l2: 0.0, ..*step };
-        let (_, state) = optimizer_step(grad.zeros_like(), grad, state, &step);
+        let step = Step { gradient_factor: 1.0, ..*step };
+        let (_, state) = Gate::default().step(grad.zeros_like(), grad, state, &step);
         let parts: Vec<_> = state.tensors().map(|(_, tensor)| tensor.to_data()).collect();
         let scales = parts[1].as_slice().expect("scales are FP32");
         decode(&layout, parts[0].as_bytes(), scales, epsilon)
@@ -63,29 +62,17 @@ fn decode(layout: &Layout, codes: &[u8], scales: &[f32], epsilon: f32) -> Decode
         4 => codes.iter().flat_map(|byte| [byte & 15, byte >> 4]).collect(),
         _ => codes.to_vec(),
     };
-    let signed = |code: u8| i32::from((code << (8 - bits)) as i8 >> (8 - bits));
-    let mut decoded = planes(layout, |plane| {
-        let is_second = plane == moments.signed();
-        let blocks = codes[plane * layout.padded_len()..][..layout.len].chunks(layout.block_size);
-        let scales = scales.chunks(layout.state.scales_per_block(moments));
-        let mut values = Vec::with_capacity(layout.len);
-        for (codes, scales) in blocks.zip(scales) {
-            let (codes, scale) = (codes.iter().copied(), scales[plane]);
-            if layout.state == StateFormat::Dynamic8 {
-                let map = if is_second { Unsigned } else { Signed }.values();
-                values.extend(codes.map(|code| map[usize::from(code)] * scale));
-            } else if is_second {
-                let stride = stride(scale, scales[plane + 1], bits);
-                values.extend(codes.map(|code| decode_root(code.into(), scale, stride)));
-            } else if moments.second {
-                values.extend(codes.map(|code| decode_ratio(signed(code), scale)));
-            } else {
-                values.extend(codes.map(|code| decode_companded(signed(code), scale, bits)));
-            }
+    let Layout { len, state, block_size, .. } = *layout;
+    let mut decoded = planes(layout, |index| {
+        let mut values = vec![0.0; len];
+        let blocks = codes[index * layout.padded_len()..][..len].chunks(block_size);
+        let scales = scales.chunks(scales_per_block(state, moments));
+        for ((codes, scales), values) in blocks.zip(scales).zip(values.chunks_mut(block_size)) {
+            formats::decode(Moment { state, moments, index }, codes, &scales[index..], values);
         }
         values
     });
-    if layout.state.is_log_span() && moments.second {
+    if holds_ratios(state, moments) {
         let [firsts, slows, roots] = &mut decoded;
         for ((first, slow), root) in firsts.iter_mut().zip(slows).zip(roots) {
             let denominator = *root + epsilon;

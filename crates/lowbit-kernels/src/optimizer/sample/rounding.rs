@@ -1,14 +1,15 @@
 //! What one update of a sample loses to the formats of its state and weight.
 
 use burn::tensor::DType;
+use lowbit_spec::rules::{Factors, descend};
+use lowbit_spec::{StateFormat, WeightFormat};
 
 use super::Sample;
 use super::moments::Decoded;
 use crate::host::vectorized;
+use crate::optimizer::Step;
 use crate::optimizer::codec::weight::{Resolution, current, join, noise, split};
 use crate::optimizer::layout::Part;
-use crate::optimizer::rule::{self, Factors, Formula, descend};
-use crate::optimizer::{StateFormat, Step, WeightFormat};
 
 /// A norm below which updates have died away, and the codecs may drop them.
 const NEGLIGIBLE: f64 = 1e-20;
@@ -39,7 +40,7 @@ impl Sample {
         vectorized(
             #[inline(always)]
             || {
-                let (k, weights) = (Factors::from(step), self.precise_weights());
+                let (k, weights) = (step.factors(), self.precise_weights());
                 let mut grads = self.grad.to_vec();
                 for (grad, &weight) in grads.iter_mut().zip(&weights) {
                     *grad = k.l2.mul_add(weight, *grad * k.gradient);
@@ -111,17 +112,10 @@ impl Sample {
 /// Applies the rule to unrounded moments, and returns the direction of each update.
 #[inline(always)]
 fn advance(step: &Step, grads: &[f32], [firsts, slows, seconds]: &mut Decoded) -> Vec<f32> {
-    let (k, formula, divides) =
-        (Factors::from(step), step.rule.formula(), step.rule.moments().second);
+    let (k, formula, divides) = (step.factors(), step.rule.formula(), step.rule.moments().second);
     let mut directions = grads.to_vec();
     for (((x, first), slow), second) in directions.iter_mut().zip(firsts).zip(slows).zip(seconds) {
-        (*x, *first, *slow, *second) = match formula {
-            Formula::Adam => rule::adam(&k, *x, *first, *slow, *second),
-            Formula::AdEMAMix => rule::ademamix(&k, *x, *first, *slow, *second),
-            Formula::Lion => rule::lion(&k, *x, *first, *slow, *second),
-            Formula::Momentum => rule::momentum(&k, *x, *first, *slow, *second),
-            Formula::MeanSquare => rule::mean_square(&k, *x, *first, *slow, *second),
-        };
+        (*x, *first, *slow, *second) = formula.apply(&k, *x, [*first, *slow, *second]);
         if divides {
             *x /= second.sqrt() + k.epsilon;
         }

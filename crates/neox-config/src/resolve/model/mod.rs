@@ -19,7 +19,7 @@ pub(super) fn read(
     parallelism: &Parallelism,
 ) -> Result<(Model, Vec<String>), Error> {
     let mut model = from_keys(keys, parallelism)?;
-    let notes = match keys.config.inherited() {
+    let notes = match &keys.config.inherited {
         Some(inherited) => inherited.impose(keys.config, &mut model)?,
         None => Vec::new(),
     };
@@ -36,7 +36,7 @@ fn from_keys(keys: &mut Reader, parallelism: &Parallelism) -> Result<Model, Erro
     // `architecture::check` has seen to its value.
     keys.value("attention_config");
     let positions = positions::read(keys, hidden, heads)?;
-    let draws_weights = keys.config.inherited().is_none();
+    let draws_weights = keys.config.inherited.is_none();
     let [init, output_init] =
         keys.effective_if(draws_weights, |keys| init::read(keys, layers, hidden))?;
     let (activation, gated) = activation(keys)?;

@@ -92,7 +92,7 @@ fn a_step_at_learning_rate_zero_changes_no_weight() {
     let before = published.weights().unwrap();
     let after =
         neox_hf::Safetensors::open(&project.path("run/global_step1/model.safetensors")).unwrap();
-    for (name, _) in neox_model::parameter_shapes(published.model(), published.vocab()) {
+    for name in published.model().parameters(published.vocab()).map(|it| it.path) {
         // As numbers, since adding a zero update to -0 gives 0.
         assert!(
             after.read(&name).unwrap().values() == before.read(&name).unwrap().values(),

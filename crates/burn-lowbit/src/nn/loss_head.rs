@@ -1,0 +1,86 @@
+//! The output projection together with its loss.
+
+use burn::config::Config;
+use burn::module::{Module, Param};
+use burn::tensor::{DType, Device, Int, Tensor};
+use lowbit_kernels::{is_gpu, linear_cross_entropy, matmul, split_cross_entropy};
+
+use super::rows::{as_rows, over_rows};
+use super::{Embedding, EmbeddingConfig};
+use crate::parallel::TensorGroup;
+
+/// The loss holds about this many logits at once: 512 tokens at GPT-2's vocabulary. Fewer would cost
+/// speed, since every chunk passes over the head's whole gradient.
+const LOGITS_PER_CHUNK: usize = 512 * 50_304;
+
+/// The shape of a [`LossHead`].
+#[derive(Config, Debug)]
+#[non_exhaustive]
+pub struct LossHeadConfig {
+    /// The width of its input.
+    pub d_model: usize,
+    /// The size of the vocabulary.
+    pub n_classes: usize,
+}
+
+impl LossHeadConfig {
+    /// A layer that is drawn as an [`Embedding`] is.
+    pub fn init(&self, device: &Device) -> LossHead {
+        LossHead::tied(&EmbeddingConfig::new(self.n_classes, self.d_model).init(device))
+    }
+}
+
+/// A projection to logits and their cross-entropy, which never holds all the logits at once.
+#[derive(Module, Debug)]
+pub struct LossHead {
+    /// `[n_classes, d_model]`.
+    pub weight: Param<Tensor<2>>,
+    /// The ranks that each have an equal run of the classes.
+    #[module(skip)]
+    pub group: TensorGroup,
+}
+
+impl LossHead {
+    /// The head whose weight is the table of `embedding`.
+    pub fn tied(embedding: &Embedding) -> Self {
+        Self { weight: embedding.weight.clone(), group: embedding.group.clone() }
+    }
+
+    /// How many of a batch's `tokens` [`loss`](Self::loss) takes at once, at most.
+    pub fn chunk(tokens: usize, n_classes: usize, on_gpu: bool, is_trained: bool) -> usize {
+        // A frozen head has no gradient to pass over.
+        let chunk = LOGITS_PER_CHUNK.div_ceil(if is_trained { n_classes } else { 4 * n_classes });
+        // On a GPU the pass over the head's gradient costs as much as the products. An eighth of the
+        // batch keeps the logits in proportion to the other activations.
+        if on_gpu { (tokens / 8).clamp(chunk, 4 * chunk) } else { chunk }
+    }
+
+    /// The mean cross-entropy of `[.., d_model]` against `targets`, as FP32 of shape `[1]`. A target
+    /// that names no class gives NaN.
+    ///
+    /// # Panics
+    /// Unless each row of `input` has one target.
+    pub fn loss<const D: usize, const E: usize>(
+        &self,
+        input: Tensor<D>,
+        targets: Tensor<E, Int>,
+    ) -> Tensor<1> {
+        let (x, weight, targets) = (as_rows(input), self.weight.val(), targets.reshape([-1]));
+        let chunk = Self::chunk(
+            x.dims()[0],
+            weight.dims()[0],
+            is_gpu(&x.device()),
+            weight.is_require_grad(),
+        );
+        match &self.group.0 {
+            Some(ranks) => split_cross_entropy(x, weight, targets, chunk, &**ranks),
+            None => linear_cross_entropy(x, weight, targets, chunk),
+        }
+    }
+
+    /// Maps `[.., d_model]` to FP32 `[.., n_classes]`. Not differentiable.
+    pub fn logits<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
+        let weight = self.weight.val().transpose();
+        over_rows(input, |x| self.group.join_columns(matmul(x, weight, DType::F32)))
+    }
+}

@@ -1,0 +1,94 @@
+//! Layer norm and its kin.
+
+use burn::config::Config;
+use burn::module::{Module, Param};
+use burn::nn::Initializer;
+use burn::tensor::{DType, Device, Tensor};
+use lowbit_kernels::{Standard, embedding, normalize};
+
+use super::rows::over_rows;
+use crate::parallel::TensorGroup;
+
+/// The shape of a [`Norm`].
+#[derive(Config, Debug)]
+#[non_exhaustive]
+pub struct NormConfig {
+    /// The width of a row.
+    pub d_model: usize,
+    /// Whether it is RMSNorm, which has no bias, and not layer norm.
+    #[config(default = false)]
+    pub rms: bool,
+    /// Keeps it from dividing by zero.
+    #[config(default = 1e-5)]
+    pub epsilon: f64,
+}
+
+impl NormConfig {
+    /// A freshly initialised layer.
+    pub fn init(&self, device: &Device) -> Norm {
+        let standard = if self.rms { Standard::MeanSquare } else { Standard::Variance };
+        let bias = (!self.rms).then(|| Initializer::Zeros.init([self.d_model], device));
+        Norm::new(
+            standard,
+            self.epsilon,
+            Some(Initializer::Ones.init([self.d_model], device)),
+            bias,
+        )
+    }
+}
+
+/// Brings each row to a standard size, with FP32 statistics, and then applies a gain and a bias. The
+/// backward pass keeps only the input.
+#[derive(Module, Debug)]
+pub struct Norm {
+    weight: Option<Param<Tensor<1>>>,
+    bias: Option<Param<Tensor<1>>>,
+    #[module(skip)]
+    formula: lowbit_kernels::Norm,
+    #[module(skip)]
+    group: TensorGroup,
+}
+
+impl Norm {
+    /// From its parameters. `weight` has a gain for each column, or one for all.
+    pub fn new(
+        standard: Standard,
+        epsilon: f64,
+        weight: Option<Param<Tensor<1>>>,
+        bias: Option<Param<Tensor<1>>>,
+    ) -> Self {
+        let formula = lowbit_kernels::Norm { standard, epsilon: epsilon as f32, groups: 1 };
+        Self { weight, bias, formula, group: TensorGroup::default() }
+    }
+
+    /// Gives each of a row's `heads` statistics of its own.
+    #[must_use]
+    pub fn by_head(mut self, heads: usize) -> Self {
+        self.formula.groups = heads;
+        self
+    }
+
+    /// For a norm whose output goes to layers that `group` has in shards. Going backward, it sums
+    /// their gradients.
+    #[must_use]
+    pub fn feeding(self, group: &TensorGroup) -> Self {
+        Self { group: group.clone(), ..self }
+    }
+
+    /// Maps `[.., d_model]` to the same shape.
+    pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
+        over_rows(input, |x| {
+            let width = x.dims()[1];
+            let gain = match self.weight.as_ref().map(Param::val) {
+                Some(gain) if gain.dims() == [width] => gain,
+                // As a table of one row, whose gradient is summed in FP32.
+                Some(gain) => {
+                    let zeros = Tensor::zeros([width], (&x.device().inner(), DType::I32));
+                    embedding(gain.reshape([1, 1]), zeros).reshape([width])
+                }
+                None => Tensor::ones([width], (&x.device().inner(), x.dtype())),
+            };
+            self.group.enter(normalize(x, gain, self.bias.as_ref().map(Param::val), self.formula))
+        })
+    }
+}

@@ -1,0 +1,58 @@
+//! Where the tokens of a batch lie in their sequences.
+
+use std::ops::Range;
+
+use burn::tensor::{DType, Device, Int, Tensor, TensorData};
+use lowbit_kernels::{Boundaries, RotaryTable, rotary};
+
+/// Samples of one length, each a sequence or packed with several. Make it once for a batch, and give
+/// it to every [`Attention`](super::Attention).
+#[derive(Clone, Debug)]
+pub struct Sequences {
+    /// Those of each sample. They begin above 0 only in decoding.
+    pub(super) positions: Range<usize>,
+    pub(super) boundaries: Option<Boundaries>,
+    /// A row for each token of a sample or, with `boundaries`, of the whole batch.
+    pub(super) rotary: Option<RotaryTable>,
+}
+
+impl Sequences {
+    /// Samples that are one sequence each, at these `positions`. With a `rotary` table, attention
+    /// turns queries and keys by their positions.
+    pub fn new(positions: Range<usize>, rotary: Option<&RotaryTable>) -> Self {
+        let rotary = rotary.map(|table| table.starting_at(positions.start));
+        Self { positions, boundaries: None, rotary }
+    }
+
+    /// Samples that are packed with examples, of which none sees another.
+    pub fn packed(boundaries: &Boundaries, rotary: Option<&RotaryTable>, device: &Device) -> Self {
+        let [samples, length] = boundaries.dims();
+        let plain =
+            Self { positions: 0..length, boundaries: Some(boundaries.clone()), rotary: None };
+        Self { rotary: rotary.map(|it| it.at(plain.positions(samples * length, device))), ..plain }
+    }
+
+    /// The position of each of the batch's `tokens` in its sequence.
+    pub fn positions(&self, tokens: usize, device: &Device) -> Tensor<1, Int> {
+        let positions: Vec<_> = match &self.boundaries {
+            Some(boundaries) => boundaries.positions().map(u32::cast_signed).collect(),
+            None => self.positions.clone().cycle().take(tokens).map(|it| it as i32).collect(),
+        };
+        Tensor::from_data(
+            TensorData::new(positions, [tokens]),
+            (&device.clone().inner(), DType::I32),
+        )
+    }
+
+    /// Turns the queries and keys of `[samples, length, heads, 3 · head size]`, if the model does.
+    pub(super) fn rotate(&self, qkv: Tensor<4>) -> Tensor<4> {
+        let dims @ [samples, length, heads, width] = qkv.dims();
+        match (&self.rotary, &self.boundaries) {
+            (None, _) => qkv,
+            (Some(table), None) => rotary(qkv, table),
+            (Some(table), Some(_)) => {
+                rotary(qkv.reshape([1, samples * length, heads, width]), table).reshape(dims)
+            }
+        }
+    }
+}

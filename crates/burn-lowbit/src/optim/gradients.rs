@@ -1,0 +1,147 @@
+//! One step's gradients, summed in place over its micro batches.
+
+use std::collections::HashSet;
+
+use burn::module::{Module, ModuleVisitor, Param, ParamId};
+use burn::optim::GradientsParams;
+use burn::tensor::{DType, Gradients, Tensor};
+use lowbit_kernels::{accumulate, convert};
+
+use super::reduction::Reduction;
+use crate::parallel::Parallel;
+use crate::pass::Sink;
+
+/// The loss-scaled gradients of one step; made by [`begin_step`](crate::Lowbit::begin_step).
+#[derive(Debug)]
+pub struct GradientSums {
+    pub(crate) sums: GradientsParams,
+    /// Each micro batch's loss, left on the device until the step's one read.
+    pub(super) losses: Vec<Tensor<1>>,
+    pub(super) loss_scale: f64,
+    pub(super) micro_batches: usize,
+    /// Each micro batch's count over the mean count; empty where all weigh the same.
+    pub(super) weights: Vec<f64>,
+    replicas: usize,
+    widen: bool,
+    /// Until the gradients have been summed over the replicas.
+    reduction: Option<Reduction>,
+}
+
+impl GradientSums {
+    pub(super) fn new(loss_scale: f64, micro_batches: usize, widen: bool) -> Self {
+        let (sums, losses, weights) = (GradientsParams::new(), Vec::new(), Vec::new());
+        Self {
+            sums,
+            losses,
+            loss_scale,
+            micro_batches,
+            weights,
+            replicas: 1,
+            widen,
+            reduction: None,
+        }
+    }
+
+    pub(super) fn among(self, parallel: &Parallel, block_size: usize) -> Self {
+        let reduction = Reduction::new(parallel, block_size);
+        Self { replicas: parallel.replicas.size(), reduction, ..self }
+    }
+
+    /// Sums that never leave this replica, to look at its own gradients. They are not for a step.
+    #[must_use]
+    pub fn kept_here(self) -> Self {
+        Self { reduction: None, ..self }
+    }
+
+    /// Backpropagates one micro batch's mean loss, and adds the gradients of `module`.
+    pub fn backward(&mut self, module: &impl Module, loss: Tensor<1>) {
+        let mut gradients = self.scale_loss(loss).backward();
+        self.collect(module, &mut gradients);
+        self.send(module);
+    }
+
+    /// Notes one micro batch's mean loss, and returns what to backpropagate in its place: in
+    /// FP32, the loss times the loss scale over the number of micro batches on all replicas. So
+    /// each gradient is its share of the mean already, and no sum grows with their number.
+    ///
+    /// With [`collect`](Self::collect), this is for callers who run the backward pass in pieces.
+    pub fn scale_loss(&mut self, loss: Tensor<1>) -> Tensor<1> {
+        let loss = match self.weights.get(self.losses.len()) {
+            Some(&weight) if weight != 1.0 => loss.cast(DType::F32) * weight,
+            _ => loss.cast(DType::F32),
+        };
+        self.losses.push(loss.clone().inner());
+        loss * (self.loss_scale / (self.micro_batches * self.replicas) as f64)
+    }
+
+    /// Moves the gradients of `module`, which may be a part of the whole, into the sums.
+    pub fn collect(&mut self, module: &impl Module, gradients: &mut Gradients) {
+        module.visit(&mut Collect { sums: self, gradients });
+    }
+
+    /// Adds a gradient that already carries the loss scale.
+    pub fn add<const D: usize>(&mut self, param: &Param<Tensor<D>>, grad: Tensor<D>) {
+        let sum = match self.sums.remove::<D>(param.id) {
+            Some(sum) => accumulate(sum, grad),
+            None if self.widen => convert(grad, DType::F32),
+            None => grad.inner(),
+        };
+        self.sums.register(param.id, sum);
+    }
+
+    /// Says that this micro batch adds no more to the gradients of `module`, which may be a part of
+    /// the whole. Those that are due set off to the other replicas, and this does not wait for them.
+    pub fn send(&mut self, module: &impl Module) {
+        self.send_all_but(module, &HashSet::new());
+    }
+
+    fn send_all_but(&mut self, module: &impl Module, held: &HashSet<ParamId>) {
+        let is_last = self.losses.len() >= self.micro_batches;
+        if let Some(reduction) = &mut self.reduction {
+            module.visit(&mut reduction.sender(&mut self.sums, is_last, held));
+        }
+    }
+
+    /// Sends what is left, and waits for the sums over the replicas. A step begins with this.
+    pub fn finish(&mut self, module: &impl Module) {
+        if let Some(mut reduction) = self.reduction.take() {
+            module.visit(&mut reduction.sender(&mut self.sums, true, &HashSet::new()));
+            module.visit(&mut reduction.receiver(&mut self.sums));
+        }
+    }
+
+    /// A parameter's gradient so far, as an FP32 copy without the loss scale. Among replicas, call
+    /// [`finish`](Self::finish) first; a shard is then one row, with zeros past the tensor's end.
+    pub fn unscaled<const D: usize>(&self, param: &Param<Tensor<D>>) -> Option<Tensor<D>> {
+        self.sums.get::<D>(param.id).map(|sum| convert(sum, DType::F32) / self.loss_scale)
+    }
+}
+
+/// Accumulates over micro batches. Among replicas, a stage's gradients are reduced, whole or to this
+/// replica's shard, while the next stage runs.
+impl<S: Module> Sink<S> for GradientSums {
+    fn seed(&mut self, loss: Tensor<1>) -> Tensor<1> {
+        self.scale_loss(loss)
+    }
+
+    fn take(&mut self, stage: S, gradients: &mut Gradients, shared: &HashSet<ParamId>) -> S {
+        self.collect(&stage, gradients);
+        self.send_all_but(&stage, shared);
+        stage
+    }
+}
+
+struct Collect<'a> {
+    sums: &'a mut GradientSums,
+    gradients: &'a mut Gradients,
+}
+
+impl ModuleVisitor for Collect<'_> {
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        if param.is_require_grad()
+            && let Some(grad) = param.grad_remove(self.gradients)
+        {
+            self.sums.add(param, grad);
+        }
+    }
+}

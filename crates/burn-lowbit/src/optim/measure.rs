@@ -1,0 +1,166 @@
+//! A step's first pass, which checks the gradients and takes their norm.
+
+use std::collections::HashSet;
+
+use burn::module::{Module, Param, ParamId};
+use burn::optim::GradientsParams;
+use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
+use burn::tensor::{Device, Tensor};
+use lowbit_kernels::{Gate, SquareSums};
+use lowbit_spec::{Bounds, WeightFormat};
+
+use super::{GradientSums, Lowbit};
+use crate::Error;
+use crate::parameters::{ParameterVisitor, visit_parameters};
+
+/// The pass, queued and not yet waited for.
+pub(super) struct Measurement {
+    paths: Vec<String>,
+    /// A sum of squares for each path, the gate's factor if there is one, and the losses.
+    values: Tensor<1>,
+    /// Set if one device has all that the verdict depends on.
+    pub gate: Option<Gate>,
+}
+
+/// What the pass found.
+pub(super) struct Verdict {
+    pub loss: f64,
+    /// Each gradient's sum of squares, with its parameter's path.
+    pub squares: Vec<(String, f64)>,
+    pub gradient_norm: f64,
+    /// Undoes the loss scale, and clips.
+    pub gradient_factor: f64,
+}
+
+impl Lowbit {
+    fn ranks(&self) -> usize {
+        self.parallel.replicas.size() * self.parallel.tensor_group.size()
+    }
+
+    /// Checks all that could stop the update halfway.
+    pub(super) fn measure(
+        &self,
+        lr: &ModuleLearningRate,
+        module: &impl Module,
+        GradientSums { sums, losses, micro_batches, loss_scale, .. }: &GradientSums,
+    ) -> Result<Measurement, Error> {
+        if ![0, *micro_batches].contains(&losses.len()) {
+            let had = losses.len();
+            let problem = format!("a step of {micro_batches} micro batches was given {had}");
+            return Err(Error::Misuse(problem));
+        }
+        let mut measure = Measure {
+            optimizer: self,
+            lr,
+            sums,
+            seen: HashSet::new(),
+            paths: Vec::new(),
+            squares: SquareSums::default(),
+            devices: Vec::new(),
+        };
+        visit_parameters(module, &mut measure);
+        if measure.seen.len() < sums.len() {
+            return Err(Error::Misuse("some gradients are for another module's parameters".into()));
+        }
+        let paths = measure.paths.into_iter().collect::<Result<Vec<_>, _>>()?;
+        let squares = measure.squares.finish().ok_or(Error::NoGradients)?;
+        let device = squares.device();
+        let is_all_here = self.ranks() == 1 && measure.devices.iter().all(|it| *it == device);
+        let gate =
+            is_all_here.then(|| Gate::new(&squares, *loss_scale, self.config.clip_norm)).flatten();
+        let values =
+            [&squares].into_iter().chain(gate.as_ref().and_then(Gate::factor)).chain(losses);
+        let values = Tensor::cat(values.map(|value| value.clone().to_device(&device)).collect(), 0);
+        if gate.is_some() {
+            // Or Fusion may still hold work, and would search it anew with each step's updates.
+            device.flush().map_err(Error::device)?;
+        }
+        Ok(Measurement { paths, values, gate })
+    }
+
+    /// Waits for the device and for the other processes. Each gets the same bits.
+    pub(super) fn judge(
+        &self,
+        measurement: Measurement,
+        loss_scale: f64,
+    ) -> Result<Verdict, Error> {
+        let Measurement { paths, values, gate } = measurement;
+        let values: Vec<f64> = values.try_into_vec_as().map_err(Error::device)?;
+        let (own, rest) = values.split_at(paths.len());
+        let (gate_factor, losses) = rest.split_at(usize::from(gate.is_some()));
+        let loss = losses.iter().sum::<f64>() / losses.len() as f64;
+
+        let shares =
+            paths.iter().zip(own).map(|(path, sum)| sum / self.copies(path).gradient as f64);
+        let mut sums =
+            self.parallel.sum_numbers(&Vec::from_iter(shares.chain([loss / self.ranks() as f64])));
+        let loss = sums.pop().expect("it was sent last");
+        let gradient_norm = sums.iter().sum::<f64>().sqrt() / loss_scale;
+        let excess = |bound: f64| ((gradient_norm + 1e-6) / bound).max(1.0);
+        let factor = 1.0 / (loss_scale * self.config.clip_norm.map_or(1.0, excess));
+        // The gate's own bits, so that a step is the same whether it goes through the gate or not.
+        let gradient_factor = gate_factor.first().copied().unwrap_or(factor);
+        Ok(Verdict {
+            loss,
+            squares: paths.into_iter().zip(sums).collect(),
+            gradient_norm,
+            gradient_factor,
+        })
+    }
+}
+
+struct Measure<'a> {
+    optimizer: &'a Lowbit,
+    lr: &'a ModuleLearningRate,
+    sums: &'a GradientsParams,
+    seen: HashSet<ParamId>,
+    paths: Vec<Result<String, Error>>,
+    squares: SquareSums,
+    /// Those of the weights.
+    devices: Vec<Device>,
+}
+
+impl Measure<'_> {
+    fn check<const D: usize>(
+        &self,
+        path: &str,
+        param: &Param<Tensor<D>>,
+        grad: &Tensor<D>,
+    ) -> Result<(), Error> {
+        let lr = self.lr.lr_from_param(param.id, Some(path));
+        Bounds::NonNegative.check("lr", lr)?;
+        let refuse = |problem: String| Err(Error::parameter(path, problem));
+        let Some(slot) = self.optimizer.slots.get(path) else {
+            return refuse("was not in the module that this optimizer was made for".into());
+        };
+        let describe = |dtype, shape: &[usize]| format!("{dtype:?} {shape:?}");
+        if (param.dtype(), &param.dims()[..]) != (slot.layout.dtype, &slot.shape) {
+            let (now, then) =
+                (describe(param.dtype(), &param.dims()), describe(slot.layout.dtype, &slot.shape));
+            return refuse(format!("is {now}, and `init` left it {then}"));
+        }
+        let fits = match slot.shard {
+            Some(shard) => grad.shape().num_elements() == shard.each,
+            None => grad.shape() == param.shape(),
+        };
+        if !fits || !WeightFormat::Master.suits(grad.dtype()) {
+            return refuse(format!("has a gradient of {}", describe(grad.dtype(), &grad.dims())));
+        }
+        Ok(())
+    }
+}
+
+impl ParameterVisitor for Measure<'_> {
+    fn visit<const D: usize>(&mut self, path: &str, param: &Param<Tensor<D>>) {
+        if let Some(grad) = self.sums.get::<D>(param.id)
+            && self.seen.insert(param.id)
+            && param.shape().num_elements() > 0
+        {
+            let checked = self.check(path, param, &grad);
+            self.paths.push(checked.map(|()| path.to_owned()));
+            self.squares.push(grad);
+            self.devices.push(param.lazy_device().inner());
+            self.devices.dedup();
+        }
+    }
+}

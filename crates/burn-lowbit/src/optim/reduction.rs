@@ -1,0 +1,110 @@
+//! Sums a step's gradients over the replicas, while the backward pass goes on.
+
+use std::collections::{HashMap, HashSet};
+
+use burn::module::{ModuleVisitor, Param, ParamId};
+use burn::optim::GradientsParams;
+use burn::tensor::Tensor;
+use lowbit_kernels::{Collective, accumulate};
+
+use crate::parallel::{Buckets, Parallel, Sharding, padded};
+
+#[derive(Debug)]
+pub(super) struct Reduction {
+    sharding: Sharding,
+    replicas: usize,
+    block_size: usize,
+    whole: Buckets,
+    sharded: Buckets,
+    /// Each gradient that has come back: all of it, or this replica's shard.
+    done: HashMap<ParamId, Tensor<1>>,
+}
+
+impl Reduction {
+    /// `None` for a replica that is the only one.
+    pub fn new(parallel: &Parallel, block_size: usize) -> Option<Self> {
+        let (sharding, replicas) = (parallel.sharding, parallel.replicas.size());
+        let [whole, sharded] = [Collective::Sum, Collective::SumPart]
+            .map(|operation| Buckets::new(parallel, operation));
+        (replicas > 1).then(|| Self {
+            sharding,
+            replicas,
+            block_size,
+            whole,
+            sharded,
+            done: HashMap::new(),
+        })
+    }
+
+    /// Moves out of `sums` what is due and not `held`: everything if the micro batch `is_last`.
+    pub fn sender<'a>(
+        &'a mut self,
+        sums: &'a mut GradientsParams,
+        is_last: bool,
+        held: &'a HashSet<ParamId>,
+    ) -> impl ModuleVisitor {
+        Sender { reduction: self, sums, is_last, held }
+    }
+
+    /// Waits for all that was sent, and moves it back to `sums`. A shard has one row there.
+    pub fn receiver(mut self, sums: &mut GradientsParams) -> impl ModuleVisitor {
+        self.sharded.flush();
+        let results = [self.whole.finish(), self.sharded.finish()];
+        results.into_iter().for_each(|results| self.add(results));
+        Receiver { done: self.done, sums }
+    }
+
+    fn add(&mut self, results: Vec<(ParamId, Tensor<1>)>) {
+        for (id, result) in results {
+            let sum = match self.done.remove(&id) {
+                Some(earlier) => accumulate(earlier, result),
+                None => result,
+            };
+            self.done.insert(id, sum);
+        }
+    }
+}
+
+struct Sender<'a> {
+    reduction: &'a mut Reduction,
+    sums: &'a mut GradientsParams,
+    is_last: bool,
+    held: &'a HashSet<ParamId>,
+}
+
+impl ModuleVisitor for Sender<'_> {
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        let Reduction { sharding, replicas, block_size, whole, sharded, .. } = self.reduction;
+        let len = param.shape().num_elements();
+        let each = sharding.shard_len(len, *replicas, *block_size);
+        let is_due = self.is_last || each.is_some() && *sharding == Sharding::Gradients;
+        if is_due
+            && len > 0
+            && !self.held.contains(&param.id)
+            && let Some(grad) = self.sums.remove::<D>(param.id)
+        {
+            let results = match each {
+                Some(each) => sharded.push(param.id, padded(grad.reshape([len]), each * *replicas)),
+                None => whole.push(param.id, grad.reshape([len])),
+            };
+            self.reduction.add(results);
+        }
+    }
+}
+
+struct Receiver<'a> {
+    done: HashMap<ParamId, Tensor<1>>,
+    sums: &'a mut GradientsParams,
+}
+
+impl ModuleVisitor for Receiver<'_> {
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        if let Some(sum) = self.done.remove(&param.id) {
+            let (len, mut dims) = (sum.dims()[0], param.dims());
+            if len != dims.iter().product::<usize>() {
+                dims = std::array::from_fn(|axis| if axis + 1 == D { len } else { 1 });
+            }
+            self.sums.register(param.id, sum.reshape(dims));
+        }
+    }
+}

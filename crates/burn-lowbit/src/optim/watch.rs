@@ -1,0 +1,139 @@
+//! Monitoring's part in a step. It only reads, and holds no tensor once it is done.
+
+use std::collections::HashMap;
+use std::time::Instant;
+
+use burn::module::{Module, Param, ParamId};
+use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
+use burn::tensor::{DType, Tensor};
+use lowbit_kernels::{LinearProduct, Sampler, Step};
+
+use super::GradientSums;
+use super::lowbit::{Lowbit, Slot};
+use super::measure::Verdict;
+use crate::Error;
+use crate::monitor::{MonitorConfig, Observed, Reading, Scaling, Warning};
+use crate::parameters::{ParameterVisitor, visit_parameters};
+
+impl Lowbit {
+    /// Whether the monitor will read the next update.
+    pub(super) fn is_reading_due(&self) -> bool {
+        self.config.monitor.is_some_and(|config| config.is_due(self.updates.saturating_add(1)))
+    }
+
+    /// Has the INT8 layers measure the passes that follow, if the next update is to be read.
+    pub(super) fn ready_gauge(&self) {
+        let is_due = self.is_reading_due();
+        self.config.watched_int8.iter().for_each(|int8| int8.gauge.switch(is_due));
+    }
+
+    /// Takes note of the update that is about to be made, and reads it if that is due.
+    pub(super) fn watch_update(
+        &mut self,
+        module: &impl Module,
+        gradients: &GradientSums,
+        lr: &ModuleLearningRate,
+        verdict: &Verdict,
+    ) -> Result<(Option<Reading>, Vec<Warning>), Error> {
+        let Some(config) = self.config.monitor else {
+            return Ok((None, Vec::new()));
+        };
+        let (update, mut found) = (self.updates.saturating_add(1), (None, Vec::new()));
+        if config.is_due(update) {
+            let started = Instant::now();
+            let observed = self.observe(config, module, gradients, lr, verdict)?;
+            let tensors = Observed::readings(&observed, verdict.loss);
+            let scaling = self.scaling(gradients);
+            let warnings = self.monitor.review(&config, (&observed, &tensors), scaling, lr.base());
+            let (skipped, elapsed) = (self.monitor.take_skipped(), started.elapsed());
+            found = (Some(Reading { update, skipped, tensors, elapsed }), warnings);
+        }
+        self.monitor.note_update(lr.base());
+        Ok(found)
+    }
+
+    /// Takes note of a step that is skipped for the gradient at `path`.
+    pub(super) fn watch_skip(
+        &mut self,
+        path: &str,
+        gradients: &GradientSums,
+        loss: f64,
+    ) -> Option<Warning> {
+        let config = self.config.monitor?;
+        let forward_was_sound = loss.is_finite() || gradients.losses.is_empty();
+        let scale_may_be_cause = forward_was_sound && self.slots[path].layout.dtype == DType::F16;
+        let scaling = scale_may_be_cause.then(|| self.scaling(gradients));
+        self.monitor.note_skip(&config, path, scaling, self.updates)
+    }
+
+    fn scaling(&self, gradients: &GradientSums) -> Scaling {
+        Scaling { config: self.scaler.config(), scale: gradients.loss_scale }
+    }
+
+    fn observe(
+        &self,
+        config: MonitorConfig,
+        module: &impl Module,
+        gradients: &GradientSums,
+        lr: &ModuleLearningRate,
+        verdict: &Verdict,
+    ) -> Result<Vec<Observed>, Error> {
+        let mut take = Take {
+            optimizer: self,
+            config,
+            gradients,
+            lr,
+            gradient_factor: verdict.gradient_factor,
+            squares: verdict.squares.iter().map(|(path, sum)| (path.as_str(), *sum)).collect(),
+            sampler: Sampler::default(),
+            taken: Vec::new(),
+        };
+        visit_parameters(module, &mut take);
+        let samples = take.sampler.read().map_err(Error::Device)?;
+        let errors = self.config.watched_int8.as_ref().map(|int8| int8.gauge.read()).transpose()?;
+        let products =
+            [LinearProduct::Output, LinearProduct::InputGradient, LinearProduct::WeightGradient];
+        let observed =
+            take.taken.into_iter().zip(samples).map(|((path, id, squares, step), sample)| {
+                let int8_errors = products.map(|it| errors.as_ref()?.get(&(id, it)).copied());
+                let Slot { layout, is_table, .. } = self.slots[&path];
+                let (range, rounding) = (sample.fp16_range(), sample.rounding(&step));
+                let rms = (squares / self.slots[&path].whole_len() as f64).sqrt();
+                Observed { path, layout, is_table, rms, range, rounding, int8_errors }
+            });
+        Ok(observed.collect())
+    }
+}
+
+struct Take<'a> {
+    optimizer: &'a Lowbit,
+    config: MonitorConfig,
+    gradients: &'a GradientSums,
+    lr: &'a ModuleLearningRate,
+    gradient_factor: f64,
+    /// The gradient's sum of squares, for each parameter that the step updates.
+    squares: HashMap<&'a str, f64>,
+    sampler: Sampler,
+    taken: Vec<(String, ParamId, f64, Step)>,
+}
+
+impl ParameterVisitor for Take<'_> {
+    fn visit<const D: usize>(&mut self, path: &str, param: &Param<Tensor<D>>) {
+        let slots = &self.optimizer.slots;
+        if let Some(squares) = self.squares.remove(path)
+            && let Some(grad) = self.gradients.sums.get::<D>(param.id)
+            && let Some(state) = &slots[path].state
+        {
+            let (slot, lr) = (&slots[path], self.lr.lr_from_param(param.id, Some(path)));
+            // The rows of a large table differ most, so it takes more of them to speak for it.
+            let (least, key) = (self.config.sample_len, slot.key.child(slot.updates));
+            let len = (slot.layout.len / 1024).clamp(least, least.saturating_mul(16));
+            match slot.shard {
+                Some(it) => self.sampler.push(it.cut(param.val()), it.trim(grad), state, len, key),
+                None => self.sampler.push(param.val(), grad, state, len, key),
+            }
+            let step = slot.next_step(lr, self.gradient_factor);
+            self.taken.push((path.to_owned(), param.id, squares, step));
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! State as one process would hold it, whichever processes do.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use burn::tensor::{DType, TensorData};
+use lowbit_kernels::{Grain, Layout, ParameterState, Ranks, StateTensor};
+
+use super::lowbit::{Lowbit, Slot};
+use crate::parallel::{Parallel, Shard, Split, assemble, extract};
+
+/// One flat tensor of state as it is saved, which may lie in pieces on several ranks.
+#[derive(Clone, Debug)]
+pub struct WholeState {
+    /// `<parameter path>.<part>`.
+    pub name: String,
+    own: StateTensor,
+    pieces: Pieces,
+}
+
+impl WholeState {
+    /// The type of its elements.
+    pub fn dtype(&self) -> DType {
+        self.own.dtype()
+    }
+
+    /// How many elements it has.
+    pub fn num_elements(&self) -> usize {
+        self.pieces.bytes[2] / self.dtype().size()
+    }
+
+    /// The tensor itself, if this process has all of it.
+    pub fn at_hand(&self) -> Option<&StateTensor> {
+        (self.pieces.shard.is_none() && self.pieces.split.is_none()).then_some(&self.own)
+    }
+
+    /// A copy on the host. Unless it is [at hand](Self::at_hand), every rank must ask for it.
+    pub fn gather(&self) -> TensorData {
+        self.gather_on(|_| true).expect("it is wanted here")
+    }
+
+    /// The same for one rank to write: only the first of those that divide it holds the whole.
+    pub fn gather_on_first(&self) -> Option<TensorData> {
+        self.gather_on(|ranks| ranks.rank() == 0)
+    }
+
+    fn gather_on(&self, wants: impl Fn(&dyn Ranks) -> bool) -> Option<TensorData> {
+        let Pieces { grain, bytes: [_, of_part, of_whole], shard, split, shape } = &self.pieces;
+        let join = |ranks: &dyn Ranks, own: TensorData, runs: &dyn Fn(usize) -> Vec<_>, len| {
+            let bytes = assemble((ranks, wants(ranks)), own.as_bytes(), runs, *grain, len)?;
+            Some(TensorData::from_bytes_vec(bytes, [len / self.dtype().size()], self.dtype()))
+        };
+        let mut data = self.own.to_data();
+        // The ranks that share a model have one place among the replicas, and so all go on or none.
+        if let Some((shard, replicas)) = shard {
+            let runs = |rank| Vec::from([Shard { rank, ..*shard }.range()]);
+            data = join(&**replicas, data, &runs, *of_part)?;
+        }
+        if let Some((split, group)) = split {
+            data = join(&**group, data, &|rank| split.runs(shape, rank, group.size()), *of_whole)?;
+        }
+        Some(data)
+    }
+}
+
+/// How a tensor of state is divided.
+#[derive(Clone, Debug)]
+struct Pieces {
+    grain: Grain,
+    /// Its size for this replica's shard, for this rank's part of the weight, and for all of that.
+    bytes: [usize; 3],
+    shard: Option<(Shard, Arc<dyn Ranks>)>,
+    split: Option<(Split, Arc<dyn Ranks>)>,
+    shape: Vec<usize>,
+}
+
+impl Pieces {
+    /// This process's piece.
+    fn cut(&self, whole: TensorData) -> TensorData {
+        let cut = |data: TensorData, runs: &[Range<usize>], len: usize| {
+            let (bytes, dtype) = (extract(data.as_bytes(), runs, self.grain, len), data.dtype());
+            TensorData::from_bytes_vec(bytes, [len / dtype.size()], dtype)
+        };
+        let part = self.split.iter().fold(whole, |whole, (split, group)| {
+            cut(whole, &split.runs(&self.shape, group.rank(), group.size()), self.bytes[1])
+        });
+        self.shard.iter().fold(part, |part, (shard, _)| cut(part, &[shard.range()], self.bytes[0]))
+    }
+}
+
+impl Slot {
+    /// Its weight's shape, with the shards of other ranks.
+    pub(super) fn whole_shape(&self) -> Vec<usize> {
+        self.split.as_ref().map_or_else(|| self.shape.clone(), |it| it.shard_shape(&self.shape, 1))
+    }
+
+    pub(super) fn whole_len(&self) -> usize {
+        self.whole_shape().iter().product()
+    }
+
+    /// For the state's tensor number `index`.
+    fn pieces(&self, parallel: &Parallel, index: usize) -> Pieces {
+        let bytes = [self.layout.len, self.shape.iter().product(), self.whole_len()].map(|len| {
+            let (_, dtype, len) =
+                Layout { len, ..self.layout }.tensors().nth(index).expect("it has that");
+            len * dtype.size()
+        });
+        Pieces {
+            grain: self.layout.grains().nth(index).expect("it has that"),
+            bytes,
+            shard: self.shard.map(|shard| (shard, parallel.replicas.clone())),
+            split: self.split.clone().map(|split| (split, parallel.tensor_group.clone())),
+            shape: self.shape.clone(),
+        }
+    }
+
+    /// This process's state, from the whole tensors that `fetch` is asked for by the part's name.
+    pub(super) fn restored(
+        &self,
+        parallel: &Parallel,
+        mut fetch: impl FnMut(&str) -> Option<TensorData>,
+    ) -> Result<ParameterState, (&'static str, String)> {
+        let whole = Layout { len: self.whole_len(), ..self.layout };
+        let (mut wanted, mut misfit) = (whole.tensors().enumerate(), None);
+        let piece = |name: &str| {
+            let (index, (_, dtype, len)) = wanted.next()?;
+            let data = fetch(name)?;
+            if data.dtype() != dtype || data.shape().as_slice() != [len] {
+                let found = format!("{:?} {:?}", data.dtype(), data.shape().as_slice());
+                misfit = Some(format!("is {found}, and should be {dtype:?} [{len}]"));
+                return None;
+            }
+            Some(self.pieces(parallel, index).cut(data))
+        };
+        ParameterState::restore(self.layout, &self.device, piece)
+            .map_err(|(part, problem)| (part, misfit.unwrap_or(problem)))
+    }
+}
+
+impl Lowbit {
+    /// Every state tensor as one process would hold it, in the same order on every rank. This is
+    /// what [`restore`](Self::restore) takes, on any number of ranks.
+    ///
+    /// These are handles and not copies: drop them before the next step, or it cannot work in place.
+    pub fn whole_state(&self) -> impl Iterator<Item = WholeState> {
+        self.slots.iter().flat_map(move |(path, slot)| {
+            let tensors = slot.state.iter().flat_map(ParameterState::tensors).enumerate();
+            tensors.map(move |(index, (part, own))| WholeState {
+                name: format!("{path}.{part}"),
+                own: own.clone(),
+                pieces: slot.pieces(&self.parallel, index),
+            })
+        })
+    }
+}

@@ -1,0 +1,78 @@
+//! The order of a step's work. It knows no tensor, so a memory plan can follow it too.
+
+/// One stage's work on one micro batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Task {
+    /// Counted from 0.
+    pub micro_batch: usize,
+    /// Counted from 0.
+    pub stage: usize,
+    /// What is done.
+    pub action: Action,
+}
+
+/// What a [`Task`] does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    /// Computes the stage's output, which is the next stage's input.
+    Forward(Keep),
+    /// The same a second time, now with its graph.
+    Recompute,
+    /// Turns the gradient of its output into those of its input and its parameters, and frees its
+    /// graph.
+    Backward,
+}
+
+/// What a forward task holds on to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Keep {
+    /// Its input and all the activations that going backward needs.
+    Graph,
+    /// Only its input, to be recomputed from.
+    Input,
+    /// Nothing: recomputing the stage before it will give it its input again.
+    Nothing,
+}
+
+/// Takes one micro batch at a time forward through all stages, and then backward.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Schedule {
+    /// How many the model has.
+    pub stages: usize,
+    /// How many the step has.
+    pub micro_batches: usize,
+    /// Activation checkpointing: the stages between the first and the last keep only the input of each
+    /// group of this many, and are recomputed. The gradients are the same either way, bit for bit.
+    pub recompute: Option<usize>,
+}
+
+impl Schedule {
+    /// Its tasks, in their order.
+    pub fn tasks(self) -> impl Iterator<Item = Task> {
+        (0..self.micro_batches).flat_map(move |micro_batch| {
+            self.pass().into_iter().map(move |(stage, action)| Task { micro_batch, stage, action })
+        })
+    }
+
+    fn pass(self) -> Vec<(usize, Action)> {
+        let inner = 1..self.stages.saturating_sub(1);
+        // The first stage of the group that a stage is recomputed in.
+        let start = |stage: usize| {
+            let group = self.recompute.filter(|_| inner.contains(&stage))?;
+            Some(stage - (stage - 1) % group.max(1))
+        };
+        let keep = |stage| match start(stage) {
+            None => Keep::Graph,
+            Some(start) if start == stage => Keep::Input,
+            Some(_) => Keep::Nothing,
+        };
+        let mut pass: Vec<_> = (0..self.stages).map(|it| (it, Action::Forward(keep(it)))).collect();
+        for stage in (0..self.stages).rev() {
+            if let Some(first) = start(stage).filter(|&first| start(stage + 1) != Some(first)) {
+                pass.extend((first..=stage).map(|stage| (stage, Action::Recompute)));
+            }
+            pass.push((stage, Action::Backward));
+        }
+        pass
+    }
+}

@@ -1,0 +1,191 @@
+//! GPT-NeoX's log lines, field for field, so that scripts which read them keep working.
+
+use std::time::Duration;
+
+use neox_config::{Precision, Run};
+
+use crate::{EvaluationRow, HeldOut, StepRow};
+
+/// Turns steps into a line every `log_interval`, and one at the last step.
+#[derive(Clone, Debug)]
+pub struct UpstreamLog {
+    log_interval: u64,
+    train_steps: u64,
+    samples_per_step: usize,
+    flops_per_step: f64,
+    shows_loss_scale: bool,
+    interval: Interval,
+}
+
+/// Totals since the last line.
+#[derive(Clone, Debug, Default)]
+struct Interval {
+    steps: u32,
+    skipped: u32,
+    nan: u32,
+    /// Of the steps that counted, and of the skipped ones whose loss is finite.
+    losses: [f64; 2],
+    elapsed: Duration,
+}
+
+impl UpstreamLog {
+    /// The log of a run whose token table has `vocab` rows.
+    pub fn new(run: &Run, vocab: usize) -> Self {
+        Self {
+            log_interval: run.steps.log_interval,
+            train_steps: run.steps.train,
+            samples_per_step: run.batch.global(),
+            flops_per_step: flops_per_step(run, vocab),
+            shows_loss_scale: matches!(run.precision, Precision::Fp16(_)),
+            interval: Interval::default(),
+        }
+    }
+
+    /// Takes in a step, and returns a line if one is due.
+    pub fn step(&mut self, record: &StepRow) -> Option<String> {
+        self.interval.steps += 1;
+        self.interval.elapsed += record.elapsed;
+        self.interval.skipped += u32::from(record.skipped);
+        if record.skipped && !record.loss.is_finite() {
+            self.interval.nan += 1;
+        } else {
+            self.interval.losses[usize::from(record.skipped)] += record.loss;
+        }
+        if !record.step.is_multiple_of(self.log_interval) && record.step != self.train_steps {
+            return None;
+        }
+
+        let Interval { steps, skipped, nan, losses, elapsed } = std::mem::take(&mut self.interval);
+        // A step whose gradient overflows still has a loss, which serves if no other step does.
+        let loss = match steps - skipped {
+            0 => losses[1] / f64::from(skipped - nan),
+            counted => losses[0] / f64::from(counted),
+        };
+        let seconds = elapsed.as_secs_f64() / f64::from(steps);
+        let mut fields = vec![
+            format!("samples/sec: {:.3}", self.samples_per_step as f64 / seconds),
+            format!("iteration {:8}/{:8}", record.step, self.train_steps),
+            format!("elapsed time per iteration (ms): {:.1}", seconds * 1e3),
+            format!("learning rate: {}", scientific(record.next_lr, 3)),
+            format!("approx flops per GPU: {}", flops(self.flops_per_step / seconds)),
+            format!("lm_loss: {}", scientific(loss, 6)),
+        ];
+        if self.shows_loss_scale {
+            fields.push(format!("loss scale: {:.1}", record.next_loss_scale));
+        }
+        fields.push(format!("number of skipped iterations: {skipped:3}"));
+        fields.push(format!("number of nan iterations: {nan:3}"));
+        Some(format!(" {} |", fields.join(" | ")))
+    }
+
+    /// An evaluation's line, between two rules.
+    pub fn evaluation(evaluation: &EvaluationRow) -> String {
+        let (part, loss) = evaluation.result();
+        let occasion = match (part, evaluation.at_end) {
+            (HeldOut::Validation, false) => {
+                format!("validation results at iteration {}", evaluation.step)
+            }
+            (HeldOut::Validation, true) => {
+                "validation results at the end of training for val data".to_owned()
+            }
+            (HeldOut::Test, _) => "test results at the end of training for test data".to_owned(),
+        };
+        let [loss, perplexity] = [loss, loss.exp()].map(|value| scientific(value, 6));
+        let line =
+            format!(" {occasion} | lm_loss value: {loss} | lm_loss_ppl value: {perplexity} | ");
+        let rule = "-".repeat(line.len() + 1);
+        format!("{rule}\n{line}\n{rule}")
+    }
+}
+
+/// Upstream's estimate for one rank, which assumes the usual widths. It counts masked attention
+/// scores, which we never compute.
+pub(crate) fn flops_per_step(run: &Run, vocab: usize) -> f64 {
+    let [batch, length, layers, hidden, vocab] =
+        [run.batch.global(), run.batch.seq_length, run.model.layers, run.model.hidden, vocab]
+            .map(|n| n as f64);
+    let passes = if run.recompute_layers.is_some() { 4.0 } else { 3.0 };
+    let extras = length / (6.0 * hidden) + vocab / (16.0 * layers * hidden);
+    24.0 * passes * batch * length * layers * hidden * hidden * (1.0 + extras)
+        / run.parallel.ranks() as f64
+}
+
+/// C's `%.*E`: a signed exponent of at least two digits.
+fn scientific(value: f64, decimals: usize) -> String {
+    let plain = format!("{value:.decimals$E}");
+    match plain
+        .split_once('E')
+        .and_then(|(digits, power)| Some((digits, power.parse::<i32>().ok()?)))
+    {
+        Some((digits, power)) => format!("{digits}E{power:+03}"),
+        None => plain.to_uppercase(),
+    }
+}
+
+fn flops(rate: f64) -> String {
+    let prefixes = ["", "K", "M", "G", "T", "P", "E"];
+    let thousands = ((rate.log10() / 3.0) as usize).min(prefixes.len() - 1);
+    format!("{:.1}{}FLOPS", rate / 1000f64.powi(thousands as i32), prefixes[thousands])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn log() -> UpstreamLog {
+        UpstreamLog {
+            log_interval: 3,
+            train_steps: 4,
+            samples_per_step: 4,
+            flops_per_step: 6.2e12,
+            shows_loss_scale: true,
+            interval: Interval::default(),
+        }
+    }
+
+    #[test]
+    fn a_line_of_only_skipped_steps_has_the_mean_of_their_finite_losses() {
+        let mut log = log();
+        let mut lines = [(1, 8.0), (2, f64::NAN), (3, 14.0), (4, f64::NAN)].into_iter().filter_map(
+            |(step, loss)| log.step(&StepRow { step, loss, skipped: true, ..StepRow::default() }),
+        );
+        assert!(lines.next().unwrap().contains("lm_loss: 1.100000E+01"));
+        assert!(lines.next().unwrap().contains("lm_loss: NAN"), "a loss that is NaN says so");
+    }
+
+    #[test]
+    fn a_line_averages_the_unskipped_steps_and_then_resets() {
+        let mut log = log();
+        let mut step = |step, loss, skipped| {
+            let (elapsed, next_lr, next_loss_scale) = (Duration::from_millis(500), 6e-4, 32768.0);
+            log.step(&StepRow {
+                step,
+                loss,
+                skipped,
+                elapsed,
+                next_lr,
+                next_loss_scale,
+                ..StepRow::default()
+            })
+        };
+        assert_eq!([step(1, 11.0, false), step(2, f64::NAN, true)], [None, None]);
+        assert_eq!(
+            step(3, 10.0, false).unwrap(),
+            " samples/sec: 8.000 | iteration        3/       4 | elapsed time per iteration (ms): 500.0 | \
+             learning rate: 6.000E-04 | approx flops per GPU: 12.4TFLOPS | lm_loss: 1.050000E+01 | \
+             loss scale: 32768.0 | number of skipped iterations:   1 | number of nan iterations:   1 |"
+        );
+        let last = step(4, 9.0, false).unwrap();
+        assert!(
+            last.contains("9.000000E+00") && last.contains("skipped iterations:   0"),
+            "{last}"
+        );
+    }
+
+    #[test]
+    fn an_evaluation_has_loss_and_perplexity() {
+        let text = UpstreamLog::evaluation(&EvaluationRow::new(7, HeldOut::Validation, 1.0));
+        let expected = " validation results at iteration 7 | lm_loss value: 1.000000E+00 | lm_loss_ppl value: 2.718282E+00 | ";
+        assert_eq!(text.lines().nth(1), Some(expected));
+    }
+}

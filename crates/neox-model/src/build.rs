@@ -1,0 +1,241 @@
+//! Builds the modules from the list of parameters. Here alone does the model meet tensor parallelism
+//! and INT8.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use burn::module::Param;
+use burn::tensor::{DType, Device, Tensor, TensorData};
+use burn_lowbit::Int8Matrix;
+use burn_lowbit::nn::{
+    AttentionConfig, Embedding, FrozenWeight, Int8, Linear, Lora, LossHead, Norm, RandomKey,
+    Residual, RotaryTable, Standard,
+};
+use burn_lowbit::parallel::{Alone, Ranks, TensorGroup, take_shard};
+use neox_config::{Frozen, Model, Parameter, Positions, Role};
+
+use crate::block::{Block, Mlp};
+use crate::{GptNeox, Initializer};
+
+/// A model's shape, and how this process holds it.
+#[derive(Clone, Debug)]
+pub struct GptNeoxConfig<'a> {
+    /// The shape.
+    pub model: &'a Model,
+    /// The rows of the token table.
+    pub vocab: usize,
+    /// If set, only adapters are trained, and the blocks' matrices are stored as this says.
+    pub frozen: Option<&'a Frozen>,
+    /// How the blocks' linear layers take their products.
+    pub int8: Option<Int8>,
+    /// The ranks that share the model. They must take every pass together, on the same tokens.
+    pub tensor_group: Arc<dyn Ranks>,
+}
+
+impl<'a> GptNeoxConfig<'a> {
+    /// All of the model, in floats.
+    pub fn new(model: &'a Model, vocab: usize) -> Self {
+        Self { model, vocab, frozen: None, int8: None, tensor_group: Arc::new(Alone) }
+    }
+
+    /// A fresh FP32 model. Its shards make up the model that one process would draw.
+    pub fn init(&self, key: RandomKey, device: &Device) -> GptNeox {
+        let mut initializer = Initializer::new(key);
+        let Ok(model) = self.load::<Infallible>(device, |it| Ok(initializer.draw(it)));
+        model
+    }
+
+    /// A model whose parameters `fetch` gives, whole and one at a time. They keep their types.
+    ///
+    /// A matrix that is to be INT8 is quantised as it arrives. If it is `I8` already, `fetch` is asked
+    /// for its [scales](Parameter::scales) next.
+    ///
+    /// # Panics
+    /// If `fetch` gives another shape than it was asked for, or the ranks cannot share the model.
+    pub fn load<E>(
+        &self,
+        device: &Device,
+        fetch: impl FnMut(&Parameter) -> Result<TensorData, E>,
+    ) -> Result<GptNeox, E> {
+        let (model, group) = (self.model, TensorGroup::new(&self.tensor_group));
+        let listed = HashMap::new();
+        let mut builder = Builder { config: self, group, device, fetch, listed };
+        builder.list(0);
+        let embed_in = builder.embedding("embed_in")?.expect("every model has it");
+        let embed_positions = builder.embedding("embed_positions")?;
+        let layers = (0..model.layers).map(|it| builder.block(it)).collect::<Result<_, _>>()?;
+        builder.list(model.layers + 1);
+        let final_layer_norm = builder.norm("final_layer_norm")?.feeding(&builder.group);
+        let head = builder.param("embed_out.weight")?;
+        Ok(GptNeox {
+            embed_in,
+            embed_positions,
+            layers,
+            final_layer_norm,
+            embed_out: head.map(|weight| LossHead { weight, group: builder.group }),
+            config: model.clone(),
+            rotary: match model.positions {
+                Positions::Rotary { dims, base } if dims > 0 => {
+                    Some(RotaryTable::new(model.max_positions, dims, base, device))
+                }
+                _ => None,
+            },
+            sinusoids: (model.positions == Positions::Sinusoidal).then(|| sinusoids(model, device)),
+            vocab: self.vocab,
+        })
+    }
+}
+
+/// Makes each layer of the parameters that the list has for it.
+struct Builder<'a, F> {
+    config: &'a GptNeoxConfig<'a>,
+    group: TensorGroup,
+    device: &'a Device,
+    fetch: F,
+    /// Those of the stage under way that no layer has taken yet.
+    listed: HashMap<String, Parameter>,
+}
+
+impl<E, F: FnMut(&Parameter) -> Result<TensorData, E>> Builder<'_, F> {
+    fn list(&mut self, stage: usize) {
+        assert!(self.listed.is_empty(), "no layer takes {:?}", self.listed.keys());
+        let parameters = self.config.model.stage_parameters(stage, self.config.vocab);
+        self.listed.extend(parameters.into_iter().map(|it| (it.path.clone(), it)));
+    }
+
+    fn block(&mut self, number: usize) -> Result<Block, E> {
+        self.list(number + 1);
+        let (model, group) = (self.config.model, self.group.clone());
+        let path = |layer| format!("layers.{number}.{layer}");
+        let attention = AttentionConfig::new(model.hidden, model.heads)
+            .with_n_kv_heads(Some(model.kv_heads))
+            .with_window(model.window)
+            .with_alibi(model.positions == Positions::Alibi)
+            .with_dropout(model.attention_dropout);
+        // As in GPT-NeoX, a layer norm takes all heads together, and the others each on its own.
+        let heads = if standard(model) == Standard::Variance { 1 } else { model.heads };
+        let qk_norm =
+            model.qk_norm.then(|| self.norm(&path("attention.qk_layernorm"))).transpose()?;
+        let second_norm = (!model.shared_norm)
+            .then(|| self.norm(&path("post_attention_layernorm")))
+            .transpose()?;
+        Ok(Block {
+            input_layernorm: self.norm(&path("input_layernorm"))?.feeding(&group),
+            attention: attention.assemble(
+                self.linear(&path("attention.query_key_value"))?,
+                qk_norm.map(|norm| norm.by_head(heads)),
+                self.linear(&path("attention.dense"))?,
+                &group,
+            ),
+            post_attention_layernorm: second_norm.map(|norm| norm.feeding(&group)),
+            mlp: Mlp {
+                dense_h_to_4h: self.linear(&path("mlp.dense_h_to_4h"))?,
+                dense_4h_to_h: self.linear(&path("mlp.dense_4h_to_h"))?.row_parallel(&group),
+                activation: model.activation,
+                gated: model.gated,
+            },
+            residual: Residual(group),
+            is_parallel: model.parallel_residual,
+            dropout: model.hidden_dropout,
+            number,
+        })
+    }
+
+    fn embedding(&mut self, layer: &str) -> Result<Option<Embedding>, E> {
+        let Some(table) = self.listed.remove(&format!("{layer}.weight")) else { return Ok(None) };
+        let weight = self.fetch_param(&table)?;
+        let gain = self.param(&format!("{layer}.norm.weight"))?;
+        let bias = self.param(&format!("{layer}.norm.bias"))?;
+        let norm = Norm::new(Standard::Variance, Model::STABLE_EPSILON, gain, bias);
+        let group = table.split.map_or_else(TensorGroup::default, |_| self.group.clone());
+        Ok(Some(Embedding { weight, norm: table.is_stable.then_some(norm), group }))
+    }
+
+    fn norm(&mut self, layer: &str) -> Result<Norm, E> {
+        let [gain, bias] = ["weight", "bias"].map(|name| self.param(&format!("{layer}.{name}")));
+        Ok(Norm::new(standard(self.config.model), self.config.model.norm_epsilon, gain?, bias?))
+    }
+
+    fn linear(&mut self, layer: &str) -> Result<Linear, E> {
+        let matrix = self.listed.remove(&format!("{layer}.weight")).expect("a layer has a weight");
+        let (bias, frozen) = (self.param(&format!("{layer}.bias"))?, self.config.frozen);
+        let mut linear = match frozen.filter(|frozen| frozen.quantizes(&matrix)) {
+            Some(frozen) => {
+                let weight = FrozenWeight::new(self.fetch_int8(&matrix)?, frozen.outlier_threshold);
+                Linear::from_frozen(weight, bias)
+            }
+            None => Linear::new(self.fetch_param(&matrix)?, bias),
+        };
+        if let Some(lora) =
+            frozen.and_then(|it| it.lora.as_ref()).filter(|it| it.targets.has(&matrix))
+        {
+            let [a, b] = matrix.adapter(lora.rank).map(|it| self.fetch_param(&it));
+            linear.lora = Some(Lora::new(a?, b?, lora.alpha));
+        }
+        Ok(self.config.int8.iter().fold(linear, |linear, int8| linear.with_int8(int8, layer)))
+    }
+
+    fn param<const D: usize>(&mut self, path: &str) -> Result<Option<Param<Tensor<D>>>, E> {
+        self.listed.remove(path).map(|parameter| self.fetch_param(&parameter)).transpose()
+    }
+
+    fn fetch_param<const D: usize>(
+        &mut self,
+        parameter: &Parameter,
+    ) -> Result<Param<Tensor<D>>, E> {
+        let value = tensor(self.fetch_shard(parameter)?, self.device);
+        let is_trained = self.config.frozen.is_none() || parameter.role == Role::Adapter;
+        Ok(Param::from_tensor(value).set_require_grad(is_trained))
+    }
+
+    fn fetch_int8(&mut self, matrix: &Parameter) -> Result<Int8Matrix, E> {
+        let data = self.fetch_shard(matrix)?;
+        if data.dtype() != DType::I8 {
+            return Ok(Int8Matrix::quantize(tensor(data, self.device)));
+        }
+        let scales = tensor(self.fetch_shard(&matrix.scales())?, self.device);
+        Ok(Int8Matrix::from_codes(data.as_slice().expect("it is I8"), scales))
+    }
+
+    /// It is cut before it goes to the device.
+    fn fetch_shard(&mut self, parameter: &Parameter) -> Result<TensorData, E> {
+        let whole = (self.fetch)(parameter)?;
+        assert_eq!(whole.shape().to_vec(), parameter.shape, "the shape of `{}`", parameter.path);
+        Ok(match parameter.split.as_ref().filter(|_| self.group.size() > 1) {
+            Some(split) => take_shard(&whole, split, &*self.config.tensor_group),
+            None => whole,
+        })
+    }
+}
+
+/// `data` on `device`, in its own type and not the device's default.
+fn tensor<const D: usize>(data: TensorData, device: &Device) -> Tensor<D> {
+    let dtype = data.dtype();
+    Tensor::from_data(data, (device, dtype))
+}
+
+fn standard(model: &Model) -> Standard {
+    match model.norm {
+        neox_config::Norm::Layer { .. } | neox_config::Norm::NonParametric => Standard::Variance,
+        neox_config::Norm::Rms => Standard::MeanSquare,
+        neox_config::Norm::Scale => Standard::Length,
+    }
+}
+
+/// FP32 `[positions, hidden]`: in each row all the sines, then all the cosines.
+fn sinusoids(config: &Model, device: &Device) -> Tensor<2> {
+    let &Model { max_positions, hidden, .. } = config;
+    let frequencies: Vec<f64> =
+        (0..hidden / 2).map(|pair| 1e4f64.powf(-2.0 * pair as f64 / hidden as f64)).collect();
+    let mut values = Vec::with_capacity(max_positions * hidden);
+    for position in 0..max_positions {
+        for wave in [f64::sin, f64::cos] {
+            values.extend(
+                frequencies.iter().map(|frequency| wave(position as f64 * frequency) as f32),
+            );
+        }
+    }
+    let data = TensorData::new(values, [max_positions, hidden]);
+    Tensor::from_data(data, (&device.clone().inner(), DType::F32))
+}

@@ -1,0 +1,104 @@
+//! How a run trains the model's parameters, in burn-lowbit's terms.
+
+use std::sync::Arc;
+
+use burn::module::ParamGroup;
+use burn_lowbit::{
+    Group, Int8, Int8Config, LowbitConfig, Parallel, Precision, Ranks, Sharding, StateFormat,
+};
+use neox_config::{Parameter, Role, Run};
+
+/// The type that a run computes in.
+pub fn precision(run: &Run) -> Precision {
+    match run.precision {
+        neox_config::Precision::Fp32 => Precision::Fp32,
+        neox_config::Precision::Fp16(_) => Precision::Fp16,
+        neox_config::Precision::Bf16 => Precision::Bf16,
+    }
+}
+
+/// Its settings for these `parameters`. Its last groups are the config's [patterns], which so win.
+pub fn config(run: &Run, parameters: &[Parameter]) -> LowbitConfig {
+    let settings = &run.optimizer;
+    let mut config = LowbitConfig::new(settings.rule)
+        .with_state(settings.state)
+        .with_block_size(settings.block_size)
+        .with_min_quantized_len(settings.min_quantized_size)
+        .with_precision(precision(run))
+        .with_weights(settings.weights)
+        .with_clip_norm(settings.clip_norm)
+        .with_fp32_gradients(settings.fp32_gradients)
+        // The trainer has its own rule for a run that diverges.
+        .with_max_skips(None)
+        .with_monitor(run.monitor)
+        .with_seed(run.seed.into());
+    if let neox_config::Precision::Fp16(scale) = run.precision {
+        config.loss_scale = Some(scale);
+    }
+    // A group must match something, and some models have no bias and no gain.
+    let those = |is_in: fn(&&Parameter) -> bool| {
+        let paths: Vec<_> = parameters.iter().filter(is_in).map(|it| &it.path).collect();
+        (!paths.is_empty()).then(|| Group::new(ParamGroup::from_paths(paths)))
+    };
+    let undecayed = those(|it| matches!(it.role, Role::Gain | Role::Bias));
+    config.groups.extend(undecayed.map(|group| group.with_weight_decay(Some(0.0))));
+    let stable = those(|it| it.is_stable);
+    config.groups.extend(stable.map(|group| group.with_state(Some(StateFormat::Float32))));
+    // A group for each text, so that a misspelt one is found beside one that matches.
+    for given in &settings.groups {
+        config.groups.extend(given.patterns.iter().map(|text| {
+            Group::new(ParamGroup::from_predicate(text))
+                .with_rule(given.rule)
+                .with_lr_scale(given.lr_scale)
+                .with_weight_decay(given.weight_decay)
+                .with_state(given.state)
+                .with_weights(given.weights)
+        }));
+    }
+    config
+}
+
+/// The texts by which the config's groups choose parameters.
+pub fn patterns(run: &Run) -> impl DoubleEndedIterator<Item = &String> {
+    run.optimizer.groups.iter().flat_map(|group| &group.patterns)
+}
+
+/// What the replicas divide among them.
+pub fn sharding(run: &Run) -> Sharding {
+    [Sharding::None, Sharding::State, Sharding::Gradients][usize::from(run.parallel.zero_stage)]
+}
+
+/// GPT-NeoX's configs ask for buckets that would hold a small model's whole gradient, and so
+/// overlap with nothing. The key is therefore only a bound.
+pub fn bucket_len(run: &Run) -> usize {
+    run.parallel.bucket_len.into_iter().fold(Parallel::default().bucket_len, usize::min)
+}
+
+/// The place of a rank that has these `replicas`, and shares `parameters` with a `tensor_group`.
+pub fn parallel(
+    run: &Run,
+    parameters: &[Parameter],
+    replicas: Arc<dyn Ranks>,
+    tensor_group: Arc<dyn Ranks>,
+) -> Parallel {
+    let mut parallel = Parallel::data(replicas, sharding(run));
+    parallel.bucket_len = bucket_len(run);
+    (parallel.tensor_group, parallel.most_shards) = (tensor_group, run.parallel.most_shards);
+    if parallel.most_shards > 1 {
+        let split = |it: &Parameter| Some((it.path.clone(), it.split.clone()?));
+        parallel.splits = parameters.iter().filter_map(split).collect();
+    }
+    parallel
+}
+
+/// What the run's INT8 layers share, if it has any.
+pub fn int8(run: &Run) -> Option<Int8> {
+    let given = run.int8.as_ref()?;
+    let skip = Some(given.skip.0.clone()).filter(|texts| !texts.is_empty());
+    let config = Int8Config::new()
+        .with_output(given.output)
+        .with_input_gradient(given.input_gradient)
+        .with_weight_gradient(given.weight_gradient)
+        .with_skip(skip.map(ParamGroup::from_any_predicates));
+    Some(config.init())
+}

@@ -1,0 +1,207 @@
+//! What the kernels of each stage hold for one micro batch.
+
+use burn_lowbit::nn::LossHead;
+use lowbit_kernels::{AttentionTiles, is_fusable_head};
+use neox_config::{Fullest, Model, Parameter, Run};
+use neox_device::DeviceChoice;
+use neox_model::optimizer;
+
+use crate::blocks::Blocks;
+use crate::state::Gradients;
+
+const FP32: usize = size_of::<f32>();
+
+/// One stage's allocations, its input included.
+pub(crate) struct Costs {
+    /// What its graph keeps for going backward.
+    pub graph: Blocks,
+    /// The most at any time while it builds that graph.
+    pub with_graph: Blocks,
+    /// The same while it runs forward without one.
+    pub without_graph: Blocks,
+    /// The same while it goes backward, with its graph and all gradients.
+    pub backward: Blocks,
+}
+
+/// Which of `causal_attention`'s forms runs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Attention {
+    Host,
+    Flash,
+    Tiled,
+}
+
+pub(crate) struct Activations<'a> {
+    run: &'a Run,
+    /// With this rank's shard of the MLP.
+    model: Model,
+    /// The ranks that share the heads and the vocabulary.
+    shards: usize,
+    vocab: usize,
+    device: DeviceChoice,
+    /// Of a sample.
+    length: usize,
+    tokens: usize,
+    /// Those of them whose targets count, and so reach the head.
+    counted: usize,
+    /// The bytes of a weight, an activation or a fresh gradient.
+    element: usize,
+}
+
+impl<'a> Activations<'a> {
+    pub fn new(run: &'a Run, vocab: usize, device: DeviceChoice) -> Self {
+        let (micro, shards) = (run.batch.micro, run.parallel.shards);
+        let (length, counted) = match run.data.fullest {
+            Some(Fullest { length, counted_in_sample, counted_in_batch }) => {
+                (length, counted_in_batch.min(micro * counted_in_sample).max(1))
+            }
+            None => (run.batch.seq_length, micro * run.batch.seq_length),
+        };
+        let model = Model { intermediate: run.model.intermediate / shards, ..run.model.clone() };
+        let (vocab, element) = (vocab / shards, optimizer::precision(run).dtype().size());
+        Self { run, model, shards, vocab, device, length, tokens: micro * length, counted, element }
+    }
+
+    /// For the stages that have these `gradients`.
+    pub fn of_stages(&self, gradients: &[Gradients]) -> Vec<Costs> {
+        let blocks = gradients[1..gradients.len() - 1].iter().enumerate();
+        let blocks = blocks.map(|(number, gradients)| self.block(number, gradients.whole[0]));
+        [self.embeddings(gradients[0].whole[0])]
+            .into_iter()
+            .chain(blocks)
+            .chain([self.head()])
+            .collect()
+    }
+
+    fn embeddings(&self, gradients: Blocks) -> Costs {
+        let (graph, forward) = (Blocks::NONE, self.stream() * 2);
+        Costs { graph, with_graph: forward, without_graph: forward, backward: gradients + forward }
+    }
+
+    fn block(&self, number: usize, gradients: Blocks) -> Costs {
+        let Model { hidden, intermediate, parallel_residual, shared_norm, qk_norm, heads, .. } =
+            self.model;
+        let (stream, widest) = (self.stream(), self.model.first_mlp_width());
+        // A linear layer keeps its input for its weight, or for an adapter.
+        let keeps = |it: Parameter| {
+            self.run.frozen.as_ref().is_none_or(|frozen| frozen.adapter(&it).is_some())
+        };
+        let keeps_input: Vec<_> = self.model.matrices(number).map(keeps).collect();
+        // Attention takes a key and a value for every head, even where heads share them.
+        let qkv = self.rows(3 * hidden / self.shards);
+        let is_flash = self.attention() == Attention::Flash;
+
+        // The norm's output, the queries, keys and values, and their mix.
+        let kept_by_attention = stream.when(keeps_input[0])
+            + self.rows(hidden / self.shards).when(keeps_input[1] || is_flash)
+            + qkv
+            + self.rows(2 * hidden).when(qk_norm)
+            + matrix(self.tokens, 2 * heads / self.shards, FP32).when(is_flash);
+        // The norm's input and output unless attention has the same, and both sides of the nonlinearity.
+        let kept_by_mlp = stream.when(!parallel_residual && !shared_norm)
+            + stream.when(!shared_norm && keeps_input[2])
+            + self.rows(widest)
+            + self.rows(intermediate).when(keeps_input[3]);
+        let graph = stream + kept_by_attention + kept_by_mlp;
+
+        // Going forward, the fullest moment is at the sum of a branch, at the nonlinearity, or at the
+        // turning of queries and keys. An adapter's output is added to a copy of its layer's.
+        let inner = self.rows(intermediate);
+        let codes = self.codes() + matrix(self.tokens, intermediate, 1).when(self.is_frozen());
+        let adapted = (self.rows(widest) * 3).when(self.is_frozen() && keeps_input[2]);
+        let passing =
+            (self.rows(widest) + inner).or(adapted).or(inner + codes).or(qkv * 2 + self.scores(1));
+
+        // Going backward, it is in the MLP, in attention, or at the end.
+        let [first, second] = [widest, intermediate]
+            .map(|rows| matrix(rows, hidden, self.element).when(!self.is_frozen()));
+        // A frozen layer sums its input's gradient in FP32.
+        let widened = matrix(self.tokens, intermediate, FP32).when(self.is_frozen());
+        let in_mlp = graph + self.rows(widest) + second + widened + self.codes();
+        // Tiles' gradients are joined into a copy.
+        let of_qkv = qkv + qkv.when(self.attention() == Attention::Tiled);
+        let in_attention = stream + kept_by_attention + of_qkv + self.scores(2) + first + second;
+        let at_end = stream * 3 + self.rows(self.model.qkv_width() / self.shards) + gradients;
+        Costs {
+            graph,
+            with_graph: graph + stream * 2 + inner.when(!keeps_input[3]) + codes,
+            without_graph: stream * 3 + passing,
+            backward: stream + in_mlp.or(in_attention).or(at_end),
+        }
+    }
+
+    /// The loss takes its gradients as it goes forward, a chunk of tokens at a time.
+    fn head(&self) -> Costs {
+        let Self { counted, vocab, element, model: Model { hidden, .. }, .. } = *self;
+        let on_gpu = !self.device.uses_host_memory();
+        let chunk = LossHead::chunk(counted, vocab, on_gpu, !self.is_frozen()).min(counted);
+        let logits = |tokens| matrix(tokens, vocab, FP32) + matrix(tokens, vocab, element);
+        let table_sums = matrix(vocab, hidden, FP32).when(!self.is_frozen());
+        let (input, input_sums) = (matrix(counted, hidden, element), matrix(chunk, hidden, FP32));
+        // The sums of the table's gradient begin after the first chunk's logits have gone.
+        let (whole, rest) = (counted / chunk, counted % chunk);
+        let first = logits(chunk).or(matrix(chunk, vocab, element) + table_sums);
+        let last_whole = (logits(chunk) + table_sums + input_sums * (whole - 1)).when(whole > 1);
+        let last = (logits(rest) + table_sums + input_sums * whole).when(rest > 0);
+        // Then the input's sums are joined, and both are rounded to the run's precision.
+        let joined = matrix(counted, hidden, FP32) * 2 + table_sums;
+        let rounded = input + table_sums + self.table_gradient();
+        let picked = self.stream() + input.when(counted < self.tokens);
+        let forward = picked + (input + first.or(last_whole).or(last)).or(joined).or(rounded);
+        let graph = picked + input + self.table_gradient();
+        Costs {
+            graph,
+            with_graph: forward,
+            without_graph: forward,
+            backward: graph + self.stream(),
+        }
+    }
+
+    /// One activation as wide as the residual stream.
+    pub fn stream(&self) -> Blocks {
+        self.rows(self.model.hidden)
+    }
+
+    /// That of the token table or of the head, unless those are frozen.
+    pub fn table_gradient(&self) -> Blocks {
+        matrix(self.vocab, self.model.hidden, self.element).when(!self.is_frozen())
+    }
+
+    /// One activation with `width` elements for each token.
+    fn rows(&self, width: usize) -> Blocks {
+        matrix(self.tokens, width, self.element)
+    }
+
+    fn is_frozen(&self) -> bool {
+        self.run.frozen.is_some()
+    }
+
+    /// The codes of both operands of the widest INT8 product.
+    fn codes(&self) -> Blocks {
+        let (widest, hidden) = (self.model.first_mlp_width(), self.model.hidden);
+        let operands = matrix(self.tokens, widest, 1) + matrix(self.tokens.max(widest), hidden, 1);
+        operands.when(self.run.int8.is_some())
+    }
+
+    fn attention(&self) -> Attention {
+        let suits_flash = self.element < FP32 && is_fusable_head(self.model.head_size());
+        match self.device {
+            DeviceChoice::Cpu => Attention::Host,
+            DeviceChoice::Cuda(_) if suits_flash => Attention::Flash,
+            _ => Attention::Tiled,
+        }
+    }
+
+    /// The scores of one tile, each in FP32 and in the run's precision, `copies` times.
+    fn scores(&self, copies: usize) -> Blocks {
+        let (tiles, length) = (AttentionTiles::default(), self.length);
+        let rows = self.model.heads / self.shards * tiles.queries.min(length);
+        let samples = (tiles.scores / rows / length).clamp(1, self.run.batch.micro);
+        let tile = |element| matrix(samples * rows, length, element);
+        ((tile(FP32) + tile(self.element)) * copies).when(self.attention() == Attention::Tiled)
+    }
+}
+
+fn matrix(rows: usize, columns: usize, element: usize) -> Blocks {
+    Blocks::one(rows as f64 * columns as f64 * element as f64)
+}

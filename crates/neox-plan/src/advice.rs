@@ -1,0 +1,280 @@
+//! Settings that bring a run within a limit. None changes the model's shape or the global batch.
+
+use indicatif::HumanBytes;
+use neox_config::{Batch, Config, Error, Precision, Run, StateFormat, WeightFormat};
+use neox_device::DeviceChoice;
+use serde::Serialize;
+
+use crate::Plan;
+use crate::state::State;
+
+const MICRO: &str = "train_micro_batch_size_per_gpu";
+const ACCUMULATION: &str = "gradient_accumulation_steps";
+const MOST_CHOICES: usize = 3;
+/// A plan may be a tenth short, so a micro batch is chosen to leave that much where one can.
+const COMFORT: f64 = 0.9;
+/// The rank and the learning rate of configs/lora.yml.
+const LORA_RANK: usize = 8;
+const LORA_RATE: f64 = 3e-4;
+
+/// One way to make a run fit.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Advice {
+    /// What changes, in words.
+    pub changes: String,
+    /// The `KEY=VALUE` of each `--set`.
+    pub settings: Vec<String>,
+    /// The plan's peak with them.
+    pub peak_bytes: u64,
+}
+
+impl Advice {
+    /// A list of choices as the user reads it, with flags that are ready to paste.
+    pub fn describe(choices: &[Self]) -> String {
+        if choices.is_empty() {
+            return "No settings make it fit without changing the model or `seq_length`."
+                .to_owned();
+        }
+        let mut text =
+            "These settings fit and keep the global batch, least harmful first:".to_owned();
+        for (Self { changes, settings, peak_bytes }, number) in choices.iter().zip(1..) {
+            let (peak, flags) = (HumanBytes(*peak_bytes), settings.join(" --set "));
+            text += &format!("\n  {number}. {peak} with {changes}\n     --set {flags}");
+        }
+        text
+    }
+}
+
+/// A cheaper format.
+struct Economy {
+    applies: fn(&Run) -> bool,
+    setting: &'static str,
+    change: &'static str,
+    /// Offered only when nothing before it fits.
+    is_last_resort: bool,
+}
+
+/// Least harmful first. Each comes on top of those before it.
+const ECONOMIES: [Economy; 7] = [
+    Economy {
+        applies: |run| run.optimizer.state == StateFormat::Float32,
+        setting: "quantization.state=8bit",
+        change: "8-bit optimizer state",
+        is_last_resort: false,
+    },
+    Economy {
+        applies: |run| run.precision == Precision::Fp32,
+        setting: "precision=fp16",
+        change: "FP16",
+        is_last_resort: false,
+    },
+    Economy {
+        applies: |run| is_16_bit(run) && run.optimizer.weights == WeightFormat::Master,
+        setting: "quantization.weights=corrected",
+        change: "one byte of correction for a master weight",
+        is_last_resort: false,
+    },
+    Economy {
+        applies: |run| is_bf16(run) && run.optimizer.weights == WeightFormat::Corrected,
+        setting: "quantization.weights=stochastic",
+        change: "weights rounded at random",
+        is_last_resort: false,
+    },
+    Economy {
+        applies: |run| is_16_bit(run) && !is_bf16(run) && run.optimizer.fp32_gradients,
+        setting: "data_types.grad_accum_dtype=fp16",
+        change: "gradients summed in FP16",
+        is_last_resort: false,
+    },
+    Economy {
+        applies: |run| is_bf16(run) && run.optimizer.fp32_gradients,
+        setting: "data_types.grad_accum_dtype=bf16",
+        change: "gradients summed in BF16, which loses small terms",
+        is_last_resort: true,
+    },
+    Economy {
+        applies: |run| run.optimizer.state != StateFormat::LogSpan4,
+        setting: "quantization.state=4bit",
+        change: "4-bit optimizer state, which may raise the loss",
+        is_last_resort: true,
+    },
+];
+
+fn is_16_bit(run: &Run) -> bool {
+    run.precision != Precision::Fp32
+}
+
+fn is_bf16(run: &Run) -> bool {
+    run.precision == Precision::Bf16
+}
+
+/// Settings, each with its words.
+type Changes = Vec<(String, String)>;
+
+/// Looks for settings that fit.
+pub struct Advisor<'a> {
+    /// The config that `run` is from.
+    pub config: &'a Config,
+    /// The run that does not fit.
+    pub run: &'a Run,
+    /// The rows of its token table.
+    pub vocab: usize,
+    /// Where it runs.
+    pub device: DeviceChoice,
+    /// Whether it resumes its optimizer, and so must keep the checkpoint's formats.
+    pub keeps_formats: bool,
+    /// Whether it is about to train all weights of a trained model.
+    pub could_adapt: bool,
+}
+
+impl Advisor<'_> {
+    /// The ways to stay within `limit` bytes. LoRA is last, as it alone changes what is trained.
+    pub fn within(&self, limit: u64) -> Result<Vec<Advice>, Error> {
+        let mut choices = self.with_the_same_weights(limit)?;
+        if self.could_adapt {
+            choices.extend(self.with_adapters(limit)?);
+        }
+        Ok(choices)
+    }
+
+    /// The least harmful way with LoRA.
+    fn with_adapters(&self, limit: u64) -> Result<Option<Advice>, Error> {
+        let mut settings = vec![format!("quantization.lora.rank={LORA_RANK}")];
+        let mut changes = "LoRA, which trains only adapters over the model in INT8".to_owned();
+        if self.run.int8.is_some() {
+            settings.push("quantization.matmul=null".to_owned());
+        }
+        // At the rate of a full fine-tune, adapters would hardly move.
+        let (own, rate) = (self.run.schedule.lr, LORA_RATE.min(10.0 * self.run.schedule.lr));
+        if rate > own {
+            settings.push(format!("optimizer.params.lr={:e}", rate as f32));
+            changes += ", at a higher rate";
+        }
+        let config = &self.config.with_settings(&settings)?;
+        // A group of parameters, for one, may match no adapter.
+        let Some(run) = &config.run().ok().filter(|run| State::new(run, self.vocab).is_ok()) else {
+            return Ok(None);
+        };
+        let best =
+            Advisor { config, run, ..*self }.with_the_same_weights(limit)?.into_iter().next();
+        Ok(best.map(|further| {
+            if !further.changes.is_empty() {
+                changes += &format!("; {}", further.changes);
+            }
+            settings.extend(further.settings);
+            Advice { changes, settings, ..further }
+        }))
+    }
+
+    /// A way that does more harm is listed only if it is likely to be faster: by a larger micro
+    /// batch, or by not recomputing.
+    fn with_the_same_weights(&self, limit: u64) -> Result<Vec<Advice>, Error> {
+        let per_rank = self.run.batch.global() / self.run.parallel.batch_ranks as usize;
+        let (mut choices, mut speeds) = (Vec::new(), Vec::new());
+        for (formats, run, state, is_last_resort) in self.formats()? {
+            if is_last_resort && !choices.is_empty() {
+                break;
+            }
+            for recompute_layers in [run.recompute_layers, Some(1)] {
+                let run = Run { recompute_layers, ..run.clone() };
+                let Some((micro, peak_bytes)) = self.best_batch(&run, &state, per_rank, limit)
+                else {
+                    continue;
+                };
+                let keeps_all = recompute_layers.is_none();
+                if speeds.iter().any(|&(size, kept)| size >= micro && kept >= keeps_all) {
+                    continue;
+                }
+                speeds.push((micro, keeps_all));
+                let changes = [
+                    self.batch_changes(micro, per_rank),
+                    self.recompute_changes(recompute_layers),
+                    formats.clone(),
+                ];
+                let (settings, words): (_, Vec<_>) = changes.concat().into_iter().unzip();
+                let words: Vec<_> = words.into_iter().filter(|words| !words.is_empty()).collect();
+                choices.push(Advice { changes: words.join("; "), settings, peak_bytes });
+            }
+        }
+        choices.truncate(MOST_CHOICES);
+        Ok(choices)
+    }
+
+    /// The config's own formats, and then ever cheaper ones that it accepts.
+    fn formats(&self) -> Result<Vec<(Changes, Run, State, bool)>, Error> {
+        let own = State::new(self.run, self.vocab)
+            .map_err(|error| Error::input(self.config.origin("optimizer"), error))?;
+        let mut ladder = vec![(Changes::new(), self.run.clone(), own, false)];
+        for economy in ECONOMIES.iter().filter(|_| !self.keeps_formats) {
+            let (changes, run, ..) = ladder.last().expect("it starts with one");
+            if !(economy.applies)(run) {
+                continue;
+            }
+            let key = |setting: &str| setting.split('=').next().map(str::to_owned);
+            let mut changes = changes.clone();
+            changes.retain(|(setting, _)| key(setting) != key(economy.setting));
+            changes.push((economy.setting.to_owned(), economy.change.to_owned()));
+            let settings: Vec<_> = changes.iter().map(|(setting, _)| setting).collect();
+            // Some do not go with the rest of a config, as 4-bit state with AdEMAMix.
+            if let Ok(run) = self.config.with_settings(&settings)?.run()
+                && let Ok(state) = State::new(&run, self.vocab)
+            {
+                ladder.push((changes, run, state, economy.is_last_resort));
+            }
+        }
+        Ok(ladder)
+    }
+
+    /// The largest micro batch that fits with room to spare, or else the one that needs least if
+    /// that fits, with its peak. A smaller one may need more, by making the step accumulate.
+    fn best_batch(
+        &self,
+        run: &Run,
+        state: &State,
+        per_rank: usize,
+        limit: u64,
+    ) -> Option<(usize, u64)> {
+        let mut run = run.clone();
+        let (own, replicas) = (run.batch, run.parallel.replicas);
+        let fitting: Vec<_> = divisors(per_rank)
+            .filter(|&micro| micro <= own.micro && (own.global() / micro).is_multiple_of(replicas))
+            .map(|micro| {
+                run.batch = Batch { micro, accumulation: own.global() / micro, ..own };
+                (micro, Plan::with_state(&run, state, self.vocab, self.device).memory.total())
+            })
+            .filter(|&(_, peak)| peak <= limit)
+            .collect();
+        let roomy = fitting.iter().filter(|&&(_, peak)| peak as f64 <= COMFORT * limit as f64);
+        roomy.max().or(fitting.iter().min_by_key(|(_, peak)| peak)).copied()
+    }
+
+    fn batch_changes(&self, micro: usize, per_rank: usize) -> Changes {
+        if micro == self.run.batch.micro {
+            return Changes::new();
+        }
+        vec![
+            (format!("{MICRO}={micro}"), format!("micro batches of {micro}")),
+            (format!("{ACCUMULATION}={}", per_rank / micro), String::new()),
+        ]
+    }
+
+    fn recompute_changes(&self, recompute_layers: Option<usize>) -> Changes {
+        let mut changes = Changes::new();
+        if recompute_layers != self.run.recompute_layers {
+            let words = match self.run.recompute_layers {
+                None => "recomputation, which adds up to a third to the time",
+                Some(_) => "recomputation one block at a time",
+            };
+            changes.push(("checkpoint_activations=true".to_owned(), words.to_owned()));
+            if self.config.is_set("checkpoint_num_layers") {
+                changes.push(("checkpoint_num_layers=1".to_owned(), String::new()));
+            }
+        }
+        changes
+    }
+}
+
+fn divisors(n: usize) -> impl Iterator<Item = usize> {
+    (1..=n.isqrt()).filter(move |&d| n.is_multiple_of(d)).flat_map(move |d| [d, n / d])
+}

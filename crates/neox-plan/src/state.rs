@@ -1,0 +1,109 @@
+//! What a run holds for its parameters, in the layouts that the optimizer itself would choose.
+
+use burn_lowbit::optim::Layout;
+use burn_lowbit::parallel::suit_shards;
+use burn_lowbit::{Error, Int8Matrix};
+use neox_config::{Model, Parallel, Run};
+use neox_model::optimizer;
+
+use crate::blocks::Blocks;
+
+/// A deeper model is planned as one of this many blocks, each of which stands for several.
+const MOST_BLOCKS: usize = 256;
+
+/// One rank's parameters, with their state.
+#[derive(Clone, Default)]
+pub(crate) struct State {
+    /// Those that are frozen too.
+    pub weights: Blocks,
+    pub master: Blocks,
+    pub moments: Blocks,
+    /// The largest tensor of state that the last parameter has.
+    pub last_state: Blocks,
+    /// By stage.
+    pub gradients: Vec<Gradients>,
+    /// How many of the model's blocks each one here stands for.
+    pub depth: f64,
+}
+
+/// The gradients of one stage, in the model's type and in FP32.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Gradients {
+    pub whole: [Blocks; 2],
+    /// What this replica keeps of them once they are summed.
+    pub shards: [Blocks; 2],
+}
+
+impl State {
+    pub fn new(run: &Run, vocab: usize) -> Result<Self, Error> {
+        let model = Model { layers: run.model.layers.min(MOST_BLOCKS), ..run.model.clone() };
+        let mut state = Self {
+            gradients: vec![Gradients::default(); model.stages()],
+            depth: run.model.layers as f64 / model.layers as f64,
+            ..Self::default()
+        };
+        let mut trained: Vec<_> = model.parameters(vocab).collect();
+        let settings = optimizer::config(run, &trained);
+        if let Some(frozen) = &run.frozen {
+            for parameter in std::mem::take(&mut trained) {
+                let bytes = match frozen.quantizes(&parameter) {
+                    true => Int8Matrix::bytes([parameter.shape[0], parameter.shape[1]]),
+                    false => parameter.elements() * settings.precision.dtype().size(),
+                };
+                state.weights += Blocks::one(bytes as f64).times(state.copies(parameter.stage));
+                trained.extend(frozen.adapter(&parameter).into_iter().flatten());
+            }
+        }
+        let Parallel { replicas, shards, most_shards, .. } = run.parallel;
+        for parameter in trained {
+            let mut layout = settings.layout_of(&parameter.path, parameter.elements())?;
+            if let Some(split) = &parameter.split {
+                let suited = suit_shards(layout, split, &parameter.shape, most_shards);
+                layout = Layout { len: layout.len / shards, ..suited };
+            }
+            let (len, size, copies) =
+                (layout.len, layout.dtype.size(), state.copies(parameter.stage));
+            let own = optimizer::sharding(run).shard_len(len, replicas, settings.block_size);
+            layout.len = own.unwrap_or(len);
+            let gradients = &mut state.gradients[parameter.stage];
+            for (index, size) in [size, size_of::<f32>()].into_iter().enumerate() {
+                gradients.whole[index] += Blocks::one(len as f64 * size as f64);
+                gradients.shards[index] += Blocks::one(layout.len as f64 * size as f64);
+            }
+            let bytes = layout.tensors().map(|(_, dtype, len)| len as f64 * dtype.size() as f64);
+            let mut tensors: Vec<_> = bytes.map(Blocks::one).collect();
+            // The master copy or the corrections come first.
+            if layout.remainder_bytes() > 0 {
+                state.master += tensors.remove(0).times(copies);
+            }
+            state.weights += Blocks::one(len as f64 * size as f64).times(copies);
+            state.moments += tensors.iter().copied().sum::<Blocks>().times(copies);
+            state.last_state = tensors.into_iter().fold(Blocks::NONE, Blocks::or);
+        }
+        Ok(state)
+    }
+
+    /// How many of the model's stages number `stage` stands for.
+    pub fn copies(&self, stage: usize) -> f64 {
+        if (1..self.gradients.len() - 1).contains(&stage) { self.depth } else { 1.0 }
+    }
+
+    /// The sum of what `pick` takes of each stage's gradients.
+    pub fn total(&self, pick: impl Fn(&Gradients) -> Blocks) -> Blocks {
+        self.gradients
+            .iter()
+            .enumerate()
+            .map(|(stage, it)| pick(it).times(self.copies(stage)))
+            .sum()
+    }
+
+    /// All trained weights in FP32.
+    pub fn widened(&self) -> Blocks {
+        self.total(|gradients| gradients.whole[1])
+    }
+
+    /// All that is held between steps.
+    pub fn at_rest(&self) -> Blocks {
+        self.weights + self.master + self.moments
+    }
+}

@@ -1,0 +1,201 @@
+//! From a config's data keys to micro batches.
+
+mod length;
+mod order;
+mod parts;
+
+use std::sync::Arc;
+
+use neox_config::{Config, Fullest, Run, Survey};
+use neox_data::{Corpus, MicroBatch, MicroBatches, Tokenizer};
+
+use crate::Setup;
+use neox_store::{Error, Needs, open_tokenizer};
+use order::Orders;
+pub(crate) use parts::fields;
+use parts::{Part, Parts};
+
+const MOST_TEXT_FOR_A_PLAN: u64 = 256 << 20;
+/// The plan goes by the batches that hold the first so many tokens of a run.
+const SURVEYED_TOKENS: u64 = 1 << 22;
+
+/// The token ids of training sample `index`, with padding up to `seq_length + 1`.
+pub fn training_sample(config: &Config, index: u64) -> Result<Vec<u32>, Error> {
+    let setup = &mut Setup::new(config, Needs::Description)?;
+    let tokenizer = tokenizer_of(&setup.config, &setup.run)?;
+    let data @ RunData { train, .. } = &RunData::open(setup, tokenizer, Purpose::Samples)?;
+    let Run { batch, steps, .. } = setup.run;
+    let count = train.indices(steps.train * batch.accumulation as u64 - 1).end;
+    if train.samples().has_epochs() && index >= count {
+        let problem = format!("there is no sample {index}: the run has {count}, counted from 0");
+        return Err(Error::input("--index", problem));
+    }
+    let mut sample = train.samples().get(index).map_err(|error| match error {
+        neox_data::Error::Invalid(_) => Error::input("--index", error),
+        _ => Error::input(config.origin(&data.paths_key()), error),
+    })?;
+    sample.pad(batch.seq_length);
+    Ok(sample.tokens)
+}
+
+/// Why a run's data is opened.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Training,
+    /// Held-out data is opened only if it has a say in the samples' length.
+    Samples,
+    /// No more text is tokenised than takes some seconds.
+    Plan,
+}
+
+/// A run's tokenizer and samples.
+pub struct RunData {
+    /// What made the tokens.
+    pub tokenizer: Tokenizer,
+    /// The training samples.
+    pub train: Arc<MicroBatches>,
+    /// Absent when evaluation is off, or has no data.
+    pub valid: Option<Arc<MicroBatches>>,
+    /// Likewise.
+    pub test: Option<Arc<MicroBatches>>,
+    pub(crate) notes: Vec<String>,
+    /// All that fixes the training samples but the seed, the batch and their number.
+    pub(crate) fingerprint: String,
+    /// All that fixes the validation samples; empty without any.
+    pub(crate) valid_fingerprint: String,
+    training: Part,
+}
+
+impl RunData {
+    /// Opens the data, which may mean tokenising it, and gives `setup` what only the data can say.
+    /// The order of a stream, which can be large, is not [drawn](Self::draw) yet.
+    pub(crate) fn open(
+        setup: &mut Setup,
+        tokenizer: Tokenizer,
+        purpose: Purpose,
+    ) -> Result<Self, Error> {
+        let most_text = if purpose == Purpose::Plan { MOST_TEXT_FOR_A_PLAN } else { u64::MAX };
+        let is_length_given = setup.config.is_set("seq_length") && setup.migrated.is_none();
+        let with_held_out = !(purpose == Purpose::Samples && is_length_given);
+        let mut parts = Parts::new(setup, &tokenizer, most_text)?;
+        let training = parts.training()?;
+        let held_out = if with_held_out { parts.held_out()? } else { [None, None] };
+        let mut notes = parts.notes;
+        let all: Vec<_> = [&training].into_iter().chain(held_out.iter().flatten()).collect();
+        let survey = length::fit_examples(setup, &all)?;
+        setup.take_survey(survey)?;
+
+        let Setup { config, run, .. } = &*setup;
+        let held_out_length = survey.held_out_length.unwrap_or(run.batch.seq_length);
+        let orders = Orders { config, run, tokenizer: &tokenizer, held_out_length };
+        let train = Arc::new(orders.training(&training, &mut notes)?);
+        let mut scored = |part: &Option<Part>| match part {
+            Some(part) => orders.held_out(part, &mut notes).map(|it| it.map(Arc::new)),
+            None => Ok(None),
+        };
+        let (valid, test) = (scored(&held_out[0])?, scored(&held_out[1])?);
+
+        let Run { batch, data, seed, steps, .. } = run;
+        let rules = format!(
+            "{} mask_after_eod={}",
+            match train.samples().has_examples() {
+                true => format!("{:?} chop={:?}", data.packing, data.allow_chopped),
+                false => "Stream".to_owned(),
+            },
+            data.mask_after_eod
+        );
+        let fingerprint = format!("{} {rules}", training.fingerprint());
+        let valid_fingerprint =
+            held_out[0].as_ref().filter(|_| valid.is_some()).map_or(String::new(), |part| {
+                let count = steps.eval_batches.saturating_mul(batch.global() as u64);
+                format!("{} {rules} seed={seed} {count}x{held_out_length}", part.fingerprint())
+            });
+        let data =
+            Self { tokenizer, train, valid, test, notes, fingerprint, valid_fingerprint, training };
+        let order_bytes = data.orders().map(|batches| batches.samples().bytes()).sum();
+        let steps = data.epoch_steps(setup)?;
+        let fullest = data.fullest(&setup.run, steps).filter(|_| purpose != Purpose::Samples);
+        setup.take_survey(Survey { steps, order_bytes, fullest, ..survey })?;
+        Ok(data)
+    }
+
+    fn epoch_steps(
+        &self,
+        Setup { config, run, migrated, .. }: &Setup,
+    ) -> Result<Option<u64>, Error> {
+        let Some(epochs) = run.steps.epochs else { return Ok(None) };
+        let kept = migrated.and_then(|migrated| migrated.steps_in(epochs));
+        let steps = kept.unwrap_or_else(|| self.train.steps_in(epochs));
+        if steps == 0 {
+            let (samples, batch) =
+                (self.train.period() * run.batch.micro as u64, run.batch.global());
+            let problem = format!("{epochs} x {samples} samples do not fill one batch of {batch}");
+            return Err(Error::input(config.origin("train_epochs"), problem));
+        }
+        Ok(Some(steps))
+    }
+
+    /// Reads the first training batches of examples. A bad one is left for its step to report.
+    fn fullest(&self, run: &Run, steps: Option<u64>) -> Option<Fullest> {
+        let (samples, batch) = (self.train.samples(), run.batch);
+        samples.has_epochs().then_some(())?;
+        let all = steps.unwrap_or(run.steps.train).saturating_mul(batch.accumulation as u64);
+        let read = all.min(SURVEYED_TOKENS.div_ceil((batch.micro * batch.seq_length) as u64));
+        let mut fullest = Fullest::default();
+        for index in 0..read {
+            let MicroBatch { length, counted, .. } = self.train.get(index).ok()?;
+            let counts = counted.chunks(length).map(|it| it.iter().filter(|&&it| it).count());
+            fullest.length = fullest.length.max(length);
+            fullest.counted_in_sample = counts.clone().fold(fullest.counted_in_sample, usize::max);
+            fullest.counted_in_batch = fullest.counted_in_batch.max(counts.sum());
+        }
+        // One long example among those that were not read would fill its batch.
+        let has_seen_all = read >= all.min(self.train.period());
+        Some(if has_seen_all { fullest } else { Fullest { length: batch.seq_length, ..fullest } })
+    }
+
+    fn orders(&self) -> impl Iterator<Item = &Arc<MicroBatches>> {
+        [&self.train].into_iter().chain(&self.valid).chain(&self.test)
+    }
+
+    pub(crate) fn draw(&self, config: &Config) -> Result<(), Error> {
+        let drawn = self.orders().try_for_each(|batches| batches.samples().draw());
+        drawn.map_err(|error| Error::input(config.origin("train_iters"), error))
+    }
+
+    /// A digest of the content of the training files, and of nothing that is made of them.
+    pub(crate) fn input_fingerprint(&self) -> String {
+        let inputs: Vec<_> = self.training.corpora().map(Corpus::input_fingerprint).collect();
+        inputs.join("+")
+    }
+
+    /// The key that names those files.
+    pub(crate) fn paths_key(&self) -> String {
+        self.training.paths_key()
+    }
+
+    /// Both fingerprints, and that of what the tokens stand for.
+    pub fn whole_fingerprint(&self) -> String {
+        let Self { fingerprint, valid_fingerprint, tokenizer, .. } = self;
+        format!("{fingerprint} {valid_fingerprint} {}", tokenizer.fingerprint())
+    }
+
+    /// How much data there is, in words.
+    pub fn summary(&self) -> String {
+        self.training.summary()
+    }
+}
+
+pub(crate) fn tokenizer_of(config: &Config, run: &Run) -> Result<Tokenizer, Error> {
+    open_tokenizer(&run.data.tokenizer).map_err(|error| {
+        let key = match &run.data.tokenizer {
+            neox_config::Tokenizer::Gpt2 { vocab, merges }
+                if vocab.is_file() && !merges.is_file() =>
+            {
+                "merge_file"
+            }
+            _ => "vocab_file",
+        };
+        Error::input(config.origin(key), error)
+    })
+}

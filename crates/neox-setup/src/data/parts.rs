@@ -1,0 +1,282 @@
+//! The training, validation and test parts of a run's data, as documents.
+
+use std::collections::HashMap;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::slice;
+use std::sync::Arc;
+
+use indicatif::{HumanBytes, HumanCount};
+use neox_config::{Config, DataSet, DataSets, Run};
+use neox_data::{Corpus, Fields, Inputs, Split, Tokenizer};
+
+use crate::Setup;
+use neox_store::Checkpoint;
+use neox_store::Error;
+
+/// The documents of one part.
+pub(super) struct Part {
+    pub split: Split,
+    pub documents: Documents,
+}
+
+pub(super) enum Documents {
+    Range(Arc<Corpus>, Range<usize>),
+    Blend(Vec<(Arc<Corpus>, f64)>),
+}
+
+impl Part {
+    pub fn is_training(&self) -> bool {
+        self.split == Split::Train
+    }
+
+    /// Each corpus, with the documents that the part takes of it.
+    pub fn ranges(&self) -> Vec<(&Corpus, Range<usize>)> {
+        match &self.documents {
+            Documents::Range(corpus, range) => vec![(corpus, range.clone())],
+            Documents::Blend(sources) => {
+                sources.iter().map(|(corpus, _)| (&**corpus, 0..corpus.documents())).collect()
+            }
+        }
+    }
+
+    pub fn corpora(&self) -> impl Iterator<Item = &Corpus> {
+        self.ranges().into_iter().map(|(corpus, _)| corpus)
+    }
+
+    pub fn fingerprint(&self) -> String {
+        match &self.documents {
+            Documents::Range(corpus, range) => format!("{}[{range:?}]", corpus.fingerprint()),
+            Documents::Blend(sources) => {
+                let term = |(corpus, weight): &(Arc<Corpus>, f64)| {
+                    format!("{weight}*{}", corpus.fingerprint())
+                };
+                sources.iter().map(term).collect::<Vec<_>>().join("+")
+            }
+        }
+    }
+
+    pub fn summary(&self) -> String {
+        let tokens = HumanCount(self.corpora().map(|corpus| corpus.tokens()).sum());
+        let documents = HumanCount(self.corpora().map(|corpus| corpus.documents() as u64).sum());
+        let mut summary = format!("{tokens} tokens in {documents} documents");
+        if let sets @ 2.. = self.corpora().count() {
+            summary += &format!(" of {sets} data sets");
+        }
+        if self.corpora().any(|corpus| corpus.has_labels()) {
+            summary += ", with label masks";
+        }
+        summary
+    }
+
+    pub fn paths_key(&self) -> String {
+        match self.documents {
+            Documents::Range(..) => "data_path".to_owned(),
+            Documents::Blend(_) => format!("{}_data_paths", key_prefix(self.split)),
+        }
+    }
+}
+
+fn key_prefix(split: Split) -> &'static str {
+    ["train", "valid", "test"][split as usize]
+}
+
+pub(crate) fn fields(config: &Config, run: &Run) -> Result<Fields, Error> {
+    let fields = run.data.fields.as_deref().map_or(Ok(Fields::Usual), str::parse);
+    fields.map_err(|error| Error::input(config.origin("data_fields"), error))
+}
+
+/// Some of a corpus's documents.
+type Share = (Arc<Corpus>, Range<usize>);
+
+/// Opens the parts that it is asked for, and each corpus once.
+pub(super) struct Parts<'a> {
+    config: &'a Config,
+    run: &'a Run,
+    tokenizer: &'a Tokenizer,
+    fields: Fields,
+    /// Text of more bytes than this is refused, and not tokenised.
+    most_text: u64,
+    /// That of a migrated run, which goes on with files that a new run would be refused.
+    migrating: Option<&'a Checkpoint>,
+    /// The files of `data_path`, or the corpus that such a run had of them.
+    listed: Option<Inputs>,
+    earlier: Option<Arc<Corpus>>,
+    /// The entries of lists, by their tokens, their labels and the split that they serve.
+    opened: HashMap<(&'a Path, Option<&'a Path>, Split), Arc<Corpus>>,
+    /// What the user should know of the parts so far.
+    pub notes: Vec<String>,
+}
+
+impl<'a> Parts<'a> {
+    pub fn new(
+        Setup { config, run, resume, migrated, .. }: &'a Setup,
+        tokenizer: &'a Tokenizer,
+        most_text: u64,
+    ) -> Result<Self, Error> {
+        let (fields, migrating) = (fields(config, run)?, migrated.and(resume.as_ref()));
+        let (listed, earlier, opened, notes) = Default::default();
+        Ok(Self {
+            config,
+            run,
+            tokenizer,
+            fields,
+            most_text,
+            migrating,
+            listed,
+            earlier,
+            opened,
+            notes,
+        })
+    }
+
+    pub fn training(&mut self) -> Result<Part, Error> {
+        let lacking = |lack| Error::input(self.config.origin("split"), lack);
+        Ok(self.part(Split::Train)?.map_err(lacking)?.expect("a config has training data"))
+    }
+
+    /// The validation and the test part, where the run evaluates and has data for them.
+    pub fn held_out(&mut self) -> Result<[Option<Part>; 2], Error> {
+        let mut parts = [None, None];
+        if self.run.steps.eval_batches == 0 {
+            return Ok(parts);
+        }
+        for (slot, split) in parts.iter_mut().zip([Split::Validation, Split::Test]) {
+            match self.part(split)? {
+                Ok(part) => *slot = part,
+                Err(lack) => {
+                    self.notes.push(format!("`split` {lack}, so there will be no {split} loss"));
+                }
+            }
+        }
+        Ok(parts)
+    }
+
+    /// `None` if the config asks for no such part. The inner error says that its share is empty.
+    fn part(&mut self, split: Split) -> Result<Result<Option<Part>, String>, Error> {
+        let documents = match &self.run.data.sets {
+            DataSets::Split { paths, shares } => {
+                let share = match self.share(paths, *shares, split) {
+                    Err(refusal) if split == Split::Train => {
+                        self.earlier = Some(self.as_before(paths, None, split, refusal)?);
+                        self.share(paths, *shares, split)
+                    }
+                    share => share,
+                };
+                let Some((corpus, range)) = share? else { return Ok(Ok(None)) };
+                if range.is_empty() {
+                    let all = corpus.documents();
+                    return Ok(Err(format!("leaves none of the {all} documents for {split}")));
+                }
+                Documents::Range(corpus, range)
+            }
+            DataSets::Lists { lists, alpha } => match &lists[split as usize][..] {
+                [] => return Ok(Ok(None)),
+                sets => Documents::Blend(self.blend(sets, *alpha, split)?),
+            },
+        };
+        Ok(Ok(Some(Part { split, documents })))
+    }
+
+    /// The documents of `data_path` that `split` has, if it is meant to have any.
+    fn share(
+        &mut self,
+        paths: &[PathBuf],
+        shares: [f64; 3],
+        split: Split,
+    ) -> Result<Option<Share>, Error> {
+        if let Some(corpus) = &self.earlier {
+            let range = neox_data::split(corpus.documents(), shares)[split as usize].clone();
+            return Ok((shares[split as usize] > 0.0).then(|| (corpus.clone(), range)));
+        }
+        let inputs = self.listed.take().map_or_else(|| self.list(paths, "data_path"), Ok)?;
+        let inputs = self.listed.insert(inputs);
+        let share =
+            inputs.has(split, shares).then(|| inputs.part(split, shares, self.tokenizer, None));
+        share.transpose().map_err(|error| Error::input(self.config.origin("data_path"), error))
+    }
+
+    /// The corpus that a migrated run has had all along, or else the `refusal` of its files.
+    fn as_before(
+        &mut self,
+        paths: &[PathBuf],
+        labels: Option<&Path>,
+        split: Split,
+        refusal: Error,
+    ) -> Result<Arc<Corpus>, Error> {
+        let checkpoint = self.migrating.filter(|_| self.most_text == u64::MAX);
+        let earlier =
+            checkpoint.and_then(|it| it.earlier_corpus((paths, &self.fields, labels), split));
+        let Some(corpus) = earlier else { return Err(refusal) };
+        self.notes.push(format!(
+            "warning: this run reads its {split} data as its release did; a new one would be \
+             refused: {refusal}"
+        ));
+        Ok(Arc::new(corpus))
+    }
+
+    fn blend(
+        &mut self,
+        sets: &'a [DataSet],
+        alpha: Option<f64>,
+        split: Split,
+    ) -> Result<Vec<(Arc<Corpus>, f64)>, Error> {
+        let corpora = sets.iter().map(|set| self.corpus(set, split));
+        let corpora: Vec<_> = corpora.collect::<Result<_, _>>()?;
+        let documents: Vec<_> = corpora.iter().map(|corpus| corpus.documents()).collect();
+        let weights = match alpha {
+            Some(alpha) => neox_data::weights_by_documents(&documents, alpha),
+            None => sets.iter().map(|set| set.weight).collect(),
+        };
+        Ok(corpora.into_iter().zip(weights).collect())
+    }
+
+    fn corpus(&mut self, set: &'a DataSet, split: Split) -> Result<Arc<Corpus>, Error> {
+        let (path, labels) = (&set.path, set.labels.as_deref());
+        // Only a folder has splits of its own.
+        let origin = (&**path, labels, if path.is_dir() { split } else { Split::Train });
+        if let Some(corpus) = self.opened.get(&origin) {
+            return Ok(corpus.clone());
+        }
+        let corpus = match self.load(path, labels, split) {
+            Ok(corpus) => Arc::new(corpus),
+            Err(refusal) => self.as_before(slice::from_ref(path), labels, split, refusal)?,
+        };
+        Ok(self.opened.entry(origin).or_insert(corpus).clone())
+    }
+
+    fn load(&self, path: &Path, labels: Option<&Path>, split: Split) -> Result<Corpus, Error> {
+        let [paths_key, labels_key] =
+            ["data_paths", "label_data_paths"].map(|key| format!("{}_{key}", key_prefix(split)));
+        let inputs = self.list(&[path.to_owned()], &paths_key)?.own_labels(labels.is_none());
+        let mut corpus = inputs
+            .load(split, self.tokenizer, None)
+            .map_err(|error| Error::input(self.config.origin(&paths_key), error))?;
+        if let Some(labels) = labels {
+            corpus = corpus
+                .with_labels(labels)
+                .map_err(|error| Error::input(self.config.origin(&labels_key), error))?;
+        }
+        Ok(corpus)
+    }
+
+    fn list(&self, paths: &[PathBuf], key: &str) -> Result<Inputs, Error> {
+        let origin = self.config.origin(key);
+        let inputs =
+            Inputs::list(paths, &self.fields).map_err(|error| Error::input(&origin, error))?;
+        if let Some(file) = self.run.log_dir.as_ref().and_then(|run| inputs.hidden_by_run(run)) {
+            let problem = format!(
+                "{} lies in the run's folder, and would be no data once that holds a run; give \
+                 another --out",
+                file.display()
+            );
+            return Err(Error::input(origin, problem));
+        }
+        match inputs.text_bytes() {
+            bytes if bytes <= self.most_text => Ok(inputs),
+            bytes => {
+                Err(Error::input(origin, format!("its {} are long to tokenise", HumanBytes(bytes))))
+            }
+        }
+    }
+}

@@ -1,0 +1,20 @@
+//! From a config to the run that it means, given the model that it starts from and its data.
+//!
+//! [`Prepared`] has passed every check that can be made before a weight is read. [`DryRun`] plans a
+//! run whose data and device need not be here.
+
+mod checks;
+mod data;
+mod dry_run;
+mod limit;
+mod prepared;
+mod resume;
+mod setup;
+
+pub use checks::NOTHING_TO_ADAPT;
+pub use data::{RunData, training_sample};
+pub use dry_run::DryRun;
+pub use limit::MemoryLimit;
+pub use prepared::{Placement, Prepared};
+pub use resume::outlook;
+pub use setup::Setup;

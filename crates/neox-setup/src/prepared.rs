@@ -1,0 +1,158 @@
+//! One process's checks, in their order. They involve no other process.
+
+use burn::tensor::Device;
+use indicatif::HumanCount;
+use neox_config::{Config, Precision, Run};
+use neox_device::DeviceChoice;
+use neox_metrics::{Alternative, RunFile};
+use neox_model::optimizer;
+use neox_plan::Plan;
+use neox_store::{Description, Error, Locks, Needs, Room};
+
+use crate::checks::{
+    check_folders, check_load, check_room, explain_growth, lacks_precision, lock_early,
+};
+use crate::data::{Purpose, tokenizer_of};
+use crate::limit::check_fits;
+use crate::resume::{describe_run, reconcile};
+use crate::{MemoryLimit, RunData, Setup};
+
+/// Where one process of a run works.
+#[derive(Clone, Copy, Debug)]
+pub struct Placement {
+    /// The value of `--device`.
+    pub device: DeviceChoice,
+    /// Its number among the ranks of its machine.
+    pub place: usize,
+    /// How many ranks have its device, itself included.
+    pub sharers: usize,
+    /// Whether it is the rank that writes the run's folders.
+    pub leads: bool,
+}
+
+/// A run with its device and its data open, and its model not yet built.
+pub struct Prepared {
+    /// What it is.
+    pub setup: Setup,
+    /// What it trains on.
+    pub data: RunData,
+    /// What its checkpoints will record.
+    pub description: Description,
+    /// The name of `device`, which is never [`DeviceChoice::Auto`].
+    pub choice: DeviceChoice,
+    /// Where it trains.
+    pub device: Device,
+    /// The leader's watch on the disk, if there are checkpoints to come.
+    pub room: Option<Room>,
+    /// They keep other trainers out of its folders.
+    pub locks: Locks,
+}
+
+impl Prepared {
+    /// Checks the config, the device, the memory, the folders, the data, and the model or checkpoint
+    /// to start from.
+    pub fn new(config: &Config, placement: Placement, limit: MemoryLimit) -> Result<Self, Error> {
+        let Placement { device, place, sharers, leads } = placement;
+        let mut locks = if leads { lock_early(config)? } else { Locks::default() };
+        let mut setup = Setup::new(config, Needs::All)?;
+        let (choice, device) = device.open(place)?;
+        let settings = optimizer::config(&setup.run, &[]);
+        settings.validate().map_err(|error| Error::input(config.origin("optimizer"), error))?;
+        if !settings.precision.runs_on(&device) {
+            return Err(lacks_precision(config, setup.run.precision, choice));
+        }
+        check_load(&setup)?;
+
+        // Before the data, so as not to tokenise a corpus for a hopeless run.
+        let tokenizer = tokenizer_of(&setup.config, &setup.run)?;
+        let vocab = setup.run.model.padded_vocab(tokenizer.vocab_size());
+        let fits = |setup: &Setup| check_fits(setup, vocab, (choice, &device), limit, sharers);
+        // Without either, the length is the model's longest until the data makes it less.
+        if config.is_set("seq_length") || setup.base.is_some() {
+            fits(&setup)?;
+        }
+        let data = RunData::open(&mut setup, tokenizer, Purpose::Training)?;
+        let planned = fits(&setup).map_err(|error| explain_growth(&setup, error))?;
+        setup.notes.insert(0, planned);
+        data.draw(&setup.config)?;
+        let mut description = describe_run(&setup, &data);
+
+        let mut notes = [&*setup.notes, &setup.run.notes, &data.notes].concat();
+        let head_size = setup.run.model.head_size();
+        notes.extend(choice.attention_note(&device, settings.precision.dtype(), head_size));
+        if setup.run.int8.is_some() || setup.run.frozen.is_some() {
+            notes.extend(choice.int8_note(&device));
+        }
+        if let Some(checkpoint) = &setup.resume {
+            notes.extend(reconcile(&mut description, checkpoint, &setup, &data)?);
+            setup.run.schedule = description.schedule;
+        } else if let Some(base) =
+            setup.weights.as_ref().filter(|base| base.vocab() != description.vocab)
+        {
+            let (entries, rows) = (data.tokenizer.vocab_size(), base.vocab());
+            let problem = format!(
+                "the tokenizer has {entries} entries, but {} has rows for {rows}",
+                base.name()
+            );
+            return Err(Error::input(setup.config.origin("tokenizer_type"), problem));
+        }
+        let mut room = None;
+        if leads {
+            notes.extend(check_folders(&setup, &mut locks)?);
+            room = check_room(&setup, vocab, &mut notes)?;
+        }
+        setup.notes = notes;
+        Ok(Self { setup, data, description, choice, device, room, locks })
+    }
+
+    /// Its `run.json`. A run that resumes keeps the measurements on record until it has its own.
+    pub fn run_file(&self) -> Result<RunFile, Error> {
+        let (Setup { run, resume, .. }, vocab) = (&self.setup, self.description.vocab);
+        let plan = self.setup.plan(run, vocab, self.choice)?;
+        let others = Plan::alternatives(run, vocab, self.choice).into_iter();
+        let earlier = resume.as_ref().and(run.log_dir.as_deref()).and_then(RunFile::read);
+        Ok(RunFile {
+            version: RunFile::VERSION,
+            label: Some(plan.label),
+            device: Some(self.choice.to_string()),
+            parameters: Some(plan.parameters),
+            train_iters: Some(run.steps.train),
+            tokens_per_step: Some((run.batch.global() * run.batch.seq_length) as u64),
+            planned: Some(plan.memory),
+            alternatives: others
+                .map(|it| Alternative { label: it.label, planned: it.memory })
+                .collect(),
+            ..earlier.unwrap_or_default()
+        })
+    }
+
+    /// Two lines for the user, on its model and on its data.
+    pub fn summary(&self) -> [String; 2] {
+        let Run { model, batch, precision, steps, optimizer, frozen, int8, .. } = &self.setup.run;
+        let mut parameters =
+            HumanCount(model.parameter_count(self.description.vocab) as u64).to_string();
+        if let Some(frozen) = frozen {
+            let adapters = model.parameters(0).filter_map(|it| frozen.adapter(&it)).flatten();
+            parameters = format!(
+                "LoRA over {parameters} frozen parameters, the blocks' matrices in INT8: {}",
+                HumanCount(adapters.map(|it| it.elements() as u64).sum())
+            );
+        }
+        let precision = match precision {
+            Precision::Fp32 => precision.name().to_owned(),
+            _ => format!("{} ({} weights)", precision.name(), optimizer.weights),
+        };
+        let (bits, rule, device) = (optimizer.state.bits(), optimizer.rule.name(), self.choice);
+        let products = if int8.is_some() { " and INT8 products" } else { "" };
+        let (samples, length, data) = (batch.global(), batch.seq_length, self.data.summary());
+        [
+            format!(
+                "{parameters} parameters in {precision} with {bits}-bit {rule}{products}, on {device}"
+            ),
+            format!(
+                "{} steps of {samples} x {length} tokens, from {data}",
+                HumanCount(steps.train)
+            ),
+        ]
+    }
+}

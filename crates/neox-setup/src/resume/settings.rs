@@ -1,0 +1,203 @@
+//! Holds a run's settings against those that its checkpoint records.
+
+use std::collections::BTreeSet;
+
+use neox_config::{
+    Config, Difference, Frozen, Precision, Run, Schedule, ScheduleChange, StateFormat, dotted_keys,
+};
+use neox_store::{Checkpoint, Description, Error, Pretrained};
+
+use super::data::reconcile_data;
+use crate::{RunData, Setup};
+
+/// Keys that say where a run is kept and where this process starts and stops. They are meant to
+/// change from one command to the next.
+const PER_PROCESS: [&str; 7] = [
+    "save",
+    "load",
+    "log_dir",
+    "tensorboard_dir",
+    "iteration",
+    "exit_interval",
+    "allow_changed_data",
+];
+/// A tokenizer is compared by its content, and a fine-tune resumes with its checkpoint's copy.
+const TOKENIZER_KEYS: [&str; 3] = ["tokenizer_type", "vocab_file", "merge_file"];
+
+/// What its checkpoints will record.
+pub(crate) fn describe_run(
+    Setup { run, base, migrated, .. }: &Setup,
+    data: &RunData,
+) -> Description {
+    let optimizer = &run.optimizer;
+    let weight_format = match run.precision {
+        Precision::Fp32 => "fp32".to_owned(),
+        Precision::Fp16(_) => format!("fp16+{}", optimizer.weights),
+        Precision::Bf16 => format!("bf16+{}", optimizer.weights),
+    };
+    Description {
+        weight_format,
+        state_format: optimizer.state,
+        block_size: optimizer.block_size,
+        base: base.clone(),
+        frozen: run.frozen.clone(),
+        model: run.model.clone(),
+        vocab: run.model.padded_vocab(data.tokenizer.vocab_size()),
+        tokenizer_fingerprint: data.tokenizer.fingerprint(),
+        schedule: run.schedule,
+        steps: Some(run.steps.train),
+        batch: run.batch,
+        batch_ranks: run.parallel.batch_ranks,
+        seed: run.seed,
+        input_fingerprint: Some(data.input_fingerprint()),
+        migrated: *migrated,
+        data_fingerprint: data.fingerprint.clone(),
+        validation_fingerprint: data.valid_fingerprint.clone(),
+        training_samples: data.train.samples().len(),
+    }
+}
+
+/// Compares this run with the one that wrote `checkpoint`. A change that would give its
+/// numbers another meaning is refused by key; the others come back as notes.
+pub(crate) fn reconcile(
+    ours: &mut Description,
+    checkpoint: &Checkpoint,
+    setup @ Setup { run, config, .. }: &Setup,
+    data: &RunData,
+) -> Result<Vec<String>, Error> {
+    let (saved, folder) = (checkpoint.description(), checkpoint.folder.display());
+    let is_corrected = || {
+        let stored = Pretrained::from_checkpoint(checkpoint.clone()).tokenizer();
+        stored.map(|stored| saved.predates_examples() && data.tokenizer.corrects(&stored))
+    };
+    if saved.tokenizer_fingerprint != ours.tokenizer_fingerprint && !is_corrected()? {
+        let problem = format!("{folder} was trained with another tokenizer");
+        return Err(Error::input(config.origin("vocab_file"), problem));
+    }
+    let with_optimizer = run.start.resume.as_ref().is_some_and(|resume| resume.optimizer);
+    let formats = formats(ours, config).into_iter().zip(formats(saved, config));
+    let changed = formats
+        .filter(|_| with_optimizer)
+        .find_map(|((key, now), (_, then))| (now != then).then_some((key, now, then)))
+        .or_else(|| model_change(ours, saved))
+        .or_else(|| lora_change(ours, saved));
+    if let Some((key, now, then)) = changed {
+        let problem = format!(
+            "this run has {now}, but {folder} has {then}; restore it, or use another folder"
+        );
+        return Err(Error::input(config.origin(key), problem));
+    }
+
+    // First, since other data gives epochs another length, and so another schedule.
+    let of_data = reconcile_data(ours, checkpoint, setup, data)?;
+    let has_same_length = ours.batch.seq_length == saved.batch.seq_length;
+    let mut notes = Vec::from_iter(changed_keys(&checkpoint.config()?, config, has_same_length));
+    if with_optimizer && ours.schedule != saved.schedule {
+        let (now, then) = (describe(&ours.schedule), describe(&saved.schedule));
+        match run.checkpoints.on_schedule_change {
+            ScheduleChange::Refuse => {
+                let problem = format!(
+                    "the learning rate schedule is now ({now}), but {folder} has ({then}); \
+                         set `override_lr_scheduler` or `use_checkpoint_lr_scheduler` to true to choose"
+                );
+                return Err(Error::input(
+                    config.origin(changed_key(&ours.schedule, &saved.schedule, run)),
+                    problem,
+                ));
+            }
+            ScheduleChange::UseConfig => {
+                notes.push(format!("the learning rate schedule changes to ({now})"))
+            }
+            ScheduleChange::UseCheckpoint => {
+                notes.push(format!("keeping the checkpoint's learning rate schedule ({then})"));
+                ours.schedule = saved.schedule;
+            }
+        }
+    }
+    notes.extend(of_data);
+    Ok(notes)
+}
+
+fn model_change(ours: &Description, saved: &Description) -> Option<(&'static str, String, String)> {
+    match ours.model.difference(&saved.model) {
+        Some(Difference { key, ours, theirs }) => Some((key, format!("`{key}` {ours}"), theirs)),
+        None => (ours.vocab != saved.vocab).then(|| {
+            let now = format!("{} embedding rows", ours.vocab);
+            ("make_vocab_size_divisible_by", now, saved.vocab.to_string())
+        }),
+    }
+}
+
+fn lora_change(ours: &Description, saved: &Description) -> Option<(&'static str, String, String)> {
+    let describe = |frozen: &Option<Frozen>| {
+        let Some(Frozen { skip, lora: Some(lora), .. }) = frozen else {
+            return vec![("quantization.lora.rank", "no adapters".to_owned())];
+        };
+        vec![
+            ("quantization.lora.rank", format!("adapters of rank {}", lora.rank)),
+            ("quantization.lora.alpha", format!("an alpha of {}", lora.alpha)),
+            ("quantization.lora.targets", format!("adapters on {:?}", lora.targets.0)),
+            ("quantization.int8.skip", format!("floats in {:?}", skip.0)),
+        ]
+    };
+    let mut settings = describe(&ours.frozen).into_iter().zip(describe(&saved.frozen));
+    settings.find_map(|((key, now), (_, then))| (now != then).then_some((key, now, then)))
+}
+
+/// How weights and state are stored, each with the key that decides it. The optimizer checks
+/// the rest itself, parameter by parameter.
+fn formats(ours: &Description, config: &Config) -> [(&'static str, String); 3] {
+    let given = |key, otherwise| if config.is_set(key) { key } else { otherwise };
+    let blocks = match ours.state_format {
+        StateFormat::Float32 => "no blocks".to_owned(),
+        _ => format!("blocks of {}", ours.block_size),
+    };
+    [
+        (
+            given("quantization.weights", given("fp16.type", "precision")),
+            format!("{} weights", ours.weight_format),
+        ),
+        (
+            given("quantization.state", "use_bnb_optimizer"),
+            format!("{} optimizer state", ours.state_format),
+        ),
+        ("quantization.block_size", blocks),
+    ]
+}
+
+fn changed_keys(
+    saved: &serde_json::Value,
+    config: &Config,
+    has_same_length: bool,
+) -> Option<String> {
+    let (then, now) = (dotted_keys(saved), dotted_keys(&config.to_json()));
+    let keys: BTreeSet<_> = then.keys().chain(now.keys()).collect();
+    let change = |key: &String| {
+        let values = [then.get(key), now.get(key)];
+        let [from, to] = values.map(|value| value.map_or("unset".to_owned(), ToString::to_string));
+        let is_idle = PER_PROCESS.iter().chain(&TOKENIZER_KEYS).any(|idle| idle == key)
+            || key == "seq_length" && has_same_length;
+        let counts = values[0] != values[1] && !is_idle;
+        counts.then(|| format!("`{key}` from {from} to {to}"))
+    };
+    let changes: Vec<_> = keys.into_iter().filter_map(change).collect();
+    (!changes.is_empty()).then(|| format!("changed since the checkpoint: {}", changes.join(", ")))
+}
+
+fn describe(schedule: &Schedule) -> String {
+    let Schedule { lr, min_lr, warmup_steps, decay_steps, decay } = schedule;
+    // In FP32, to hide the rounding of the product that gave it.
+    let warmup = *warmup_steps as f32;
+    format!("lr {lr}, warm-up {warmup} steps, {decay:?} to {min_lr} at step {decay_steps}")
+}
+
+fn changed_key(now: &Schedule, then: &Schedule, run: &Run) -> &'static str {
+    let length = if run.steps.epochs.is_some() { "train_epochs" } else { "train_iters" };
+    let keys = [
+        (now.lr != then.lr, "optimizer.params.lr"),
+        (now.min_lr != then.min_lr, "min_lr"),
+        (now.decay != then.decay, "lr_decay_style"),
+        (now.decay_steps != then.decay_steps, length),
+    ];
+    keys.iter().find(|(changed, _)| *changed).map_or("warmup", |(_, key)| key)
+}

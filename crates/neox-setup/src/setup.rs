@@ -1,0 +1,192 @@
+//! From a config to the run that it means, given the model that it starts from and its data.
+
+use std::path::Path;
+
+use neox_config::{Base, Config, Resume, Run, Start, Survey};
+use neox_data::Tokenizer;
+
+use neox_device::DeviceChoice;
+use neox_plan::{Advisor, Plan};
+use neox_store::{
+    Checkpoint, Error, Migrated, Needs, Pretrained, open_tokenizer, with_revision_apart,
+};
+
+/// A resolved run. No weights have been read or downloaded for it yet.
+pub struct Setup {
+    /// With the keys that the model supplies.
+    pub config: Config,
+    /// What they resolve to.
+    pub run: Run,
+    /// The first weights, unless those are random: the checkpoint's, or else the base's.
+    pub weights: Option<Pretrained>,
+    /// The checkpoint that it goes on from.
+    pub resume: Option<Checkpoint>,
+    /// Set if it began in a release that predates examples.
+    pub migrated: Option<Migrated>,
+    /// What the run set out to fine-tune, in this process or an earlier one.
+    pub base: Option<Base>,
+    /// Lines for the user.
+    pub notes: Vec<String>,
+}
+
+impl Setup {
+    pub(crate) fn new(config: &Config, needs: Needs) -> Result<Self, Error> {
+        let start = config.start()?;
+        let resume = find_checkpoint(config, &start, needs)?;
+        let began = resume.iter().map(|checkpoint| checkpoint.description().batch_ranks);
+        let config = &began.fold(config.clone(), |config, ranks| config.with_batch_ranks(ranks));
+        let config = &match resume.as_ref().filter(|it| it.description().is_fp16()) {
+            Some(it) if config.is_set("fp16.type") => config.with_fp16_weights(&it.config()?),
+            _ => config.clone(),
+        };
+        let mut notes = Vec::new();
+        let (weights, base) = match (&resume, start.base) {
+            // The checkpoint has all that the base had, so that need not be at hand any more.
+            (Some(checkpoint), _) => (
+                Some(Pretrained::from_checkpoint(checkpoint.clone())),
+                checkpoint.description().base.clone(),
+            ),
+            (None, Some(base))
+                if !(config.is_on("finetune") && is_own_folder(&base, start.resume.as_ref())) =>
+            {
+                let model = Pretrained::open(&base, needs.min(Needs::Weights))
+                    .map_err(|error| Error::input(config.base_origin(), error))?;
+                (Some(model), Some(base))
+            }
+            (None, base) if config.is_on("finetune") => {
+                let lack = base.map_or("`load` names no model".to_owned(), |base| {
+                    format!("{base}, which `load` names, holds no model")
+                });
+                let problem = format!(
+                    "{lack}; name the one to fine-tune with --from, or train from random weights \
+                     with --set finetune=false"
+                );
+                // A plan and the samples are the same with any weights.
+                if needs == Needs::All {
+                    return Err(Error::input(config.origin("finetune"), problem));
+                }
+                notes.push(format!("`train` will refuse {}: {problem}", config.origin("finetune")));
+                (None, None)
+            }
+            (None, _) => (None, None),
+        };
+        notes.extend(weights.iter().flat_map(Pretrained::notes).cloned());
+        let config = match weights.as_ref().filter(|_| base.is_some()) {
+            Some(model) => complete(config, model, resume.is_some(), &mut notes)?,
+            None => config.clone(),
+        };
+        let migrated = resume.as_ref().map(Checkpoint::migrated).transpose()?.flatten();
+        Ok(Self { run: config.run()?, config, weights, resume, migrated, base, notes })
+    }
+
+    /// Resolves the run again, knowing what its data says of it.
+    pub(crate) fn take_survey(&mut self, survey: Survey) -> Result<(), Error> {
+        self.config = self.config.with_survey(survey);
+        self.run = self.config.run()?;
+        Ok(())
+    }
+
+    /// The plan of `run`, which is this one or a variant of it.
+    pub(crate) fn plan(
+        &self,
+        run: &Run,
+        vocab: usize,
+        device: DeviceChoice,
+    ) -> Result<Plan, Error> {
+        Plan::new(run, vocab, device)
+            .map_err(|it| Error::input(self.config.origin("optimizer"), it))
+    }
+
+    pub(crate) fn advisor(&self, vocab: usize, device: DeviceChoice) -> Advisor<'_> {
+        let Self { config, run, resume, weights, .. } = self;
+        let with_optimizer = run.start.resume.as_ref().is_some_and(|wanted| wanted.optimizer);
+        let could_adapt = weights.is_some() && resume.is_none() && run.frozen.is_none();
+        let keeps_formats = resume.is_some() && with_optimizer;
+        Advisor { config, run, vocab, device, keeps_formats, could_adapt }
+    }
+}
+
+fn find_checkpoint(
+    config: &Config,
+    start: &Start,
+    needs: Needs,
+) -> Result<Option<Checkpoint>, Error> {
+    let Some(Resume { folder, step, optimizer }) = &start.resume else {
+        return Ok(None);
+    };
+    let needs = if *optimizer { needs } else { needs.min(Needs::Weights) };
+    let found = Checkpoint::find(folder, *step, needs)?;
+    if let (Some(checkpoint), Some(base)) = (&found, &start.base) {
+        let recorded = checkpoint.description().base.as_ref();
+        if !recorded.is_some_and(|recorded| is_same(recorded, base)) {
+            let began = recorded.map_or("random weights".to_owned(), Base::to_string);
+            let problem = format!(
+                "{} is from a run that started from {began}, not from {base}; \
+                 give another --out, or resume that run without naming a model to fine-tune",
+                checkpoint.folder.display()
+            );
+            return Err(Error::input(config.base_origin(), problem));
+        }
+    }
+    Ok(found)
+}
+
+/// Upstream's overlays give `load` and `save` one folder, which is empty when a run begins.
+fn is_own_folder(base: &Base, resume: Option<&Resume>) -> bool {
+    resume.is_some_and(|resume| resume.folder == Path::new(&base.name))
+}
+
+fn is_same(a: &Base, b: &Base) -> bool {
+    let (a, b) = (&with_revision_apart(a), &with_revision_apart(b));
+    let place = |base: &Base| Path::new(&base.name).canonicalize().ok();
+    let revision = |base: &Base| base.revision.clone().unwrap_or("main".to_owned());
+    (a.name == b.name || place(a).is_some() && place(a) == place(b))
+        && (revision(a), a.step) == (revision(b), b.step)
+}
+
+/// Gives the config the model's shape and tokenizer.
+fn complete(
+    config: &Config,
+    model: &Pretrained,
+    resumes: bool,
+    notes: &mut Vec<String>,
+) -> Result<Config, Error> {
+    let fuller = if resumes { model.base_with_fuller_tokenizer()? } else { None };
+    let with_tokenizer = fuller.as_ref().unwrap_or(model);
+    let own = with_tokenizer.tokenizer_source()?;
+    let completed = config.with_model(model.name(), model.model(), model.vocab(), own.as_ref())?;
+    if let (Some(_), Some(named)) = (own, config.tokenizer()?) {
+        let key = if config.is_set("vocab_file") { "vocab_file" } else { "tokenizer_type" };
+        let (origin, name) = (config.origin(key), model.name());
+        match open_tokenizer(&named) {
+            Ok(named) => {
+                if let Some([ours, theirs]) =
+                    vocabulary_difference(&named, &with_tokenizer.tokenizer()?)
+                {
+                    let problem =
+                        format!("this tokenizer has {ours}, but that of {name} has {theirs}");
+                    return Err(Error::input(origin, problem));
+                }
+            }
+            // Published configs name files on their authors' machines.
+            Err(error) if config.is_from_file(key) => {
+                notes.push(format!("{origin}: {error}; using the tokenizer of {name}"));
+            }
+            Err(error) => return Err(Error::input(origin, error)),
+        }
+    }
+    Ok(completed)
+}
+
+/// One tokenizer is saved in many ways, so only what its ids stand for is compared.
+fn vocabulary_difference(a: &Tokenizer, b: &Tokenizer) -> Option<[String; 2]> {
+    if a.vocabulary_fingerprint() == b.vocabulary_fingerprint() || b.corrects(a) {
+        return None;
+    } else if a.vocab_size() != b.vocab_size() {
+        return Some([a, b].map(|tokenizer| format!("{} entries", tokenizer.vocab_size())));
+    }
+    (0..a.vocab_size() as u32).find_map(|id| {
+        let texts = [a, b].map(|tokenizer| tokenizer.decode(&[id]).unwrap_or_default());
+        (texts[0] != texts[1]).then(|| texts.map(|text| format!("{text:?} as token {id}")))
+    })
+}

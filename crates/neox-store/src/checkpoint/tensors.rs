@@ -1,0 +1,157 @@
+//! Between the tensors of a file and Burn's.
+
+use std::cmp::Reverse;
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+
+use burn::backend::Flex;
+use burn::backend::tensor::FloatTensor;
+use burn::tensor::{DType, TensorData};
+use burn_lowbit::optim::{StateTensor, WholeState};
+use burn_lowbit::parallel::join_shards;
+use burn_lowbit::{Int8Matrix, Precision, Ranks, Split};
+use neox_hf::{Dtype, Tensor, TensorInfo, write_safetensors};
+
+const TYPES: [(DType, Dtype); 5] = [
+    (DType::F32, Dtype::F32),
+    (DType::F16, Dtype::F16),
+    (DType::BF16, Dtype::BF16),
+    (DType::U8, Dtype::U8),
+    (DType::I8, Dtype::I8),
+];
+
+/// The type in a file of a tensor of a run.
+pub fn file_type(dtype: DType) -> Dtype {
+    TYPES.iter().find(|(ours, _)| *ours == dtype).expect("a run holds no other type").1
+}
+
+/// The precision whose weights have this type.
+pub(crate) fn precision(dtype: Dtype) -> Option<Precision> {
+    [Precision::Fp32, Precision::Fp16, Precision::Bf16]
+        .into_iter()
+        .find(|precision| file_type(precision.dtype()) == dtype)
+}
+
+pub(crate) fn to_burn(Tensor { dtype, shape, bytes }: Tensor) -> TensorData {
+    let (dtype, _) = TYPES.iter().find(|(_, theirs)| *theirs == dtype).expect("all are listed");
+    TensorData::from_bytes_vec(bytes, shape, *dtype)
+}
+
+/// A tensor that stays on its device until the writer gets to it.
+pub(super) struct Deferred {
+    info: TensorInfo,
+    /// What is shared comes to the leader, and maybe to no other rank.
+    fetch: Box<dyn Fn() -> Option<Bytes>>,
+    /// Whether fetching it takes other ranks.
+    is_shared: bool,
+}
+
+impl Deferred {
+    pub fn floats<const D: usize>(name: String, tensor: burn::Tensor<D>) -> Self {
+        let info =
+            TensorInfo { name, dtype: file_type(tensor.dtype()), shape: tensor.dims().into() };
+        let tensor = tensor.inner();
+        let fetch = move || {
+            Some(Bytes::of(tensor.clone().try_into_primitive::<Flex>().ok(), || tensor.to_data()))
+        };
+        Self { info, fetch: Box::new(fetch), is_shared: false }
+    }
+
+    /// A weight of which each of `ranks` has a shard.
+    pub fn joined<const D: usize>(
+        name: String,
+        shard: burn::Tensor<D>,
+        split: Split,
+        ranks: Arc<dyn Ranks>,
+    ) -> Self {
+        let (dtype, shape) = (file_type(shard.dtype()), split.shard_shape(&shard.dims(), 1));
+        let fetch = move || join_shards(&shard.to_data(), &split, &*ranks).map(Bytes::Copied);
+        Self { info: TensorInfo { name, dtype, shape }, fetch: Box::new(fetch), is_shared: true }
+    }
+
+    pub fn codes(name: String, matrix: Int8Matrix) -> Self {
+        let info = TensorInfo { name, dtype: Dtype::I8, shape: matrix.dims().into() };
+        let fetch = move || Some(Bytes::Copied(TensorData::new(matrix.codes(), matrix.dims())));
+        Self { info, fetch: Box::new(fetch), is_shared: false }
+    }
+
+    pub fn state(state: WholeState) -> Self {
+        let name = state.name.clone();
+        let Some(tensor) = state.at_hand().cloned() else {
+            let info = TensorInfo {
+                name,
+                dtype: file_type(state.dtype()),
+                shape: vec![state.num_elements()],
+            };
+            return Self {
+                info,
+                fetch: Box::new(move || state.gather_on_first().map(Bytes::Copied)),
+                is_shared: true,
+            };
+        };
+        if let StateTensor::Values(values) = tensor {
+            return Self::floats(name, values);
+        }
+        let (dtype, shape) = (file_type(tensor.dtype()), vec![tensor.num_elements()]);
+        let fetch = move || {
+            let on_host = match &tensor {
+                StateTensor::Codes(codes) => codes.clone().try_into_primitive::<Flex>().ok(),
+                _ => None,
+            };
+            Some(Bytes::of(on_host, || tensor.to_data()))
+        };
+        Self { info: TensorInfo { name, dtype, shape }, fetch: Box::new(fetch), is_shared: false }
+    }
+}
+
+/// The tensors of one file. Every rank fetches the shared ones, in one order, whether or not it
+/// writes them, and even if writing fails.
+pub(super) struct TensorFile(std::vec::IntoIter<Deferred>);
+
+impl TensorFile {
+    pub fn new(mut tensors: Vec<Deferred>) -> Self {
+        // The order in which the writer asks for them.
+        tensors.sort_by_key(|tensor| Reverse(tensor.info.dtype.size()));
+        Self(tensors.into_iter())
+    }
+
+    pub fn write(&mut self, path: &Path) -> io::Result<()> {
+        let infos: Vec<_> = self.0.as_slice().iter().map(|tensor| tensor.info.clone()).collect();
+        write_safetensors(path, &infos, |index| {
+            let next = self.0.next().filter(|next| next.info == infos[index]);
+            Ok((next.expect("they are written in order").fetch)().expect("the leader writes"))
+        })
+    }
+
+    /// Takes part in fetching what has not been written here.
+    pub fn finish(self) {
+        self.0.filter(|tensor| tensor.is_shared).for_each(|tensor| drop((tensor.fetch)()));
+    }
+}
+
+enum Bytes {
+    InPlace(FloatTensor<Flex>),
+    Copied(TensorData),
+}
+
+impl Bytes {
+    /// Flex's `to_data` copies a tensor twice. For a table's 32-bit moments, that would be the peak
+    /// of the whole run.
+    fn of(on_host: Option<FloatTensor<Flex>>, copy: impl FnOnce() -> TensorData) -> Self {
+        let fills_its_buffer = |tensor: &FloatTensor<Flex>| {
+            let len = tensor.layout().num_elements() * tensor.dtype().size();
+            tensor.is_contiguous() && tensor.bytes().len() == len
+        };
+        on_host.filter(fills_its_buffer).map_or_else(|| Self::Copied(copy()), Self::InPlace)
+    }
+}
+
+impl AsRef<[u8]> for Bytes {
+    fn as_ref(&self) -> &[u8] {
+        match self {
+            Self::InPlace(tensor) => tensor.bytes(),
+            Self::Copied(data) => data.as_bytes(),
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! The files of one checkpoint.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::{fs, io};
+
+use burn::module::Param;
+use burn::tensor::Tensor;
+use burn_lowbit::optim::Header;
+use burn_lowbit::parameters::{ParameterVisitor, visit_parameters};
+use burn_lowbit::{Lowbit, Parallel};
+use neox_data::{CONVENTION_FILES, Tokenizer};
+use neox_model::GptNeox;
+
+use super::disk::{remove_if_present, sync_file, sync_folder, unless_gone};
+use super::manifest::{Checksum, FORMAT_VERSION, Flaw, Manifest};
+use super::names::{CONFIG, MANIFEST, MODEL, OPTIMIZER, TOKENIZER};
+use super::tensors::{Deferred, TensorFile};
+use super::{Description, Position, Retention};
+use crate::Error;
+
+/// Hidden, so that one left by a kill does not pass for a file of the user's.
+const MANIFEST_DRAFT: &str = ".manifest.partial";
+
+/// What is the same in every checkpoint of a run.
+pub(super) struct Writer {
+    pub description: Description,
+    texts: Vec<(&'static str, String)>,
+}
+
+impl Writer {
+    pub fn new(
+        description: Description,
+        config: &serde_json::Value,
+        tokenizer: &Tokenizer,
+    ) -> Result<Self, Error> {
+        let conventions = serde_json::Value::Object(tokenizer.conventions());
+        let tokenizer =
+            tokenizer.to_json().map_err(|error| Error::input("the tokenizer", error))?;
+        let mut texts = vec![(CONFIG, format!("{config:#}\n"))];
+        if let Some(json) = tokenizer {
+            texts.extend([(TOKENIZER, json), (CONVENTION_FILES[0], format!("{conventions:#}\n"))]);
+        }
+        Ok(Self { description, texts })
+    }
+
+    /// Writes a whole checkpoint to the folder `draft`, and syncs it.
+    pub fn write(
+        &self,
+        draft: &Path,
+        [weights, state]: &mut [TensorFile; 2],
+        optimizer: Header,
+        position: &Position,
+        retention: Retention,
+    ) -> io::Result<()> {
+        remove_if_present(draft)?;
+        fs::create_dir(draft)?;
+        weights.write(&draft.join(MODEL))?;
+        state.write(&draft.join(OPTIMIZER))?;
+        for (name, text) in &self.texts {
+            fs::write(draft.join(name), text)?;
+        }
+
+        let mut files = BTreeMap::new();
+        for name in [MODEL, OPTIMIZER].into_iter().chain(self.texts.iter().map(|(name, _)| *name)) {
+            sync_file(&draft.join(name))?;
+            files.insert(name.to_owned(), Checksum::of(&draft.join(name))?);
+        }
+        let manifest = Manifest {
+            format_version: FORMAT_VERSION,
+            position: position.clone(),
+            retention: Some(retention),
+            valid_loss: None,
+            description: self.description.clone(),
+            files,
+            optimizer,
+        };
+        fs::write(draft.join(MANIFEST), manifest.to_bytes()?)?;
+        sync_file(&draft.join(MANIFEST))?;
+        sync_folder(draft)
+    }
+}
+
+/// Replaces the manifest of `folder` in one step, if `change` says that it has changed it. One that
+/// is damaged or gone has nothing to amend.
+pub(super) fn amend(folder: &Path, change: impl FnOnce(&mut Manifest) -> bool) -> io::Result<()> {
+    let mut manifest = match Manifest::read(folder) {
+        Ok(manifest) => manifest,
+        Err(Flaw::Damaged(_)) => return Ok(()),
+        Err(Flaw::Unreadable(problem)) => return Err(io::Error::other(problem)),
+    };
+    if !change(&mut manifest) {
+        return Ok(());
+    }
+    let draft = folder.join(MANIFEST_DRAFT);
+    unless_gone(
+        fs::write(&draft, manifest.to_bytes()?)
+            .and_then(|()| sync_file(&draft))
+            .and_then(|()| fs::rename(&draft, folder.join(MANIFEST)))
+            .and_then(|()| sync_folder(folder)),
+    )
+}
+
+/// The weights and the optimizer's state, as one process would hold them.
+pub(super) fn tensor_files(model: &GptNeox, optimizer: &Lowbit) -> [TensorFile; 2] {
+    let codes = model.int8_weights().map(|(name, codes)| Deferred::codes(name, codes));
+    let mut weights = Weights(codes.collect(), optimizer.parallel());
+    visit_parameters(model, &mut weights);
+    [weights.0, optimizer.whole_state().map(Deferred::state).collect()].map(TensorFile::new)
+}
+
+struct Weights<'a>(Vec<Deferred>, &'a Parallel);
+
+impl ParameterVisitor for Weights<'_> {
+    fn visit<const D: usize>(&mut self, path: &str, param: &Param<Tensor<D>>) {
+        let (name, Parallel { splits, tensor_group, .. }) = (path.to_owned(), self.1);
+        self.0.push(match splits.get(path).filter(|_| tensor_group.size() > 1) {
+            Some(split) => {
+                Deferred::joined(name, param.val().inner(), split.clone(), tensor_group.clone())
+            }
+            None => Deferred::floats(name, param.val()),
+        });
+    }
+}

@@ -1,0 +1,144 @@
+//! Reading a model's weights, one tensor at a time.
+
+use std::cell::OnceCell;
+use std::path::Path;
+
+use burn::module::Param;
+use burn::tensor::{DType, Device};
+use burn_lowbit::{Int8Matrix, Lora};
+use lowbit_kernels::MAX_INT8_DEPTH;
+use neox_config::{Parameter, Role};
+use neox_device::{DeviceChoice, check_model_fits};
+use neox_hf::{Dtype, Tensor};
+use neox_model::{GptNeox, GptNeoxConfig, Initializer, RandomKey};
+
+use super::{Pretrained, Source};
+use crate::Error;
+use crate::checkpoint::tensors::{self, to_burn};
+
+/// Whether a model in `dtype` runs on `device`.
+pub fn computes_in(device: &Device, dtype: Dtype) -> bool {
+    tensors::precision(dtype).is_some_and(|precision| precision.runs_on(device))
+}
+
+impl Pretrained {
+    /// The type that the weights are stored in; for a checkpoint, the precision of its run.
+    pub fn dtype(&self) -> Result<Dtype, Error> {
+        match &self.source {
+            Source::Checkpoint(checkpoint, weights) => {
+                let dtype = once(weights, || checkpoint.weights())?.dtype("embed_in.weight");
+                dtype.ok_or_else(|| Error::model(&checkpoint.folder, "it has no token table"))
+            }
+            Source::Hf(model, weights) => Ok(once(weights, || Ok(model.weights()?))?.dtype()),
+        }
+    }
+
+    /// Reads one parameter as it is stored. The matrices of a LoRA run come in FP32, with their
+    /// adapters merged in.
+    pub fn tensor(&self, parameter: &Parameter) -> Result<Tensor, Error> {
+        let stored = self.stored(parameter)?;
+        let Some(frozen) = self.frozen().filter(|_| parameter.role == Role::Matrix) else {
+            return Ok(stored);
+        };
+        let device = Device::flex();
+        let floats = |it: &Parameter| self.stored(it).map(|it| to_burn(it.cast(Dtype::F32)));
+        let mut weight = if stored.dtype == Dtype::I8 {
+            let scales = burn::Tensor::from_data(floats(&parameter.scales())?, &device);
+            let codes = to_burn(stored);
+            Int8Matrix::from_codes(codes.as_slice().expect("it is I8"), scales)
+                .dequantize(DType::F32)
+        } else {
+            burn::Tensor::from_data(to_burn(stored.cast(Dtype::F32)), &device)
+        };
+        if let Some((lora, matrices)) = frozen.lora.as_ref().zip(frozen.adapter(parameter)) {
+            let [a, b] = matrices.map(|it| floats(&it).map(|it| Param::from_data(it, &device)));
+            weight = Lora::new(a?, b?, lora.alpha).merged_into(weight);
+        }
+        let bytes = weight.into_data().as_bytes().to_vec();
+        Ok(Tensor { dtype: Dtype::F32, shape: parameter.shape.clone(), bytes })
+    }
+
+    fn stored(
+        &self,
+        parameter @ Parameter { path: name, shape, .. }: &Parameter,
+    ) -> Result<Tensor, Error> {
+        let tensor = match &self.source {
+            Source::Checkpoint(checkpoint, weights) => once(weights, || checkpoint.weights())?
+                .read(name)
+                .map_err(|error| Error::model(&checkpoint.folder, error))?,
+            Source::Hf(model, weights) => once(weights, || Ok(model.weights()?))?.read(name)?,
+        };
+        let has_codes = self.frozen().is_some_and(|frozen| frozen.quantizes(parameter));
+        let fits = if has_codes { tensor.dtype == Dtype::I8 } else { tensor.dtype.is_float() };
+        if tensor.shape != *shape || !fits {
+            let (Tensor { dtype, shape: found, .. }, kind) =
+                (tensor, if has_codes { "int8" } else { "floats" });
+            return Err(self.refuse(format!(
+                "tensor `{name}` is {dtype} {found:?}, and not {kind} {shape:?}"
+            )));
+        }
+        Ok(tensor)
+    }
+
+    /// The model in `dtype` on `device`. The shape in `config` may differ from its own only in what the
+    /// weights do not depend on.
+    ///
+    /// A LoRA run that stays frozen keeps its codes and adapters as they are: merging them and
+    /// quantising again would round most of the training away. With a key for `new_adapters`, they are
+    /// merged all the same, and new ones are drawn.
+    pub fn load(
+        &self,
+        config: &GptNeoxConfig,
+        new_adapters: Option<RandomKey>,
+        dtype: Dtype,
+        device: &Device,
+    ) -> Result<GptNeox, Error> {
+        let is_too_wide = |matrix: Parameter| matrix.shape[1] > MAX_INT8_DEPTH;
+        if config.frozen.is_some() && config.model.matrices(0).any(is_too_wide) {
+            return Err(self.refuse(format!("an INT8 layer takes at most {MAX_INT8_DEPTH} inputs")));
+        }
+        let mut initializer = new_adapters.map(Initializer::new);
+        config.load(device, |parameter| {
+            let tensor = match &mut initializer {
+                Some(it) if parameter.role == Role::Adapter => return Ok(it.draw(parameter)),
+                None if config.frozen.is_some() => self.stored(parameter)?,
+                _ => self.tensor(parameter)?,
+            };
+            Ok(to_burn(match tensor.dtype {
+                Dtype::I8 => tensor,
+                _ if parameter.role == Role::Scales => tensor.cast(Dtype::F32),
+                _ => tensor.cast(dtype),
+            }))
+        })
+    }
+
+    /// A line for the user, if it gets tiled attention on a GPU.
+    pub fn attention_note(
+        &self,
+        choice: DeviceChoice,
+        device: &Device,
+        dtype: Dtype,
+    ) -> Option<String> {
+        choice.attention_note(device, tensors::precision(dtype)?.dtype(), self.model().head_size())
+    }
+
+    /// Refuses a `device` that cannot compute in `dtype`, or hold weights of `element` bytes.
+    pub fn check_device(&self, dtype: Dtype, element: usize, device: &Device) -> Result<(), Error> {
+        if !computes_in(device, dtype) {
+            return Err(self.refuse(format!("this device cannot compute in {dtype}")));
+        }
+        check_model_fits(self.model(), self.vocab(), element, *device == Device::flex())
+            .map_err(|problem| self.refuse(problem))
+    }
+
+    fn refuse(&self, problem: String) -> Error {
+        Error::model(Path::new(&self.name), problem)
+    }
+}
+
+fn once<T>(cell: &OnceCell<T>, make: impl FnOnce() -> Result<T, Error>) -> Result<&T, Error> {
+    match cell.get() {
+        Some(value) => Ok(value),
+        None => make().map(|value| cell.get_or_init(|| value)),
+    }
+}

@@ -1,0 +1,178 @@
+//! A run from its config to its trained model. All that can be checked is checked first.
+
+use std::num::NonZeroU32;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use indicatif::ProgressBar;
+use lowbit_ranks::World;
+use neox_config::{Config, Run};
+use neox_data::Tokenizer;
+use neox_device::{DeviceChoice, share_cores};
+use neox_setup::{MemoryLimit, Placement, Prepared, Setup, outlook};
+use neox_store::Saver;
+
+use crate::learner::{self, Model, Training};
+use crate::loader::Steps;
+use crate::logs::Logs;
+use crate::meter::Meter;
+use crate::observers::{Evaluation, Logging, Monitoring, Observer, Profiling, Saving, Watchdog};
+use crate::process_groups::ProcessGroups;
+use crate::profiler::Profiler;
+use crate::session::Session;
+use crate::trainer::{Weights, size_pages};
+use crate::{Error, Event, Trainer};
+
+/// A run that has passed its checks. It keeps other trainers out of its folders until it ends or is
+/// dropped.
+pub struct Job {
+    /// What it is, and what it trains on.
+    pub prepared: Prepared,
+    /// Has Burn's dashboard take over the terminal during training, in place of the progress bar.
+    /// Standard input and output must be that terminal. What the listener prints there is lost.
+    pub with_dashboard: bool,
+    /// Once this is set, the run finishes its step, saves and returns.
+    pub stop: Arc<AtomicBool>,
+    groups: ProcessGroups,
+}
+
+/// What a run leaves in memory.
+pub struct Trained {
+    /// The model and optimizer after the last step.
+    pub trainer: Trainer,
+    /// The tokenizer of its data.
+    pub tokenizer: Tokenizer,
+}
+
+impl Job {
+    /// Checks all that can be checked, as one of the processes of `world`. They must all go on to
+    /// [`train`](Self::train). If one is refused, all are.
+    pub fn prepare(
+        world: &World,
+        config: &Config,
+        device: DeviceChoice,
+        limit: MemoryLimit,
+    ) -> Result<Self, Error> {
+        let (mut groups, ranks) = (ProcessGroups::of(world), world.ranks().size() as u32);
+        let config = config.with_ranks(NonZeroU32::new(ranks).expect("this is one of them"));
+        let (neighbours, place) = (world.neighbours(), world.neighbours().rank());
+        share_cores(neighbours.size());
+        let devices = neighbours.exchange(device.identity(place));
+        let sharers = devices.iter().filter(|&other| *other == devices[place]).count();
+        let placement = Placement { device, place, sharers, leads: groups.leads() };
+        let mut prepared = groups.leader_first(|| Ok(Prepared::new(&config, placement, limit)?))?;
+
+        let Setup { run, resume, notes, .. } = &mut prepared.setup;
+        // First, since the data has a say in the settings.
+        groups.check_same("data", prepared.data.whole_fingerprint())?;
+        groups.check_same("settings", format!("{:?}", Run { notes: Vec::new(), ..run.clone() }))?;
+        let step = resume.as_ref().map(|checkpoint| checkpoint.position().step);
+        groups.check_same("checkpoint", format!("{step:?}"))?;
+        let device = (prepared.choice, &prepared.device);
+        notes.splice(..0, groups.lay_out(world, &run.parallel, device, sharers));
+        // With no time to finish a step and save after Ctrl-C, it saves as often as it can afford.
+        if let Some(notice) = world.short_notice().filter(|_| !config.is_set("checkpoint_seconds"))
+        {
+            run.checkpoints.rolling_interval = Some(notice);
+        }
+        Ok(Self { prepared, with_dashboard: false, stop: Arc::default(), groups })
+    }
+
+    /// The run's description.
+    pub fn run(&self) -> &Run {
+        &self.prepared.setup.run
+    }
+
+    /// Builds, loads or restores the model and trains it. The first rank tells `listener` what happens,
+    /// and on a terminal it also draws a progress bar on standard error.
+    pub fn train(self, listener: impl FnMut(Event) + Send + 'static) -> Result<Trained, Error> {
+        let Self { prepared, with_dashboard, stop, groups } = self;
+        let (leads, summary, run_file) = (groups.leads(), prepared.summary(), prepared.run_file()?);
+        let Prepared { setup, data, description, choice, device, room, locks } = prepared;
+        let at = setup.resume.as_ref().map(|it| it.position().clone()).unwrap_or_default();
+        let mut session = Session {
+            run: setup.run.clone(),
+            groups,
+            device: device.clone(),
+            vocab: description.vocab,
+            first_step: at.step,
+            at,
+            is_loss_finite: true,
+            saver: None,
+            logs: Logs::default(),
+            stop,
+            bar: ProgressBar::hidden(),
+            listener: Box::new(listener),
+        };
+        summary.into_iter().chain(setup.notes.clone()).for_each(|note| session.note(note));
+        let (run, step, groups) = (&setup.run, session.first_step, session.groups.clone());
+        groups.agree(run.log_dir.iter().filter(|_| leads).try_for_each(|it| run_file.write(it)))?;
+        let meter = Meter::new(&device, run.memory_profiling);
+        let trainer = groups.agree(first_trainer(&setup, &mut session))?;
+        session.open_logs()?;
+        let profiler = Profiler::new(run, step, choice, &device, meter, |note| session.note(note));
+
+        let (config, ranks) = (setup.config.to_json(), groups.all.clone());
+        session.saver = groups.agree(Saver::new(
+            &run.checkpoints,
+            description,
+            &config,
+            &data.tokenizer,
+            ranks,
+        ))?;
+        session
+            .saver
+            .iter_mut()
+            .zip(&setup.resume)
+            .for_each(|(saver, from)| saver.go_on_from(from));
+        let parts = [Some(data.train.clone()), data.valid, data.test];
+        let [train, validation, test] = Steps::of_run(run, parts, &groups.replicas, &device);
+        let observers: Vec<Box<dyn Observer>> = vec![
+            Box::new(Logging),
+            Box::new(Monitoring),
+            Box::new(Watchdog::new(data.train)),
+            Box::new(Saving::new(locks, room)),
+            Box::new(Evaluation { validation: validation.clone(), test }),
+            Box::new(Profiling(run_file)),
+        ];
+        if leads && !with_dashboard {
+            session.bar = learner::bar(step, run.steps.train);
+        }
+        let model = Model::new(trainer, profiler, run.schedule);
+        // This closes the files of the model that the run began from.
+        drop(setup);
+        let training = Training { session, observers };
+        learner::launch(training, model.clone(), [train, validation], with_dashboard && leads)?;
+        let trainer = model.slot().take().expect("the run has not failed");
+        Ok(Trained { trainer, tokenizer: data.tokenizer })
+    }
+}
+
+fn first_trainer(
+    Setup { run, weights, resume, .. }: &Setup,
+    session: &mut Session,
+) -> Result<Trainer, Error> {
+    let source = match weights {
+        None => Weights::Random,
+        Some(model) if resume.is_some() => Weights::Own(model),
+        Some(model) => Weights::Base(model),
+    };
+    size_pages(run, session.vocab, &session.device)?;
+    let mut trainer = Trainer::build(run, session.vocab, source, &session.groups, &session.device)?;
+    let Some(name) = weights.as_ref().map(|model| model.name()) else { return Ok(trainer) };
+    let Some((checkpoint, wanted)) = resume.as_ref().zip(run.start.resume.as_ref()) else {
+        session.note(format!("fine-tuning {name}"));
+        return Ok(trainer);
+    };
+    // A finished run has no use for the state, and may not have kept it.
+    if wanted.optimizer && (checkpoint.has_optimizer() || session.first_step < run.steps.train) {
+        trainer.optimizer = checkpoint.restore(trainer.optimizer)?;
+    }
+    let afresh = " with `no_load_optim`: the optimizer, the loss scale and the learning rate \
+                  schedule start afresh";
+    session.note(format!("resumed from {name}{}", if wanted.optimizer { "" } else { afresh }));
+    outlook(run, checkpoint, trainer.optimizer.updates())
+        .into_iter()
+        .for_each(|it| session.note(it));
+    Ok(trainer)
+}

@@ -1,0 +1,147 @@
+//! The model that the Learner steps.
+
+use std::fmt;
+use std::ops::Deref;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use burn::module::Module;
+use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
+use burn::optim::{GradientsParams, ModuleOptimizer};
+use burn::tensor::{ExecutionError, Tensor};
+use burn::train::{InferenceStep, ItemLazy, TrainOutput, TrainStep};
+use burn_lowbit::StepReport;
+use burn_lowbit::optim::GradientSums;
+use neox_config::Schedule;
+use neox_metrics::{Phase, StepRow};
+
+use crate::loader::Step;
+use crate::profiler::Profiler;
+use crate::{Error, Trainer};
+
+/// A handle to a [`Trainer`]. The Learner clones its model around every update, which would otherwise
+/// force a copy of each weight.
+#[derive(Module, Debug)]
+pub(crate) struct Model {
+    /// Tells the Learner which device it is on.
+    marker: Tensor<1>,
+    #[module(skip)]
+    shared: Arc<Shared>,
+}
+
+struct Shared {
+    /// Empty during an update or a rollback, and after one that has failed.
+    trainer: Mutex<Option<Trainer>>,
+    /// From a step's pass to its update. Burn's own gradients have no loss scale and no shards.
+    gradients: Mutex<Option<GradientSums>>,
+    /// That of the last update, which Burn gives no way to return.
+    report: Mutex<Option<Result<StepReport, Error>>>,
+    profiler: Mutex<Profiler>,
+    /// It goes by updates, and Burn's by steps, skipped or not.
+    rates: Schedule,
+}
+
+impl fmt::Debug for Shared {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.trainer.fmt(f)
+    }
+}
+
+pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Model {
+    pub fn new(trainer: Trainer, profiler: Profiler, rates: Schedule) -> Self {
+        let marker = Tensor::empty([1], &trainer.model.devices()[0]);
+        let (trainer, profiler) = (Mutex::new(Some(trainer)), Mutex::new(profiler));
+        let (gradients, report) = Default::default();
+        Self { marker, shared: Arc::new(Shared { trainer, gradients, report, profiler, rates }) }
+    }
+
+    pub fn trainer(&self) -> impl Deref<Target = Trainer> {
+        struct Present<'a>(MutexGuard<'a, Option<Trainer>>);
+
+        impl Deref for Present<'_> {
+            type Target = Trainer;
+
+            fn deref(&self) -> &Trainer {
+                self.0.as_ref().expect("the run has not failed")
+            }
+        }
+
+        Present(self.slot())
+    }
+
+    pub fn slot(&self) -> MutexGuard<'_, Option<Trainer>> {
+        lock(&self.shared.trainer)
+    }
+
+    pub fn gradients(&self) -> MutexGuard<'_, Option<GradientSums>> {
+        lock(&self.shared.gradients)
+    }
+
+    pub fn profiler(&self) -> MutexGuard<'_, Profiler> {
+        lock(&self.shared.profiler)
+    }
+
+    pub fn take_report(&self) -> Result<StepReport, Error> {
+        lock(&self.shared.report).take().expect("there has been an update")
+    }
+
+    /// That of the next update.
+    pub fn rate(&self) -> f64 {
+        self.shared.rates.rate(self.trainer().optimizer.updates())
+    }
+}
+
+/// A step's row, for Burn's metrics.
+pub(crate) struct Stepped(pub StepRow);
+
+/// Each micro batch's mean loss, and how many targets that is over.
+pub(crate) struct Losses(pub Vec<(Tensor<1>, usize)>);
+
+impl TrainStep for Model {
+    type Input = Step;
+    type Output = Stepped;
+
+    fn step(&self, Step { number, micro_batches }: Step) -> TrainOutput<Stepped> {
+        let enter = |phase| self.profiler().enter(phase);
+        *self.gradients() = Some(self.trainer().gradients(number, &micro_batches, enter));
+        enter(Phase::Optimizer);
+        let item = Stepped(StepRow { step: number, lr: self.rate(), ..StepRow::default() });
+        TrainOutput { grads: GradientsParams::new(), item }
+    }
+
+    fn optimize(self, _: &mut ModuleOptimizer, _: ModuleLearningRate, _: GradientsParams) -> Self {
+        let (lr, gradients) = (self.rate(), self.gradients().take().expect("a pass comes first"));
+        let trainer = self.slot().take().expect("the run has not failed");
+        let report = trainer.update(lr, gradients).map(|(trainer, report)| {
+            *self.slot() = Some(trainer);
+            report
+        });
+        *lock(&self.shared.report) = Some(report);
+        self
+    }
+}
+
+impl InferenceStep for Model {
+    type Input = Step;
+    type Output = Losses;
+
+    fn step(&self, step: Step) -> Losses {
+        let model = self.trainer().model.valid();
+        Losses(step.micro_batches.iter().map(|it| (model.loss(it, None), it.counted())).collect())
+    }
+}
+
+impl ItemLazy for Stepped {
+    fn sync(self) -> Result<Self, ExecutionError> {
+        Ok(self)
+    }
+}
+
+impl ItemLazy for Losses {
+    fn sync(self) -> Result<Self, ExecutionError> {
+        Ok(self)
+    }
+}

@@ -1,0 +1,111 @@
+//! Records the precision monitor's readings, and words its warnings in the terms of a run's config.
+
+use std::collections::BTreeMap;
+
+use burn_lowbit::monitor::{Remedy, TensorReading};
+use burn_lowbit::{StepReport, Warning};
+use neox_config::{ParameterGroup, Precision, Run};
+use neox_metrics::WriteError;
+use serde_json::{Value, json};
+
+use super::observer::{Observer, Outcome, Taken};
+use crate::learner::Model;
+use crate::logs::Logs;
+use crate::session::Session;
+
+pub(crate) struct Monitoring;
+
+impl Observer for Monitoring {
+    fn after_step(&mut self, session: &mut Session, _: &Model, taken: &Taken) -> Outcome {
+        let (step, report, run) = (taken.step.number, &taken.report, &session.run);
+        let word = |warning: &Warning| format!("{}; {}", warning.finding(), advice(run, warning));
+        let warnings: Vec<_> = report.warnings.iter().map(word).collect();
+        session.groups.agree(record(&mut session.logs, step, report, &warnings))?;
+        warnings.iter().for_each(|text| session.note(format!("warning: at step {step}, {text}")));
+        Ok(())
+    }
+}
+
+/// TensorBoard gets the worst of each figure over all tensors.
+fn record(
+    logs: &mut Logs,
+    step: u64,
+    report: &StepReport,
+    warnings: &[String],
+) -> Result<(), WriteError> {
+    let reading = report.reading.as_ref();
+    if let Some((board, reading)) = logs.board.as_mut().zip(reading) {
+        let mut worst = BTreeMap::new();
+        for (name, value) in reading.tensors.iter().flat_map(TensorReading::figures) {
+            let most: &mut f64 = worst.entry(format!("precision/{name}")).or_default();
+            *most = most.max(value);
+        }
+        board.write(step, worst.into_iter().collect())?;
+    }
+    let Some(rows) = logs.precision.as_mut().filter(|_| reading.is_some() || !warnings.is_empty())
+    else {
+        return Ok(());
+    };
+    let mut tensors = json!(reading.map_or(&[][..], |reading| &reading.tensors));
+    shorten(&mut tensors);
+    rows.append(&json!({
+        "step": step,
+        "loss_scale": report.loss_scale,
+        "skipped": reading.map(|reading| reading.skipped),
+        "tensors": tensors,
+        "warnings": warnings,
+    }))
+}
+
+/// Figures from a sample deserve no more than four digits, and the file is half as long for it.
+fn shorten(value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(shorten),
+        Value::Object(fields) => fields.values_mut().for_each(shorten),
+        Value::Number(number) => {
+            *value = json!(number.as_f64().and_then(|x| format!("{x:.3e}").parse::<f64>().ok()));
+        }
+        _ => {}
+    }
+}
+
+/// A resumed run keeps its formats and its dynamic loss scale, so changing those takes a new run.
+fn advice(run: &Run, Warning { parameter, remedy, .. }: &Warning) -> String {
+    let afresh = |change: &str| format!("start a new run with {change}");
+    let storage = |key: &str, name: &str, sets_key: fn(&ParameterGroup) -> bool| {
+        let matches =
+            |group: &ParameterGroup| group.patterns.iter().any(|text| parameter.contains(text));
+        afresh(&match run
+            .optimizer
+            .groups
+            .iter()
+            .rposition(|group| sets_key(group) && matches(group))
+        {
+            Some(index) => {
+                format!("`{key}: {name}` in entry {} of `quantization.groups`", index + 1)
+            }
+            None => format!("--set quantization.{key}={name}"),
+        })
+    };
+    match *remedy {
+        Remedy::DynamicLossScale(power) => {
+            let is_static = matches!(run.precision, Precision::Fp16(scale) if !scale.dynamic);
+            let release = if is_static { "--set fp16.loss_scale=0 " } else { "" };
+            afresh(&format!("{release}--set fp16.initial_scale_power={power}"))
+        }
+        Remedy::LossScaleWindow(steps) => format!("add --set fp16.loss_scale_window={steps}"),
+        Remedy::Bf16 => afresh("--set precision=bfloat16 --set fp16=null"),
+        Remedy::State(format) => storage("state", format.key(), |group| group.state.is_some()),
+        Remedy::MasterWeights => storage("weights", "master", |group| group.weights.is_some()),
+        Remedy::HigherLearningRate => {
+            "FP32 would lose them too, so raise `optimizer.params.lr`".into()
+        }
+        Remedy::SkipInt8 => {
+            let layer = parameter.strip_suffix("weight").unwrap_or(parameter);
+            let skipped = run.int8.iter().flat_map(|int8| &int8.skip.0).map(String::as_str);
+            let texts: Vec<_> = skipped.chain([layer]).collect();
+            format!("set `quantization.int8.skip` to {}", json!(texts))
+        }
+        other => other.to_string(),
+    }
+}

@@ -1,0 +1,103 @@
+//! The flags that make a config, and the kinds of value that several commands take.
+
+use std::path::PathBuf;
+
+use bytesize::ByteSize;
+use clap::builder::{PathBufValueParser, TypedValueParser};
+use clap::{ArgGroup, Args};
+use neox_config::{Base, Config, Sources, StepChoice};
+use neox_setup::MemoryLimit;
+
+pub const STEP: &str = "The checkpoint of a run folder: that of a step, or `best` for the lowest \
+                        validation loss [default: the newest]";
+
+/// Reads a path in which the shell may have left a `~`, as it does in `--to=~/model`.
+pub fn typed_path() -> impl TypedValueParser<Value = PathBuf> {
+    PathBufValueParser::new().try_map(|path| neox_config::expand_home(&path))
+}
+
+/// A value of `--memory`.
+pub fn parse_limit(text: &str) -> Result<MemoryLimit, String> {
+    match text.parse::<ByteSize>() {
+        _ if text == "unlimited" => Ok(MemoryLimit::Unlimited),
+        // `--memory 8` does not mean bytes.
+        Ok(size) if size >= ByteSize::mib(1) => Ok(MemoryLimit::Bytes(size.as_u64())),
+        _ => {
+            Err("expected a size of 1MiB or more with its unit, such as 8GiB, or `unlimited`"
+                .into())
+        }
+    }
+}
+
+#[derive(Args)]
+#[command(group = ArgGroup::new("configs").required(true).multiple(true))]
+pub struct ConfigArgs {
+    /// GPT-NeoX config files, merged in order.
+    #[arg(value_name = "CONFIG", group = "configs")]
+    bare: Vec<PathBuf>,
+    /// The same, after a flag; these come before the bare ones.
+    #[arg(short = 'f', long = "file", value_name = "CONFIG", num_args = 1.., group = "configs")]
+    flagged: Vec<PathBuf>,
+    /// The folder that the config files are in.
+    #[arg(short = 'd', long, alias = "conf_dir", value_name = "DIR")]
+    conf_dir: Option<PathBuf>,
+    /// Override a key, such as optimizer.params.lr=3e-4. Values are YAML. Repeatable.
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+    /// A .bin/.idx prefix; or a file or folder of text, JSON Lines or Parquet, which is tokenised
+    /// once and cached. Repeatable.
+    #[arg(long, value_name = "PATH")]
+    data: Vec<PathBuf>,
+    /// The field that holds the text, or two that hold a prompt and its completion [default:
+    /// prompt,completion if the records have them, else text].
+    #[arg(long, alias = "field", value_name = "NAME[,NAME]")]
+    fields: Option<String>,
+    /// A Hugging Face model name, a tokenizer.json, or `bytes`.
+    #[arg(long)]
+    tokenizer: Option<String>,
+    /// The run folder: checkpoints and metrics go here, and training resumes from here [default
+    /// for `train`: a new one under runs/].
+    #[arg(long, value_name = "DIR", value_parser = typed_path())]
+    out: Option<PathBuf>,
+    /// Fine-tune this model, which supplies the shape and the tokenizer: a run folder, one
+    /// checkpoint, a Hugging Face folder or a name on the hub.
+    #[arg(long, value_name = "MODEL")]
+    from: Option<String>,
+    /// The branch, tag or commit of a model on the hub [default: main].
+    #[arg(long, requires = "from")]
+    revision: Option<String>,
+    #[arg(long, value_name = "N|best", requires = "from", help = STEP)]
+    step: Option<StepChoice>,
+}
+
+impl ConfigArgs {
+    pub fn load(self) -> Result<Config, neox_config::Error> {
+        Config::load(&self.sources())
+    }
+
+    pub fn sources(self) -> Sources {
+        let Self {
+            bare,
+            flagged,
+            conf_dir,
+            set,
+            data,
+            fields,
+            tokenizer,
+            out,
+            from,
+            revision,
+            step,
+        } = self;
+        Sources {
+            files: [flagged, bare].concat(),
+            conf_dir,
+            set,
+            data,
+            fields,
+            tokenizer,
+            out,
+            from: from.map(|name| Base { name, revision, step }),
+        }
+    }
+}

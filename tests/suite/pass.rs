@@ -1,0 +1,160 @@
+//! The executor on a model that is not ours, with schedules, sinks and residencies of a user's own.
+
+use std::collections::HashSet;
+
+use burn::module::{Module, Param, ParamId};
+use burn::optim::{GradientsParams, SgdConfig};
+use burn::tensor::{DType, Device, Gradients, Tensor};
+use burn_lowbit::nn::Linear;
+use burn_lowbit::optim::GradientSums;
+use burn_lowbit::parameters::{
+    ParameterMapper, ParameterVisitor, map_parameters, visit_parameters,
+};
+use burn_lowbit::pass::{self, Action, Keep, Residency, Resident, Schedule, Sink, Stage, Task};
+use burn_lowbit::{AdamConfig, LowbitConfig};
+
+use crate::support::*;
+
+const STAGES: usize = 5;
+
+#[derive(Module, Debug)]
+struct Layer {
+    linear: Linear,
+    is_last: bool,
+}
+
+impl Stage<2> for Layer {
+    type Batch = Tensor<2>;
+
+    fn forward(&self, input: Option<Tensor<2>>, batch: &Tensor<2>) -> Tensor<2> {
+        let x = self.linear.forward(input.unwrap_or(batch.clone())).tanh();
+        if self.is_last { x.square().mean().unsqueeze() } else { x }
+    }
+}
+
+fn chain() -> Vec<Layer> {
+    let layer = |index: usize| {
+        let weight = random([8, 8], index as u64, DType::F32, &Device::flex()) / 2;
+        let linear = Linear::new(Param::from_tensor(weight.autodiff()), None);
+        Layer { linear, is_last: index + 1 == STAGES }
+    };
+    (0..STAGES).map(layer).collect()
+}
+
+fn batch(micro_batch: usize) -> Tensor<2> {
+    random([4, 8], 100 + micro_batch as u64, DType::F32, &Device::flex())
+}
+
+fn loss(chain: &[Layer], micro_batch: usize) -> Tensor<1> {
+    let x = chain.iter().fold(None, |x, layer| Some(layer.forward(x, &batch(micro_batch))));
+    x.unwrap().reshape([1])
+}
+
+/// All gradients in `sums`, or else all weights.
+fn numbers(chain: &Vec<Layer>, sums: Option<&GradientSums>) -> Vec<f32> {
+    struct Gather<'a>(Option<&'a GradientSums>, Vec<f32>);
+
+    impl ParameterVisitor for Gather<'_> {
+        fn visit<const D: usize>(&mut self, _: &str, param: &Param<Tensor<D>>) {
+            self.1
+                .extend(values(&self.0.map_or(param.val(), |sums| sums.unscaled(param).unwrap())));
+        }
+    }
+
+    let mut gather = Gather(sums, Vec::new());
+    visit_parameters(chain, &mut gather);
+    gather.1
+}
+
+fn gradients(tasks: Vec<Task>, residency: &mut impl Residency<Layer>) -> Vec<f32> {
+    let (chain, optimizer) = LowbitConfig::new(AdamConfig::new()).init(chain()).unwrap();
+    let mut sums = optimizer.begin_step(2);
+    numbers(&pass::run(chain, tasks, batch, &mut sums, residency), Some(&sums))
+}
+
+fn tasks(micro_batches: usize, recompute: Option<usize>) -> Vec<Task> {
+    Schedule { stages: STAGES, micro_batches, recompute }.tasks().collect()
+}
+
+#[test]
+fn a_group_keeps_its_first_input_and_is_recomputed_just_before_it_goes_backward() {
+    let letter = |Task { stage, action, .. }| match action {
+        Action::Forward(Keep::Graph) => format!("F{stage}"),
+        Action::Forward(Keep::Input) => format!("i{stage}"),
+        Action::Forward(Keep::Nothing) => format!("n{stage}"),
+        Action::Recompute => format!("R{stage}"),
+        Action::Backward => format!("B{stage}"),
+    };
+    let order =
+        |recompute| tasks(1, recompute).into_iter().map(letter).collect::<Vec<_>>().join(" ");
+    assert_eq!(order(None), "F0 F1 F2 F3 F4 B4 B3 B2 B1 B0");
+    assert_eq!(order(Some(2)), "F0 i1 n2 i3 F4 B4 R3 B3 R1 R2 B2 B1 B0");
+}
+
+#[test]
+fn every_order_of_tasks_gives_the_gradients_of_one_graph() {
+    let (whole, optimizer) = LowbitConfig::new(AdamConfig::new()).init(chain()).unwrap();
+    let mut sums = optimizer.begin_step(2);
+    (0..2).for_each(|micro_batch| sums.backward(&whole, loss(&whole, micro_batch)));
+
+    // As an update during the backward pass needs: each stage takes all micro batches in turn.
+    let (one, mut by_stage) = (tasks(1, Some(1)), Vec::new());
+    for task in one {
+        by_stage.extend([0, 1].map(|micro_batch| Task { micro_batch, ..task }));
+    }
+    for order in [tasks(2, None), tasks(2, Some(1)), tasks(2, Some(2)), tasks(2, Some(9)), by_stage]
+    {
+        assert!(gradients(order, &mut Resident) == numbers(&whole, Some(&sums)));
+    }
+}
+
+#[test]
+fn a_sink_can_update_each_stage_as_soon_as_it_has_gone_backward() {
+    struct Descend;
+
+    impl<M: Module> Sink<M> for Descend {
+        fn seed(&mut self, loss: Tensor<1>) -> Tensor<1> {
+            loss
+        }
+
+        fn take(&mut self, stage: M, gradients: &mut Gradients, _: &HashSet<ParamId>) -> M {
+            let own = GradientsParams::from_module(gradients, &stage);
+            SgdConfig::new().init().step(0.5, stage, own)
+        }
+    }
+
+    let whole = chain();
+    let mut gradients = loss(&whole, 0).backward();
+    let expected = numbers(&Descend.take(whole, &mut gradients, &HashSet::new()), None);
+    let updated = pass::run(chain(), tasks(1, Some(2)), batch, &mut Descend, &mut Resident);
+    assert!(numbers(&updated, None) == expected && expected != numbers(&chain(), None));
+}
+
+#[test]
+fn a_stage_needs_its_weights_only_while_the_residency_lends_them() {
+    /// Keeps the weights elsewhere, and leaves NaN in their place.
+    struct Offloaded(Vec<Layer>);
+    struct Spoil;
+
+    impl ParameterMapper for Spoil {
+        fn map<const D: usize>(&mut self, _: &str, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+            param.map(|weight| (weight * f32::NAN).detach().require_grad())
+        }
+    }
+
+    impl Residency<Layer> for Offloaded {
+        fn fetch(&mut self, task: Task, stage: Layer) -> Layer {
+            if self.0.len() == task.stage {
+                self.0.push(stage);
+            }
+            self.0[task.stage].clone()
+        }
+
+        fn release(&mut self, _: Task, stage: Layer) -> Layer {
+            map_parameters(stage, &mut Spoil)
+        }
+    }
+
+    let expected = gradients(tasks(2, None), &mut Resident);
+    assert!(gradients(tasks(2, Some(2)), &mut Offloaded(Vec::new())) == expected);
+}
