@@ -63,6 +63,6 @@ fn a_huge_loss_head_is_right_at_head_and_tail() {
         values(&x.grad(&(loss * len as f32).backward()).unwrap())
     };
     let all = gradient(0..TOKENS);
-    assert_close(&all[..8], &gradient(0..4), 1e-4, "head");
-    assert_close(&all[2 * TOKENS - 8..], &gradient(TOKENS - 4..TOKENS), 1e-4, "tail");
+    assert_close(&all[..8], &gradient(0..4), 1e-6, "head");
+    assert_close(&all[2 * TOKENS - 8..], &gradient(TOKENS - 4..TOKENS), 1e-6, "tail");
 }

@@ -346,7 +346,7 @@ fn loss_head_keeps_gradients_of_rare_tokens(target: &Target) {
     let weight = tensor(&[20.0, 0.0], [2, 1], DType::F16, &target.device).autodiff().require_grad();
     let loss = linear_cross_entropy(x, weight.clone(), ids(&[0], &weight), 1);
     let grad = values(&weight.grad(&(loss * 65536).backward()).unwrap());
-    assert_close(&grad[1..], &[65536.0 * (-20f32).exp()], 2e-3, "the rare class's gradient");
+    assert_close(&grad[1..], &[65536.0 * (-20f32).exp()], 5e-4, "the rare class's gradient");
 }
 
 fn loss_head_gives_nan_for_an_unknown_class(target: &Target) {
@@ -378,7 +378,7 @@ fn square_sums_see_every_element(target: &Target) {
         assert_eq!(found.len(), data.len());
         for (sum, data) in found.into_iter().zip(&data) {
             let expected = data.iter().map(|&x| f64::from(x * x)).sum::<f64>() as f32;
-            assert_close(&[sum], &[expected], 1e-5, "sum");
+            assert_close(&[sum], &[expected], 5e-7, "sum");
         }
         data.iter_mut().skip(12).for_each(|data| *data.last_mut().unwrap() = f32::NAN);
         assert!(sums(&data).iter().enumerate().all(|(i, sum)| sum.is_nan() == (i >= 12)));

@@ -15,7 +15,6 @@ on_every_backend!(layer_kinds_match_pytorch);
 
 const VOCAB: usize = 16;
 const POSITIONS: usize = 12;
-const FP16_BOUND: f32 = 1e-2;
 
 #[rustfmt::skip]
 fn kinds() -> [(&'static str, Model); 9] {
@@ -87,17 +86,19 @@ impl Reference {
         floats(&self.0[&format!("{name}.{what}")])
     }
 
-    fn check(&self, name: &str, config: &Model, dtype: DType, bound: f32, device: &Device) {
+    fn check(&self, name: &str, config: &Model, dtype: DType, device: &Device) {
+        let [of_logits, of_loss, of_gradients] =
+            if dtype == DType::F16 { [5e-3, 3e-4, 1e-2] } else { [3e-6, 1e-6, 6e-5] };
         let (model, optimizer) = self.model(name, config, precision(dtype), device);
         let what = |part: &str| format!("{name} in {dtype:?}: {part}");
         let counted: Vec<bool> = self.0["counted"].iter::<u8>().map(|flag| flag == 1).collect();
         let batch = TokenBatch::masked(&self.tokens(), &counted, POSITIONS, device);
         let logits = self.floats(name, "logits");
-        assert_close(&values(&model.logits(&batch.inputs)), &logits, bound, &what("logits"));
+        assert_close(&values(&model.logits(&batch.inputs)), &logits, of_logits, &what("logits"));
         assert_close(
             &values(&model.loss(&batch, None)),
             &self.floats(name, "loss"),
-            bound,
+            of_loss,
             &what("loss"),
         );
 
@@ -110,20 +111,25 @@ impl Reference {
             .collect();
         // A scale norm's one gain has a gradient of terms that cancel, so their rounding is large
         // beside it. The FP32 pass checks each tensor on its own.
-        if bound == FP16_BOUND {
+        if dtype == DType::F16 {
             let (ours, theirs): (Vec<_>, Vec<_>) =
                 pairs.into_iter().map(|(a, b, _)| (a, b)).unzip();
             pairs = vec![(ours.concat(), theirs.concat(), "gradients".to_owned())];
         }
         for (ours, theirs, path) in pairs {
-            assert_close(&ours, &theirs, bound, &what(&path));
+            assert_close(&ours, &theirs, of_gradients, &what(&path));
         }
 
         // A prompt, single tokens, and several at once, while the cache grows twice.
         let (mut decoder, tokens) = (model.decoder(), self.tokens());
         for end in [3, 4, 5, 11, 12] {
             let next = values(&decoder.feed(&tokens[decoder.positions()..end]));
-            assert_close(&next, &logits[(end - 1) * VOCAB..][..VOCAB], bound, &what("decoding"));
+            assert_close(
+                &next,
+                &logits[(end - 1) * VOCAB..][..VOCAB],
+                of_logits,
+                &what("decoding"),
+            );
         }
     }
 }
@@ -135,9 +141,9 @@ fn layer_kinds_match_pytorch(target: &Target) {
     let count =
         if *device == Device::flex() || lowbit_kernels::is_gpu(device) { kinds().len() } else { 2 };
     for (name, config) in &kinds()[..count] {
-        reference.check(name, config, DType::F32, 1e-4, device);
+        reference.check(name, config, DType::F32, device);
         if count > 2 {
-            reference.check(name, config, DType::F16, FP16_BOUND, device);
+            reference.check(name, config, DType::F16, device);
         }
     }
 }

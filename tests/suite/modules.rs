@@ -160,7 +160,7 @@ fn a_stable_embedding_is_normalised_and_keeps_32_bit_state(target: &Target) {
     let mean = row.iter().sum::<f32>() / 64.0;
     let deviation = (row.iter().map(|x| (x - mean).powi(2)).sum::<f32>() / 64.0 + 1e-5).sqrt();
     let expected: Vec<f32> = row.iter().map(|x| (x - mean) / deviation).collect();
-    assert_close(&values(&output), &expected, 1e-5, "the row");
+    assert_close(&values(&output), &expected, 1e-6, "the row");
 
     let mut sums = optimizer.begin_step(1);
     let grad = random([1, 1, 64], 1, DType::F32, &target.device);

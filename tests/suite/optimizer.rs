@@ -220,13 +220,13 @@ fn rounding_does_not_compound_over_thousands_of_steps() {
         tensor(&grad, [256], DType::F32, &Device::flex())
     };
     let bounds = [
-        (adam(0.9, 0.999), 0.25),
-        (adam(0.99, 0.95), 0.25),
-        (ademamix(0.95), 0.25),
-        (ademamix(0.999), 0.25),
-        (RmsPropConfig::new().into(), 0.25),
-        (AdaGradConfig::new().into(), 0.25),
-        (SgdConfig::new().with_momentum(0.99).into(), 0.25),
+        (adam(0.9, 0.999), 0.1),
+        (adam(0.99, 0.95), 0.085),
+        (ademamix(0.95), 0.09),
+        (ademamix(0.999), 0.125),
+        (RmsPropConfig::new().into(), 0.045),
+        (AdaGradConfig::new().into(), 0.14),
+        (SgdConfig::new().with_momentum(0.99).into(), 0.016),
     ];
     for (rule, bound) in bounds {
         // A spike would rule the slow mean's scale for all these steps, as docs/formats.md warns.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use burn::tensor::{DType, Device, Tensor};
+use burn::tensor::{Device, Tensor};
 use burn_lowbit::optim::GradientSums;
 use burn_lowbit::*;
 use lowbit_kernels::{AttentionTiles, Boundaries, Dropout, Reach, backward_from, causal_attention};
@@ -132,7 +132,7 @@ fn a_step_is_the_mean_over_its_examples_alone(target: &Target) {
                 sums.finish(&model);
                 (flat_gradient(&model, &sums), optimizer.step(0.0, model, sums).unwrap().1.loss)
             });
-            let bound = tolerance(DType::F32);
+            let bound = 2e-6;
             for (actual, mean) in ends {
                 assert_close(&[mean as f32], &[loss], bound, "the loss");
                 assert_close(&actual, &gradient, bound, "the gradient");

@@ -98,8 +98,8 @@ fn running_statistics_stay_in_fp32_and_lose_no_step() {
         assert_eq!(optimizer.header().parameters["norm.running_mean"], None);
         let [mean, variance] = model.statistics();
         assert_eq!([mean.dtype(), variance.dtype()], [DType::F32; 2]);
-        assert_close(&values(&mean), &[2.0 * (1.0 - 0.99f32.powi(600)); 4], 1e-4, "the mean");
-        assert_close(&values(&variance), &[1.0; 4], 1e-4, "the variance");
+        assert_close(&values(&mean), &[2.0 * (1.0 - 0.99f32.powi(600)); 4], 1e-6, "the mean");
+        assert_close(&values(&variance), &[1.0; 4], 1e-6, "the variance");
         assert!(values(&model.valid().loss(batch().inner()))[0] < 0.01);
     }
 }

@@ -29,7 +29,7 @@ fn assert_went_on_alike(start: PathBuf, ours: &Network, theirs: PathBuf) {
     let change = |network: &Network| -> Vec<f32> {
         network.weights().concat().iter().zip(&start).map(|(a, b)| a - b).collect()
     };
-    assert_close(&change(ours), &change(&network(theirs.clone())), 0.02, &format!("{theirs:?}"));
+    assert_close(&change(ours), &change(&network(theirs.clone())), 1e-3, &format!("{theirs:?}"));
 }
 
 #[test]

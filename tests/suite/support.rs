@@ -154,7 +154,7 @@ pub fn tolerance(dtype: DType) -> f32 {
     match dtype {
         DType::F16 => 1.5e-3,
         DType::BF16 => 1.2e-2,
-        _ => 1e-5,
+        _ => 5e-6,
     }
 }
 

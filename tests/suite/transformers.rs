@@ -9,7 +9,7 @@ use neox_model::{GptNeoxConfig, RandomKey, TokenBatch};
 use crate::model::{accumulate, gradients, tiny_model, weights};
 use crate::support::*;
 
-on_every_backend!(fp32_is_within_1e_4, fp16_is_within_its_rounding);
+on_every_backend!(fp32_is_within_its_rounding, fp16_is_within_its_rounding);
 
 fn variants() -> [(&'static str, Model); 2] {
     let parallel = Model {
@@ -98,13 +98,12 @@ fn compare(target: &Target, precision: Precision, bounds: Bounds, scales: &[f64]
     }
 }
 
-/// The losses are near 5, so their bound keeps the absolute error under 1e-4 too.
 const FP32: Bounds =
-    Bounds { logits: 2e-5, gradients: 1e-4, losses: 2e-5, norms: 1e-4, final_weights: 1e-4 };
+    Bounds { logits: 2e-6, gradients: 4e-6, losses: 1e-6, norms: 1e-6, final_weights: 6e-5 };
 const FP16: Bounds =
     Bounds { logits: 2e-3, gradients: 4e-3, losses: 2e-4, norms: 2e-3, final_weights: 2.5e-2 };
 
-fn fp32_is_within_1e_4(target: &Target) {
+fn fp32_is_within_its_rounding(target: &Target) {
     compare(target, Precision::Fp32, FP32, &[1.0]);
 }
 

@@ -102,7 +102,11 @@ impl<'a> Activations<'a> {
             + stream.when(!shared_norm && keeps_input[2])
             + self.rows(widest)
             + self.rows(intermediate).when(keeps_input[3]);
-        let graph = stream + kept_by_attention + kept_by_mlp;
+        // An adapter keeps the product of its first matrix.
+        let adapter = |it| self.run.frozen.as_ref()?.adapter(&it);
+        let adapters = self.model.matrices(number).filter_map(adapter);
+        let kept_by_adapters: Blocks = adapters.map(|[first, _]| self.rows(first.shape[0])).sum();
+        let graph = stream + kept_by_attention + kept_by_mlp + kept_by_adapters;
 
         // Going forward, the fullest moment is at the sum of a branch, at the nonlinearity, or at the
         // turning of queries and keys. An adapter's output is added to a copy of its layer's.

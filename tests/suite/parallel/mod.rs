@@ -151,22 +151,17 @@ fn four_heads() -> Model {
     }
 }
 
-fn assert_follows(setup: &Setup, layouts: &[([usize; 2], Sharding)], bound: f32) {
+fn assert_follows(setup: &Setup, layouts: &[([usize; 2], Sharding)]) {
     let (figures, whole) = setup.train([1, 1], Sharding::None, 2);
     for &(grid, sharding) in layouts {
         let (ours, saved) = setup.train(grid, sharding, 2);
         let what = format!("{grid:?} {sharding:?}");
-        assert_close(&ours, &figures, bound, &what);
+        assert_close(&ours, &figures, 1e-6, &what);
         assert_eq!(saved.header, whole.header);
         for (name, tensor) in whole.weights.iter().chain(&whole.state) {
             let ours = saved.weights.get(name).unwrap_or_else(|| &saved.state[name]);
             assert_eq!(ours.shape(), tensor.shape(), "{name}");
-            assert_close(
-                &floats(ours),
-                &floats(tensor),
-                10.0 * bound,
-                &format!("{name} on {what}"),
-            );
+            assert_close(&floats(ours), &floats(tensor), 5e-6, &format!("{name} on {what}"));
         }
     }
 }
@@ -174,7 +169,7 @@ fn assert_follows(setup: &Setup, layouts: &[([usize; 2], Sharding)], bound: f32)
 fn a_sharded_and_split_model_trains_as_a_whole_one(target: &Target) {
     let model = Model { layers: 1, positions: Positions::Alibi, ..four_heads() };
     let setup = Setup { model, config: sgd(), device: &target.device, from: None };
-    assert_follows(&setup, &[([2, 2], Sharding::Gradients)], 1e-5);
+    assert_follows(&setup, &[([2, 2], Sharding::Gradients)]);
 }
 
 #[test]
@@ -182,7 +177,7 @@ fn every_stage_follows_one_process_on_an_uneven_number_of_replicas() {
     let model = Model { tied_head: true, attention_dropout: 0.1, ..four_heads() };
     let setup = Setup { model, config: sgd(), device: &Device::flex(), from: None };
     let stages = [Sharding::None, Sharding::State, Sharding::Gradients];
-    assert_follows(&setup, &stages.map(|stage| ([3, 1], stage)), 1e-5);
+    assert_follows(&setup, &stages.map(|stage| ([3, 1], stage)));
 }
 
 #[test]
@@ -200,7 +195,7 @@ fn every_kind_of_block_can_be_split() {
         Model { hidden: 48, heads: 6, kv_heads: 6, positions: Positions::Alibi, ..four_heads() },
     ] {
         let setup = Setup { model, config: sgd(), device: &Device::flex(), from: None };
-        assert_follows(&setup, &[([1, 2], Sharding::None)], 1e-5);
+        assert_follows(&setup, &[([1, 2], Sharding::None)]);
     }
 }
 
@@ -214,7 +209,7 @@ fn a_split_model_gives_every_rank_all_the_logits() {
     };
     let whole = logits(Arc::new(Alone) as Arc<dyn Ranks>);
     for ours in on_grid([1, 2], |_, group| logits(group)) {
-        assert_close(&ours, &whole, 1e-5, "logits");
+        assert_close(&ours, &whole, 2e-6, "logits");
     }
 }
 
@@ -247,7 +242,7 @@ fn quantised_state_moves_between_layouts_bit_for_bit() {
             assert!(resumed.train(grid, Sharding::Gradients, 0).1 == saved, "{state} on {grid:?}");
             // The last step's figures depend on what the moments meant to the one before.
             let (ours, _) = resumed.train(grid, Sharding::Gradients, 2);
-            assert_close(&ours, &figures[2..], 0.01, &format!("{state} on {grid:?}"));
+            assert_close(&ours, &figures[2..], 5e-4, &format!("{state} on {grid:?}"));
         }
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use crate::{Project, assert_names, finish};
+use crate::{Project, assert_names, assert_near, finish};
 
 const SHORT: &str = "compare tiny.yml --out cmp --set train_iters=6";
 const PAIR: &str = "--variant fp32 --variant fp16-8bit";
@@ -32,7 +32,7 @@ fn three_precisions_start_alike_and_each_is_the_run_that_train_makes() {
     let runs = ["cmp/fp32", "cmp/fp16-32bit", "cmp/fp16-8bit"];
     let [fp32, classic, lowbit] = runs.map(|run| project.column(run, "loss"));
     assert!(fp32[0] != classic[0] && classic[0] == lowbit[0] && classic[5] != lowbit[5]);
-    assert!(fp32.iter().zip(&lowbit).all(|(a, b)| (a - b).abs() < 0.02), "{fp32:?} {lowbit:?}");
+    assert_near(&lowbit, &fp32, 2e-3);
     project.run("train tiny.yml --out alone --set train_iters=6");
     assert_eq!(trajectory(&project, "alone"), trajectory(&project, runs[2]));
 

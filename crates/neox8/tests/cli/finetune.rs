@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::{Project, assert_names};
+use crate::{Project, assert_names, assert_near};
 
 /// No shape and no tokenizer.
 const TUNE: &str = "
@@ -85,7 +85,7 @@ fn a_base_in_another_precision_gives_the_same_loss() {
     let expected = loss("fp16", "");
     for precision in ["fp32", "bfloat16"] {
         let actual = loss(precision, &format!("--set fp16=null --set precision={precision}"));
-        assert!((actual - expected).abs() < 0.03, "{precision}: {actual} {expected}");
+        assert_near(&[actual], &[expected], 4e-3);
     }
 }
 

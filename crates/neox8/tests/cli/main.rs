@@ -169,6 +169,14 @@ fn finish(command: &mut Command, code: i32) -> Printed {
     Printed { stdout, stderr }
 }
 
+/// No value is further than `bound` from the one expected.
+#[track_caller]
+fn assert_near(actual: &[f64], expected: &[f64], bound: f64) {
+    assert_eq!(actual.len(), expected.len());
+    let gap = actual.iter().zip(expected).map(|(a, b)| (a - b).abs()).max_by(f64::total_cmp);
+    assert!(gap.is_some_and(|gap| gap < bound), "{actual:?} is {gap:?} from {expected:?}");
+}
+
 #[track_caller]
 fn assert_names(message: &str, words: &[&str]) {
     for word in words {

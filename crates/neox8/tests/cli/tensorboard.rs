@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::Project;
+use crate::{Project, assert_near};
 
 /// TFRecord's masked CRC-32C, bit by bit.
 fn checksum(bytes: &[u8]) -> [u8; 4] {
@@ -114,7 +114,7 @@ fn figures_for_each_parameter_are_written_on_request() {
     let value = |tag: &str| f64::from(curves[tag][0].1);
     let norms = curves.keys().filter(|tag| tag.starts_with("gradient_norms/"));
     let total = norms.map(|tag| value(tag).powi(2)).sum::<f64>().sqrt();
-    assert!((total / project.column("run", "grad_norm")[0] - 1.0).abs() < 1e-4, "{total}");
+    assert_near(&[total], &project.column("run", "grad_norm")[..1], 1e-6);
     // 64 ones, and 64 zeros.
     assert_eq!(value("parameter_norms/final_layer_norm.weight"), 8.0);
     assert_eq!(value("parameter_norms/final_layer_norm.bias"), 0.0);

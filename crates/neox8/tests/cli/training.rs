@@ -1,4 +1,4 @@
-use crate::{Project, assert_names};
+use crate::{Project, assert_names, assert_near};
 
 #[test]
 fn a_run_learns_logs_evaluates_and_saves() {
@@ -56,10 +56,8 @@ fn every_precision_and_state_format_trains_alike() {
     let expected = losses("fp32", "--set fp16=null --set use_bnb_optimizer=false");
     for (name, settings) in [("fp16", ""), ("bf16", "--set fp16=null --set precision=bfloat16")] {
         let actual = losses(name, settings);
-        assert!(
-            actual != expected && actual.iter().zip(&expected).all(|(a, b)| (a - b).abs() < 0.02),
-            "{actual:?} {expected:?}"
-        );
+        assert_ne!(actual, expected);
+        assert_near(&actual, &expected, 0.012);
     }
 }
 
@@ -102,10 +100,8 @@ fn accumulation_equals_one_larger_batch() {
     project.run(&format!("train tiny.yml --out whole {plain} --set gradient_accumulation_steps=1 --set train_micro_batch_size_per_gpu=4"));
     for key in ["loss", "grad_norm"] {
         let (split, whole) = (project.column("split", key), project.column("whole", key));
-        assert!(
-            split.len() == 3 && split.iter().zip(&whole).all(|(a, b)| (a / b - 1.0).abs() < 1e-4),
-            "{split:?} {whole:?}"
-        );
+        assert_eq!(split.len(), 3);
+        assert_near(&split, &whole, 3e-5);
     }
 }
 
@@ -188,7 +184,7 @@ fn follows_the_host(device: &str) {
     project.run("train tiny.yml --out moved --set train_iters=8");
     let (host, moved) = (project.column("host", "loss"), project.column("moved", "loss"));
     assert!(moved.len() == 8 && moved[5] < moved[0] - 1.5, "{moved:?}");
-    assert!(host.iter().zip(&moved).all(|(a, b)| (a - b).abs() < 5e-3), "{host:?} {moved:?}");
+    assert_near(&moved, &host, 1e-3);
 }
 
 #[cfg(feature = "cube-cpu")]

@@ -5,7 +5,7 @@ use std::f64::consts::LN_2;
 use neox_data::Tokenizer;
 use serde_json::json;
 
-use super::{BYTE_ROWS, assert_near};
+use super::{BYTE_ROWS, assert_figure};
 use crate::{Project, assert_names};
 
 /// What the model below spends on an `a`, and on any other token.
@@ -29,9 +29,9 @@ fn every_token_but_the_first_is_scored_once_whatever_the_window() {
     for length in ["", "--seq-length 7", "--seq-length 30"] {
         let score = project.score(&format!("half --data data.jsonl {length}"));
         assert_eq!([&score["tokens"], &score["bytes"]], [3001, 3000]);
-        assert_near(&score["loss"], nats / 3001.0, 1e-4);
-        assert_near(&score["perplexity"], (nats / 3001.0).exp(), 0.02);
-        assert_near(&score["bits_per_byte"], nats / LN_2 / 3000.0, 1e-4);
+        assert_figure(&score["loss"], nats / 3001.0, 2e-5);
+        assert_figure(&score["perplexity"], (nats / 3001.0).exp(), 2e-3);
+        assert_figure(&score["bits_per_byte"], nats / LN_2 / 3000.0, 2e-5);
     }
 }
 
@@ -52,7 +52,7 @@ fn only_completions_are_scored() {
         .write("data.jsonl", "{\"prompt\": \"xxxxxxxxxxx\", \"completion\": \"aaa\"}\n".repeat(2));
     let score = project.score("half --data data.jsonl --seq-length 4");
     assert_eq!([&score["tokens"], &score["bytes"]], [8, 6]);
-    assert_near(&score["loss"], (3.0 * A_NATS + OTHER_NATS) / 4.0, 1e-5);
+    assert_figure(&score["loss"], (3.0 * A_NATS + OTHER_NATS) / 4.0, 2e-6);
 
     let first = project.score("half --data data.jsonl --seq-length 4 --max-samples 1");
     assert_eq!(first["tokens"], 4);

@@ -5,7 +5,7 @@ use std::fs;
 use neox_data::Tokenizer;
 use serde_json::{Value, json};
 
-use super::assert_near;
+use super::assert_figure;
 use crate::{Project, assert_names};
 
 #[test]
@@ -23,7 +23,7 @@ fn a_checkpoint_needs_nothing_else_and_its_export_behaves_as_it_does() {
         project.score(&format!("{model} --data corpus.jsonl --max-samples 20"))["loss"].take()
     };
     let trained = loss("moved").as_f64().unwrap();
-    assert_near(&loss("hf/mine"), trained, 1e-5);
+    assert_figure(&loss("hf/mine"), trained, 1e-6);
     assert!(loss("run --step 10").as_f64().unwrap() > trained);
     let text = |model| project.generate(&format!("{model} --prompt 12 --max-tokens 8"));
     assert_eq!(text("moved"), text("hf/mine"));

@@ -3,8 +3,7 @@
 use neox_hf::{Dtype, Safetensors};
 use serde_json::{Value, json};
 
-use super::assert_near;
-use crate::{Project, assert_names};
+use crate::{Project, assert_names, assert_near};
 
 const INT8: &str = "--set quantization.matmul=int8";
 const LORA: &str = "train tiny.yml --from base --data other.txt --set split=1,0,0 \
@@ -38,7 +37,7 @@ fn int8_follows_fp16_and_gives_the_same_bits_resumed_or_without_recomputation() 
     assert_names(&train(&format!("int8 {INT8}")).stderr, &["and INT8 products"]);
     let [fp16, int8] = ["fp16", "int8"].map(|run| project.column(run, "loss"));
     assert!(fp16[0] != int8[0] && int8[19] < 0.6 * int8[0]);
-    assert!(fp16.iter().zip(&int8).all(|(a, b)| (a - b).abs() < 0.05), "{fp16:?} {int8:?}");
+    assert_near(&int8, &fp16, 0.03);
 
     train(&format!("parts {INT8} --set exit_interval=7"));
     train(&format!("parts {INT8}"));
@@ -93,7 +92,7 @@ fn int8_weights_score_and_generate_nearly_as_floats_do() {
         ["fp16", "int8", "int8 --int8-skip layers", "int8 --outlier-threshold 1e-9"]
             .map(|precision| project.loss_on_other(&format!("base --precision {precision}")));
     assert!(skipped == fp16 && int8 != fp16 && all_outliers != int8);
-    assert!([int8, all_outliers].iter().all(|loss| (loss - fp16).abs() < 0.02), "{int8} {fp16}");
+    assert_near(&[int8, all_outliers], &[fp16; 2], 2e-3);
 
     let printed =
         project.run("generate base --prompt 1 --max-tokens 8 --precision int8 --device cpu");
@@ -128,7 +127,7 @@ fn lora_trains_only_its_adapters_and_resumes_exactly() {
     let [merged, in_int8] =
         ["run", "run --precision int8"].map(|model| project.loss_on_other(model));
     assert!(base == untrained && merged < base - 0.3, "{base} {untrained} {merged}");
-    assert!((merged - in_int8).abs() < 0.02, "{merged} {in_int8}");
+    assert_near(&[in_int8], &[merged], 1e-3);
 
     project.run(&format!("{LORA} --out parts --set exit_interval=7"));
     std::fs::rename(project.path("base"), project.path("gone")).unwrap();
@@ -149,7 +148,7 @@ fn an_adapter_is_the_difference_between_the_merged_export_and_its_base() {
     for line in ["base --to before", "run --to merged", "run --to adapter --adapter"] {
         project.run(&format!("export {line} --precision fp32"));
     }
-    assert_near(&json!(project.loss_on_other("merged")), project.loss_on_other("run"), 1e-5);
+    assert_near(&[project.loss_on_other("merged")], &[project.loss_on_other("run")], 1e-6);
 
     let config: Value =
         serde_json::from_slice(&project.read("adapter/adapter_config.json")).unwrap();

@@ -89,6 +89,6 @@ impl Project {
 }
 
 #[track_caller]
-fn assert_near(found: &Value, expected: f64, bound: f64) {
-    assert!((found.as_f64().unwrap() - expected).abs() <= bound, "{found} against {expected}");
+fn assert_figure(found: &Value, expected: f64, bound: f64) {
+    crate::assert_near(&[found.as_f64().unwrap()], &[expected], bound);
 }

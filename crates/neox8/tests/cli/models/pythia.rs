@@ -4,7 +4,7 @@ use std::fs;
 
 use neox_hf::HfModel;
 
-use super::assert_near;
+use super::assert_figure;
 use crate::reference_data::reference;
 use crate::{Project, finish};
 
@@ -28,7 +28,7 @@ fn assert_has_loss(name: &str, loss: f64) {
         let score =
             project().score(&format!("EleutherAI/{name} {WINDOWS} --precision {precision}"));
         assert_eq!(score["tokens"], 2048);
-        assert_near(&score["loss"], loss, bound);
+        assert_figure(&score["loss"], loss, bound);
     }
 }
 
@@ -48,7 +48,7 @@ fn pythia_70m_has_transformers_loss() {
 #[ignore = "needs NEOX8_SHARED_DATA"]
 fn pythia_160m_in_int8_is_near_transformers_loss() {
     let score = project().score(&format!("EleutherAI/pythia-160m {WINDOWS} --precision int8"));
-    assert_near(&score["loss"], 3.48580, 0.02);
+    assert_figure(&score["loss"], 3.48580, 0.02);
 }
 
 #[test]

@@ -16,6 +16,7 @@ const TRAIN: &str = "train tiny.yml --device cpu --set attention_dropout=0 --set
 const FP32: &str = "--set fp16=null --set use_bnb_optimizer=false";
 const WHOLE: &str = "--set model_parallel_size=1 --set make_vocab_size_divisible_by=256";
 /// On the relative gaps in loss and in gradient norm.
+const FP32_BOUNDS: [f64; 2] = [2e-6, 5e-6];
 const FP16_BOUNDS: [f64; 2] = [2e-3, 3e-2];
 
 impl Project {
@@ -36,6 +37,13 @@ impl Project {
 
     pub(crate) fn mpirun(&self, ranks: usize, line: &str) -> Command {
         self.mpirun_each(&vec![(".", line); ranks])
+    }
+
+    #[track_caller]
+    fn assert_follows(&self, run: &str, reference: &str, bounds: [f64; 2]) -> [f64; 2] {
+        let gaps = self.gaps(run, reference);
+        assert!(gaps[0] < bounds[0] && gaps[1] < bounds[1], "{run}: {gaps:?}");
+        gaps
     }
 
     #[track_caller]
@@ -67,15 +75,14 @@ fn check_layouts(precision: &str, bounds: [f64; 2]) {
         let printed = project.run_on(ranks, &format!("{train} {settings} --out run{index}"));
         assert_eq!(printed.stderr.matches(layout).count(), 1, "{}", printed.stderr);
         assert_eq!(printed.stdout.matches("iteration       12/").count(), 1, "{}", printed.stdout);
-        let gaps = project.gaps(&format!("run{index}"), "one");
+        let gaps = project.assert_follows(&format!("run{index}"), "one", bounds);
         println!("{layout} {precision}: loss {:.1e}, gradient norm {:.1e}", gaps[0], gaps[1]);
-        assert!(gaps[0] < bounds[0] && gaps[1] < bounds[1], "{layout}: {gaps:?}");
     }
 }
 
 #[test]
 fn every_layout_follows_one_process_in_fp32() {
-    check_layouts(FP32, [1e-4; 2]);
+    check_layouts(FP32, FP32_BOUNDS);
 }
 
 #[test]
@@ -95,8 +102,7 @@ fn a_run_of_four_ranks_resumes_on_any_number_with_its_global_batch() {
         let printed = project.run_on(ranks, &format!("{train} --out {run}"));
         assert_names(&printed.stderr, &["resumed from", "12 steps of 8 x 16 tokens"]);
         assert!(!printed.stderr.contains("another order"), "{}", printed.stderr);
-        let gaps = project.gaps(&run, "whole");
-        assert!(gaps[0] < FP16_BOUNDS[0] && gaps[1] < FP16_BOUNDS[1], "{run}: {gaps:?}");
+        project.assert_follows(&run, "whole", FP16_BOUNDS);
     }
     assert!(project.tensors("on4") == project.tensors("whole"));
     project.run("export whole --to hf");
@@ -121,7 +127,7 @@ fn what_is_not_there_is_said_and_changes_no_loss() {
     // Dropout's masks go by the micro batch, and evaluation has none.
     project.run(&format!("{train} --set hidden_dropout=0 --out plain"));
     project.run_on(4, &format!("{train} --set hidden_dropout=0 --out cut"));
-    assert!(project.gaps("cut", "plain").iter().all(|&gap| gap < 1e-4));
+    project.assert_follows("cut", "plain", [5e-6, 1e-4]);
 }
 
 #[test]
@@ -138,8 +144,7 @@ fn ranks_with_other_loss_masks_follow_one_process() {
     );
     project.run(&format!("{train} --out one"));
     project.run_on(4, &format!("{train} --out four"));
-    let gaps = project.gaps("four", "one");
-    assert!(gaps.iter().all(|&gap| gap < 1e-4), "{gaps:?}");
+    project.assert_follows("four", "one", FP32_BOUNDS);
 }
 
 #[test]
@@ -151,13 +156,12 @@ fn lora_and_int8_products_train_on_several_ranks() {
     for (name, settings) in [
         ("lora", "--from base --set quantization.lora.rank=64".to_owned()),
         ("int8", format!("{int8} {WHOLE} --set global_num_gpus=2")),
-        // A part has scales of its own, and so other rounding errors, which training would magnify.
+        // A shard has scales of its own, and so other rounding errors, which training would magnify.
         ("parts", format!("{int8} --set train_iters=1")),
     ] {
         project.run(&format!("{train} {settings} --out {name}1"));
         project.run_on(2, &format!("{train} {settings} --out {name}2"));
-        let gaps = project.gaps(&format!("{name}2"), &format!("{name}1"));
-        assert!(gaps[0] < FP16_BOUNDS[0] && gaps[1] < FP16_BOUNDS[1], "{name}: {gaps:?}");
+        project.assert_follows(&format!("{name}2"), &format!("{name}1"), FP16_BOUNDS);
     }
 }
 
@@ -184,7 +188,10 @@ fn the_plan_is_what_each_rank_holds() {
         let [planned, measured] = [&plan["planned"], &file["measured"]]
             .map(|of| of["gradients"].as_f64().unwrap() + of["activations"].as_f64().unwrap());
         let share = measured / planned;
-        assert!((0.7..1.05).contains(&share), "{settings}: {planned} planned, {measured} measured");
+        assert!(
+            (0.85..1.05).contains(&share),
+            "{settings}: {planned} planned, {measured} measured"
+        );
     }
 }
 

@@ -1,7 +1,7 @@
 use serde_json::Value;
 
 use super::{bytes, plan, project, set};
-use crate::{Project, assert_names};
+use crate::{Project, assert_names, assert_near};
 
 fn settings(advice: &Value) -> String {
     let settings = advice["settings"].as_array().unwrap().iter();
@@ -84,7 +84,7 @@ fn train_refuses_with_advice_that_trains_to_the_same_loss() {
     project.run(&format!("{train} --out run {}", printed_flags(&refusal)[0]));
     project.run(&format!("train {arguments} --memory unlimited --out whole"));
     let [advised, whole] = ["run", "whole"].map(|run| project.column(run, "loss"));
-    assert!((advised[1] - whole[1]).abs() < 1e-3, "{advised:?} against {whole:?}");
+    assert_near(&advised[..2], &whole[..2], 5e-4);
 }
 
 #[test]

@@ -17,6 +17,9 @@ fn the_plan_is_what_the_allocator_counts_in_every_category_and_phase() {
                   gradient_accumulation_steps=1 eval_iters=0 checkpoint_activations=false \
                   hidden_dropout=0 quantization.monitor.interval=0";
     let project = Project::new();
+    let pair =
+        |n: usize| format!("{{\"prompt\": \"so so {n}?\", \"completion\": \"{}\"}}\n", n * n);
+    project.write("pairs.jsonl", (0..200).map(pair).collect::<String>());
     project.run(&format!("train tiny.yml --out base {} --set train_iters=1", set(common)));
     for (own, run) in [
         "",
@@ -26,6 +29,7 @@ fn the_plan_is_what_the_allocator_counts_in_every_category_and_phase() {
         "fp16=null precision=bfloat16 gradient_accumulation_steps=2 make_vocab_size_divisible_by=8192",
         "activation=swiglu num_attention_heads=4 num_kv_heads=1 use_qk_layernorm=true norm=rmsnorm",
         "gpt_j_residual=true gpt_j_tied=true pos_emb=learned quantization.state=4bit",
+        "data_path=pairs.jsonl",
         "quantization.matmul=int8",
         "quantization.matmul=int8 checkpoint_activations=true",
         "finetune=true load=base quantization.lora.rank=4",
