@@ -1,13 +1,17 @@
 """Holds `neox8 plan` against the peak memory of real `neox8 train` runs, on Linux.
 
-Each run builds its model, takes two steps, evaluates and saves. On the CPU the peak is the
-process's largest resident set, as the kernel reports it; on a GPU it is what the allocator
-reserved. The exit status is 1 if a plan is more than 10% off.
+Each run builds its model, takes a few steps, evaluates and saves. On the CPU the peak is the
+largest resident set of any rank, as the kernel reports it; on a GPU it is what the allocator
+reserved. Where the allocator leaves gaps depends on the threads' timing, so a row has the median of
+several runs, and their range. The rows with several ranks need a build with MPI. The exit status is
+1 if a plan is more than 10% from that median.
 """
 
 import argparse
 import json
 import os
+import random
+import statistics
 import subprocess
 import tempfile
 from dataclasses import dataclass
@@ -37,6 +41,13 @@ VARIANTS = {
     "tied": "no_weight_tying=false pos_emb=learned hidden_dropout=0.1",
     "Llama": "norm=rmsnorm activation=swiglu num_kv_heads=2 intermediate_size=6144",
 }
+LAYOUTS = {
+    "": "",
+    "replicas": "zero_optimization.stage=0",
+    "at ZeRO 1": "zero_optimization.stage=1",
+    "at ZeRO 2": "zero_optimization.stage=2",
+    "tensor-parallel": "model_parallel_size=2",
+}
 SHORT_RUN = "train_iters=2 eval_iters=1 split=8,1,1 fp16.initial_scale_power=8"
 
 
@@ -49,12 +60,17 @@ class Case:
     length: int
     recompute: bool
     variant: str = ""
+    ranks: int = 1
+    layout: str = ""
+    has_completions: bool = False
 
     @property
     def name(self) -> str:
-        batch = f"{self.accumulation} x {self.micro} x {self.length}"
+        batch = f"{self.accumulation}x{self.micro}x{self.length}"
         model = f"{self.shape} {self.variant}".strip()
-        return f"{model} | {self.formats} | {batch} | {'yes' if self.recompute else 'no'}"
+        model += ", completions" if self.has_completions else ""
+        model += f", {self.ranks} {self.layout}" if self.ranks > 1 else ""
+        return f"{model}, {self.formats} | {batch}{'*' if self.recompute else ''}"
 
     def flags(self) -> list[str]:
         layers, hidden, heads = SHAPES[self.shape]
@@ -63,7 +79,7 @@ class Case:
             f"seq_length={self.length} train_micro_batch_size_per_gpu={self.micro} "
             f"gradient_accumulation_steps={self.accumulation} "
             f"checkpoint_activations={str(self.recompute).lower()} "
-            f"{FORMATS[self.formats]} {VARIANTS[self.variant]}"
+            f"{FORMATS[self.formats]} {VARIANTS[self.variant]} {LAYOUTS[self.layout]}"
         )
         return [word for setting in settings.split() for word in ("--set", setting)]
 
@@ -77,12 +93,30 @@ CASES = [
     Case("160M", "FP16, 8-bit", 1, 1, 1024, recompute=True),
     Case("160M", "FP32", 1, 1, 256, recompute=False),
     Case("410M", "FP16, 8-bit", 1, 1, 256, recompute=False),
-    # The plan's allowance for the allocator was fitted to the runs above, and not to these.
     Case("31M", "FP16, 8-bit", 1, 2, 768, recompute=False, variant="tied"),
     Case("70M", "FP32", 2, 1, 384, recompute=True),
     Case("160M", "BF16, 8-bit", 1, 1, 512, recompute=False, variant="Llama"),
     Case("410M", "BF16, 8-bit", 1, 1, 128, recompute=True),
+    Case("14M", "FP16, 8-bit", 1, 4, 256, recompute=False, has_completions=True),
+    Case("70M", "FP16, 8-bit", 1, 4, 256, recompute=False, has_completions=True),
+    Case("14M", "FP16, 8-bit", 1, 2, 256, recompute=False, ranks=2, layout="replicas"),
+    Case("14M", "FP16, 8-bit", 1, 2, 256, recompute=False, ranks=2, layout="at ZeRO 1"),
+    Case("31M", "BF16, 8-bit", 2, 1, 256, recompute=True, ranks=2, layout="at ZeRO 2"),
+    Case("70M", "FP32", 1, 1, 128, recompute=False, ranks=4, layout="at ZeRO 2"),
+    Case("70M", "FP16, 8-bit", 1, 1, 256, recompute=False, ranks=2, layout="tensor-parallel"),
+    Case("160M", "FP16, 8-bit", 1, 1, 512, recompute=False, ranks=2, layout="at ZeRO 1"),
 ]
+
+
+def write_completions(path: Path) -> None:
+    """Prompts of 20 to 60 words, with answers of 2 to 6."""
+    words, draw = (ROOT / "README.md").read_text(encoding="utf-8").split(), random.Random(1)
+
+    def text(least: int, most: int) -> str:
+        return " ".join(draw.choices(words, k=draw.randint(least, most)))
+
+    records = ({"prompt": text(20, 60), "completion": text(2, 6)} for _ in range(300))
+    path.write_text("".join(f"{json.dumps(record)}\n" for record in records), encoding="utf-8")
 
 
 def peak_resident_bytes(command: list[str]) -> int:
@@ -96,18 +130,27 @@ def peak_resident_bytes(command: list[str]) -> int:
     return usage.ru_maxrss * 1024
 
 
-def check(neox8: Neox8, case: Case, common: list[str], device: str) -> bool:
+def measure(command: list[str], device: str) -> int:
+    with tempfile.TemporaryDirectory() as out:
+        resident = peak_resident_bytes([*command, "--out", out])
+        if device in ("cpu", "cube-cpu"):
+            return resident
+        reserved: dict[str, int] = json.loads(Path(out, "run.json").read_text())["measured"]
+        return sum(reserved.values())
+
+
+def check(neox8: Neox8, case: Case, common: list[str], device: str, runs: int) -> bool:
     """Prints the case's row, and says whether its plan is close enough."""
     flags = [*common, *case.flags(), "--device", device]
-    plan = json.loads(neox8("plan", *flags, "--json"))
-    with tempfile.TemporaryDirectory() as out:
-        measured = peak_resident_bytes([neox8.binary, "train", *flags, "--out", out])
-        if device not in ("cpu", "cube-cpu"):
-            measured = sum(json.loads(Path(out, "run.json").read_text())["measured"].values())
-    planned: int = plan["peak_bytes"]
+    plan = json.loads(neox8("plan", *flags, "--ranks", case.ranks, "--json"))
+    launcher = ["mpirun", "--oversubscribe", "-n", str(case.ranks)] if case.ranks > 1 else []
+    peaks = [measure([*launcher, neox8.binary, "train", *flags], device) / MIB for _ in range(runs)]
+    planned: float = plan["peak_bytes"] / MIB
+    measured = statistics.median(peaks)
     error = planned / measured - 1
-    sizes = f"{planned / MIB:,.0f} | {measured / MIB:,.0f} | {error:+.1%}"
-    print(f"| {case.name} | {plan['parameters'] / 1e6:.0f}M | {sizes} |", flush=True)
+    spread = f"{min(peaks):,.0f}-{max(peaks):,.0f}"
+    sizes = f"{planned:,.0f} | {measured:,.0f} ({spread}) | {error:+.1%}"
+    print(f"| {case.name} | {sizes} |", flush=True)
     return abs(error) <= TOLERANCE
 
 
@@ -116,20 +159,32 @@ def main() -> None:
     Neox8.add_option(parser)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--tokenizer", default="EleutherAI/pythia-14m")
+    parser.add_argument("--runs", type=int, default=5, help="for each row")
     parser.add_argument("--only", type=int, nargs="+", metavar="ROW", help="rows, counted from 1")
     options = parser.parse_args()
     cases = [case for row, case in enumerate(CASES, 1) if not options.only or row in options.only]
     if not cases:
         parser.error(f"--only takes rows from 1 to {len(CASES)}")
 
-    print("| Model | Formats | Step | Recomputes | Parameters | Plan, MiB | Peak, MiB | Error |")
-    print("|---|---|---|---|---|---|---|---|")
+    print("| Model and formats | Step | Plan, MiB | Peak, MiB | Error |")
+    print("|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         # Which text it is makes no difference to memory.
         prefix, tokenizer = Path(scratch, "docs"), ["--tokenizer", options.tokenizer]
         options.neox8("preprocess", "--input", ROOT / "docs", "--output-prefix", prefix, *tokenizer)
-        common = [str(ROOT / "configs/bnb_125M.yml"), "--data", f"{prefix}_text_document"]
-        close = [check(options.neox8, case, common + tokenizer, options.device) for case in cases]
+        write_completions(examples := Path(scratch, "examples.jsonl"))
+        common = [str(ROOT / "configs/bnb_125M.yml"), *tokenizer, "--data"]
+        data = {False: f"{prefix}_text_document", True: str(examples)}
+        close = [
+            check(
+                options.neox8,
+                case,
+                [*common, data[case.has_completions]],
+                options.device,
+                options.runs,
+            )
+            for case in cases
+        ]
     if not all(close):
         raise SystemExit(f"{close.count(False)} of the plans are more than {TOLERANCE:.0%} off")
 

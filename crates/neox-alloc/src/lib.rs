@@ -7,7 +7,7 @@ mod counting;
 
 use std::ffi::c_long;
 
-use libmimalloc_sys::{mi_option_set_default, mi_option_t};
+use libmimalloc_sys::{mi_collect, mi_option_set_default, mi_option_t};
 
 pub use counting::{Allocator, in_use, take_peak};
 
@@ -23,6 +23,12 @@ const MINUTE_IN_MS: c_long = 60_000;
 pub unsafe fn keep_memory_between_steps() {
     // SAFETY: the caller's is the only thread.
     unsafe { mi_option_set_default(PURGE_DELAY, MINUTE_IN_MS) }
+}
+
+/// Gives the freed memory that [`Allocator`] has kept back to the system now.
+pub fn release_freed_memory() {
+    // SAFETY: any thread may call this at any time.
+    unsafe { mi_collect(true) }
 }
 
 #[cfg(test)]

@@ -8,8 +8,8 @@ pub(super) const MIB: f64 = (1 << 20) as f64;
 /// mimalloc gives a block that is larger than this whole chunks of this size.
 const CHUNK: f64 = 32.0 * MIB;
 /// Smaller blocks share chunks, and the gaps that come and go among them stay resident. This share
-/// and this much more are fitted to the first eight runs of benches/memory_plan.py.
-const GAPS: (f64, f64) = (0.2, 48.0 * MIB);
+/// and this much more are fitted to the runs of benches/memory_plan.py.
+const GAPS: (f64, f64) = (0.2, 60.0 * MIB);
 
 /// Allocations that exist together. Sizes are floats, as a config may ask for more than 2^64 bytes.
 #[derive(Clone, Copy, Debug, Default)]
@@ -56,9 +56,9 @@ impl Blocks {
         Self { rounded: self.used, ..self }
     }
 
-    /// What stays resident under mimalloc.
+    /// What stays resident under mimalloc. Earlier blocks have touched about half of the chunks' rest.
     pub fn on_heap(self) -> f64 {
-        self.rounded + GAPS.0 * self.small + GAPS.1
+        self.used.midpoint(self.rounded) + GAPS.0 * self.small + GAPS.1
     }
 
     /// What CubeCL's pool reserves. Its pages are as large as the largest block, which needs one

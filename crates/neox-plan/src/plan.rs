@@ -80,7 +80,9 @@ impl Plan {
         let device = device.built_in();
         let step = Step { run, state, vocab, device };
         let positions = Blocks::one(run.model.position_table_bytes());
-        let at_rest = (state.at_rest() + positions).lasting();
+        // Replicas that divide the state gather every weight anew in each step.
+        let weights = if step.divides_state() { state.weights } else { state.weights.lasting() };
+        let at_rest = weights + (state.master + state.moments + positions).lasting();
         let (mut phases, mut in_step, mut peak) =
             (PhasePeaks::default(), Blocks::NONE, Blocks::NONE);
         for (phase, passing) in step.phases() {

@@ -42,7 +42,7 @@ impl Step<'_> {
     pub fn phases(&self) -> BTreeMap<Phase, Blocks> {
         let mut phases = self.pass();
         phases.insert(Phase::Loading, self.loading());
-        phases.insert(Phase::Optimizer, self.sums() + self.parameter_figures());
+        phases.insert(Phase::Optimizer, self.sums() + self.parameter_figures().or(self.updating()));
         phases
     }
 
@@ -132,13 +132,23 @@ impl Step<'_> {
         self.state.last_state.when(self.device == DeviceChoice::Cpu).or(whole.when(shards > 1))
     }
 
+    /// A replica copies out its shard of a weight, and gathers the whole anew.
+    fn updating(&self) -> Blocks {
+        let shard = Blocks::one(self.state.weights.largest / self.run.parallel.replicas as f64);
+        (shard * 3).when(self.divides_state())
+    }
+
+    pub fn divides_state(&self) -> bool {
+        self.run.parallel.replicas > 1 && self.run.parallel.zero_stage > 0
+    }
+
     /// What the leader gathers of its largest tensor in a save, if ranks divide any.
     pub fn gathering(&self) -> Blocks {
         let Parallel { replicas, zero_stage, shards, .. } = self.run.parallel;
         let dividing = if zero_stage > 0 { replicas } else { 1 };
         let own = self.state.moments.or(self.state.master).largest;
         let shard = (own * dividing as f64).max(self.state.weights.largest);
-        let gathers = self.run.checkpoints.save.is_some() && dividing * shards > 1;
+        let gathers = dividing * shards > 1;
         let in_replica = Blocks::one(own) + Blocks::one(shard);
         let in_model = Blocks::one(shard) + Blocks::one(shard * shards as f64);
         in_replica.or(in_model.when(shards > 1)).when(gathers && self.device.uses_host_memory())

@@ -129,7 +129,7 @@ impl ParameterVisitor for Take<'_> {
             let (least, key) = (self.config.sample_len, slot.key.child(slot.updates));
             let len = (slot.layout.len / 1024).clamp(least, least.saturating_mul(16));
             match slot.shard {
-                Some(it) => self.sampler.push(it.cut(param.val()), it.trim(grad), state, len, key),
+                Some(it) => self.sampler.push(it.view(param.val()), it.trim(grad), state, len, key),
                 None => self.sampler.push(param.val(), grad, state, len, key),
             }
             let step = slot.next_step(lr, self.gradient_factor);

@@ -47,8 +47,8 @@ impl WholeState {
     fn gather_on(&self, wants: impl Fn(&dyn Ranks) -> bool) -> Option<TensorData> {
         let Pieces { grain, bytes: [_, of_part, of_whole], shard, split, shape } = &self.pieces;
         let join = |ranks: &dyn Ranks, own: TensorData, runs: &dyn Fn(usize) -> Vec<_>, len| {
-            let bytes = assemble((ranks, wants(ranks)), own.as_bytes(), runs, *grain, len)?;
-            Some(TensorData::from_bytes_vec(bytes, [len / self.dtype().size()], self.dtype()))
+            let shape = wants(ranks).then(|| vec![len / self.dtype().size()]);
+            assemble(ranks, &own, runs, *grain, shape)
         };
         let mut data = self.own.to_data();
         // The ranks that share a model have one place among the replicas, and so all go on or none.

@@ -100,14 +100,19 @@ impl Shard {
         self.range().len().max(1)
     }
 
-    /// Its elements of `whole`, as a copy: a view would keep all the others in memory.
-    pub fn cut<const D: usize>(self, whole: Tensor<D>) -> Tensor<1> {
+    /// Its elements of `whole`, which they keep in memory.
+    pub fn view<const D: usize>(self, whole: Tensor<D>) -> Tensor<1> {
         let (range, whole) = (self.range(), whole.inner().reshape([self.total]));
-        let own = Tensor::zeros([self.len()], (&whole.device(), whole.dtype()));
         match range.len() {
-            0 => own,
-            len => own.slice_assign(0..len, whole.narrow(0, range.start, len)),
+            0 => Tensor::zeros([1], (&whole.device(), whole.dtype())),
+            len => whole.narrow(0, range.start, len),
         }
+    }
+
+    /// The same as a copy, so that the others can go.
+    pub fn cut<const D: usize>(self, whole: Tensor<D>) -> Tensor<1> {
+        let own = self.view(whole);
+        own.empty_like().slice_assign(0..self.len(), own)
     }
 
     /// Its elements of what it was sent.

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use burn::tensor::TensorData;
 use lowbit_kernels::{Grain, Ranks};
 
 /// The bytes that arrive at a time, so that no rank holds all the parts beside the whole.
@@ -34,20 +35,36 @@ pub(crate) fn extract(whole: &[u8], runs: &[Range<usize>], grain: Grain, len: us
     part
 }
 
-/// The `len` bytes of the whole, from the `own` part of each of `ranks`, if this rank `wants` them.
+/// The whole, from the `own` part of each of `ranks`, if this rank wants it and so gives its `shape`.
 pub(crate) fn assemble(
-    (ranks, wants): (&dyn Ranks, bool),
+    ranks: &dyn Ranks,
+    own: &TensorData,
+    runs_of: impl Fn(usize) -> Vec<Range<usize>>,
+    grain: Grain,
+    shape: Option<Vec<usize>>,
+) -> Option<TensorData> {
+    // A tensor made from a vector of bytes would be copied, to align it.
+    let mut whole = shape.map(|shape| TensorData::full_dtype(shape, 0, own.dtype()));
+    TensorData::with_bytes_mut(&mut whole, |mut whole| {
+        let whole = whole.pop().map_or(&mut [][..], |bytes| bytes);
+        receive(ranks, own.as_bytes(), runs_of, grain, whole);
+    });
+    whole
+}
+
+fn receive(
+    ranks: &dyn Ranks,
     own: &[u8],
     runs_of: impl Fn(usize) -> Vec<Range<usize>>,
     grain: Grain,
-    len: usize,
-) -> Option<Vec<u8>> {
+    whole: &mut [u8],
+) {
+    let len = whole.len();
     let mut lengths = vec![0.0; ranks.size()];
     lengths[ranks.rank()] = own.len() as f64;
     let lengths: Vec<_> = ranks.sum_numbers(&lengths).into_iter().map(|it| it as usize).collect();
     let places_of = |(rank, &part)| places(&runs_of(rank), grain, [len, part]).collect::<Vec<_>>();
-    let places: Vec<_> = lengths.iter().enumerate().filter(|_| wants).map(places_of).collect();
-    let mut whole = vec![0; if wants { len } else { 0 }];
+    let places: Vec<_> = lengths.iter().enumerate().filter(|_| len > 0).map(places_of).collect();
 
     let piece_len = ROUND.div_ceil(ranks.size());
     for start in (0..lengths.into_iter().fold(0, usize::max)).step_by(piece_len) {
@@ -62,7 +79,6 @@ pub(crate) fn assemble(
             }
         }
     }
-    wants.then_some(whole)
 }
 
 #[cfg(test)]
@@ -79,8 +95,9 @@ mod tests {
         let whole: Vec<_> =
             (0..2 * plane).map(|i| u8::from(kept(i)) * (1 + i % 251) as u8).collect();
         let part = extract(&whole, &runs, grain, 2 * runs.iter().map(Range::len).sum::<usize>());
-        let assembled =
-            |wants| assemble((&Alone, wants), &part, |_| runs.to_vec(), grain, 2 * plane);
-        assert!(assembled(true) == Some(whole) && assembled(false).is_none());
+        let part = TensorData::from(&part[..]);
+        let assembled = |shape| assemble(&Alone, &part, |_| runs.to_vec(), grain, shape);
+        assert!(assembled(Some(vec![2 * plane])).unwrap().as_bytes() == whole);
+        assert!(assembled(None).is_none());
     }
 }

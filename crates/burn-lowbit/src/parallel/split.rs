@@ -17,9 +17,8 @@ pub fn take_shard(whole: &TensorData, split: &Split, ranks: &dyn Ranks) -> Tenso
 /// The whole, from the `shard` that each of `ranks` gives. Only the first of them gets it.
 pub fn join_shards(shard: &TensorData, split: &Split, ranks: &dyn Ranks) -> Option<TensorData> {
     let (shape, dtype) = (split.shard_shape(shard.shape(), 1), shard.dtype());
-    let (runs, len) = (|rank| split.runs(&shape, rank, ranks.size()), bytes(&shape, dtype));
-    let whole = assemble((ranks, ranks.rank() == 0), shard.as_bytes(), runs, plain(dtype), len)?;
-    Some(TensorData::from_bytes_vec(whole, shape, dtype))
+    let runs = |rank| split.runs(&shape, rank, ranks.size());
+    assemble(ranks, shard, runs, plain(dtype), (ranks.rank() == 0).then(|| shape.clone()))
 }
 
 /// `layout`, with blocks so small that none lies across two of `shards`, or with 32-bit state if no

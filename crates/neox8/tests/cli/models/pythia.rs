@@ -24,7 +24,7 @@ fn project() -> Project {
 
 /// `loss` is that of transformers 5.27 in FP32.
 fn assert_has_loss(name: &str, loss: f64) {
-    for (precision, bound) in [("fp32", 0.002), ("fp16", 0.01)] {
+    for (precision, bound) in [("fp32", 2e-4), ("fp16", 3e-3)] {
         let score =
             project().score(&format!("EleutherAI/{name} {WINDOWS} --precision {precision}"));
         assert_eq!(score["tokens"], 2048);
