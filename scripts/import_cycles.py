@@ -44,10 +44,12 @@ class Crate:
                 module = names[:-1] if names[-1] in ("lib", "main", "mod") else names
                 code = TESTS.sub("", NOT_CODE.sub("", file.read_text()))
                 self.files[module] = file.relative_to(ROOT)
-                self.code[module] = INLINE_MODULE.sub(lambda it: it[0].replace("super::", "self::"), code)
+                self.code[module] = INLINE_MODULE.sub(
+                    lambda it: it[0].replace("super::", "self::"), code
+                )
 
     def definer(self, module: Module, path: Module) -> Module | None:
-        """The module that defines what `path` means in `module`; `None` if it is another crate's."""
+        """The module that defines what `path` means in `module`; `None` in another crate."""
         if not path or path[0] == "*":
             return module
         known = {"crate": (), "self": module, "super": module[:-1]}
@@ -71,7 +73,9 @@ class Crate:
         used += [tuple(path.split("::")) for path in QUALIFIED.findall(body)]
         # A file may use what it re-exports.
         exports = (use for public, tree in USE.findall(code) if public for use in paths(tree))
-        used += [path for path, name in exports if re.search(rf"(?<!mod )\b{re.escape(name)}\b", body)]
+        used += [
+            path for path, name in exports if re.search(rf"(?<!mod )\b{re.escape(name)}\b", body)
+        ]
         definers = (self.definer(module, path) for path in used)
         return {definer for definer in definers if definer is not None and definer != module}
 

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import shutil
 import statistics
 import sys
@@ -51,8 +52,10 @@ def require_card(check: Check) -> None:
 
 
 def cuda_tests(check: Check) -> list[str]:
-    listing = check.ours("suite", "--list", "--include-ignored", "cuda").splitlines()
-    return [line.removesuffix(": test") for line in listing if line.endswith("cuda: test")]
+    """Those that say they need the card. Only a run that passes over a test prints its reason."""
+    ignored = re.findall(r"^(.*): test$", check.ours("suite", "--list", "--ignored"), re.MULTILINE)
+    reasons = check.ours("suite", "--exact", *ignored)
+    return re.findall(r"^test (.*) \.\.\. ignored, needs an NVIDIA GPU", reasons, re.MULTILINE)
 
 
 def run_tests(check: Check, tests: list[str], under: Sequence[str] = (), sign: str = "") -> None:
