@@ -15,6 +15,7 @@ use crate::process_groups::ProcessGroups;
 
 /// What a run tells its caller.
 #[derive(Clone, Debug, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "most events are rows, and none is stored")]
 pub enum Event {
     /// A line for the user, such as what was resumed or saved.
     Note(String),
