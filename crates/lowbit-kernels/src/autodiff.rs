@@ -5,7 +5,8 @@ use std::sync::{Arc, Mutex};
 
 use burn::backend::tensor::FloatTensor;
 use burn::backend::{
-    Autodiff, Backend, Dispatch, DispatchKindConversion, DispatchTensor, Flex, backend_extension,
+    Autodiff, Backend, BackendTensor, Dispatch, DispatchKindConversion, DispatchTensor, Flex,
+    TensorMetadata, backend_extension,
 };
 use burn::tensor::{Tensor, kind::Basic};
 use burn_autodiff::checkpoint::{base::Checkpointer, strategy::CheckpointStrategy};
@@ -101,6 +102,28 @@ where
     K: Basic + burn::tensor::kind::Autodiff,
 {
     tensor.inner().into_dispatch()
+}
+
+/// A [`raw`] tensor, of floats or of integers, as the backend `B` holds it.
+pub(crate) fn primitive<B, T>(tensor: DispatchTensor) -> T
+where
+    B: Backend<FloatTensorPrimitive = T, IntTensorPrimitive = T>,
+    DispatchTensor: DispatchKindConversion<B>,
+{
+    match DispatchTensor::try_into_backend(tensor).expect("this backend has kernels") {
+        BackendTensor::Float(tensor) | BackendTensor::Int(tensor) => tensor,
+        _ => panic!("a kernel takes floats or integers"),
+    }
+}
+
+/// Undoes [`primitive`].
+pub(crate) fn dispatched<B, T: TensorMetadata>(tensor: T) -> DispatchTensor
+where
+    B: Backend<FloatTensorPrimitive = T, IntTensorPrimitive = T>,
+    DispatchTensor: DispatchKindConversion<B>,
+{
+    let kind = if tensor.dtype().is_float() { BackendTensor::Float } else { BackendTensor::Int };
+    DispatchTensor::from_backend(kind(tensor))
 }
 
 /// Whether a gradient is wanted for `tensor`.

@@ -58,7 +58,7 @@ pub use attention::{
 pub use backward::backward_from;
 pub use blockwise::{BLOCK_SIZE, DynamicMap, Quantized, dequantize, quantize};
 pub use collective::{Alone, Collective, Pending, Ranks, linear_map, over_nccl};
-pub use elementwise::{accumulate, add, convert, dropout, residual};
+pub use elementwise::{accumulate, add, convert, dropout, padded, residual};
 pub use embedding::embedding;
 pub use grouped::ungroup_heads;
 pub use int8::{Int8Matrix, MAX_INT8_DEPTH, frozen_linear, int8_matmul};

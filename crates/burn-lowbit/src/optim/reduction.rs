@@ -5,9 +5,9 @@ use std::collections::{HashMap, HashSet};
 use burn::module::{ModuleVisitor, Param, ParamId};
 use burn::optim::GradientsParams;
 use burn::tensor::Tensor;
-use lowbit_kernels::{Collective, accumulate};
+use lowbit_kernels::{Collective, accumulate, padded};
 
-use crate::parallel::{Buckets, Parallel, Sharding, padded};
+use crate::parallel::{Buckets, Parallel, Sharding};
 
 #[derive(Debug)]
 pub(super) struct Reduction {

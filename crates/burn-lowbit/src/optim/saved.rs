@@ -173,10 +173,7 @@ impl Lowbit {
             // Dropped first, so that the two are never held at once.
             slot.state = None;
             if let Some(Some(saved)) = header.parameters.get(path) {
-                let name = |part: &str| format!("{path}.{part}");
-                let state = slot
-                    .restored(&self.parallel, |part| fetch(&name(part)))
-                    .map_err(|(part, problem)| Error::state(name(part), problem))?;
+                let state = slot.restored(path, &self.parallel, &mut fetch)?;
                 (slot.state, slot.updates) = (Some(state), saved.updates);
             }
         }

@@ -6,13 +6,13 @@ use burn::module::{Module, Param, ParamId};
 use burn::optim::GradientsParams;
 use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::tensor::Tensor;
-use lowbit_kernels::{Collective, Gate, ParameterState, VectorUpdate};
+use lowbit_kernels::{Collective, Gate, ParameterState, VectorUpdate, padded};
 
 use super::measure::Verdict;
 use super::{GradientSums, Lowbit};
 use crate::error::{Error, Failed};
 use crate::monitor::{Reading, Warning};
-use crate::parallel::{Buckets, padded};
+use crate::parallel::Buckets;
 use crate::parameters::{ParameterMapper, Replaced, map_parameters, replace_value};
 
 /// What one call of [`Lowbit::step`] saw and did.

@@ -7,6 +7,7 @@ use burn::tensor::{DType, TensorData};
 use lowbit_kernels::{Grain, Layout, ParameterState, Ranks, StateTensor};
 
 use super::lowbit::{Lowbit, Slot};
+use crate::Error;
 use crate::parallel::{Parallel, Shard, Split, assemble, extract};
 
 /// One flat tensor of state as it is saved, which may lie in pieces on several ranks.
@@ -114,26 +115,26 @@ impl Slot {
         }
     }
 
-    /// This process's state, from the whole tensors that `fetch` is asked for by the part's name.
+    /// This process's state for the parameter at `path`, from the whole tensors that `fetch` is
+    /// asked for by name.
     pub(super) fn restored(
         &self,
+        path: &str,
         parallel: &Parallel,
         mut fetch: impl FnMut(&str) -> Option<TensorData>,
-    ) -> Result<ParameterState, (&'static str, String)> {
-        let whole = Layout { len: self.whole_len(), ..self.layout };
-        let (mut wanted, mut misfit) = (whole.tensors().enumerate(), None);
-        let piece = |name: &str| {
-            let (index, (_, dtype, len)) = wanted.next()?;
-            let data = fetch(name)?;
+    ) -> Result<ParameterState, Error> {
+        let (whole, mut own) = (Layout { len: self.whole_len(), ..self.layout }, Vec::new());
+        for (index, (part, dtype, len)) in whole.tensors().enumerate() {
+            let name = format!("{path}.{part}");
+            let data = fetch(&name).ok_or_else(|| Error::state(&name, "is missing"))?;
             if data.dtype() != dtype || data.shape().as_slice() != [len] {
                 let found = format!("{:?} {:?}", data.dtype(), data.shape().as_slice());
-                misfit = Some(format!("is {found}, and should be {dtype:?} [{len}]"));
-                return None;
+                let problem = format!("is {found}, and should be {dtype:?} [{len}]");
+                return Err(Error::state(name, problem));
             }
-            Some(self.pieces(parallel, index).cut(data))
-        };
-        ParameterState::restore(self.layout, &self.device, piece)
-            .map_err(|(part, problem)| (part, misfit.unwrap_or(problem)))
+            own.push(StateTensor::from_data(self.pieces(parallel, index).cut(data), &self.device));
+        }
+        Ok(ParameterState::from_tensors(self.layout, own))
     }
 }
 

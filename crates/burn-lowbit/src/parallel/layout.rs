@@ -121,17 +121,6 @@ impl Shard {
     }
 }
 
-/// `x` with zeros after it, up to `len` elements.
-pub(crate) fn padded(x: Tensor<1>, len: usize) -> Tensor<1> {
-    match len - x.dims()[0] {
-        0 => x,
-        missing => {
-            let zeros = Tensor::zeros([missing], (&x.device(), x.dtype()));
-            Tensor::cat(vec![x, zeros], 0)
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -9,8 +9,8 @@ mod split;
 mod tensor_group;
 
 pub(crate) use buckets::Buckets;
+pub(crate) use layout::Shard;
 pub use layout::{Parallel, Sharding};
-pub(crate) use layout::{Shard, padded};
 pub use lowbit_kernels::{Alone, Collective, Pending, Ranks};
 pub use lowbit_spec::Split;
 pub(crate) use runs::{assemble, extract};

@@ -16,6 +16,7 @@ use cudarc::driver::result::{event, stream};
 use cudarc::driver::sys::{CUevent, CUevent_flags, CUevent_wait_flags, CUstream};
 
 use super::{Collective, Pending, Ranks};
+use crate::autodiff::raw;
 use crate::convert;
 use crate::cube::{CubeTensor, client_of, dense, empty, len};
 use crate::cuda::card_of;
@@ -157,8 +158,8 @@ fn in_order(
     if tensors.is_empty() {
         return Vec::new();
     }
-    let outputs: Vec<_> = tensors.iter().map(|x| (output_len(x.dims()[0]), x.dtype())).collect();
-    let results = fusion::register(name, tensors, &outputs, work);
+    let outputs = tensors.iter().map(|x| ([output_len(x.dims()[0])].into(), x.dtype())).collect();
+    let results = fusion::register(name, tensors.into_iter().map(raw).collect(), outputs, work);
     // Fusion may reorder what shares no tensor, and each rank in its own way. This drains its
     // queue, and does not wait for the GPU.
     results[0].client.sync(|| ());

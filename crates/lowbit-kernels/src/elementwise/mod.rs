@@ -81,6 +81,17 @@ pub fn convert<const D: usize>(x: Tensor<D>, dtype: DType) -> Tensor<D> {
     scale(x, one, dtype)
 }
 
+/// `x` with zeros after it, up to `len` elements.
+pub fn padded(x: Tensor<1>, len: usize) -> Tensor<1> {
+    match len - x.dims()[0] {
+        0 => x,
+        missing => {
+            let zeros = Tensor::zeros([missing], (&x.device(), x.dtype()));
+            Tensor::cat(vec![x, zeros], 0)
+        }
+    }
+}
+
 /// Applies a dropout mask to `[rows, columns]`.
 pub fn dropout(x: Tensor<2>, dropout: Dropout) -> Tensor<2> {
     if !dropout.is_active() {

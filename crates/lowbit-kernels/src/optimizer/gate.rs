@@ -1,25 +1,19 @@
 //! A step's verdict, reached on the device. A GPU is done with an update sooner than the host can
 //! describe the next, so the host describes them all while the backward pass still runs.
+//!
+//! Every update goes through a gate, which hands it to the host's kernel or to the device's.
 
-use burn::backend::tensor::FloatTensor;
-use burn::backend::{Backend, Dispatch, ExtensionType};
+use burn::backend::{DispatchTensor, Flex};
 use burn::tensor::Tensor;
 
-use crate::autodiff::raw;
+use super::{Layout, Member, ParameterState, StateTensor, Step, host};
+use crate::autodiff::{dispatched, primitive};
 
 /// Multiplies the gradients of the updates that go through it, or holds all of those back. The
 /// default one changes nothing.
 #[derive(Clone, Debug, Default)]
 pub struct Gate {
-    pub(super) factor: Option<Tensor<1>>,
-}
-
-/// A [`Gate`] as the kernels take it.
-#[derive(ExtensionType)]
-#[extension_type(fusion: cfg(feature = "cubecl"))]
-pub(super) enum Factor<B: Backend> {
-    One,
-    OnDevice(FloatTensor<B>),
+    factor: Option<Tensor<1>>,
 }
 
 impl Gate {
@@ -29,8 +23,8 @@ impl Gate {
         #[cfg(feature = "cubecl")]
         if crate::cube::client_of(&squares.device()).is_some() {
             let bound = clip_norm.map_or(f32::MAX, |it| (it as f32).min(f32::MAX));
-            let factor = super::cube::gate::factor(raw(squares.clone()), loss_scale as f32, bound);
-            return Some(Self { factor: Some(Tensor::from_dispatch(factor)) });
+            let factor = super::cube::gate::factor(squares, loss_scale as f32, bound);
+            return Some(Self { factor: Some(factor) });
         }
         let _ = (squares, loss_scale, clip_norm);
         None
@@ -41,7 +35,74 @@ impl Gate {
         self.factor.as_ref()
     }
 
-    pub(super) fn argument(&self) -> Factor<Dispatch> {
-        self.factor.clone().map_or(Factor::One, |factor| Factor::OnDevice(raw(factor)))
+    /// [`step`](Self::step) for each, with the results in their order.
+    #[cfg(not(feature = "cubecl"))]
+    pub fn steps(&self, updates: Vec<super::VectorUpdate>) -> Vec<(Tensor<1>, ParameterState)> {
+        updates.into_iter().map(|it| self.step(it.weight, it.grad, it.state, &it.step)).collect()
     }
+
+    /// Applies one update in place, and returns the weight and its state. The gate must be on the
+    /// weight's device; state that is on another one moves there.
+    ///
+    /// The update uses the new moments before they are rounded to codes. The gradient may be of any
+    /// float type. A non-finite one spreads: check for that first.
+    ///
+    /// # Panics
+    /// If the weight, the gradient and the rule do not fit the state's layout.
+    pub fn step<const D: usize>(
+        &self,
+        weight: Tensor<D>,
+        grad: Tensor<D>,
+        state: ParameterState,
+        step: &Step,
+    ) -> (Tensor<D>, ParameterState) {
+        #[cfg(feature = "cubecl")]
+        if crate::cube::client_of(&weight.device()).is_some() {
+            let members = vec![Member::new(weight, grad, state, step)];
+            return self.queue("update_parameter", members, super::cube::update_each).remove(0);
+        }
+        assert!(self.factor.is_none(), "no gate is made on the host");
+        let done = host::update(Member::new(weight, grad, state, step).map(primitive::<Flex, _>));
+        updated(done.update.layout, &mut done.written().cloned().map(dispatched::<Flex, _>))
+    }
+
+    /// Has Fusion run `work` on `members` as one operation. That goes by hand, since
+    /// `backend_extension` takes no list of tensors.
+    #[cfg(feature = "cubecl")]
+    pub(super) fn queue<const D: usize>(
+        &self,
+        name: &'static str,
+        members: Vec<Member<DispatchTensor>>,
+        work: super::cube::Launch,
+    ) -> Vec<(Tensor<D>, ParameterState)> {
+        use burn::backend::TensorMetadata;
+
+        use crate::fusion::{Fused, register};
+
+        let layouts: Vec<_> = members.iter().map(|member| member.update.layout).collect();
+        let written = members.iter().flat_map(Member::written);
+        let outputs = written.map(|tensor| (tensor.shape(), tensor.dtype())).collect();
+        let mut inputs = Vec::new();
+        let hollow: Vec<_> = members.into_iter().map(|it| it.map(|x| inputs.push(x))).collect();
+        inputs.extend(self.factor.clone().map(Tensor::into_dispatch));
+        let results = register(name, inputs, outputs, move |inputs| {
+            let mut inputs = inputs.into_iter();
+            let mut next = |()| inputs.next().expect("each tensor was passed on");
+            let members = hollow.iter().map(|member| member.clone().map(&mut next)).collect();
+            let done = work(members, inputs.next().as_ref());
+            done.iter().flat_map(Member::written).cloned().collect()
+        });
+        let mut results = results.into_iter().map(dispatched::<Fused, _>);
+        layouts.into_iter().map(|layout| updated(layout, &mut results)).collect()
+    }
+}
+
+/// The next weight and its state, from tensors in the order of [`Member::written`].
+fn updated<const D: usize>(
+    layout: Layout,
+    written: &mut impl Iterator<Item = DispatchTensor>,
+) -> (Tensor<D>, ParameterState) {
+    let weight = Tensor::from_dispatch(written.next().expect("each weight comes back"));
+    let parts = written.take(layout.parts().count()).map(StateTensor::from_raw);
+    (weight, ParameterState::from_tensors(layout, parts))
 }

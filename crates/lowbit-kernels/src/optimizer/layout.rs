@@ -134,6 +134,15 @@ impl Layout {
         Part::ALL.into_iter().map(|part| (part, self.len_of(part))).filter(|&(_, len)| len > 0)
     }
 
+    /// Calls `f` with each part that it has and its length. The results are in the order of
+    /// [`Part::ALL`].
+    pub(super) fn map_parts<T>(
+        &self,
+        mut f: impl FnMut(Part, usize) -> T,
+    ) -> [Option<T>; Part::ALL.len()] {
+        Part::ALL.map(|part| Some(self.len_of(part)).filter(|&len| len > 0).map(|len| f(part, len)))
+    }
+
     pub(super) fn padded_len(&self) -> usize {
         self.len.next_multiple_of(GROUP)
     }

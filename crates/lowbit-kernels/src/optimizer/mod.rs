@@ -13,14 +13,12 @@ mod sample;
 mod shared;
 mod state;
 
-use burn::backend::tensor::{FloatTensor, IntTensor};
-use burn::backend::{Backend, Dispatch, ExtensionType, backend_extension};
+use burn::backend::DispatchTensor;
 use burn::tensor::Tensor;
 use lowbit_spec::rules::{Factors, Formula, RuleConfig};
 
 use crate::RandomKey;
 use crate::autodiff::raw;
-use gate::Factor;
 pub use gate::Gate;
 use layout::Part;
 pub use layout::{Grain, Layout};
@@ -91,123 +89,41 @@ impl Update {
     }
 }
 
-/// What a weight format keeps beside the weight.
-#[derive(ExtensionType)]
-#[extension_type(fusion: cfg(feature = "cubecl"))]
-enum Remainder<B: Backend> {
-    None,
-    Master { master: FloatTensor<B> },
-    Corrections { corrections: IntTensor<B> },
+/// One parameter's update, with its state in the order of [`Part::ALL`].
+#[derive(Clone)]
+struct Member<T> {
+    weight: T,
+    grad: T,
+    parts: [Option<T>; Part::ALL.len()],
+    update: Update,
 }
 
-#[derive(ExtensionType)]
-#[extension_type(fusion: cfg(feature = "cubecl"))]
-enum Stored<B: Backend> {
-    None,
-    Float { moments: FloatTensor<B> },
-    Coded { codes: IntTensor<B>, scales: FloatTensor<B> },
-}
-
-#[backend_extension(Flex, Cube: cfg(feature = "cubecl"), Fusion: cfg(feature = "cubecl"))]
-trait OptimizerKernels: Backend {
-    #[fusion(meta = |weight, remainder, moments, _, _, _| {
-        (weight.clone(), remainder.clone(), moments.clone())
-    })]
-    fn update_parameter(
-        weight: FloatTensor<Self>,
-        #[extension_type] remainder: Remainder<Self>,
-        #[extension_type] moments: Stored<Self>,
-        grad: FloatTensor<Self>,
-        #[extension_type] gate: Factor<Self>,
-        update: Update,
-    ) -> (FloatTensor<Self>, Remainder<Self>, Stored<Self>);
-}
-
-impl Gate {
-    /// [`step`](Self::step) for each, with the results in their order.
-    #[cfg(not(feature = "cubecl"))]
-    pub fn steps(&self, updates: Vec<VectorUpdate>) -> Vec<(Tensor<1>, ParameterState)> {
-        updates.into_iter().map(|it| self.step(it.weight, it.grad, it.state, &it.step)).collect()
+impl<T> Member<T> {
+    fn map<U>(self, mut f: impl FnMut(T) -> U) -> Member<U> {
+        let Self { weight, grad, parts, update } = self;
+        Member {
+            weight: f(weight),
+            grad: f(grad),
+            parts: parts.map(|part| part.map(&mut f)),
+            update,
+        }
     }
 
-    /// Applies one update in place, and returns the weight and its state. The gate must be on the
-    /// weight's device; state that is on another one moves there.
-    ///
-    /// The update uses the new moments before they are rounded to codes. The gradient may be of any
-    /// float type. A non-finite one spreads: check for that first.
-    ///
-    /// # Panics
-    /// If the weight, the gradient and the rule do not fit the state's layout.
-    pub fn step<const D: usize>(
-        &self,
+    /// The weight, then the state.
+    fn written(&self) -> impl Iterator<Item = &T> {
+        [&self.weight].into_iter().chain(self.parts.iter().flatten())
+    }
+}
+
+impl Member<DispatchTensor> {
+    fn new<const D: usize>(
         weight: Tensor<D>,
         grad: Tensor<D>,
         state: ParameterState,
         step: &Step,
-    ) -> (Tensor<D>, ParameterState) {
+    ) -> Self {
         let update = Update::new(&weight, &grad, &state, step);
-        let mut state = state.into_device(weight.device().inner());
-        let (remainder, moments) = arguments::<Dispatch, _>(Part::ALL.map(|part| state.take(part)));
-
-        let (weight, remainder, moments) = Dispatch::update_parameter(
-            raw(weight),
-            remainder,
-            moments,
-            raw(grad),
-            self.argument(),
-            update,
-        );
-
-        match remainder {
-            Remainder::None => {}
-            Remainder::Master { master } => state.put(Part::Master, master),
-            Remainder::Corrections { corrections } => state.put(Part::Corrections, corrections),
-        }
-        match moments {
-            Stored::None => {}
-            Stored::Float { moments } => state.put(Part::Moments, moments),
-            Stored::Coded { codes, scales } => {
-                state.put(Part::Codes, codes);
-                state.put(Part::Scales, scales);
-            }
-        }
-        (Tensor::from_dispatch(weight), state)
-    }
-}
-
-/// The tensors of each [`Part`] that there is, as a kernel takes them.
-fn arguments<B: Backend<FloatTensorPrimitive = T, IntTensorPrimitive = T>, T>(
-    [master, corrections, moments, codes, scales]: [Option<T>; Part::ALL.len()],
-) -> (Remainder<B>, Stored<B>) {
-    let remainder = match (master, corrections) {
-        (Some(master), _) => Remainder::Master { master },
-        (_, Some(corrections)) => Remainder::Corrections { corrections },
-        _ => Remainder::None,
-    };
-    let moments = match (moments, codes.zip(scales)) {
-        (Some(moments), _) => Stored::Float { moments },
-        (_, Some((codes, scales))) => Stored::Coded { codes, scales },
-        _ => Stored::None,
-    };
-    (remainder, moments)
-}
-
-impl<T, B: Backend<FloatTensorPrimitive = T, IntTensorPrimitive = T>> Remainder<B> {
-    fn map(self, f: impl Fn(T) -> T) -> Self {
-        match self {
-            Self::None => Self::None,
-            Self::Master { master } => Self::Master { master: f(master) },
-            Self::Corrections { corrections } => Self::Corrections { corrections: f(corrections) },
-        }
-    }
-}
-
-impl<T, B: Backend<FloatTensorPrimitive = T, IntTensorPrimitive = T>> Stored<B> {
-    fn map(self, f: impl Fn(T) -> T) -> Self {
-        match self {
-            Self::None => Self::None,
-            Self::Float { moments } => Self::Float { moments: f(moments) },
-            Self::Coded { codes, scales } => Self::Coded { codes: f(codes), scales: f(scales) },
-        }
+        let parts = state.into_parts(&weight.device().inner());
+        Self { weight: raw(weight), grad: raw(grad), parts, update }
     }
 }

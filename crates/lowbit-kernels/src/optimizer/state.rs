@@ -1,11 +1,11 @@
 //! The tensors that an optimizer keeps for one parameter.
 
-use burn::backend::DispatchTensor;
+use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 
 use super::layout::{Layout, Part};
 use crate::autodiff::raw;
-use crate::convert;
+use crate::{convert, padded};
 
 /// One flat tensor of an optimizer's state, still on its device.
 #[derive(Clone, Debug)]
@@ -42,11 +42,34 @@ impl StateTensor {
         }
     }
 
-    /// Without a type, Burn would convert to the device's default.
-    fn from_data(data: TensorData, device: &Device) -> Self {
+    /// `data` on `device`, in the type that it has.
+    pub fn from_data(data: TensorData, device: &Device) -> Self {
+        // Without a type, Burn would convert to the device's default.
+        let options = (&device.clone().inner(), data.dtype());
         match data.dtype() {
-            DType::U8 => Self::Codes(Tensor::from_data(data, (device, DType::U8))),
-            dtype => Self::Values(Tensor::from_data(data, (device, dtype))),
+            DType::U8 => Self::Codes(Tensor::from_data(data, options)),
+            _ => Self::Values(Tensor::from_data(data, options)),
+        }
+    }
+
+    pub(super) fn from_raw(tensor: DispatchTensor) -> Self {
+        match tensor.dtype() {
+            DType::U8 => Self::Codes(Tensor::from_dispatch(tensor)),
+            _ => Self::Values(Tensor::from_dispatch(tensor)),
+        }
+    }
+
+    pub(super) fn into_raw(self) -> DispatchTensor {
+        match self {
+            Self::Values(tensor) => raw(tensor),
+            Self::Codes(tensor) => raw(tensor),
+        }
+    }
+
+    pub(super) fn device(&self) -> Device {
+        match self {
+            Self::Values(tensor) => tensor.device(),
+            Self::Codes(tensor) => tensor.device(),
         }
     }
 }
@@ -55,8 +78,8 @@ impl StateTensor {
 #[derive(Clone, Debug)]
 pub struct ParameterState {
     layout: Layout,
-    device: Device,
-    tensors: [Option<StateTensor>; Part::ALL.len()],
+    /// One for each of the layout's parts.
+    tensors: Vec<StateTensor>,
 }
 
 impl ParameterState {
@@ -67,54 +90,34 @@ impl ParameterState {
     /// If `value` has not the layout's length, or the layout breaks a rule that its fields state.
     pub fn new<const D: usize>(layout: Layout, value: &Tensor<D>) -> Self {
         assert_eq!(value.shape().num_elements(), layout.len, "a layout fits its weight");
-        let mut state = Self::empty(layout, &value.device());
-        for (part, len) in layout.parts() {
-            let options = (&state.device, part.dtype());
-            state.tensors[part as usize] = Some(match part {
+        let device = value.device().inner();
+        let first = |(part, len): (Part, usize)| {
+            let options = (&device, part.dtype());
+            match part {
                 Part::Master => {
                     let flat = convert(value.clone(), DType::F32).reshape([layout.len]);
-                    StateTensor::Values(match len - layout.len {
-                        0 => flat,
-                        padding => Tensor::cat(vec![flat, Tensor::zeros([padding], options)], 0),
-                    })
+                    StateTensor::Values(padded(flat, len))
                 }
                 Part::Moments | Part::Scales => StateTensor::Values(Tensor::zeros([len], options)),
                 Part::Corrections | Part::Codes => {
                     StateTensor::Codes(Tensor::zeros([len], options))
                 }
-            });
-        }
-        state
+            }
+        };
+        Self::from_tensors(layout, layout.parts().map(first))
     }
 
-    /// State on `device` from saved tensors, which `fetch` is asked for by name.
-    ///
-    /// # Errors
-    /// The name of a tensor that is missing or does not fit the layout, and what is wrong with it.
+    /// State from its `tensors`, such as saved ones.
     ///
     /// # Panics
-    /// If the layout breaks a rule that its fields state.
-    pub fn restore(
-        layout: Layout,
-        device: &Device,
-        mut fetch: impl FnMut(&str) -> Option<TensorData>,
-    ) -> Result<Self, (&'static str, String)> {
-        let mut state = Self::empty(layout, device);
-        for (part, len) in layout.parts() {
-            let (name, dtype) = (part.name(), part.dtype());
-            let data = fetch(name).ok_or((name, "is missing".to_owned()))?;
-            if data.dtype() != dtype || data.shape().as_slice() != [len] {
-                let found = format!("{:?} {:?}", data.dtype(), data.shape().as_slice());
-                return Err((name, format!("is {found}, and should be {dtype:?} [{len}]")));
-            }
-            state.tensors[part as usize] = Some(StateTensor::from_data(data, &state.device));
-        }
-        Ok(state)
-    }
-
-    fn empty(layout: Layout, device: &Device) -> Self {
+    /// If they are not those of [`Layout::tensors`], or the layout breaks a rule that its fields state.
+    pub fn from_tensors(layout: Layout, tensors: impl IntoIterator<Item = StateTensor>) -> Self {
         layout.check();
-        Self { layout, device: device.clone().inner(), tensors: Default::default() }
+        let tensors = Vec::from_iter(tensors);
+        let found = tensors.iter().map(|tensor| (tensor.dtype(), tensor.num_elements()));
+        let wanted = layout.tensors().map(|(_, dtype, len)| (dtype, len));
+        assert!(found.eq(wanted), "state fits its layout");
+        Self { layout, tensors }
     }
 
     /// What it holds.
@@ -124,39 +127,23 @@ impl ParameterState {
 
     /// Its tensors, named as in [`Layout::tensors`].
     pub fn tensors(&self) -> impl Iterator<Item = (&'static str, &StateTensor)> {
-        let tensors = Part::ALL.into_iter().zip(&self.tensors);
-        tensors.filter_map(|(part, tensor)| Some((part.name(), tensor.as_ref()?)))
+        self.layout.parts().map(|(part, _)| part.name()).zip(&self.tensors)
     }
 
     /// Whether an update can overwrite every tensor, with no copy.
     pub fn is_unshared(&self) -> bool {
-        self.tensors().all(|(_, tensor)| match tensor {
+        self.tensors.iter().all(|tensor| match tensor {
             StateTensor::Values(tensor) => tensor.can_mut(),
             StateTensor::Codes(tensor) => tensor.can_mut(),
         })
     }
 
-    /// The same state on `device`. It goes through the host, which keeps the types of its tensors.
-    pub(super) fn into_device(mut self, device: Device) -> Self {
-        if self.device != device {
-            for tensor in self.tensors.iter_mut().flatten() {
-                *tensor = StateTensor::from_data(tensor.to_data(), &device);
-            }
-        }
-        Self { device, ..self }
-    }
-
-    pub(super) fn take(&mut self, part: Part) -> Option<DispatchTensor> {
-        self.tensors[part as usize].take().map(|tensor| match tensor {
-            StateTensor::Values(tensor) => raw(tensor),
-            StateTensor::Codes(tensor) => raw(tensor),
+    /// Its tensors on `device`. Those on another go through the host, which keeps their types.
+    pub(super) fn into_parts(self, device: &Device) -> [Option<DispatchTensor>; Part::ALL.len()] {
+        let mut tensors = self.tensors.into_iter();
+        self.layout.map_parts(|_, _| match tensors.next().expect("it has each part") {
+            tensor if tensor.device() == *device => tensor.into_raw(),
+            tensor => StateTensor::from_data(tensor.to_data(), device).into_raw(),
         })
-    }
-
-    pub(super) fn put(&mut self, part: Part, tensor: DispatchTensor) {
-        self.tensors[part as usize] = Some(match part.dtype() {
-            DType::U8 => StateTensor::Codes(Tensor::from_dispatch(tensor)),
-            _ => StateTensor::Values(Tensor::from_dispatch(tensor)),
-        });
     }
 }

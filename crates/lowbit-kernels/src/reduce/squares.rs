@@ -3,7 +3,7 @@
 use burn::backend::{DispatchTensor, Flex};
 use burn::tensor::{Device, Tensor};
 
-use crate::autodiff::raw;
+use crate::autodiff::{primitive, raw};
 
 /// Takes the FP32 sum of every element's square for many tensors at once: on a GPU, a launch for
 /// each would take longer than the sums do. Not differentiable.
@@ -27,7 +27,7 @@ impl SquareSums {
 
     /// The sums in their tensors' order, on the device of the first. `None` if there is none.
     pub fn finish(self) -> Option<Tensor<1>> {
-        self.runs.into_iter().map(|(_, run)| sum_squares(run)).reduce(|sums, more| {
+        self.runs.into_iter().map(sum_squares).reduce(|sums, more| {
             let more = more.to_device(&sums.device());
             Tensor::cat(vec![sums, more], 0)
         })
@@ -35,17 +35,15 @@ impl SquareSums {
 }
 
 /// One sum for each of `tensors`, of which there is at least one.
-fn sum_squares(tensors: Vec<DispatchTensor>) -> Tensor<1> {
-    // The rank is only a type here: nothing below looks at it.
-    let tensors: Vec<Tensor<1>> = tensors.into_iter().map(Tensor::from_dispatch).collect();
+fn sum_squares((device, tensors): (Device, Vec<DispatchTensor>)) -> Tensor<1> {
     #[cfg(feature = "cubecl")]
-    if crate::cube::client_of(&tensors[0].device()).is_some() {
-        let sums = [(tensors.len(), burn::tensor::DType::F32)];
+    if crate::cube::client_of(&device).is_some() {
+        let sums = vec![([tensors.len()].into(), burn::tensor::DType::F32)];
         let work = |tensors| vec![super::cube::sum_squares(tensors)];
-        let sums = crate::fusion::register("sum_squares", tensors, &sums, work).remove(0);
+        let sums = crate::fusion::register("sum_squares", tensors, sums, work).remove(0);
         return Tensor::from_primitive::<crate::fusion::Fused>(sums);
     }
-    let on_host = |x: Tensor<1>| x.try_into_primitive::<Flex>().expect("this backend has kernels");
-    let sums = super::host::sum_squares(tensors.into_iter().map(on_host).collect());
+    let _ = device;
+    let sums = super::host::sum_squares(tensors.into_iter().map(primitive::<Flex, _>).collect());
     Tensor::from_primitive::<Flex>(sums)
 }

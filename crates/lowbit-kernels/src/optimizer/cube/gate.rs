@@ -1,24 +1,21 @@
 //! The factor of a [`Gate`](crate::Gate), and how an update takes it.
 
-use burn::backend::fusion::custom::TensorSpec;
-use burn::backend::tensor::FloatTensor;
-use burn::backend::{Backend, Dispatch, DispatchTensor, backend_extension};
 use burn::tensor::DType;
 
+use crate::autodiff::raw;
 use crate::cube::*;
+use crate::fusion::{Fused, register};
+
+type Flat = burn::tensor::Tensor<1>;
 
 /// Each sum is divided by the square of this, so that finite ones have a finite total.
 const HEADROOM: f32 = 65536.0;
 const EXPONENT: u32 = 0x7f80_0000;
 
-#[backend_extension(Cube, Fusion)]
-trait GateKernels: Backend {
-    #[fusion(meta = |_, _, _| TensorSpec::new([1].into(), DType::F32))]
-    fn gate_factor(squares: FloatTensor<Self>, loss_scale: f32, bound: f32) -> FloatTensor<Self>;
-}
-
-pub fn factor(squares: DispatchTensor, loss_scale: f32, bound: f32) -> DispatchTensor {
-    Dispatch::gate_factor(squares, loss_scale, bound)
+pub fn factor(squares: &Flat, loss_scale: f32, bound: f32) -> Flat {
+    let (inputs, outputs) = (vec![raw(squares.clone())], vec![([1].into(), DType::F32)]);
+    let work = move |inputs: Vec<_>| vec![launch(&inputs[0], loss_scale, bound)];
+    Flat::from_primitive::<Fused>(register("gate_factor", inputs, outputs, work).remove(0))
 }
 
 /// One warp.
@@ -57,17 +54,15 @@ pub fn through(gate: &ComptimeOption<Box<[f32]>>, own: f32) -> (f32, bool) {
     (own * factor, factor < 0.0f32)
 }
 
-impl GateKernels for CubeBackend {
-    fn gate_factor(squares: CubeTensor, loss_scale: f32, bound: f32) -> CubeTensor {
-        let (factor, warp) = (empty(&squares, [1], DType::F32), warp_size(&squares.client));
-        let (count, dim) = (CubeCount::new_single(), CubeDim::new_1d(warp as u32));
-        let (squares, output) = (view(&squares), buffer(&factor));
-        factor_kernel::launch(&factor.client, count, dim, squares, output, loss_scale, bound, warp);
-        factor
-    }
+fn launch(squares: &CubeTensor, loss_scale: f32, bound: f32) -> CubeTensor {
+    let (factor, warp) = (empty(squares, [1], DType::F32), warp_size(&squares.client));
+    let (count, dim) = (CubeCount::new_single(), CubeDim::new_1d(warp as u32));
+    let (squares, output) = (view(squares), buffer(&factor));
+    factor_kernel::launch(&factor.client, count, dim, squares, output, loss_scale, bound, warp);
+    factor
 }
 
 #[cfg(all(test, feature = "cuda"))]
 crate::ptx::check!(|gpu| {
-    CubeBackend::gate_factor(gpu.tensor([148], DType::F32), 1024.0, 1.0);
+    launch(&gpu.tensor([148], DType::F32), 1024.0, 1.0);
 });

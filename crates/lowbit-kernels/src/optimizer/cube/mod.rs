@@ -13,7 +13,7 @@ use lowbit_spec::rules::{Factors, FactorsLaunch, descend};
 use lowbit_spec::{BLOCK_SIZES, StateFormat, WeightFormat};
 
 use super::codec::weight::{Resolution, current, join, noise, round, split};
-use super::{Factor, OptimizerKernels, Remainder, Stored, Update};
+use super::{Member, Update};
 use crate::DynamicMap;
 use crate::blockwise::cube::table;
 use crate::cube::*;
@@ -200,86 +200,68 @@ fn launch_factors(k: Factors) -> FactorsLaunch {
     )
 }
 
-impl OptimizerKernels for CubeBackend {
-    fn update_parameter(
-        weight: CubeTensor,
-        remainder: Remainder<Self>,
-        moments: Stored<Self>,
-        grad: CubeTensor,
-        gate: Factor<Self>,
-        update: Update,
-    ) -> (CubeTensor, Remainder<Self>, Stored<Self>) {
-        let Update { layout, factors, phase, .. } = update;
-        let weight = exclusive(weight);
-        let gate = if let Factor::OnDevice(factor) = &gate { Some(buffer(factor)) } else { None };
-        let (remainder, moments) = (remainder.map(exclusive), moments.map(exclusive));
-        // The kernel is compiled without the code that would touch a stand-in.
-        let stand_in = empty(&weight, [8], DType::F32);
-        let absent = || stand_in.clone();
-        let (master, corrections) = match &remainder {
-            Remainder::None => (absent(), absent()),
-            Remainder::Master { master } => (master.clone(), absent()),
-            Remainder::Corrections { corrections } => (absent(), corrections.clone()),
-        };
-        let (floats, codes, scales) = match &moments {
-            Stored::None => (absent(), absent(), absent()),
-            Stored::Float { moments } => (moments.clone(), absent(), absent()),
-            Stored::Coded { codes, scales } => (absent(), codes.clone(), scales.clone()),
-        };
+/// Updates members in place, behind the factor of a gate if there is one.
+pub type Launch = fn(Vec<Member<CubeTensor>>, Option<&CubeTensor>) -> Vec<Member<CubeTensor>>;
 
-        // With no scales to share, one run for each unit keeps the kernel small.
-        let (widest, plane) = (widest_vector(&weight.client), warp_size(&weight.client));
-        let block_size =
-            if layout.state == StateFormat::Float32 { widest * plane } else { layout.block_size };
-        let blocks = layout.len.div_ceil(block_size);
-        let warp = plane.min(block_size / 2);
-        let run = widest.min(block_size / warp);
-        let variant = Variant::new(&update, block_size, warp, run);
-        // The largest blocks fill the registers, and ptxas would spill to fit one more large cube.
-        let mut grid = if warp > 1 && block_size == *BLOCK_SIZES.end() {
-            Grid::cubes(blocks.div_ceil(2), 2 * warp, &[&weight, &grad])
-        } else {
-            Grid::new(blocks, warp, &[&weight, &grad])
-        };
-        // Moments are indexed by element, which for 4-bit codes goes beyond their buffer's length.
-        let reach = blocks * block_size * layout.moments.count().max(1);
-        grid.address = grid.address.max(AddressType::from_len(reach));
-        optimizer_kernel::launch(
-            &grid.client,
-            grid.count,
-            grid.dim,
-            grid.address,
-            if vector_width(&[&weight, &grad]) >= run { run } else { 1 },
-            run,
-            variant.code_bytes(),
-            view(&weight),
-            view(&grad),
-            master.into_buffer_arg(),
-            corrections.into_buffer_arg(),
-            StateLaunch::new(
-                floats.into_buffer_arg(),
-                codes.into_buffer_arg(),
-                scales.into_buffer_arg(),
-                layout.padded_len(),
-                blocks,
-            ),
-            view(&table(DynamicMap::Signed, &grad)),
-            view(&table(DynamicMap::Unsigned, &grad)),
-            gate.into(),
-            launch_factors(factors),
-            phase,
-            variant,
-            [element(&weight), element(&grad)],
-        );
-        (weight, remainder, moments)
-    }
+/// A launch for each member.
+pub fn update_each(
+    members: Vec<Member<CubeTensor>>,
+    gate: Option<&CubeTensor>,
+) -> Vec<Member<CubeTensor>> {
+    members.into_iter().map(|member| update(member, gate)).collect()
+}
+
+fn update(member: Member<CubeTensor>, gate: Option<&CubeTensor>) -> Member<CubeTensor> {
+    let Member { weight, grad, parts, update } = member;
+    let Update { layout, factors, phase, .. } = update;
+    let (weight, parts) = (exclusive(weight), parts.map(|part| part.map(exclusive)));
+    // The kernel is compiled without the code that would touch a stand-in.
+    let stand_in = empty(&weight, [8], DType::F32);
+    let [master, corrections, floats, codes, scales] =
+        parts.each_ref().map(|part| part.as_ref().unwrap_or(&stand_in).clone().into_buffer_arg());
+
+    // With no scales to share, one run for each unit keeps the kernel small.
+    let (widest, plane) = (widest_vector(&weight.client), warp_size(&weight.client));
+    let block_size =
+        if layout.state == StateFormat::Float32 { widest * plane } else { layout.block_size };
+    let blocks = layout.len.div_ceil(block_size);
+    let warp = plane.min(block_size / 2);
+    let run = widest.min(block_size / warp);
+    let variant = Variant::new(&update, block_size, warp, run);
+    // The largest blocks fill the registers, and ptxas would spill to fit one more large cube.
+    let mut grid = if warp > 1 && block_size == *BLOCK_SIZES.end() {
+        Grid::cubes(blocks.div_ceil(2), 2 * warp, &[&weight, &grad])
+    } else {
+        Grid::new(blocks, warp, &[&weight, &grad])
+    };
+    // Moments are indexed by element, which for 4-bit codes goes beyond their buffer's length.
+    let reach = blocks * block_size * layout.moments.count().max(1);
+    grid.address = grid.address.max(AddressType::from_len(reach));
+    launch!(optimizer_kernel[grid](
+        if vector_width(&[&weight, &grad]) >= run { run } else { 1 },
+        run,
+        variant.code_bytes(),
+        view(&weight),
+        view(&grad),
+        master,
+        corrections,
+        StateLaunch::new(floats, codes, scales, layout.padded_len(), blocks),
+        view(&table(DynamicMap::Signed, &grad)),
+        view(&table(DynamicMap::Unsigned, &grad)),
+        gate.map(buffer).into(),
+        launch_factors(factors),
+        phase,
+        variant,
+        [element(&weight), element(&grad)],
+    ));
+    Member { weight, grad, parts, update }
 }
 
 #[cfg(all(test, feature = "cuda"))]
 crate::ptx::check!(|gpu| {
     use lowbit_spec::rules::{AdEMAMixConfig, AdamWConfig, RuleConfig, SgdConfig};
 
-    use super::layout::{Layout, Part};
+    use super::Layout;
 
     let (adam, largest) = (AdamWConfig::new().into(), AdEMAMixConfig::new().into());
     let mut rules = RuleConfig::all();
@@ -312,15 +294,11 @@ crate::ptx::check!(|gpu| {
             continue;
         }
         let layout = Layout { len: 3072 * 768, dtype, moments, state, block_size, weights };
-        let part = |part: Part| {
-            let len = layout.len_of(part);
-            (len > 0).then(|| gpu.tensor([len], part.dtype()))
-        };
-        let (remainder, moments) = super::arguments::<CubeBackend, _>(Part::ALL.map(part));
+        let parts = layout.map_parts(|part, len| gpu.tensor([len], part.dtype()));
         let update =
             Update { layout, formula: rule.formula(), factors: Factors::default(), phase: 0 };
         let [weight, grad] = [(); 2].map(|()| gpu.tensor(shape, dtype));
-        let gate = Factor::OnDevice(gpu.tensor([1], DType::F32));
-        CubeBackend::update_parameter(weight, remainder, moments, grad, gate, update);
+        let gate = gpu.tensor([1], DType::F32);
+        update_each(vec![Member { weight, grad, parts, update }], Some(&gate));
     }
 });

@@ -10,37 +10,11 @@ use super::moments::Share;
 use super::variant::{Variant, threshold_at};
 use super::{launch_factors, precise, rounded};
 use crate::cube::*;
-use crate::optimizer::Update;
+use crate::optimizer::Member;
 use crate::optimizer::layout::Part;
 
 /// The most vectors in a launch. Every unit runs through a test for each.
 const GROUP: usize = 16;
-
-/// One vector's update, with its state in the order of [`Part::ALL`].
-#[derive(Clone)]
-pub struct Member<T> {
-    pub weight: T,
-    pub grad: T,
-    pub parts: [Option<T>; Part::ALL.len()],
-    pub update: Update,
-}
-
-impl<T> Member<T> {
-    pub fn map<U>(self, mut f: impl FnMut(T) -> U) -> Member<U> {
-        let Self { weight, grad, parts, update } = self;
-        Member {
-            weight: f(weight),
-            grad: f(grad),
-            parts: parts.map(|part| part.map(&mut f)),
-            update,
-        }
-    }
-
-    /// The weight, then the state.
-    pub fn written(&self) -> impl Iterator<Item = &T> {
-        [&self.weight].into_iter().chain(self.parts.iter().flatten())
-    }
-}
 
 /// Each list has an entry for each vector, or none if the format lacks that part.
 #[derive(CubeLaunch, CubeType)]
@@ -201,7 +175,7 @@ crate::ptx::check!(|gpu| {
     use lowbit_spec::StateFormat;
     use lowbit_spec::rules::{AdamWConfig, RuleConfig};
 
-    use crate::optimizer::Layout;
+    use crate::optimizer::{Layout, Update};
 
     let rule = RuleConfig::from(AdamWConfig::new());
     let formats = [
@@ -212,16 +186,12 @@ crate::ptx::check!(|gpu| {
     for (dtype, weights) in gpu.share(formats) {
         let (len, moments, state) = (768, rule.moments(), StateFormat::Float32);
         let layout = Layout { len, dtype, moments, state, block_size: 256, weights };
-        let part = |part: Part| {
-            Some(layout.len_of(part))
-                .filter(|&len| len > 0)
-                .map(|len| gpu.tensor([len], part.dtype()))
-        };
         let update =
             Update { layout, formula: rule.formula(), factors: Factors::default(), phase: 0 };
         let member = |_| {
             let [weight, grad] = [(); 2].map(|()| gpu.tensor([len], dtype));
-            Member { weight, grad, parts: Part::ALL.map(part), update }
+            let parts = layout.map_parts(|part, len| gpu.tensor([len], part.dtype()));
+            Member { weight, grad, parts, update }
         };
         update_vectors((0..GROUP).map(member).collect(), Some(&gpu.tensor([1], DType::F32)));
     }

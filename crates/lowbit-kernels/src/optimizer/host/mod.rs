@@ -7,7 +7,6 @@ mod weights;
 
 use std::array::from_fn;
 
-use burn::backend::Flex;
 use burn::tensor::DType;
 use burn_flex::FlexTensor;
 use bytemuck::cast_slice_mut;
@@ -18,7 +17,7 @@ use rayon::prelude::*;
 use super::codec::stochastic::{self, PERIOD};
 use super::codec::weight::{Resolution, noise};
 use super::layout::{GROUP, Layout};
-use super::{OptimizerKernels, Remainder, Stored, Update, formats};
+use super::{Member, Update, formats};
 use crate::host::cpu::{self, Cpu, Kernel};
 use crate::host::{Floats, FloatsMut, TASK, dense, slice_mut};
 use run::{BlockSizes, Run};
@@ -156,41 +155,33 @@ fn update_run(plan: &Plan, run: Run) {
     run.weight.copy_from_slice(&cast_slice_mut(&mut weight)[..len]);
 }
 
-impl OptimizerKernels for Flex {
-    fn update_parameter(
-        weight: FlexTensor,
-        remainder: Remainder<Self>,
-        moments: Stored<Self>,
-        grad: FlexTensor,
-        gate: super::Factor<Self>,
-        update: Update,
-    ) -> (FlexTensor, Remainder<Self>, Stored<Self>) {
-        assert!(matches!(gate, super::Factor::One), "no gate is made on the host");
-        let (mut weight, grad) = (dense(weight), dense(grad));
-        let (mut remainder, mut moments) = (remainder.map(dense), moments.map(dense));
-        let (planes, scales): (&mut [u8], &mut [f32]) = match &mut moments {
-            Stored::None => Default::default(),
-            Stored::Float { moments } => (FloatsMut::of(moments).into_bytes(), &mut []),
-            Stored::Coded { codes, scales } => (slice_mut(codes), slice_mut(scales)),
-        };
-        let layout = update.layout;
-        let mut planes = planes.chunks_mut(layout.padded_len() / 8 * layout.state.bits() as usize);
-        let mut whole = Run {
-            start: 0,
-            len: layout.padded_len(),
-            weight: FloatsMut::of(&mut weight).into_bytes(),
-            grad: Floats::of(&grad).bytes(),
-            remainder: match &mut remainder {
-                Remainder::None => &mut [],
-                Remainder::Master { master } => FloatsMut::of(master).into_bytes(),
-                Remainder::Corrections { corrections } => slice_mut(corrections),
-            },
-            moments: from_fn(|_| planes.next().unwrap_or_default()),
-            scales,
-        };
-        let plan = Plan::new(update, grad.dtype());
-        let runs = std::iter::from_fn(|| whole.next(TASK / layout.block_size, &plan.sizes));
-        runs.collect::<Vec<_>>().into_par_iter().for_each(|run| update_run(&plan, run));
-        (weight, remainder, moments)
-    }
+/// The bytes of whichever is there.
+fn either<'a>(
+    floats: &'a mut Option<FlexTensor>,
+    codes: &'a mut Option<FlexTensor>,
+) -> &'a mut [u8] {
+    let floats = floats.as_mut().map(|floats| FloatsMut::of(floats).into_bytes());
+    floats.or(codes.as_mut().map(slice_mut)).unwrap_or_default()
+}
+
+pub fn update(member: Member<FlexTensor>) -> Member<FlexTensor> {
+    let mut member = member.map(dense);
+    let [master, corrections, moments, codes, scales] = &mut member.parts;
+    let layout = member.update.layout;
+    let plane = layout.padded_len() / 8 * layout.state.bits() as usize;
+    let mut planes = either(moments, codes).chunks_mut(plane);
+    let mut whole = Run {
+        start: 0,
+        len: layout.padded_len(),
+        weight: FloatsMut::of(&mut member.weight).into_bytes(),
+        grad: Floats::of(&member.grad).bytes(),
+        remainder: either(master, corrections),
+        moments: from_fn(|_| planes.next().unwrap_or_default()),
+        scales: scales.as_mut().map(slice_mut).unwrap_or_default(),
+    };
+
+    let plan = Plan::new(member.update, member.grad.dtype());
+    let runs = std::iter::from_fn(|| whole.next(TASK / layout.block_size, &plan.sizes));
+    runs.collect::<Vec<_>>().into_par_iter().for_each(|run| update_run(&plan, run));
+    member
 }

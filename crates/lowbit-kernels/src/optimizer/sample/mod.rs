@@ -8,10 +8,10 @@ mod rounding;
 use burn::tensor::Tensor;
 
 use super::layout::Part;
-use super::{Layout, ParameterState, StateTensor};
+use super::{Layout, ParameterState};
 use crate::RandomKey;
 use crate::autodiff::raw;
-use crate::excerpt::{self, Excerpt, Picks, Values};
+use crate::excerpt::{self, Excerpt, Picks};
 pub use range::Fp16Range;
 pub use rounding::Rounding;
 
@@ -28,10 +28,10 @@ pub struct Sampler {
 #[derive(Clone, Debug)]
 pub struct Sample {
     layout: Layout,
-    weight: Values,
-    grad: Values,
+    weight: Vec<f32>,
+    grad: Vec<f32>,
     /// Bytes are widened too. A part that the layout lacks is empty.
-    parts: [Values; Part::ALL.len()],
+    parts: [Vec<f32>; Part::ALL.len()],
 }
 
 impl Sampler {
@@ -63,19 +63,14 @@ impl Sampler {
         };
 
         for tensor in [weight, grad] {
-            let (dtype, device) = (tensor.dtype(), tensor.device().inner());
-            let picks = picks(1, whole.len, layout.len);
-            self.excerpts.push(Excerpt { tensor: raw(tensor), dtype, device, picks });
+            let (device, picks) = (tensor.device().inner(), picks(1, whole.len, layout.len));
+            self.excerpts.push(Excerpt { tensor: raw(tensor), device, picks });
         }
         for ((part, len), (_, tensor)) in layout.parts().zip(state.tensors()) {
             let has_planes = matches!(part, Part::Moments | Part::Codes);
             let planes = if has_planes { layout.moments.count() } else { 1 };
-            let (device, tensor) = match tensor.clone() {
-                StateTensor::Values(tensor) => (tensor.device(), raw(tensor)),
-                StateTensor::Codes(tensor) => (tensor.device(), raw(tensor)),
-            };
-            let picks = picks(planes, whole.len_of(part), len);
-            self.excerpts.push(Excerpt { tensor, dtype: part.dtype(), device, picks });
+            let (device, picks) = (tensor.device(), picks(planes, whole.len_of(part), len));
+            self.excerpts.push(Excerpt { tensor: tensor.clone().into_raw(), device, picks });
         }
         self.layouts.push(layout);
     }
@@ -91,8 +86,7 @@ impl Sampler {
             layout,
             weight: next(),
             grad: next(),
-            parts: Part::ALL
-                .map(|part| if layout.len_of(part) > 0 { next() } else { Values::default() }),
+            parts: layout.map_parts(|_, _| next()).map(Option::unwrap_or_default),
         };
         Ok(self.layouts.into_iter().map(sample).collect())
     }

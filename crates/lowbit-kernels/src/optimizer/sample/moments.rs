@@ -5,7 +5,7 @@ use lowbit_spec::{StateFormat, WeightFormat};
 
 use super::Sample;
 use crate::optimizer::layout::{Moment, Part, holds_ratios, scales_per_block};
-use crate::optimizer::{Gate, Layout, ParameterState, Step, formats};
+use crate::optimizer::{Gate, Layout, ParameterState, StateTensor, Step, formats};
 
 /// The first, slow and second moment of each element. One that the rule lacks is zeros.
 pub type Decoded = [Vec<f32>; 3];
@@ -29,14 +29,14 @@ impl Sample {
     /// The quantised moments that `step` would store. `grads` are as the rule gets them.
     pub(super) fn stored_after(&self, step: &Step, grads: &[f32], epsilon: f32) -> Decoded {
         let layout = Layout { dtype: DType::F32, weights: WeightFormat::Master, ..self.layout };
-        let (codes, scales) = (self.codes(), self.parts[Part::Scales as usize].to_vec());
-        let (device, shapes) = (Device::flex(), [[codes.len()], [scales.len()]]);
-        let mut parts =
-            [TensorData::new(codes, shapes[0]), TensorData::new(scales, shapes[1])].into_iter();
-        let state = ParameterState::restore(layout, &device, |_| parts.next())
-            .expect("a sample has its layout's codes and scales");
-        let grad = TensorData::new(grads.to_vec(), [layout.len]);
-        let grad = Tensor::<1>::from_data(grad, (&device, DType::F32));
+        let (codes, scales) = (self.codes(), &self.parts[Part::Scales as usize][..]);
+        let device = Device::flex();
+        let parts = [TensorData::from(&codes[..]), TensorData::from(scales)];
+        let state = ParameterState::from_tensors(
+            layout,
+            parts.map(|it| StateTensor::from_data(it, &device)),
+        );
+        let grad = Tensor::<1>::from_data(grads, (&device, DType::F32));
         let step = Step { gradient_factor: 1.0, ..*step };
         let (_, state) = Gate::default().step(grad.zeros_like(), grad, state, &step);
         let parts: Vec<_> = state.tensors().map(|(_, tensor)| tensor.to_data()).collect();

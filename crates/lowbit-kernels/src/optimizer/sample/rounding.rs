@@ -41,7 +41,7 @@ impl Sample {
             #[inline(always)]
             || {
                 let (k, weights) = (step.factors(), self.precise_weights());
-                let mut grads = self.grad.to_vec();
+                let mut grads = self.grad.clone();
                 for (grad, &weight) in grads.iter_mut().zip(&weights) {
                     *grad = k.l2.mul_add(weight, *grad * k.gradient);
                 }
@@ -69,11 +69,11 @@ impl Sample {
     /// Each weight, as precisely as its format holds it.
     fn precise_weights(&self) -> Vec<f32> {
         let Resolution { dropped, smallest_normal } = Resolution::of(self.layout.dtype);
-        let mut weights = self.weight.to_vec();
-        for (weight, &master) in weights.iter_mut().zip(&*self.parts[Part::Master as usize]) {
+        let mut weights = self.weight.clone();
+        for (weight, &master) in weights.iter_mut().zip(&self.parts[Part::Master as usize]) {
             *weight = current(*weight, master, dropped, smallest_normal);
         }
-        for (weight, &byte) in weights.iter_mut().zip(&*self.parts[Part::Corrections as usize]) {
+        for (weight, &byte) in weights.iter_mut().zip(&self.parts[Part::Corrections as usize]) {
             *weight = join(*weight, (byte as u8 as i8).into(), dropped);
         }
         weights
@@ -91,7 +91,7 @@ impl Sample {
             split(a, noise, dropped, smallest_normal) == split(b, noise, dropped, smallest_normal)
         };
         let mut rounding = Rounding::default();
-        for ((&weight, &direction), &grad) in weights.iter().zip(directions).zip(&*self.grad) {
+        for ((&weight, &direction), &grad) in weights.iter().zip(directions).zip(&self.grad) {
             if grad == 0.0 || direction == 0.0 || k.step_size == 0.0 {
                 continue;
             }
