@@ -19,17 +19,11 @@ use crate::{convert, matmul, matmul_accumulate};
 const KEY_STEP: usize = 8;
 
 pub fn attention(qkv: Tensor<4>, masks: Masks, tiles: AttentionTiles) -> Tensor<4> {
-    let attention = Attention { qkv: qkv.clone().inner(), masks, tiles };
-    let outputs = attention.groups().map(|group| group.forward()).collect();
+    let saved = qkv.clone().inner();
+    let outputs = groups(&saved, &masks, tiles).map(|group| group.forward()).collect();
     with_backward(join(outputs, 0), [qkv.into_dispatch()], move |grad| {
-        [raw(join(attention.groups().map(|group| group.backward(&grad)).collect(), 0))]
+        [raw(join(groups(&saved, &masks, tiles).map(|group| group.backward(&grad)).collect(), 0))]
     })
-}
-
-struct Attention {
-    qkv: Tensor<4>,
-    masks: Masks,
-    tiles: AttentionTiles,
 }
 
 /// The samples that share tiles. Tensors are views of `[samples, heads, positions, head size]`.
@@ -43,21 +37,23 @@ struct Group<'a> {
     tile_queries: usize,
 }
 
-impl Attention {
-    fn groups(&self) -> impl Iterator<Item = Group<'_>> {
-        let [batch, positions, heads, width] = self.qkv.dims();
-        let (head_size, Masks { reach, dropout, .. }) = (width / 3, &self.masks);
-        let whole = ScoreTile::new(head_size, positions, *reach, *dropout, self.qkv.dtype());
-        let scores_per_sample = heads * self.tiles.queries.min(positions) * positions;
-        ranges(batch, (self.tiles.scores / scores_per_sample).max(1)).map(move |samples| {
-            let qkv = part(&self.qkv, 0, &samples).swap_dims(1, 2);
-            let [queries, keys, values] =
-                [0, 1, 2].map(|i| qkv.clone().narrow(3, i * head_size, head_size));
-            let tile = ScoreTile { first_head: samples.start * heads, ..whole };
-            let (boundaries, tile_queries) = (self.masks.boundaries.as_ref(), self.tiles.queries);
-            Group { samples, boundaries, queries, keys, values, tile, tile_queries }
-        })
-    }
+fn groups<'a>(
+    qkv: &'a Tensor<4>,
+    masks: &'a Masks,
+    tiles: AttentionTiles,
+) -> impl Iterator<Item = Group<'a>> {
+    let [batch, positions, heads, width] = qkv.dims();
+    let (head_size, Masks { reach, dropout, .. }) = (width / 3, masks);
+    let whole = ScoreTile::new(head_size, positions, *reach, *dropout, qkv.dtype());
+    let scores_per_sample = heads * tiles.queries.min(positions) * positions;
+    ranges(batch, (tiles.scores / scores_per_sample).max(1)).map(move |samples| {
+        let qkv = part(qkv, 0, &samples).swap_dims(1, 2);
+        let [queries, keys, values] =
+            [0, 1, 2].map(|i| qkv.clone().narrow(3, i * head_size, head_size));
+        let tile = ScoreTile { first_head: samples.start * heads, ..whole };
+        let (boundaries, tile_queries) = (masks.boundaries.as_ref(), tiles.queries);
+        Group { samples, boundaries, queries, keys, values, tile, tile_queries }
+    })
 }
 
 impl Group<'_> {

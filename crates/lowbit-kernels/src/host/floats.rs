@@ -2,14 +2,67 @@
 
 use burn::tensor::DType;
 use burn_flex::FlexTensor;
-use bytemuck::{cast_slice, cast_slice_mut};
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use half::{bf16, f16};
 
 use super::cpu::{self, Cpu, Kernel};
+use super::math::lanes;
 use super::{CACHE_LINE, dense, prefetch, vectorized};
 
 pub fn unsupported(dtype: DType) -> ! {
     panic!("lowbit-kernels takes FP32, FP16 and BF16 tensors, not {dtype:?}")
+}
+
+/// A type that tensors are stored in, converted a multiple of eight values at a time.
+pub trait Float: Pod {
+    const DTYPE: DType;
+
+    fn widen<const N: usize>(cpu: impl Cpu, values: &[Self; N]) -> [f32; N];
+
+    /// Rounds to the nearest.
+    fn narrow<const N: usize>(cpu: impl Cpu, values: &[f32; N]) -> [Self; N];
+}
+
+impl Float for f32 {
+    const DTYPE: DType = DType::F32;
+
+    #[inline(always)]
+    fn widen<const N: usize>(_: impl Cpu, values: &[Self; N]) -> [f32; N] {
+        *values
+    }
+
+    #[inline(always)]
+    fn narrow<const N: usize>(_: impl Cpu, values: &[f32; N]) -> [Self; N] {
+        *values
+    }
+}
+
+impl Float for f16 {
+    const DTYPE: DType = DType::F16;
+
+    #[inline(always)]
+    fn widen<const N: usize>(cpu: impl Cpu, values: &[Self; N]) -> [f32; N] {
+        cpu.widen(values)
+    }
+
+    #[inline(always)]
+    fn narrow<const N: usize>(cpu: impl Cpu, values: &[f32; N]) -> [Self; N] {
+        cpu.narrow(values)
+    }
+}
+
+impl Float for bf16 {
+    const DTYPE: DType = DType::BF16;
+
+    #[inline(always)]
+    fn widen<const N: usize>(_: impl Cpu, values: &[Self; N]) -> [f32; N] {
+        lanes(|i| f32::from_bits(u32::from(values[i].to_bits()) << 16))
+    }
+
+    #[inline(always)]
+    fn narrow<const N: usize>(_: impl Cpu, values: &[f32; N]) -> [Self; N] {
+        lanes(|i| Self::from_f32(values[i]))
+    }
 }
 
 /// The `half` crate converts slices too, but through a call for every eight values, which took an

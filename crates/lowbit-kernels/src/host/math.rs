@@ -5,6 +5,16 @@
 
 const LANES: usize = 32;
 
+/// Applies `f` to each lane of an array, in a loop that the compiler vectorises.
+#[inline(always)]
+pub fn lanes<T: Copy + Default, const N: usize>(mut f: impl FnMut(usize) -> T) -> [T; N] {
+    let mut group = [T::default(); N];
+    for (lane, value) in group.iter_mut().enumerate() {
+        *value = f(lane);
+    }
+    group
+}
+
 #[inline(always)]
 fn fold(values: &[f32], start: f32, combine: impl Fn(f32, f32) -> f32) -> f32 {
     let (chunks, tail) = values.as_chunks::<LANES>();

@@ -7,7 +7,7 @@ use burn::tensor::DType;
 use burn_flex::FlexTensor;
 
 use super::prefetch::Prefetch;
-use super::{Floats, FloatsMut};
+use super::{Floats, FloatsMut, ranges};
 
 /// A matrix whose rows or whose columns are dense.
 #[derive(Clone, Copy)]
@@ -134,6 +134,19 @@ impl<'a> MatrixMut<'a> {
     /// Cuts off the first `count` columns, and keeps the rest.
     pub fn take_columns(&mut self, count: usize) -> Self {
         self.take(1, count, self.dtype.size())
+    }
+
+    /// Cuts it into tiles of at most this shape, a band of rows at a time. Each comes with its rows
+    /// and columns.
+    pub fn tiles(
+        mut self,
+        [height, width]: [usize; 2],
+    ) -> impl Iterator<Item = (Self, [Range<usize>; 2])> {
+        let [rows, columns] = self.shape;
+        ranges(rows, height).flat_map(move |rows| {
+            let mut band = self.take_rows(rows.len());
+            ranges(columns, width).map(move |at| (band.take_columns(at.len()), [rows.clone(), at]))
+        })
     }
 
     fn take(&mut self, axis: usize, count: usize, stride: usize) -> Self {

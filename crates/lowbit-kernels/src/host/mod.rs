@@ -17,7 +17,7 @@ use burn_flex::FlexTensor;
 
 pub use aligned::Aligned;
 pub use empty::{empty, empty_like, zeros};
-pub use floats::{Floats, FloatsMut, to_vec};
+pub use floats::{Float, Floats, FloatsMut, to_vec};
 pub use matrix::{Matrix, MatrixMut};
 pub use prefetch::{CACHE_LINE, prefetch};
 pub use rows::{Rows, by_rows};

@@ -144,10 +144,7 @@ fn by_head(tensor: &FlexTensor) -> impl Iterator<Item = Matrix<'_>> {
 }
 
 fn by_head_mut(tensor: &mut FlexTensor) -> impl Iterator<Item = MatrixMut<'_>> {
-    let [batch, positions, heads, width] = tensor.layout().shape().dims();
-    let mut all = MatrixMut::new(FloatsMut::of(tensor), heads * width);
-    (0..batch).flat_map(move |_| {
-        let mut sample = all.take_rows(positions);
-        (0..heads).map(move |_| sample.take_columns(width))
-    })
+    let [_, positions, heads, width] = tensor.layout().shape().dims();
+    let all = MatrixMut::new(FloatsMut::of(tensor), heads * width);
+    all.tiles([positions, width]).map(|(head, _)| head)
 }

@@ -17,7 +17,7 @@ mod vector;
 
 use std::ops::Range;
 
-use super::{FloatsMut, Matrix, MatrixMut, ranges};
+use super::{FloatsMut, Matrix, MatrixMut};
 pub use micro::best_kernel;
 pub use tiling::Work;
 
@@ -67,18 +67,15 @@ pub struct Product<'a> {
 }
 
 impl Product<'_> {
-    fn tiles(self, [height, width]: [usize; 2]) -> impl Iterator<Item = Self> {
-        let Self { lhs, rhs, start, mut output } = self;
+    fn tiles(self, shape: [usize; 2]) -> impl Iterator<Item = Self> {
+        let Self { lhs, rhs, start, output } = self;
         let ([rows, depth], [rhs_depth, columns]) = (lhs.shape(), rhs.shape());
         assert!(depth == rhs_depth && output.shape() == [rows, columns]);
-        ranges(rows, height).flat_map(move |rows| {
-            let mut band = output.take_rows(rows.len());
-            ranges(columns, width).map(move |columns| Self {
-                lhs: lhs.rows(rows.clone()),
-                rhs: rhs.columns(columns.clone()),
-                output: band.take_columns(columns.len()),
-                start: start.columns(columns),
-            })
+        output.tiles(shape).map(move |(output, [rows, columns])| Self {
+            lhs: lhs.rows(rows),
+            rhs: rhs.columns(columns.clone()),
+            output,
+            start: start.columns(columns),
         })
     }
 }

@@ -7,13 +7,13 @@
 use std::array::from_fn;
 
 use burn::tensor::DType;
-use bytemuck::{Pod, cast_slice};
+use bytemuck::cast_slice;
 use half::{bf16, f16};
 
 use super::{DEPTH, PITCH};
 use crate::host::cpu::{self, Cpu, Eight, Kernel};
 use crate::host::floats::unsupported;
-use crate::host::{CACHE_LINE, Matrix, prefetch};
+use crate::host::{CACHE_LINE, Float, Matrix, prefetch};
 
 const STEPS_AHEAD: usize = 8;
 
@@ -23,31 +23,6 @@ pub fn pack<const WIDTH: usize>(block: Matrix, out: &mut [f32]) {
     const { assert!(WIDTH < 8 || WIDTH.is_multiple_of(8)) };
     assert!(block.shape()[1] <= DEPTH);
     cpu::dispatch(Pack::<WIDTH> { block, out });
-}
-
-trait Element: Pod {
-    fn widen(cpu: impl Cpu, values: &Eight<Self>) -> Eight<f32>;
-}
-
-impl Element for f32 {
-    #[inline(always)]
-    fn widen(_: impl Cpu, values: &Eight<Self>) -> Eight<f32> {
-        *values
-    }
-}
-
-impl Element for f16 {
-    #[inline(always)]
-    fn widen(cpu: impl Cpu, values: &Eight<Self>) -> Eight<f32> {
-        cpu.widen_eight(values)
-    }
-}
-
-impl Element for bf16 {
-    #[inline(always)]
-    fn widen(_: impl Cpu, values: &Eight<Self>) -> Eight<f32> {
-        from_fn(|i| f32::from_bits(u32::from(values[i].to_bits()) << 16))
-    }
 }
 
 struct Pack<'a, const WIDTH: usize> {
@@ -67,7 +42,7 @@ impl<const WIDTH: usize> Kernel for Pack<'_, WIDTH> {
 }
 
 impl<const WIDTH: usize> Pack<'_, WIDTH> {
-    fn run_on<E: Element>(self, cpu: impl Cpu) {
+    fn run_on<E: Float>(self, cpu: impl Cpu) {
         let Self { block, out } = self;
         let data = &cast_slice::<u8, E>(block.data.bytes())[block.offset..];
         let (shape, [lane_stride, step_stride]) = (block.shape(), block.strides);
@@ -87,7 +62,7 @@ impl<const WIDTH: usize> Pack<'_, WIDTH> {
 }
 
 #[inline(always)]
-fn copy_lanes<E: Element>(
+fn copy_lanes<E: Float>(
     cpu: impl Cpu,
     data: &[E],
     [lanes, steps]: [usize; 2],
@@ -108,7 +83,7 @@ fn copy_lanes<E: Element>(
 
 /// Transposes dense lanes, a square of eight by eight at a time.
 #[inline(always)]
-fn turn_lanes<E: Element, const WIDTH: usize>(
+fn turn_lanes<E: Float, const WIDTH: usize>(
     cpu: impl Cpu,
     data: &[E],
     [lanes, steps]: [usize; 2],
@@ -143,7 +118,7 @@ fn turn_lanes<E: Element, const WIDTH: usize>(
 /// Deals each dense step out to the panels. In a panel narrower than 8, a step spills into the
 /// next one, which is stored after it.
 #[inline(always)]
-fn deal_steps<E: Element, const WIDTH: usize>(
+fn deal_steps<E: Float, const WIDTH: usize>(
     cpu: impl Cpu,
     data: &[E],
     [lanes, steps]: [usize; 2],
@@ -176,6 +151,6 @@ fn deal_steps<E: Element, const WIDTH: usize>(
 
 /// At most eight values, followed by zeros.
 #[cold]
-fn padded<E: Element>(values: &[E]) -> Eight<E> {
+fn padded<E: Float>(values: &[E]) -> Eight<E> {
     from_fn(|i| values.get(i).copied().unwrap_or(E::zeroed()))
 }

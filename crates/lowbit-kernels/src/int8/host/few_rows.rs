@@ -8,6 +8,7 @@ use burn::tensor::Tensor;
 use burn_flex::FlexTensor;
 
 use super::{codes, rescaled};
+use crate::autodiff::{primitive, raw};
 use crate::host::integer::FEW_ROWS;
 use crate::host::{dense, to_vec};
 use crate::int8::Int8Matrix;
@@ -36,9 +37,7 @@ pub fn product(
         terms
     };
     let terms: Vec<_> = to_vec(floats(x)).chunks(width).map(terms_of).collect();
-    let words = |matrix: &Int8Matrix| {
-        dense(matrix.words().try_into_primitive::<Flex>().expect("it is on the host"))
-    };
+    let words = |matrix: &Int8Matrix| dense(primitive::<Flex, _>(raw(matrix.words())));
     let (words, scales) =
         ([rest, weight].map(words), [rest, weight].map(|it| to_vec(floats(it.scales()))));
     let rows = codes(&words[1]);
@@ -59,5 +58,5 @@ pub fn product(
 }
 
 fn floats<const D: usize>(x: Tensor<D>) -> FlexTensor {
-    x.inner().try_into_primitive::<Flex>().expect("it is on the host")
+    primitive::<Flex, _>(raw(x))
 }

@@ -12,8 +12,8 @@ use super::{Int8Kernels, Optional, Outliers, pitch};
 use crate::host::integer::{self, Codes};
 use crate::host::product::Work;
 use crate::host::{
-    Floats, FloatsMut, Matrix, MatrixMut, Rows, by_rows, dense, empty, math, ranges, row_length,
-    slice_mut, to_vec, vectorized, with_dense_runs,
+    Floats, FloatsMut, Matrix, MatrixMut, Rows, by_rows, dense, empty, math, row_length, slice_mut,
+    to_vec, vectorized, with_dense_runs,
 };
 
 impl Int8Kernels for Flex {
@@ -131,7 +131,7 @@ fn multiply(
     let mut output = empty([rows, columns].into(), dtype);
     // A word takes about as long as a float does.
     let work = Work { products: 1, rows, columns, depth: lhs.pitch };
-    let [height, width] = work.best_tile(rayon::current_num_threads(), kernel.columns());
+    let shape = work.best_tile(rayon::current_num_threads(), kernel.columns());
 
     let data = match dtype {
         DType::I32 => {
@@ -139,14 +139,8 @@ fn multiply(
         }
         _ => FloatsMut::of(&mut output),
     };
-    let (mut rest, mut tiles) = (MatrixMut::new(data, columns), Vec::new());
-    for rows in ranges(rows, height) {
-        let mut band = rest.take_rows(rows.len());
-        tiles.extend(
-            ranges(columns, width).map(|at| (rows.clone(), band.take_columns(at.len()), at)),
-        );
-    }
-    tiles.into_par_iter().with_max_len(1).for_each(|(rows, mut tile, columns)| {
+    let tiles: Vec<_> = MatrixMut::new(data, columns).tiles(shape).collect();
+    tiles.into_par_iter().with_max_len(1).for_each(|(mut tile, [rows, columns])| {
         let mut scratch = vec![0.0; columns.len()];
         kernel.multiply(lhs.rows(rows.clone()), rhs.rows(columns.clone()), &mut |row, sums| {
             finish([rows.start + row, columns.start], sums, &mut scratch, tile.row(row));

@@ -6,6 +6,7 @@ use std::ops::Range;
 use lowbit_spec::BLOCK_SIZES;
 use lowbit_spec::rules::{ConstFormula, Factors};
 
+use crate::host::math::lanes;
 use crate::host::{CACHE_LINE, prefetch};
 use crate::optimizer::layout::GROUP;
 
@@ -14,16 +15,6 @@ pub const TILE: usize = *BLOCK_SIZES.end();
 
 /// The values that the loops take at a time.
 pub type Group<T> = [T; GROUP];
-
-/// Applies `f` to each lane of a group, in a loop that the compiler vectorises.
-#[inline(always)]
-pub fn lanes<T: Copy + Default>(mut f: impl FnMut(usize) -> T) -> Group<T> {
-    let mut group = [T::default(); GROUP];
-    for (lane, value) in group.iter_mut().enumerate() {
-        *value = f(lane);
-    }
-    group
-}
 
 /// Asks for what stands in the place of `group` in the next tile. Each loop reads one tensor in a
 /// burst, which defeats the CPU's own prefetching.

@@ -6,60 +6,12 @@ use half::{bf16, f16};
 use lowbit_spec::WeightFormat;
 
 use super::run::Run;
-use super::tile::{Group, lanes, prefetch_next};
+use super::tile::{Group, prefetch_next};
+use crate::host::Float;
 use crate::host::cpu::Cpu;
+use crate::host::math::lanes;
 use crate::optimizer::Layout;
 use crate::optimizer::codec::weight::{Resolution, current, join, round, split};
-
-/// A type that weights and gradients come in.
-trait Float: Pod {
-    const RESOLUTION: Resolution;
-    fn widen(cpu: impl Cpu, group: &Group<Self>) -> Group<f32>;
-    /// Rounds to the nearest.
-    fn narrow(cpu: impl Cpu, group: &Group<f32>) -> Group<Self>;
-}
-
-impl Float for f32 {
-    const RESOLUTION: Resolution = Resolution::of(DType::F32);
-
-    #[inline(always)]
-    fn widen(_: impl Cpu, group: &Group<Self>) -> Group<f32> {
-        *group
-    }
-
-    #[inline(always)]
-    fn narrow(_: impl Cpu, group: &Group<f32>) -> Group<Self> {
-        *group
-    }
-}
-
-impl Float for f16 {
-    const RESOLUTION: Resolution = Resolution::of(DType::F16);
-
-    #[inline(always)]
-    fn widen(cpu: impl Cpu, group: &Group<Self>) -> Group<f32> {
-        cpu.widen(group)
-    }
-
-    #[inline(always)]
-    fn narrow(cpu: impl Cpu, group: &Group<f32>) -> Group<Self> {
-        cpu.narrow(group)
-    }
-}
-
-impl Float for bf16 {
-    const RESOLUTION: Resolution = Resolution::of(DType::BF16);
-
-    #[inline(always)]
-    fn widen(_: impl Cpu, group: &Group<Self>) -> Group<f32> {
-        lanes(|i| f32::from_bits(u32::from(group[i].to_bits()) << 16))
-    }
-
-    #[inline(always)]
-    fn narrow(_: impl Cpu, group: &Group<f32>) -> Group<Self> {
-        lanes(|i| Self::from_f32(group[i]))
-    }
-}
 
 #[inline(always)]
 fn groups<T: Pod>(bytes: &[u8]) -> &[Group<T>] {
@@ -129,7 +81,7 @@ fn decode_with_remainder<T: Float>(
     cpu.run(
         #[inline(always)]
         move || {
-            let Resolution { dropped, smallest_normal } = T::RESOLUTION;
+            let Resolution { dropped, smallest_normal } = const { Resolution::of(T::DTYPE) };
             let weights = out.iter_mut().zip(groups(tile.weight));
             if format == WeightFormat::Master {
                 for ((out, weight), &master) in weights.zip(groups::<f32>(tile.remainder)) {
@@ -178,7 +130,7 @@ fn store<T: Float>(
     values: &[Group<f32>],
     tile: &mut Run,
 ) {
-    let Resolution { dropped, smallest_normal } = T::RESOLUTION;
+    let Resolution { dropped, smallest_normal } = const { Resolution::of(T::DTYPE) };
     let weights = groups_mut(tile.weight).iter_mut().zip(values).zip(noise);
     match format {
         WeightFormat::Master => {

@@ -6,7 +6,8 @@ use lowbit_spec::rules::{ConstFormula, Factors};
 
 use super::codec::*;
 use crate::host::cpu::Cpu;
-use crate::optimizer::host::tile::{Group, TILE, Tile, lanes, prefetch_next, prefetch_next_block};
+use crate::host::math::lanes;
+use crate::optimizer::host::tile::{Group, TILE, Tile, prefetch_next, prefetch_next_block};
 use crate::optimizer::layout::{GROUP, Moment};
 
 pub fn advance<R: ConstFormula>(cpu: impl Cpu, tile: Tile) {
