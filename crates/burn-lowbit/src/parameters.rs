@@ -83,22 +83,23 @@ pub(crate) fn replace_value<const D: usize>(
     })
 }
 
-/// Parameters that a walk has replaced, so that one which stands in two places stays one.
-#[derive(Default)]
-pub(crate) struct Replaced(HashMap<ParamId, Box<dyn Any>>);
+/// As [`map_parameters`], but a parameter that stands in two places is mapped once, and stays one.
+pub(crate) fn map_once<M: Module>(module: M, mapper: &mut impl ParameterMapper) -> M {
+    map_parameters(module, &mut Once { done: HashMap::new(), inner: mapper })
+}
 
-impl Replaced {
-    pub fn once<const D: usize>(
-        &mut self,
-        param: Param<Tensor<D>>,
-        replace: impl FnOnce(Param<Tensor<D>>) -> Param<Tensor<D>>,
-    ) -> Param<Tensor<D>> {
-        if let Some(done) = self.0.get(&param.id).and_then(|done| done.downcast_ref::<Tensor<D>>())
-        {
+struct Once<'a, T> {
+    done: HashMap<ParamId, Box<dyn Any>>,
+    inner: &'a mut T,
+}
+
+impl<T: ParameterMapper> ParameterMapper for Once<'_, T> {
+    fn map<const D: usize>(&mut self, path: &str, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        if let Some(done) = self.done.get(&param.id).and_then(|it| it.downcast_ref::<Tensor<D>>()) {
             return param.map(|_| done.clone());
         }
-        let param = replace(param);
-        self.0.insert(param.id, Box::new(param.val()));
+        let param = self.inner.map(path, param);
+        self.done.insert(param.id, Box::new(param.val()));
         param
     }
 }

@@ -23,24 +23,15 @@ pub fn linear_cross_entropy(
     targets: Tensor<1, Int>,
     chunk: usize,
 ) -> Tensor<1> {
-    in_chunks(x, weight, targets, chunk, None)
+    split_cross_entropy(x, weight, targets, chunk, None)
 }
 
-/// The same where each of `ranks` has an equal shard of the classes in its `weight`, and all have
-/// the same `x` and `targets`. They exchange three numbers for each token, and no logits.
+/// The same where each of `ranks`, if there are any, has an equal shard of the classes in its
+/// `weight`, and all have the same `x` and `targets`. They exchange three numbers for each token,
+/// and no logits.
 ///
 /// Each gets the whole loss, and the part of the gradient of `x` that its own classes give.
 pub fn split_cross_entropy(
-    x: Tensor<2>,
-    weight: Tensor<2>,
-    targets: Tensor<1, Int>,
-    chunk: usize,
-    ranks: &dyn Ranks,
-) -> Tensor<1> {
-    in_chunks(x, weight, targets, chunk, Some(ranks))
-}
-
-fn in_chunks(
     x: Tensor<2>,
     weight: Tensor<2>,
     targets: Tensor<1, Int>,

@@ -3,7 +3,7 @@
 use burn::config::Config;
 use burn::module::{Module, Param};
 use burn::tensor::{DType, Device, Int, Tensor};
-use lowbit_kernels::{is_gpu, linear_cross_entropy, matmul, split_cross_entropy};
+use lowbit_kernels::{is_gpu, matmul, split_cross_entropy};
 
 use super::rows::{as_rows, over_rows};
 use super::{Embedding, EmbeddingConfig};
@@ -72,10 +72,7 @@ impl LossHead {
             is_gpu(&x.device()),
             weight.is_require_grad(),
         );
-        match &self.group.0 {
-            Some(ranks) => split_cross_entropy(x, weight, targets, chunk, &**ranks),
-            None => linear_cross_entropy(x, weight, targets, chunk),
-        }
+        split_cross_entropy(x, weight, targets, chunk, self.group.0.as_deref())
     }
 
     /// Maps `[.., d_model]` to FP32 `[.., n_classes]`. Not differentiable.

@@ -8,7 +8,6 @@ use burn::tensor::{DType, Gradients, Tensor};
 use lowbit_kernels::{accumulate, convert};
 
 use super::reduction::Reduction;
-use crate::parallel::Parallel;
 use crate::pass::Sink;
 
 /// The loss-scaled gradients of one step; made by [`begin_step`](crate::Lowbit::begin_step).
@@ -28,23 +27,15 @@ pub struct GradientSums {
 }
 
 impl GradientSums {
-    pub(super) fn new(loss_scale: f64, micro_batches: usize, widen: bool) -> Self {
+    pub(super) fn new(
+        loss_scale: f64,
+        micro_batches: usize,
+        widen: bool,
+        reduction: Option<Reduction>,
+    ) -> Self {
         let (sums, losses, weights) = (GradientsParams::new(), Vec::new(), Vec::new());
-        Self {
-            sums,
-            losses,
-            loss_scale,
-            micro_batches,
-            weights,
-            replicas: 1,
-            widen,
-            reduction: None,
-        }
-    }
-
-    pub(super) fn among(self, parallel: &Parallel, block_size: usize) -> Self {
-        let reduction = Reduction::new(parallel, block_size);
-        Self { replicas: parallel.replicas.size(), reduction, ..self }
+        let replicas = reduction.as_ref().map_or(1, |reduction| reduction.replicas);
+        Self { sums, losses, loss_scale, micro_batches, weights, replicas, widen, reduction }
     }
 
     /// Sums that never leave this replica, to look at its own gradients. They are not for a step.
@@ -98,15 +89,15 @@ impl GradientSums {
     fn send_all_but(&mut self, module: &impl Module, held: &HashSet<ParamId>) {
         let is_last = self.losses.len() >= self.micro_batches;
         if let Some(reduction) = &mut self.reduction {
-            module.visit(&mut reduction.sender(&mut self.sums, is_last, held));
+            reduction.send(module, &mut self.sums, is_last, held);
         }
     }
 
     /// Sends what is left, and waits for the sums over the replicas. A step begins with this.
     pub fn finish(&mut self, module: &impl Module) {
         if let Some(mut reduction) = self.reduction.take() {
-            module.visit(&mut reduction.sender(&mut self.sums, true, &HashSet::new()));
-            module.visit(&mut reduction.receiver(&mut self.sums));
+            reduction.send(module, &mut self.sums, true, &HashSet::new());
+            reduction.receive(module, &mut self.sums);
         }
     }
 

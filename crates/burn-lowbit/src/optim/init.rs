@@ -9,12 +9,12 @@ use lowbit_spec::{LossScalerConfig, StateFormat, WeightFormat};
 
 use super::config::Settled;
 use super::lowbit::Slot;
-use super::statistics::LayersWithStatistics;
+use super::statistics::{layer, layers_with_statistics};
 use super::{Group, Lowbit, LowbitConfig, Precision};
 use crate::Error;
 use crate::nn::{FROZEN_CONTAINER, STABLE_CONTAINER};
 use crate::parallel::{Parallel, Shard, suit_shards};
-use crate::parameters::{ParameterMapper, Replaced, map_parameters, replace_value};
+use crate::parameters::{ParameterMapper, map_once, replace_value};
 
 impl LowbitConfig {
     /// Converts `module` to the chosen precision, and makes the optimizer for it.
@@ -63,12 +63,13 @@ impl LowbitConfig {
 
         check_splits(&parallel, &found)?;
 
-        let (mut slots, statistics) = (BTreeMap::new(), LayersWithStatistics::of(&module));
+        let (mut slots, statistics) = (BTreeMap::new(), layers_with_statistics(&module));
         for found in &found {
-            if let Some(slot) = self.slot(found, &parallel, statistics.hold(&found.paths[0]))?
-                && slots.insert(found.paths[0].clone(), slot).is_some()
+            let path = &found.paths[0];
+            if let Some(slot) = self.slot(found, &parallel, statistics.contains(layer(path)))?
+                && slots.insert(path.clone(), slot).is_some()
             {
-                return Err(Error::parameter(&found.paths[0], "shares its path with another"));
+                return Err(Error::parameter(path, "shares its path with another"));
             }
         }
         let is_among_fp16 = |slot: &Slot| slot.narrowed.unwrap_or(slot.layout).dtype == DType::F16;
@@ -77,8 +78,7 @@ impl LowbitConfig {
             false => LossScalerConfig::fixed(1.0),
         };
         let scaler = self.loss_scale.unwrap_or(default_scale).init()?;
-        let module =
-            map_parameters(module, &mut Adopt { slots: &mut slots, done: Replaced::default() });
+        let module = map_once(module, &mut Adopt(&mut slots));
         let (config, monitor) = (self.clone(), Default::default());
         Ok((
             module,
@@ -234,28 +234,23 @@ impl ModuleVisitor for Census {
 }
 
 /// Converts the parameters, and gives the trainable ones their state.
-struct Adopt<'a> {
-    slots: &'a mut BTreeMap<String, Slot>,
-    done: Replaced,
-}
+struct Adopt<'a>(&'a mut BTreeMap<String, Slot>);
 
 impl ParameterMapper for Adopt<'_> {
     fn map<const D: usize>(&mut self, path: &str, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        self.done.once(param, |param| {
-            let Some(slot) = self.slots.get_mut(path) else {
-                return param;
-            };
-            let trainable = param.is_require_grad();
-            replace_value(param, |value| {
-                if slot.layout.len == 0 {
-                    return value.cast(slot.layout.dtype);
-                }
-                slot.state = trainable.then(|| match slot.shard {
-                    Some(shard) => ParameterState::new(slot.layout, &shard.cut(value.clone())),
-                    None => ParameterState::new(slot.layout, &value),
-                });
-                convert(value, slot.layout.dtype)
-            })
+        let Some(slot) = self.0.get_mut(path) else {
+            return param;
+        };
+        let trainable = param.is_require_grad();
+        replace_value(param, |value| {
+            if slot.layout.len == 0 {
+                return value.cast(slot.layout.dtype);
+            }
+            slot.state = trainable.then(|| match slot.shard {
+                Some(shard) => ParameterState::new(slot.layout, &shard.cut(value.clone())),
+                None => ParameterState::new(slot.layout, &value),
+            });
+            convert(value, slot.layout.dtype)
         })
     }
 }

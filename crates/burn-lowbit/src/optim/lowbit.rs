@@ -7,6 +7,7 @@ use lowbit_kernels::{Layout, ParameterState, RandomKey, Step};
 use lowbit_spec::LossScaler;
 use lowbit_spec::rules::RuleConfig;
 
+use super::reduction::Reduction;
 use super::{GradientSums, LowbitConfig};
 use crate::monitor::MonitorState;
 use crate::parallel::{Parallel, Shard, Split};
@@ -95,8 +96,8 @@ impl Lowbit {
         // A lone gradient gains nothing from being widened.
         let is_lone = micro_batches <= 1 && self.parallel.replicas.size() == 1;
         let widen = self.config.fp32_gradients && !is_lone;
-        GradientSums::new(self.scaler.scale(), micro_batches.max(1), widen)
-            .among(&self.parallel, self.config.block_size)
+        let reduction = Reduction::new(&self.parallel, self.config.block_size);
+        GradientSums::new(self.scaler.scale(), micro_batches.max(1), widen, reduction)
     }
 
     /// The same for micro batches whose losses are means over unequal `counts` of tokens or items.
@@ -115,7 +116,7 @@ impl Lowbit {
     #[cfg(feature = "train")]
     pub(crate) fn begin_part(&self) -> GradientSums {
         self.ready_gauge();
-        GradientSums::new(self.scaler.scale(), 1, self.config.fp32_gradients)
+        GradientSums::new(self.scaler.scale(), 1, self.config.fp32_gradients, None)
     }
 
     /// Whether the parameter at `path` may be loaded in a `dtype` that `init` did not give it.

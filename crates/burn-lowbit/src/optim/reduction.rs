@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use burn::module::{ModuleVisitor, Param, ParamId};
+use burn::module::{Module, ModuleVisitor, Param, ParamId};
 use burn::optim::GradientsParams;
 use burn::tensor::Tensor;
 use lowbit_kernels::{Collective, accumulate, padded};
@@ -12,7 +12,7 @@ use crate::parallel::{Buckets, Parallel, Sharding};
 #[derive(Debug)]
 pub(super) struct Reduction {
     sharding: Sharding,
-    replicas: usize,
+    pub replicas: usize,
     block_size: usize,
     whole: Buckets,
     sharded: Buckets,
@@ -37,21 +37,22 @@ impl Reduction {
     }
 
     /// Moves out of `sums` what is due and not `held`: everything if the micro batch `is_last`.
-    pub fn sender<'a>(
-        &'a mut self,
-        sums: &'a mut GradientsParams,
+    pub fn send(
+        &mut self,
+        module: &impl Module,
+        sums: &mut GradientsParams,
         is_last: bool,
-        held: &'a HashSet<ParamId>,
-    ) -> impl ModuleVisitor {
-        Sender { reduction: self, sums, is_last, held }
+        held: &HashSet<ParamId>,
+    ) {
+        module.visit(&mut Sender { reduction: self, sums, is_last, held });
     }
 
     /// Waits for all that was sent, and moves it back to `sums`. A shard has one row there.
-    pub fn receiver(mut self, sums: &mut GradientsParams) -> impl ModuleVisitor {
+    pub fn receive(mut self, module: &impl Module, sums: &mut GradientsParams) {
         self.sharded.flush();
         let results = [self.whole.finish(), self.sharded.finish()];
         results.into_iter().for_each(|results| self.add(results));
-        Receiver { done: self.done, sums }
+        module.visit(&mut Receiver { done: self.done, sums });
     }
 
     fn add(&mut self, results: Vec<(ParamId, Tensor<1>)>) {

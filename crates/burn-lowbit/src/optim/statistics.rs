@@ -10,25 +10,16 @@ use burn::tensor::Tensor;
 
 use crate::parameters::{ParameterMapper, ParameterVisitor, map_parameters, visit_parameters};
 
-/// The paths of such layers.
-pub(super) struct LayersWithStatistics(HashSet<String>);
-
-impl LayersWithStatistics {
-    /// Burn shows a `RunningState` as a frozen parameter. Unlike one, it keeps its id when a mapper
-    /// gives it another.
-    pub fn of(module: &impl Module) -> Self {
-        let mut probe = Probe { id: ParamId::new(), layers: HashSet::new() };
-        visit_parameters(&map_parameters(module.clone(), &mut probe), &mut probe);
-        Self(probe.layers)
-    }
-
-    /// Whether the parameter at `path` is a field of one of them.
-    pub fn hold(&self, path: &str) -> bool {
-        self.0.contains(layer(path))
-    }
+/// The paths of such layers. Burn shows a `RunningState` as a frozen parameter. Unlike one, it keeps
+/// its id when a mapper gives it another.
+pub(super) fn layers_with_statistics(module: &impl Module) -> HashSet<String> {
+    let mut probe = Probe { id: ParamId::new(), layers: HashSet::new() };
+    visit_parameters(&map_parameters(module.clone(), &mut probe), &mut probe);
+    probe.layers
 }
 
-fn layer(path: &str) -> &str {
+/// The layer of which the parameter at `path` is a field.
+pub(super) fn layer(path: &str) -> &str {
     path.rsplit_once('.').map_or("", |(layer, _)| layer)
 }
 

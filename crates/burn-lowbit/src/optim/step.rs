@@ -13,7 +13,7 @@ use super::{GradientSums, Lowbit};
 use crate::error::{Error, Failed};
 use crate::monitor::{Reading, Warning};
 use crate::parallel::Buckets;
-use crate::parameters::{ParameterMapper, Replaced, map_parameters, replace_value};
+use crate::parameters::{ParameterMapper, map_once, replace_value};
 
 /// What one call of [`Lowbit::step`] saw and did.
 #[derive(Clone, Debug, PartialEq)]
@@ -137,32 +137,21 @@ impl Lowbit {
             optimizer: self,
             sums: &mut gradients.sums,
             lr,
-            done: Replaced::default(),
             copied: 0,
             vectors: Vec::new(),
         };
-        let module = map_parameters(module, &mut update);
+        let module = map_once(module, &mut update);
         let Update { copied, vectors, mut shards, mut put_back, .. } = update;
         shards.flush();
-        put_back.weights.extend(self.update_vectors(vectors, gate));
-        put_back.weights.extend(shards.finish());
-        (map_parameters(module, &mut put_back), copied)
-    }
-
-    /// Runs the updates that were put off, and returns their weights.
-    fn update_vectors(&mut self, vectors: Vec<PutOff>, gate: &Gate) -> HashMap<ParamId, Tensor<1>> {
-        let (owners, updates): (Vec<_>, _) = vectors.into_iter().unzip();
-        let mut weights = HashMap::new();
-        for ((id, path), (weight, state)) in owners.into_iter().zip(gate.steps(updates)) {
+        let (owners, vectors): (Vec<_>, _) = vectors.into_iter().unzip();
+        for ((id, path), (weight, state)) in owners.into_iter().zip(gate.steps(vectors)) {
             self.slots.get_mut(&path).expect("its state came from there").state = Some(state);
-            weights.insert(id, weight);
+            put_back.weights.insert(id, weight);
         }
-        weights
+        put_back.weights.extend(shards.finish());
+        (map_once(module, &mut put_back), copied)
     }
 }
-
-/// A vector's update, with its parameter's id and path.
-type PutOff = ((ParamId, String), VectorUpdate);
 
 struct Update<'a> {
     optimizer: &'a mut Lowbit,
@@ -170,10 +159,10 @@ struct Update<'a> {
     lr: &'a ModuleLearningRate,
     gradient_factor: f64,
     gate: &'a Gate,
-    done: Replaced,
     copied: usize,
-    /// These wait until all are known, so that they can share launches.
-    vectors: Vec<PutOff>,
+    /// These wait until all are known, so that they can share launches. Each has its
+    /// parameter's id and path.
+    vectors: Vec<((ParamId, String), VectorUpdate)>,
     /// Updated shards, on their way to the other replicas.
     shards: Buckets,
     put_back: PutBack,
@@ -181,49 +170,46 @@ struct Update<'a> {
 
 impl ParameterMapper for Update<'_> {
     fn map<const D: usize>(&mut self, path: &str, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        self.done.once(param, |param| {
-            let slot = self.optimizer.slots.get_mut(path).filter(|slot| slot.layout.len > 0);
-            let (Some(grad), Some(slot)) = (self.sums.remove::<D>(param.id), slot) else {
-                return param;
-            };
-            let lr = self.lr.lr_from_param(param.id, Some(path));
-            let step = slot.next_step(lr, self.gradient_factor);
-            slot.updates = step.count;
-            let id = param.id;
-            replace_value(param, |weight| {
-                if let Some(shard) = slot.shard {
-                    self.put_back.shapes.insert(id, slot.shape.clone());
-                    // The old weight goes now, so that the gathered one can take its room.
-                    let stand_in = Tensor::empty([1; D], (&weight.device(), weight.dtype()));
-                    let own = shard.cut(weight);
-                    let state =
-                        slot.state.take().unwrap_or_else(|| ParameterState::new(slot.layout, &own));
-                    self.copied += usize::from(!state.is_unshared());
-                    let (own, state) = self.gate.step(own, shard.trim(grad), state, &step);
-                    slot.state = Some(state);
-                    self.put_back.weights.extend(self.shards.push(id, padded(own, shard.each)));
-                    return stand_in;
-                }
-                let fresh = || ParameterState::new(slot.layout, &weight);
-                let state = slot.state.take().unwrap_or_else(fresh);
-                self.copied += usize::from(!(weight.can_mut() && state.is_unshared()));
-                slot.device = weight.device();
-                let grad =
-                    if grad.device() == slot.device { grad } else { grad.to_device(&slot.device) };
-                if D == 1 {
-                    // The weight must leave the module to be overwritten, so this stands in for it.
-                    let stand_in = grad.clone();
-                    self.put_back.shapes.insert(id, slot.shape.clone());
-                    let [weight, grad] =
-                        [weight, grad].map(|tensor| tensor.reshape([slot.layout.len]));
-                    self.vectors
-                        .push(((id, path.to_owned()), VectorUpdate { weight, grad, state, step }));
-                    return stand_in;
-                }
-                let (weight, state) = self.gate.step(weight, grad, state, &step);
+        let slot = self.optimizer.slots.get_mut(path).filter(|slot| slot.layout.len > 0);
+        let (Some(grad), Some(slot)) = (self.sums.remove::<D>(param.id), slot) else {
+            return param;
+        };
+        let lr = self.lr.lr_from_param(param.id, Some(path));
+        let step = slot.next_step(lr, self.gradient_factor);
+        slot.updates = step.count;
+        let id = param.id;
+        replace_value(param, |weight| {
+            if let Some(shard) = slot.shard {
+                self.put_back.shapes.insert(id, slot.shape.clone());
+                // The old weight goes now, so that the gathered one can take its room.
+                let stand_in = Tensor::empty([1; D], (&weight.device(), weight.dtype()));
+                let own = shard.cut(weight);
+                let state =
+                    slot.state.take().unwrap_or_else(|| ParameterState::new(slot.layout, &own));
+                self.copied += usize::from(!state.is_unshared());
+                let (own, state) = self.gate.step(own, shard.trim(grad), state, &step);
                 slot.state = Some(state);
-                weight
-            })
+                self.put_back.weights.extend(self.shards.push(id, padded(own, shard.each)));
+                return stand_in;
+            }
+            let fresh = || ParameterState::new(slot.layout, &weight);
+            let state = slot.state.take().unwrap_or_else(fresh);
+            self.copied += usize::from(!(weight.can_mut() && state.is_unshared()));
+            slot.device = weight.device();
+            let grad =
+                if grad.device() == slot.device { grad } else { grad.to_device(&slot.device) };
+            if D == 1 {
+                // The weight must leave the module to be overwritten, so this stands in for it.
+                let stand_in = grad.clone();
+                self.put_back.shapes.insert(id, slot.shape.clone());
+                let [weight, grad] = [weight, grad].map(|tensor| tensor.reshape([slot.layout.len]));
+                self.vectors
+                    .push(((id, path.to_owned()), VectorUpdate { weight, grad, state, step }));
+                return stand_in;
+            }
+            let (weight, state) = self.gate.step(weight, grad, state, &step);
+            slot.state = Some(state);
+            weight
         })
     }
 }
@@ -234,7 +220,6 @@ struct PutBack {
     shapes: HashMap<ParamId, Vec<usize>>,
     /// Flat, and maybe padded.
     weights: HashMap<ParamId, Tensor<1>>,
-    done: Replaced,
 }
 
 impl ParameterMapper for PutBack {
@@ -244,10 +229,8 @@ impl ParameterMapper for PutBack {
         };
         let (dims, len) =
             (std::array::from_fn::<_, D, _>(|axis| shape[axis]), shape.iter().product());
-        self.done.once(param, |param| {
-            let weight = self.weights.remove(&param.id).expect("its update has ended");
-            let weight = if weight.dims() == [len] { weight } else { weight.narrow(0, 0, len) };
-            replace_value(param, |_| weight.reshape(dims))
-        })
+        let weight = self.weights.remove(&param.id).expect("its update has ended");
+        let weight = if weight.dims() == [len] { weight } else { weight.narrow(0, 0, len) };
+        replace_value(param, |_| weight.reshape(dims))
     }
 }

@@ -10,7 +10,8 @@ use super::{assemble, extract};
 pub fn take_shard(whole: &TensorData, split: &Split, ranks: &dyn Ranks) -> TensorData {
     let (shape, dtype) = (split.shard_shape(whole.shape(), ranks.size()), whole.dtype());
     let runs = split.runs(&shape, ranks.rank(), ranks.size());
-    let shard = extract(whole.as_bytes(), &runs, plain(dtype), bytes(&shape, dtype));
+    let len = shape.iter().product::<usize>() * dtype.size();
+    let shard = extract(whole.as_bytes(), &runs, plain(dtype), len);
     TensorData::from_bytes_vec(shard, shape, dtype)
 }
 
@@ -38,10 +39,6 @@ pub fn suit_shards(layout: Layout, split: &Split, shape: &[usize], shards: usize
 
 fn plain(dtype: DType) -> Grain {
     Grain { planes: 1, elements: 1, bytes: dtype.size() }
-}
-
-fn bytes(shape: &[usize], dtype: DType) -> usize {
-    shape.iter().product::<usize>() * dtype.size()
 }
 
 #[cfg(test)]

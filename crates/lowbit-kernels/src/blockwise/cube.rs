@@ -126,11 +126,7 @@ impl BlockwiseKernels for CubeBackend {
         let codes = empty(&x, [len(&x)], DType::U8);
         let scales = empty(&x, [len(&x).div_ceil(BLOCK_SIZE)], DType::F32);
         let grid = Grid::warps(len(&scales), &[&x, &codes]);
-        encode_kernel::launch(
-            &grid.client,
-            grid.count,
-            grid.dim,
-            grid.address,
+        launch!(encode_kernel[grid](
             view(&x),
             view(&table(map, &x)),
             view(&codes),
@@ -138,23 +134,19 @@ impl BlockwiseKernels for CubeBackend {
             map.zero(),
             grid.warp,
             element(&x),
-        );
+        ));
         (codes, scales)
     }
 
     fn decode_blocks(codes: CubeTensor, scales: CubeTensor, map: DynamicMap) -> CubeTensor {
         let output = empty_like(&codes, DType::F32);
         let grid = Grid::units(len(&codes), &[&codes, &output]);
-        decode_kernel::launch(
-            &grid.client,
-            grid.count,
-            grid.dim,
-            grid.address,
+        launch!(decode_kernel[grid](
             view(&codes),
             view(&scales),
             view(&table(map, &codes)),
             view(&output),
-        );
+        ));
         output
     }
 }

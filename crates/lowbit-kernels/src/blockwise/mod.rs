@@ -9,7 +9,7 @@ mod map;
 use burn::backend::fusion::custom::TensorSpec;
 use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{Backend, Dispatch, backend_extension};
-use burn::tensor::{DType, Device, Int, Tensor};
+use burn::tensor::{DType, Int, Tensor};
 
 use crate::autodiff::raw;
 pub use map::DynamicMap;
@@ -48,27 +48,6 @@ pub struct Quantized {
     pub map: DynamicMap,
 }
 
-impl Quantized {
-    /// `len` zeros.
-    pub fn zeros(len: usize, map: DynamicMap, device: &Device) -> Self {
-        let device = device.clone().inner();
-        Self {
-            codes: Tensor::zeros([len], (&device, DType::U8)),
-            scales: Tensor::zeros([len.div_ceil(BLOCK_SIZE)], (&device, DType::F32)),
-            map,
-        }
-    }
-
-    /// Kernels index the codes and scales by each other's length.
-    pub(crate) fn checked_len(&self) -> usize {
-        let [len] = self.codes.dims();
-        assert_eq!(self.codes.dtype(), DType::U8, "codes are U8");
-        assert_eq!(self.scales.dtype(), DType::F32, "scales are F32");
-        assert_eq!(self.scales.dims(), [len.div_ceil(BLOCK_SIZE)], "each block has one scale");
-        len
-    }
-}
-
 /// Stores each element of `x`, in row-major order, as the map's value nearest to its share of the
 /// block's largest magnitude.
 ///
@@ -84,7 +63,10 @@ pub fn quantize<const D: usize>(x: Tensor<D>, map: DynamicMap) -> Quantized {
 /// # Panics
 /// If the codes and scales do not fit each other.
 pub fn dequantize(quantized: Quantized) -> Tensor<1> {
-    quantized.checked_len();
     let Quantized { codes, scales, map } = quantized;
+    // Kernels index the codes and scales by each other's length.
+    assert_eq!(codes.dtype(), DType::U8, "codes are U8");
+    assert_eq!(scales.dtype(), DType::F32, "scales are F32");
+    assert_eq!(scales.dims(), [codes.dims()[0].div_ceil(BLOCK_SIZE)], "each block has one scale");
     Tensor::from_dispatch(Dispatch::decode_blocks(raw(codes), raw(scales), map))
 }
