@@ -29,54 +29,9 @@ pub enum Error {
         /// The system's reason.
         cause: io::Error,
     },
-    /// A file does not hold what it should.
-    #[error("{}: {cause}", path.display())]
-    File {
-        /// The file, or the prefix of a pair.
-        path: PathBuf,
-        /// What is wrong with it.
-        cause: String,
-    },
-    /// One line of a text file is at fault.
-    #[error("{}, line {line}: {cause}", path.display())]
-    Line {
-        /// The file.
-        path: PathBuf,
-        /// Counted from 1.
-        line: u64,
-        /// What is wrong with the line.
-        cause: String,
-    },
-    /// Samples were asked of a range that holds no documents.
-    #[error(
-        "{}: this part of the split gets none of the {documents} documents; \
-         give it a larger share in `split`, or use more documents",
-        prefix.display()
-    )]
-    EmptyRange {
-        /// The corpus.
-        prefix: PathBuf,
-        /// Documents in the whole corpus.
-        documents: usize,
-    },
-    /// Examples do not fit a sample, and nobody has asked for them to be cut.
-    #[error(
-        "{}: {count} examples are longer than {seq_length} tokens, the first being example {first}, \
-         and the longest needs {needed}",
-        name.display()
-    )]
-    Overlong {
-        /// The corpus.
-        name: PathBuf,
-        /// How many do not fit.
-        count: usize,
-        /// The first of them, counted from 1.
-        first: usize,
-        /// The inputs that a sample has room for.
-        seq_length: usize,
-        /// The length at which all fit.
-        needed: usize,
-    },
+    /// A file does not hold what it should. The message names it, and any line or row.
+    #[error("{0}")]
+    File(String),
     /// No example is left once those that do not fit have been cut or left out.
     #[error(
         "none of the {examples} examples has anything to train on within {room} tokens; \
@@ -135,7 +90,7 @@ impl Error {
     }
 
     pub(crate) fn file(path: &Path, cause: impl Display) -> Self {
-        Self::File { path: path.to_owned(), cause: cause.to_string() }
+        Self::File(format!("{}: {cause}", path.display()))
     }
 
     pub(crate) fn row(path: &Path, row: u64, cause: impl Display) -> Self {
@@ -143,6 +98,6 @@ impl Error {
     }
 
     pub(crate) fn line(path: &Path, line: u64, cause: impl Display) -> Self {
-        Self::Line { path: path.to_owned(), line, cause: cause.to_string() }
+        Self::File(format!("{}, line {line}: {cause}", path.display()))
     }
 }

@@ -51,7 +51,7 @@ pub fn earlier_corpora(
         let draft = store.draft()?;
         match tokenize(&files, fields, &encoder, draft.path()).and_then(labelled) {
             Ok(corpus) => corpora.push(corpus),
-            Err(Error::File { .. } | Error::Line { .. }) => {}
+            Err(Error::File(_)) => {}
             Err(error) => return Err(error),
         }
     }

@@ -11,18 +11,18 @@ impl Corpus {
         longest.unwrap_or(0).saturating_sub(1) as usize
     }
 
-    /// Gives [`Error::Overlong`] unless each of `documents` is whole at `seq_length`.
+    /// Gives an error unless each of `documents` is whole at `seq_length`.
     pub fn check_fit(&self, documents: Range<usize>, seq_length: usize) -> Result<()> {
         let mut overlong =
             documents.clone().filter(|&at| self.whole_length(at..at + 1) > seq_length);
         let Some(first) = overlong.next() else { return Ok(()) };
-        Err(Error::Overlong {
-            name: self.name().to_owned(),
-            count: 1 + overlong.count(),
-            first: first + 1,
-            seq_length,
-            needed: self.whole_length(documents),
-        })
+        let (count, first, needed) =
+            (1 + overlong.count(), first + 1, self.whole_length(documents));
+        let cause = format!(
+            "{count} examples are longer than {seq_length} tokens, the first being example {first}, \
+             and the longest needs {needed}"
+        );
+        Err(Error::file(self.name(), cause))
     }
 
     /// Each of `documents` alone, cut to `seq_length` targets if it has more. The shortest come

@@ -46,12 +46,15 @@ impl Samples {
     /// The order over `documents` of `corpus`. That of a stream is drawn when it is first read, so
     /// that its [size](Self::bytes) can be checked before.
     ///
-    /// An empty range gives [`Error::EmptyRange`], and an order of more than 2^30 entries
-    /// [`Error::TooManySamples`].
+    /// An empty range is an error, and an order of over 2^30 entries [`Error::TooManySamples`].
     pub fn new(corpus: Arc<Corpus>, documents: Range<usize>, order: SampleOrder) -> Result<Self> {
         let (prefix, in_corpus) = (corpus.name(), corpus.documents());
         if documents.is_empty() {
-            return Err(Error::EmptyRange { prefix: prefix.to_owned(), documents: in_corpus });
+            let cause = format!(
+                "this part of the split gets none of the {in_corpus} documents; \
+                 give it a larger share in `split`, or use more documents"
+            );
+            return Err(Error::file(prefix, cause));
         }
         if documents.end > in_corpus {
             let cause =

@@ -54,7 +54,7 @@ impl Packing {
 /// What becomes of an example that does not fit a sample.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Overlong {
-    /// It is an [`Error::Overlong`](crate::Error::Overlong).
+    /// It is an error.
     Refuse,
     /// It loses its end.
     Cut,

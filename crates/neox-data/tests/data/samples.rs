@@ -116,7 +116,7 @@ fn a_token_beyond_the_vocabulary_names_its_file_and_document() {
 #[test]
 fn an_empty_range_has_its_own_error() {
     let error = refusal(&[5, 3], 2..2, order(1, 2));
-    assert!(matches!(error, Err(Error::EmptyRange { documents: 2, .. })));
+    assert_refused(error, &["gets none of the 2 documents"]);
 }
 
 #[test]
