@@ -39,6 +39,11 @@ pub(crate) fn open(path: &Path) -> Result<(File, u64)> {
     Ok((File::open(path).map_err(Error::reading(path))?, metadata.len()))
 }
 
+/// Opens a file to read and write, and keeps what it holds.
+pub(crate) fn open_or_create(path: &Path) -> io::Result<File> {
+    File::options().read(true).write(true).create(true).truncate(false).open(path)
+}
+
 /// Raises the limit on open files, which often starts at 256 or 1024. Where the system refuses,
 /// the file that is one too many says so.
 pub(crate) fn allow_many_open() {

@@ -8,7 +8,8 @@ use std::{env, io};
 use bytesize::ByteSize;
 use tempfile::TempDir;
 
-use crate::{Error, Result, files};
+use crate::files::{self, open_or_create};
+use crate::{Error, Result};
 
 const LIMIT_VARIABLE: &str = "NEOX8_CACHE_LIMIT";
 /// About ten billion tokens. A larger corpus is better kept as a pair.
@@ -116,7 +117,7 @@ impl Store {
 
     /// Waits until no other process is between finding a folder and leasing or removing it.
     fn take_turn(&self) -> Option<File> {
-        let file = open_to_lock(&self.folder.with_file_name(".tokenized.lock")).ok()?;
+        let file = open_or_create(&self.folder.with_file_name(".tokenized.lock")).ok()?;
         file.lock().ok().map(|()| file)
     }
 }
@@ -124,7 +125,7 @@ impl Store {
 impl Lease {
     fn take(folder: &Path) -> Self {
         let path = folder.join(LEASE);
-        let held = open_to_lock(&path).or_else(|_| File::open(&path)).ok().inspect(|file| {
+        let held = open_or_create(&path).or_else(|_| File::open(&path)).ok().inspect(|file| {
             files::hold(file);
             let _ = file.set_modified(SystemTime::now());
         });
@@ -156,17 +157,13 @@ fn limit() -> Result<u64> {
     })
 }
 
-fn open_to_lock(path: &Path) -> io::Result<File> {
-    File::options().read(true).write(true).create(true).truncate(false).open(path)
-}
-
 fn is_draft(folder: &Path) -> bool {
     folder.extension().is_some_and(|extension| extension == "partial")
 }
 
 /// Whether `folder` is gone.
 fn remove_if_unused(folder: &Path) -> bool {
-    open_to_lock(&folder.join(LEASE)).is_ok_and(|lease| files::is_abandoned(&lease))
+    open_or_create(&folder.join(LEASE)).is_ok_and(|lease| files::is_abandoned(&lease))
         && fs::remove_dir_all(folder).is_ok()
 }
 
@@ -191,7 +188,7 @@ mod tests {
         fs::write(draft.path().join("tokens"), [0; 100]).unwrap();
         let lease = store.publish(draft, &entry).unwrap();
         let time = SystemTime::UNIX_EPOCH + Duration::from_secs(day * 86_400);
-        open_to_lock(&entry.join(LEASE)).unwrap().set_modified(time).unwrap();
+        open_or_create(&entry.join(LEASE)).unwrap().set_modified(time).unwrap();
         lease
     }
 

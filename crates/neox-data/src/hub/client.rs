@@ -1,6 +1,8 @@
 //! The hub's HTTP protocol.
 
 use std::io::Read;
+use std::thread;
+use std::time::Duration;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use ureq::http::{Method, Request, Response, StatusCode, Uri};
@@ -9,9 +11,11 @@ use ureq::{Agent, Body, Proxy};
 
 use super::settings::Settings;
 use super::{HubFile, is_commit, is_plain_name};
+use crate::progress::note;
 use crate::{Error, Result};
 
 const MAX_REDIRECTS: usize = 10;
+const RETRIES: u32 = 3;
 const ERROR_CODE: &str = "x-error-code";
 const CHECK_ENDPOINT: &str = "check HF_ENDPOINT and any proxy";
 const ESCAPED_IN_REVISION: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
@@ -37,6 +41,8 @@ pub(super) enum Answer {
 pub(super) struct Client {
     agent: Agent,
     pub settings: Settings,
+    /// The wait before the first retry. Each later one doubles it.
+    pub first_pause: Duration,
 }
 
 impl Client {
@@ -56,7 +62,22 @@ impl Client {
             .timeout_per_read(timeout)
             .timeout_per_write(timeout)
             .build();
-        Self { agent: config.into(), settings }
+        Self { agent: config.into(), settings, first_pause: Duration::from_secs(1) }
+    }
+
+    /// What `attempt` gives, unless that is a fault that may pass and retries are left.
+    pub(super) fn retrying<T>(&self, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+        for retry in 0..RETRIES {
+            match attempt() {
+                Err(Error::Download { file, cause, advice: _, may_pass: true }) => {
+                    let pause = self.first_pause * (1 << retry);
+                    note(format_args!("{file}: {cause}; trying again in {pause:?}"));
+                    thread::sleep(pause);
+                }
+                outcome => return outcome,
+            }
+        }
+        attempt()
     }
 
     pub(super) fn metadata(&self, file: &HubFile) -> Result<Answer> {
@@ -180,10 +201,6 @@ impl Client {
                 .ok_or_else(|| file.failed("a redirect has no usable address", CHECK_ENDPOINT))?;
         }
         Err(file.failed(format!("there were more than {MAX_REDIRECTS} redirects"), CHECK_ENDPOINT))
-    }
-
-    pub(super) fn not_found(&self, file: &HubFile) -> Error {
-        Error::NotOnHub { file: file.to_string(), endpoint: self.settings.endpoint.clone() }
     }
 
     fn refusal(&self, file: &HubFile, response: &Response<Body>) -> Error {

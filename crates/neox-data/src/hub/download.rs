@@ -3,15 +3,13 @@
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, Write};
 use std::path::Path;
-use std::time::Duration;
 
 use indicatif::{HumanBytes, ProgressBar};
 use sha2::{Digest, Sha256};
 
 use super::client::{Client, Metadata};
-use super::retry::retrying;
 use super::{HubFile, is_hex};
-use crate::files::{create_parent, remove_if_present, with_suffix};
+use crate::files::{create_parent, open_or_create, remove_if_present, with_suffix};
 use crate::progress::{byte_bar, note};
 use crate::{Error, Result};
 
@@ -19,37 +17,33 @@ use crate::{Error, Result};
 const LARGE: u64 = 10 << 20;
 const TRY_AGAIN: &str = "try again, and check any proxy or mirror if it recurs";
 
-/// Makes `blob` the file that `metadata` describes. The caller holds the blob's lock.
-///
-/// What has come so far is in `<blob>.incomplete`. Where a checksum can vouch for that, it outlives
-/// a failure or a kill, and the next download goes on from it.
-pub(super) fn download(
-    client: &Client,
-    file: &HubFile,
-    metadata: &Metadata,
-    blob: &Path,
-    first_pause: Duration,
-) -> Result<()> {
-    let draft = &with_suffix(blob, ".incomplete");
-    let resumable = metadata.size.filter(|_| checksum(metadata).is_some());
-    let mut received = Received::open(draft, resumable, file, metadata)?;
-    let is_resumed = received.size > 0;
-    if let Err(error) = received.complete(client, file, metadata, first_pause) {
-        // A full disk needs its room back.
-        if resumable.is_none() || received.size == 0 || matches!(error, Error::Write { .. }) {
-            remove_if_present(draft)?;
+impl Client {
+    /// Makes `blob` the file that `metadata` describes. The caller holds the blob's lock.
+    ///
+    /// What has come so far is in `<blob>.incomplete`. Where a checksum can vouch for that, it outlives
+    /// a failure or a kill, and the next download goes on from it.
+    pub(super) fn download(&self, file: &HubFile, metadata: &Metadata, blob: &Path) -> Result<()> {
+        let draft = &with_suffix(blob, ".incomplete");
+        let resumable = metadata.size.filter(|_| checksum(metadata).is_some());
+        let mut received = Received::open(draft, resumable, file, metadata)?;
+        let is_resumed = received.size > 0;
+        if let Err(error) = received.complete(self, file, metadata) {
+            // A full disk needs its room back.
+            if resumable.is_none() || received.size == 0 || matches!(error, Error::Write { .. }) {
+                remove_if_present(draft)?;
+            }
+            return Err(error);
         }
-        return Err(error);
-    }
-    let Some(fault) = received.fault(metadata) else {
-        return received.commit(blob);
-    };
-    drop(received);
-    remove_if_present(draft)?;
-    match is_resumed {
-        // A power cut may have spoilt the part that was kept.
-        true => download(client, file, metadata, blob, first_pause),
-        false => Err(file.failed(fault, TRY_AGAIN)),
+        let Some(fault) = received.fault(metadata) else {
+            return received.commit(blob);
+        };
+        drop(received);
+        remove_if_present(draft)?;
+        match is_resumed {
+            // A power cut may have spoilt the part that was kept.
+            true => self.download(file, metadata, blob),
+            false => Err(file.failed(fault, TRY_AGAIN)),
+        }
     }
 }
 
@@ -74,9 +68,8 @@ impl<'a> Received<'a> {
     /// Takes up to `keep` bytes from an earlier download.
     fn open(draft: &'a Path, keep: Option<u64>, file: &HubFile, whole: &Metadata) -> Result<Self> {
         create_parent(draft)?;
-        let output =
-            File::options().read(true).write(true).create(true).truncate(false).open(draft);
-        let (output, mut digest) = (output.map_err(Error::writing(draft))?, Sha256::new());
+        let output = open_or_create(draft).map_err(Error::writing(draft))?;
+        let mut digest = Sha256::new();
         let size = io::copy(&mut (&output).take(keep.unwrap_or(0)), &mut digest)
             .map_err(Error::reading(draft))?;
         let progress = byte_bar(file.name.to_owned(), whole.size).with_position(size);
@@ -87,13 +80,7 @@ impl<'a> Received<'a> {
         Ok(Self { draft, output, digest, size, progress })
     }
 
-    fn complete(
-        &mut self,
-        client: &Client,
-        file: &HubFile,
-        metadata: &Metadata,
-        first_pause: Duration,
-    ) -> Result<()> {
+    fn complete(&mut self, client: &Client, file: &HubFile, metadata: &Metadata) -> Result<()> {
         let is_whole = |size| metadata.size.is_some_and(|whole| size >= whole);
         let (mut furthest, mut is_done) = (self.size, is_whole(self.size));
         // Only attempts that get no further count against the retries.
@@ -105,7 +92,7 @@ impl<'a> Received<'a> {
             outcome => outcome.map(|()| true),
         };
         while !is_done {
-            is_done = retrying(first_pause, &mut attempt)?;
+            is_done = client.retrying(&mut attempt)?;
         }
         Ok(())
     }

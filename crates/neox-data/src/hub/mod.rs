@@ -11,7 +11,6 @@ mod download;
 mod file;
 #[cfg(test)]
 mod mock;
-mod retry;
 mod settings;
 #[cfg(test)]
 mod tests;
@@ -20,15 +19,12 @@ use std::env;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
-use std::time::Duration;
 
 use crate::progress::note;
 use crate::{Error, Result};
 use cache::RepoCache;
 use client::{Answer, Client, Metadata};
-use download::download;
 use file::{HubFile, is_commit, is_hex, is_plain_name};
-use retry::{FIRST_PAUSE, retrying};
 use settings::Settings;
 
 /// Questions in a row that may go unanswered before the cache is taken at its word. A model has a
@@ -38,17 +34,9 @@ const MOST_SILENCES: u32 = 2;
 /// A connection to the Hugging Face hub, or to a mirror, and its cache on disk.
 pub struct Hub {
     client: Client,
-    first_pause: Duration,
     has_answered: AtomicBool,
     /// Questions that have failed since the last answer.
     silences: AtomicU32,
-}
-
-/// What a caller makes of a file that the cache knows nothing of, when the hub cannot be asked.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Need {
-    Required,
-    Optional,
 }
 
 impl Hub {
@@ -67,12 +55,8 @@ impl Hub {
     }
 
     fn new(settings: Settings, proxy: Option<ureq::Proxy>) -> Self {
-        Self {
-            client: Client::new(settings, proxy),
-            first_pause: FIRST_PAUSE,
-            has_answered: AtomicBool::new(false),
-            silences: AtomicU32::new(0),
-        }
+        let client = Client::new(settings, proxy);
+        Self { client, has_answered: AtomicBool::new(false), silences: AtomicU32::new(0) }
     }
 
     /// The local path of file `name` in model `repo` at `revision`: a branch, a tag or a commit.
@@ -93,22 +77,30 @@ impl Hub {
         revision: &str,
         names: &[&'a str],
     ) -> Result<(&'a str, PathBuf)> {
-        self.first(repo, revision, names, Need::Required)?.ok_or_else(|| {
-            self.client.not_found(&HubFile { repo, revision, name: &names.join(" or ") })
-        })
+        let Settings { cache, endpoint, .. } = &self.client.settings;
+        let cache = RepoCache::new(cache, repo);
+        for (position, &name) in names.iter().enumerate() {
+            let file = HubFile::new(repo, revision, name)?;
+            let has_stand_in =
+                names[position + 1..].iter().any(|name| cache.find(revision, name).is_some());
+            if let Some(path) = self.get(&cache, &file, has_stand_in)? {
+                return Ok((name, path));
+            }
+        }
+        let file = HubFile { repo, revision, name: &names.join(" or ") }.to_string();
+        Err(Error::NotOnHub { file, endpoint: endpoint.clone() })
     }
 
-    /// As [`first_file`](Self::first_file), for files that a model may do without.
+    /// Whether the model has a file that it may do without, which is then in the cache.
     ///
     /// With no hub to ask, a revision that is in the cache has just the files that are cached, as it
     /// does for transformers: `snapshot_download` leaves no record of those that a model lacks.
-    pub fn optional_file<'a>(
-        &self,
-        repo: &str,
-        revision: &str,
-        names: &[&'a str],
-    ) -> Result<Option<(&'a str, PathBuf)>> {
-        self.first(repo, revision, names, Need::Optional)
+    pub(crate) fn fetch_optional(&self, repo: &str, revision: &str, name: &str) -> Result<bool> {
+        let file = HubFile::new(repo, revision, name)?;
+        let cache = RepoCache::new(&self.client.settings.cache, repo);
+        // A hub that has just answered is there, and a stray failure must not hide a file.
+        let can_do_without = cache.has_snapshot(revision) && !self.has_answered.load(Relaxed);
+        Ok(self.get(&cache, &file, can_do_without)?.is_some())
     }
 
     /// The paths of what a model has in `folder`, for fetching it.
@@ -120,37 +112,13 @@ impl Hub {
         if self.client.settings.offline || !self.has_answered.load(Relaxed) {
             return Ok(Vec::new());
         }
-        retrying(self.first_pause, || self.client.list(&folder)).or_else(|error| match error {
+        self.client.retrying(|| self.client.list(&folder)).or_else(|error| match error {
             Error::Download { cause, .. } => {
                 note(format_args!("using what is cached of {folder}: {cause}"));
                 Ok(Vec::new())
             }
             error => Err(error),
         })
-    }
-
-    fn first<'a>(
-        &self,
-        repo: &str,
-        revision: &str,
-        names: &[&'a str],
-        need: Need,
-    ) -> Result<Option<(&'a str, PathBuf)>> {
-        let cache = RepoCache::new(&self.client.settings.cache, repo);
-        for (position, &name) in names.iter().enumerate() {
-            let file = HubFile::new(repo, revision, name)?;
-            let has_stand_in =
-                names[position + 1..].iter().any(|name| cache.find(revision, name).is_some());
-            // A hub that has just answered is there, and a stray failure must not hide a file.
-            let can_do_without = has_stand_in
-                || need == Need::Optional
-                    && cache.has_snapshot(revision)
-                    && !self.has_answered.load(Relaxed);
-            if let Some(path) = self.get(&cache, &file, can_do_without)? {
-                return Ok(Some((name, path)));
-            }
-        }
-        Ok(None)
     }
 
     /// None if the model lacks the file, or if nobody knows and the caller `can_do_without`.
@@ -200,7 +168,7 @@ impl Hub {
 
     fn ask(&self, file: &HubFile, retries: bool) -> Result<Answer> {
         let ask = || self.client.metadata(file);
-        let answer = if retries { retrying(self.first_pause, ask) } else { ask() };
+        let answer = if retries { self.client.retrying(ask) } else { ask() };
         match answer {
             Ok(_) => {
                 self.has_answered.store(true, Relaxed);
@@ -218,7 +186,7 @@ impl Hub {
         if !snapshot.is_file() {
             let _lock = cache.lock(etag, file)?;
             if !blob.is_file() {
-                download(&self.client, file, metadata, &blob, self.first_pause)?;
+                self.client.download(file, metadata, &blob)?;
             }
             cache.link(commit, file.name, etag)?;
         }

@@ -1,7 +1,7 @@
 //! The hub's environment variables.
 
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 use std::{fs, io};
 
@@ -59,10 +59,9 @@ impl Settings {
         let token = match given.filter(|token| !token.is_empty()) {
             // Every token here is implicit, as no flag takes one.
             _ if text("HF_HUB_DISABLE_IMPLICIT_TOKEN").is_some_and(is_on) => None,
-            None => match path("HF_TOKEN_PATH").or_else(|| in_home("token")) {
-                Some(file) => read_token(&file)?,
-                None => None,
-            },
+            None => {
+                path("HF_TOKEN_PATH").or_else(|| in_home("token")).map_or(Ok(None), read_token)?
+            }
             given => given,
         };
         let seconds = |name| text(name).map(|seconds| parse_timeout(name, &seconds)).transpose();
@@ -80,11 +79,11 @@ impl Settings {
     }
 }
 
-fn read_token(file: &Path) -> Result<Option<String>> {
-    match fs::read_to_string(file) {
+fn read_token(file: PathBuf) -> Result<Option<String>> {
+    match fs::read_to_string(&file) {
         Ok(token) => Ok(Some(token.trim().to_owned())),
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        Err(error) => Err(Error::reading(file)(error)),
+        Err(error) => Err(Error::reading(&file)(error)),
     }
 }
 

@@ -42,7 +42,7 @@ impl Hub {
             self.file(repo, revision, MERGES)?;
         }
         for name in CONVENTION_FILES {
-            self.optional_file(repo, revision, &[name])?;
+            self.fetch_optional(repo, revision, name)?;
         }
         for name in self.list(repo, revision, NAMED_TEMPLATES)? {
             if name.ends_with(".jinja") {

@@ -29,11 +29,7 @@ fn a_download_that_breaks_off_or_stalls_leaves_nothing() {
 
 #[test]
 fn a_download_that_keeps_breaking_off_goes_on_from_where_it_was() {
-    let storage = Server::start(|request| {
-        let start = request.start.unwrap_or(0);
-        let reply = Reply { body: &"weights"[start..], cut_at: Some(1), ..Reply::status(206) };
-        reply.header("content-range", format!("bytes {start}-6/7"))
-    });
+    let storage = Server::start(|request| Reply { cut_at: Some(1), ..rest_of_weights(request) });
     let (server, home) = (hub_in_front_of(&storage, "weights"), tempdir().unwrap());
     assert_eq!(fetch(&hub(&server, &home, &[])).unwrap(), "weights");
     assert_eq!(storage.requests().len(), 7);
@@ -63,12 +59,10 @@ fn a_download_of_the_wrong_size_or_content_leaves_nothing() {
 }
 
 /// Honours ranges, and sends all that is asked for.
-fn sound_storage() -> Server {
-    Server::start(|request| {
-        let start = request.start.unwrap_or(0);
-        let reply = Reply { body: &"weights"[start..], ..Reply::status(206) };
-        reply.header("content-range", format!("bytes {start}-6/7"))
-    })
+fn rest_of_weights(request: &Request) -> Reply {
+    let start = request.start.unwrap_or(0);
+    let reply = Reply { body: &"weights"[start..], ..Reply::status(206) };
+    reply.header("content-range", format!("bytes {start}-6/7"))
 }
 
 fn starts(storage: &Server) -> Vec<usize> {
@@ -87,7 +81,7 @@ fn a_later_run_goes_on_from_a_download_that_failed() {
         None => Reply { body: "weights", cut_at: Some(3), ..Reply::status(200) },
         Some(_) => Reply::status(503),
     });
-    let (home, storage) = (tempdir().unwrap(), sound_storage());
+    let (home, storage) = (tempdir().unwrap(), Server::start(rest_of_weights));
     assert!(failure(&hub(&hub_in_front_of(&failing, "weights"), &home, &[])).contains("503"));
     assert_eq!(fetch(&hub(&hub_in_front_of(&storage, "weights"), &home, &[])).unwrap(), "weights");
     assert_eq!((starts(&storage), blobs(&home)), (vec![3], 1));
@@ -103,7 +97,7 @@ fn whatever_a_kill_has_left_gives_the_right_file_and_no_draft() {
         ("w\0\0", &[3, 0]),
     ];
     for (left, asked) in cases {
-        let (home, storage) = (tempdir().unwrap(), sound_storage());
+        let (home, storage) = (tempdir().unwrap(), Server::start(rest_of_weights));
         leave_draft(&home, &format!("{:x}", Sha256::digest("weights")), left);
         let server = hub_in_front_of(&storage, "weights");
         assert_eq!(fetch(&hub(&server, &home, &[])).unwrap(), "weights");
@@ -118,7 +112,7 @@ fn whatever_a_kill_has_left_gives_the_right_file_and_no_draft() {
 
 #[test]
 fn several_ranks_download_a_file_once() {
-    let (home, storage) = (tempdir().unwrap(), sound_storage());
+    let (home, storage) = (tempdir().unwrap(), Server::start(rest_of_weights));
     let server = hub_in_front_of(&storage, "weights");
     std::thread::scope(|scope| {
         for _ in 0..4 {
@@ -132,7 +126,7 @@ fn several_ranks_download_a_file_once() {
 fn a_404_from_storage_is_a_failure_and_not_a_missing_file() {
     let (storage, home) = (Server::start(|_| Reply::status(404)), tempdir().unwrap());
     let hub = hub(&hub_in_front_of(&storage, "weights"), &home, &[]);
-    let error = hub.optional_file("owner/model", "main", &["weights"]).unwrap_err();
+    let error = hub.fetch_optional("owner/model", "main", "weights").unwrap_err();
     assert!(matches!(error, Error::Download { .. }), "{error}");
     assert_eq!(blobs(&home), 0);
 }

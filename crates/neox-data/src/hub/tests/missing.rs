@@ -4,17 +4,10 @@ use super::*;
 
 #[test]
 fn offline_uses_a_cache_made_by_python_and_asks_nothing() {
-    let (server, home) = (Server::start(|_| Reply::status(500)), tempdir().unwrap());
-    let hub = hub(&server, &home, &[("HF_HUB_OFFLINE", "True")]);
-    assert!(failure(&hub).contains("TRANSFORMERS_OFFLINE is set"));
-
-    let repo = home.path().join(REPO_FOLDER);
-    let snapshot = repo.join("snapshots").join(COMMIT);
-    fs::create_dir_all(&snapshot).unwrap();
-    fs::create_dir_all(repo.join("refs")).unwrap();
-    fs::write(snapshot.join("config.json"), "python").unwrap();
-    fs::write(repo.join("refs/main"), COMMIT).unwrap();
-    assert_eq!(fetch(&hub).unwrap(), "python");
+    let server = Server::start(|_| Reply::status(500));
+    let offline = |home: &TempDir| hub(&server, home, &[("HF_HUB_OFFLINE", "True")]);
+    assert!(failure(&offline(&tempdir().unwrap())).contains("TRANSFORMERS_OFFLINE is set"));
+    assert_eq!(fetch(&offline(&downloaded_snapshot())).unwrap(), "python");
     assert!(server.requests().is_empty());
 }
 
@@ -81,7 +74,7 @@ fn downloaded_snapshot() -> TempDir {
 }
 
 fn has(hub: &Hub, revision: &str, name: &str) -> Result<bool> {
-    Ok(hub.optional_file("owner/model", revision, &[name])?.is_some())
+    hub.fetch_optional("owner/model", revision, name)
 }
 
 fn mark(home: &TempDir, commit: &str, name: &str) -> PathBuf {

@@ -5,11 +5,12 @@ mod variables;
 use std::fs;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::time::Duration;
 
 use sha2::{Digest, Sha256};
 use tempfile::{TempDir, tempdir};
 
-use super::mock::{Reply, Server};
+use super::mock::{Reply, Request, Server};
 use super::*;
 
 const COMMIT: &str = "1111111111111111111111111111111111111111";
@@ -25,8 +26,9 @@ fn settings(variables: &[(&str, &str)]) -> Result<Settings> {
 /// A hub that sees nothing of the real environment, and retries at once.
 fn hub(server: &Server, home: &TempDir, more: &[(&str, &str)]) -> Hub {
     let base = [("HF_ENDPOINT", &*server.address), ("HF_HOME", home.path().to_str().unwrap())];
-    let hub = Hub::new(settings(&[&base, more].concat()).unwrap(), None);
-    Hub { first_pause: Duration::ZERO, ..hub }
+    let mut hub = Hub::new(settings(&[&base, more].concat()).unwrap(), None);
+    hub.client.first_pause = Duration::ZERO;
+    hub
 }
 
 fn fetch(hub: &Hub) -> Result<String> {
