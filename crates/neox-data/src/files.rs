@@ -1,7 +1,7 @@
 //! File handling that the readers, the writers and both caches share.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, BufReader, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Once;
 
@@ -122,8 +122,9 @@ pub(crate) fn remove_drafts(path: &Path, is_ours: impl Fn(&str) -> bool) {
 
 /// A file that takes its name only once it is whole, and is removed if dropped before.
 pub(crate) struct PartialFile {
+    writer: BufWriter<File>,
     file: NamedTempFile,
-    target: PathBuf,
+    pub target: PathBuf,
 }
 
 impl PartialFile {
@@ -144,30 +145,31 @@ impl PartialFile {
             // Unlike `tempfile_in`, this follows the umask, so that colleagues can read the result.
             .make_in(create_parent(&target)?, create)
             .map_err(Error::writing(&target))?;
-        Ok(Self { file, target })
+        let handle = file.as_file().try_clone().map_err(Error::writing(&target))?;
+        Ok(Self { writer: BufWriter::with_capacity(1 << 20, handle), file, target })
     }
 
-    /// A handle to write through.
-    pub(crate) fn handle(&self) -> Result<File> {
-        self.file.as_file().try_clone().map_err(Error::writing(&self.target))
+    /// Runs `write` on the file, and names that in any error.
+    pub(crate) fn write(
+        &mut self,
+        write: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>,
+    ) -> Result<()> {
+        write(&mut self.writer).map_err(Error::writing(&self.target))
     }
 
-    /// A handle with a position of its own, at the start.
-    pub(crate) fn reopen(&self) -> Result<File> {
-        self.file.reopen().map_err(Error::reading(&self.target))
-    }
-
-    pub(crate) fn target(&self) -> &Path {
-        &self.target
+    /// All that has been written, through a handle with a position of its own.
+    pub(crate) fn read_back(&mut self) -> Result<BufReader<File>> {
+        self.write(Write::flush)?;
+        self.file.reopen().map(BufReader::new).map_err(Error::reading(&self.target))
     }
 
     /// Waits for the disk.
-    pub(crate) fn sync(&self) -> Result<()> {
-        self.file.as_file().sync_all().map_err(Error::writing(&self.target))
+    pub(crate) fn sync(&mut self) -> Result<()> {
+        self.write(|file| file.flush().and_then(|()| file.get_ref().sync_all()))
     }
 
     /// Waits for the disk, then gives the file its name.
-    pub(crate) fn commit(self) -> Result<()> {
+    pub(crate) fn commit(mut self) -> Result<()> {
         self.sync()?;
         let failed = Error::writing(&self.target);
         self.file.persist(&self.target).map_err(|error| failed(error.error))?;
@@ -177,8 +179,8 @@ impl PartialFile {
 
 /// Writes `text` as a [`PartialFile`].
 pub(crate) fn write_whole(target: PathBuf, text: &str) -> Result<()> {
-    let file = PartialFile::create(target)?;
-    file.handle()?.write_all(text.as_bytes()).map_err(Error::writing(file.target()))?;
+    let mut file = PartialFile::create(target)?;
+    file.write(|file| file.write_all(text.as_bytes()))?;
     file.commit()
 }
 

@@ -44,16 +44,11 @@ impl IdType {
     }
 
     fn from_code(code: u8) -> Result<Self, String> {
-        match code {
-            1 => Ok(Self::U8),
-            2 => Ok(Self::I8),
-            3 => Ok(Self::I16),
-            4 => Ok(Self::I32),
-            5 => Ok(Self::I64),
-            8 => Ok(Self::U16),
-            6 | 7 => Err("the data are floating-point numbers, not token ids".into()),
-            _ => Err(format!("the data type code {code} is unknown")),
-        }
+        let all = [Self::U8, Self::I8, Self::I16, Self::I32, Self::I64, Self::U16];
+        all.into_iter().find(|&id_type| id_type as u8 == code).ok_or_else(|| match code {
+            6 | 7 => "the data are floating-point numbers, not token ids".into(),
+            _ => format!("the data type code {code} is unknown"),
+        })
     }
 
     pub(super) fn width(self) -> usize {
@@ -65,16 +60,17 @@ impl IdType {
         }
     }
 
-    /// The id that starts `bytes`.
-    pub(super) fn decode(self, bytes: &[u8]) -> i64 {
-        match self {
+    /// The ids that are `stored` back to back.
+    pub(super) fn decode(self, stored: &[u8]) -> Vec<i64> {
+        let id = |bytes: &[u8]| match self {
             Self::U8 => bytes[0].into(),
             Self::I8 => bytes[0].cast_signed().into(),
             Self::U16 => u16::from_le_bytes(bytes_at(bytes, 0)).into(),
             Self::I16 => i16::from_le_bytes(bytes_at(bytes, 0)).into(),
             Self::I32 => i32::from_le_bytes(bytes_at(bytes, 0)).into(),
             Self::I64 => i64::from_le_bytes(bytes_at(bytes, 0)),
-        }
+        };
+        stored.chunks_exact(self.width()).map(id).collect()
     }
 }
 

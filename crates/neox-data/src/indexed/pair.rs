@@ -84,12 +84,7 @@ impl Pair {
         let stored =
             files::read_at(&self.data, offset, (within.end - within.start) as usize * width)
                 .map_err(Error::reading(&self.data_path))?;
-        Ok(stored.chunks_exact(width).map(|bytes| id_type.decode(bytes)).collect())
-    }
-
-    /// All the numbers of `document`.
-    pub(crate) fn document(&self, document: usize) -> Result<Vec<i64>> {
-        self.values(document, 0..self.len_of(document))
+        Ok(id_type.decode(&stored))
     }
 
     /// Some documents from all over it, with the last few thousand places of each: enough to tell

@@ -1,7 +1,6 @@
 //! Writing a `.bin`/`.idx` pair.
 
-use std::fs::File;
-use std::io::{self, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
+use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::Path;
 
 use super::layout::{HEADER_LEN, Header, IdType, pair_paths};
@@ -10,10 +9,8 @@ use crate::{Error, Result};
 
 /// Streams documents into a pair, in memory that does not grow with their number.
 pub(crate) struct PairWriter {
-    data: BufWriter<File>,
-    index: BufWriter<File>,
-    data_file: PartialFile,
-    index_file: PartialFile,
+    data: PartialFile,
+    index: PartialFile,
     header: Header,
 }
 
@@ -29,50 +26,35 @@ impl PairWriter {
     }
 
     fn create(prefix: &Path, id_type: IdType) -> Result<Self> {
-        let [data_path, index_path] = pair_paths(prefix);
-        let data_file = PartialFile::create(data_path)?;
-        let index_file = PartialFile::create(index_path)?;
-        let mut index = BufWriter::new(index_file.handle()?);
+        let [data, index] = pair_paths(prefix);
+        let (data, mut index) = (PartialFile::create(data)?, PartialFile::create(index)?);
         // The header stays blank until the end, so an unfinished index is never taken for one.
-        index.write_all(&[0; HEADER_LEN]).map_err(Error::writing(index_file.target()))?;
-        Ok(Self {
-            data: BufWriter::with_capacity(1 << 20, data_file.handle()?),
-            index,
-            data_file,
-            index_file,
-            header: Header { id_type, documents: 0 },
-        })
+        index.write(|index| index.write_all(&[0; HEADER_LEN]))?;
+        Ok(Self { data, index, header: Header { id_type, documents: 0 } })
     }
 
-    pub(crate) fn push(&mut self, mut document: impl ExactSizeIterator<Item = i64>) -> Result<()> {
-        let length = i32::try_from(document.len()).map_err(|_| {
-            Error::file(self.index_file.target(), "a document is too long for the format")
+    pub(crate) fn push(&mut self, mut ids: impl ExactSizeIterator<Item = i64>) -> Result<()> {
+        let length = i32::try_from(ids.len()).map_err(|_| {
+            Error::file(&self.index.target, "a document is too long for the format")
         })?;
         let width = self.header.id_type.width();
-        document
-            .try_for_each(|id| self.data.write_all(&id.to_le_bytes()[..width]))
-            .map_err(Error::writing(self.data_file.target()))?;
+        self.data
+            .write(|data| ids.try_for_each(|id| data.write_all(&id.to_le_bytes()[..width])))?;
         self.header.documents += 1;
-        self.index
-            .write_all(&length.to_le_bytes())
-            .map_err(Error::writing(self.index_file.target()))
+        self.index.write(|index| index.write_all(&length.to_le_bytes()))
     }
 
     /// Shows `visit` each document so far, read back from the disk.
     pub(crate) fn replay(&mut self, mut visit: impl FnMut(&[i64]) -> Result<()>) -> Result<()> {
-        self.data.flush().map_err(Error::writing(self.data_file.target()))?;
-        self.index.flush().map_err(Error::writing(self.index_file.target()))?;
-        let mut data = BufReader::new(self.data_file.reopen()?);
-        let mut lengths = BufReader::new(self.index_file.reopen()?);
-        let failed = Error::reading(self.data_file.target());
+        let (mut data, mut lengths) = (self.data.read_back()?, self.index.read_back()?);
+        let failed = Error::reading(&self.data.target);
         lengths.seek(SeekFrom::Start(HEADER_LEN as u64)).map_err(&failed)?;
         let id_type = self.header.id_type;
         for _ in 0..self.header.documents {
             let length = next_length(&mut lengths).map_err(&failed)?;
             let mut stored = vec![0; length as usize * id_type.width()];
             data.read_exact(&mut stored).map_err(&failed)?;
-            let ids = stored.chunks_exact(id_type.width()).map(|bytes| id_type.decode(bytes));
-            visit(&ids.collect::<Vec<_>>())?;
+            visit(&id_type.decode(&stored))?;
         }
         Ok(())
     }
@@ -82,21 +64,33 @@ impl PairWriter {
         pairs.iter_mut().try_for_each(Self::complete)?;
         // Old indexes go first and each new one comes last: an index never meets other data.
         for pair in pairs.iter().rev() {
-            files::remove_if_present(pair.index_file.target())?;
+            files::remove_if_present(&pair.index.target)?;
         }
         pairs.into_iter().try_for_each(|pair| {
-            pair.data_file.commit()?;
-            pair.index_file.commit()
+            pair.data.commit()?;
+            pair.index.commit()
         })
     }
 
+    /// Appends the two arrays that follow from the lengths, reading those back, and sets the header.
     fn complete(&mut self) -> Result<()> {
-        self.data.flush().map_err(Error::writing(self.data_file.target()))?;
-        let lengths = self.index_file.reopen()?;
-        complete_index(&mut self.index, lengths, self.header)
-            .map_err(Error::writing(self.index_file.target()))?;
-        self.data_file.sync()?;
-        self.index_file.sync()
+        let Self { data, index, header } = self;
+        data.sync()?;
+        let mut lengths = index.read_back()?;
+        index.write(|index| {
+            lengths.seek(SeekFrom::Start(HEADER_LEN as u64))?;
+            let mut offset = 0_u64;
+            for _ in 0..header.documents {
+                index.write_all(&offset.to_le_bytes())?;
+                offset += u64::from(next_length(&mut lengths)?) * header.id_type.width() as u64;
+            }
+            for boundary in 0..=header.documents {
+                index.write_all(&boundary.to_le_bytes())?;
+            }
+            index.rewind()?;
+            index.write_all(&header.to_bytes())
+        })?;
+        index.sync()
     }
 }
 
@@ -104,22 +98,4 @@ fn next_length(index: &mut impl Read) -> io::Result<u32> {
     let mut length = [0; 4];
     index.read_exact(&mut length)?;
     Ok(u32::from_le_bytes(length))
-}
-
-/// Appends the two arrays that follow from the lengths, reading those back, and sets the header.
-fn complete_index(index: &mut BufWriter<File>, lengths: File, header: Header) -> io::Result<()> {
-    index.flush()?;
-    let mut lengths = BufReader::new(lengths);
-    lengths.seek(SeekFrom::Start(HEADER_LEN as u64))?;
-    let mut offset = 0_u64;
-    for _ in 0..header.documents {
-        index.write_all(&offset.to_le_bytes())?;
-        offset += u64::from(next_length(&mut lengths)?) * header.id_type.width() as u64;
-    }
-    for boundary in 0..=header.documents {
-        index.write_all(&boundary.to_le_bytes())?;
-    }
-    index.rewind()?;
-    index.write_all(&header.to_bytes())?;
-    index.flush()
 }

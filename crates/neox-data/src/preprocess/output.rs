@@ -113,10 +113,11 @@ impl Target {
     }
 
     fn push(&mut self, document: impl ExactSizeIterator<Item = i64> + Clone) -> Result<()> {
+        let len = document.len() as u64;
         if let Some(earlier) = &self.earlier
             && (self.documents == earlier.documents()
-                || earlier.len_of(self.documents) != document.len() as u64
-                || !document.clone().eq(earlier.document(self.documents)?))
+                || earlier.len_of(self.documents) != len
+                || !document.clone().eq(earlier.values(self.documents, 0..len)?))
         {
             return Err(in_the_way(earlier.prefix()));
         }
