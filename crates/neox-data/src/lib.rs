@@ -24,7 +24,6 @@
 mod cache;
 mod corpus;
 mod error;
-mod example;
 mod files;
 mod hub;
 mod indexed;

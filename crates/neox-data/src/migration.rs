@@ -9,10 +9,9 @@ use std::path::{Path, PathBuf};
 use rayon::prelude::*;
 
 use crate::cache::Store;
-use crate::example::Example;
 use crate::indexed::{IGNORED_LABEL, Pair, PairWriter};
 use crate::progress::byte_bar;
-use crate::text::{self, Record, Source, extension, folder, own_output};
+use crate::text::{self, Example, Record, Source, extension, folder, own_output};
 use crate::{Corpus, Error, Fields, Result};
 
 /// A folder gave its files of the first of these kinds that it had.
@@ -155,16 +154,17 @@ impl Encoder {
 
     /// The ids of `example`, and how many are its prompt's.
     fn document(&self, example: &Example) -> tokenizers::Result<(Vec<u32>, usize)> {
-        if example.is_empty() {
+        let Example { prompt, text } = example;
+        if text.is_empty() {
             return Ok((Vec::new(), 0));
         }
-        let whole: String = example.spans.iter().map(|span| span.text.as_str()).collect();
+        let whole = prompt.clone().unwrap_or_default() + text;
         let (mut ids, mut prompt_len) = (self.encode(&whole, true)?, 0);
-        if let [prompt, completion] = &example.spans[..] {
-            let alone = self.encode(&prompt.text, true)?;
+        if let Some(prompt) = prompt {
+            let alone = self.encode(prompt, true)?;
             prompt_len = alone.len();
             if !ids.starts_with(&alone) {
-                ids = [alone, self.encode(&completion.text, false)?].concat();
+                ids = [alone, self.encode(text, false)?].concat();
             }
         }
         if !ids.is_empty() {

@@ -130,12 +130,12 @@ impl Preprocess {
             let own = &encoders[rayon::current_thread_index().unwrap_or(0)];
             let mut encoder = own.lock().unwrap_or_else(PoisonError::into_inner);
             let example = record.example()?;
-            if example.is_empty() {
+            if example.text.is_empty() {
                 return Ok(Encoded::default());
             }
             let tokens = encoder.encode_example(&example, self.append_eod);
             let tokens = tokens.map_err(|error| record.error(error))?;
-            Ok(Encoded { tokens, is_prompted: example.is_prompted() })
+            Ok(Encoded { tokens, is_prompted: example.prompt.is_some() })
         };
 
         let total = sources.iter().map(|source| source.bytes).sum();

@@ -25,4 +25,5 @@ pub use fields::Fields;
 pub(crate) use listing::Listing;
 pub(crate) use reader::records;
 pub(crate) use record::Record;
+pub(crate) use selection::Example;
 pub(crate) use source::{Source, extension};

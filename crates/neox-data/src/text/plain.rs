@@ -78,7 +78,7 @@ mod tests {
     fn cut(text: &str, piece_len: usize) -> Vec<String> {
         let source = Source::new("book.txt".into(), Format::Plain, 0);
         pieces(&source, text.as_bytes(), piece_len)
-            .map(|piece| piece.unwrap().example().unwrap().spans.remove(0).text)
+            .map(|piece| piece.unwrap().example().unwrap().text)
             .collect()
     }
 

@@ -4,7 +4,6 @@ use serde_json::Value;
 
 use super::Fields;
 use super::json::{self, Object};
-use crate::example::Example;
 
 const TEXT: &str = "text";
 const PROMPT: &str = "prompt";
@@ -30,6 +29,15 @@ const OTHER_TEXTS: [&str; 16] = [
 ];
 /// Most names that a message lists.
 const NAMES_SHOWN: usize = 20;
+
+/// What one record says, before it is tokenised.
+pub(crate) struct Example {
+    /// Only read, so that labels must say where it ends. The text follows with nothing between.
+    pub prompt: Option<String>,
+    /// What the loss counts. An example without any is left out before it is tokenised, since some
+    /// tokenizers start even an empty text with a token.
+    pub text: String,
+}
 
 /// What [`Fields`] means in one file.
 #[derive(Clone, Debug, Default)]
@@ -122,10 +130,10 @@ impl Selection {
     ) -> Result<Example, String> {
         let is_usual_prompted = matches!(self, Self::Usual) && is_prompted(&object)?;
         let mut take = |name: &str| take_text(&mut object, name, first_names);
-        Ok(match self {
-            Self::Usual if is_usual_prompted => Example::prompted(take(PROMPT)?, take(COMPLETION)?),
-            Self::Usual => Example::text(take(TEXT)?),
-            Self::Text(name) => Example::text(take(name)?),
+        let (prompt, text) = match self {
+            Self::Usual if is_usual_prompted => (Some(take(PROMPT)?), take(COMPLETION)?),
+            Self::Usual => (None, take(TEXT)?),
+            Self::Text(name) => (None, take(name)?),
             Self::Prompted { prompt, completion, named } => {
                 let mut parts = Vec::new();
                 for name in prompt {
@@ -139,10 +147,10 @@ impl Selection {
                     });
                 }
                 parts.retain(|part| !part.is_empty());
-                let completion = take_text(&mut object, completion, first_names)?;
-                Example::prompted(parts.join("\n"), completion)
+                (Some(parts.join("\n")), take_text(&mut object, completion, first_names)?)
             }
-        })
+        };
+        Ok(Example { prompt, text })
     }
 
     /// The message for a part of the prompt that the user did not name, and that is no text.

@@ -1,9 +1,9 @@
-//! From an example's spans to its tokens.
+//! From an example's prompt and text to its tokens.
 
 use super::{Encoder, Tokenizer};
 use crate::Result;
-use crate::example::Example;
 use crate::sample::Stretch;
+use crate::text::Example;
 
 impl Encoder<'_> {
     /// The tokens of `example`. If `ends`, they close with one end token; if not, with whatever the
@@ -12,18 +12,20 @@ impl Encoder<'_> {
     /// A prompt keeps the ids that it has alone, since those are what generation is given.
     pub(crate) fn encode_example(&mut self, example: &Example, ends: bool) -> Result<Stretch> {
         let (tokenizer, frame) = (self.tokenizer, self.tokenizer.frame());
-        let (mut text, mut tokens) = (String::new(), Stretch::default());
-        for span in &example.spans {
-            // Joined where it can be, since those are the ids that transformers gives the whole.
-            text += &span.text;
-            let joined = self.encode(&text)?;
-            if joined.starts_with(&tokens.ids) {
-                tokens.ids = joined;
-            } else {
-                tokens.ids.extend(tokenizer.encode_continuation(&span.text)?);
-            }
-            tokens.counted.resize(tokens.ids.len(), span.counted);
+        let Example { prompt, text } = example;
+        let mut tokens = Stretch::default();
+        if let Some(prompt) = prompt {
+            tokens.ids = self.encode(prompt)?;
+            tokens.counted.resize(tokens.ids.len(), false);
         }
+        // Joined where it can be, since those are the ids that transformers gives the whole.
+        let joined = self.encode(&(prompt.clone().unwrap_or_default() + text))?;
+        if joined.starts_with(&tokens.ids) {
+            tokens.ids = joined;
+        } else {
+            tokens.ids.extend(tokenizer.encode_continuation(text)?);
+        }
+        tokens.counted.resize(tokens.ids.len(), true);
         if tokens.ids.is_empty() {
             return Ok(tokens);
         }
@@ -37,7 +39,7 @@ impl Encoder<'_> {
         }
         tokens.counted.resize(tokens.ids.len(), true);
         tokens.ids.splice(..0, frame.before.iter().copied());
-        tokens.counted.splice(..0, frame.before.iter().map(|_| example.spans[0].counted));
+        tokens.counted.splice(..0, frame.before.iter().map(|_| prompt.is_none()));
         Ok(tokens)
     }
 }
