@@ -9,7 +9,7 @@ use std::sync::Arc;
 use pytorch_reader::{DType, PytorchReader};
 
 use crate::source::{Source, read_json};
-use crate::{Dtype, Error, Result, Safetensors};
+use crate::{Dtype, Error, Result, Safetensors, Tensor};
 
 pub(crate) const SAFETENSORS: &str = "model.safetensors";
 const PICKLE: &str = "pytorch_model.bin";
@@ -24,7 +24,7 @@ pub(crate) struct Stored {
     pub file: PathBuf,
     pub name: String,
     /// If it is no type that a weight may have, the file's name for it.
-    pub dtype: Result<Dtype, String>,
+    dtype: Result<Dtype, String>,
     pub shape: Vec<usize>,
     place: Place,
 }
@@ -36,12 +36,18 @@ enum Place {
 }
 
 impl Stored {
-    pub fn bytes(&self) -> Result<Vec<u8>> {
-        let bytes = match &self.place {
-            Place::Safetensors(file) => file.read(&self.name).map(|tensor| tensor.bytes),
-            Place::Pickle(tensor) => tensor.read(),
+    pub fn dtype(&self) -> Result<Dtype> {
+        let refuse = |name| self.error(format!("is {name}; neox8 reads F32, F16 and BF16"));
+        self.dtype.clone().map_err(refuse)
+    }
+
+    pub fn read(&self) -> Result<Tensor> {
+        let (dtype, shape) = (self.dtype()?, self.shape.clone());
+        let tensor = match &self.place {
+            Place::Safetensors(file) => file.read(&self.name),
+            Place::Pickle(tensor) => tensor.read().map(|bytes| Tensor { dtype, shape, bytes }),
         };
-        bytes.map_err(|error| Error::file(&self.file, error))
+        tensor.map_err(|error| Error::file(&self.file, error))
     }
 
     pub fn error(&self, problem: impl std::fmt::Display) -> Error {
@@ -82,7 +88,7 @@ fn shards(source: &Source, index: &Path) -> Result<Vec<PathBuf>> {
 fn list_safetensors(path: &Path) -> Result<Vec<Stored>> {
     let file = Arc::new(Safetensors::open(path).map_err(|error| Error::file(path, error))?);
     let describe = |name: String| {
-        let info = file.info(&name)?;
+        let info = file.header.info(&name)?;
         let dtype = file.dtype(&name).filter(|dtype| dtype.is_float());
         Some(Stored {
             file: path.to_owned(),

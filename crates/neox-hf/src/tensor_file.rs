@@ -91,7 +91,7 @@ fn header<'a>(tensors: impl Iterator<Item = &'a TensorInfo>) -> io::Result<Vec<u
 #[derive(Debug)]
 pub struct Safetensors {
     file: Mutex<File>,
-    header: Metadata,
+    pub(crate) header: Metadata,
     data_start: u64,
 }
 
@@ -134,7 +134,7 @@ impl Safetensors {
 
     /// Reads one tensor from the disk.
     pub fn read(&self, name: &str) -> io::Result<Tensor> {
-        let info = self.info(name).ok_or_else(|| fault(name, "is missing"))?;
+        let info = self.header.info(name).ok_or_else(|| fault(name, "is missing"))?;
         let dtype = self.dtype(name).ok_or_else(|| fault(name, "has an unknown type"))?;
         let (start, end) = info.data_offsets;
         let mut bytes = vec![0; end - start];
@@ -143,10 +143,6 @@ impl Safetensors {
         file.seek(SeekFrom::Start(self.data_start + start as u64))?;
         file.read_exact(&mut bytes)?;
         Ok(Tensor { dtype, shape: info.shape.clone(), bytes })
-    }
-
-    pub(crate) fn info(&self, name: &str) -> Option<&format::TensorInfo> {
-        self.header.info(name)
     }
 }
 

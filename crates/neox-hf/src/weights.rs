@@ -57,7 +57,7 @@ impl Weights {
         let weights = Self { origin: source.to_string(), tensors, dtype };
         if let Some(head) = spare_head {
             check(&head, &[vocab, model.hidden])?;
-            if weights.read_stored(&head)? != weights.read(TABLE)? {
+            if head.read()?.cast(dtype) != weights.read(TABLE)? {
                 return Err(head.error(
                     "differs from the token table, but `tie_word_embeddings` is true in config.json",
                 ));
@@ -74,27 +74,16 @@ impl Weights {
     /// Reads one tensor from the disk, by its name less `gpt_neox.`.
     pub fn read(&self, name: &str) -> Result<Tensor> {
         let absent = || Error::input(&self.origin, format!("it has no tensor `{name}`"));
-        self.read_stored(self.tensors.get(name).ok_or_else(absent)?)
-    }
-
-    fn read_stored(&self, stored: &Stored) -> Result<Tensor> {
-        let (dtype, shape) = (float_type(stored)?, stored.shape.clone());
-        Ok(Tensor { dtype, shape, bytes: stored.bytes()? }.cast(self.dtype))
+        Ok(self.tensors.get(name).ok_or_else(absent)?.read()?.cast(self.dtype))
     }
 }
 
 fn by_own_name(tensors: Vec<Stored>) -> Result<BTreeMap<String, Stored>> {
     let mut named = BTreeMap::<_, Stored>::new();
     for stored in tensors {
-        let Some(name) = layout::own_name(&stored.name) else {
-            continue;
-        };
-        if let Some(first) = named.get(name) {
-            return Err(stored.error(format!(
-                "repeats `{}` of {}",
-                first.name,
-                first.file.display()
-            )));
+        let Some(name) = layout::own_name(&stored.name) else { continue };
+        if let Some(Stored { name: first, file, .. }) = named.get(name) {
+            return Err(stored.error(format!("repeats `{first}` of {}", file.display())));
         }
         named.insert(name.to_owned(), stored);
     }
@@ -103,17 +92,10 @@ fn by_own_name(tensors: Vec<Stored>) -> Result<BTreeMap<String, Stored>> {
 
 fn check(stored: &Stored, shape: &[usize]) -> Result<Dtype> {
     if stored.shape != shape {
-        let found = &stored.shape;
-        return Err(
-            stored.error(format!("has the shape {found:?}, but config.json gives {shape:?}"))
-        );
+        let problem = format!("has the shape {:?}, but config.json gives {shape:?}", stored.shape);
+        return Err(stored.error(problem));
     }
-    float_type(stored)
-}
-
-fn float_type(stored: &Stored) -> Result<Dtype> {
-    let refuse = |name| stored.error(format!("is {name}; neox8 reads F32, F16 and BF16"));
-    stored.dtype.as_ref().copied().map_err(refuse)
+    stored.dtype()
 }
 
 fn name_some(names: &[String]) -> String {
