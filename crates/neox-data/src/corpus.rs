@@ -165,7 +165,7 @@ impl Corpus {
     /// Up to `len` tokens of `documents` joined, after the first `skip`.
     pub(crate) fn read_across(
         &self,
-        documents: impl Iterator<Item = usize>,
+        documents: impl IntoIterator<Item = usize>,
         mut skip: u64,
         len: usize,
         vocab_size: usize,

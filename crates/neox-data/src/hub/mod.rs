@@ -128,7 +128,7 @@ impl Hub {
         file: &HubFile,
         can_do_without: bool,
     ) -> Result<Option<PathBuf>> {
-        let HubFile { revision, name, .. } = *file;
+        let HubFile { repo, revision, name } = *file;
         let Settings { offline, cache: folder, .. } = &self.client.settings;
         let cached = cache.find(revision, name);
         let is_known = cached.is_some() || cache.is_absent(revision, name);
@@ -157,7 +157,6 @@ impl Hub {
             })),
             Err(Error::Download { cause, .. }) if cache_serves => {
                 if silences == 0 {
-                    let HubFile { repo, .. } = file;
                     note(format_args!("using the cached files of {repo}@{revision}: {cause}"));
                 }
                 Ok(cached)

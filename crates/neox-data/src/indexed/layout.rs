@@ -38,11 +38,6 @@ pub(super) enum IdType {
 }
 
 impl IdType {
-    /// Upstream's choice, which stops a little short of what `u16` could hold.
-    pub(super) fn for_vocabulary(size: usize) -> Self {
-        if size < 65500 { Self::U16 } else { Self::I32 }
-    }
-
     fn from_code(code: u8) -> Result<Self, String> {
         let all = [Self::U8, Self::I8, Self::I16, Self::I32, Self::I64, Self::U16];
         all.into_iter().find(|&id_type| id_type as u8 == code).ok_or_else(|| match code {

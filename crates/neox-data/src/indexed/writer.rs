@@ -17,7 +17,8 @@ pub(crate) struct PairWriter {
 impl PairWriter {
     /// Starts a pair for ids below `vocab_size`. One already at `prefix` stays until `commit`.
     pub(crate) fn for_tokens(prefix: &Path, vocab_size: usize) -> Result<Self> {
-        Self::create(prefix, IdType::for_vocabulary(vocab_size))
+        // Upstream's choice, which stops a little short of what `u16` could hold.
+        Self::create(prefix, if vocab_size < 65500 { IdType::U16 } else { IdType::I32 })
     }
 
     /// The same for labels, which can be negative.

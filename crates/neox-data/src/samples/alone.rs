@@ -36,7 +36,7 @@ impl Corpus {
         let mut documents: Vec<_> = documents.collect();
         documents.sort_by_key(|&document| self.document_len(document));
         documents.into_iter().map(move |document| {
-            Ok(self.read_across([document].into_iter(), 0, seq_length + 1, vocab_size)?.into())
+            Ok(self.read_across([document], 0, seq_length + 1, vocab_size)?.into())
         })
     }
 }

@@ -50,12 +50,6 @@ impl Blend {
 
     /// The source of sample `index`, and its index there.
     pub(super) fn locate(&self, index: u64) -> (usize, u64) {
-        let taken = self.taken_before(index);
-        let source = self.choose(index, &taken);
-        (source, taken[source])
-    }
-
-    fn taken_before(&self, index: u64) -> Vec<u64> {
         let mut milestones = self.milestones.lock().unwrap_or_else(PoisonError::into_inner);
         let count = self.weights.len();
         let milestone = (index / MILESTONE_SPACING).min((milestones.len() / count - 1) as u64);
@@ -67,7 +61,8 @@ impl Blend {
                 milestones.extend(&taken);
             }
         }
-        taken
+        let source = self.choose(index, &taken);
+        (source, taken[source])
     }
 
     /// The first of the sources that are furthest behind.

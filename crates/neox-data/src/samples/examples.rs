@@ -26,15 +26,6 @@ pub struct Misfits {
     pub left_out: usize,
 }
 
-impl std::iter::Sum for Misfits {
-    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
-        all.fold(Self::default(), |sum, next| Self {
-            chopped: sum.chopped + next.chopped,
-            left_out: sum.left_out + next.left_out,
-        })
-    }
-}
-
 pub(super) struct Examples {
     part: Part,
     pub misfits: Misfits,
@@ -91,9 +82,13 @@ impl Examples {
         let row = epoch.samples[(index % self.count()) as usize] as usize;
         let mut sample = Sample::default();
         for &example in &epoch.examples[self.starts[row] as usize..self.starts[row + 1] as usize] {
-            let document = [self.part.document(example)].into_iter();
-            let corpus = &self.part.corpus;
-            sample.push(corpus.read_across(document, 0, self.room as usize, vocab_size)?);
+            let document = self.part.document(example);
+            sample.push(self.part.corpus.read_across(
+                [document],
+                0,
+                self.room as usize,
+                vocab_size,
+            )?);
         }
         Ok(sample)
     }

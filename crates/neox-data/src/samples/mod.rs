@@ -139,10 +139,12 @@ impl Samples {
 
     /// The examples that are not trained on whole.
     pub fn misfits(&self) -> Misfits {
-        match &self.kind {
-            Kind::Examples(examples) => examples.misfits,
-            _ => self.sources.iter().map(Self::misfits).sum(),
+        if let Kind::Examples(examples) = &self.kind {
+            return examples.misfits;
         }
+        let all = self.sources.iter().map(Self::misfits);
+        let chopped = all.clone().map(|misfits| misfits.chopped).sum();
+        Misfits { chopped, left_out: all.map(|misfits| misfits.left_out).sum() }
     }
 
     /// The memory that the order takes once it is drawn.

@@ -140,8 +140,7 @@ mod tests {
     #[test]
     fn the_start_of_a_permutation_is_found_without_the_rest() {
         for (len, wanted) in [(32, 1), (1000, 61), (BLOCK_LEN + 1, 9), (2 * BLOCK_LEN + 77, 5000)] {
-            let mut expected: Vec<_> = (0..len as u32).collect();
-            shuffle(&mut expected, &mut Mt::new(7));
+            let expected = permutation(len, &mut Mt::new(7)).unwrap();
             let permutation = Permutation::new(len, wanted, Mt::new(7)).unwrap();
             let first =
                 |count| (0..count).map(|at| permutation.get(at).unwrap()).collect::<Vec<_>>();

@@ -1,6 +1,6 @@
 //! A JSON array of objects, as many instruction sets come, read an element at a time.
 
-use std::io::{self, BufRead, Read};
+use std::io::{BufRead, Read};
 
 use serde_json::Value;
 
@@ -39,7 +39,7 @@ pub(super) fn parse(element: &[u8]) -> Result<Object, String> {
 /// Element number `row`, after the `[` or `,` before it; `None` after the `]` that ends the file.
 fn next_element(text: &mut impl BufRead, row: u64) -> Result<Option<Vec<u8>>, String> {
     let mut mark = take_mark(text)?;
-    if row == 1 && peek_mark(text).map_err(|error| error.to_string())? == Some(b']') {
+    if row == 1 && peek_mark(text)? == Some(b']') {
         mark = take_mark(text)?;
     }
     match (mark, row) {
@@ -49,7 +49,7 @@ fn next_element(text: &mut impl BufRead, row: u64) -> Result<Option<Vec<u8>>, St
         (Some(_), _) => return Err("bad JSON: a comma is missing before it".to_owned()),
         (None, _) => return Err("the file ends inside the array".to_owned()),
     }
-    match peek_mark(text).map_err(|error| error.to_string())? {
+    match peek_mark(text)? {
         Some(b'{') => take_object(text).map(Some),
         Some(b']') => Err("bad JSON: a comma is followed by no element".to_owned()),
         Some(_) => Err(NOT_AN_OBJECT.to_owned()),
@@ -81,15 +81,15 @@ fn take_object(text: &mut impl BufRead) -> Result<Vec<u8>, String> {
 }
 
 fn take_mark(text: &mut impl BufRead) -> Result<Option<u8>, String> {
-    let mark = peek_mark(text).map_err(|error| error.to_string())?;
+    let mark = peek_mark(text)?;
     text.consume(mark.is_some().into());
     Ok(mark)
 }
 
 /// The next byte that is not whitespace.
-fn peek_mark(text: &mut impl BufRead) -> io::Result<Option<u8>> {
+fn peek_mark(text: &mut impl BufRead) -> Result<Option<u8>, String> {
     loop {
-        match text.fill_buf()?.first() {
+        match text.fill_buf().map_err(|error| error.to_string())?.first() {
             Some(byte) if byte.is_ascii_whitespace() => text.consume(1),
             mark => return Ok(mark.copied()),
         }

@@ -76,8 +76,7 @@ mod tests {
     use super::*;
 
     fn cut(text: &str, piece_len: usize) -> Vec<String> {
-        let source = Source::new("book.txt".into(), Format::Plain, 0);
-        pieces(&source, text.as_bytes(), piece_len)
+        pieces(&Source::default(), text.as_bytes(), piece_len)
             .map(|piece| piece.unwrap().example().unwrap().text)
             .collect()
     }

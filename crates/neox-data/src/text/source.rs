@@ -13,15 +13,17 @@ pub(super) const ARCHIVES: [&str; 6] = ["xz", "bz2", "zip", "tar", "tgz", "7z"];
 pub(super) const TABLES: [&str; 4] = ["csv", "tsv", "arrow", "xlsx"];
 
 /// How a file divides into documents.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Format {
     JsonArray,
     JsonLines,
     Parquet,
+    #[default]
     Plain,
 }
 
 /// An input file.
+#[derive(Default)]
 pub(crate) struct Source {
     pub path: PathBuf,
     pub format: Format,
@@ -37,14 +39,9 @@ pub(crate) struct Source {
 }
 
 impl Source {
-    pub(super) fn new(path: PathBuf, format: Format, bytes: u64) -> Self {
-        let (first_names, columns, lists) = Default::default();
-        Self { path, format, bytes, selection: Selection::Usual, first_names, columns, lists }
-    }
-
     /// A file that is read as plain text, whatever it holds.
     pub(crate) fn plain(path: &Path) -> Result<Self> {
-        Ok(Self::new(path.to_owned(), Format::Plain, files::open(path)?.1))
+        Ok(Self { path: path.to_owned(), bytes: files::open(path)?.1, ..Self::default() })
     }
 }
 

@@ -103,13 +103,12 @@ impl Trained {
     /// Decoding a token alone would not do: it may be part of a character.
     pub(super) fn byte_lengths(&self) -> tokenizers::Result<Vec<u32>> {
         let pipeline = &self.pipeline;
-        let added = pipeline.get_added_tokens_decoder();
         let is_byte_level = serde_json::to_string(&pipeline.get_decoder())?.contains("ByteLevel");
         // Decoders treat the first token apart, so each is measured after another.
         let lead = pipeline.decode(&[self.eod], false)?.len();
         let length = |id| {
             let token = pipeline.id_to_token(id).unwrap_or_default();
-            Ok(match added.get(&id) {
+            Ok(match added(pipeline, id) {
                 _ if id == self.eod => 0,
                 Some(added) if added.special => 0,
                 Some(added) => added.content.len(),
@@ -167,9 +166,7 @@ fn check(json: &str) -> Result<(), String> {
             None => merge[0].as_str().zip(merge[1].as_str()),
         };
         // The library reports a merge of any other shape itself.
-        let Some((left, right)) = halves else {
-            continue;
-        };
+        let Some((left, right)) = halves else { continue };
         let merged = right.get(prefix_len..).map(|right| [left, right].concat());
         if merged.is_none_or(|token| model["vocab"].get(token).is_none()) {
             return Err(format!("the merge {merge} gives a token that is not in the vocabulary"));

@@ -1,7 +1,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use neox_data::{Corpus, Error, Fields, MicroBatches, Result, SampleOrder, Samples};
+use neox_data::{Corpus, Fields, MicroBatches, Result, SampleOrder, Samples};
 use serde_json::{from_value, json};
 
 use crate::support::{Scratch, U16, assert_refused};
@@ -114,7 +114,7 @@ fn a_token_beyond_the_vocabulary_names_its_file_and_document() {
 }
 
 #[test]
-fn an_empty_range_has_its_own_error() {
+fn an_empty_range_is_refused() {
     let error = refusal(&[5, 3], 2..2, order(1, 2));
     assert_refused(error, &["gets none of the 2 documents"]);
 }

@@ -98,7 +98,6 @@ impl<'a> Rows<'a> {
         let positions = source.columns.iter().map(position).collect::<Option<_>>();
         let positions = positions
             .ok_or_else(|| Error::file(&source.path, "the file changed while it was being read"))?;
-        let columns = Vec::new();
         Ok(Self {
             source,
             progress,
@@ -106,7 +105,7 @@ impl<'a> Rows<'a> {
             file: files::open(&source.path)?.0,
             positions,
             next_group: 0,
-            columns,
+            columns: Vec::new(),
             left_in_group: 0,
             row: 0,
         })
