@@ -20,8 +20,8 @@ const TRY_AGAIN: &str = "try again, and check any proxy or mirror if it recurs";
 impl Client {
     /// Makes `blob` the file that `metadata` describes. The caller holds the blob's lock.
     ///
-    /// What has come so far is in `<blob>.incomplete`. Where a checksum can vouch for that, it outlives
-    /// a failure or a kill, and the next download goes on from it.
+    /// What has come so far is in `<blob>.incomplete`. Where a checksum can vouch for that, it
+    /// outlives a failure or a kill, and the next download goes on from it.
     pub(super) fn download(&self, file: &HubFile, metadata: &Metadata, blob: &Path) -> Result<()> {
         let draft = &with_suffix(blob, ".incomplete");
         let resumable = metadata.size.filter(|_| checksum(metadata).is_some());

@@ -73,7 +73,7 @@ impl PairWriter {
         })
     }
 
-    /// Appends the two arrays that follow from the lengths, reading those back, and sets the header.
+    /// Appends the two arrays that follow from the lengths, read back, and sets the header.
     fn complete(&mut self) -> Result<()> {
         let Self { data, index, header } = self;
         data.sync()?;

@@ -19,8 +19,8 @@ impl Corpus {
         let (count, first, needed) =
             (1 + overlong.count(), first + 1, self.whole_length(documents));
         let cause = format!(
-            "{count} examples are longer than {seq_length} tokens, the first being example {first}, \
-             and the longest needs {needed}"
+            "{count} examples are longer than {seq_length} tokens, the first being example \
+             {first}, and the longest needs {needed}"
         );
         Err(Error::file(self.name(), cause))
     }
