@@ -6,7 +6,6 @@ use std::num::NonZeroU32;
 use serde_json::{Map, Value};
 
 use crate::keys::{MAX_LEN, former_name};
-use crate::parallel::Launch;
 use crate::{Base, Error, Model, Survey, yaml};
 
 /// Merged GPT-NeoX keys. They are checked by [`Config::run`], not on loading.
@@ -21,7 +20,10 @@ pub struct Config {
     pub(crate) from: Option<Base>,
     pub(crate) inherited: Option<Inherited>,
     pub(crate) survey: Survey,
-    pub(crate) launch: Launch,
+    /// The processes that were started; one if unset.
+    pub(crate) ranks: Option<NonZeroU32>,
+    /// Those of the run's checkpoint, if it resumes.
+    pub(crate) batch_ranks: Option<u64>,
     /// Whether the run that is resumed took no notice of `fp16.type`.
     pub(crate) began_in_fp16: bool,
 }
@@ -69,13 +71,13 @@ impl Config {
     /// This config for a run in `ranks` processes. Unless `global_num_gpus` is set, their number
     /// takes its place in the batch arithmetic, as in GPT-NeoX.
     pub fn with_ranks(&self, ranks: NonZeroU32) -> Self {
-        Self { launch: Launch { ranks: ranks.get().into(), ..self.launch }, ..self.clone() }
+        Self { ranks: Some(ranks), ..self.clone() }
     }
 
     /// This config for a run that began with these [`batch_ranks`](crate::Parallel::batch_ranks),
     /// and so keeps its global batch on any number of processes. `global_num_gpus` still wins.
     pub fn with_batch_ranks(&self, batch_ranks: u64) -> Self {
-        Self { launch: Launch { batch_ranks: Some(batch_ranks), ..self.launch }, ..self.clone() }
+        Self { batch_ranks: Some(batch_ranks), ..self.clone() }
     }
 
     /// This config for a run that has FP16 weights, and was `saved` with this
@@ -215,4 +217,19 @@ impl Config {
     pub(crate) fn files(&self) -> String {
         if self.files.is_empty() { "the config".to_owned() } else { self.files.join(", ") }
     }
+}
+
+/// Every value that is set in `config`, a [`Config::to_json`], by its dotted key.
+pub fn dotted_keys(config: &Value) -> BTreeMap<String, Value> {
+    let mut keys = BTreeMap::new();
+    for (name, value) in config.as_object().into_iter().flatten() {
+        match value {
+            Value::Object(_) => keys.extend(
+                dotted_keys(value).into_iter().map(|(key, value)| (format!("{name}.{key}"), value)),
+            ),
+            Value::Null => {}
+            _ => drop(keys.insert(name.clone(), value.clone())),
+        }
+    }
+    keys
 }

@@ -30,42 +30,9 @@ pub enum Error {
         /// What is wrong.
         problem: String,
     },
-    /// A key that has no default is not set.
-    #[error("`{key}` is needed, but is not set in {files}")]
-    Missing {
-        /// The key, with dots between nested names.
-        key: String,
-        /// The files that were read.
-        files: String,
-    },
-    /// No key describes a network, and no trained model is named.
-    #[error(
-        "no model in {files}: pass --from (a run folder, a Hugging Face folder or a hub name), \
-         or set `num_layers`, `hidden_size` and `num_attention_heads`"
-    )]
-    NoModel {
-        /// The files that were read.
-        files: String,
-    },
-    /// Neither data nor a tokenizer is named.
-    #[error(
-        "no data and no tokenizer in {files}: pass --data (text, JSON Lines or a .bin/.idx prefix) \
-         and --tokenizer (a hub name, a tokenizer.json or `bytes`), \
-         or set `data_path` and `vocab_file`"
-    )]
-    NoDataOrTokenizer {
-        /// The files that were read.
-        files: String,
-    },
-    /// No data is named.
-    #[error(
-        "no data in {files}: pass --data (text, JSON Lines or a .bin/.idx prefix), \
-         or set `data_path`"
-    )]
-    NoData {
-        /// The files that were read.
-        files: String,
-    },
+    /// A key that has no default is not set, or no model or data is named.
+    #[error("{0}")]
+    Missing(String),
     /// No tokenizer is named.
     #[error(
         "no tokenizer in {files}: pass --tokenizer (a hub name, a tokenizer.json or `bytes`), \

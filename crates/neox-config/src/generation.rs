@@ -99,29 +99,23 @@ impl Config {
             decoding: decoding(&mut keys)?,
             notes: self.merge_notes.clone(),
         };
-        generation.notes.extend(crate::resolve::summary(self, keys.into_unread()));
+        generation.notes.extend(keys.summary());
         Ok(generation)
     }
 }
 
 fn prompts(keys: &mut Reader) -> Result<Prompts, Error> {
     const FILE: &str = "sample_input_file";
-    #[derive(Clone, Copy, PartialEq)]
-    enum Kind {
-        Unconditional,
-        File,
-        Interactive,
-    }
+    let in_file = Prompts::File(PathBuf::new());
     let kinds = [
-        ("unconditional", Kind::Unconditional),
-        ("input-file", Kind::File),
-        ("interactive", Kind::Interactive),
+        ("unconditional", Prompts::Unconditional),
+        ("input-file", in_file.clone()),
+        ("interactive", Prompts::Interactive),
     ];
-    let default = if keys.config.is_set(FILE) { Kind::File } else { Kind::Unconditional };
+    let default = if keys.config.is_set(FILE) { in_file } else { Prompts::Unconditional };
     Ok(match keys.choice("text_gen_type", &kinds)?.unwrap_or(default) {
-        Kind::Unconditional => Prompts::Unconditional,
-        Kind::File => Prompts::File(keys.path(FILE)?.ok_or_else(|| keys.missing(FILE))?),
-        Kind::Interactive => Prompts::Interactive,
+        Prompts::File(_) => Prompts::File(keys.path(FILE)?.ok_or_else(|| keys.missing(FILE))?),
+        other => other,
     })
 }
 
@@ -141,7 +135,7 @@ fn decoding(keys: &mut Reader) -> Result<Decoding, Error> {
             top_k: keys.whole("top_k", 0..=MAX_SIZE)?.unwrap_or(0) as usize,
             top_p: keys.number("top_p", Bounds::Fraction)?.unwrap_or(0.0),
         },
-        seed: keys.u32("seed", 0..=u32::MAX)?.unwrap_or(default.seed),
+        seed: keys.whole("seed", 0..=u32::MAX)?.unwrap_or(default.seed),
         recompute: keys.flag("recompute")?,
         return_logits: keys.flag("return_logits")?,
     })

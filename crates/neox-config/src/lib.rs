@@ -29,7 +29,6 @@
 
 mod config;
 mod data;
-mod dotted;
 mod error;
 mod generation;
 mod inherit;
@@ -50,9 +49,8 @@ mod start;
 mod tokenizer;
 mod yaml;
 
-pub use config::Config;
+pub use config::{Config, dotted_keys};
 pub use data::*;
-pub use dotted::dotted_keys;
 pub use error::Error;
 pub use generation::{Decoding, Generation, Prompts, Sampling};
 pub use int8::{Frozen, Int8Matmul, Layers, Lora};

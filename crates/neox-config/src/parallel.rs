@@ -30,17 +30,3 @@ impl Parallel {
         self.replicas * self.shards
     }
 }
-
-/// What a config cannot know of its processes.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Launch {
-    pub ranks: u64,
-    /// Those of the run's checkpoint, if it resumes.
-    pub batch_ranks: Option<u64>,
-}
-
-impl Default for Launch {
-    fn default() -> Self {
-        Self { ranks: 1, batch_ranks: None }
-    }
-}

@@ -7,6 +7,7 @@ use std::path::PathBuf;
 
 use serde_json::Value;
 
+use crate::config::Source;
 use crate::keys::{self, Status};
 use crate::yaml::quote;
 use crate::{Config, Error, paths};
@@ -65,8 +66,26 @@ impl<'a> Reader<'a> {
         Ok(Self { config, unread })
     }
 
-    pub(crate) fn into_unread(self) -> Vec<String> {
-        self.unread
+    /// One line that names every key without effect, those of one block as `block.{a, b}`.
+    pub(crate) fn summary(self) -> Option<String> {
+        let Self { config, mut unread } = self;
+        unread
+            .retain(|key| !matches!(config.source(key), Some(Source::Flag(_) | Source::Model(_))));
+        let names: Vec<_> =
+            unread.iter().map(|key| key.rsplit_once('.').unwrap_or(("", key))).collect();
+        let groups: Vec<_> = names
+            .chunk_by(|(a, _), (b, _)| a == b)
+            .map(|group| {
+                let list = group.iter().map(|&(_, name)| name).collect::<Vec<_>>().join(", ");
+                match (group[0].0, group.len()) {
+                    ("", _) => list,
+                    (block, 1) => format!("{block}.{list}"),
+                    (block, _) => format!("{block}.{{{list}}}"),
+                }
+            })
+            .collect();
+        (!groups.is_empty())
+            .then(|| format!("keys without effect on this run: {}", groups.join(", ")))
     }
 
     pub(crate) fn value(&mut self, key: &str) -> Option<&'a Value> {
@@ -116,30 +135,26 @@ impl<'a> Reader<'a> {
         self.convert(key, |value| convert(value).ok_or_else(|| mismatch(expected, value)))
     }
 
-    /// Every switch is off by default.
-    pub(crate) fn flag(&mut self, key: &str) -> Result<bool, Error> {
-        Ok(self.parse(key, "true or false", Value::as_bool)? == Some(true))
+    pub(crate) fn switch(&mut self, key: &str) -> Result<Option<bool>, Error> {
+        self.parse(key, "true or false", Value::as_bool)
     }
 
-    pub(crate) fn whole(
+    /// A switch that is off by default.
+    pub(crate) fn flag(&mut self, key: &str) -> Result<bool, Error> {
+        Ok(self.switch(key)? == Some(true))
+    }
+
+    pub(crate) fn whole<T: Copy + Into<u64> + TryFrom<u64>>(
         &mut self,
         key: &str,
-        range: RangeInclusive<u64>,
-    ) -> Result<Option<u64>, Error> {
+        range: RangeInclusive<T>,
+    ) -> Result<Option<T>, Error> {
+        let range: RangeInclusive<u64> = (*range.start()).into()..=(*range.end()).into();
         let expected = match (range.start(), range.end()) {
             (low, &u64::MAX) => format!("a whole number of at least {low}"),
             (low, high) => format!("a whole number from {low} to {high}"),
         };
-        self.parse(key, &expected, |value| as_whole(value).filter(|n| range.contains(n)))
-    }
-
-    pub(crate) fn u32(
-        &mut self,
-        key: &str,
-        range: RangeInclusive<u32>,
-    ) -> Result<Option<u32>, Error> {
-        let (low, high) = range.into_inner();
-        Ok(self.whole(key, low.into()..=high.into())?.map(|n| n as u32))
+        self.parse(key, &expected, |it| as_whole(it).filter(|n| range.contains(n))?.try_into().ok())
     }
 
     /// A number of steps, at least 1.
@@ -168,7 +183,7 @@ impl<'a> Reader<'a> {
     ) -> Result<Option<f64>, Error> {
         use lowbit_spec::Bounds::*;
         let bounds = match bounds {
-            Switch => return Ok(self.parse(key, "true or false", Value::as_bool)?.map(f64::from)),
+            Switch => return Ok(self.switch(key)?.map(f64::from)),
             Whole | Count => {
                 let least = u64::from(bounds == Count);
                 return Ok(self.whole(key, least..=u64::MAX)?.map(|number| number as f64));
@@ -200,7 +215,7 @@ impl<'a> Reader<'a> {
         self.convert(key, paths::from_value)
     }
 
-    pub(crate) fn choice<T: Copy>(
+    pub(crate) fn choice<T: Clone>(
         &mut self,
         key: &str,
         options: &[(&str, T)],
@@ -232,7 +247,7 @@ impl<'a> Reader<'a> {
     }
 
     pub(crate) fn missing(&self, key: &str) -> Error {
-        Error::Missing { key: key.to_owned(), files: self.config.files() }
+        Error::Missing(format!("`{key}` is needed, but is not set in {}", self.config.files()))
     }
 }
 
@@ -245,11 +260,11 @@ fn mismatch(expected: &str, found: &Value) -> String {
 }
 
 /// Looks a name up in any case, or says which names there are.
-pub(crate) fn choose<T: Copy>(value: &Value, options: &[(&str, T)]) -> Result<T, String> {
+pub(crate) fn choose<T: Clone>(value: &Value, options: &[(&str, T)]) -> Result<T, String> {
     let found = value
         .as_str()
         .and_then(|text| options.iter().find(|(name, _)| name.eq_ignore_ascii_case(text)));
-    found.map(|&(_, choice)| choice).ok_or_else(|| {
+    found.map(|(_, choice)| choice.clone()).ok_or_else(|| {
         let names: Vec<_> = options.iter().map(|&(name, _)| name).collect();
         keys::unsupported(value, &names)
     })

@@ -54,7 +54,11 @@ impl Config {
     fn extend(mut self, sources: &Sources) -> Result<Self, Error> {
         for file in &sources.files {
             let path = locate(sources.conf_dir.as_deref(), file)?;
-            self.merge(&path.display().to_string(), &yaml::read_file(&path)?)?;
+            let name = path.display().to_string();
+            self.merge(
+                &name,
+                &yaml::read_text(&path).map_err(|cause| Error::Read { path, cause })?,
+            )?;
         }
         self.from = sources.from.clone();
         if let Some(Base { name, .. }) = &mut self.from {
@@ -99,7 +103,7 @@ fn apply(config: &mut Config, sources: &Sources) -> Result<(), Error> {
     let named_load = config.get("load").cloned().zip(config.source("load").cloned());
     if let Some(out) = &sources.out {
         for key in ["save", "load", "log_dir", "tensorboard_dir"] {
-            set_path(config, key, out, &OUT)?;
+            config.set(key, path_value(key, out, &OUT)?, &OUT)?;
         }
     }
     sources.set.iter().try_for_each(|assignment| assign(config, assignment))?;
@@ -136,10 +140,6 @@ fn keep_base(
     }
 }
 
-fn set_path(config: &mut Config, key: &str, path: &Path, source: &Source) -> Result<(), Error> {
-    config.set(key, path_value(key, path, source)?, source)
-}
-
 /// Checkpoints store the config as JSON, which holds only Unicode.
 fn path_value(key: &str, path: &Path, source: &Source) -> Result<Value, Error> {
     let not_utf8 = || source.error(key, format!("{} is not a UTF-8 path", path.display()));
@@ -156,7 +156,7 @@ pub(crate) fn set_tokenizer(
     for (key, file) in ["vocab_file", "merge_file"].into_iter().zip(files) {
         config.unset(key);
         if let Some(file) = file {
-            set_path(config, key, file, source)?;
+            config.set(key, path_value(key, file, source)?, source)?;
         }
     }
     Ok(())
@@ -169,8 +169,7 @@ fn assign(config: &mut Config, assignment: &str) -> Result<(), Error> {
         .map(|(key, text)| (key.trim(), text.trim()))
         .filter(|(key, text)| !text.is_empty() && !key.split('.').any(str::is_empty))
     else {
-        let problem = "expected KEY=VALUE, or KEY=null to unset a key".to_owned();
-        return Err(Error::Input { place, problem });
+        return Err(Error::input(place, "expected KEY=VALUE, or KEY=null to unset a key"));
     };
     // As in files, only a top-level name may be dashed.
     let (top, nested) = key.split_at(key.find('.').unwrap_or(key.len()));
@@ -180,7 +179,7 @@ fn assign(config: &mut Config, assignment: &str) -> Result<(), Error> {
     if loses_a_comment(text, &value) {
         let problem = "YAML takes the text from `#` for a comment; put the value in quotes, \
                        as in --set \"save='run #2'\"";
-        return Err(Error::Input { place, problem: problem.to_owned() });
+        return Err(Error::input(place, problem));
     }
     // Unsetting an unknown key that a file holds is how such a file is made usable.
     if value.is_null() && config.unset(&key) {

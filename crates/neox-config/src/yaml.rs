@@ -19,12 +19,8 @@ const MAX_NODES: usize = 250_000;
 /// Lists and maps inside one another. GPT-NeoX's own files reach five.
 const MAX_DEPTH: usize = 32;
 
-pub(crate) fn read_file(path: &Path) -> Result<String, Error> {
-    read_text(path).map_err(|cause| Error::Read { path: path.to_owned(), cause })
-}
-
 /// UTF-8, or the UTF-16 that a byte-order mark announces.
-fn read_text(path: &Path) -> io::Result<String> {
+pub(crate) fn read_text(path: &Path) -> io::Result<String> {
     let limit = MAX_MIB << 20;
     let mut bytes = Vec::new();
     File::open(path)?.take(limit as u64 + 1).read_to_end(&mut bytes)?;
@@ -45,7 +41,7 @@ fn read_text(path: &Path) -> io::Result<String> {
 
 /// Parses any YAML value, which is to lie inside `outer` maps. `place` names the text in errors.
 pub(crate) fn parse_value(place: &str, text: &str, outer: usize) -> Result<Value, Error> {
-    let refuse = |problem| Error::Input { place: place.to_owned(), problem };
+    let refuse = |problem: String| Error::input(place, problem);
     if text.len() > MAX_MIB << 20 {
         return Err(refuse(format!("it is larger than {MAX_MIB} MiB")));
     }
@@ -103,10 +99,9 @@ pub(crate) fn parse_keys(file: &str, text: &str) -> Result<Map<String, Value>, E
     match parse_value(file, &untabbed(text), 0)? {
         Value::Object(keys) => Ok(keys),
         Value::Null => Ok(Map::new()),
-        other => Err(Error::Input {
-            place: file.to_owned(),
-            problem: format!("expected a map of keys, found {}", quote(&other)),
-        }),
+        other => {
+            Err(Error::input(file, format!("expected a map of keys, found {}", quote(&other))))
+        }
     }
 }
 

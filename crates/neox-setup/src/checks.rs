@@ -1,12 +1,12 @@
 //! What is refused before a run starts.
 
 use neox_config::{Config, Precision};
-
 use neox_device::DeviceChoice;
 use neox_metrics::check_writable;
 use neox_store::{Error, Locks, Room, count_checkpoints, foreign};
 
 use crate::Setup;
+use crate::setup::blame;
 
 /// Why a run with adapters cannot start from random weights.
 pub const NOTHING_TO_ADAPT: &str = "LoRA needs a trained model to adapt; name one with --from";
@@ -32,7 +32,7 @@ pub(super) fn check_load(Setup { config, run, resume, weights, .. }: &Setup) -> 
 pub(super) fn lock_early(config: &Config) -> Result<Locks, Error> {
     let mut locks = Locks::default();
     if let Some(save) = config.save_folder()?.filter(|save| save.is_dir()) {
-        locks.take(&save).map_err(|problem| Error::input(config.origin("save"), problem))?;
+        locks.take(&save).map_err(blame(config, "save"))?;
     }
     Ok(locks)
 }
@@ -47,30 +47,29 @@ pub(super) fn check_folders(
         resume.as_ref().zip(save).is_some_and(|(checkpoint, save)| checkpoint.is_in(save));
     if let Some(folder) = &run.log_dir {
         let key = if config.is_set("log_dir") { "log_dir" } else { "save" };
-        foreign::check_logs(folder, resumes)
-            .map_err(|problem| Error::input(config.origin(key), problem))?;
+        foreign::check_logs(folder, resumes).map_err(blame(config, key))?;
     }
     if let Some(save) = save.filter(|_| !resumes) {
-        foreign::check_latest(save)
-            .map_err(|problem| Error::input(config.origin("save"), problem))?;
+        foreign::check_latest(save).map_err(blame(config, "save"))?;
     }
     // Runs can share a folder of event files, since each has its own.
     let folders = [
-        ("save", run.checkpoints.save.as_ref(), true),
+        ("save", save, true),
         ("log_dir", run.log_dir.as_ref(), true),
         ("tensorboard_dir", run.tensorboard.as_ref().map(|board| &board.folder), false),
     ];
     for (key, folder, is_exclusive) in folders {
         let Some(folder) = folder else { continue };
-        check_writable(folder).map_err(|error| Error::input(config.origin(key), error))?;
+        check_writable(folder).map_err(blame(config, key))?;
         if is_exclusive {
-            locks.take(folder).map_err(|problem| Error::input(config.origin(key), problem))?;
+            locks.take(folder).map_err(blame(config, key))?;
         }
     }
     let mut notes = std::mem::take(&mut locks.notes);
-    match &run.checkpoints.save {
-        Some(save) => foreign::check_checkpoints(save, resume.as_ref())
-            .map_err(|problem| Error::input(config.origin("save"), problem))?,
+    match save {
+        Some(save) => {
+            foreign::check_checkpoints(save, resume.as_ref()).map_err(blame(config, "save"))?
+        }
         None => notes.push("the model will not be saved: give --out or set `save`".to_owned()),
     }
     Ok(notes)
@@ -112,14 +111,12 @@ pub(super) fn explain_growth(Setup { run, resume, migrated, .. }: &Setup, refusa
     let before = migrated.and(resume.as_ref()).map(|it| it.description().batch.seq_length);
     match (refusal, before.filter(|&before| before < run.batch.seq_length)) {
         (Error::Config(neox_config::Error::Input { place, problem }), Some(before)) => {
-            Error::input(
-                place,
-                format!(
-                    "{problem}\nIts samples have grown from {before} tokens to {}, so that examples are \
+            let problem = format!(
+                "{problem}\nIts samples have grown from {before} tokens to {}, so that examples are \
                  whole. To go on cutting them, add --set allow_chopped=true.",
-                    run.batch.seq_length
-                ),
-            )
+                run.batch.seq_length
+            );
+            Error::input(place, problem)
         }
         (refusal, _) => refusal,
     }
@@ -131,7 +128,7 @@ pub(super) fn lacks_precision(
     precision: Precision,
     choice: DeviceChoice,
 ) -> Error {
-    let (name, switch, other) = match precision {
+    let (switch, other) = match precision {
         Precision::Bf16
             if config.is_set("fp16.type")
                 && !config.is_set("precision")
@@ -141,15 +138,17 @@ pub(super) fn lacks_precision(
                 format!("--device {choice} cannot compute in BF16; use --set fp16.type=fp16");
             return Error::input(config.origin("fp16.type"), problem);
         }
-        Precision::Bf16 => ("BF16", "bf16.enabled", "fp16"),
-        Precision::Fp16(_) => ("FP16", "fp16.enabled", "fp32"),
+        Precision::Bf16 => ("bf16.enabled", "fp16"),
+        Precision::Fp16(_) => ("fp16.enabled", "fp32"),
         Precision::Fp32 => {
             return Error::input(format!("--device {choice}"), "it cannot compute in FP32");
         }
     };
     let key = if config.is_set("precision") { "precision" } else { switch };
-    let mut problem =
-        format!("--device {choice} cannot compute in {name}; use --set precision={other}");
+    let mut problem = format!(
+        "--device {choice} cannot compute in {}; use --set precision={other}",
+        precision.name()
+    );
     if config.is_set(switch) {
         problem += &format!(" --set {switch}=false");
     }

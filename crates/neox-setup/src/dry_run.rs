@@ -5,13 +5,13 @@ use std::path::Path;
 use indicatif::HumanCount;
 use neox_config::{Config, Run, Survey};
 use neox_data::{Hub, Tokenizer};
-
 use neox_device::DeviceChoice;
 use neox_plan::{Advice, Plan};
 use neox_store::{Error, Needs, open_tokenizer};
 
 use crate::Setup;
 use crate::data::{Purpose, RunData};
+use crate::setup::blame;
 
 /// For each `tokenizer_type`, the tokenizer that GPT-NeoX's own configs mean by it, and its entries.
 /// The first is the default.
@@ -196,7 +196,7 @@ fn local_tokenizer(Setup { config, run, .. }: &Setup) -> Result<Option<Tokenizer
         }
         source => open_tokenizer(source),
     };
-    opened.map(Some).map_err(|error| Error::input(config.origin("vocab_file"), error))
+    opened.map(Some).map_err(blame(config, "vocab_file"))
 }
 
 fn assume_entries(config: &Config, notes: &mut Vec<String>) -> usize {

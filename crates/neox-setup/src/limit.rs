@@ -7,6 +7,7 @@ use neox_plan::Advice;
 use neox_store::Error;
 
 use crate::Setup;
+use crate::setup::blame;
 
 /// The memory that a run's plan is held against.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -39,15 +40,11 @@ pub(crate) fn check_fits(
         MemoryLimit::Bytes(bytes) => (Some(bytes), "--memory allows".to_owned()),
         MemoryLimit::Device => {
             let place = if on_host { "this machine".to_owned() } else { choice.to_string() };
-            let each = if sharers > 1 {
-                format!("each of the {sharers} ranks on ")
-            } else {
-                String::new()
+            let holder = match sharers {
+                ..=1 => format!("{place} has"),
+                _ => format!("each of the {sharers} ranks on {place} has"),
             };
-            (
-                choice.capacity(device).map(|bytes| bytes / sharers as u64),
-                format!("{each}{place} has"),
-            )
+            (choice.capacity(device).map(|bytes| bytes / sharers as u64), holder)
         }
     };
     match bytes {
@@ -73,7 +70,7 @@ pub(crate) fn check_fits(
     }
     if !on_host {
         check_model_fits(&run.model, vocab, size_of::<f32>(), false)
-            .map_err(|problem| Error::input(config.origin(plan.heaviest_key), problem))?;
+            .map_err(blame(config, plan.heaviest_key))?;
     } else if let Some(free) = Some(host_free_bytes()).filter(|it| (1..peak).contains(it)) {
         // Other programs may yet let go of theirs, so this is no ground for a refusal.
         note += &format!(", and only {} is free now", HumanBytes(free));

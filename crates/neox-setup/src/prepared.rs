@@ -15,6 +15,7 @@ use crate::checks::{
 use crate::data::{Purpose, tokenizer_of};
 use crate::limit::check_fits;
 use crate::resume::{describe_run, reconcile};
+use crate::setup::blame;
 use crate::{MemoryLimit, RunData, Setup};
 
 /// Where one process of a run works.
@@ -57,7 +58,7 @@ impl Prepared {
         let mut setup = Setup::new(config, Needs::All)?;
         let (choice, device) = device.open(place)?;
         let settings = optimizer::config(&setup.run, &[]);
-        settings.validate().map_err(|error| Error::input(config.origin("optimizer"), error))?;
+        settings.validate().map_err(blame(config, "optimizer"))?;
         if !settings.precision.runs_on(&device) {
             return Err(lacks_precision(config, setup.run.precision, choice));
         }
@@ -144,7 +145,8 @@ impl Prepared {
         };
         let (bits, rule, device) = (optimizer.state.bits(), optimizer.rule.name(), self.choice);
         let products = if int8.is_some() { " and INT8 products" } else { "" };
-        let (samples, length, data) = (batch.global(), batch.seq_length, self.data.summary());
+        let (samples, length, data) =
+            (batch.global(), batch.seq_length, self.data.training.summary());
         [
             format!(
                 "{parameters} parameters in {precision} with {bits}-bit {rule}{products}, on {device}"

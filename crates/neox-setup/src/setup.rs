@@ -4,7 +4,6 @@ use std::path::Path;
 
 use neox_config::{Base, Config, Resume, Run, Start, Survey};
 use neox_data::Tokenizer;
-
 use neox_device::DeviceChoice;
 use neox_plan::{Advisor, Plan};
 use neox_store::{
@@ -93,8 +92,7 @@ impl Setup {
         vocab: usize,
         device: DeviceChoice,
     ) -> Result<Plan, Error> {
-        Plan::new(run, vocab, device)
-            .map_err(|it| Error::input(self.config.origin("optimizer"), it))
+        Plan::new(run, vocab, device).map_err(blame(&self.config, "optimizer"))
     }
 
     pub(crate) fn advisor(&self, vocab: usize, device: DeviceChoice) -> Advisor<'_> {
@@ -104,6 +102,11 @@ impl Setup {
         let keeps_formats = resume.is_some() && with_optimizer;
         Advisor { config, run, vocab, device, keeps_formats, could_adapt }
     }
+}
+
+/// For `map_err`: what `key` names cannot be used.
+pub(crate) fn blame<E: ToString>(config: &Config, key: &str) -> impl Fn(E) -> Error {
+    |problem| Error::input(config.origin(key), problem)
 }
 
 fn find_checkpoint(

@@ -8,10 +8,8 @@ mod error;
 pub mod foreign;
 mod lock;
 mod pretrained;
-mod tokenizer;
 
 pub use checkpoint::*;
 pub use error::Error;
 pub use lock::{Holder, LOCK_FILE, Locks};
-pub use pretrained::{Pretrained, computes_in, with_revision_apart};
-pub use tokenizer::open_tokenizer;
+pub use pretrained::{Pretrained, computes_in, open_tokenizer, with_revision_apart};

@@ -1,5 +1,6 @@
 //! When to save, and how to resume.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use serde_json::Value;
@@ -22,11 +23,9 @@ pub(super) fn read(
     let save = keys.path("save")?;
     let on_schedule_change = keys.effective_if(resumes, on_schedule_change)?;
     keys.effective_if(save.is_some(), |keys| {
-        let mut kept_steps = keys
+        let kept_steps = keys
             .parse("extra_save_iters", "a list of whole numbers", step_list)?
             .unwrap_or_default();
-        kept_steps.sort_unstable();
-        kept_steps.dedup();
         let mut extra_steps = kept_steps.clone();
         let logarithmic = keys.choice("checkpoint_scale", &[("linear", false), ("log", true)])?;
         let interval = if logarithmic == Some(true) {
@@ -35,15 +34,13 @@ pub(super) fn read(
         } else {
             keys.whole(FACTOR, 0..=u64::MAX)?.filter(|&n| n > 0)
         };
-        extra_steps.sort_unstable();
-        extra_steps.dedup();
         let seconds =
             keys.number("checkpoint_seconds", Bounds::NonNegative)?.unwrap_or(ROLLING_SECONDS);
         Ok(Checkpoints {
             save,
             interval,
-            extra_steps,
-            kept_steps,
+            extra_steps: Vec::from_iter(extra_steps),
+            kept_steps: Vec::from_iter(kept_steps),
             rolling_interval: Duration::try_from_secs_f64(seconds).ok().filter(|_| seconds > 0.0),
             keep_last: keys.size("keep_last_n_checkpoints")?,
             keeps_optimizer: !keys.flag("no_save_optim")?,
@@ -52,7 +49,7 @@ pub(super) fn read(
     })
 }
 
-fn step_list(value: &Value) -> Option<Vec<u64>> {
+fn step_list(value: &Value) -> Option<BTreeSet<u64>> {
     value.as_array()?.iter().map(as_whole).collect()
 }
 

@@ -22,7 +22,7 @@ pub(super) fn read(keys: &mut Reader) -> Result<Data, Error> {
     let fields = keys.parse("data_fields", expected, Value::as_str)?.map(str::to_owned);
     let packing = keys.choice("pack_impl", &PACKINGS)?.unwrap_or(Packing::Packed);
     let Survey { must_chop, order_bytes, fullest, .. } = keys.config.survey;
-    let allow_chopped = keys.parse("allow_chopped", "true or false", Value::as_bool)?;
+    let allow_chopped = keys.switch("allow_chopped")?;
     let allow_chopped = must_chop.then_some(true).or(allow_chopped);
     let allow_changed = keys.flag("allow_changed_data")?;
     let mask_after_eod = keys.flag("eod_mask_loss")?;
@@ -40,8 +40,15 @@ pub(super) fn read(keys: &mut Reader) -> Result<Data, Error> {
             tokenizer,
         }),
         (Some(_), None) => Err(Error::NoTokenizer { files }),
-        (None, Some(_)) => Err(Error::NoData { files }),
-        (None, None) => Err(Error::NoDataOrTokenizer { files }),
+        (None, Some(_)) => Err(Error::Missing(format!(
+            "no data in {files}: pass --data (text, JSON Lines or a .bin/.idx prefix), \
+             or set `data_path`"
+        ))),
+        (None, None) => Err(Error::Missing(format!(
+            "no data and no tokenizer in {files}: pass --data (text, JSON Lines or a .bin/.idx \
+             prefix) and --tokenizer (a hub name, a tokenizer.json or `bytes`), \
+             or set `data_path` and `vocab_file`"
+        ))),
     }
 }
 

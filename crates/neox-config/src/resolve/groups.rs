@@ -2,7 +2,8 @@
 
 use serde_json::{Map, Value};
 
-use super::{formats, rule};
+use super::precision::weight_format;
+use super::rule;
 use crate::reader::{Bounds, Reader, choose};
 use crate::yaml::quote;
 use crate::{Error, ParameterGroup, Precision, StateFormat};
@@ -44,7 +45,7 @@ fn group(entry: &Value, precision: Precision) -> Result<ParameterGroup, String> 
         lr_scale: field(fields, "lr_scale", |value| Bounds::NonNegative.check(value))?,
         weight_decay: field(fields, "weight_decay", |value| Bounds::NonNegative.check(value))?,
         state: field(fields, "state", |name| choose(name, StateFormat::ALL))?,
-        weights: field(fields, "weights", |name| formats::weights(name, precision))?,
+        weights: field(fields, "weights", |name| weight_format(name, precision))?,
     };
     if fields.values().filter(|value| !value.is_null()).count() == 1 {
         return Err(format!("sets nothing; give at least one of {SETTINGS}"));

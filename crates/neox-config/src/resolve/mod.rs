@@ -4,24 +4,19 @@ mod architecture;
 mod batch;
 mod checkpoints;
 mod data;
-mod divergence;
-mod formats;
 mod groups;
 mod int8;
 mod model;
-mod monitor;
+mod observers;
 mod optimizer;
 mod parallel;
 mod precision;
-mod profile;
 mod rule;
 mod schedule;
 pub(crate) mod start;
-mod tensorboard;
 
 use std::path::PathBuf;
 
-use crate::config::Source;
 use crate::reader::Reader;
 use crate::{Config, Error, Model, Run, Start, Steps, Tokenizer};
 use parallel::Parallelism;
@@ -35,7 +30,65 @@ fn reader(config: &Config) -> Result<Reader<'_>, Error> {
 impl Config {
     /// Checks every key and resolves the run. Data and tokenizer files are not opened.
     pub fn run(&self) -> Result<Run, Error> {
-        run(self)
+        let mut notes = self.merge_notes.clone();
+        let mut reader = reader(self)?;
+        let keys = &mut reader;
+
+        let parallelism = Parallelism::read(keys)?;
+        let (model, model_notes) = model::read(keys, &parallelism)?;
+        notes.extend(model_notes);
+        let mut batch = batch::read(keys, &parallelism, &model)?;
+        let steps = steps(keys)?;
+        let precision = precision::read(keys, &mut notes)?;
+        let fp32_gradients = precision::fp32_gradients(keys, precision, parallelism.zero_stage)?;
+        let optimizer = optimizer::read(keys, precision, fp32_gradients)?;
+        let (int8, frozen) = int8::read(keys, &model)?;
+        let schedule = schedule::read(keys, optimizer.rule, steps.train)?;
+        let start = start::read(keys)?;
+        let checkpoints = checkpoints::read(keys, steps.train, start.resume.is_some())?;
+        let divergence = observers::divergence(keys, checkpoints.save.is_some())?;
+        let log_dir = keys.path("log_dir")?.or_else(|| checkpoints.save.clone());
+        let tensorboard = observers::tensorboard(keys)?;
+        let wall_clock_breakdown = keys.flag("wall_clock_breakdown")?;
+        let memory_profiling = keys.flag("memory_profiling")?;
+        let monitor = observers::monitor(keys, precision, int8.is_some())?;
+        let trace_folder = tensorboard.as_ref().map(|board| &*board.folder).or(log_dir.as_deref());
+        let profile = observers::profile(keys, trace_folder)?;
+        let seed = keys.whole("seed", 0..=u32::MAX)?.unwrap_or(1234);
+        let recompute_layers = recompute_layers(keys)?;
+        batch::check_token_counts(keys, &batch, &steps)?;
+
+        let parallel =
+            parallelism.lay_out(keys, (&model, frozen.is_some()), &mut batch, &mut notes)?;
+
+        // Last, so that a config can be checked whole before there is data for it.
+        let data = data::read(keys)?;
+        notes.extend(reader.summary());
+
+        Ok(Run {
+            model,
+            precision,
+            int8,
+            frozen,
+            optimizer,
+            schedule,
+            batch,
+            parallel,
+            data,
+            steps,
+            start,
+            checkpoints,
+            divergence,
+            log_dir,
+            tensorboard,
+            wall_clock_breakdown,
+            memory_profiling,
+            monitor,
+            profile,
+            seed,
+            recompute_layers,
+            notes,
+        })
     }
 
     /// Where the first weights come from. Unlike [`Config::run`], this needs no key that a model
@@ -60,69 +113,6 @@ impl Config {
         let parallelism = Parallelism::read(keys)?;
         model::read(keys, &parallelism)
     }
-}
-
-fn run(config: &Config) -> Result<Run, Error> {
-    let mut notes = config.merge_notes.clone();
-    let mut reader = reader(config)?;
-    let keys = &mut reader;
-
-    let parallelism = Parallelism::read(keys)?;
-    let (model, model_notes) = model::read(keys, &parallelism)?;
-    notes.extend(model_notes);
-    let mut batch = batch::read(keys, &parallelism, &model)?;
-    let steps = steps(keys)?;
-    let precision = precision::read(keys, &mut notes)?;
-    let fp32_gradients = precision::fp32_gradients(keys, precision, parallelism.zero_stage)?;
-    let optimizer = optimizer::read(keys, precision, fp32_gradients)?;
-    let (int8, frozen) = int8::read(keys, &model)?;
-    let schedule = schedule::read(keys, optimizer.rule, steps.train)?;
-    let start = start::read(keys)?;
-    let checkpoints = checkpoints::read(keys, steps.train, start.resume.is_some())?;
-    let divergence = divergence::read(keys, checkpoints.save.is_some())?;
-    let log_dir = keys.path("log_dir")?.or_else(|| checkpoints.save.clone());
-    let tensorboard = tensorboard::read(keys)?;
-    let wall_clock_breakdown = keys.flag("wall_clock_breakdown")?;
-    let memory_profiling = keys.flag("memory_profiling")?;
-    let monitor = monitor::read(keys, precision, int8.is_some())?;
-    let profile = profile::read(
-        keys,
-        tensorboard.as_ref().map(|board| &*board.folder).or(log_dir.as_deref()),
-    )?;
-    let seed = keys.u32("seed", 0..=u32::MAX)?.unwrap_or(1234);
-    let recompute_layers = recompute_layers(keys)?;
-    batch::check_token_counts(keys, &batch, &steps)?;
-
-    let parallel = parallelism.lay_out(keys, (&model, frozen.is_some()), &mut batch, &mut notes)?;
-
-    // Last, so that a config can be checked whole before there is data for it.
-    let data = data::read(keys)?;
-    notes.extend(summary(config, reader.into_unread()));
-
-    Ok(Run {
-        model,
-        precision,
-        int8,
-        frozen,
-        optimizer,
-        schedule,
-        batch,
-        parallel,
-        data,
-        steps,
-        start,
-        checkpoints,
-        divergence,
-        log_dir,
-        tensorboard,
-        wall_clock_breakdown,
-        memory_profiling,
-        monitor,
-        profile,
-        seed,
-        recompute_layers,
-        notes,
-    })
 }
 
 fn steps(keys: &mut Reader) -> Result<Steps, Error> {
@@ -151,23 +141,4 @@ fn recompute_layers(keys: &mut Reader) -> Result<Option<usize>, Error> {
     let recompute = keys.flag("checkpoint_activations")?;
     let group = keys.effective_if(recompute, |keys| keys.size("checkpoint_num_layers"))?;
     Ok(recompute.then_some(group.unwrap_or(1)))
-}
-
-/// One line that names every key without effect, those of one block as `block.{a, b}`.
-pub(crate) fn summary(config: &Config, mut unread: Vec<String>) -> Option<String> {
-    unread.retain(|key| !matches!(config.source(key), Some(Source::Flag(_) | Source::Model(_))));
-    let names: Vec<_> =
-        unread.iter().map(|key| key.rsplit_once('.').unwrap_or(("", key))).collect();
-    let groups: Vec<_> = names
-        .chunk_by(|(a, _), (b, _)| a == b)
-        .map(|group| {
-            let list = group.iter().map(|&(_, name)| name).collect::<Vec<_>>().join(", ");
-            match (group[0].0, group.len()) {
-                ("", _) => list,
-                (block, 1) => format!("{block}.{list}"),
-                (block, _) => format!("{block}.{{{list}}}"),
-            }
-        })
-        .collect();
-    (!groups.is_empty()).then(|| format!("keys without effect on this run: {}", groups.join(", ")))
 }

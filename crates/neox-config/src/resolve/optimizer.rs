@@ -1,6 +1,7 @@
 //! The optimizer: its rule, weight decay and clipping, and the formats of state and weights.
 
-use super::{formats, groups, rule};
+use super::precision::weight_format;
+use super::{groups, rule};
 use crate::reader::{Bounds, Reader, as_whole};
 use crate::{Error, Optimizer, Precision, StateFormat, WeightFormat};
 
@@ -53,7 +54,11 @@ fn min_quantized_size(keys: &mut Reader) -> Result<usize, Error> {
 
 fn weights(keys: &mut Reader, precision: Precision) -> Result<WeightFormat, Error> {
     let named = keys.effective_if(precision != Precision::Fp32, |keys| {
-        keys.convert("quantization.weights", |name| formats::weights(name, precision))
+        keys.convert("quantization.weights", |name| weight_format(name, precision))
     })?;
-    Ok(named.unwrap_or(formats::default_weights(precision)))
+    Ok(named.unwrap_or(match precision {
+        Precision::Fp32 => WeightFormat::Master,
+        Precision::Fp16(_) => WeightFormat::Corrected,
+        Precision::Bf16 => WeightFormat::Stochastic,
+    }))
 }

@@ -1,6 +1,5 @@
 //! From the cluster that a config was written for to the ranks that there are.
 
-use crate::parallel::Launch;
 use crate::reader::{MAX_SIZE, Reader};
 use crate::{Batch, Error, Model, Parallel};
 
@@ -16,7 +15,7 @@ pub(super) struct Parallelism {
 
 impl Parallelism {
     pub(super) fn read(keys: &mut Reader) -> Result<Self, Error> {
-        let Launch { ranks: started, batch_ranks } = keys.config.launch;
+        let started = keys.config.ranks.map_or(1, |ranks| u64::from(ranks.get()));
         let pipe = keys.whole("pipe_parallel_size", 0..=MAX_SIZE)?.unwrap_or(1).max(1);
         let model = keys.whole("model_parallel_size", 0..=MAX_SIZE)?.unwrap_or(1).max(1);
         let (replica, gpus) = (pipe * model, keys.whole("global_num_gpus", 1..=MAX_SIZE)?);
@@ -30,7 +29,7 @@ impl Parallelism {
                 return Err(keys.error_after(&causes, "global_num_gpus", problem));
             }
             Some(gpus) => gpus / replica,
-            None => batch_ranks.unwrap_or(started / replica).clamp(1, MAX_SIZE),
+            None => keys.config.batch_ranks.unwrap_or(started / replica).clamp(1, MAX_SIZE),
         };
         let zero_stage = keys.whole("zero_optimization.stage", 0..=3)?.unwrap_or(0);
         Ok(Self { pipe, model, data, zero_stage, started, is_data_given: gpus.is_some() })
@@ -123,7 +122,7 @@ impl Parallelism {
         if !batch.micro.is_multiple_of(cuts) {
             let key = if keys.config.is_set("train_batch_size") {
                 "train_batch_size"
-            } else if self.is_data_given || keys.config.launch.batch_ranks.is_some() {
+            } else if self.is_data_given || keys.config.batch_ranks.is_some() {
                 "global_num_gpus"
             } else {
                 "gradient_accumulation_steps"

@@ -1,23 +1,16 @@
-//! The number format and the loss scale.
+//! The number format, the loss scale, and the formats of weights and gradients that suit it.
 
 use serde_json::Value;
 
-use crate::reader::{Bounds, Reader};
-use crate::{Error, LossScalerConfig, Precision};
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Format {
-    Fp32,
-    Fp16,
-    Bf16,
-}
+use crate::reader::{Bounds, Reader, choose};
+use crate::{Error, LossScalerConfig, Precision, WeightFormat};
 
 const TYPE: &str = "fp16.type";
 
 pub(super) fn read(keys: &mut Reader, notes: &mut Vec<String>) -> Result<Precision, Error> {
-    let formats = [("fp16", Format::Fp16), ("bfloat16", Format::Bf16), ("fp32", Format::Fp32)];
+    let formats = [("fp16", fp16()), ("bfloat16", Precision::Bf16), ("fp32", Precision::Fp32)];
     let mut chosen = keys.choice("precision", &formats)?.map(|format| ("precision", format));
-    let bf16_block = keys.flag("bf16.enabled")?.then_some(("bf16.enabled", Format::Bf16));
+    let bf16_block = keys.flag("bf16.enabled")?.then_some(("bf16.enabled", Precision::Bf16));
     for (switch, format) in [fp16_block(keys, notes)?, bf16_block].into_iter().flatten() {
         let (key, earlier) = *chosen.get_or_insert((switch, format));
         if earlier != format {
@@ -30,10 +23,15 @@ pub(super) fn read(keys: &mut Reader, notes: &mut Vec<String>) -> Result<Precisi
         }
     }
     Ok(match chosen {
-        None | Some((_, Format::Fp32)) => Precision::Fp32,
-        Some((_, Format::Fp16)) => Precision::Fp16(loss_scale(keys)?),
-        Some((_, Format::Bf16)) => Precision::Bf16,
+        None => Precision::Fp32,
+        Some((_, Precision::Fp16(_))) => Precision::Fp16(loss_scale(keys)?),
+        Some((_, other)) => other,
     })
+}
+
+/// FP16, before the keys of its loss scale are read.
+fn fp16() -> Precision {
+    Precision::Fp16(LossScalerConfig::new())
 }
 
 /// The format that the `fp16` block asks for, and the key that does. Its `type` is how GPT-NeoX 1.0
@@ -41,20 +39,20 @@ pub(super) fn read(keys: &mut Reader, notes: &mut Vec<String>) -> Result<Precisi
 fn fp16_block(
     keys: &mut Reader,
     notes: &mut Vec<String>,
-) -> Result<Option<(&'static str, Format)>, Error> {
+) -> Result<Option<(&'static str, Precision)>, Error> {
     let types = [("fp16", false), ("float16", false), ("bfloat16", true), ("bf16", true)];
-    let enabled = keys.parse("fp16.enabled", "true or false", Value::as_bool)?;
+    let enabled = keys.switch("fp16.enabled")?;
     let counts = enabled != Some(false);
     if keys.effective_if(counts, |keys| keys.choice(TYPE, &types))? == Some(true) && counts {
         if !keys.config.began_in_fp16 {
-            return Ok(Some((TYPE, Format::Bf16)));
+            return Ok(Some((TYPE, Precision::Bf16)));
         }
         notes.push(format!(
             "{} asks for BF16, but this run began in FP16 and goes on in it; a new run takes BF16",
             keys.config.origin(TYPE)
         ));
     }
-    Ok((enabled == Some(true)).then_some(("fp16.enabled", Format::Fp16)))
+    Ok((enabled == Some(true)).then_some(("fp16.enabled", fp16())))
 }
 
 fn loss_scale(keys: &mut Reader) -> Result<LossScalerConfig, Error> {
@@ -63,7 +61,7 @@ fn loss_scale(keys: &mut Reader) -> Result<LossScalerConfig, Error> {
         return Ok(LossScalerConfig::fixed(scale));
     }
     // 2^127 is the largest power of two in FP32.
-    let power = keys.u32("fp16.initial_scale_power", 0..=127)?.unwrap_or(16);
+    let power = keys.whole("fp16.initial_scale_power", 0..=127u32)?.unwrap_or(16);
     let initial = (1u128 << power) as f64;
     let minimum = keys.number("fp16.min_loss_scale", Bounds::Positive)?.unwrap_or(1.0);
     if minimum > initial {
@@ -71,8 +69,8 @@ fn loss_scale(keys: &mut Reader) -> Result<LossScalerConfig, Error> {
         return Err(keys.conflict("fp16.min_loss_scale", problem, "fp16.initial_scale_power"));
     }
     let mut scaler = LossScalerConfig::new().with_initial(initial).with_minimum(minimum);
-    scaler.window = keys.u32("fp16.loss_scale_window", 1..=u32::MAX)?.unwrap_or(scaler.window);
-    scaler.hysteresis = keys.u32("fp16.hysteresis", 1..=u32::MAX)?.unwrap_or(scaler.hysteresis);
+    scaler.window = keys.whole("fp16.loss_scale_window", 1..=u32::MAX)?.unwrap_or(scaler.window);
+    scaler.hysteresis = keys.whole("fp16.hysteresis", 1..=u32::MAX)?.unwrap_or(scaler.hysteresis);
     Ok(scaler.with_consecutive_hysteresis(keys.flag("fp16.consecutive_hysteresis")?))
 }
 
@@ -88,4 +86,15 @@ pub(super) fn fp32_gradients(
         Precision::Bf16 => (&[("bf16", false), ("fp32", true)], zero_stage == 0),
     };
     Ok(keys.choice("data_types.grad_accum_dtype", options)?.unwrap_or(default))
+}
+
+/// The format that `name` gives at this precision. FP32 weights are their own master.
+pub(super) fn weight_format(name: &Value, precision: Precision) -> Result<WeightFormat, String> {
+    match (choose(name, WeightFormat::ALL)?, precision) {
+        (_, Precision::Fp32) => Ok(WeightFormat::Master),
+        (WeightFormat::Stochastic, Precision::Fp16(_)) => {
+            Err("stochastic needs BF16; in FP16 neox8 takes master or corrected".to_owned())
+        }
+        (format, _) => Ok(format),
+    }
 }

@@ -4,11 +4,11 @@ use std::ops::Range;
 
 use neox_config::{Run, Survey};
 use neox_data::Corpus;
+use neox_store::Error;
 
 use super::order::packing;
 use super::parts::Part;
 use crate::Setup;
-use neox_store::Error;
 
 /// A length that follows the data is a multiple of this.
 const LENGTH_STEP: usize = 64;
@@ -69,17 +69,11 @@ fn needed_length(run: &Run, parts: &[&Part]) -> Option<usize> {
     examples(run, parts).into_iter().map(|(corpus, range)| corpus.whole_length(range)).max()
 }
 
+/// The parts of a split make one range, so that a message counts all of a file's examples.
 fn examples<'a>(run: &Run, parts: &[&'a Part]) -> Vec<(&'a Corpus, Range<usize>)> {
-    let all = parts.iter().flat_map(|part| part.ranges());
-    joined(all.filter(|(corpus, _)| packing(run).makes_examples(corpus)))
-}
-
-/// Makes one range of the parts of a split, so that a message counts all of a file's examples.
-fn joined<'a>(
-    ranges: impl Iterator<Item = (&'a Corpus, Range<usize>)>,
-) -> Vec<(&'a Corpus, Range<usize>)> {
+    let ranges = parts.iter().flat_map(|part| part.ranges());
     let mut all: Vec<(&Corpus, Range<usize>)> = Vec::new();
-    for (corpus, range) in ranges {
+    for (corpus, range) in ranges.filter(|(corpus, _)| packing(run).makes_examples(corpus)) {
         match all.last_mut() {
             Some((last, earlier)) if std::ptr::eq(*last, corpus) && earlier.end == range.start => {
                 earlier.end = range.end;

@@ -7,10 +7,11 @@ mod parts;
 use std::sync::Arc;
 
 use neox_config::{Config, Fullest, Run, Survey};
-use neox_data::{Corpus, MicroBatch, MicroBatches, Tokenizer};
+use neox_data::{MicroBatch, MicroBatches, Tokenizer};
+use neox_store::{Error, Needs, open_tokenizer};
 
 use crate::Setup;
-use neox_store::{Error, Needs, open_tokenizer};
+use crate::setup::blame;
 use order::Orders;
 pub(crate) use parts::fields;
 use parts::{Part, Parts};
@@ -23,7 +24,7 @@ const SURVEYED_TOKENS: u64 = 1 << 22;
 pub fn training_sample(config: &Config, index: u64) -> Result<Vec<u32>, Error> {
     let setup = &mut Setup::new(config, Needs::Description)?;
     let tokenizer = tokenizer_of(&setup.config, &setup.run)?;
-    let data @ RunData { train, .. } = &RunData::open(setup, tokenizer, Purpose::Samples)?;
+    let RunData { train, training, .. } = &RunData::open(setup, tokenizer, Purpose::Samples)?;
     let Run { batch, steps, .. } = setup.run;
     let count = train.indices(steps.train * batch.accumulation as u64 - 1).end;
     if train.samples().has_epochs() && index >= count {
@@ -32,7 +33,7 @@ pub fn training_sample(config: &Config, index: u64) -> Result<Vec<u32>, Error> {
     }
     let mut sample = train.samples().get(index).map_err(|error| match error {
         neox_data::Error::Invalid(_) => Error::input("--index", error),
-        _ => Error::input(config.origin(&data.paths_key()), error),
+        _ => Error::input(config.origin(&training.paths_key()), error),
     })?;
     sample.pad(batch.seq_length);
     Ok(sample.tokens)
@@ -63,7 +64,7 @@ pub struct RunData {
     pub(crate) fingerprint: String,
     /// All that fixes the validation samples; empty without any.
     pub(crate) valid_fingerprint: String,
-    training: Part,
+    pub(crate) training: Part,
 }
 
 impl RunData {
@@ -119,10 +120,8 @@ impl RunData {
         Ok(data)
     }
 
-    fn epoch_steps(
-        &self,
-        Setup { config, run, migrated, .. }: &Setup,
-    ) -> Result<Option<u64>, Error> {
+    fn epoch_steps(&self, setup: &Setup) -> Result<Option<u64>, Error> {
+        let Setup { config, run, migrated, .. } = setup;
         let Some(epochs) = run.steps.epochs else { return Ok(None) };
         let kept = migrated.and_then(|migrated| migrated.steps_in(epochs));
         let steps = kept.unwrap_or_else(|| self.train.steps_in(epochs));
@@ -160,29 +159,13 @@ impl RunData {
 
     pub(crate) fn draw(&self, config: &Config) -> Result<(), Error> {
         let drawn = self.orders().try_for_each(|batches| batches.samples().draw());
-        drawn.map_err(|error| Error::input(config.origin("train_iters"), error))
-    }
-
-    /// A digest of the content of the training files, and of nothing that is made of them.
-    pub(crate) fn input_fingerprint(&self) -> String {
-        let inputs: Vec<_> = self.training.corpora().map(Corpus::input_fingerprint).collect();
-        inputs.join("+")
-    }
-
-    /// The key that names those files.
-    pub(crate) fn paths_key(&self) -> String {
-        self.training.paths_key()
+        drawn.map_err(blame(config, "train_iters"))
     }
 
     /// Both fingerprints, and that of what the tokens stand for.
     pub fn whole_fingerprint(&self) -> String {
         let Self { fingerprint, valid_fingerprint, tokenizer, .. } = self;
         format!("{fingerprint} {valid_fingerprint} {}", tokenizer.fingerprint())
-    }
-
-    /// How much data there is, in words.
-    pub fn summary(&self) -> String {
-        self.training.summary()
     }
 }
 

@@ -3,9 +3,9 @@
 use indicatif::HumanCount;
 use neox_config::{Config, Run};
 use neox_data::{MicroBatches, Misfits, Overlong, Packing, SampleOrder, Samples, Tokenizer};
+use neox_store::Error;
 
 use super::parts::{Documents, Part};
-use neox_store::Error;
 
 pub(super) fn packing(run: &Run) -> Packing {
     match run.data.packing {

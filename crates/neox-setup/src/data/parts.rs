@@ -9,15 +9,15 @@ use std::sync::Arc;
 use indicatif::{HumanBytes, HumanCount};
 use neox_config::{Config, DataSet, DataSets, Run};
 use neox_data::{Corpus, Fields, Inputs, Split, Tokenizer};
+use neox_store::{Checkpoint, Error};
 
 use crate::Setup;
-use neox_store::Checkpoint;
-use neox_store::Error;
+use crate::setup::blame;
 
 /// The documents of one part.
-pub(super) struct Part {
+pub(crate) struct Part {
     pub split: Split,
-    pub documents: Documents,
+    pub(super) documents: Documents,
 }
 
 pub(super) enum Documents {
@@ -56,6 +56,11 @@ impl Part {
         }
     }
 
+    /// A digest of the content of its files, and of nothing that is made of them.
+    pub fn input_fingerprint(&self) -> String {
+        self.corpora().map(Corpus::input_fingerprint).collect::<Vec<_>>().join("+")
+    }
+
     pub fn summary(&self) -> String {
         let tokens = HumanCount(self.corpora().map(|corpus| corpus.tokens()).sum());
         let documents = HumanCount(self.corpora().map(|corpus| corpus.documents() as u64).sum());
@@ -83,7 +88,7 @@ fn key_prefix(split: Split) -> &'static str {
 
 pub(crate) fn fields(config: &Config, run: &Run) -> Result<Fields, Error> {
     let fields = run.data.fields.as_deref().map_or(Ok(Fields::Usual), str::parse);
-    fields.map_err(|error| Error::input(config.origin("data_fields"), error))
+    fields.map_err(blame(config, "data_fields"))
 }
 
 /// Some of a corpus's documents.
@@ -131,8 +136,8 @@ impl<'a> Parts<'a> {
     }
 
     pub fn training(&mut self) -> Result<Part, Error> {
-        let lacking = |lack| Error::input(self.config.origin("split"), lack);
-        Ok(self.part(Split::Train)?.map_err(lacking)?.expect("a config has training data"))
+        let part = self.part(Split::Train)?.map_err(blame(self.config, "split"))?;
+        Ok(part.expect("a config has training data"))
     }
 
     /// The validation and the test part, where the run evaluates and has data for them.
@@ -193,7 +198,7 @@ impl<'a> Parts<'a> {
         let inputs = self.listed.insert(inputs);
         let share =
             inputs.has(split, shares).then(|| inputs.part(split, shares, self.tokenizer, None));
-        share.transpose().map_err(|error| Error::input(self.config.origin("data_path"), error))
+        share.transpose().map_err(blame(self.config, "data_path"))
     }
 
     /// The corpus that a migrated run has had all along, or else the `refusal` of its files.
@@ -249,15 +254,10 @@ impl<'a> Parts<'a> {
         let [paths_key, labels_key] =
             ["data_paths", "label_data_paths"].map(|key| format!("{}_{key}", key_prefix(split)));
         let inputs = self.list(&[path.to_owned()], &paths_key)?.own_labels(labels.is_none());
-        let mut corpus = inputs
-            .load(split, self.tokenizer, None)
-            .map_err(|error| Error::input(self.config.origin(&paths_key), error))?;
-        if let Some(labels) = labels {
-            corpus = corpus
-                .with_labels(labels)
-                .map_err(|error| Error::input(self.config.origin(&labels_key), error))?;
-        }
-        Ok(corpus)
+        let corpus =
+            inputs.load(split, self.tokenizer, None).map_err(blame(self.config, &paths_key))?;
+        let Some(labels) = labels else { return Ok(corpus) };
+        corpus.with_labels(labels).map_err(blame(self.config, &labels_key))
     }
 
     fn list(&self, paths: &[PathBuf], key: &str) -> Result<Inputs, Error> {

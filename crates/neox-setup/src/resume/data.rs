@@ -5,6 +5,7 @@ use std::slice;
 use neox_config::{Batch, DataSets, Run};
 use neox_store::{Checkpoint, Description, Error};
 
+use crate::setup::blame;
 use crate::{RunData, Setup, data};
 
 /// Refuses other training files than those of `checkpoint`, unless they were asked for and
@@ -22,7 +23,7 @@ pub(super) fn reconcile_data(
         Some(_) => ours.input_fingerprint != saved.input_fingerprint,
         None => has_other_tokens && !gave_tokens(setup, checkpoint, &then)?,
     };
-    let origin = config.origin(&data.paths_key());
+    let origin = config.origin(&data.training.paths_key());
     let anew = "to start again on it, give another --out";
     let (before, now, step) = (checkpoint.config()?, config.to_json(), checkpoint.position().step);
     let is_other =
@@ -141,7 +142,7 @@ fn gave_tokens(
     };
     for (&(paths, labels), digest) in corpora.iter().zip(digests) {
         let earlier = checkpoint.earlier_corpora(paths, &data::fields(config, run)?, labels);
-        let earlier = earlier.map_err(|error| Error::input(config.origin(key), error))?;
+        let earlier = earlier.map_err(blame(config, key))?;
         if !earlier.iter().any(|corpus| corpus.fingerprint() == *digest) {
             return Ok(false);
         }

@@ -6,6 +6,7 @@ use neox_config::{
     Config, Difference, Frozen, Precision, Run, Schedule, ScheduleChange, StateFormat, dotted_keys,
 };
 use neox_store::{Checkpoint, Description, Error, Pretrained};
+use serde_json::Value;
 
 use super::data::reconcile_data;
 use crate::{RunData, Setup};
@@ -24,11 +25,12 @@ const PER_PROCESS: [&str; 7] = [
 /// A tokenizer is compared by its content, and a fine-tune resumes with its checkpoint's copy.
 const TOKENIZER_KEYS: [&str; 3] = ["tokenizer_type", "vocab_file", "merge_file"];
 
+/// Settings in words, each with the key that decides it.
+type Settings = Vec<(&'static str, String)>;
+
 /// What its checkpoints will record.
-pub(crate) fn describe_run(
-    Setup { run, base, migrated, .. }: &Setup,
-    data: &RunData,
-) -> Description {
+pub(crate) fn describe_run(setup: &Setup, data: &RunData) -> Description {
+    let Setup { run, base, migrated, .. } = setup;
     let optimizer = &run.optimizer;
     let weight_format = match run.precision {
         Precision::Fp32 => "fp32".to_owned(),
@@ -49,7 +51,7 @@ pub(crate) fn describe_run(
         batch: run.batch,
         batch_ranks: run.parallel.batch_ranks,
         seed: run.seed,
-        input_fingerprint: Some(data.input_fingerprint()),
+        input_fingerprint: Some(data.training.input_fingerprint()),
         migrated: *migrated,
         data_fingerprint: data.fingerprint.clone(),
         validation_fingerprint: data.valid_fingerprint.clone(),
@@ -75,12 +77,10 @@ pub(crate) fn reconcile(
         return Err(Error::input(config.origin("vocab_file"), problem));
     }
     let with_optimizer = run.start.resume.as_ref().is_some_and(|resume| resume.optimizer);
-    let formats = formats(ours, config).into_iter().zip(formats(saved, config));
-    let changed = formats
+    let changed = first_change(formats(ours, config), formats(saved, config))
         .filter(|_| with_optimizer)
-        .find_map(|((key, now), (_, then))| (now != then).then_some((key, now, then)))
         .or_else(|| model_change(ours, saved))
-        .or_else(|| lora_change(ours, saved));
+        .or_else(|| first_change(adapters(ours), adapters(saved)));
     if let Some((key, now, then)) = changed {
         let problem = format!(
             "this run has {now}, but {folder} has {then}; restore it, or use another folder"
@@ -100,10 +100,8 @@ pub(crate) fn reconcile(
                     "the learning rate schedule is now ({now}), but {folder} has ({then}); \
                          set `override_lr_scheduler` or `use_checkpoint_lr_scheduler` to true to choose"
                 );
-                return Err(Error::input(
-                    config.origin(changed_key(&ours.schedule, &saved.schedule, run)),
-                    problem,
-                ));
+                let key = changed_key(&ours.schedule, &saved.schedule, run);
+                return Err(Error::input(config.origin(key), problem));
             }
             ScheduleChange::UseConfig => {
                 notes.push(format!("the learning rate schedule changes to ({now})"))
@@ -128,31 +126,32 @@ fn model_change(ours: &Description, saved: &Description) -> Option<(&'static str
     }
 }
 
-fn lora_change(ours: &Description, saved: &Description) -> Option<(&'static str, String, String)> {
-    let describe = |frozen: &Option<Frozen>| {
-        let Some(Frozen { skip, lora: Some(lora), .. }) = frozen else {
-            return vec![("quantization.lora.rank", "no adapters".to_owned())];
-        };
-        vec![
-            ("quantization.lora.rank", format!("adapters of rank {}", lora.rank)),
-            ("quantization.lora.alpha", format!("an alpha of {}", lora.alpha)),
-            ("quantization.lora.targets", format!("adapters on {:?}", lora.targets.0)),
-            ("quantization.int8.skip", format!("floats in {:?}", skip.0)),
-        ]
-    };
-    let mut settings = describe(&ours.frozen).into_iter().zip(describe(&saved.frozen));
-    settings.find_map(|((key, now), (_, then))| (now != then).then_some((key, now, then)))
+/// The key of the first setting that differs, and its value now and then.
+fn first_change(now: Settings, then: Settings) -> Option<(&'static str, String, String)> {
+    let mut pairs = now.into_iter().zip(then);
+    pairs.find_map(|((key, now), (_, then))| (now != then).then_some((key, now, then)))
 }
 
-/// How weights and state are stored, each with the key that decides it. The optimizer checks
-/// the rest itself, parameter by parameter.
-fn formats(ours: &Description, config: &Config) -> [(&'static str, String); 3] {
+fn adapters(description: &Description) -> Settings {
+    let Some(Frozen { skip, lora: Some(lora), .. }) = &description.frozen else {
+        return vec![("quantization.lora.rank", "no adapters".to_owned())];
+    };
+    vec![
+        ("quantization.lora.rank", format!("adapters of rank {}", lora.rank)),
+        ("quantization.lora.alpha", format!("an alpha of {}", lora.alpha)),
+        ("quantization.lora.targets", format!("adapters on {:?}", lora.targets.0)),
+        ("quantization.int8.skip", format!("floats in {:?}", skip.0)),
+    ]
+}
+
+/// How weights and state are stored. The optimizer checks the rest itself, parameter by parameter.
+fn formats(ours: &Description, config: &Config) -> Settings {
     let given = |key, otherwise| if config.is_set(key) { key } else { otherwise };
     let blocks = match ours.state_format {
         StateFormat::Float32 => "no blocks".to_owned(),
         _ => format!("blocks of {}", ours.block_size),
     };
-    [
+    vec![
         (
             given("quantization.weights", given("fp16.type", "precision")),
             format!("{} weights", ours.weight_format),
@@ -165,11 +164,7 @@ fn formats(ours: &Description, config: &Config) -> [(&'static str, String); 3] {
     ]
 }
 
-fn changed_keys(
-    saved: &serde_json::Value,
-    config: &Config,
-    has_same_length: bool,
-) -> Option<String> {
+fn changed_keys(saved: &Value, config: &Config, has_same_length: bool) -> Option<String> {
     let (then, now) = (dotted_keys(saved), dotted_keys(&config.to_json()));
     let keys: BTreeSet<_> = then.keys().chain(now.keys()).collect();
     let change = |key: &String| {

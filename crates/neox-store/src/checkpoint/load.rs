@@ -55,14 +55,12 @@ pub struct Checkpoint {
 
 impl Checkpoint {
     pub(super) fn open(folder: &Path, needs: Needs) -> Result<Self, BadFile> {
-        let manifest = Manifest::read(folder).map_err(|flaw| {
-            let flaw = if is_deepspeeds(folder) {
-                Flaw::Unreadable("it is missing; neox8 cannot read DeepSpeed's checkpoints".into())
-            } else {
-                flaw
-            };
-            BadFile { path: folder.join(MANIFEST), flaw }
-        })?;
+        let bad = |flaw| BadFile { path: folder.join(MANIFEST), flaw };
+        if is_deepspeeds(folder) {
+            let problem = "it is missing; neox8 cannot read DeepSpeed's checkpoints";
+            return Err(bad(Flaw::Unreadable(problem.to_owned())));
+        }
+        let manifest = Manifest::read(folder).map_err(bad)?;
         let (folder, verified) = (folder.to_owned(), Needs::Description);
         let checkpoint = Self { folder, notes: Vec::new(), manifest, verified };
         for name in checkpoint.manifest.files.keys().filter(|name| needs.covers(name)) {

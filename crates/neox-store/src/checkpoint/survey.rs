@@ -5,13 +5,13 @@ use std::collections::HashMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use neox_metrics::validation_losses;
 use serde_json::Value;
 
 use super::description::whole;
 use super::manifest::Manifest;
 use super::names::{CONFIG, step_folders};
 use super::{Retention, prune};
-use neox_metrics::validation_losses;
 
 /// One checkpoint whose manifest is whole and agrees with its name.
 pub(super) struct Entry {
@@ -71,13 +71,10 @@ pub(super) fn survey(root: &Path, folders: Vec<(u64, PathBuf)>) -> Vec<Entry> {
 }
 
 /// For a manifest that records no retention, what the `config` of its run says of its step.
-fn implied_retention(
-    Manifest { position, description, .. }: &Manifest,
-    config: &Value,
-) -> Retention {
-    let last = description.last_step(config);
+fn implied_retention(manifest: &Manifest, config: &Value) -> Retention {
+    let last = manifest.description.last_step(config);
     let listed = config["extra_save_iters"].as_array().into_iter().flatten().filter_map(whole);
-    match listed.chain(last).any(|step| step == position.step) {
+    match listed.chain(last).any(|step| step == manifest.position.step) {
         true => Retention::Permanent,
         false => Retention::Recent,
     }

@@ -77,23 +77,17 @@ impl Deferred {
     }
 
     pub fn state(state: WholeState) -> Self {
-        let name = state.name.clone();
-        let Some(tensor) = state.at_hand().cloned() else {
-            let info = TensorInfo {
-                name,
-                dtype: file_type(state.dtype()),
-                shape: vec![state.num_elements()],
-            };
-            return Self {
-                info,
-                fetch: Box::new(move || state.gather_on_first().map(Bytes::Copied)),
-                is_shared: true,
-            };
+        let (name, dtype) = (state.name.clone(), file_type(state.dtype()));
+        let tensor = match state.at_hand().cloned() {
+            Some(StateTensor::Values(values)) => return Self::floats(name, values),
+            Some(tensor) => tensor,
+            None => {
+                let info = TensorInfo { name, dtype, shape: vec![state.num_elements()] };
+                let fetch = move || state.gather_on_first().map(Bytes::Copied);
+                return Self { info, fetch: Box::new(fetch), is_shared: true };
+            }
         };
-        if let StateTensor::Values(values) = tensor {
-            return Self::floats(name, values);
-        }
-        let (dtype, shape) = (file_type(tensor.dtype()), vec![tensor.num_elements()]);
+        let info = TensorInfo { name, dtype, shape: vec![tensor.num_elements()] };
         let fetch = move || {
             let on_host = match &tensor {
                 StateTensor::Codes(codes) => codes.clone().try_into_primitive::<Flex>().ok(),
@@ -101,7 +95,7 @@ impl Deferred {
             };
             Some(Bytes::of(on_host, || tensor.to_data()))
         };
-        Self { info: TensorInfo { name, dtype, shape }, fetch: Box::new(fetch), is_shared: false }
+        Self { info, fetch: Box::new(fetch), is_shared: false }
     }
 }
 

@@ -9,11 +9,11 @@ use std::fs;
 use std::path::{Component, Path};
 
 use neox_config::{Base, Config, Frozen, Lora, Model, Positions};
-use neox_data::{CONVENTION_FILES, Conventions, Tokenizer};
+use neox_data::{CONVENTION_FILES, Conventions, Hub, Tokenizer};
 use neox_hf::{HfModel, Safetensors};
 
+use crate::Error;
 use crate::checkpoint::{Checkpoint, Needs};
-use crate::{Error, open_tokenizer};
 
 /// A run folder, one checkpoint, a Hugging Face folder or a model on the hub.
 ///
@@ -69,6 +69,13 @@ impl Pretrained {
         Self { name, source: Source::Checkpoint(Box::new(checkpoint), OnceCell::new()) }
     }
 
+    fn checkpoint(&self) -> Option<&Checkpoint> {
+        match &self.source {
+            Source::Checkpoint(checkpoint, _) => Some(checkpoint),
+            Source::Hf(..) => None,
+        }
+    }
+
     /// What messages call it: the checkpoint's folder, or the name that it was opened by.
     pub fn name(&self) -> &str {
         &self.name
@@ -76,10 +83,7 @@ impl Pretrained {
 
     /// Lines for the user, if a run's newest checkpoint is damaged and this is an earlier one.
     pub fn notes(&self) -> &[String] {
-        match &self.source {
-            Source::Checkpoint(checkpoint, _) => &checkpoint.notes,
-            Source::Hf(..) => &[],
-        }
+        self.checkpoint().map_or(&[], |checkpoint| &checkpoint.notes)
     }
 
     /// The shape of the network.
@@ -100,18 +104,14 @@ impl Pretrained {
 
     /// The length of the samples that it was trained on. Only a checkpoint records that.
     pub fn seq_length(&self) -> Option<usize> {
-        match &self.source {
-            Source::Checkpoint(checkpoint, _) => Some(checkpoint.description().batch.seq_length),
-            Source::Hf(..) => None,
-        }
+        Some(self.checkpoint()?.description().batch.seq_length)
     }
 
     /// The longest text that it has learnt to read, if that is less than its positions allow.
     ///
     /// A fine-tune also knows what its base did, and ALiBi is made to go past its training.
     pub fn learnt_length(&self) -> Option<usize> {
-        let Source::Checkpoint(checkpoint, _) = &self.source else { return None };
-        let (model, is_tuned) = (self.model(), checkpoint.description().base.is_some());
+        let (model, is_tuned) = (self.model(), self.checkpoint()?.description().base.is_some());
         let is_bound = !is_tuned && model.positions != Positions::Alibi;
         self.seq_length().filter(|&length| is_bound && length < model.max_positions)
     }
@@ -136,7 +136,7 @@ impl Pretrained {
     /// For a fine-tune whose checkpoint holds only part of what its base's files say of the
     /// tokenizer, as the first release's do: that base, if it is at hand and has the same ids.
     pub fn base_with_fuller_tokenizer(&self) -> Result<Option<Self>, Error> {
-        let Source::Checkpoint(checkpoint, _) = &self.source else { return Ok(None) };
+        let Some(checkpoint) = self.checkpoint() else { return Ok(None) };
         let conventions = fs::read(checkpoint.folder.join(CONVENTION_FILES[0])).unwrap_or_default();
         let is_whole = serde_json::from_slice::<Conventions>(&conventions)
             .is_ok_and(|conventions| conventions.contains_key("tokenizer_class"));
@@ -158,17 +158,23 @@ impl Pretrained {
 
     /// For the checkpoint of a LoRA run: its adapters, and the model that they were trained over.
     pub fn lora(&self) -> Option<(&Lora, Option<Base>)> {
-        let Source::Checkpoint(checkpoint, _) = &self.source else { return None };
-        let base = checkpoint.description().base.as_ref().map(with_revision_apart);
+        let base = self.checkpoint()?.description().base.as_ref().map(with_revision_apart);
         Some((self.frozen()?.lora.as_ref()?, base))
     }
 
     /// For the checkpoint of a LoRA run, how its weights are stored.
     pub fn frozen(&self) -> Option<&Frozen> {
-        match &self.source {
-            Source::Checkpoint(checkpoint, _) => checkpoint.description().frozen.as_ref(),
-            Source::Hf(..) => None,
-        }
+        self.checkpoint()?.description().frozen.as_ref()
+    }
+}
+
+/// Loads, or downloads, the tokenizer that a config or a flag names.
+pub fn open_tokenizer(source: &neox_config::Tokenizer) -> Result<Tokenizer, neox_data::Error> {
+    match source {
+        neox_config::Tokenizer::Gpt2 { vocab, merges } => Tokenizer::from_gpt2_files(vocab, merges),
+        neox_config::Tokenizer::Json(path) => Tokenizer::from_json_file(path),
+        neox_config::Tokenizer::Hub(name) => Tokenizer::from_hub(&Hub::from_env()?, name),
+        neox_config::Tokenizer::Bytes => Ok(Tokenizer::bytes()),
     }
 }
 

@@ -1,14 +1,9 @@
 //! The network's shape and initialisation.
 
-mod init;
-mod positions;
-
-use serde_json::Value;
-
 use super::parallel::Parallelism;
 use crate::reader::{Bounds, MAX_SIZE, Reader};
 use crate::settings::{ACTIVATIONS, NORMS};
-use crate::{Activation, Error, Model, Norm, Positions};
+use crate::{Activation, Error, Init, Model, Norm, Positions};
 
 /// Leaves room to count the bytes of weights, gradients and state in 64 bits.
 const MAX_PARAMETERS: u128 = 1 << 56;
@@ -18,39 +13,34 @@ pub(super) fn read(
     keys: &mut Reader,
     parallelism: &Parallelism,
 ) -> Result<(Model, Vec<String>), Error> {
-    let mut model = from_keys(keys, parallelism)?;
-    let notes = match &keys.config.inherited {
-        Some(inherited) => inherited.impose(keys.config, &mut model)?,
-        None => Vec::new(),
-    };
-    Ok((model, notes))
-}
-
-fn from_keys(keys: &mut Reader, parallelism: &Parallelism) -> Result<Model, Error> {
     if !keys.config.is_set("num_layers") && !keys.config.is_set("hidden_size") {
-        return Err(Error::NoModel { files: keys.config.files() });
+        return Err(Error::Missing(format!(
+            "no model in {}: pass --from (a run folder, a Hugging Face folder or a hub name), \
+             or set `num_layers`, `hidden_size` and `num_attention_heads`",
+            keys.config.files()
+        )));
     }
     let layers = keys.required_size("num_layers")?;
     let hidden = keys.required_size("hidden_size")?;
     let heads = heads(keys, hidden)?;
     // `architecture::check` has seen to its value.
     keys.value("attention_config");
-    let positions = positions::read(keys, hidden, heads)?;
+    let positions = positions(keys, hidden, heads)?;
     let draws_weights = keys.config.inherited.is_none();
     let [init, output_init] =
-        keys.effective_if(draws_weights, |keys| init::read(keys, layers, hidden))?;
+        keys.effective_if(draws_weights, |keys| inits(keys, layers as f64, hidden as f64))?;
     let (activation, gated) = activation(keys)?;
     let (norm, norm_epsilon) = norm(keys)?;
     let parallel_residual = keys.flag("gpt_j_residual")?;
-    let model = Model {
+    let mut model = Model {
         layers,
         hidden,
         heads,
         kv_heads: kv_heads(keys, heads)?,
         window: keys.size("sliding_window_width")?,
         qk_norm: keys.flag("use_qk_layernorm")?,
-        attention_bias: on_by_default(keys, "use_bias_in_attn_linear")?,
-        mlp_bias: on_by_default(keys, "use_bias_in_mlp")?,
+        attention_bias: keys.switch("use_bias_in_attn_linear")?.unwrap_or(true),
+        mlp_bias: keys.switch("use_bias_in_mlp")?.unwrap_or(true),
         intermediate: intermediate(keys, hidden, gated)?,
         max_positions: keys.required_size("max_position_embeddings")?,
         vocab_multiple: vocab_multiple(keys, parallelism)?,
@@ -77,7 +67,11 @@ fn from_keys(keys: &mut Reader, parallelism: &Parallelism) -> Result<Model, Erro
         let key = if layers > hidden { "num_layers" } else { "hidden_size" };
         return Err(keys.error(key, problem));
     }
-    Ok(model)
+    let notes = match &keys.config.inherited {
+        Some(inherited) => inherited.impose(keys.config, &mut model)?,
+        None => Vec::new(),
+    };
+    Ok((model, notes))
 }
 
 fn heads(keys: &mut Reader, hidden: usize) -> Result<usize, Error> {
@@ -107,8 +101,70 @@ fn kv_heads(keys: &mut Reader, heads: usize) -> Result<usize, Error> {
     Ok(kv_heads)
 }
 
-fn on_by_default(keys: &mut Reader, key: &str) -> Result<bool, Error> {
-    Ok(keys.parse(key, "true or false", Value::as_bool)?.unwrap_or(true))
+fn positions(keys: &mut Reader, hidden: usize, heads: usize) -> Result<Positions, Error> {
+    let kinds = [
+        ("learned", Positions::Learned),
+        ("rotary", Positions::Rotary { dims: hidden / heads, base: 10_000.0 }),
+        ("sinusoidal", Positions::Sinusoidal),
+        ("alibi", Positions::Alibi),
+        ("none", Positions::None),
+    ];
+    match keys.choice("pos_emb", &kinds)?.unwrap_or(Positions::Learned) {
+        Positions::Rotary { dims, base } => rotary(keys, dims, base),
+        Positions::Sinusoidal if !hidden.is_multiple_of(2) => {
+            let origin = keys.config.origin("hidden_size");
+            let problem =
+                format!("sinusoidal positions need an even width, and {origin} is {hidden}");
+            Err(keys.error("pos_emb", problem))
+        }
+        other => Ok(other),
+    }
+}
+
+fn rotary(keys: &mut Reader, head_size: usize, usual_base: f64) -> Result<Positions, Error> {
+    let base = keys.number("rotary_emb_base", Bounds::Positive)?.unwrap_or(usual_base);
+    let share = keys.number("rotary_pct", Bounds::Fraction)?.unwrap_or(1.0);
+    let dims = (head_size as f64 * share) as usize;
+    if dims == 0 || !dims.is_multiple_of(2) {
+        let problem = format!(
+            "{share} of a head of {head_size} (`hidden_size` / `num_attention_heads`) is {dims}, \
+             but rotary positions need an even number of dimensions, at least 2"
+        );
+        let causes = ["hidden_size", "num_attention_heads"];
+        return Err(keys.error_after(&causes, "rotary_pct", problem));
+    }
+    Ok(Positions::Rotary { dims, base })
+}
+
+/// `init_method`, then `output_layer_init_method`.
+fn inits(keys: &mut Reader, layers: f64, hidden: f64) -> Result<[Init; 2], Error> {
+    #[derive(Clone, Copy)]
+    enum Method {
+        /// Normal, with `init_method_std` divided by this.
+        StdOver(f64),
+        Fixed(Init),
+    }
+    use Method::{Fixed, StdOver};
+    let (normal, scaled_normal) = (StdOver(1.0), StdOver((2.0 * layers).sqrt()));
+    let methods = [
+        ("normal", normal),
+        ("scaled_normal", scaled_normal),
+        ("single_residual_scaled_normal", StdOver(layers.sqrt())),
+        ("small_init", Fixed(Init::Normal { std: (2.0 / (5.0 * hidden)).sqrt() })),
+        ("wang_init", Fixed(Init::Normal { std: 2.0 / layers / hidden.sqrt() })),
+        ("xavier_uniform", Fixed(Init::XavierUniform)),
+        ("xavier_normal", Fixed(Init::XavierNormal)),
+        ("orthogonal", Fixed(Init::Orthogonal { gain: 1.0 })),
+        ("scaled_orthogonal", Fixed(Init::Orthogonal { gain: (2.0 / layers).sqrt() })),
+    ];
+    let mut init = |key, default| match keys.choice(key, &methods)?.unwrap_or(default) {
+        StdOver(divisor) => {
+            let std = keys.number("init_method_std", Bounds::Positive)?.unwrap_or(0.02);
+            Ok(Init::Normal { std: std / divisor })
+        }
+        Fixed(init) => Ok(init),
+    };
+    Ok([init("init_method", normal)?, init("output_layer_init_method", scaled_normal)?])
 }
 
 fn activation(keys: &mut Reader) -> Result<(Activation, bool), Error> {
@@ -123,7 +179,7 @@ fn activation(keys: &mut Reader) -> Result<(Activation, bool), Error> {
 fn norm(keys: &mut Reader) -> Result<(Norm, f64), Error> {
     let mut norm = keys.choice("norm", NORMS)?.unwrap_or(Norm::Layer { bias: true });
     if let Norm::Layer { bias } = &mut norm {
-        *bias = on_by_default(keys, "use_bias_in_norms")?;
+        *bias = keys.switch("use_bias_in_norms")?.unwrap_or(true);
     }
     let (key, default) = norm.epsilon_key();
     Ok((norm, keys.number(key, Bounds::Positive)?.unwrap_or(default)))
