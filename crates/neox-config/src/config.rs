@@ -57,8 +57,8 @@ impl Source {
         }
     }
 
-    pub(crate) fn error(&self, key: &str, problem: impl Into<String>) -> Error {
-        Error::Key { key: key.to_owned(), origin: self.describe(key), problem: problem.into() }
+    pub(crate) fn error(&self, key: &str, problem: impl ToString) -> Error {
+        Error::input(self.describe(key), problem)
     }
 }
 
@@ -209,8 +209,8 @@ impl Config {
             .is_some()
     }
 
-    pub(crate) fn error(&self, key: &str, problem: impl Into<String>) -> Error {
-        Error::Key { key: key.to_owned(), origin: self.origin(key), problem: problem.into() }
+    pub(crate) fn error(&self, key: &str, problem: impl ToString) -> Error {
+        Error::input(self.origin(key), problem)
     }
 
     /// The files that were read, for messages about what none of them holds.

@@ -12,22 +12,13 @@ pub enum Error {
         /// What went wrong.
         cause: io::Error,
     },
-    /// A file or an argument is malformed, or what a key or flag names cannot be used.
+    /// A file or an argument is malformed, a key is unknown, repeated or unsupported, or what a key
+    /// or flag holds cannot be used.
     #[error("{place}: {problem}")]
     Input {
         /// The file, the flag, or the key with its [origin](crate::Config::origin).
         place: String,
         /// What is wrong, with line and column where there are any.
-        problem: String,
-    },
-    /// A key is unknown, repeated or unsupported, or its value is wrong.
-    #[error("{origin}: {problem}")]
-    Key {
-        /// The key, with dots between nested names.
-        key: String,
-        /// The key and where it was set, as [`Config::origin`](crate::Config::origin) gives it.
-        origin: String,
-        /// What is wrong.
         problem: String,
     },
     /// A key that has no default is not set, or no model or data is named.

@@ -223,7 +223,7 @@ impl<'a> Reader<'a> {
         self.convert(key, |value| choose(value, options))
     }
 
-    pub(crate) fn error(&self, key: &str, problem: impl Into<String>) -> Error {
+    pub(crate) fn error(&self, key: &str, problem: impl ToString) -> Error {
         self.config.error(self.config.spelling(key), problem)
     }
 
@@ -242,7 +242,7 @@ impl<'a> Reader<'a> {
             Some(cause) => {
                 self.error(cause, format!("conflicts with {}: {problem}", self.config.origin(key)))
             }
-            None => self.error(key, problem.to_string()),
+            None => self.error(key, problem),
         }
     }
 

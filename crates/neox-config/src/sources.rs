@@ -62,8 +62,8 @@ impl Config {
         }
         self.from = sources.from.clone();
         if let Some(Base { name, .. }) = &mut self.from {
-            let path = expand_home(Path::new(name))
-                .map_err(|cause| Source::Flag("--from").error("load", cause.to_string()))?;
+            let path =
+                expand_home(Path::new(name)).map_err(|cause| Error::input("--from", cause))?;
             *name = path.to_string_lossy().into_owned();
         }
         apply(&mut self, sources)?;

@@ -2,7 +2,6 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::config::Source;
 use crate::reader::choose;
 use crate::{Error, Tokenizer, expand_home};
 
@@ -91,7 +90,7 @@ impl Tokenizer {
         vocab_file: Option<PathBuf>,
         merge_file: Option<PathBuf>,
     ) -> Result<Self, Error> {
-        let error = |problem| Source::Flag("--tokenizer-type").error("tokenizer_type", problem);
+        let error = |problem| Error::input("--tokenizer-type", problem);
         let kind = choose(&tokenizer_type.into(), &Kind::names()).map_err(error)?;
         kind.with_files(vocab_file, merge_file).map_err(|lacking| {
             let flag = match lacking {

@@ -38,10 +38,8 @@ pub(super) fn lock_early(config: &Config) -> Result<Locks, Error> {
 }
 
 /// Makes and locks the folders that the run writes to, and returns notes on them.
-pub(super) fn check_folders(
-    Setup { config, run, resume, .. }: &Setup,
-    locks: &mut Locks,
-) -> Result<Vec<String>, Error> {
+pub(super) fn check_folders(setup: &Setup, locks: &mut Locks) -> Result<Vec<String>, Error> {
+    let Setup { config, run, resume, .. } = setup;
     let save = run.checkpoints.save.as_ref();
     let resumes =
         resume.as_ref().zip(save).is_some_and(|(checkpoint, save)| checkpoint.is_in(save));

@@ -62,8 +62,7 @@ impl DryRun {
                 setup.run.model.padded_vocab(entries)
             }
         };
-        let names_data = config.is_set("data_path") || config.is_set("train_data_paths");
-        if !(names_data && survey(&mut setup, tokenizer, names_tokenizer)) {
+        if !(names_data(config) && survey(&mut setup, tokenizer, names_tokenizer)) {
             let samples = setup.run.steps.train * setup.run.batch.global() as u64;
             let order_bytes = size_of::<u32>() as u64 * samples.min(MOST_SAMPLES);
             setup.take_survey(Survey { order_bytes, ..Survey::default() })?;
@@ -142,7 +141,7 @@ fn survey(setup: &mut Setup, opened: Option<Tokenizer>, is_named: bool) -> bool 
 /// The run, with stand-ins for what only training needs, and whether its tokenizer is its own.
 fn resolve(config: &Config) -> Result<(Setup, bool), Error> {
     let (mut settings, mut notes) = (Vec::new(), Vec::new());
-    if !config.is_set("data_path") && !config.is_set("train_data_paths") {
+    if !names_data(config) {
         settings.push("data_path=unread");
     }
     let kind = tokenizer_type(config);
@@ -172,6 +171,10 @@ fn resolve(config: &Config) -> Result<(Setup, bool), Error> {
     };
     setup.notes.extend(notes);
     Ok((setup, names_tokenizer))
+}
+
+fn names_data(config: &Config) -> bool {
+    config.is_set("data_path") || config.is_set("train_data_paths")
 }
 
 fn tokenizer_type(config: &Config) -> String {

@@ -32,12 +32,13 @@ impl Setup {
     pub(crate) fn new(config: &Config, needs: Needs) -> Result<Self, Error> {
         let start = config.start()?;
         let resume = find_checkpoint(config, &start, needs)?;
-        let began = resume.iter().map(|checkpoint| checkpoint.description().batch_ranks);
-        let config = &began.fold(config.clone(), |config, ranks| config.with_batch_ranks(ranks));
-        let config = &match resume.as_ref().filter(|it| it.description().is_fp16()) {
-            Some(it) if config.is_set("fp16.type") => config.with_fp16_weights(&it.config()?),
-            _ => config.clone(),
-        };
+        let mut config = config.clone();
+        if let Some(checkpoint) = &resume {
+            config = config.with_batch_ranks(checkpoint.description().batch_ranks);
+            if checkpoint.description().is_fp16() && config.is_set("fp16.type") {
+                config = config.with_fp16_weights(&checkpoint.config()?);
+            }
+        }
         let mut notes = Vec::new();
         let (weights, base) = match (&resume, start.base) {
             // The checkpoint has all that the base had, so that need not be at hand any more.
@@ -70,10 +71,9 @@ impl Setup {
             (None, _) => (None, None),
         };
         notes.extend(weights.iter().flat_map(Pretrained::notes).cloned());
-        let config = match weights.as_ref().filter(|_| base.is_some()) {
-            Some(model) => complete(config, model, resume.is_some(), &mut notes)?,
-            None => config.clone(),
-        };
+        if let Some(model) = weights.as_ref().filter(|_| base.is_some()) {
+            config = complete(&config, model, resume.is_some(), &mut notes)?;
+        }
         let migrated = resume.as_ref().map(Checkpoint::migrated).transpose()?.flatten();
         Ok(Self { run: config.run()?, config, weights, resume, migrated, base, notes })
     }

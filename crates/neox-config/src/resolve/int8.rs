@@ -6,6 +6,7 @@ use crate::{Error, Frozen, Int8Matmul, Layers, Lora, Model};
 
 const MATMUL: &str = "quantization.matmul";
 const RANK: &str = "quantization.lora.rank";
+const SKIP: &str = "quantization.int8.skip";
 const FORMATS: &[(&str, bool)] = &[("int8", true), ("float", false)];
 
 /// At most one of the two.
@@ -22,11 +23,8 @@ pub(super) fn read(
         );
         return Err(keys.error(MATMUL, problem));
     }
-    let skip = keys
-        .effective_if(is_int8 || rank.is_some(), |keys| {
-            layers(keys, "quantization.int8.skip", model)
-        })?
-        .unwrap_or_default();
+    let skips = is_int8 || rank.is_some();
+    let skip = keys.effective_if(skips, |keys| layers(keys, SKIP, model))?.unwrap_or_default();
     let matmul = keys.effective_if(is_int8, |keys| matmul(keys, skip.clone()))?;
     let frozen = keys.effective_if(rank.is_some(), |keys| frozen(keys, model, skip, rank))?;
     if is_int8 && !(matmul.output || matmul.input_gradient || matmul.weight_gradient) {

@@ -221,8 +221,8 @@ fn values_out_of_range_or_in_conflict_blame_their_key() {
     ] {
         let blamed = set.rsplit(' ').next().unwrap().split('=').next().unwrap();
         match resolve("", &flags(set)) {
-            Err(Error::Key { key, origin, .. }) => {
-                assert_eq!((&*key, origin), (blamed, format!("--set {blamed}")), "{set}");
+            Err(Error::Input { place, .. }) => {
+                assert_eq!(place, format!("--set {blamed}"), "{set}");
             }
             other => panic!("{set} gave {other:?}"),
         }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use indicatif::{HumanBytes, HumanCount};
 use neox_config::{Config, DataSet, DataSets, Run};
 use neox_data::{Corpus, Fields, Inputs, Split, Tokenizer};
-use neox_store::{Checkpoint, Error};
+use neox_store::Error;
 
 use crate::Setup;
 use crate::setup::blame;
@@ -96,15 +96,12 @@ type Share = (Arc<Corpus>, Range<usize>);
 
 /// Opens the parts that it is asked for, and each corpus once.
 pub(super) struct Parts<'a> {
-    config: &'a Config,
-    run: &'a Run,
+    setup: &'a Setup,
     tokenizer: &'a Tokenizer,
     fields: Fields,
     /// Text of more bytes than this is refused, and not tokenised.
     most_text: u64,
-    /// That of a migrated run, which goes on with files that a new run would be refused.
-    migrating: Option<&'a Checkpoint>,
-    /// The files of `data_path`, or the corpus that such a run had of them.
+    /// The files of `data_path`, or the corpus that a migrated run had of them.
     listed: Option<Inputs>,
     earlier: Option<Arc<Corpus>>,
     /// The entries of lists, by their tokens, their labels and the split that they serve.
@@ -114,36 +111,21 @@ pub(super) struct Parts<'a> {
 }
 
 impl<'a> Parts<'a> {
-    pub fn new(
-        Setup { config, run, resume, migrated, .. }: &'a Setup,
-        tokenizer: &'a Tokenizer,
-        most_text: u64,
-    ) -> Result<Self, Error> {
-        let (fields, migrating) = (fields(config, run)?, migrated.and(resume.as_ref()));
+    pub fn new(setup: &'a Setup, tokenizer: &'a Tokenizer, most_text: u64) -> Result<Self, Error> {
+        let fields = fields(&setup.config, &setup.run)?;
         let (listed, earlier, opened, notes) = Default::default();
-        Ok(Self {
-            config,
-            run,
-            tokenizer,
-            fields,
-            most_text,
-            migrating,
-            listed,
-            earlier,
-            opened,
-            notes,
-        })
+        Ok(Self { setup, tokenizer, fields, most_text, listed, earlier, opened, notes })
     }
 
     pub fn training(&mut self) -> Result<Part, Error> {
-        let part = self.part(Split::Train)?.map_err(blame(self.config, "split"))?;
+        let part = self.part(Split::Train)?.map_err(blame(&self.setup.config, "split"))?;
         Ok(part.expect("a config has training data"))
     }
 
     /// The validation and the test part, where the run evaluates and has data for them.
     pub fn held_out(&mut self) -> Result<[Option<Part>; 2], Error> {
         let mut parts = [None, None];
-        if self.run.steps.eval_batches == 0 {
+        if self.setup.run.steps.eval_batches == 0 {
             return Ok(parts);
         }
         for (slot, split) in parts.iter_mut().zip([Split::Validation, Split::Test]) {
@@ -159,7 +141,7 @@ impl<'a> Parts<'a> {
 
     /// `None` if the config asks for no such part. The inner error says that its share is empty.
     fn part(&mut self, split: Split) -> Result<Result<Option<Part>, String>, Error> {
-        let documents = match &self.run.data.sets {
+        let documents = match &self.setup.run.data.sets {
             DataSets::Split { paths, shares } => {
                 let share = match self.share(paths, *shares, split) {
                     Err(refusal) if split == Split::Train => {
@@ -198,10 +180,11 @@ impl<'a> Parts<'a> {
         let inputs = self.listed.insert(inputs);
         let share =
             inputs.has(split, shares).then(|| inputs.part(split, shares, self.tokenizer, None));
-        share.transpose().map_err(blame(self.config, "data_path"))
+        share.transpose().map_err(blame(&self.setup.config, "data_path"))
     }
 
-    /// The corpus that a migrated run has had all along, or else the `refusal` of its files.
+    /// A migrated run goes on with files that a new run would be refused. This is the corpus that it
+    /// has had all along, or else the `refusal` of its files.
     fn as_before(
         &mut self,
         paths: &[PathBuf],
@@ -209,7 +192,8 @@ impl<'a> Parts<'a> {
         split: Split,
         refusal: Error,
     ) -> Result<Arc<Corpus>, Error> {
-        let checkpoint = self.migrating.filter(|_| self.most_text == u64::MAX);
+        let migrating = self.setup.migrated.and(self.setup.resume.as_ref());
+        let checkpoint = migrating.filter(|_| self.most_text == u64::MAX);
         let earlier =
             checkpoint.and_then(|it| it.earlier_corpus((paths, &self.fields, labels), split));
         let Some(corpus) = earlier else { return Err(refusal) };
@@ -254,17 +238,19 @@ impl<'a> Parts<'a> {
         let [paths_key, labels_key] =
             ["data_paths", "label_data_paths"].map(|key| format!("{}_{key}", key_prefix(split)));
         let inputs = self.list(&[path.to_owned()], &paths_key)?.own_labels(labels.is_none());
-        let corpus =
-            inputs.load(split, self.tokenizer, None).map_err(blame(self.config, &paths_key))?;
+        let corpus = inputs
+            .load(split, self.tokenizer, None)
+            .map_err(blame(&self.setup.config, &paths_key))?;
         let Some(labels) = labels else { return Ok(corpus) };
-        corpus.with_labels(labels).map_err(blame(self.config, &labels_key))
+        corpus.with_labels(labels).map_err(blame(&self.setup.config, &labels_key))
     }
 
     fn list(&self, paths: &[PathBuf], key: &str) -> Result<Inputs, Error> {
-        let origin = self.config.origin(key);
+        let origin = self.setup.config.origin(key);
         let inputs =
             Inputs::list(paths, &self.fields).map_err(|error| Error::input(&origin, error))?;
-        if let Some(file) = self.run.log_dir.as_ref().and_then(|run| inputs.hidden_by_run(run)) {
+        let log_dir = self.setup.run.log_dir.as_ref();
+        if let Some(file) = log_dir.and_then(|run| inputs.hidden_by_run(run)) {
             let problem = format!(
                 "{} lies in the run's folder, and would be no data once that holds a run; give \
                  another --out",
@@ -272,11 +258,9 @@ impl<'a> Parts<'a> {
             );
             return Err(Error::input(origin, problem));
         }
-        match inputs.text_bytes() {
-            bytes if bytes <= self.most_text => Ok(inputs),
-            bytes => {
-                Err(Error::input(origin, format!("its {} are long to tokenise", HumanBytes(bytes))))
-            }
+        match HumanBytes(inputs.text_bytes()) {
+            bytes if bytes.0 <= self.most_text => Ok(inputs),
+            bytes => Err(Error::input(origin, format!("its {bytes} are long to tokenise"))),
         }
     }
 }
