@@ -4,7 +4,6 @@
 mod event_file;
 mod files;
 mod memory;
-mod metrics;
 mod phase;
 mod row;
 mod rows;
@@ -15,10 +14,9 @@ mod upstream_log;
 
 pub use files::{WriteError, check_writable, unused_path};
 pub use memory::{MemoryUse, PhasePeaks};
-pub use metrics::{Metrics, validation_losses};
 pub use phase::{Breakdown, Phase};
 pub use row::{EvaluationRow, HeldOut, Row, StepRow};
-pub use rows::{METRICS, PRECISION, Rows};
+pub use rows::{METRICS, PRECISION, Rows, validation_losses};
 pub use run_file::{Alternative, RUN_FILE, RunFile};
 pub use tensorboard::Board;
 pub use trace::Trace;

@@ -95,6 +95,12 @@ impl EvaluationRow {
         Self { step, result, phase_ms: Breakdown::default(), at_end: false }
     }
 
+    /// The one that a `line` of the file holds, if it holds one whose loss is finite.
+    pub fn finite_in(line: &[u8]) -> Option<Self> {
+        let Ok(Row::Evaluation(row)) = serde_json::from_slice(line) else { return None };
+        row.result().1.is_finite().then_some(row)
+    }
+
     /// Which data, and its loss.
     pub fn result(&self) -> (HeldOut, f64) {
         match self.result {

@@ -1,16 +1,25 @@
-use std::fs::{self, File, OpenOptions};
+use std::collections::HashMap;
+use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
 use crate::files::put_back;
-use crate::{WriteError, unused_path};
+use crate::{EvaluationRow, HeldOut, WriteError, unused_path};
 
 /// The file with a [`Row`](crate::Row) for each step and each evaluation.
 pub const METRICS: &str = "metrics.jsonl";
 /// The file with the readings of the precision monitor.
 pub const PRECISION: &str = "precision.jsonl";
+
+/// The validation losses in the metrics of `folder` by step, if it has any metrics.
+pub fn validation_losses(folder: &Path) -> Option<HashMap<u64, f64>> {
+    let lines = BufReader::new(File::open(folder.join(METRICS)).ok()?).split(b'\n');
+    let rows = lines.map_while(Result::ok).filter_map(|line| EvaluationRow::finite_in(&line));
+    let validations = rows.filter(|row| row.result().0 == HeldOut::Validation);
+    Some(validations.map(|row| (row.step, row.result().1)).collect())
+}
 
 /// A JSON Lines file of rows in the order of their `step`, which a resumed run carries on.
 pub struct Rows {
@@ -30,12 +39,8 @@ impl Rows {
     ) -> Result<(Self, Option<PathBuf>), WriteError> {
         let open = || {
             path.parent().map_or(Ok(()), fs::create_dir_all)?;
-            let mut file = OpenOptions::new()
-                .read(true)
-                .write(true)
-                .create(true)
-                .truncate(false)
-                .open(&path)?;
+            let mut file =
+                File::options().read(true).write(true).create(true).truncate(false).open(&path)?;
             let kept = scan(&file, step, at_step)?;
             let moved = (kept < file.metadata()?.len())
                 .then(|| move_tail(&mut file, kept, &path))

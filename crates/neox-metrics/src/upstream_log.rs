@@ -113,13 +113,9 @@ pub(crate) fn flops_per_step(run: &Run, vocab: usize) -> f64 {
 /// C's `%.*E`: a signed exponent of at least two digits.
 fn scientific(value: f64, decimals: usize) -> String {
     let plain = format!("{value:.decimals$E}");
-    match plain
-        .split_once('E')
-        .and_then(|(digits, power)| Some((digits, power.parse::<i32>().ok()?)))
-    {
-        Some((digits, power)) => format!("{digits}E{power:+03}"),
-        None => plain.to_uppercase(),
-    }
+    // Only a number that is not finite has no exponent.
+    let Some((digits, power)) = plain.split_once('E') else { return plain.to_uppercase() };
+    format!("{digits}E{:+03}", power.parse::<i32>().expect("it is an exponent"))
 }
 
 fn flops(rate: f64) -> String {

@@ -9,12 +9,11 @@ mod context;
 mod decoder;
 mod ends;
 mod init;
+mod inspect;
 mod model;
 pub mod optimizer;
-mod probe;
 mod stages;
 mod tokens;
-mod weights;
 
 pub use build::GptNeoxConfig;
 pub use burn_lowbit::nn::RandomKey;

@@ -34,11 +34,6 @@ impl GptNeox {
         &self.config
     }
 
-    /// The rows of its token table, padding included.
-    pub fn vocab(&self) -> usize {
-        self.vocab
-    }
-
     /// The mean cross-entropy of the batch's counted targets, as FP32 of shape `[1]`; 0 if there is
     /// none. `noise` draws the dropout masks; without it there is no dropout.
     ///

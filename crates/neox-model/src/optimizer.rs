@@ -17,7 +17,7 @@ pub fn precision(run: &Run) -> Precision {
     }
 }
 
-/// Its settings for these `parameters`. Its last groups are the config's [patterns], which so win.
+/// Its settings for these `parameters`. Its last groups are the config's patterns, which so win.
 pub fn config(run: &Run, parameters: &[Parameter]) -> LowbitConfig {
     let settings = &run.optimizer;
     let mut config = LowbitConfig::new(settings.rule)
@@ -56,11 +56,6 @@ pub fn config(run: &Run, parameters: &[Parameter]) -> LowbitConfig {
         }));
     }
     config
-}
-
-/// The texts by which the config's groups choose parameters.
-pub fn patterns(run: &Run) -> impl DoubleEndedIterator<Item = &String> {
-    run.optimizer.groups.iter().flat_map(|group| &group.patterns)
 }
 
 /// What the replicas divide among them.

@@ -1,7 +1,5 @@
 //! Takes a step that overflowed once more, to find the micro batch and the layer where it began.
 
-use std::fmt;
-
 use burn::module::Param;
 use burn::tensor::Tensor;
 use burn_lowbit::optim::GradientSums;
@@ -12,35 +10,16 @@ use neox_model::TokenBatch;
 
 use crate::{Error, Trainer};
 
-/// The first values of a pass that are not finite.
-pub(crate) enum Fault {
-    /// The output of a layer, which may have a weight that is not finite itself.
-    Forward { layer: String, weight: Option<String> },
-    /// The gradient of a parameter, after a forward pass that was finite throughout.
-    Backward { parameter: String },
-}
-
-impl fmt::Display for Fault {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Forward { layer, weight: None } => write!(f, "the output of `{layer}`"),
-            Self::Forward { layer, weight: Some(weight) } => {
-                write!(f, "the weight `{weight}`, and so the output of `{layer}`")
-            }
-            Self::Backward { parameter } => write!(f, "the gradient of `{parameter}`"),
-        }
-    }
-}
-
 impl Trainer {
-    /// The first of this replica's micro batches that overflows in step `step`, and where. A skipped
-    /// step changes no weight, so with empty `sums` of its loss scale it comes out the same again.
+    /// The first of this replica's micro batches that overflows in step `step`, and its first values
+    /// that are not finite, in words. A skipped step changes no weight, so with empty `sums` of its
+    /// loss scale it comes out the same again.
     pub(crate) fn diagnose(
         &self,
         step: u64,
         micro_batches: &[TokenBatch],
         sums: GradientSums,
-    ) -> Result<Option<(u64, Fault)>, Error> {
+    ) -> Result<Option<(u64, String)>, Error> {
         let mut sums = sums.kept_here();
         for (own, keyed @ (batch, noise)) in self.keyed(step, micro_batches).iter().enumerate() {
             let (index, schedule) =
@@ -51,11 +30,12 @@ impl Trainer {
                 continue;
             };
             let Some(layer) = self.model.first_non_finite(batch, Some(*noise)) else {
-                return Ok(Some((index, Fault::Backward { parameter })));
+                return Ok(Some((index, format!("the gradient of `{parameter}`"))));
             };
             let prefix = format!("{layer}.");
             let weight = self.non_finite(None)?.into_iter().find(|path| path.starts_with(&prefix));
-            return Ok(Some((index, Fault::Forward { layer, weight })));
+            let cause = weight.map_or(String::new(), |it| format!("the weight `{it}`, and so "));
+            return Ok(Some((index, format!("{cause}the output of `{layer}`"))));
         }
         Ok(None)
     }

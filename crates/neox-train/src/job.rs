@@ -113,18 +113,11 @@ impl Job {
         let profiler = Profiler::new(run, step, choice, &device, meter, |note| session.note(note));
 
         let (config, ranks) = (setup.config.to_json(), groups.all.clone());
-        session.saver = groups.agree(Saver::new(
-            &run.checkpoints,
-            description,
-            &config,
-            &data.tokenizer,
-            ranks,
-        ))?;
-        session
-            .saver
-            .iter_mut()
-            .zip(&setup.resume)
-            .for_each(|(saver, from)| saver.go_on_from(from));
+        let saver = Saver::new(&run.checkpoints, description, &config, &data.tokenizer, ranks);
+        session.saver = groups.agree(saver)?;
+        if let (Some(saver), Some(checkpoint)) = (&mut session.saver, &setup.resume) {
+            saver.go_on_from(checkpoint);
+        }
         let parts = [Some(data.train.clone()), data.valid, data.test];
         let [train, validation, test] = Steps::of_run(run, parts, &groups.replicas, &device);
         let observers: Vec<Box<dyn Observer>> = vec![

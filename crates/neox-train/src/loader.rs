@@ -44,6 +44,7 @@ impl Steps {
         replicas: &Arc<dyn Ranks>,
         device: &Device,
     ) -> [Loader; 3] {
+        let micro_batches = run.own_micro_batches();
         std::array::from_fn(|part| {
             let (samples, asked) = (parts[part].clone(), run.steps.eval_batches);
             let steps = match &samples {
@@ -53,13 +54,7 @@ impl Steps {
                 Some(_) => asked,
             };
             let (replicas, device, range) = (replicas.clone(), device.clone(), 0..steps as usize);
-            Arc::new(Self {
-                samples,
-                micro_batches: run.own_micro_batches(),
-                replicas,
-                range,
-                device,
-            }) as Loader
+            Arc::new(Self { samples, micro_batches, replicas, range, device }) as Loader
         })
     }
 }

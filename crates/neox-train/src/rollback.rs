@@ -59,14 +59,9 @@ impl Session {
     }
 
     fn go_back_to(&mut self, checkpoint: Checkpoint) -> Result<Trainer, Error> {
-        let weights = Pretrained::from_checkpoint(checkpoint.clone());
-        let mut trainer = Trainer::build(
-            &self.run,
-            self.vocab,
-            Weights::Own(&weights),
-            &self.groups,
-            &self.device,
-        )?;
+        let saved = Pretrained::from_checkpoint(checkpoint.clone());
+        let Self { run, vocab, groups, device, .. } = &*self;
+        let mut trainer = Trainer::build(run, *vocab, Weights::Own(&saved), groups, device)?;
         let position = checkpoint.position();
         if !(self.began_afresh() && position.step <= self.first_step) {
             trainer.optimizer = checkpoint.restore(trainer.optimizer)?;
@@ -116,7 +111,7 @@ impl Session {
         };
         self.at.step = self.run.steps.train.min(*bad.end());
         self.at.skips_in_a_row = 0;
-        self.logs.metrics.pass_over();
+        self.logs.evaluations.clear();
         self.note(format!("passed over steps {next} to {}", self.at.step));
         true
     }

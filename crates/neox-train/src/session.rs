@@ -64,7 +64,7 @@ impl Session {
 
     /// The finite loss on `part` at this step, if there is one. Only the leader has it on record.
     pub fn held_out_loss(&self, part: HeldOut) -> Option<f64> {
-        self.groups.gather(&self.logs.metrics.evaluation(part).filter(|loss| loss.is_finite()))[0]
+        self.groups.gather(&self.logs.evaluation(part).filter(|loss| loss.is_finite()))[0]
     }
 
     pub fn exits_at(&self, step: u64) -> bool {

@@ -76,12 +76,8 @@ impl Trainer {
                 // Any rounding is left to the optimizer, whose master weights keep the other digits.
                 let rounds = run.frozen.is_none() && source.dtype()? != wanted;
                 let new_adapters = matches!(weights, Weights::Base(_)).then(|| seed.child(INIT));
-                source.load(
-                    &config,
-                    new_adapters,
-                    if rounds { Dtype::F32 } else { wanted },
-                    device,
-                )?
+                let dtype = if rounds { Dtype::F32 } else { wanted };
+                source.load(&config, new_adapters, dtype, device)?
             }
         };
         let parameters: Vec<_> = run.model.parameters(vocab).collect();
@@ -90,7 +86,8 @@ impl Trainer {
             optimizer::parallel(run, &parameters, groups.replicas.clone(), config.tensor_group);
         let (model, optimizer) = settings.init_parallel(model, parallel).map_err(|error| {
             let burn_lowbit::Error::EmptyGroup { index, .. } = error else { return error.into() };
-            let text = optimizer::patterns(run).nth_back(settings.groups.len() - 1 - index);
+            let mut patterns = run.optimizer.groups.iter().flat_map(|group| &group.patterns);
+            let text = patterns.nth_back(settings.groups.len() - 1 - index);
             let problem = format!(
                 "no parameter's path contains {:?}; paths look like `embed_in.weight` and \
                  `layers.0.mlp.dense_h_to_4h.weight`",

@@ -8,6 +8,7 @@ use burn::module::Module;
 use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::optim::{GradientsParams, ModuleOptimizer};
 use burn::tensor::{ExecutionError, Tensor};
+use burn::train::metric::Adaptor;
 use burn::train::{InferenceStep, ItemLazy, TrainOutput, TrainStep};
 use burn_lowbit::StepReport;
 use burn_lowbit::optim::GradientSums;
@@ -131,6 +132,12 @@ impl InferenceStep for Model {
     fn step(&self, step: Step) -> Losses {
         let model = self.trainer().model.valid();
         Losses(step.micro_batches.iter().map(|it| (model.loss(it, None), it.counted())).collect())
+    }
+}
+
+impl Adaptor<StepRow> for Stepped {
+    fn adapt(&self) -> StepRow {
+        self.0.clone()
     }
 }
 

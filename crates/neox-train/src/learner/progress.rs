@@ -1,24 +1,17 @@
 //! The progress bar, as a renderer of Burn's training events.
 
 use std::fmt;
-use std::sync::Arc;
 use std::time::Duration;
 
-use burn::tensor::TensorReadError;
-use burn::train::LearnerSummary;
 use burn::train::logger::{EvaluationProgressLogger, MetricLogger, TrainingProgressLogger};
 use burn::train::metric::store::{EpochSummary, MetricsUpdate, Split};
-use burn::train::metric::{
-    Adaptor, Metric, MetricDefinition, MetricMetadata, MetricName, NumericEntry, SerializedEntry,
-};
+use burn::train::metric::{MetricDefinition, NumericEntry};
 use burn::train::renderer::{
     EvaluationName, MetricState, MetricsRenderer, MetricsRendererEvaluation,
     MetricsRendererTraining,
 };
 use indicatif::{HumanBytes, HumanDuration, ProgressBar, ProgressState, ProgressStyle};
 use neox_metrics::StepRow;
-
-use super::model::Stepped;
 
 /// A bar on standard error, which draws nothing unless that is a terminal.
 pub(crate) fn bar(done: u64, steps: u64) -> ProgressBar {
@@ -38,61 +31,18 @@ pub(crate) fn bar(done: u64, steps: u64) -> ProgressBar {
     bar
 }
 
-impl Adaptor<StepRow> for Stepped {
-    fn adapt(&self) -> StepRow {
-        self.0.clone()
-    }
-}
-
 /// The figures that stand beside the bar.
-#[derive(Clone, Default)]
-pub(crate) struct Status(String);
-
-impl Metric for Status {
-    type Input = StepRow;
-
-    fn name(&self) -> MetricName {
-        Arc::new("Status".to_owned())
-    }
-
-    fn update(
-        &mut self,
-        record: &StepRow,
-        _: &MetricMetadata,
-    ) -> Result<SerializedEntry, TensorReadError> {
-        let StepRow { loss, loss_scale, tokens_per_s, peak_bytes, .. } = *record;
-        self.0 = format!(
-            "loss {loss:.3}, scale {loss_scale}, {tokens_per_s:.0} tok/s, {},",
-            HumanBytes(peak_bytes)
-        );
-        self.compute()
-    }
-
-    fn compute(&mut self) -> Result<SerializedEntry, TensorReadError> {
-        Ok(SerializedEntry::new(self.0.clone(), self.0.clone()))
-    }
-
-    fn clear(&mut self) {
-        self.0.clear();
-    }
+pub(crate) fn status(row: &StepRow) -> String {
+    let StepRow { loss, loss_scale, tokens_per_s, peak_bytes, .. } = *row;
+    let peak = HumanBytes(peak_bytes);
+    format!("loss {loss:.3}, scale {loss_scale}, {tokens_per_s:.0} tok/s, {peak},")
 }
 
 pub(crate) struct BarRenderer(pub ProgressBar);
 
 impl MetricsRendererTraining for BarRenderer {
-    fn update_train(&mut self, state: MetricState) {
-        let (MetricState::Generic(entry) | MetricState::Numeric(entry, _)) = state;
-        self.0.set_message(entry.serialized_entry.formatted);
-    }
-
+    fn update_train(&mut self, _: MetricState) {}
     fn update_valid(&mut self, _: MetricState) {}
-
-    fn on_train_end(
-        &mut self,
-        _: Option<LearnerSummary>,
-    ) -> Result<(), Box<dyn std::error::Error>> {
-        Ok(())
-    }
 }
 
 impl TrainingProgressLogger for BarRenderer {

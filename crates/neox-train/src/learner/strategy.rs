@@ -13,6 +13,7 @@ use burn_lowbit::StepOutcome;
 use neox_metrics::{HeldOut, Phase, StepRow};
 
 use super::model::{Model, Stepped, lock};
+use super::progress::status;
 use crate::Error;
 use crate::loader::{Loader, Step};
 use crate::observers::{Observer, Pause, Taken};
@@ -100,7 +101,9 @@ impl Training {
                 let step = steps.next().expect("the run pauses for good after its last step");
                 let step =
                     self.session.groups.agree(step.map_err(|it| Error::Sample(it.to_string())))?;
-                show(self.step(learner, step, started)?);
+                let row = self.step(learner, step, started)?;
+                self.session.bar.set_message(status(&row));
+                show(row);
             }
         }
     }
@@ -143,7 +146,7 @@ impl Training {
             elapsed,
             next_lr: model.rate(),
             next_loss_scale,
-            valid_loss_before: logs.metrics.evaluation(HeldOut::Validation),
+            valid_loss_before: logs.evaluation(HeldOut::Validation),
             ..output.item.0
         };
         model.profiler().end_step(&model.trainer(), &mut row);

@@ -3,10 +3,9 @@
 use burn::train::InferenceStep;
 use neox_metrics::{EvaluationRow, HeldOut, Phase, Row};
 
-use super::observer::{Observer, Outcome, Pause};
+use super::{Observer, Outcome, Pause};
 use crate::Error;
-use crate::learner::Losses;
-use crate::learner::Model;
+use crate::learner::{Losses, Model};
 use crate::loader::Loader;
 use crate::session::Session;
 
@@ -39,7 +38,7 @@ fn evaluate(
     if data.num_items() == 0 {
         return Ok(());
     }
-    let on_record = session.logs.metrics.evaluation(split);
+    let on_record = session.logs.evaluation(split);
     if let Some(loss) = on_record {
         session.note(format!("the {split} loss at step {step} is on record: {loss:.6}"));
     }

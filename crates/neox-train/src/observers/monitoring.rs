@@ -8,7 +8,7 @@ use neox_config::{ParameterGroup, Precision, Run};
 use neox_metrics::WriteError;
 use serde_json::{Value, json};
 
-use super::observer::{Observer, Outcome, Taken};
+use super::{Observer, Outcome, Taken};
 use crate::learner::Model;
 use crate::logs::Logs;
 use crate::session::Session;
@@ -75,12 +75,8 @@ fn advice(run: &Run, Warning { parameter, remedy, .. }: &Warning) -> String {
     let storage = |key: &str, name: &str, sets_key: fn(&ParameterGroup) -> bool| {
         let matches =
             |group: &ParameterGroup| group.patterns.iter().any(|text| parameter.contains(text));
-        afresh(&match run
-            .optimizer
-            .groups
-            .iter()
-            .rposition(|group| sets_key(group) && matches(group))
-        {
+        let deciding = run.optimizer.groups.iter().rposition(|it| sets_key(it) && matches(it));
+        afresh(&match deciding {
             Some(index) => {
                 format!("`{key}: {name}` in entry {} of `quantization.groups`", index + 1)
             }

@@ -2,7 +2,7 @@
 
 use neox_metrics::{RunFile, WriteError};
 
-use super::observer::{Observer, Outcome, Pause, Taken};
+use super::{Observer, Outcome, Pause, Taken};
 use crate::learner::Model;
 use crate::session::Session;
 use crate::{Error, Event};

@@ -6,8 +6,7 @@ use std::time::{Duration, Instant};
 use neox_metrics::{HeldOut, Phase};
 use neox_store::{Locks, Retention, Room, Saver, Spike, best_checkpoint};
 
-use super::folder;
-use super::observer::{Observer, Outcome, Pause, Taken};
+use super::{Observer, Outcome, Pause, Taken, folder};
 use crate::Error;
 use crate::learner::Model;
 use crate::session::Session;

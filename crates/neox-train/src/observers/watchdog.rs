@@ -13,7 +13,7 @@ use neox_data::MicroBatches;
 use neox_metrics::HeldOut;
 use neox_store::{Position, Spike};
 
-use super::observer::{Observer, Outcome, Pause, Taken};
+use super::{Observer, Outcome, Pause, Taken};
 use crate::Error;
 use crate::learner::Model;
 use crate::loader::Step;
@@ -113,7 +113,7 @@ impl Watchdog {
     ) -> Result<Option<String>, Error> {
         let count = session.run.batch.accumulation as u64;
         let own = model.trainer().diagnose(step.number, &step.micro_batches, sums)?;
-        let faults = session.groups.gather(&own.map(|(index, fault)| (index, fault.to_string())));
+        let faults = session.groups.gather(&own);
         Ok(faults.into_iter().flatten().min_by_key(|(index, _)| *index).map(|(index, fault)| {
             let Range { start, end } = self.samples.indices((step.number - 1) * count + index);
             format!(
