@@ -82,26 +82,22 @@ pub fn finish_launches() {
 
 /// `choice` must be one of those that [`count`] has counted.
 pub(super) fn open(choice: DeviceChoice) -> Result<Device, String> {
-    let device = device_of(choice)?;
+    let device = match choice {
+        Cpu => Device::flex(),
+        #[cfg(feature = "cuda")]
+        Cuda(index) => cuda::driver()?.cards[index].open().map(|()| Device::cuda(index))?,
+        #[cfg(feature = "rocm")]
+        Rocm(index) => Device::rocm(index),
+        #[cfg(feature = "metal")]
+        Metal => Device::metal(DeviceKind::DefaultDevice),
+        #[cfg(feature = "vulkan")]
+        Vulkan => Device::vulkan(DeviceKind::DefaultDevice),
+        #[cfg(feature = "cube-cpu")]
+        CubeCpu => Device::cpu(),
+        _ => return Err(not_built_in(choice)),
+    };
     OPENED.lock().unwrap_or_else(PoisonError::into_inner).push(device.clone());
     Ok(device)
-}
-
-fn device_of(choice: DeviceChoice) -> Result<Device, String> {
-    match choice {
-        Cpu => Ok(Device::flex()),
-        #[cfg(feature = "cuda")]
-        Cuda(index) => cuda::driver()?.cards[index].open().map(|()| Device::cuda(index)),
-        #[cfg(feature = "rocm")]
-        Rocm(index) => Ok(Device::rocm(index)),
-        #[cfg(feature = "metal")]
-        Metal => Ok(Device::metal(DeviceKind::DefaultDevice)),
-        #[cfg(feature = "vulkan")]
-        Vulkan => Ok(Device::vulkan(DeviceKind::DefaultDevice)),
-        #[cfg(feature = "cube-cpu")]
-        CubeCpu => Ok(Device::cpu()),
-        _ => Err(not_built_in(choice)),
-    }
 }
 
 /// A launcher may show each rank its own card as `cuda:0`, so an index does not tell them apart.

@@ -7,7 +7,7 @@ use serde::Serialize;
 use crate::{DeviceChoice, backends};
 
 /// Every device, and what keeps the others out of reach.
-#[derive(Debug, Serialize)]
+#[derive(Debug)]
 #[non_exhaustive]
 pub struct Survey {
     /// What `--device auto` comes to.

@@ -55,21 +55,18 @@ impl Plan {
             (fp16, StateFormat::Float32, WeightFormat::Master),
             (fp16, StateFormat::LogSpan8, WeightFormat::Corrected),
         ];
-        let others = formats.map(|(precision, state, weights)| {
+        let mut plans = Vec::new();
+        for (precision, state, weights) in formats {
             let mut other = Run { precision, int8: None, frozen: None, ..run.clone() };
             (other.optimizer.state, other.optimizer.weights) = (state, weights);
             other.optimizer.groups.clear();
             other.optimizer.fp32_gradients &= matches!(run.precision, Precision::Fp16(_));
-            other
-        });
-        let mut plans = Vec::new();
-        for other in others {
             let mut plan = Self::new(&other, vocab, device).expect("these formats suit every rule");
             if plan.label == run.label() {
-                if other.optimizer.weights == run.optimizer.weights {
+                if weights == run.optimizer.weights {
                     continue;
                 }
-                plan.label += &format!(", {}", other.optimizer.weights);
+                plan.label += &format!(", {weights}");
             }
             plans.push(plan);
         }
@@ -110,7 +107,7 @@ impl Plan {
             activations: (in_step.used - step.sums().used) as u64,
             other: 0,
         };
-        let of_parameters = (state.at_rest() + step.sums()).used;
+        let of_parameters = (state.weights + state.master + state.moments + step.sums()).used;
         Self {
             label: run.label(),
             parameters: run.model.parameter_count(vocab) as u64,

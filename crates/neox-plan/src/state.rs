@@ -101,9 +101,4 @@ impl State {
     pub fn widened(&self) -> Blocks {
         self.total(|gradients| gradients.whole[1])
     }
-
-    /// All that is held between steps.
-    pub fn at_rest(&self) -> Blocks {
-        self.weights + self.master + self.moments
-    }
 }
