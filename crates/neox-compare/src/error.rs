@@ -13,6 +13,11 @@ pub enum Error {
 }
 
 impl Error {
+    /// Whether the user's files or flags are at fault.
+    pub fn is_bad_input(&self) -> bool {
+        matches!(self, Self::Input(_))
+    }
+
     pub(crate) fn in_variant(self, name: &str) -> Self {
         let named = |problem| format!("variant `{name}`: {problem}");
         match self {

@@ -6,6 +6,7 @@ use std::io::{self, BufRead, BufReader};
 use std::path::Path;
 
 use neox_config::{Base, Config, dotted_keys};
+use neox_metrics::METRICS;
 use neox_report::{Outcome, read_json, replace_file};
 use neox_store::{Needs, Pretrained};
 use neox_train::Job;
@@ -54,7 +55,7 @@ impl Record {
     /// The record in `folder`, if a run has begun there.
     pub fn read(folder: &Path) -> Result<Option<Self>, Error> {
         let record = read_json(&folder.join(FILE))?;
-        let has_run = ["metrics.jsonl", "latest"].iter().any(|file| folder.join(file).exists());
+        let has_run = [METRICS, "latest"].iter().any(|file| folder.join(file).exists());
         if has_run && record.is_none() {
             return Err(Error::Input(format!(
                 "{} holds a run that is not from a comparison; give another --out",

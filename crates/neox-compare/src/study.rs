@@ -20,7 +20,8 @@ const LOCK: &str = "comparison.lock";
 
 /// The variants of one config, each with a run folder inside the comparison's.
 pub struct Study {
-    folder: PathBuf,
+    /// The comparison's folder.
+    pub folder: PathBuf,
     variants: Vec<Variant>,
     tasks: Vec<Task>,
 }
@@ -30,39 +31,30 @@ impl Study {
     /// is the baseline. With neither, it is one of FP32, FP16 and FP16 with 8-bit state, and of
     /// that with INT8 products if the config has them.
     ///
-    /// `sources.out` is the comparison's folder, or else `runs/compare` is.
+    /// `sources.out` is the comparison's folder, or else `runs/compare` is. Each variant's memory
+    /// plan is held against `limit`.
     pub fn new(
         sources: &Sources,
         variants: &[Variant],
         sweeps: &[Sweep],
         device: DeviceChoice,
+        limit: MemoryLimit,
     ) -> Result<Self, Error> {
         let config = Config::load(sources)?.to_json();
         let variants = variant::list(variants, sweeps, preset::asks_for_int8(&config))?;
         let folder = sources.out.clone().unwrap_or(DEFAULT_FOLDER.into());
-        let task = |(variant, own): (&Variant, String)| {
-            let mut sources = Sources { out: Some(folder.join(own)), ..sources.clone() };
-            sources.set.extend(variant.assignments(&config));
-            Task { name: variant.name.clone(), sources, device: device.to_string(), memory: None }
-        };
-        let tasks = variants.iter().zip(variant::folders(&variants)).map(task).collect();
-        Ok(Self { folder, variants, tasks })
-    }
-
-    /// Holds each variant's memory plan against `limit`, in place of what the device has.
-    pub fn within(mut self, limit: MemoryLimit) -> Self {
         let memory = match limit {
             MemoryLimit::Bytes(bytes) => Some(bytes),
             MemoryLimit::Unlimited => Some(u64::MAX),
-            _ => None,
+            MemoryLimit::Device => None,
         };
-        self.tasks.iter_mut().for_each(|task| task.memory = memory);
-        self
-    }
-
-    /// The comparison's folder.
-    pub fn folder(&self) -> &Path {
-        &self.folder
+        let task = |(variant, own): (&Variant, String)| {
+            let mut sources = Sources { out: Some(folder.join(own)), ..sources.clone() };
+            sources.set.extend(variant.assignments(&config));
+            Task { name: variant.name.clone(), sources, device: device.to_string(), memory }
+        };
+        let tasks = variants.iter().zip(variant::folders(&variants)).map(task).collect();
+        Ok(Self { folder, variants, tasks })
     }
 
     /// Checks all variants, then trains in turn those that have steps left. One that diverges or

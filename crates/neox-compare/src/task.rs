@@ -73,12 +73,8 @@ impl Task {
 
     pub fn prepare(&self, config: &Config) -> Result<Job, Error> {
         let limit = self.memory.map_or(MemoryLimit::Device, MemoryLimit::Bytes);
-        let job = Job::prepare(
-            &World::default(),
-            config,
-            self.device.parse().map_err(Error::Input)?,
-            limit,
-        )?;
+        let device = self.device.parse().map_err(Error::Input)?;
+        let job = Job::prepare(&World::default(), config, device, limit)?;
         if job.prepared.data.valid.is_none() {
             let key = if job.run().steps.eval_batches == 0 { "eval_iters" } else { "split" };
             return Err(Error::Input(format!(

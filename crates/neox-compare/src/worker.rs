@@ -23,7 +23,8 @@ fn check_all(tasks: &[Task]) -> Result<Vec<Checked>, Error> {
     let (mut all, mut earlier) = (Vec::new(), Vec::new());
     for task in tasks {
         let (job, identity) = check(task).map_err(|error| error.in_variant(&task.name))?;
-        let ours = Essence::of(&task.name, &job);
+        let data = job.prepared.data.whole_fingerprint();
+        let ours = Essence { name: &task.name, run: job.run().clone(), data };
         let is_earlier = Record::read(&task.folder())?.is_some_and(|it| it.has_earlier_result());
         let stale = "was scored by an earlier release, so its loss does not compare with a new one; \
                      remove its folder to train it again";
@@ -41,11 +42,8 @@ fn check_all(tasks: &[Task]) -> Result<Vec<Checked>, Error> {
 
 fn check(task: &Task) -> Result<(Job, Identity), Error> {
     let (config, folder) = (task.config()?, task.folder());
-    let record = Record::read(&folder)?;
-    let continues = |identity: &Identity| match record
-        .as_ref()
-        .and_then(|record| identity.difference(&record.identity))
-    {
+    let earlier = Record::read(&folder)?.map(|record| record.identity);
+    let continues = |now: &Identity| match earlier.as_ref().and_then(|then| now.difference(then)) {
         Some(difference) => Err(Error::Input(format!(
             "{} was trained with {difference}; give another --out, or remove that folder",
             folder.display()
@@ -68,11 +66,7 @@ struct Essence<'a> {
     data: String,
 }
 
-impl<'a> Essence<'a> {
-    fn of(name: &'a str, job: &Job) -> Self {
-        Self { name, run: job.run().clone(), data: job.prepared.data.whole_fingerprint() }
-    }
-
+impl Essence<'_> {
     /// The first thing besides precision and optimizer in which the two differ.
     fn difference(&self, other: &Self) -> Option<&'static str> {
         let (ours, theirs) = (&self.run, &other.run);

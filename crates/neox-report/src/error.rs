@@ -1,5 +1,6 @@
-use std::io;
 use std::path::{Path, PathBuf};
+
+use neox_metrics::WriteError;
 
 /// Why a folder could not be read, or a file written.
 #[derive(Debug, thiserror::Error)]
@@ -14,13 +15,8 @@ pub enum Error {
         problem: String,
     },
     /// A file could not be written.
-    #[error("cannot write {}: {cause}", path.display())]
-    Write {
-        /// The file.
-        path: PathBuf,
-        /// The system's error.
-        cause: io::Error,
-    },
+    #[error(transparent)]
+    Write(#[from] WriteError),
 }
 
 impl Error {

@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Write};
 use std::path::Path;
 
+use neox_metrics::WriteError;
 use serde::de::DeserializeOwned;
 
 use crate::Error;
@@ -62,5 +63,5 @@ pub fn replace_file(path: &Path, contents: &str) -> Result<(), Error> {
         draft.as_file().sync_all()?;
         Ok(draft.persist(path).map(drop)?)
     };
-    write().map_err(|cause| Error::Write { path: path.to_owned(), cause })
+    Ok(write().map_err(WriteError::at(path))?)
 }

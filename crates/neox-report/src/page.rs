@@ -6,7 +6,7 @@ use askama::Template;
 use indicatif::{HumanBytes, HumanCount};
 
 use crate::comparison::speed;
-use crate::plots::{self, Figure, Section};
+use crate::plots::{self, Section};
 use crate::run::Run;
 use crate::table::{Table, cell};
 use crate::{Comparison, Error, Report, median, replace_file};
@@ -26,8 +26,8 @@ struct Page<'a> {
 }
 
 impl Report {
-    /// The whole page.
-    pub fn to_html(&self) -> String {
+    /// Writes the page, in one piece even to a browser that is reloading it.
+    pub fn write(&self, path: &Path) -> Result<(), Error> {
         let Report { title, runs, comparisons, .. } = self;
         let remarks = comparisons.iter().flat_map(Comparison::remarks);
         let warnings = runs.iter().flat_map(|Run { name, precision, .. }| {
@@ -45,19 +45,7 @@ impl Report {
             sections: plots::sections(self),
             plotly: PLOTLY,
         };
-        page.render().expect("nothing on the page can fail to display")
-    }
-
-    /// Writes the page, in one piece even to a browser that is reloading it.
-    pub fn write(&self, path: &Path) -> Result<(), Error> {
-        replace_file(path, &self.to_html())
-    }
-}
-
-impl Figure {
-    /// The plot as JSON for a `<script>`, which no name in it can end or turn into a comment.
-    fn script(&self) -> String {
-        serde_json::to_string(&self.plot).expect("a plot is JSON").replace('<', "\\u003c")
+        replace_file(path, &page.render().expect("nothing on the page can fail to display"))
     }
 }
 
@@ -69,6 +57,7 @@ fn overview(runs: &[Run]) -> Table {
             _ => done.to_string(),
         };
         let loss = |loss: f64| format!("{loss:.4}");
+        let speeds = metrics.steps.iter().map(|row| row.tokens_per_s).filter(|it| it.is_finite());
         vec![
             name.clone(),
             cell(description.label.as_ref(), String::clone),
@@ -79,12 +68,7 @@ fn overview(runs: &[Run]) -> Table {
             cell(metrics.steps.last().map(|row| row.loss), loss),
             cell(metrics.valid_loss(), loss),
             cell(metrics.peak_bytes(), HumanBytes),
-            cell(
-                median(
-                    metrics.steps.iter().map(|row| row.tokens_per_s).filter(|it| it.is_finite()),
-                ),
-                speed,
-            ),
+            cell(median(speeds), speed),
         ]
     };
     let header = vec![

@@ -5,14 +5,13 @@ use std::path::PathBuf;
 use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 use neox_device::DeviceChoice;
-use neox_setup::MemoryLimit;
 
-use crate::config_args::{ConfigArgs, parse_limit, typed_path};
+use crate::config_args::{ConfigArgs, typed_path};
 use crate::eval::EvalArgs;
 use crate::export::ExportArgs;
 use crate::generate::GenerateArgs;
 use crate::preprocess::PreprocessArgs;
-use crate::{compare, plan, report};
+use crate::{compare, plan, report, train};
 
 /// Train GPT-NeoX models from GPT-NeoX's own configs and data, with 8-bit Adam and FP16 loss
 /// scaling.
@@ -40,22 +39,7 @@ pub enum Command {
         neox8 train configs/laptop.yml --data corpus.jsonl --tokenizer bytes --out runs/first\n  \
         neox8 train configs/finetune.yml --from EleutherAI/pythia-70m --data my.jsonl --out runs/mine\n  \
         mpirun -n 4 neox8 train configs/laptop.yml --data corpus.jsonl --tokenizer bytes --out runs/four")]
-    Train {
-        #[command(flatten)]
-        config: ConfigArgs,
-        #[arg(long, default_value_t, help = DeviceChoice::NAMES)]
-        device: DeviceChoice,
-        /// Refuse to start if the memory plan is over this size, such as 8GiB, or `unlimited`
-        /// [default: what the device has].
-        #[arg(long, value_name = "SIZE", value_parser = parse_limit)]
-        memory: Option<MemoryLimit>,
-        /// Show live curves in the terminal. To save and stop, press q and then s.
-        #[arg(long)]
-        dashboard: bool,
-        /// Under mpirun or srun, stop if a rank has waited this long for the others in training.
-        #[arg(long, value_name = "SECONDS", default_value_t = 1800, value_parser = clap::value_parser!(u64).range(1..))]
-        rank_timeout: u64,
-    },
+    Train(train::Args),
     /// List the devices that this build can use here, with their memory, precisions and kernels.
     #[command(after_help = "Example:\n  neox8 devices")]
     Devices {

@@ -58,8 +58,8 @@ fn distance(text: &str) -> Result<f64, &'static str> {
 
 pub fn run(args: Args) -> Result<(), Failure> {
     crate::devices::check(args.device)?;
-    let study = Study::new(&args.config.sources(), &args.variant, &args.sweep, args.device)?
-        .within(args.memory.unwrap_or_default());
+    let (sources, limit) = (args.config.sources(), args.memory.unwrap_or_default());
+    let study = Study::new(&sources, &args.variant, &args.sweep, args.device, limit)?;
     let program = env::current_exe()
         .map_err(|cause| Failure::Run(format!("cannot find neox8's own file: {cause}")))?;
     let worker = || {
@@ -74,14 +74,10 @@ pub fn run(args: Args) -> Result<(), Failure> {
         result(&comparison);
     }
     comparison.remarks().iter().for_each(note);
-    let page = Report::page_in(study.folder());
-    report::write(&Report::read(&[study.folder()])?, &page)?;
+    let page = Report::page_in(&study.folder);
+    report::write(&Report::read(&[&study.folder])?, &page)?;
     note(format_args!("wrote {}", page.display()));
     verdict(&comparison, args.max_gap)
-}
-
-pub fn work() -> Result<(), Failure> {
-    Ok(neox_compare::serve(|line| note(line))?)
 }
 
 fn verdict(comparison: &Comparison, max_gap: Option<f64>) -> Result<(), Failure> {

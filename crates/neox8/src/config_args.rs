@@ -1,19 +1,31 @@
 //! The flags that make a config, and the kinds of value that several commands take.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use bytesize::ByteSize;
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{ArgGroup, Args};
-use neox_config::{Base, Config, Sources, StepChoice};
+use neox_config::{Base, Config, Sources, StepChoice, expand_home};
 use neox_setup::MemoryLimit;
+
+use crate::output::Failure;
 
 pub const STEP: &str = "The checkpoint of a run folder: that of a step, or `best` for the lowest \
                         validation loss [default: the newest]";
 
 /// Reads a path in which the shell may have left a `~`, as it does in `--to=~/model`.
 pub fn typed_path() -> impl TypedValueParser<Value = PathBuf> {
-    PathBufValueParser::new().try_map(|path| neox_config::expand_home(&path))
+    PathBufValueParser::new().try_map(|path| expand_home(&path))
+}
+
+/// The same for a path that clap has read already.
+pub fn expanded(path: &Path) -> Result<PathBuf, Failure> {
+    expand_home(path).map_err(|cause| Failure::BadInput(format!("{}: {cause}", path.display())))
+}
+
+pub fn non_negative(text: &str) -> Result<f64, &'static str> {
+    let number = text.parse().ok().filter(|number| (0.0..f64::INFINITY).contains(number));
+    number.ok_or("expected a number of at least 0")
 }
 
 /// A value of `--memory`.
@@ -76,28 +88,15 @@ impl ConfigArgs {
     }
 
     pub fn sources(self) -> Sources {
-        let Self {
-            bare,
-            flagged,
-            conf_dir,
-            set,
-            data,
-            fields,
-            tokenizer,
-            out,
-            from,
-            revision,
-            step,
-        } = self;
         Sources {
-            files: [flagged, bare].concat(),
-            conf_dir,
-            set,
-            data,
-            fields,
-            tokenizer,
-            out,
-            from: from.map(|name| Base { name, revision, step }),
+            files: [self.flagged, self.bare].concat(),
+            conf_dir: self.conf_dir,
+            set: self.set,
+            data: self.data,
+            fields: self.fields,
+            tokenizer: self.tokenizer,
+            out: self.out,
+            from: self.from.map(|name| Base { name, revision: self.revision, step: self.step }),
         }
     }
 }

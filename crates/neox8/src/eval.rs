@@ -47,8 +47,8 @@ pub struct EvalArgs {
 }
 
 pub fn run(args: EvalArgs) -> Result<(), Failure> {
-    args.placement.check()?;
-    let pretrained = args.version.open(args.model)?;
+    crate::devices::check(args.placement.device)?;
+    let pretrained = args.version.open(args.model.as_ref())?;
     let seq_length = seq_length(args.seq_length, &pretrained)?;
     let tokenizer = pretrained.tokenizer()?;
     let inputs = Inputs::list(&args.data, &args.fields.unwrap_or_default())?;

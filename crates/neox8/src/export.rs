@@ -30,7 +30,7 @@ pub struct ExportArgs {
 }
 
 pub fn run(args: ExportArgs) -> Result<(), Failure> {
-    let pretrained = args.version.open(args.model)?;
+    let pretrained = args.version.open(args.model.as_ref())?;
     let adapter = args.adapter.then(|| {
         let problem = format!("--adapter: {} is not from a LoRA run", pretrained.name());
         pretrained.lora().ok_or(Failure::BadInput(problem))

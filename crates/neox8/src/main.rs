@@ -18,12 +18,11 @@ mod signals;
 mod train;
 
 use std::process::ExitCode;
-use std::time::Duration;
 
 use clap::Parser;
 
 use args::{Cli, Command};
-use output::{Failure, result};
+use output::{Failure, note, result};
 
 #[global_allocator]
 static ALLOCATOR: neox_alloc::Allocator = neox_alloc::Allocator;
@@ -32,27 +31,25 @@ fn main() -> ExitCode {
     // SAFETY: no other thread has started.
     unsafe { neox_alloc::keep_memory_between_steps() };
     signals::survive_file_size_limit();
-    let outcome =
-        match Cli::try_parse().unwrap_or_else(|error| output::refuse_arguments(error)).command {
-            Command::Demo { out, device } => demo::run(out, device),
-            Command::Train { config, device, memory, dashboard, rank_timeout } => {
-                train::run(config, device, memory, dashboard, Duration::from_secs(rank_timeout))
-            }
-            Command::Devices { json } => devices::run(json),
-            Command::Plan(args) => plan::run(args),
-            Command::Compare(args) => compare::run(args),
-            Command::CompareWorker => compare::work(),
-            Command::Report(args) => report::run(args),
-            Command::Eval(args) => eval::run(args),
-            Command::Generate(args) => generate::run(args),
-            Command::Export(args) => export::run(args),
-            Command::Samples { config, index } => train::samples(config, index),
-            Command::Preprocess(args) => preprocess::run(args),
-            Command::Completions { shell } => {
-                result(args::completions(shell));
-                Ok(())
-            }
-        };
+    let cli = Cli::try_parse().unwrap_or_else(|error| output::refuse_arguments(error));
+    let outcome = match cli.command {
+        Command::Demo { out, device } => demo::run(out, device),
+        Command::Train(args) => train::run(args),
+        Command::Devices { json } => devices::run(json),
+        Command::Plan(args) => plan::run(args),
+        Command::Compare(args) => compare::run(args),
+        Command::CompareWorker => neox_compare::serve(|line| note(line)).map_err(Into::into),
+        Command::Report(args) => report::run(args),
+        Command::Eval(args) => eval::run(args),
+        Command::Generate(args) => generate::run(args),
+        Command::Export(args) => export::run(args),
+        Command::Samples { config, index } => train::samples(config, index),
+        Command::Preprocess(args) => preprocess::run(args),
+        Command::Completions { shell } => {
+            result(args::completions(shell));
+            Ok(())
+        }
+    };
     neox_device::finish_launches();
     outcome
         .and_then(|()| output::check_results())

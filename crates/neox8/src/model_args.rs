@@ -7,13 +7,13 @@ use burn_lowbit::Int8Matrix;
 use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, ValueEnum};
 use indicatif::HumanBytes;
-use neox_config::{Base, Frozen, StepChoice, expand_home};
+use neox_config::{Base, Frozen, StepChoice};
 use neox_device::DeviceChoice;
 use neox_hf::Dtype;
 use neox_model::{GptNeox, GptNeoxConfig};
 use neox_store::{Needs, Pretrained, computes_in};
 
-use crate::config_args::STEP;
+use crate::config_args::{STEP, expanded, non_negative};
 use crate::output::{Failure, note};
 
 pub const MODEL: &str = "A run folder, one checkpoint, a Hugging Face folder or a hub name";
@@ -28,15 +28,10 @@ pub struct Version {
 }
 
 impl Version {
-    pub fn open(self, name: String) -> Result<Pretrained, Failure> {
-        let name = expand_home(Path::new(&name))
-            .map_err(|cause| Failure::BadInput(format!("{name}: {cause}")))?
-            .to_string_lossy()
-            .into_owned();
-        let model = Pretrained::open(
-            &Base { name, revision: self.revision, step: self.step },
-            Needs::Weights,
-        )?;
+    pub fn open(self, name: &Path) -> Result<Pretrained, Failure> {
+        let name = expanded(name)?.to_string_lossy().into_owned();
+        let base = Base { name, revision: self.revision, step: self.step };
+        let model = Pretrained::open(&base, Needs::Weights)?;
         model.notes().iter().for_each(note);
         Ok(model)
     }
@@ -82,26 +77,16 @@ pub struct Placement {
     precision: Option<Format>,
     /// With int8: multiply an activation as a float if it reaches this magnitude; 0 for
     /// never [default: 6, or that of a LoRA run].
-    #[arg(long, value_name = "X", value_parser = parse_threshold)]
+    #[arg(long, value_name = "X", value_parser = non_negative)]
     outlier_threshold: Option<f64>,
     /// With int8: leave out the layers whose path contains this, such as `layers.0.`. Repeatable.
     #[arg(long, value_name = "TEXT", value_parser = NonEmptyStringValueParser::new())]
     int8_skip: Vec<String>,
     #[arg(long, default_value_t, help = DeviceChoice::NAMES)]
-    device: DeviceChoice,
-}
-
-fn parse_threshold(text: &str) -> Result<f64, &'static str> {
-    let threshold = text.parse().ok().filter(|value| (0.0..f64::INFINITY).contains(value));
-    threshold.ok_or("expected a number of at least 0")
+    pub device: DeviceChoice,
 }
 
 impl Placement {
-    /// What is wrong with the device, before a model is fetched for it.
-    pub fn check(&self) -> Result<(), Failure> {
-        crate::devices::check(self.device)
-    }
-
     /// Loads the weights, and says where they went.
     pub fn load(&self, pretrained: &Pretrained) -> Result<(GptNeox, Device), Failure> {
         let (frozen, (choice, device)) = (self.frozen(pretrained)?, self.device.open(0)?);

@@ -93,10 +93,4 @@ macro_rules! failure_from {
     )+};
 }
 
-failure_from!(neox_data, neox_hf, neox_infer, neox_report, neox_store, neox_train);
-
-impl From<neox_compare::Error> for Failure {
-    fn from(error: neox_compare::Error) -> Self {
-        Self::of(&error, matches!(error, neox_compare::Error::Input(_)))
-    }
-}
+failure_from!(neox_compare, neox_data, neox_hf, neox_infer, neox_report, neox_store, neox_train);

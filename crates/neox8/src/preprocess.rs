@@ -4,9 +4,10 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use clap::{ArgGroup, Args};
-use neox_config::{Tokenizer, expand_home};
+use neox_config::Tokenizer;
 use neox_data::{Fields, Preprocess, Written};
 
+use crate::config_args::expanded;
 use crate::output::{Failure, note, result};
 
 #[derive(Args)]
@@ -118,8 +119,4 @@ fn paths_in(list: &Path) -> Vec<&Path> {
         Some(text) if !list.exists() => text.split(',').map(Path::new).collect(),
         _ => vec![list],
     }
-}
-
-fn expanded(path: &Path) -> Result<PathBuf, Failure> {
-    expand_home(path).map_err(|cause| Failure::BadInput(format!("{}: {cause}", path.display())))
 }

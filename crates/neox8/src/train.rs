@@ -11,21 +11,33 @@ use neox_metrics::{Row, UpstreamLog};
 use neox_setup::MemoryLimit;
 use neox_train::{Event, Job};
 
-use crate::config_args::ConfigArgs;
+use crate::config_args::{ConfigArgs, parse_limit};
 use crate::output::{BAD_INPUT, Failure, note, result};
 use crate::run_folder::RunFolder;
 use crate::signals::Signals;
 
-pub fn run(
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
     config: ConfigArgs,
+    #[arg(long, default_value_t, help = DeviceChoice::NAMES)]
     device: DeviceChoice,
+    /// Refuse to start if the memory plan is over this size, such as 8GiB, or `unlimited`
+    /// [default: what the device has].
+    #[arg(long, value_name = "SIZE", value_parser = parse_limit)]
     memory: Option<MemoryLimit>,
+    /// Show live curves in the terminal. To save and stop, press q and then s.
+    #[arg(long)]
     dashboard: bool,
-    rank_timeout: Duration,
-) -> Result<(), Failure> {
+    /// Under mpirun or srun, stop if a rank has waited this long for the others in training.
+    #[arg(long, value_name = "SECONDS", default_value_t = 1800, value_parser = clap::value_parser!(u64).range(1..))]
+    rank_timeout: u64,
+}
+
+pub fn run(args: Args) -> Result<(), Failure> {
     let world = World::join().map_err(|error| Failure::BadInput(error.to_string()))?;
     let leads = world.ranks().rank() == 0;
-    let outcome = train(&world, config, device, memory, dashboard, rank_timeout);
+    let outcome = train(&world, args);
     let faults = world.leave(outcome.as_ref().err().map(Failure::fault));
     // A launcher stops all ranks once one has failed. So the others end well, and leave the leader
     // the time to say why, and the exit code to give.
@@ -38,14 +50,8 @@ pub fn run(
     }
 }
 
-fn train(
-    world: &World,
-    config: ConfigArgs,
-    device: DeviceChoice,
-    memory: Option<MemoryLimit>,
-    dashboard: bool,
-    rank_timeout: Duration,
-) -> Result<Signals, Failure> {
+fn train(world: &World, args: Args) -> Result<Signals, Failure> {
+    let Args { config, device, memory, dashboard, rank_timeout } = args;
     if dashboard && world.ranks().size() > 1 {
         let problem = "--dashboard is for one process; `neox8 report` shows a run of several";
         return Err(Failure::BadInput(problem.to_owned()));
@@ -72,7 +78,7 @@ fn train(
             folder.path.display()
         ));
     }
-    world.limit_waits(rank_timeout);
+    world.limit_waits(Duration::from_secs(rank_timeout));
     // Until here there has been nothing to save, and a signal has ended the process at once.
     let signals = Signals::catch(leads)
         .map_err(|error| Failure::Run(format!("cannot catch signals: {error}")))?;

@@ -70,15 +70,10 @@ pub(super) fn time(runs: &[Run]) -> Figure {
         .filter(|stack| !stack.parts.is_empty())
         .collect();
     let names = PHASES.map(|phase| phase.to_string());
-    stacked(
-        "Time by phase",
-        &stacks,
-        &names.each_ref().map(String::as_str),
-        "time of a step",
-        Unit(1.0, "ms"),
-    )
-    .caption("The median of the timed steps, which wait for the device after each phase.")
-    .advice("Train with wall_clock_breakdown or profile.")
+    let known = names.each_ref().map(String::as_str);
+    stacked("Time by phase", &stacks, &known, "time of a step", Unit(1.0, "ms"))
+        .caption("The median of the timed steps, which wait for the device after each phase.")
+        .advice("Train with wall_clock_breakdown or profile.")
 }
 
 pub(super) fn memory_over_time(runs: &[Run]) -> Figure {

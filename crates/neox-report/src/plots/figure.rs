@@ -34,4 +34,9 @@ impl Figure {
     pub(super) fn advice(self, advice: impl Into<String>) -> Self {
         Self { advice: advice.into(), ..self }
     }
+
+    /// The plot as JSON for a `<script>`, which no name in it can end or turn into a comment.
+    pub fn script(&self) -> String {
+        serde_json::to_string(&self.plot).expect("a plot is JSON").replace('<', "\\u003c")
+    }
 }

@@ -9,7 +9,7 @@ mod style;
 mod training;
 
 use crate::Report;
-pub(crate) use figure::Figure;
+use figure::Figure;
 
 pub(crate) struct Section {
     pub title: &'static str,
@@ -17,11 +17,9 @@ pub(crate) struct Section {
 }
 
 pub(crate) fn sections(Report { runs, has_baseline, .. }: &Report) -> Vec<Section> {
-    let gap = has_baseline.then(|| training::gap(runs));
-    let (beside_loss, perplexity) = match gap {
-        Some(gap) => (gap, Some(training::perplexity(runs))),
-        None => (training::perplexity(runs), None),
-    };
+    let perplexity = training::perplexity(runs);
+    let (beside_loss, perplexity) =
+        if *has_baseline { (training::gap(runs), Some(perplexity)) } else { (perplexity, None) };
     let overview = vec![training::loss(runs), beside_loss, costs::memory(runs), costs::time(runs)];
     let training = [training::loss_scale, training::gradient_norm, training::learning_rate];
     let costs = [costs::memory_over_time, costs::memory_by_phase, costs::speed];

@@ -55,15 +55,11 @@ pub(crate) const READINGS: [Reading; 7] = [
         applies: "16-bit weights",
     },
     Reading {
-        value: |tensor| {
-            let Tensor {
-                int8_output_error,
-                int8_input_gradient_error,
-                int8_weight_gradient_error,
-                ..
-            } = *tensor;
-            let errors = [int8_output_error, int8_input_gradient_error, int8_weight_gradient_error];
-            errors.into_iter().flatten().reduce(f64::max)
+        value: |it| {
+            [it.int8_output_error, it.int8_input_gradient_error, it.int8_weight_gradient_error]
+                .into_iter()
+                .flatten()
+                .reduce(f64::max)
         },
         title: "Error of a layer's worst INT8 product",
         axis: "relative error (%)",

@@ -7,7 +7,7 @@ use clap::{ArgGroup, Args};
 use neox_config::{Config, Decoding, Generation, Prompts, Sources};
 use neox_store::Pretrained;
 
-use crate::config_args::typed_path;
+use crate::config_args::{non_negative, typed_path};
 use crate::model_args::{Placement, Version};
 use crate::output::Failure;
 
@@ -98,7 +98,7 @@ impl GenerateArgs {
                 "{text:?} is no config file; a prompt goes after --prompt"
             )));
         }
-        self.placement.check()?;
+        crate::devices::check(self.placement.device)?;
         let first = self.model.take_if(|path| is_config(path));
         let files = self.flagged.into_iter().chain(first).chain(self.bare).collect();
         let sources =
@@ -126,7 +126,7 @@ impl GenerateArgs {
             Failure::BadInput("no model: give MODEL, or set `load` in a config".to_owned())
         })?;
         self.version.step = self.version.step.or(generation.iteration);
-        let pretrained = self.version.open(name.to_string_lossy().into_owned())?;
+        let pretrained = self.version.open(&name)?;
         generation.notes.extend(pretrained.check(&config)?);
         Ok(Request { pretrained, placement: self.placement, prompt: self.prompt, generation })
     }
@@ -150,11 +150,6 @@ fn replace<T>(setting: &mut T, flag: Option<T>) {
 fn is_config(path: &Path) -> bool {
     let extension = path.extension().and_then(|extension| extension.to_str());
     matches!(extension, Some("yml" | "yaml" | "json")) && !path.is_dir()
-}
-
-fn non_negative(text: &str) -> Result<f64, &'static str> {
-    let number = text.parse().ok().filter(|number| (0.0..f64::INFINITY).contains(number));
-    number.ok_or("expected a number of at least 0")
 }
 
 fn fraction(text: &str) -> Result<f64, &'static str> {

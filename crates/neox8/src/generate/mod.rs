@@ -66,13 +66,17 @@ pub fn run(args: GenerateArgs) -> Result<(), Failure> {
     };
 
     let mut file = output.map(SamplesFile::create).transpose()?;
-    let screen = Screen { terminal: io::stdout().is_terminal() };
+    // A pipe gets exactly the generated text; a terminal gets the prompt too, and no control
+    // character that it would obey.
+    let terminal = io::stdout().is_terminal();
+    let obeyed = |c: char| terminal && c.is_control() && !matches!(c, '\n' | '\t');
+    let show = |text: &str| partial_result(text.replace(obeyed, "\u{fffd}"));
     for prompt in prompts {
         let prompt = prompt?;
-        if !interactive {
-            screen.show_prompt(&prompt);
+        if terminal && !interactive {
+            show(&prompt);
         }
-        let completion = match generator.complete(&prompt, |text| screen.show(text)) {
+        let completion = match generator.complete(&prompt, show) {
             // Only a typed prompt can still be too long, and the next may do.
             Err(error @ neox_infer::Error::PromptTooLong { .. }) => {
                 if !io::stdin().is_terminal() {
@@ -83,7 +87,7 @@ pub fn run(args: GenerateArgs) -> Result<(), Failure> {
             }
             outcome => outcome?,
         };
-        screen.show("\n");
+        show("\n");
         completion.message.iter().for_each(|message| note(format_args!("{message}{why}")));
         file.as_mut().map(|file| file.append(&completion)).transpose()?;
     }
@@ -117,23 +121,4 @@ fn ask(input: &mut impl BufRead, prompt_end: &str) -> Result<Option<String>, Fai
     }
     read_prompt(input, prompt_end)
         .map_err(|error| Failure::BadInput(format!("cannot read a prompt: {error}")))
-}
-
-/// Standard output. A pipe gets exactly the generated text; a terminal gets the prompt too, and no
-/// control character that it would obey.
-struct Screen {
-    terminal: bool,
-}
-
-impl Screen {
-    fn show_prompt(&self, prompt: &str) {
-        if self.terminal {
-            self.show(prompt);
-        }
-    }
-
-    fn show(&self, text: &str) {
-        let obeyed = |c: char| self.terminal && c.is_control() && !matches!(c, '\n' | '\t');
-        partial_result(text.replace(obeyed, "\u{fffd}"));
-    }
 }

@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use neox_infer::Completion;
+use neox_metrics::unused_path;
 
 use crate::output::{Failure, note};
 
@@ -32,8 +33,7 @@ impl SamplesFile {
 fn open(path: &Path) -> io::Result<File> {
     match fs::symlink_metadata(path) {
         Ok(found) if found.is_file() && found.len() > 0 => {
-            let mut names = (1u64..).map(|number| path.with_added_extension(number.to_string()));
-            let aside = names.find(|name| !name.exists()).expect("a folder is finite");
+            let aside = unused_path(|number| path.with_added_extension(number.to_string()));
             fs::rename(path, &aside)?;
             note(format_args!("the earlier {} is now {}", path.display(), aside.display()));
         }

@@ -1,10 +1,9 @@
 //! `neox8 plan`.
 
-mod table;
-
 use std::num::NonZeroU32;
 
-use indicatif::HumanBytes;
+use indicatif::{HumanBytes, HumanCount};
+use neox_config::{Batch, Parallel};
 use neox_device::{DeviceChoice, host_capacity};
 use neox_plan::{Advice, Plan};
 use neox_setup::{DryRun, MemoryLimit};
@@ -40,11 +39,8 @@ pub struct Args {
 }
 
 pub fn run(Args { config, memory, device, vocab, ranks, json }: Args) -> Result<(), Failure> {
-    let dry_run = DryRun::new(
-        &config.load()?.with_ranks(ranks),
-        device,
-        vocab.map(|entries| entries as usize),
-    )?;
+    let config = config.load()?.with_ranks(ranks);
+    let dry_run = DryRun::new(&config, device, vocab.map(|entries| entries as usize))?;
     dry_run.notes().for_each(note);
     let limit = match memory {
         Some(MemoryLimit::Bytes(bytes)) => Some(bytes),
@@ -58,7 +54,7 @@ pub fn run(Args { config, memory, device, vocab, ranks, json }: Args) -> Result<
         return Ok(());
     }
 
-    result(table::describe(&dry_run, &alternatives));
+    result(describe(&dry_run, &alternatives));
     if let Some(limit) = limit {
         let (peak, whose) =
             (dry_run.plan().memory.total(), memory.map_or("this machine's ", |_| ""));
@@ -93,4 +89,46 @@ fn to_json(dry_run: &DryRun, others: &[Plan], limit: Option<u64>, advice: &[Advi
         "fits": limit.map(|limit| plan.memory.total() <= limit),
         "advice": advice,
     })
+}
+
+/// The run in two lines, and its memory with a column for each of its `alternatives`.
+fn describe(dry_run: &DryRun, alternatives: &[Plan]) -> String {
+    let (run, own) = (dry_run.run(), dry_run.plan());
+    let Batch { micro, accumulation, seq_length } = run.batch;
+    let recomputation = if run.recompute_layers.is_some() { "with" } else { "without" };
+    let ranks = match run.parallel {
+        Parallel { replicas: 1, shards: 1, .. } => String::new(),
+        Parallel { replicas, shards, zero_stage, .. } => format!(
+            "\nSizes are for each rank of {replicas} data-parallel at ZeRO stage {zero_stage} x {shards} tensor-parallel"
+        ),
+    };
+    let phases = own.phases.0.iter().map(|(name, &bytes)| format!("{name} {}", HumanBytes(bytes)));
+    format!(
+        "{} parameters, with a vocabulary of {}, on {}\n\
+         A step is {accumulation} x {micro} samples of {seq_length} tokens, {recomputation} recomputation{ranks}\n\n\
+         {}\n\n\
+         In use by phase: {}",
+        HumanCount(own.parameters),
+        HumanCount(dry_run.vocab() as u64),
+        dry_run.device(),
+        columns(own, alternatives),
+        phases.collect::<Vec<_>>().join(", "),
+    )
+}
+
+fn columns(own: &Plan, alternatives: &[Plan]) -> String {
+    let names = own.memory.categories().map(|(name, _)| name);
+    let names = ["", ""].into_iter().chain(names).chain(["peak"]);
+    let mut lines: Vec<_> = names.map(|name| format!("{name:11}")).collect();
+    for (index, plan) in [own].into_iter().chain(alternatives).enumerate() {
+        let heading = [if index == 0 { "this config" } else { "" }, &plan.label].map(str::to_owned);
+        let sizes = plan.memory.categories().map(|(_, bytes)| bytes);
+        let sizes = sizes.into_iter().chain([plan.memory.total()]);
+        let cells = heading.into_iter().chain(sizes.map(|bytes| HumanBytes(bytes).to_string()));
+        let width = plan.label.len().max("this config".len()) + 3;
+        for (line, cell) in lines.iter_mut().zip(cells) {
+            *line += &format!("{cell:>width$}");
+        }
+    }
+    lines.iter().map(|line| line.trim_end()).collect::<Vec<_>>().join("\n")
 }
