@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use neox_config::{Base, Config, Sources};
+use neox_config::{Config, Sources};
 use neox_setup::MemoryLimit;
 use neox_train::{Job, World};
 use serde::{Deserialize, Serialize};
@@ -13,24 +13,10 @@ use crate::Error;
 pub(crate) struct Task {
     pub name: String,
     /// The user's, with the variant's changes at the end of `set` and its folder as `out`.
-    #[serde(with = "SourcesFields")]
     pub sources: Sources,
     pub device: String,
     /// The bytes that its plan must fit in, if not the device's.
     pub memory: Option<u64>,
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(remote = "Sources")]
-struct SourcesFields {
-    files: Vec<PathBuf>,
-    conf_dir: Option<PathBuf>,
-    set: Vec<String>,
-    data: Vec<PathBuf>,
-    fields: Option<String>,
-    tokenizer: Option<String>,
-    out: Option<PathBuf>,
-    from: Option<Base>,
 }
 
 impl Task {

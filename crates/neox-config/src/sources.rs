@@ -10,7 +10,7 @@ use crate::{Base, Config, Error, Tokenizer, expand_home, keys, paths, yaml};
 const OUT: Source = Source::Flag("--out");
 
 /// What a config is made from. Files apply first, then the flags, then `set`.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct Sources {
     /// YAML or JSON files, merged in order. `.yml` may be left off.
     pub files: Vec<PathBuf>,

@@ -52,7 +52,7 @@ pub(crate) fn files(
     tokenizer: &Tokenizer,
     max_positions: usize,
 ) -> Result<[(&'static str, String); 2]> {
-    let definition = tokenizer.to_json()?.unwrap_or_else(|| bytes_definition().to_string());
+    let definition = tokenizer.to_json().unwrap_or_else(|| bytes_definition().to_string());
     let eod = tokenizer.token(tokenizer.eod());
     let mut config = json!({
         "bos_token": eod,
@@ -120,7 +120,7 @@ fn is_bytes(path: &Path) -> Result<bool> {
         return Ok(false);
     }
     let (tokenizer, bytes) = (Tokenizer::from_json_file(path)?, Tokenizer::bytes());
-    let json: Value = tokenizer.to_json()?.and_then(|json| json.parse().ok()).unwrap_or_default();
+    let json: Value = tokenizer.to_json().and_then(|json| json.parse().ok()).unwrap_or_default();
     let [[_, mut generation], [_, plain]] = [&tokenizer, &bytes].map(configs);
     generation.retain(|key, _| key != "use_cache" && !key.starts_with("output_"));
     Ok(tokenizer.vocabulary_fingerprint() == bytes.vocabulary_fingerprint()

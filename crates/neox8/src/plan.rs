@@ -3,7 +3,7 @@
 use std::num::NonZeroU32;
 
 use indicatif::{HumanBytes, HumanCount};
-use neox_config::{Batch, Parallel};
+use neox_config::{Batch, Config, Parallel};
 use neox_device::{DeviceChoice, host_capacity};
 use neox_plan::{Advice, Plan};
 use neox_setup::{DryRun, MemoryLimit};
@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 
 use crate::config_args::{ConfigArgs, parse_limit};
 use crate::output::{Failure, note, result};
+use crate::run_folder::RunFolder;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  \
@@ -39,7 +40,12 @@ pub struct Args {
 }
 
 pub fn run(Args { config, memory, device, vocab, ranks, json }: Args) -> Result<(), Failure> {
-    let config = config.load()?.with_ranks(ranks);
+    let sources = config.sources();
+    let mut config = Config::load(&sources)?.with_ranks(ranks);
+    if RunFolder::is_wanted(&config, &sources) {
+        // `train` would make a folder and save to it.
+        config = config.with_settings(&["save=runs/new".to_owned()])?;
+    }
     let dry_run = DryRun::new(&config, device, vocab.map(|entries| entries as usize))?;
     dry_run.notes().for_each(note);
     let limit = match memory {

@@ -19,11 +19,15 @@ pub struct RunFolder {
 }
 
 impl RunFolder {
-    /// `None` if the config has a `save`, or `--set save=null` asks for none. All ranks call this,
-    /// and get the same folder.
-    pub fn new(world: &World, config: &Config, sources: &Sources) -> Result<Option<Self>, Failure> {
+    /// Not if the config has a `save`, or `--set save=null` asks for none.
+    pub fn is_wanted(config: &Config, sources: &Sources) -> bool {
         let names_save = |set: &String| set.split('=').next().map(str::trim) == Some("save");
-        let is_wanted = !config.is_set("save") && !sources.set.iter().any(names_save);
+        !config.is_set("save") && !sources.set.iter().any(names_save)
+    }
+
+    /// `None` unless one is wanted. All ranks call this, and get the same folder.
+    pub fn new(world: &World, config: &Config, sources: &Sources) -> Result<Option<Self>, Failure> {
+        let is_wanted = Self::is_wanted(config, sources);
         let stem = sources.files.first().and_then(|file| file.file_stem()?.to_str());
         let ranks = world.ranks();
         let own = (is_wanted && ranks.rank() == 0).then(|| Self::make(stem.unwrap_or("run")));

@@ -184,8 +184,8 @@ impl Tokenizer {
 
     /// A `tokenizer.json` that loads as this tokenizer beside its [`conventions`](Self::conventions).
     /// The byte tokenizer has none.
-    pub fn to_json(&self) -> Result<Option<String>> {
-        Ok(self.trained.as_ref().map(|trained| trained.json.clone()))
+    pub fn to_json(&self) -> Option<String> {
+        self.trained.as_ref().map(|trained| trained.json.clone())
     }
 }
 

@@ -42,7 +42,7 @@ fn load(json: &str) -> Result<Tokenizer> {
 
 /// The tiny tokenizer's JSON, changed and loaded again.
 fn edited(edit: impl FnOnce(&mut Value)) -> Result<Tokenizer> {
-    let mut json = serde_json::from_str(&tiny_gpt2().to_json()?.unwrap()).unwrap();
+    let mut json = serde_json::from_str(&tiny_gpt2().to_json().unwrap()).unwrap();
     edit(&mut json);
     load(&format!("{json:#}"))
 }
@@ -50,7 +50,7 @@ fn edited(edit: impl FnOnce(&mut Value)) -> Result<Tokenizer> {
 #[test]
 fn bytes_are_their_own_ids() {
     let bytes = Tokenizer::bytes();
-    assert_eq!((bytes.vocab_size(), bytes.eod(), bytes.to_json().unwrap()), (512, 0, None));
+    assert_eq!((bytes.vocab_size(), bytes.eod(), bytes.to_json()), (512, 0, None));
     assert_eq!(bytes.encode("é\n").unwrap(), [0xc3, 0xa9, 10]);
     assert_eq!(bytes.decode(&[0xc3, 0xa9, 10]).unwrap(), "é\n");
     assert_eq!(bytes.decode(&[0xc3, 97, 256 + 97]).unwrap(), "\u{fffd}a\u{fffd}");

@@ -46,7 +46,7 @@ fn stored(tokenizer: &Tokenizer) -> Tokenizer {
     let folder = tempfile::tempdir().unwrap();
     let [definition, config] =
         ["tokenizer.json", CONVENTION_FILES[0]].map(|it| folder.path().join(it));
-    fs::write(&definition, tokenizer.to_json().unwrap().unwrap()).unwrap();
+    fs::write(&definition, tokenizer.to_json().unwrap()).unwrap();
     fs::write(config, Value::Object(tokenizer.conventions()).to_string()).unwrap();
     Tokenizer::from_json_file(&definition).unwrap()
 }

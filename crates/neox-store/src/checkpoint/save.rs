@@ -58,7 +58,7 @@ impl Saver {
             ledger: Ledger::read(&root, None, settings),
             root,
             settings: settings.clone(),
-            writer: Writer::new(description, config, tokenizer)?,
+            writer: Writer::new(description, config, tokenizer),
             newest: None,
             unpruned: false,
             with_optimizer: Vec::new(),

@@ -17,7 +17,6 @@ use super::manifest::{Checksum, FORMAT_VERSION, Flaw, Manifest};
 use super::names::{CONFIG, MANIFEST, MODEL, OPTIMIZER, TOKENIZER};
 use super::tensors::{Deferred, TensorFile};
 use super::{Description, Position, Retention};
-use crate::Error;
 
 /// Hidden, so that one left by a kill does not pass for a file of the user's.
 const MANIFEST_DRAFT: &str = ".manifest.partial";
@@ -33,15 +32,13 @@ impl Writer {
         description: Description,
         config: &serde_json::Value,
         tokenizer: &Tokenizer,
-    ) -> Result<Self, Error> {
+    ) -> Self {
         let conventions = serde_json::Value::Object(tokenizer.conventions());
-        let tokenizer =
-            tokenizer.to_json().map_err(|error| Error::input("the tokenizer", error))?;
         let mut texts = vec![(CONFIG, format!("{config:#}\n"))];
-        if let Some(json) = tokenizer {
+        if let Some(json) = tokenizer.to_json() {
             texts.extend([(TOKENIZER, json), (CONVENTION_FILES[0], format!("{conventions:#}\n"))]);
         }
-        Ok(Self { description, texts })
+        Self { description, texts }
     }
 
     /// Writes a whole checkpoint to the folder `draft`, and syncs it.

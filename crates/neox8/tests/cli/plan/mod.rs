@@ -119,6 +119,15 @@ fn bad_input_is_refused_by_name_and_no_size_overflows() {
 }
 
 #[test]
+fn the_keys_of_saving_are_idle_only_where_train_would_not_save() {
+    let project = Project::new();
+    let notes =
+        |flags| project.run(&format!("plan tiny.yml --set checkpoint_factor=5 {flags}")).stderr;
+    assert!(!notes("").contains("checkpoint_factor") && !project.path("runs").exists());
+    assert_names(&notes("--set save=null"), &["without effect", "checkpoint_factor"]);
+}
+
+#[test]
 #[ignore = "needs NEOX8_SHARED_DATA"]
 fn every_config_of_upstream_that_trains_is_planned_as_it_is() {
     let (project, folder) = (Project::new(), reference("neox-configs"));
