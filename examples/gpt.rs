@@ -154,7 +154,7 @@ pub(crate) fn optimizer() -> LowbitConfig {
 fn main() -> Result<(), Box<dyn Error>> {
     let (folder, device) = (tempfile::tempdir()?, Device::flex().autodiff());
     device.seed(1);
-    let training = SupervisedTraining::new(&folder, loader(30), loader(1))
+    let training = SupervisedTraining::new(&folder, loader(60), loader(1))
         .metrics((LossMetric::new(),))
         .num_epochs(1);
     let learner = optimizer().learner(Gpt::new(&device), RATE, training.interrupter())?;
