@@ -4,93 +4,140 @@ use burn::tensor::activation::softmax;
 use burn::tensor::{DType, Device, Tensor};
 use lowbit_kernels::*;
 
-use crate::kernels::{check, constant, mask};
+use crate::kernels::{check, constant, mask, parts};
 use crate::support::*;
 
 on_every_backend!(
     attention_matches_reference_at_any_tiling,
     attention_keeps_to_its_window_and_slopes,
     attention_keeps_to_each_example,
+    attention_shares_keys_and_caps_scores,
     attention_survives_scores_beyond_fp16,
 );
 // The other backends have no fused kernel, and would take the tiled form again.
 on_backends!(flex, cuda: fused_attention_matches_reference, fused_attention_keeps_to_each_example);
 
-/// `lengths` are those of the examples, through all samples; with none, each sample is one.
-fn check_attention(
-    target: &Target,
-    shape: [usize; 4],
-    lengths: &[u32],
-    reach: Reach,
-    probability: f64,
-    tiles: AttentionTiles,
-) {
-    let [samples, length, heads, size] = shape;
-    let (by_head, merged) = ([samples, length, heads, 3 * size], [samples * length, heads * size]);
-    let noise = Dropout::new(probability, RandomKey::new(3));
-    let positions = positions(lengths);
-    let boundaries =
-        (!lengths.is_empty()).then(|| Boundaries::new(&positions, length, &target.device));
-    let plain = |[x]: [Tensor<2>; 1]| {
-        // The paper's slopes for two heads, then the first of those for four.
-        let slopes = if reach.alibi { [0.0625, 0.003_906_25, 0.25] } else { [0.0; 3] };
+/// One call of attention.
+#[derive(Clone, Copy)]
+pub struct Case<'a> {
+    pub samples: usize,
+    pub length: usize,
+    pub heads: Heads,
+    pub scoring: Scoring,
+    pub reach: Reach,
+    /// The lengths of the examples, through all samples; with none, each sample is one.
+    pub examples: &'a [u32],
+    pub dropout: f64,
+    pub tiles: AttentionTiles,
+}
+
+impl Case<'_> {
+    pub fn new([samples, length]: [usize; 2], [queries, keys, size]: [usize; 3]) -> Self {
+        Self {
+            samples,
+            length,
+            heads: Heads::new(queries, keys, size),
+            scoring: Scoring::standard(size),
+            reach: Reach::default(),
+            examples: &[],
+            dropout: 0.0,
+            tiles: AttentionTiles::default(),
+        }
+    }
+
+    pub fn shape(&self) -> [usize; 2] {
+        [self.samples * self.length, self.heads.width()]
+    }
+
+    fn noise(&self) -> Dropout {
+        Dropout::new(self.dropout, RandomKey::new(3))
+    }
+
+    pub fn fused(&self, x: Tensor<2>) -> Tensor<2> {
+        let Self { samples, length, heads, scoring, reach, examples, tiles, .. } = *self;
+        let bounds = (!examples.is_empty())
+            .then(|| Boundaries::new(&positions(examples), length, &x.device()));
+        let qkv = x.reshape([samples, length, heads.width()]);
+        causal_attention(qkv, heads, scoring, reach, bounds.as_ref(), self.noise(), tiles)
+            .flatten(0, 1)
+    }
+
+    pub fn plain(&self, x: Tensor<2>) -> Tensor<2> {
+        let Self { samples, length, scoring, reach, .. } = *self;
+        let (heads, positions) = (self.heads.queries(), positions(self.examples));
+        // The paper's slopes for two heads or four, then every other one of twice as many.
+        let slopes: &[i32] = if heads < 4 { &[4, 8, 2] } else { &[2, 4, 6, 8, 1, 3] };
+        let slope = |head: usize| if reach.alibi { 0.5f32.powi(slopes[head]) } else { 0.0 };
         let fade = |i: usize| {
             let (head, query) = (i / length / length, i / length % length);
             let position =
                 positions.get(head / heads * length + query).map_or(query, |&it| it as usize);
             match query.checked_sub(i % length) {
                 Some(gap) if gap <= reach.window.unwrap_or(gap).min(position) => {
-                    -slopes[head % heads] * gap as f32
+                    -slope(head % heads) * gap as f32
                 }
                 _ => -1e30,
             }
         };
-        let scores = [samples, heads, length, length];
-        let fades = constant((0..scores.iter().product()).map(fade).collect(), scores, &x);
-        let kept = mask(noise, (samples * heads * length) as u32, length as u32);
-        let kept = constant(kept, [samples, heads, length, length], &x);
-        let [q, k, v] = [0, size, 2 * size]
-            .map(|first| (x.clone() * 2).reshape(by_head).swap_dims(1, 2).narrow(3, first, size));
-        let weights = softmax(q.matmul(k.transpose()) / (size as f64).sqrt() + fades, 3) * kept;
-        weights.matmul(v).swap_dims(1, 2).reshape(merged)
-    };
-    let fused = |[x]: [Tensor<2>; 1]| {
-        causal_attention((x * 2).reshape(by_head), reach, boundaries.as_ref(), noise, tiles)
-            .reshape(merged)
-    };
-    check(target, [[samples * length, 3 * heads * size]], fused, plain);
+        let shape = [samples, heads, length, length];
+        let fades = constant((0..shape.iter().product()).map(fade).collect(), shape, &x);
+        let kept = mask(self.noise(), (samples * heads * length) as u32, length as u32);
+        let kept = constant(kept, shape, &x);
+        let [q, k, v] = parts(x, samples, self.heads).map(|part| {
+            let own = |head| part.clone().narrow(1, head * part.dims()[1] / heads, 1);
+            Tensor::cat((0..heads).map(own).collect(), 1)
+        });
+        let mut scores = q.matmul(k.transpose()) * scoring.scale;
+        if let Some(cap) = scoring.cap {
+            scores = (scores / cap).tanh() * cap;
+        }
+        let mixed = (softmax(scores + fades, 3) * kept).matmul(v);
+        mixed.swap_dims(1, 2).reshape([samples * length, heads * self.heads.size()])
+    }
+
+    fn check(self, target: &Target) {
+        check(target, [self.shape()], |[x]| self.fused(x * 2), |[x]| self.plain(x * 2));
+    }
+}
+
+pub fn near(window: usize) -> Reach {
+    Reach { window: Some(window), alibi: true, ..Default::default() }
 }
 
 fn attention_matches_reference_at_any_tiling(target: &Target) {
-    for (queries, scores, probability) in [(4, 1, 0.0), (4, 200, 0.25), (128, 1 << 20, 0.25)] {
-        check_attention(
-            target,
-            [3, 11, 2, 4],
-            &[],
-            Reach::default(),
-            probability,
-            AttentionTiles { queries, scores },
-        );
+    for (queries, scores, dropout) in [(4, 1, 0.0), (4, 200, 0.25), (128, 1 << 20, 0.25)] {
+        let tiles = AttentionTiles { queries, scores };
+        Case { dropout, tiles, ..Case::new([3, 11], [2, 2, 4]) }.check(target);
     }
 }
 
 fn attention_keeps_to_its_window_and_slopes(target: &Target) {
-    let reach = Reach { window: Some(2), alibi: true, ..Default::default() };
-    check_attention(
-        target,
-        [2, 11, 3, 4],
-        &[],
-        reach,
-        0.25,
-        AttentionTiles { queries: 4, scores: 1 },
-    );
+    let tiles = AttentionTiles { queries: 4, scores: 1 };
+    Case { reach: near(2), dropout: 0.25, tiles, ..Case::new([2, 11], [3, 3, 4]) }.check(target);
 }
 
 fn attention_keeps_to_each_example(target: &Target) {
-    let near = Reach { window: Some(2), alibi: true, ..Default::default() };
-    for (reach, scores) in [(Reach::default(), 1), (near, 1 << 20)] {
-        let (lengths, tiles) = ([9, 1, 11, 3, 17, 7], AttentionTiles { queries: 8, scores });
-        check_attention(target, [2, 24, 3, 4], &lengths, reach, 0.25, tiles);
+    for (reach, scores) in [(Reach::default(), 1), (near(2), 1 << 20)] {
+        let (examples, tiles) = (&[9, 1, 11, 3, 17, 7], AttentionTiles { queries: 8, scores });
+        Case { reach, examples, dropout: 0.25, tiles, ..Case::new([2, 24], [3, 3, 4]) }
+            .check(target);
+    }
+}
+
+/// A cap of 1.5 flattens the larger scores, and one of 50 leaves tanh near 0.
+fn attention_shares_keys_and_caps_scores(target: &Target) {
+    for (keys, cap, scores) in
+        [(3, None, 1), (2, Some(1.5), 1 << 20), (1, Some(50.0), 1), (6, Some(1.5), 1)]
+    {
+        Case {
+            scoring: Scoring { scale: 0.7, cap },
+            reach: near(9),
+            examples: &[9, 1, 11, 3, 18],
+            dropout: 0.25,
+            tiles: AttentionTiles { queries: 8, scores },
+            ..Case::new([2, 21], [6, keys, 5])
+        }
+        .check(target);
     }
 }
 
@@ -104,50 +151,46 @@ fn fusing(target: &Target) -> (Target, &'static [usize]) {
     (Target { device, dtypes }, sizes)
 }
 
+const EXAMPLES: &[u32] = &[5, 1, 58, 75, 11, 130, 1, 19];
+
 fn fused_attention_keeps_to_each_example(target: &Target) {
     let (target, sizes) = fusing(target);
-    let (lengths, tiles) = ([5, 1, 58, 75, 11, 130, 1, 19], AttentionTiles::default());
-    let near = Reach { window: Some(21), alibi: true, ..Default::default() };
-    check_attention(&target, [2, 150, 3, 16], &lengths, near, 0.25, tiles);
+    let packed = |heads| Case { examples: EXAMPLES, ..Case::new([2, 150], heads) };
+    Case { reach: near(21), dropout: 0.25, ..packed([3, 3, 16]) }.check(&target);
     for &size in sizes {
-        check_attention(&target, [2, 150, 1, size], &lengths, Reach::default(), 0.0, tiles);
+        packed([1, 1, size]).check(&target);
     }
 }
 
 /// 16-bit heads that tensor cores take, at lengths that end within a tile and on its edge.
 fn fused_attention_matches_reference(target: &Target) {
-    let mut cases = vec![([2, 75, 2, 32], 0.25), ([1, 128, 1, 32], 0.25), ([1, 1, 2, 32], 0.25)];
     let (target, sizes) = fusing(target);
-    cases.extend(sizes[1..].iter().map(|&size| ([2, 200, 3, size], 0.0)));
-    for (shape, probability) in cases {
-        check_attention(
-            &target,
-            shape,
-            &[],
-            Reach::default(),
-            probability,
-            AttentionTiles::default(),
-        );
+    for (batch, heads) in [([2, 75], 2), ([1, 128], 1), ([1, 1], 2)] {
+        Case { dropout: 0.25, ..Case::new(batch, [heads, heads, 32]) }.check(&target);
     }
-    let near = Reach { window: Some(21), alibi: true, ..Default::default() };
-    check_attention(&target, [1, 130, 3, 16], &[], near, 0.0, AttentionTiles::default());
+    for &size in &sizes[1..] {
+        Case::new([2, 200], [3, 3, size]).check(&target);
+    }
+    Case { reach: near(21), ..Case::new([1, 130], [3, 3, 16]) }.check(&target);
 }
 
 fn attention_survives_scores_beyond_fp16(target: &Target) {
     let device = &target.device;
-    let value = random([1, 8, 1, 32], 0, DType::F16, device);
-    let large = Tensor::full([1, 8, 1, 64], 150, (device, DType::F16));
-    let qkv = Tensor::cat(vec![large, value], 3).autodiff().require_grad();
+    let value = random([1, 8, 32], 0, DType::F16, device);
+    let large = Tensor::full([1, 8, 64], 150, (device, DType::F16));
+    let qkv = Tensor::cat(vec![large, value], 2).autodiff().require_grad();
     let output = causal_attention(
         qkv.clone(),
+        Heads::new(1, 1, 32),
+        Scoring::standard(32),
         Reach::default(),
         None,
         Dropout::NONE,
         AttentionTiles::default(),
     );
     // Equal scores: the last position gets the mean of all values.
-    let mean = values(&random([1, 8, 1, 32], 0, DType::F32, &Device::flex()).mean_dim(1));
+    let mean = values(&random([1, 8, 32], 0, DType::F32, &Device::flex()).mean_dim(1));
     assert_close(&values(&output)[7 * 32..], &mean, tolerance(DType::F16), "output");
-    let gradients = backward_from(output, random([1, 8, 1, 32], 1, DType::F16, device));
+    let gradients = backward_from(output, random([1, 8, 32], 1, DType::F16, device));
     assert!(values(&qkv.grad(&gradients).unwrap()).iter().all(|grad| grad.is_finite()));
 }

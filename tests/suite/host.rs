@@ -4,6 +4,7 @@
 use burn::tensor::{DType, Device, Tensor};
 use lowbit_kernels::*;
 
+use crate::attention::{Case, near};
 use crate::support::*;
 
 /// Values whose products and sums round, so that their order shows.
@@ -67,7 +68,7 @@ fn a_product_reads_broadcast_operands() {
 }
 
 /// The output of attention over `qkv`, and the gradient of `qkv`.
-fn attend(qkv: Tensor<4>, attention: impl Fn(Tensor<4>) -> Tensor<4>) -> Vec<Vec<f32>> {
+fn attend(qkv: Tensor<2>, attention: impl Fn(Tensor<2>) -> Tensor<2>) -> Vec<Vec<f32>> {
     let qkv = qkv.autodiff().require_grad();
     let output = attention(qkv.clone());
     let (result, grad) = (values(&output), random(output.dims(), 9, qkv.dtype(), &Device::flex()));
@@ -76,48 +77,22 @@ fn attend(qkv: Tensor<4>, attention: impl Fn(Tensor<4>) -> Tensor<4>) -> Vec<Vec
 
 #[test]
 fn attention_over_several_tiles_matches_reference_on_any_pool() {
-    let near = |window, alibi| Reach { window: Some(window), alibi, ..Default::default() };
-    check_attention(Reach::default(), &[301; 2], ALL_TYPES);
-    check_attention(near(7, false), &[301; 2], &[DType::F16]);
-    check_attention(near(100, true), &[301; 2], &[DType::F32]);
-    let packed = [3, 93, 1, 190, 14, 96, 205];
-    check_attention(Reach::default(), &packed, ALL_TYPES);
-    check_attention(near(100, true), &packed, &[DType::F32]);
+    let whole = Case { dropout: 0.25, ..Case::new([2, 301], [2, 2, 20]) };
+    check_attention(whole, ALL_TYPES);
+    check_attention(Case { reach: Reach { alibi: false, ..near(7) }, ..whole }, &[DType::F16]);
+    check_attention(Case { reach: near(100), ..whole }, &[DType::F32]);
+    let packed = Case { examples: &[3, 93, 1, 190, 14, 96, 205], ..whole };
+    check_attention(packed, ALL_TYPES);
+    check_attention(Case { reach: near(100), ..packed }, &[DType::F32]);
+    let (heads, scoring) = (Heads::new(3, 1, 20), Scoring { scale: 0.4, cap: Some(1.5) });
+    check_attention(Case { heads, scoring, reach: near(100), ..packed }, &ALL_TYPES[..2]);
 }
 
-/// `lengths` are those of the examples in two samples.
-fn check_attention(reach: Reach, lengths: &[u32], dtypes: &[DType]) {
-    let places = positions(lengths);
-    let boundaries = (lengths.len() > 2).then(|| Boundaries::new(&places, 301, &Device::flex()));
-    let ([batch, positions, heads, size], device) = ([2, 301, 2, 20], Device::flex());
-    let qkv = |dtype| random([batch, positions, heads, 3 * size], 0, dtype, &device);
-    let noise = Dropout::new(0.25, RandomKey::new(3));
-    let by_score = |value: &dyn Fn(usize, usize) -> f32| {
-        let rows = 0..batch * heads * positions;
-        let all: Vec<_> =
-            rows.flat_map(|row| (0..positions).map(move |key| value(row, key))).collect();
-        tensor(&all, [batch, heads, positions, positions], DType::F64, &device)
-    };
-    let expected = attend(qkv(DType::F64), |qkv| {
-        let slopes = if reach.alibi { [1.0 / 16.0, 1.0 / 256.0] } else { [0.0; 2] };
-        let place = |row| places[row / (heads * positions) * positions + row % positions] as usize;
-        let fades = by_score(&|row, key| match (row % positions).checked_sub(key) {
-            Some(gap) if gap <= reach.window.unwrap_or(gap).min(place(row)) => {
-                -slopes[row / positions % heads] * gap as f32
-            }
-            _ => -1e30,
-        });
-        let kept = by_score(&|row, key| noise.factor(row as u32, key as u32));
-        let [q, k, v] = [0, 1, 2].map(|i| qkv.clone().swap_dims(1, 2).narrow(3, i * size, size));
-        let scores = q.matmul(k.transpose()) / (size as f64).sqrt() + fades;
-        (burn::tensor::activation::softmax(scores, 3) * kept).matmul(v).swap_dims(1, 2)
-    });
+fn check_attention(case: Case, dtypes: &[DType]) {
+    let qkv = |dtype| random(case.shape(), 0, dtype, &Device::flex());
+    let expected = attend(qkv(DType::F64), |qkv| case.plain(qkv));
     for &dtype in dtypes {
-        let fused = || {
-            attend(qkv(dtype), |x| {
-                causal_attention(x, reach, boundaries.as_ref(), noise, AttentionTiles::default())
-            })
-        };
+        let fused = || attend(qkv(dtype), |qkv| case.fused(qkv));
         for (actual, expected) in fused().iter().zip(&expected) {
             assert_close(actual, expected, tolerance(dtype), &format!("{dtype:?}"));
         }

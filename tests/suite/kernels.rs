@@ -222,7 +222,7 @@ fn ungrouped_heads_match_reference(target: &Target) {
         let plain = |[x]: [Tensor<2>; 1]| {
             x.clone().reshape([5, 10, size]).select(1, ids(&order, &x)).reshape([5, 18 * size])
         };
-        check(target, [[5, 10 * size]], |[x]| ungroup_heads(x, 6, 2), plain);
+        check(target, [[5, 10 * size]], |[x]| ungroup_heads(x, Heads::new(6, 2, size)), plain);
     }
 }
 
@@ -288,24 +288,52 @@ fn embedding_sums_frequent_tokens_in_fp32(target: &Target) {
     assert_eq!(values(&table.grad(&gradients).unwrap()), [0.0, 4096.0]);
 }
 
+/// The queries, keys and values of `[samples · length, width]`, each as `[samples, heads, length,
+/// size]`. It states the stored layout apart from [`Heads`].
+pub fn parts(x: Tensor<2>, samples: usize, heads: Heads) -> [Tensor<4>; 3] {
+    let (queries, keys, size) = (heads.queries(), heads.keys(), heads.size());
+    let all = x.clone().reshape([samples, x.dims()[0] / samples, queries + 2 * keys, size]);
+    [(0, 0, queries), (1, queries, keys), (2, queries + keys, keys)].map(|(part, first, count)| {
+        let place = |head| if keys == queries { 3 * head + part } else { first + head } as i32;
+        let places: Vec<_> = (0..count).map(place).collect();
+        all.clone().select(2, ids(&places, &x)).swap_dims(1, 2)
+    })
+}
+
 fn rotary_matches_reference(target: &Target) {
-    // 2 samples, 5 positions and 3 heads, of which two thirds turn.
-    for pairs in [2, 8] {
-        let table = RotaryTable::new(8, 2 * pairs, 100.0, &target.device);
-        let (size, flat) = (3 * pairs, [10, 27 * pairs]);
+    // 2 samples, 5 positions and 4 heads. A row of the last has wider vectors than its heads.
+    for (pairs, keys, size, magnitude) in
+        [(2, 4, 6, 1.0), (8, 4, 24, 1.0), (8, 2, 16, 1.25), (4, 2, 9, 0.5)]
+    {
+        let heads = Heads::new(4, keys, size);
+        let frequency = |pair: usize| 100f32.powf(-(pair as f32) / pairs as f32);
+        let frequencies: Vec<_> = (0..pairs).map(frequency).collect();
+        let table = match magnitude {
+            1.0 => RotaryTable::new(8, 2 * pairs, 100.0, &target.device),
+            _ => RotaryTable::from_frequencies(8, &frequencies, magnitude, &target.device),
+        };
+        let flat = [10, heads.width()];
         let plain = |[x]: [Tensor<2>; 1]| {
-            let angle = |i| (i / pairs) as f32 / 100f32.powf((i % pairs) as f32 / pairs as f32);
-            let angles = constant((0..5 * pairs).map(angle).collect(), [1, 5, 1, 1, pairs], &x);
-            let (cos, sin) = (angles.clone().cos(), angles.sin());
-            let x = x.reshape([2, 5, 3, 3, size]);
-            let [a, b, rest] =
-                [0, 1, 2].map(|i| x.clone().narrow(3, 0, 2).narrow(4, i * pairs, pairs));
-            let turned =
-                [a.clone() * cos.clone() - b.clone() * sin.clone(), b * cos + a * sin, rest];
-            Tensor::cat(vec![Tensor::cat(turned.into(), 4), x.narrow(3, 2, 1)], 3).reshape(flat)
+            let angle = |i| (i / pairs) as f32 * frequencies[i % pairs];
+            let angles = constant((0..5 * pairs).map(angle).collect(), [1, 1, 5, pairs], &x);
+            let (cos, sin) = (angles.clone().cos() * magnitude, angles.sin() * magnitude);
+            let turn = |x: Tensor<4>| {
+                let [a, b] = [0, pairs].map(|first| x.clone().narrow(3, first, pairs));
+                let turned = [
+                    a.clone() * cos.clone() - b.clone() * sin.clone(),
+                    b * cos.clone() + a * sin.clone(),
+                ];
+                x.slice_assign(
+                    [0..2, 0..turned[0].dims()[1], 0..5, 0..2 * pairs],
+                    Tensor::cat(turned.into(), 3),
+                )
+            };
+            let [q, k, v] = parts(x, 2, heads);
+            let all = Tensor::cat(vec![turn(q), turn(k), v], if keys == 4 { 3 } else { 1 });
+            all.swap_dims(1, 2).reshape(flat)
         };
         let fused =
-            |[x]: [Tensor<2>; 1]| rotary(x.reshape([2, 5, 3, 3 * size]), &table).reshape(flat);
+            |[x]: [Tensor<2>; 1]| rotary(x.reshape([2, 5, flat[1]]), heads, &table).reshape(flat);
         check(target, [flat], fused, plain);
     }
 }
@@ -314,8 +342,11 @@ fn rotary_angles_keep_fp32_precision(target: &Target) {
     let table = RotaryTable::new(1858, 32, 10_000.0, &target.device);
     let mut qkv = vec![0.0; 1858 * 96];
     qkv[1857 * 96 + 1] = 1.0;
-    let turned =
-        values(&rotary(tensor(&qkv, [1, 1858, 1, 96], DType::F16, &target.device), &table));
+    let turned = values(&rotary(
+        tensor(&qkv, [1, 1858, 96], DType::F16, &target.device),
+        Heads::new(1, 1, 32),
+        &table,
+    ));
     let query = &turned[1857 * 96..];
     assert_close(
         &[query[1], query[17]],

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use burn::tensor::{Device, Tensor};
 use burn_lowbit::optim::GradientSums;
 use burn_lowbit::*;
-use lowbit_kernels::{AttentionTiles, Boundaries, Dropout, Reach, backward_from, causal_attention};
+use lowbit_kernels::{
+    AttentionTiles, Boundaries, Dropout, Heads, Reach, Scoring, backward_from, causal_attention,
+};
 use neox_config::{Model, Positions};
 use neox_model::{GptNeox, GptNeoxConfig, RandomKey, TokenBatch};
 use proptest::collection::vec;
@@ -27,11 +29,19 @@ fn tiles_of_other_examples_are_not_read(target: &Target) {
         let run = |poisoned: std::ops::Range<usize>, kept: std::ops::Range<usize>| {
             let mut qkv = noise(length * 48, 0);
             qkv[poisoned.start * 48..poisoned.end * 48].fill(f32::NAN);
-            let qkv = tensor(&qkv, [1, length, 1, 48], dtype, device).autodiff().require_grad();
+            let qkv = tensor(&qkv, [1, length, 48], dtype, device).autodiff().require_grad();
             let (reach, tiles) = (Reach::default(), AttentionTiles::default());
-            let output =
-                causal_attention(qkv.clone(), reach, Some(&boundaries), Dropout::NONE, tiles);
-            let own = |x: Tensor<4>| values(&x.narrow(1, kept.start, kept.len()));
+            let (heads, scoring) = (Heads::new(1, 1, 16), Scoring::standard(16));
+            let output = causal_attention(
+                qkv.clone(),
+                heads,
+                scoring,
+                reach,
+                Some(&boundaries),
+                Dropout::NONE,
+                tiles,
+            );
+            let own = |x: Tensor<3>| values(&x.narrow(1, kept.start, kept.len()));
             let (result, grad) = (own(output.clone()), random(output.dims(), 1, dtype, device));
             [result, own(qkv.grad(&backward_from(output, grad)).unwrap())].concat()
         };

@@ -53,7 +53,8 @@ mod support;
 
 pub use activation::{Activation, activate, gate};
 pub use attention::{
-    AttentionTiles, Boundaries, KeyValueCache, Reach, causal_attention, is_fusable_head,
+    AttentionTiles, Boundaries, Heads, KeyValueCache, Reach, Scoring, causal_attention,
+    is_fusable_head,
 };
 pub use backward::backward_from;
 pub use blockwise::{BLOCK_SIZE, DynamicMap, Quantized, dequantize, quantize};

@@ -4,8 +4,8 @@ use burn::config::Config;
 use burn::module::Module;
 use burn::tensor::{Device, Tensor};
 use lowbit_kernels::{
-    AttentionTiles, Dropout, KeyValueCache, RandomKey, Reach, RotaryTable, causal_attention,
-    linear_map, ungroup_heads,
+    AttentionTiles, Dropout, Heads, KeyValueCache, RandomKey, Reach, RotaryTable, Scoring,
+    causal_attention, linear_map, ungroup_heads,
 };
 
 use super::rows::over_rows;
@@ -18,10 +18,16 @@ use crate::parallel::TensorGroup;
 pub struct AttentionConfig {
     /// The width of its input and output.
     pub d_model: usize,
-    /// Heads of queries; divides `d_model`.
+    /// Heads of queries; divides `d_model`, unless `d_head` is given.
     pub n_heads: usize,
     /// Heads of keys and values, if there are fewer; divides `n_heads`.
     pub n_kv_heads: Option<usize>,
+    /// The size of a head, if it is not `d_model / n_heads`.
+    pub d_head: Option<usize>,
+    /// Multiplies q · k in place of 1 / √head size.
+    pub score_scale: Option<f64>,
+    /// A scaled score becomes cap · tanh(score / cap), as in Gemma 2.
+    pub score_cap: Option<f64>,
     /// A position sees itself and at most this many before it.
     pub window: Option<usize>,
     /// Whether scores fall with the distance (ALiBi).
@@ -39,19 +45,20 @@ impl AttentionConfig {
     /// A freshly initialised layer.
     ///
     /// # Panics
-    /// If the heads do not divide as the fields say.
+    /// If the heads do not divide as the fields say, or a scale or a cap is not positive.
     pub fn init(&self, device: &Device) -> Attention {
-        let linear =
-            |width| LinearConfig::new(self.d_model, width).with_bias(self.bias).init(device);
-        let heads = self.n_heads + 2 * self.n_kv_heads.unwrap_or(self.n_heads);
-        let query_key_value = linear(self.d_model / self.n_heads * heads);
-        self.assemble(query_key_value, None, linear(self.d_model), &TensorGroup::default())
+        let linear = |from, to| LinearConfig::new(from, to).with_bias(self.bias).init(device);
+        let heads = self.heads();
+        let query_key_value = linear(self.d_model, heads.width());
+        let dense = linear(heads.queries() * heads.size(), self.d_model);
+        self.assemble(query_key_value, None, dense, &TensorGroup::default())
     }
 
     /// From its layers, which have this rank's shard of the heads.
     ///
     /// # Panics
-    /// If the heads do not divide among the ranks, or several ranks would share a norm.
+    /// As [`init`](Self::init) does, and if the heads do not divide among the ranks or several ranks
+    /// would share a norm.
     pub fn assemble(
         &self,
         query_key_value: Linear,
@@ -59,28 +66,40 @@ impl AttentionConfig {
         dense: Linear,
         group: &TensorGroup,
     ) -> Attention {
-        let Self { d_model, n_heads, window, alibi, dropout, .. } = *self;
-        let (kv_heads, rank, ranks) =
-            (self.n_kv_heads.unwrap_or(n_heads), group.rank(), group.size());
-        let divides = d_model.is_multiple_of(n_heads) && n_heads.is_multiple_of(kv_heads);
-        assert!(divides, "{d_model} columns are not {n_heads} heads in {kv_heads} groups");
-        let splits = kv_heads.is_multiple_of(ranks) && (ranks == 1 || qk_layernorm.is_none());
+        let Self { window, alibi, dropout, .. } = *self;
+        let (all, rank, ranks) = (self.heads(), group.rank(), group.size());
+        let splits = all.keys().is_multiple_of(ranks) && (ranks == 1 || qk_layernorm.is_none());
         assert!(splits, "its heads cannot be split among {ranks} ranks");
-        let [heads, kv_heads] = [n_heads, kv_heads].map(|all| all / ranks);
-        let reach =
-            Reach { window, alibi, other_heads: [rank, ranks - 1 - rank].map(|n| n * heads) };
-        let (dense, head_size) = (dense.row_parallel(group), d_model / n_heads);
+        let heads = Heads::new(all.queries() / ranks, all.keys() / ranks, all.size());
+        let other_heads = [rank, ranks - 1 - rank].map(|others| others * heads.queries());
         Attention {
             query_key_value,
             qk_layernorm,
-            dense,
-            heads,
-            kv_heads,
-            head_size,
+            q_norm: None,
+            k_norm: None,
+            dense: dense.row_parallel(group),
             rank,
             dropout,
-            reach,
+            heads,
+            scoring: self.scoring(heads),
+            reach: Reach { window, alibi, other_heads },
         }
+    }
+
+    /// Those of all ranks.
+    fn heads(&self) -> Heads {
+        let Self { d_model, n_heads, n_kv_heads, d_head, .. } = *self;
+        let divides = d_head.is_some() || d_model.is_multiple_of(n_heads);
+        assert!(n_heads > 0 && divides, "{d_model} columns are not {n_heads} heads");
+        Heads::new(n_heads, n_kv_heads.unwrap_or(n_heads), d_head.unwrap_or(d_model / n_heads))
+    }
+
+    fn scoring(&self, heads: Heads) -> Scoring {
+        let standard = Scoring::standard(heads.size());
+        let scale = self.score_scale.map_or(standard.scale, |scale| scale as f32);
+        let scoring = Scoring { scale, cap: self.score_cap.map(|cap| cap as f32) };
+        assert!(scoring.is_valid(), "{scoring:?} is not positive and finite");
+        scoring
     }
 }
 
@@ -92,18 +111,34 @@ pub struct Attention {
     pub query_key_value: Linear,
     /// A norm of each token's queries, and of its keys, before they are turned.
     pub qk_layernorm: Option<Norm>,
+    /// A norm of each head's query, before it is turned.
+    pub q_norm: Option<Norm>,
+    /// A norm of each head's key, before it is turned.
+    pub k_norm: Option<Norm>,
     /// The output projection.
     pub dense: Linear,
-    heads: usize,
-    kv_heads: usize,
-    head_size: usize,
     rank: usize,
     dropout: f64,
+    #[module(skip)]
+    heads: Heads,
+    #[module(skip)]
+    scoring: Scoring,
     #[module(skip)]
     reach: Reach,
 }
 
 impl Attention {
+    /// Normalises each head's query and each head's key before they are turned, as Qwen3 and Gemma 3
+    /// do. Each norm is as wide as one head, and serves all of them.
+    ///
+    /// # Panics
+    /// If several ranks share the heads.
+    #[must_use]
+    pub fn with_head_norms(self, q_norm: Norm, k_norm: Norm) -> Self {
+        assert!(self.reach.other_heads == [0; 2], "several ranks cannot share a norm of heads");
+        Self { q_norm: Some(q_norm), k_norm: Some(k_norm), ..self }
+    }
+
     /// Maps `[.., d_model]`, whose rows are the tokens of `sequences`, to the same shape. `noise`
     /// draws the dropout mask; without it there is no dropout.
     pub fn forward<const D: usize>(
@@ -116,15 +151,15 @@ impl Attention {
         let noise = noise.map(|key| if self.rank > 0 { key.child(self.rank as u64) } else { key });
         let dropout = noise.map_or(Dropout::NONE, |key| Dropout::new(self.dropout, key));
         let (boundaries, tiles) = (sequences.boundaries.as_ref(), AttentionTiles::default());
-        let mix = |qkv| causal_attention(qkv, self.reach, boundaries, dropout, tiles);
+        let (heads, scoring) = (self.mixed_heads(), self.scoring);
+        let mix =
+            |qkv| causal_attention(qkv, heads, scoring, self.reach, boundaries, dropout, tiles);
         over_rows(input, |x| self.attend(x, sequences, mix))
     }
 
     /// A cache for [`decode`](Self::decode) that holds no position yet.
     pub fn empty_cache(&self) -> KeyValueCache {
-        // The norm's gains differ by head, so after it no two heads have the same key.
-        let sharing = if self.qk_layernorm.is_some() { 1 } else { self.heads / self.kv_heads };
-        KeyValueCache::new(self.reach, sharing)
+        KeyValueCache::new(self.mixed_heads(), self.scoring, self.reach)
     }
 
     /// [`forward`](Self::forward) for tokens that continue the one sequence in `cache`. Not
@@ -138,40 +173,54 @@ impl Attention {
         over_rows(input, |x| self.attend(x, sequences, |qkv| cache.attend(qkv)))
     }
 
+    /// The heads as attention gets them. The gains of `qk_layernorm` differ by head, so after it no
+    /// two queries have the same key.
+    fn mixed_heads(&self) -> Heads {
+        if self.qk_layernorm.is_some() { self.heads.ungrouped() } else { self.heads }
+    }
+
+    /// `mix` takes `[samples, length, width]` of the [mixed heads](Self::mixed_heads).
     fn attend(
         &self,
         x: Tensor<2>,
         sequences: &Sequences,
-        mix: impl FnOnce(Tensor<4>) -> Tensor<4>,
+        mix: impl FnOnce(Tensor<3>) -> Tensor<3>,
     ) -> Tensor<2> {
-        let Self { heads, kv_heads, head_size, .. } = *self;
-        let (tokens, length) = (x.dims()[0], sequences.positions.len());
+        let (tokens, length, heads) = (x.dims()[0], sequences.positions.len(), self.mixed_heads());
         let turned = sequences.rotary.as_ref().map_or(0, RotaryTable::dims);
         let mut qkv = self.query_key_value.apply(x, |bias| self.without_key_offset(bias, turned));
-        if kv_heads < heads {
-            qkv = ungroup_heads(qkv, heads, kv_heads);
+        if self.q_norm.is_some() || self.k_norm.is_some() {
+            qkv = self.normalize_heads(qkv);
         }
         if let Some(norm) = &self.qk_layernorm {
-            qkv = normalize_queries_and_keys(qkv, heads, norm);
+            qkv = normalize_queries_and_keys(ungroup_heads(qkv, self.heads), heads.queries(), norm);
         }
-        let qkv = sequences.rotate(qkv.reshape([tokens / length, length, heads, 3 * head_size]));
-        self.dense.forward(mix(qkv).reshape([tokens, heads * head_size]))
+        let qkv = sequences.rotate(qkv.reshape([tokens / length, length, heads.width()]), heads);
+        self.dense.forward(mix(qkv).reshape([tokens, heads.queries() * heads.size()]))
+    }
+
+    fn normalize_heads(&self, qkv: Tensor<2>) -> Tensor<2> {
+        let [queries, keys, values] = self.heads.split(qkv.unsqueeze());
+        let [queries, keys] = [(queries, &self.q_norm), (keys, &self.k_norm)]
+            .map(|(part, norm)| norm.iter().fold(part, |part, norm| norm.forward(part)));
+        self.heads.join([queries, keys, values]).squeeze_dim(0)
     }
 
     /// Where keys are neither turned nor normalised, their bias adds the same to all scores of a
-    /// query, and softmax cancels it. Left in, it would cost 16-bit keys their digits: Pythia's
-    /// reaches 66, against queries of 1,000.
+    /// query, and softmax cancels it unless a cap comes between. Left in, it would cost 16-bit keys
+    /// their digits: Pythia's reaches 66, against queries of 1,000.
     fn without_key_offset(&self, bias: Tensor<1>, turned: usize) -> Tensor<1> {
-        let (&Self { heads, kv_heads, head_size: size, .. }, [width]) = (self, bias.dims());
-        if self.qk_layernorm.is_some() || turned == size {
+        let (heads, is_normalized) =
+            (self.heads, self.qk_layernorm.is_some() || self.k_norm.is_some());
+        if is_normalized || self.scoring.cap.is_some() || turned == heads.size() {
             return bias;
         }
-        let (shape, offset) = if kv_heads < heads {
-            ([width / size, size], [heads..heads + kv_heads, turned..size])
-        } else {
-            ([heads, 3 * size], [0..heads, size + turned..2 * size])
+        let (width, pitch, [_, first_key, _]) = (heads.width(), heads.pitch(), heads.columns(0));
+        let (row, column) = (first_key / pitch, first_key % pitch);
+        let offset = [row..row + heads.keys(), column + turned..column + heads.size()];
+        let clear = move |x: Tensor<1>| {
+            x.reshape([width / pitch, pitch]).slice_fill(offset, 0.0).reshape([width])
         };
-        let clear = move |x: Tensor<1>| x.reshape(shape).slice_fill(offset, 0.0).reshape([width]);
         linear_map(bias, clear.clone(), clear)
     }
 }

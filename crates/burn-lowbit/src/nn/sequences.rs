@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
-use lowbit_kernels::{Boundaries, RotaryTable, rotary};
+use lowbit_kernels::{Boundaries, Heads, RotaryTable, rotary};
 
 /// Samples of one length, each a sequence or packed with several. Make it once for a batch, and give
 /// it to every [`Attention`](super::Attention).
@@ -44,14 +44,14 @@ impl Sequences {
         )
     }
 
-    /// Turns the queries and keys of `[samples, length, heads, 3 · head size]`, if the model does.
-    pub(super) fn rotate(&self, qkv: Tensor<4>) -> Tensor<4> {
-        let dims @ [samples, length, heads, width] = qkv.dims();
+    /// Turns the queries and keys of `[samples, length, width]`, if the model does.
+    pub(super) fn rotate(&self, qkv: Tensor<3>, heads: Heads) -> Tensor<3> {
+        let dims @ [samples, length, width] = qkv.dims();
         match (&self.rotary, &self.boundaries) {
             (None, _) => qkv,
-            (Some(table), None) => rotary(qkv, table),
+            (Some(table), None) => rotary(qkv, heads, table),
             (Some(table), Some(_)) => {
-                rotary(qkv.reshape([1, samples * length, heads, width]), table).reshape(dims)
+                rotary(qkv.reshape([1, samples * length, width]), heads, table).reshape(dims)
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use burn::tensor::{DType, Tensor};
 
-use super::{AttentionTiles, Reach, causal_attention};
+use super::{AttentionTiles, Heads, Reach, Scoring, causal_attention};
 use crate::softmax::ScoreTile;
 use crate::{Dropout, matmul};
 
@@ -10,40 +10,38 @@ use crate::{Dropout, matmul};
 /// work. Not differentiable.
 #[derive(Clone, Debug)]
 pub struct KeyValueCache {
+    heads: Heads,
+    scoring: Scoring,
     reach: Reach,
-    sharing: usize,
-    /// `[heads / sharing, capacity, 2 · head size]`: each key, then its value.
+    /// `[heads of keys, capacity, 2 · head size]`: each key, then its value.
     entries: Option<Tensor<3>>,
     positions: usize,
 }
 
 impl KeyValueCache {
-    /// An empty cache. Each run of `sharing` heads must have equal keys and values, and only the
-    /// first head's are kept.
-    pub fn new(reach: Reach, sharing: usize) -> Self {
-        assert!(sharing > 0, "at least one head uses a key");
-        Self { reach, sharing, entries: None, positions: 0 }
+    /// An empty cache.
+    pub fn new(heads: Heads, scoring: Scoring, reach: Reach) -> Self {
+        Self { heads, scoring, reach, entries: None, positions: 0 }
     }
 
     /// [`causal_attention`] for the positions that follow those of earlier calls. `qkv` is
-    /// `[1, new positions, heads, 3 · head size]`.
-    pub fn attend(&mut self, qkv: Tensor<4>) -> Tensor<4> {
-        let (qkv, first) = (qkv.inner(), self.positions);
-        let [batch, count, heads, width] = qkv.dims();
-        assert!(batch == 1 && heads.is_multiple_of(self.sharing), "a cache holds one sequence");
-        let (groups, size) = (heads / self.sharing, width / 3);
-        let by_group = qkv.clone().reshape([count, groups, self.sharing * width]);
-        let entries = self.append(by_group.narrow(2, size, 2 * size).swap_dims(0, 1));
+    /// `[1, new positions, width]`.
+    pub fn attend(&mut self, qkv: Tensor<3>) -> Tensor<3> {
+        let (qkv, &Self { heads, scoring, reach, positions: first, .. }) = (qkv.inner(), &*self);
+        let [batch, count, _] = qkv.dims();
+        assert!(batch == 1, "a cache holds one sequence");
+        let [queries, keys, values] = heads.split(qkv.clone()).map(|it| it.squeeze_dim::<3>(0));
+        let entries = self.append(Tensor::cat(vec![keys, values], 2).swap_dims(0, 1));
         if first == 0 {
             let tiles = AttentionTiles::default();
-            return causal_attention(qkv, self.reach, None, Dropout::NONE, tiles);
+            return causal_attention(qkv, heads, scoring, reach, None, Dropout::NONE, tiles);
         }
         let outputs = (0..count).map(|index| {
-            let queries = qkv.clone().narrow(1, index, 1).narrow(3, 0, size);
-            let start = self.reach.first_key(first + index);
+            let queries = queries.clone().narrow(0, index, 1);
+            let start = reach.first_key(first + index);
             let seen = entries.clone().narrow(1, start, first + index + 1 - start);
-            self.mix(queries.reshape([groups, self.sharing, size]), seen)
-                .reshape([1, 1, heads, size])
+            self.mix(queries.reshape([heads.keys(), heads.sharing(), heads.size()]), seen)
+                .reshape([1, 1, heads.queries() * heads.size()])
         });
         Tensor::cat(outputs.collect(), 1)
     }
@@ -73,7 +71,7 @@ impl KeyValueCache {
         let scores = matmul(queries, keys.transpose(), DType::F32);
         // `seen` is the window already.
         let reach = Reach { window: None, ..self.reach };
-        let tile = ScoreTile::new(size, length, reach, Dropout::NONE, seen.dtype());
+        let tile = ScoreTile::new(self.scoring, length, reach, Dropout::NONE, seen.dtype());
         let weights = tile.weights(scores.reshape([1, groups * sharing, 1, length]), None);
         matmul(weights.reshape([groups, sharing, length]), values, tile.dtype)
     }

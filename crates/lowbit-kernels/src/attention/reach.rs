@@ -1,8 +1,5 @@
 //! Which keys a query sees, and how their distance counts.
 
-use super::Boundaries;
-use crate::Dropout;
-
 /// How far back attention looks. The default sees every earlier position alike.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Reach {
@@ -38,13 +35,6 @@ impl Reach {
         let halves = if head < base { 2 * head + 2 } else { 2 * (head - base) + 1 };
         if self.alibi { (-4.0 * halves as f32 / base as f32).exp2() } else { 0.0 }
     }
-}
-
-/// All that hides a key from a query.
-pub(crate) struct Masks {
-    pub reach: Reach,
-    pub boundaries: Option<Boundaries>,
-    pub dropout: Dropout,
 }
 
 #[cfg(feature = "cubecl")]

@@ -1,6 +1,7 @@
 //! One unit per vector of the output. `size` is a head's, in vectors.
 
-use super::{GroupedKernels, Groups};
+use super::{GroupedKernels, rows_of};
+use crate::Heads;
 use crate::cube::*;
 
 #[cube(launch, address_type = "dynamic")]
@@ -50,33 +51,33 @@ fn sum_kernel<X: Float, N: Size>(
 }
 
 impl GroupedKernels for CubeBackend {
-    fn spread_groups(qkv: CubeTensor, groups: Groups) -> CubeTensor {
-        let output = empty(&qkv, groups.by_head(qkv.meta.shape()), qkv.dtype);
-        let width = vector_width(&[&qkv]).min(alignment(groups.size));
+    fn spread_groups(qkv: CubeTensor, heads: Heads) -> CubeTensor {
+        let output = empty(&qkv, rows_of(heads.ungrouped(), qkv.meta.shape()), qkv.dtype);
+        let width = vector_width(&[&qkv]).min(alignment(heads.size()));
         let grid = Grid::units(len(&output) / width, &[&qkv, &output]);
         launch!(spread_kernel[grid](
             width,
             view(&qkv),
             view(&output),
-            groups.queries,
-            groups.keys,
-            groups.size / width,
+            heads.queries(),
+            heads.keys(),
+            heads.size() / width,
             element(&qkv),
         ));
         output
     }
 
-    fn sum_groups(grad: CubeTensor, groups: Groups) -> CubeTensor {
-        let output = empty(&grad, groups.grouped(grad.meta.shape()), grad.dtype);
-        let width = vector_width(&[&grad]).min(alignment(groups.size));
+    fn sum_groups(grad: CubeTensor, heads: Heads) -> CubeTensor {
+        let output = empty(&grad, rows_of(heads, grad.meta.shape()), grad.dtype);
+        let width = vector_width(&[&grad]).min(alignment(heads.size()));
         let grid = Grid::units(len(&output) / width, &[&grad]);
         launch!(sum_kernel[grid](
             width,
             view(&grad),
             view(&output),
-            groups.queries,
-            groups.keys,
-            groups.size / width,
+            heads.queries(),
+            heads.keys(),
+            heads.size() / width,
             element(&grad),
         ));
         output
@@ -85,6 +86,6 @@ impl GroupedKernels for CubeBackend {
 
 #[cfg(all(test, feature = "cuda"))]
 crate::ptx::check!(|gpu| {
-    let groups = Groups { queries: 32, keys: 8, size: 128 };
-    CubeBackend::sum_groups(CubeBackend::spread_groups(gpu.floats([4096, 6144]), groups), groups);
+    let heads = Heads::new(32, 8, 128);
+    CubeBackend::sum_groups(CubeBackend::spread_groups(gpu.floats([4096, 6144]), heads), heads);
 });

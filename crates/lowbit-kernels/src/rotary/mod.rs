@@ -8,15 +8,17 @@ use burn::backend::tensor::FloatTensor;
 use burn::backend::{Backend, Dispatch, backend_extension};
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 
+use crate::Heads;
 use crate::autodiff::{raw, with_backward};
 
 #[backend_extension(Flex, Cube: cfg(feature = "cubecl"), Fusion: cfg(feature = "cubecl"))]
 trait RotaryKernels: Backend {
-    /// `direction` is 1, or -1 to turn back.
+    /// `direction` is 1, or -1 for the transpose, which takes a gradient back.
     #[fusion(dtype = qkv, shape = qkv)]
     fn rotate(
         qkv: FloatTensor<Self>,
         table: FloatTensor<Self>,
+        heads: Heads,
         direction: f32,
     ) -> FloatTensor<Self>;
 }
@@ -40,12 +42,27 @@ impl RotaryTable {
         assert!(dims > 0 && dims.is_multiple_of(2), "rotary dimensions come in pairs");
         let frequencies: Vec<f32> =
             (0..dims / 2).map(|pair| base.powf(-2.0 * pair as f64 / dims as f64) as f32).collect();
+        Self::from_frequencies(positions, &frequencies, 1.0, device)
+    }
+
+    /// Pair j turns by position · `frequencies[j]`, and is multiplied by `magnitude`, as in YaRN.
+    ///
+    /// # Panics
+    /// If there are no frequencies.
+    pub fn from_frequencies(
+        positions: usize,
+        frequencies: &[f32],
+        magnitude: f32,
+        device: &Device,
+    ) -> Self {
+        assert!(!frequencies.is_empty(), "a rotary table turns at least one pair");
+        let dims = 2 * frequencies.len();
         let mut values = Vec::with_capacity(positions * dims);
         for position in 0..positions {
             // An FP32 product, as in the code that trained the published models.
             let angles = frequencies.iter().map(|frequency| f64::from(position as f32 * frequency));
-            values.extend(angles.clone().map(|angle| angle.cos() as f32));
-            values.extend(angles.map(|angle| angle.sin() as f32));
+            values.extend(angles.clone().map(|angle| angle.cos() as f32 * magnitude));
+            values.extend(angles.map(|angle| angle.sin() as f32 * magnitude));
         }
         let data = TensorData::new(values, [positions, dims]);
         Self { values: Tensor::from_data(data, (&device.clone().inner(), DType::F32)) }
@@ -70,13 +87,16 @@ impl RotaryTable {
     }
 }
 
-/// Turns the queries and keys in `qkv`, of shape `[batch, positions, heads, 3 · head size]` with
-/// each head's query, key and value side by side. Dimension j pairs with j + dims / 2.
-pub fn rotary(qkv: Tensor<4>, table: &RotaryTable) -> Tensor<4> {
-    let ([_, positions, _, width], [covered, dims]) = (qkv.dims(), table.values.dims());
+/// Turns the queries and keys in `qkv`, of shape `[batch, positions, width]` with rows as `heads`
+/// lays them out. Dimension j pairs with j + dims / 2.
+pub fn rotary(qkv: Tensor<3>, heads: Heads, table: &RotaryTable) -> Tensor<3> {
+    let ([_, positions, width], [covered, dims]) = (qkv.dims(), table.values.dims());
     assert!(positions <= covered, "the rotary table ends at position {covered}");
-    assert!(width.is_multiple_of(3) && dims <= width / 3, "the rotary table is wider than a head");
+    assert_eq!(width, heads.width(), "a row is not {heads:?}");
+    assert!(dims <= heads.size(), "the rotary table is wider than a head");
     let table = raw(table.values.clone());
-    let output = Tensor::from_dispatch(Dispatch::rotate(raw(qkv.clone()), table.clone(), 1.0));
-    with_backward(output, [qkv.into_dispatch()], |grad| [Dispatch::rotate(raw(grad), table, -1.0)])
+    let output = Dispatch::rotate(raw(qkv.clone()), table.clone(), heads, 1.0);
+    with_backward(Tensor::from_dispatch(output), [qkv.into_dispatch()], move |grad| {
+        [Dispatch::rotate(raw(grad), table, heads, -1.0)]
+    })
 }

@@ -1,6 +1,7 @@
 use super::{ScoreTile, SoftmaxGradientKernels, SoftmaxKernels};
 use crate::attention::boundaries::Extents;
 use crate::attention::reach::cube::{Sight, sight};
+use crate::attention::scoring::cube::{Cap, cap};
 use crate::cube::*;
 use crate::random::cube::{Mask, mask};
 use crate::special::exp;
@@ -8,6 +9,7 @@ use crate::special::exp;
 #[derive(CubeLaunch, CubeType)]
 struct Tile {
     scale: f32,
+    cap: Cap,
     first_head: usize,
     first_key: usize,
     positions: usize,
@@ -49,8 +51,12 @@ impl Tile {
         }
     }
 
+    fn capped(&self, scores: &LinearView<'_, f32>, row: &Row, key: usize) -> f32 {
+        self.cap.apply(scores.read(row.start + key))
+    }
+
     fn score(&self, scores: &LinearView<'_, f32>, row: &Row, key: usize) -> f32 {
-        self.sight.faded(scores.read(row.start + key), row.slope, row.query, key)
+        self.sight.faded(self.capped(scores, row, key), row.slope, row.query, key)
     }
 
     /// The softmax of one score, given its row's maximum and sum.
@@ -134,7 +140,8 @@ fn softmax_gradient_kernel<O: Float>(
         if row.sees(key) {
             weight = tile.weight(tile.score(&scores, &row, key), max, sum);
             let kept = mask.apply(row.mask_row, tile.first_key + key, grad.read(row.start + key));
-            result = weight * (kept - mean) * tile.scale;
+            let capped = tile.capped(&scores, &row, key);
+            result = tile.cap.chain(weight * (kept - mean) * tile.scale, capped);
         }
         weights.write(
             row.start + key,
@@ -152,8 +159,9 @@ fn layout(
     let [samples, heads, queries, keys] = scores.meta.shape().dims();
     let grid = Grid::warps(samples * heads * queries, &[scores]);
     let sight = sight(tile.reach, extents, heads, tile.positions);
-    let &ScoreTile { scale, first_head, first_key, positions, .. } = tile;
-    (grid, TileLaunch::new(scale, first_head, first_key, positions, queries, keys, sight))
+    let &ScoreTile { scoring, first_head, first_key, positions, .. } = tile;
+    let (scale, cap) = (scoring.scale, cap(scoring));
+    (grid, TileLaunch::new(scale, cap, first_head, first_key, positions, queries, keys, sight))
 }
 
 impl SoftmaxKernels for CubeBackend {
@@ -201,7 +209,8 @@ crate::ptx::check!(|gpu| {
     for (probability, window) in [(0.0, None), (0.1, Some(256))] {
         let reach = crate::Reach { window, alibi: window.is_some(), ..Default::default() };
         let dropout = crate::Dropout::new(probability, crate::RandomKey::new(0));
-        let tile = ScoreTile::new(64, 2048, reach, dropout, gpu.dtype);
+        let scoring = crate::Scoring { scale: 0.125, cap: window.map(|_| 50.0) };
+        let tile = ScoreTile::new(scoring, 2048, reach, dropout, gpu.dtype);
         let extents = || match window {
             None => Extents::WholeSamples,
             Some(_) => Extents::Examples(gpu.tensor([2 * 4 * 2048], DType::I32)),

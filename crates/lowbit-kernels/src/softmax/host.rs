@@ -23,12 +23,13 @@ impl SoftmaxKernels for Flex {
                 let seen = tile.reach.first_key(query)..query + 1;
                 let visible = &mut scratch[seen.clone()];
                 scores.widen(row * keys + seen.start, visible);
-                let slope = tile.reach.slope(head % heads, heads) / tile.scale;
+                tile.scoring.apply_cap(visible);
+                let slope = tile.reach.slope(head % heads, heads) / tile.scoring.scale;
                 for (score, gap) in visible.iter_mut().rev().zip(0i32..) {
                     *score -= slope * gap as f32;
                 }
                 weights.fill(0.0);
-                let (_, sum) = math::exponentiate(visible, tile.scale, &mut weights[seen]);
+                let (_, sum) = math::exponentiate(visible, tile.scoring.scale, &mut weights[seen]);
                 math::multiply(weights, sum.recip());
                 tile.dropout.apply(head * tile.positions + query, 0, weights);
             },

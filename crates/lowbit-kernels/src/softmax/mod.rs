@@ -12,15 +12,15 @@ use burn::tensor::{DType, Tensor};
 
 use crate::attention::boundaries::{Extents, extents};
 use crate::autodiff::raw;
-use crate::{Boundaries, Dropout, Reach};
+use crate::{Boundaries, Dropout, Reach, Scoring};
 
 /// Where a tile of FP32 scores, `[samples, heads, queries, keys]`, lies in the whole.
 ///
 /// Its queries are the last of its keys, so each row holds all that the query may see.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct ScoreTile {
-    /// Multiplies the scores.
-    pub scale: f32,
+    /// What becomes of the products of queries and keys.
+    pub scoring: Scoring,
     /// The keys that count.
     pub reach: Reach,
     /// The mask's row is (sample · heads + head) · positions + query, and its column the key.
@@ -61,16 +61,15 @@ trait SoftmaxGradientKernels: Backend {
 }
 
 impl ScoreTile {
-    /// The tile that begins at the first head and the first key, for heads of `size`.
+    /// The tile that begins at the first head and the first key.
     pub fn new(
-        size: usize,
+        scoring: Scoring,
         positions: usize,
         reach: Reach,
         dropout: Dropout,
         dtype: DType,
     ) -> Self {
-        let scale = (size as f32).sqrt().recip();
-        Self { scale, reach, dropout, first_head: 0, first_key: 0, positions, dtype }
+        Self { scoring, reach, dropout, first_head: 0, first_key: 0, positions, dtype }
     }
 
     /// The attention weights, after dropout.

@@ -17,7 +17,7 @@ use burn::backend::{Backend, Dispatch, backend_extension};
 use burn::tensor::{DType, Shape, Tensor};
 
 use super::boundaries::{Extents, extents};
-use super::reach::Masks;
+use super::{Boundaries, Setup};
 use crate::autodiff::{raw, with_backward};
 use crate::{Dropout, Reach};
 pub use plan::Plan;
@@ -60,8 +60,13 @@ fn queries(qkv: &Shape) -> usize {
     qkv[0] * qkv[1] * qkv[2]
 }
 
-pub fn attention(qkv: Tensor<4>, masks: Masks, plan: Plan) -> Tensor<4> {
-    let Masks { reach, boundaries, dropout } = masks;
+pub fn attention(
+    qkv: Tensor<4>,
+    setup: Setup,
+    boundaries: Option<Boundaries>,
+    plan: Plan,
+) -> Tensor<4> {
+    let Setup { reach, dropout, .. } = setup;
     let (saved, bounds) = (raw(qkv.clone()), move || extents(boundaries.as_ref()));
     let (output, statistics) = Dispatch::attend(saved.clone(), bounds(), reach, dropout, plan);
     with_backward(Tensor::from_dispatch(output.clone()), [qkv.into_dispatch()], move |grad| {

@@ -8,14 +8,14 @@ use bytemuck::cast_slice_mut;
 
 use crate::host::product::{Product, Start, best_kernel};
 use crate::host::{Floats, FloatsMut, Matrix, MatrixMut, math, ranges, vectorized};
-use crate::{Dropout, Reach};
+use crate::{Dropout, Reach, Scoring};
 
 /// Queries in a tile. More would compute more scores above the diagonal, and fewer would pack the
 /// keys more often.
 pub const QUERIES: usize = 96;
 
 thread_local! {
-    /// A tile's weights, their gradient, and either of them rounded.
+    /// A tile's weights, their gradient, and the cap's derivatives or either of those two rounded.
     static TILES: RefCell<[Vec<f32>; 3]> = RefCell::default();
 }
 
@@ -57,6 +57,7 @@ pub struct Head<'a> {
     pub keys: Matrix<'a>,
     pub values: Matrix<'a>,
     pub dtype: DType,
+    pub scoring: Scoring,
     pub reach: Reach,
     /// For each position, the first and the last of its example, in a sample of several.
     pub extents: Option<&'a [[i32; 2]]>,
@@ -66,17 +67,17 @@ pub struct Head<'a> {
     pub first_mask_row: usize,
 }
 
-/// The gradients that a pass writes, each for its own range of positions.
-pub struct Gradients<'a> {
+/// One head's share in the gradients of some keys, and of their values.
+pub type Shares = [Vec<f32>; 2];
+
+/// The gradients that a pass finds.
+pub struct Wanted<'a> {
+    /// Where to write that of its queries.
     pub queries: Option<MatrixMut<'a>>,
-    pub keys_and_values: Option<[MatrixMut<'a>; 2]>,
+    pub shares: bool,
 }
 
 impl Head<'_> {
-    fn scale(&self) -> f32 {
-        (self.queries.shape()[1] as f32).sqrt().recip()
-    }
-
     /// The first key that `query` sees. It never falls as the query rises.
     #[inline(always)]
     fn first_key(&self, query: usize) -> usize {
@@ -91,11 +92,25 @@ impl Head<'_> {
         keys.start..example.min(keys.end + self.reach.span(positions))
     }
 
-    fn scores(&self, queries: &Range<usize>, keys: &Range<usize>, out: &mut [f32]) {
+    /// Also fills as much as there is of `derivatives` with those of the cap, if there is one.
+    fn scores(
+        &self,
+        queries: &Range<usize>,
+        keys: &Range<usize>,
+        out: &mut [f32],
+        derivatives: &mut [f32],
+    ) {
         let (lhs, rhs) = (self.queries.rows(queries.clone()), self.keys.rows(keys.clone()));
         multiply(lhs, rhs.transposed(), Start::Zero, MatrixMut::of_f32(out, keys.len()));
+        vectorized(
+            #[inline(always)]
+            || {
+                self.scoring.apply_cap(out);
+                self.scoring.cap_derivatives(out, derivatives);
+            },
+        );
         if self.reach.alibi {
-            let slope = self.slope / self.scale();
+            let slope = self.slope / self.scoring.scale;
             for (query, row) in queries.clone().zip(out.chunks_exact_mut(keys.len())) {
                 let lead = keys.start as f32 - query as f32;
                 for (score, index) in row.iter_mut().zip(0i32..) {
@@ -114,9 +129,9 @@ impl Head<'_> {
 
     /// The output for one tile of queries.
     pub fn forward(&self, queries: Range<usize>, output: MatrixMut) {
-        let (keys, scale) = (self.first_key(queries.start)..queries.end, self.scale());
+        let (keys, scale) = (self.first_key(queries.start)..queries.end, self.scoring.scale);
         with_tiles(queries.len() * keys.len(), |[weights, _, spare]| {
-            self.scores(&queries, &keys, weights);
+            self.scores(&queries, &keys, weights, &mut []);
             vectorized(
                 #[inline(always)]
                 || {
@@ -139,10 +154,10 @@ impl Head<'_> {
         grad: Matrix,
         [queries, keys]: [Range<usize>; 2],
         mut sums: Sums,
-        mut gradients: Gradients,
-    ) {
+        mut wanted: Wanted,
+    ) -> Shares {
         let size = grad.shape()[1];
-        let kept = if gradients.keys_and_values.is_some() { keys.len() * size } else { 0 };
+        let kept = if wanted.shares { keys.len() * size } else { 0 };
         let mut totals = [vec![0.0; kept], vec![0.0; kept]];
         for places in ranges(queries.len(), QUERIES) {
             let tile = queries.start + places.start..queries.start + places.end;
@@ -153,17 +168,22 @@ impl Head<'_> {
             };
             with_tiles(tile.len() * seen.len(), |[weights, grads, spare]| {
                 let (grad, values) = (grad.rows(tile.clone()), self.values.rows(seen.clone()));
-                self.scores(&tile, &seen, weights);
+                self.scores(&tile, &seen, weights, spare);
                 let grad_weights = MatrixMut::of_f32(grads, seen.len());
                 multiply(grad, values.transposed(), Start::Zero, grad_weights);
                 self.softmax_backward(&tile, &seen, sums, weights, grads);
+                if self.scoring.cap.is_some() {
+                    for (grad, derivative) in grads.iter_mut().zip(&*spare) {
+                        *grad *= derivative;
+                    }
+                }
 
                 let grad_scores = self.rounded(grads, seen.len(), spare);
-                if let Some(output) = &mut gradients.queries {
+                if let Some(output) = &mut wanted.queries {
                     let keys = self.keys.rows(seen.clone());
                     multiply(grad_scores, keys, Start::Zero, output.take_rows(tile.len()));
                 }
-                if gradients.keys_and_values.is_some() {
+                if wanted.shares {
                     let weights = self.rounded(weights, seen.len(), grads);
                     let factors = [(grad_scores, self.queries.rows(tile.clone())), (weights, grad)];
                     for ((lhs, rhs), total) in factors.into_iter().zip(&mut totals) {
@@ -175,11 +195,7 @@ impl Head<'_> {
                 }
             });
         }
-        for (mut output, total) in gradients.keys_and_values.into_iter().flatten().zip(totals) {
-            for (row, values) in total.chunks_exact(size).enumerate() {
-                output.row(row).narrow(0, values);
-            }
-        }
+        totals
     }
 
     /// Turns scores into weights after dropout, and those weights' gradient into the scores'.
@@ -191,7 +207,7 @@ impl Head<'_> {
         weights: &mut [f32],
         grads: &mut [f32],
     ) {
-        let scale = self.scale();
+        let scale = self.scoring.scale;
         let rows = weights.chunks_exact_mut(keys.len()).zip(grads.chunks_exact_mut(keys.len()));
         vectorized(
             #[inline(always)]
