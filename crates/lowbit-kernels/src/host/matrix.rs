@@ -6,7 +6,7 @@ use std::ops::Range;
 use burn::tensor::DType;
 use burn_flex::FlexTensor;
 
-use super::prefetch::Prefetch;
+use super::prefetch::{Lines, Prefetch};
 use super::{Floats, FloatsMut, ranges};
 
 /// A matrix whose rows or whose columns are dense.
@@ -76,6 +76,22 @@ impl<'a> Matrix<'a> {
     pub fn widen_row(&self, row: usize, out: &mut [f32]) {
         assert!(out.len() == self.shape[1] && (self.has_dense_rows() || out.len() == 1));
         self.data.widen(self.offset + row * self.strides[0], out);
+    }
+
+    /// Such a row as it is stored.
+    #[inline]
+    pub fn row_bytes(&self, row: usize) -> &'a [u8] {
+        assert!(row < self.shape[0] && self.has_dense_rows());
+        let size = self.data.dtype().size();
+        &self.data.bytes()[(self.offset + row * self.strides[0]) * size..][..self.shape[1] * size]
+    }
+
+    /// The cache lines of its dense rows.
+    #[inline]
+    pub(super) fn lines(self) -> Lines {
+        let size = self.data.dtype().size();
+        let first = self.data.bytes().as_ptr().wrapping_add(self.offset * size);
+        Lines::new(first, self.shape[1] * size, self.strides[0] * size, self.shape[0])
     }
 
     /// Asks the cache for such a row, which need not exist.

@@ -53,3 +53,37 @@ impl Prefetch {
         }
     }
 }
+
+/// The same for runs that are too long to be asked for at once.
+pub struct Lines {
+    run: *const u8,
+    pitch: usize,
+    per_run: usize,
+    /// Those of the present run that have been asked for.
+    done: usize,
+    left: usize,
+}
+
+impl Lines {
+    /// `runs` runs of `bytes` bytes that start `pitch` apart.
+    #[inline]
+    pub fn new(first: *const u8, bytes: usize, pitch: usize, runs: usize) -> Self {
+        let per_run = (first.addr() % CACHE_LINE + bytes).div_ceil(CACHE_LINE);
+        Self { run: first, pitch, per_run, done: 0, left: runs * per_run }
+    }
+
+    pub fn len(&self) -> usize {
+        self.left
+    }
+
+    #[inline(always)]
+    pub fn fetch(&mut self, count: usize) {
+        for _ in 0..count.min(self.left) {
+            prefetch(self.run.wrapping_add(self.done * CACHE_LINE));
+            (self.done, self.left) = (self.done + 1, self.left - 1);
+            if self.done == self.per_run {
+                (self.run, self.done) = (self.run.wrapping_add(self.pitch), 0);
+            }
+        }
+    }
+}

@@ -3,7 +3,7 @@
 use burn::backend::Dispatch;
 use burn::tensor::{DType, Tensor};
 
-use super::host::few_rows;
+use super::host::picked;
 use super::{Int8Kernels, Int8Matrix};
 use crate::autodiff::{is_tracked, raw, with_partial_backward};
 use crate::host::ranges;
@@ -36,8 +36,8 @@ pub fn frozen_linear(
         None => Int8Matrix::quantize(values).product(weight, bias.clone(), None, dtype),
         Some((threshold, columns)) => {
             let rest = Int8Matrix::quantize_below(values.clone(), Some(threshold));
-            if few_rows::suits(&values) {
-                few_rows::product(values, &rest, threshold, weight, bias.clone())
+            if picked::suits(&values) {
+                picked::product(values, &rest, threshold, &columns, weight, bias.clone())
             } else {
                 let in_floats = outlier_product(values, &columns, threshold, weight);
                 rest.product(weight, bias.clone(), Some(in_floats), dtype)

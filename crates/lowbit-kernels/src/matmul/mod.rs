@@ -5,6 +5,7 @@ mod cube;
 #[cfg(feature = "cuda")]
 mod cublas;
 mod host;
+mod invariant;
 #[cfg(feature = "cuda")]
 mod strided;
 
@@ -59,14 +60,19 @@ fn check_operands<const D: usize>(lhs: &Tensor<D>, rhs: &Tensor<D>) {
 /// rounds partial sums to FP16.
 pub fn matmul<const D: usize>(lhs: Tensor<D>, rhs: Tensor<D>, dtype: DType) -> Tensor<D> {
     check_operands(&lhs, &rhs);
-    Tensor::from_dispatch(Dispatch::product(raw(lhs), raw(rhs), dtype))
+    invariant::product(lhs, &rhs, None, dtype, |lhs| {
+        Tensor::from_dispatch(Dispatch::product(raw(lhs), raw(rhs.clone()), dtype))
+    })
 }
 
 /// `lhs × rhs`, with `bias` added to every row.
 pub(crate) fn matmul_bias(lhs: Tensor<2>, rhs: Tensor<2>, bias: Tensor<1>) -> Tensor<2> {
     check_operands(&lhs, &rhs);
     assert_eq!(bias.dims(), [rhs.dims()[1]], "a bias has one value per column");
-    Tensor::from_dispatch(Dispatch::product_with_bias(raw(lhs), raw(rhs), raw(bias)))
+    invariant::product(lhs, &rhs, Some(&bias), rhs.dtype(), |lhs| {
+        let [lhs, rhs, bias] = [raw(lhs), raw(rhs.clone()), raw(bias.clone())];
+        Tensor::from_dispatch(Dispatch::product_with_bias(lhs, rhs, bias))
+    })
 }
 
 /// Adds `lhs × rhs` to `total` in place. Where `total` has more rows than the product, the

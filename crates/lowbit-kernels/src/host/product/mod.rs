@@ -8,6 +8,7 @@
 //! tiles, the bits are the same.
 
 mod blocks;
+mod dots;
 mod micro;
 mod pack;
 #[cfg(test)]

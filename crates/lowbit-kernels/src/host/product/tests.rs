@@ -16,12 +16,12 @@ const FUSED: [&dyn MicroKernel; 3] = [
 const PORTABLE: &dyn MicroKernel = &Registers::<_, 2, false>(Scalar128b);
 
 /// Multiples of 1/8 in [-1, 1]: every type holds them, and their sums are exact.
-fn eighths(len: usize, seed: usize) -> Vec<f32> {
+pub fn eighths(len: usize, seed: usize) -> Vec<f32> {
     (0..len).map(|i| ((((i + seed) * 2_654_435_761) >> 11) % 17) as f32 / 8.0 - 1.0).collect()
 }
 
 /// A matrix in a buffer that ends with its last element, and has NaN between its runs.
-struct Stored {
+pub struct Stored {
     words: Vec<u32>,
     bytes: usize,
     dtype: DType,
@@ -32,7 +32,12 @@ struct Stored {
 impl Stored {
     const GAP: usize = 3;
 
-    fn new(values: &[f32], [rows, columns]: [usize; 2], dtype: DType, transposed: bool) -> Self {
+    pub fn new(
+        values: &[f32],
+        [rows, columns]: [usize; 2],
+        dtype: DType,
+        transposed: bool,
+    ) -> Self {
         let runs = if transposed { [columns, rows] } else { [rows, columns] };
         let pitch = Self::GAP + runs[1];
         let mut floats = vec![f32::NAN; runs[0] * pitch];
@@ -46,7 +51,7 @@ impl Stored {
         Self { words, bytes, dtype, runs, transposed }
     }
 
-    fn view(&self) -> Matrix<'_> {
+    pub fn view(&self) -> Matrix<'_> {
         let data = Floats::new(&bytemuck::cast_slice(&self.words)[..self.bytes], self.dtype);
         let pitch = Self::GAP + self.runs[1];
         let matrix = Matrix::new(data, pitch).columns(Self::GAP..pitch);

@@ -1,5 +1,5 @@
-//! One row times a matrix, as in generating a token. Each element of the matrix is used once, so
-//! packing it would cost more than the sums.
+//! One row times a matrix. Each element of the matrix is used once, so packing it would cost more
+//! than the sums.
 
 use rayon::prelude::*;
 

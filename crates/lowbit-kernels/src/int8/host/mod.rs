@@ -1,7 +1,7 @@
 //! Threads take tiles of the output, and rescale each row of sums as it leaves the registers.
 
 mod encode;
-pub mod few_rows;
+pub mod picked;
 
 use burn::backend::Flex;
 use burn::tensor::DType;
@@ -62,7 +62,7 @@ impl Int8Kernels for Flex {
     }
 
     fn integer_product(lhs: FlexTensor, rhs: FlexTensor) -> FlexTensor {
-        multiply(lhs, rhs, DType::I32, |_, sums, _, output| {
+        multiply(lhs, rhs, DType::I32, |_, sums, _, (), output| {
             output.into_bytes().copy_from_slice(bytemuck::cast_slice(sums));
         })
     }
@@ -78,7 +78,7 @@ impl Int8Kernels for Flex {
     ) -> FlexTensor {
         let (scales, addend) = ([lhs_scales, rhs_scales].map(to_vec), addend.get().map(dense));
         let addend = addend.as_ref().map(|it| it.as_slice::<f32>().expect("it is dense FP32"));
-        rescaled([lhs, rhs], &scales, bias.get(), dtype, |[row, first], values| {
+        rescaled([lhs, rhs], &scales, bias.get(), dtype, |[row, first], values, ()| {
             if let Some(addend) = addend {
                 math::add(values, &addend[row * scales[1].len() + first..]);
             }
@@ -86,16 +86,16 @@ impl Int8Kernels for Flex {
     }
 }
 
-/// `add(place, values)` has its turn on each run of a row, between the scales and the bias.
-fn rescaled(
+/// `add(place, values, kept)` has its turn on each run of a row, between the scales and the bias.
+fn rescaled<K: Default>(
     [lhs, rhs]: [FlexTensor; 2],
     [left, right]: &[Vec<f32>; 2],
     bias: Option<FlexTensor>,
     dtype: DType,
-    add: impl Fn([usize; 2], &mut [f32]) + Sync,
+    add: impl Fn([usize; 2], &mut [f32], &mut K) + Sync,
 ) -> FlexTensor {
     let bias = bias.map(to_vec);
-    multiply(lhs, rhs, dtype, |[row, first], sums, values, mut output| {
+    multiply(lhs, rhs, dtype, |[row, first], sums, values, kept, mut output| {
         let left = left[row];
         vectorized(
             #[inline(always)]
@@ -104,7 +104,7 @@ fn rescaled(
                 for ((value, &sum), right) in values.iter_mut().zip(sums).zip(&right[first..]) {
                     *value = sum as f32 * left * right;
                 }
-                add([row, first], values);
+                add([row, first], values, kept);
                 if let Some(bias) = &bias {
                     math::add(values, &bias[first..]);
                 }
@@ -118,12 +118,13 @@ fn codes(words: &FlexTensor) -> Codes<'_> {
     Codes { words: words.as_slice().expect("words are dense I32"), pitch: row_length(words) }
 }
 
-/// Calls `finish(place, sums, scratch, output)` for each run of a row, which starts at `place`.
-fn multiply(
+/// Calls `finish(place, sums, scratch, kept, output)` for each run of a row, which starts at
+/// `place`. The runs of a tile have the same columns, and share `kept`.
+fn multiply<K: Default>(
     lhs: FlexTensor,
     rhs: FlexTensor,
     dtype: DType,
-    finish: impl Fn([usize; 2], &[i32], &mut [f32], FloatsMut) + Sync,
+    finish: impl Fn([usize; 2], &[i32], &mut [f32], &mut K, FloatsMut) + Sync,
 ) -> FlexTensor {
     let (lhs, rhs, kernel) = (dense(lhs), dense(rhs), integer::best());
     let (lhs, rhs) = (codes(&lhs), codes(&rhs));
@@ -141,9 +142,9 @@ fn multiply(
     };
     let tiles: Vec<_> = MatrixMut::new(data, columns).tiles(shape).collect();
     tiles.into_par_iter().with_max_len(1).for_each(|(mut tile, [rows, columns])| {
-        let mut scratch = vec![0.0; columns.len()];
+        let (mut scratch, mut kept) = (vec![0.0; columns.len()], K::default());
         kernel.multiply(lhs.rows(rows.clone()), rhs.rows(columns.clone()), &mut |row, sums| {
-            finish([rows.start + row, columns.start], sums, &mut scratch, tile.row(row));
+            finish([rows.start + row, columns.start], sums, &mut scratch, &mut kept, tile.row(row));
         });
     });
     output
