@@ -120,10 +120,11 @@ impl Reference {
             assert_close(&ours, &theirs, of_gradients, &what(&path));
         }
 
-        // A prompt, single tokens, and several at once, while the cache grows twice.
+        // A prompt, single tokens, and several at once.
         let (mut decoder, tokens) = (model.decoder(), self.tokens());
+        let text = decoder.begin(POSITIONS);
         for end in [3, 4, 5, 11, 12] {
-            let next = values(&decoder.feed(&tokens[decoder.positions()..end]));
+            let next = values(&decoder.feed(&[(text, &tokens[decoder.positions(text)..end])]));
             assert_close(
                 &next,
                 &logits[(end - 1) * VOCAB..][..VOCAB],

@@ -6,6 +6,7 @@ mod support;
 mod attention;
 mod bitsandbytes;
 mod blockwise;
+mod decoding;
 mod host;
 mod huge;
 mod int8;

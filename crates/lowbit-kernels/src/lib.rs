@@ -47,6 +47,7 @@ mod ptx;
 mod random;
 mod reduce;
 mod rotary;
+#[cfg(feature = "cubecl")]
 mod softmax;
 #[cfg(feature = "cubecl")]
 mod special;
@@ -54,8 +55,8 @@ mod support;
 
 pub use activation::{Activation, activate, gate};
 pub use attention::{
-    AttentionTiles, Boundaries, Heads, KeyValueCache, Reach, Scoring, causal_attention,
-    is_fusable_head,
+    AttentionTiles, Boundaries, Heads, KeyValueCache, Piece, Pieces, Reach, Scoring,
+    causal_attention, is_fusable_head,
 };
 pub use backward::backward_from;
 pub use blockwise::{BLOCK_SIZE, DynamicMap, Quantized, dequantize, quantize};

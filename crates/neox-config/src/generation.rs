@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use serde_json::Value;
+
 use crate::reader::{Bounds, MAX_SIZE, Reader};
 use crate::{Config, Error, StepChoice};
 
@@ -37,13 +39,17 @@ pub enum Prompts {
     Interactive,
 }
 
-/// How one text is generated. The default is upstream's: 64 tokens, greedily.
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// How texts are generated. The default is upstream's: 64 tokens, greedily.
+#[derive(Clone, Debug, PartialEq)]
 pub struct Decoding {
     /// The most new tokens.
     pub max_tokens: usize,
     /// The most tokens, prompt included, if the model's own limit is not to be the only one.
     pub max_length: Option<usize>,
+    /// A text ends before the first of these. None is empty.
+    pub stop_strings: Vec<String>,
+    /// Above 1, the tokens of the prompt and of the text so far become less likely. Positive.
+    pub repetition_penalty: f64,
     /// How each token is chosen.
     pub sampling: Sampling,
     /// Seeds the draws.
@@ -52,6 +58,13 @@ pub struct Decoding {
     pub recompute: bool,
     /// Whether the result holds the logits of each token.
     pub return_logits: bool,
+    /// The most texts that are decoded together, if the generator is not to choose.
+    pub batch_size: Option<usize>,
+}
+
+impl Decoding {
+    /// The largest [`batch_size`](Self::batch_size). A pass holds a row of logits for each text.
+    pub const MAX_BATCH_SIZE: u16 = 1024;
 }
 
 impl Default for Decoding {
@@ -59,10 +72,13 @@ impl Default for Decoding {
         Self {
             max_tokens: 64,
             max_length: None,
+            stop_strings: Vec::new(),
+            repetition_penalty: 1.0,
             sampling: Sampling::default(),
             seed: 1234,
             recompute: false,
             return_logits: false,
+            batch_size: None,
         }
     }
 }
@@ -86,9 +102,7 @@ impl Config {
         let prompts = prompts(&mut keys)?;
         let unconditional = prompts == Prompts::Unconditional;
         let samples = keys.effective_if(unconditional, |keys| keys.count("num_samples"))?;
-        let prompt_end = keys.parse("prompt_end", "a text that is not empty", |value| {
-            value.as_str().filter(|text| !text.is_empty())
-        })?;
+        let prompt_end = keys.parse("prompt_end", "a text that is not empty", filled)?;
         let mut generation = Generation {
             load: keys.path("load")?,
             iteration: crate::resolve::start::step(&mut keys)?,
@@ -127,9 +141,18 @@ fn decoding(keys: &mut Reader) -> Result<Decoding, Error> {
         Some(0) => usize::MAX,
         Some(tokens) => tokens as usize,
     };
+    let stop_strings =
+        keys.parse("stop_strings", "a text that is not empty, or a list of such", |value| {
+            let texts = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+            texts.iter().map(|text| filled(text).map(str::to_owned)).collect()
+        })?;
+    let penalty = keys.number("repetition_penalty", Bounds::Positive)?;
+    let batch_size = keys.whole("generation_batch_size", 1..=Decoding::MAX_BATCH_SIZE)?;
     Ok(Decoding {
         max_tokens,
         max_length: keys.size("seq_length")?,
+        stop_strings: stop_strings.unwrap_or_default(),
+        repetition_penalty: penalty.unwrap_or(default.repetition_penalty),
         sampling: Sampling {
             temperature: keys.number("temperature", Bounds::NonNegative)?.unwrap_or(0.0),
             top_k: keys.whole("top_k", 0..=MAX_SIZE)?.unwrap_or(0) as usize,
@@ -138,5 +161,10 @@ fn decoding(keys: &mut Reader) -> Result<Decoding, Error> {
         seed: keys.whole("seed", 0..=u32::MAX)?.unwrap_or(default.seed),
         recompute: keys.flag("recompute")?,
         return_logits: keys.flag("return_logits")?,
+        batch_size: batch_size.map(usize::from),
     })
+}
+
+fn filled(value: &Value) -> Option<&str> {
+    value.as_str().filter(|text| !text.is_empty())
 }

@@ -1,17 +1,22 @@
 //! Evaluation and text generation with a GPT-NeoX model.
 //!
-//! [`evaluate`] scores windows of a corpus. A [`Generator`] continues prompts, choosing each token
-//! with [`draw`].
+//! [`evaluate`] scores windows of a corpus. A [`Generator`] continues prompts in batches,
+//! choosing each token with [`draw`].
 
+mod batch;
 mod error;
 mod evaluation;
 mod generation;
 mod prompts;
 mod sampling;
+mod stop;
+mod text;
 mod text_stream;
 
+pub use batch::{Batch, Progress};
 pub use error::{Error, Result};
 pub use evaluation::{Score, evaluate};
-pub use generation::{Completion, Generator};
+pub use generation::Generator;
 pub use prompts::{read_prompt, split_prompts};
 pub use sampling::draw;
+pub use text::Completion;

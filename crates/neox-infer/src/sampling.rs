@@ -1,9 +1,27 @@
 //! Choosing the next token.
 
+use std::collections::HashSet;
+
 use neox_config::Sampling;
 use neox_model::RandomKey;
 
 use crate::{Error, Result};
+
+/// The repetition penalty of Keskar et al.'s CTRL, as transformers has it: the logit of each token in
+/// `seen` is divided by `penalty`, or multiplied if it is negative.
+pub(crate) fn penalize(logits: &mut [f32], seen: &HashSet<u32>, penalty: f64) {
+    let penalty = penalty as f32;
+    if penalty == 1.0 {
+        return;
+    }
+    for &id in seen {
+        // Only the model may be to blame for a logit that is not finite.
+        if let Some(logit) = logits.get_mut(id as usize).filter(|logit| logit.is_finite()) {
+            let changed = if *logit < 0.0 { *logit * penalty } else { *logit / penalty };
+            *logit = changed.clamp(f32::MIN, f32::MAX);
+        }
+    }
+}
 
 /// The index of the logit that `sampling` chooses. The same `key` gives the same choice.
 ///
@@ -133,6 +151,17 @@ mod tests {
     fn top_p_acts_on_what_temperature_and_top_k_leave() {
         assert_shares(SKEWED, sampling(1.0, 2, 0.5), [0.0, 1.0, 0.0, 0.0]);
         assert_shares(SKEWED, sampling(0.5, 0, 0.5), [0.0, 1.0, 0.0, 0.0]);
+    }
+
+    #[test]
+    fn a_penalty_lowers_the_seen_logits_of_either_sign_and_keeps_them_finite() {
+        let penalized = |penalty| {
+            let mut logits = [4.0, -4.0, 4.0, f32::INFINITY];
+            penalize(&mut logits, &HashSet::from([0, 1, 3]), penalty);
+            logits
+        };
+        assert_eq!(penalized(2.0), [2.0, -8.0, 4.0, f32::INFINITY]);
+        assert_eq!(penalized(f32::MAX.into())[1], f32::MIN);
     }
 
     #[test]

@@ -37,7 +37,7 @@ impl<'a> TextStream<'a> {
     }
 
     /// What was held back for a character that never ended.
-    pub fn finish(self) -> Result<String> {
+    pub fn finish(&self) -> Result<String> {
         let text = self.tokenizer.decode(&self.ids)?;
         Ok(text.get(self.shown..).unwrap_or_default().to_owned())
     }

@@ -17,7 +17,7 @@ mod tokens;
 
 pub use build::GptNeoxConfig;
 pub use burn_lowbit::nn::RandomKey;
-pub use decoder::Decoder;
+pub use decoder::{Decoder, TextId};
 pub use init::Initializer;
 pub use model::GptNeox;
 pub use tokens::TokenBatch;

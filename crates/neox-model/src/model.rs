@@ -2,7 +2,7 @@
 
 use burn::module::Module;
 use burn::tensor::{Device, Int, Tensor};
-use burn_lowbit::nn::{Embedding, LossHead, Norm, RandomKey, RotaryTable, Sequences};
+use burn_lowbit::nn::{Embedding, LossHead, Norm, Pieces, RandomKey, RotaryTable, Sequences};
 use neox_config::Model;
 
 use crate::TokenBatch;
@@ -32,6 +32,11 @@ impl GptNeox {
     /// The shape that it was built with.
     pub fn config(&self) -> &Model {
         &self.config
+    }
+
+    /// How many logits it gives, padding included.
+    pub fn vocab(&self) -> usize {
+        self.vocab
     }
 
     /// The mean cross-entropy of the batch's counted targets, as FP32 of shape `[1]`; 0 if there is
@@ -81,6 +86,13 @@ impl GptNeox {
         let (end, limit) = (first + length, self.config.max_positions);
         assert!(end <= limit, "{end} positions are more than the model's {limit}");
         Sequences::new(first..end, self.rotary.as_ref())
+    }
+
+    pub(crate) fn sequences_in(&self, pieces: &Pieces) -> Sequences {
+        let last = pieces.positions().iter().max().map_or(0, |&last| last as usize);
+        let limit = self.config.max_positions;
+        assert!(last < limit, "{} positions are more than the model's {limit}", last + 1);
+        Sequences::continued(pieces, self.rotary.as_ref(), &self.device())
     }
 
     pub(crate) fn sequences_of(&self, batch: &TokenBatch) -> Sequences {

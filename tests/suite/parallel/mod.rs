@@ -205,7 +205,9 @@ fn a_split_model_gives_every_rank_all_the_logits() {
     let logits = |tensor_group| {
         let shape = four_heads();
         let config = GptNeoxConfig { tensor_group, ..GptNeoxConfig::new(&shape, VOCAB) };
-        values(&config.init(RandomKey::new(1), &device).decoder().feed(&tokens))
+        let mut decoder = config.init(RandomKey::new(1), &device).decoder();
+        let text = decoder.begin(tokens.len());
+        values(&decoder.feed(&[(text, &tokens)]))
     };
     let whole = logits(Arc::new(Alone) as Arc<dyn Ranks>);
     for ours in on_grid([1, 2], |_, group| logits(group)) {

@@ -4,7 +4,7 @@ use burn::config::Config;
 use burn::module::Module;
 use burn::tensor::{Device, Tensor};
 use lowbit_kernels::{
-    AttentionTiles, Dropout, Heads, KeyValueCache, RandomKey, Reach, RotaryTable, Scoring,
+    AttentionTiles, Dropout, Heads, KeyValueCache, Pieces, RandomKey, Reach, RotaryTable, Scoring,
     causal_attention, linear_map, ungroup_heads,
 };
 
@@ -162,15 +162,18 @@ impl Attention {
         KeyValueCache::new(self.mixed_heads(), self.scoring, self.reach)
     }
 
-    /// [`forward`](Self::forward) for tokens that continue the one sequence in `cache`. Not
-    /// differentiable.
+    /// [`forward`](Self::forward) for tokens that continue what `cache` holds: one sequence, or
+    /// several if `sequences` is [`continued`](Sequences::continued). Not differentiable.
     pub fn decode<const D: usize>(
         &self,
         input: Tensor<D>,
         sequences: &Sequences,
         cache: &mut KeyValueCache,
     ) -> Tensor<D> {
-        over_rows(input, |x| self.attend(x, sequences, |qkv| cache.attend(qkv)))
+        let alone = || Pieces::alone(sequences.positions.clone(), &input.device());
+        let pieces = sequences.pieces.clone().unwrap_or_else(alone);
+        let mix = |qkv: Tensor<3>| cache.attend(qkv.squeeze_dim(0), &pieces).unsqueeze();
+        over_rows(input, |x| self.attend(x, sequences, mix))
     }
 
     /// The heads as attention gets them. The gains of `qk_layernorm` differ by head, so after it no

@@ -41,8 +41,8 @@ pub use int8::{
 pub use linear::{Linear, LinearConfig};
 pub use loss_head::{LossHead, LossHeadConfig};
 pub use lowbit_kernels::{
-    Activation, Boundaries, Dropout, KeyValueCache, RandomKey, RotaryTable, Standard, activate,
-    add, dropout, gate,
+    Activation, Boundaries, Dropout, KeyValueCache, Piece, Pieces, RandomKey, RotaryTable,
+    Standard, activate, add, dropout, gate,
 };
 pub use norm::{Norm, NormConfig};
 pub use residual::Residual;

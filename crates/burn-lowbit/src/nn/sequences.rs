@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
-use lowbit_kernels::{Boundaries, Heads, RotaryTable, rotary};
+use lowbit_kernels::{Boundaries, Heads, Pieces, RotaryTable, rotary};
 
 /// Samples of one length, each a sequence or packed with several. Make it once for a batch, and give
 /// it to every [`Attention`](super::Attention).
@@ -12,6 +12,8 @@ pub struct Sequences {
     /// Those of each sample. They begin above 0 only in decoding.
     pub(super) positions: Range<usize>,
     pub(super) boundaries: Option<Boundaries>,
+    /// With these, there is one sample, and `positions` only counts its tokens.
+    pub(super) pieces: Option<Pieces>,
     /// A row for each token of a sample or, with `boundaries`, of the whole batch.
     pub(super) rotary: Option<RotaryTable>,
 }
@@ -21,22 +23,29 @@ impl Sequences {
     /// turns queries and keys by their positions.
     pub fn new(positions: Range<usize>, rotary: Option<&RotaryTable>) -> Self {
         let rotary = rotary.map(|table| table.starting_at(positions.start));
-        Self { positions, boundaries: None, rotary }
+        Self { positions, boundaries: None, pieces: None, rotary }
     }
 
     /// Samples that are packed with examples, of which none sees another.
     pub fn packed(boundaries: &Boundaries, rotary: Option<&RotaryTable>, device: &Device) -> Self {
         let [samples, length] = boundaries.dims();
-        let plain =
-            Self { positions: 0..length, boundaries: Some(boundaries.clone()), rotary: None };
+        let plain = Self { boundaries: Some(boundaries.clone()), ..Self::new(0..length, None) };
         Self { rotary: rotary.map(|it| it.at(plain.positions(samples * length, device))), ..plain }
+    }
+
+    /// The next tokens of several sequences, for [`Attention::decode`](super::Attention::decode).
+    pub fn continued(pieces: &Pieces, rotary: Option<&RotaryTable>, device: &Device) -> Self {
+        let tokens = pieces.positions().len();
+        let plain = Self { pieces: Some(pieces.clone()), ..Self::new(0..tokens, None) };
+        Self { rotary: rotary.map(|it| it.at(plain.positions(tokens, device))), ..plain }
     }
 
     /// The position of each of the batch's `tokens` in its sequence.
     pub fn positions(&self, tokens: usize, device: &Device) -> Tensor<1, Int> {
-        let positions: Vec<_> = match &self.boundaries {
-            Some(boundaries) => boundaries.positions().map(u32::cast_signed).collect(),
-            None => self.positions.clone().cycle().take(tokens).map(|it| it as i32).collect(),
+        let positions: Vec<_> = match (&self.boundaries, &self.pieces) {
+            (Some(boundaries), _) => boundaries.positions().map(u32::cast_signed).collect(),
+            (_, Some(pieces)) => pieces.positions().iter().map(|it| it.cast_signed()).collect(),
+            _ => self.positions.clone().cycle().take(tokens).map(|it| it as i32).collect(),
         };
         Tensor::from_data(
             TensorData::new(positions, [tokens]),

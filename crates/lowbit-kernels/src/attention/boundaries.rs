@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use burn::backend::tensor::IntTensor;
-use burn::backend::{Backend, Dispatch, ExtensionType};
+#[cfg(feature = "cubecl")]
+use burn::backend::{Backend, Dispatch, ExtensionType, tensor::IntTensor};
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 
+#[cfg(feature = "cubecl")]
 use crate::autodiff::raw;
 
 /// Divides each sample of a batch into examples, of which none attends to another.
@@ -14,6 +15,7 @@ pub struct Boundaries {
     /// For each token, the first and the last place of its example in its sample.
     extents: Arc<[[i32; 2]]>,
     /// The same on the device, flat.
+    #[cfg_attr(not(feature = "cubecl"), expect(dead_code))]
     tensor: Tensor<1, Int>,
     length: usize,
 }
@@ -59,6 +61,7 @@ impl Boundaries {
 }
 
 /// [`Boundaries`], or their absence, as a kernel takes them.
+#[cfg(feature = "cubecl")]
 #[derive(ExtensionType)]
 #[extension_type(fusion: cfg(feature = "cubecl"))]
 pub(crate) enum Extents<B: Backend> {
@@ -66,6 +69,7 @@ pub(crate) enum Extents<B: Backend> {
     Examples(IntTensor<B>),
 }
 
+#[cfg(feature = "cubecl")]
 pub(crate) fn extents(boundaries: Option<&Boundaries>) -> Extents<Dispatch> {
     boundaries.map_or(Extents::WholeSamples, |it| Extents::Examples(raw(it.tensor.clone())))
 }

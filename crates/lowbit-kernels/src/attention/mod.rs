@@ -18,7 +18,7 @@ use burn::tensor::Tensor;
 
 use crate::Dropout;
 pub use boundaries::Boundaries;
-pub use cache::KeyValueCache;
+pub use cache::{KeyValueCache, Piece, Pieces};
 pub use heads::Heads;
 pub use reach::Reach;
 pub use scoring::Scoring;

@@ -1,4 +1,4 @@
-use super::{ScoreTile, SoftmaxGradientKernels, SoftmaxKernels};
+use super::{ScoreTile, SoftmaxKernels};
 use crate::attention::boundaries::Extents;
 use crate::attention::reach::cube::{Sight, sight};
 use crate::attention::scoring::cube::{Cap, cap};
@@ -178,9 +178,7 @@ impl SoftmaxKernels for CubeBackend {
         ));
         weights
     }
-}
 
-impl SoftmaxGradientKernels for CubeBackend {
     fn causal_softmax_gradient(
         scores: CubeTensor,
         grad: CubeTensor,

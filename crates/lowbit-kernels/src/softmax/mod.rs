@@ -1,10 +1,7 @@
 //! Causal softmax over one tile of attention scores.
 
-#[cfg(feature = "cubecl")]
 mod cube;
-mod host;
 
-#[cfg(feature = "cubecl")]
 use burn::backend::fusion::custom::TensorSpec;
 use burn::backend::tensor::FloatTensor;
 use burn::backend::{Backend, Dispatch, backend_extension};
@@ -35,7 +32,7 @@ pub(crate) struct ScoreTile {
     pub dtype: DType,
 }
 
-#[backend_extension(Flex, Cube: cfg(feature = "cubecl"), Fusion: cfg(feature = "cubecl"))]
+#[backend_extension(Cube, Fusion)]
 trait SoftmaxKernels: Backend {
     #[fusion(meta = |scores, _, tile| TensorSpec::new(scores.shape.clone(), tile.dtype))]
     fn causal_softmax(
@@ -43,11 +40,7 @@ trait SoftmaxKernels: Backend {
         #[extension_type] extents: Extents<Self>,
         tile: ScoreTile,
     ) -> FloatTensor<Self>;
-}
 
-#[cfg(feature = "cubecl")]
-#[backend_extension(Cube, Fusion)]
-trait SoftmaxGradientKernels: Backend {
     #[fusion(meta = |scores, _, _, tile| {
         let spec = TensorSpec::new(scores.shape.clone(), tile.dtype);
         (spec.clone(), spec)
@@ -78,7 +71,6 @@ impl ScoreTile {
     }
 
     /// The weights again, and the scores' gradient given the weights' FP32 gradient.
-    #[cfg(feature = "cubecl")]
     pub fn weights_and_gradient(
         self,
         scores: Tensor<4>,

@@ -17,13 +17,17 @@ fn the_default_is_one_greedy_text_from_no_prompt() {
 #[test]
 fn each_key_reaches_its_setting() {
     let yaml = "{temperature: 0.5, top_k: 3, top_p: 0.9, maximum_tokens: 7, seq_length: 9, seed: 2,
-                 recompute: true, return_logits: true, iteration: 4, load: run}";
+                 recompute: true, return_logits: true, iteration: 4, load: run,
+                 repetition_penalty: 1.5, stop_strings: [a, 'b c'], generation_batch_size: 5}";
     let found = generation(yaml).unwrap();
     let expected = Decoding {
         max_tokens: 7,
         max_length: Some(9),
         sampling: Sampling { temperature: 0.5, top_k: 3, top_p: 0.9 },
         seed: 2,
+        repetition_penalty: 1.5,
+        stop_strings: vec!["a".to_owned(), "b c".to_owned()],
+        batch_size: Some(5),
         recompute: true,
         return_logits: true,
     };
@@ -31,6 +35,7 @@ fn each_key_reaches_its_setting() {
         (found.decoding, found.iteration),
         (expected, Some(neox_config::StepChoice::Number(4)))
     );
+    assert_eq!(generation(r#"stop_strings: "\n""#).unwrap().decoding.stop_strings, ["\n"]);
 }
 
 #[test]
@@ -53,6 +58,10 @@ fn a_bad_value_or_a_misspelt_key_is_named() {
         ("temperature: -1", "`temperature` in keys.yml"),
         ("prompt_end: ''", "`prompt_end` in keys.yml"),
         ("num_samples: 0", "`num_samples` in keys.yml"),
+        ("repetition_penalty: 0", "`repetition_penalty` in keys.yml"),
+        ("stop_strings: [a, '']", "`stop_strings` in keys.yml"),
+        ("stop_strings: [13]", "`stop_strings` in keys.yml"),
+        ("generation_batch_size: 0", "`generation_batch_size` in keys.yml"),
         ("temprature: 1", "`temperature`"),
     ];
     for (yaml, words) in cases {

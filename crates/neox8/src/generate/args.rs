@@ -3,7 +3,8 @@
 use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::{Path, PathBuf};
 
-use clap::{ArgGroup, Args};
+use clap::builder::NonEmptyStringValueParser;
+use clap::{ArgGroup, Args, value_parser};
 use neox_config::{Config, Decoding, Generation, Prompts, Sources};
 use neox_store::Pretrained;
 
@@ -38,6 +39,14 @@ pub struct GenerateArgs {
     /// The most new tokens in a text [default: 64].
     #[arg(long, value_name = "N")]
     max_tokens: Option<NonZeroUsize>,
+    /// End a text before this string. Repeatable.
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    #[arg(value_parser = NonEmptyStringValueParser::new())]
+    stop: Vec<String>,
+    /// How many texts to decode together [default: 64, or fewer if their cache could pass 1 GiB].
+    #[arg(long, value_name = "N")]
+    #[arg(value_parser = value_parser!(u16).range(1..=i64::from(Decoding::MAX_BATCH_SIZE)))]
+    batch_size: Option<u16>,
     /// Also write each text as a line of JSON [default: samples.txt, or none with --prompt or
     /// --interactive].
     #[arg(long, value_name = "FILE", value_parser = typed_path())]
@@ -72,6 +81,9 @@ struct SamplingArgs {
     /// Draw from the likeliest tokens that together have this probability.
     #[arg(long, value_name = "P", value_parser = fraction, allow_negative_numbers = true)]
     top_p: Option<f64>,
+    /// Above 1, make the tokens of the prompt and of the text so far less likely [default: 1].
+    #[arg(long, value_name = "X", value_parser = positive, allow_negative_numbers = true)]
+    repetition_penalty: Option<f64>,
     /// The same seed gives the same texts [default: 1234].
     #[arg(long, value_name = "N")]
     seed: Option<u32>,
@@ -119,6 +131,9 @@ impl GenerateArgs {
         }
         replace(&mut generation.samples, self.num_samples.map(NonZeroU64::get));
         replace(&mut generation.decoding.max_tokens, self.max_tokens.map(NonZeroUsize::get));
+        let decoding = &mut generation.decoding;
+        replace(&mut decoding.stop_strings, Some(self.stop).filter(|stops| !stops.is_empty()));
+        decoding.batch_size = self.batch_size.map(usize::from).or(decoding.batch_size);
         generation.output = self.output.or(generation.output);
         self.sampling.apply(&mut generation.decoding);
 
@@ -137,6 +152,7 @@ impl SamplingArgs {
         replace(&mut decoding.sampling.temperature, self.temperature);
         replace(&mut decoding.sampling.top_k, self.top_k);
         replace(&mut decoding.sampling.top_p, self.top_p);
+        replace(&mut decoding.repetition_penalty, self.repetition_penalty);
         replace(&mut decoding.seed, self.seed);
     }
 }
@@ -154,4 +170,10 @@ fn is_config(path: &Path) -> bool {
 
 fn fraction(text: &str) -> Result<f64, &'static str> {
     non_negative(text).ok().filter(|&share| share <= 1.0).ok_or("expected a number from 0 to 1")
+}
+
+/// It is applied in FP32, where 1e-60 is 0.
+fn positive(text: &str) -> Result<f64, &'static str> {
+    let fits = |&number: &f64| number as f32 > 0.0 && (number as f32).is_finite();
+    text.parse().ok().filter(fits).ok_or("expected an FP32 number above 0")
 }

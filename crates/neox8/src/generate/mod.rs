@@ -7,7 +7,7 @@ use std::io::{self, BufRead, IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
 use neox_config::{Generation, Prompts};
-use neox_infer::{Generator, read_prompt, split_prompts};
+use neox_infer::{Generator, Progress, read_prompt, split_prompts};
 
 pub use args::GenerateArgs;
 use args::Request;
@@ -17,8 +17,6 @@ use crate::output::{Failure, note, partial_result};
 
 /// Upstream's default for `sample_output_file`.
 const SAMPLES_FILE: &str = "samples.txt";
-
-type PromptStream<'a> = Box<dyn Iterator<Item = Result<String, Failure>> + 'a>;
 
 pub fn run(args: GenerateArgs) -> Result<(), Failure> {
     let Request { pretrained, placement, prompt, generation } = args.resolve()?;
@@ -46,23 +44,20 @@ pub fn run(args: GenerateArgs) -> Result<(), Failure> {
     };
     let refuse =
         |place: String| move |error| Failure::BadInput(format!("{place}: {}", explain(error)));
-    let prompts: PromptStream = match prompts {
+    let prompts: Box<dyn Iterator<Item = String>> = match prompts {
         Prompts::Unconditional => {
             let prompt = prompt.unwrap_or_default();
             generator.encode(&prompt).map_err(refuse("--prompt".to_owned()))?;
-            Box::new((0..samples).map(move |_| Ok(prompt.clone())))
+            Box::new((0..samples).map(move |_| prompt.clone()))
         }
         Prompts::File(path) => {
             for (number, prompt) in (1..).zip(&from_file) {
                 let place = format!("{}, prompt {number}", path.display());
                 generator.encode(prompt).map_err(refuse(place))?;
             }
-            Box::new(from_file.into_iter().map(Ok))
+            Box::new(from_file.into_iter())
         }
-        Prompts::Interactive => {
-            let (mut input, prompt_end) = (typed_text(), &prompt_end);
-            Box::new(std::iter::from_fn(move || ask(&mut input, prompt_end).transpose()))
-        }
+        Prompts::Interactive => Box::new(std::iter::empty()),
     };
 
     let mut file = output.map(SamplesFile::create).transpose()?;
@@ -71,25 +66,33 @@ pub fn run(args: GenerateArgs) -> Result<(), Failure> {
     let terminal = io::stdout().is_terminal();
     let obeyed = |c: char| terminal && c.is_control() && !matches!(c, '\n' | '\t');
     let show = |text: &str| partial_result(text.replace(obeyed, "\u{fffd}"));
-    for prompt in prompts {
-        let prompt = prompt?;
-        if terminal && !interactive {
-            show(&prompt);
-        }
-        let completion = match generator.complete(&prompt, show) {
-            // Only a typed prompt can still be too long, and the next may do.
-            Err(error @ neox_infer::Error::PromptTooLong { .. }) => {
-                if !io::stdin().is_terminal() {
-                    return Err(Failure::BadInput(explain(error)));
-                }
-                note(explain(error));
-                continue;
+    let mut report = |progress: neox_infer::Result<Progress>| -> Result<(), Failure> {
+        match progress {
+            Ok(Progress::Began(prompt)) if terminal && !interactive => show(&prompt),
+            Ok(Progress::Began(_)) => {}
+            Ok(Progress::Grew(text)) => show(&text),
+            Ok(Progress::Ended(completion)) => {
+                show("\n");
+                completion.message.iter().for_each(|message| note(format_args!("{message}{why}")));
+                file.as_mut().map(|file| file.append(&completion)).transpose()?;
             }
-            outcome => outcome?,
-        };
-        show("\n");
-        completion.message.iter().for_each(|message| note(format_args!("{message}{why}")));
-        file.as_mut().map(|file| file.append(&completion)).transpose()?;
+            // Only a typed prompt can still be too long, and the next may do.
+            Err(error @ neox_infer::Error::PromptTooLong { .. }) => match io::stdin().is_terminal()
+            {
+                true => note(explain(error)),
+                false => return Err(Failure::BadInput(explain(error))),
+            },
+            Err(error) => return Err(error.into()),
+        }
+        Ok(())
+    };
+    if !interactive {
+        return generator.generate(prompts).try_for_each(report);
+    }
+    // One at a time: the next prompt may not come until this one has its answer.
+    let mut input = typed_text();
+    while let Some(prompt) = ask(&mut input, &prompt_end)? {
+        generator.generate([prompt]).try_for_each(&mut report)?;
     }
     Ok(())
 }

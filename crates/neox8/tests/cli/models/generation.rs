@@ -67,6 +67,77 @@ fn the_seed_alone_decides_the_texts_with_or_without_the_cache() {
 }
 
 #[test]
+fn no_text_and_no_logit_depends_on_the_batch() {
+    let project = Project::new();
+    project.write_random_model("random");
+    // The longer a prompt, the sooner its text leaves the batch.
+    let prompts =
+        [1, 28, 9, 30, 17, 3, 25].map(|length| &"the quick brown fox jumps over it"[..length]);
+    project.write("prompts.txt", prompts.join("\n"));
+    for settings in ["--repetition-penalty 1.5", "--temperature 2 --precision int8"] {
+        let results = |batch: &str| {
+            let files = "--prompts prompts.txt --output out --set return_logits=true";
+            (
+                project.generate(&format!("random {files} {settings} {batch}")),
+                project.samples("out"),
+            )
+        };
+        let (printed, rows) = results("--batch-size 1");
+        assert_eq!(column(&rows, "context"), json!(prompts.map(str::trim)));
+        let lines = rows.iter().map(|row| format!("{}\n", row["text"].as_str().unwrap()));
+        assert_eq!(printed, lines.collect::<String>());
+        for batch in ["", "--set generation_batch_size=3"] {
+            assert!(results(batch) == (printed.clone(), rows.clone()), "{settings} {batch}");
+        }
+    }
+}
+
+/// With a model called `words`, which likes its words in the order of their ids. A penalty of 2
+/// makes it say each once.
+fn project_of_words() -> Project {
+    let project = Project::new();
+    let vocab = json!({ "one": 0, "two": 1, "three": 2, "four": 3, "<|endoftext|>": 4, "x": 5 });
+    let model = json!({ "type": "WordLevel", "unk_token": "x", "vocab": vocab });
+    project.write("words.json", json!({ "model": model }).to_string());
+    let words = Tokenizer::from_json_file(&project.path("words.json")).unwrap();
+    project.write_constant_model("words", (&words, 128), |id| 20.0 - id as f32);
+    project
+}
+
+#[test]
+fn a_repetition_penalty_covers_the_prompt_and_the_text() {
+    let project = project_of_words();
+    let text = |rest| project.generate(&format!("words --prompt two --max-tokens 4 {rest}"));
+    assert_eq!(text("--repetition-penalty 2"), " one three four\n");
+    // 20 / 1.08 lies between the logits of `two` and `three`, however often `one` has come.
+    assert_eq!(text("--set repetition_penalty=1.08"), " one one one one\n");
+}
+
+#[test]
+fn a_text_ends_before_a_stop_string_or_at_any_of_the_models_end_tokens() {
+    let project = project_of_words();
+    let ends_as = |stops: &[&str], text: &str, length: usize, finished: bool| {
+        let settings =
+            "--repetition-penalty 2 --max-tokens 3 --set return_logits=true --output out";
+        let mut command =
+            project.command(&format!("generate words --device cpu --prompt x {settings}"));
+        command.args(stops.iter().flat_map(|stop| ["--stop", stop]));
+        assert_eq!(finish(&mut command, 0).stdout, format!("{text}\n"));
+        let row = &project.samples("out")[0];
+        let found = json!([row["text"], row["length"], row["finished"], row["message"]]);
+        assert_eq!(found, json!([text, length, finished, null]));
+        assert_eq!(row["logits"].as_array().unwrap().len(), length);
+    };
+    ends_as(&["hre"], " one two t", 3, true);
+    ends_as(&["four", "ne two th"], " o", 1, true);
+    ends_as(&[" two"], " one", 1, true);
+    // What might have begun one is shown in the end, and the prompt is not searched.
+    ends_as(&["one twice", "three four", "x"], " one two three", 3, false);
+    project.write("words/generation_config.json", r#"{"eos_token_id": [4, 2]}"#);
+    ends_as(&[], " one two", 2, true);
+}
+
+#[test]
 fn padding_rows_are_never_generated_even_if_they_are_the_likeliest() {
     const TOKENS: usize = 50_277;
     let project = Project::new();
@@ -117,7 +188,7 @@ fn bad_input_is_named_before_anything_is_written() {
     let project = project();
     project.write("long.txt", "short\n".to_owned() + &"a".repeat(POSITIONS));
     project.write("blank.txt", " \n");
-    let cases: [(&str, &[&str]); 9] = [
+    let cases: [(&str, &[&str]); 13] = [
         ("--prompt a", &["MODEL", "`load`"]),
         ("z --prompts long.txt", &["long.txt, prompt 2"]),
         ("z --prompts blank.txt", &["blank.txt", "no prompt"]),
@@ -126,6 +197,10 @@ fn bad_input_is_named_before_anything_is_written() {
         ("z --output z", &["cannot write z"]),
         ("z --top-p 1.5", &["--top-p"]),
         ("z --temperature nan", &["--temperature"]),
+        ("z --repetition-penalty 1e-60", &["--repetition-penalty", "above 0"]),
+        ("z --stop=", &["--stop"]),
+        ("z --batch-size 0", &["--batch-size"]),
+        ("z --batch-size 1025", &["--batch-size", "1024"]),
         ("z --set num_layers=3", &["num_layers", "3", "2"]),
     ];
     for (arguments, words) in cases {
