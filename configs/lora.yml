@@ -21,7 +21,7 @@ weight_decay: 0.01
 gradient_clipping: 1.0
 
 fp16:
-  enabled: true
+  enabled: auto # BF16 for a model that is stored so, whose activations may overflow FP16
   initial_scale_power: 10 # a short run has few steps to spare for finding the scale
 
 # 4 samples a step. A sample has 256 tokens, or as many as the longest example needs, and is packed

@@ -59,7 +59,15 @@ fn a_huge_loss_head_is_right_at_head_and_tail() {
             tensor(&x[2 * rows.start..2 * rows.end], [len, 2], DType::F32, &device).require_grad();
         let targets = TensorData::new(rows.map(|row| row as i32 % 50_304).collect(), [len]);
         let targets = Tensor::<1, Int>::from_data(targets, &device);
-        let loss = lowbit_kernels::linear_cross_entropy(x.clone(), table.clone(), targets, 512);
+        let chunks = lowbit_kernels::Chunks::Tokens(512);
+        let loss = lowbit_kernels::linear_cross_entropy(
+            x.clone(),
+            table.clone(),
+            targets,
+            chunks,
+            None,
+            None,
+        );
         values(&x.grad(&(loss * len as f32).backward()).unwrap())
     };
     let all = gradient(0..TOKENS);

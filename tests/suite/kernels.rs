@@ -357,33 +357,49 @@ fn rotary_angles_keep_fp32_precision(target: &Target) {
 }
 
 fn loss_head_matches_reference_at_any_chunking(target: &Target) {
+    use Chunks::{Classes, Tokens};
     let targets = [0, 49, 7, 7, 20, 3, 48];
-    let plain = |[x, weight]: [Tensor<2>; 2]| {
-        let picks = ids(&targets, &x).reshape([7, 1]);
-        -log_softmax(x.matmul(weight.transpose()), 1).gather(1, picks).mean().reshape([1, 1])
-    };
-    for (chunk, classes) in [(3, 50), (100, 50), (100, 9000)] {
+    let cases = [
+        (Tokens(3), 50, None),
+        (Tokens(100), 50, Some(1.5)),
+        (Tokens(100), 9000, None),
+        (Classes(20), 50, None),
+        (Classes(48), 50, Some(1.5)),
+    ];
+    for (chunks, classes, cap) in cases {
+        let plain = |[x, weight]: [Tensor<2>; 2]| {
+            let picks = ids(&targets, &x).reshape([7, 1]);
+            let logits =
+                cap.iter().fold(x.matmul(weight.transpose()), |x, &cap| (x / cap).tanh() * cap);
+            -log_softmax(logits, 1).gather(1, picks).mean().reshape([1, 1])
+        };
         let fused = |[x, weight]: [Tensor<2>; 2]| {
             let targets = ids(&targets, &x);
-            linear_cross_entropy(x, weight, targets, chunk).reshape([1, 1])
+            linear_cross_entropy(x, weight, targets, chunks, cap, None).reshape([1, 1])
         };
         check(target, [[7, 12], [classes, 12]], fused, plain);
     }
 }
 
 fn loss_head_keeps_gradients_of_rare_tokens(target: &Target) {
-    // The second class has probability e^-20 = 2e-9, which is zero in FP16.
-    let x = tensor(&[1.0], [1, 1], DType::F16, &target.device).autodiff();
-    let weight = tensor(&[20.0, 0.0], [2, 1], DType::F16, &target.device).autodiff().require_grad();
-    let loss = linear_cross_entropy(x, weight.clone(), ids(&[0], &weight), 1);
-    let grad = values(&weight.grad(&(loss * 65536).backward()).unwrap());
-    assert_close(&grad[1..], &[65536.0 * (-20f32).exp()], 5e-4, "the rare class's gradient");
+    for chunks in [Chunks::Tokens(1), Chunks::Classes(1)] {
+        // The second class has probability e^-20 = 2e-9, which is zero in FP16.
+        let x = tensor(&[1.0], [1, 1], DType::F16, &target.device).autodiff();
+        let weight =
+            tensor(&[20.0, 0.0], [2, 1], DType::F16, &target.device).autodiff().require_grad();
+        let loss = linear_cross_entropy(x, weight.clone(), ids(&[0], &weight), chunks, None, None);
+        let grad = values(&weight.grad(&(loss * 65536).backward()).unwrap());
+        assert_close(&grad[1..], &[65536.0 * (-20f32).exp()], 5e-4, "the rare class's gradient");
+    }
 }
 
 fn loss_head_gives_nan_for_an_unknown_class(target: &Target) {
     let x = random([2, 3], 0, DType::F32, &target.device);
-    for class in [2, -1] {
-        let loss = linear_cross_entropy(x.clone(), x.clone(), ids(&[0, class], &x), 2);
+    for (class, chunks) in
+        [2, -1].into_iter().flat_map(|it| [(it, Chunks::Tokens(2)), (it, Chunks::Classes(1))])
+    {
+        let loss =
+            linear_cross_entropy(x.clone(), x.clone(), ids(&[0, class], &x), chunks, None, None);
         assert!(values(&loss)[0].is_nan());
     }
 }

@@ -7,6 +7,7 @@ mod attention;
 mod bitsandbytes;
 mod blockwise;
 mod decoding;
+mod families;
 mod host;
 mod huge;
 mod int8;

@@ -7,7 +7,7 @@ use burn_lowbit::parameters::{
     ParameterMapper, ParameterVisitor, map_parameters, visit_parameters,
 };
 use burn_lowbit::*;
-use neox_config::{Activation, Init, Model, Positions};
+use neox_config::{Init, Model, Positions};
 use neox_model::{GptNeox, GptNeoxConfig, RandomKey, TokenBatch};
 
 use crate::support::*;
@@ -20,37 +20,26 @@ pub fn tiny_model() -> Model {
         hidden: 16,
         heads: 2,
         kv_heads: 2,
-        window: None,
-        qk_norm: false,
         attention_bias: true,
         mlp_bias: true,
-        shared_norm: false,
-        gated: false,
-        norm: neox_config::Norm::Layer { bias: true },
         intermediate: 40,
         max_positions: 12,
         vocab_multiple: 64,
         positions: Positions::Rotary { dims: 8, base: 10_000.0 },
-        parallel_residual: false,
-        tied_head: false,
-        stable_tokens: false,
-        stable_positions: false,
-        activation: Activation::Gelu,
-        norm_epsilon: 1e-5,
-        hidden_dropout: 0.0,
-        attention_dropout: 0.0,
         init: Init::Normal { std: 0.2 },
         output_init: Init::Normal { std: 0.1 },
+        ..Model::default()
     }
 }
 
-/// Gathers every parameter's value, or its gradient.
+/// Gathers every parameter's value, or the gradient of each that is trained.
 struct Gather<'a>(Option<&'a GradientSums>, Vec<(String, Vec<f32>)>);
 
 impl ParameterVisitor for Gather<'_> {
     fn visit<const D: usize>(&mut self, path: &str, param: &Param<Tensor<D>>) {
-        let tensor = self.0.map_or(param.val(), |sums| sums.unscaled(param).unwrap());
-        self.1.push((path.to_owned(), values(&tensor)));
+        let tensor = self.0.map_or(Some(param.val()), |sums| sums.unscaled(param));
+        assert!(tensor.is_some() || !param.is_require_grad(), "{path} has no gradient");
+        self.1.extend(tensor.map(|tensor| (path.to_owned(), values(&tensor))));
     }
 }
 

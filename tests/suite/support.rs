@@ -178,11 +178,15 @@ pub fn assert_within(error: f32, bound: f32, what: &str) {
     assert!(error <= bound, "{what}: relative error {error:e} is over {bound:e}");
 }
 
-/// The tensors of a file under `fixtures/`, or under `NEOX8_FIXTURES` away from the checkout.
+/// `fixtures/`, or `NEOX8_FIXTURES` away from the checkout.
+pub fn fixtures() -> String {
+    std::env::var("NEOX8_FIXTURES")
+        .unwrap_or_else(|_| concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures").to_owned())
+}
+
+/// The tensors of a file there.
 pub fn fixture(name: &str) -> HashMap<String, TensorData> {
-    let folder = std::env::var("NEOX8_FIXTURES")
-        .unwrap_or_else(|_| concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures").to_owned());
-    let path = format!("{folder}/{name}.safetensors");
+    let path = format!("{}/{name}.safetensors", fixtures());
     let bytes = std::fs::read(&path).expect(&path);
     let file = safetensors::SafeTensors::deserialize(&bytes).unwrap();
     let data = |view: safetensors::tensor::TensorView| {

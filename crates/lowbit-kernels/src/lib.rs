@@ -47,6 +47,7 @@ mod ptx;
 mod random;
 mod reduce;
 mod rotary;
+mod soft_cap;
 #[cfg(feature = "cubecl")]
 mod softmax;
 #[cfg(feature = "cubecl")]
@@ -67,7 +68,7 @@ pub use grouped::ungroup_heads;
 pub use int8::{Int8Matrix, MAX_INT8_DEPTH, frozen_linear, int8_matmul};
 pub use invariance::batch_invariant;
 pub use linear::{Arithmetic, LinearProduct, linear, mixed_linear};
-pub use loss_head::{linear_cross_entropy, split_cross_entropy};
+pub use loss_head::{Chunks, linear_cross_entropy};
 pub use matmul::{matmul, matmul_accumulate};
 pub use norm::{Norm, Standard, normalize};
 pub use optimizer::{
@@ -77,6 +78,7 @@ pub use optimizer::{
 pub use random::{Dropout, RandomKey};
 pub use reduce::{SquareSums, column_sums};
 pub use rotary::{RotaryTable, rotary};
+pub use soft_cap::soft_cap;
 pub use support::{
     device_name, has_kernels, is_gpu, memory_capacity, slow_attention, slow_int8, slow_products,
     supports_dtype,

@@ -26,6 +26,19 @@ pub struct Config {
     pub(crate) batch_ranks: Option<u64>,
     /// Whether the run that is resumed took no notice of `fp16.type`.
     pub(crate) began_in_fp16: bool,
+    pub(crate) auto_precision: AutoPrecision,
+}
+
+/// What `fp16.enabled: auto` comes to.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum AutoPrecision {
+    /// For most models.
+    #[default]
+    Fp16,
+    /// For one that is stored in BF16.
+    Bf16,
+    /// Where the device lacks the type that the model needs.
+    Fp32,
 }
 
 /// The model that a config was completed from.
@@ -87,6 +100,24 @@ impl Config {
             began_in_fp16: self.get("fp16.type") == Some(&saved["fp16"]["type"]),
             ..self.clone()
         }
+    }
+
+    /// Whether `fp16.enabled` is `auto`, and no other key names a precision.
+    pub fn has_auto_precision(&self) -> bool {
+        let is_named =
+            self.is_set("precision") || self.is_set("fp16.type") || self.is_on("bf16.enabled");
+        self.is_fp16_auto() && !is_named
+    }
+
+    pub(crate) fn is_fp16_auto(&self) -> bool {
+        self.get("fp16.enabled")
+            .and_then(Value::as_str)
+            .is_some_and(|it| it.eq_ignore_ascii_case("auto"))
+    }
+
+    /// This config, with what [that](Self::has_auto_precision) comes to.
+    pub fn with_auto_precision(&self, auto_precision: AutoPrecision) -> Self {
+        Self { auto_precision, ..self.clone() }
     }
 
     /// The merged keys, overrides included: a config that resolves to the same run.

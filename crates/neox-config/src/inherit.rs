@@ -2,7 +2,11 @@
 //! those that are must agree with it.
 
 use crate::config::{Inherited, Source};
-use crate::{Activation, Config, Difference, Error, Model, Tokenizer, sources};
+use crate::reader::MAX_SIZE;
+use crate::{
+    Activation, Config, Difference, Error, Model, Norm, Parameter, Part, Projection, Tokenizer,
+    sources,
+};
 
 impl Config {
     /// This config for a trained `model` with `vocab` rows in its token table, which messages
@@ -43,7 +47,53 @@ impl Config {
 impl Model {
     /// Holds a model that was read from the file `name` to the rules of a config.
     pub fn check(&self, name: &str) -> Result<(), Error> {
-        Config::default().with_model(name, self, 1, None)?.model().map(drop)
+        Config::default().with_model(name, self, 1, None)?.model()?;
+        self.check_unkeyed().map_err(|problem| Error::input(name, problem))
+    }
+
+    /// The part of [`check`](Self::check) for the fields that no key sets.
+    pub fn check_unkeyed(&self) -> Result<(), String> {
+        let is_positive =
+            |number: &Option<f64>| number.is_none_or(|it| it > 0.0 && (it as f32).is_normal());
+        let heads = (self.heads + 2 * self.kv_heads) as u128;
+        let fits = |size| (1..=u128::from(MAX_SIZE)).contains(&(heads * size as u128));
+        let fields = [
+            ("head_size", self.head_size.is_none_or(|size| fits(size) && !self.qk_norm)),
+            ("head_norms", !self.head_norms || !self.qk_norm),
+            (
+                "gains_from_one",
+                !self.gains_from_one || self.norm == Norm::Rms && !self.has_stable_table(),
+            ),
+            ("rope_scaling", self.rope().is_none_or(|it| it.is_sound())),
+            (
+                "window_rope",
+                self.window_rope.is_none_or(|it| it.is_sound() && self.rope().is_some()),
+            ),
+            ("score_scale", is_positive(&self.score_scale)),
+            ("score_cap", is_positive(&self.score_cap)),
+            ("logit_cap", is_positive(&self.logit_cap)),
+            ("family", self.is_family_sound()),
+        ];
+        let invalid = fields.iter().find(|(_, is_valid)| !is_valid);
+        invalid.map_or(Ok(()), |(field, _)| Err(format!("its `{field}` is out of range")))
+    }
+
+    fn has_stable_table(&self) -> bool {
+        self.stable_tokens || self.stable_positions
+    }
+
+    /// Whether the family's layers have every row of ours once.
+    fn is_family_sound(&self) -> bool {
+        let Some(family) = &self.family else { return true };
+        let parts = || family.linears.iter().flat_map(|(_, parts)| parts);
+        let is_covered = |matrix: Parameter| {
+            matrix.projections.iter().map(Projection::outputs).sum::<usize>() == matrix.shape[0]
+        };
+        self.heads <= Self::MOST_PUBLISHED_HEADS
+            && parts().count() == 6 + usize::from(self.gated)
+            && parts().all(|part| parts().filter(|it| *it == part).count() == 1)
+            && parts().any(|it| *it == Part::Gate) == self.gated
+            && self.matrices(0).all(is_covered)
     }
 }
 
@@ -62,11 +112,13 @@ impl Inherited {
         };
         if let (Some(asked), Some(kept)) = (form(ours.activation), form(model.activation))
             && asked != kept
-            && !ours.gated
-            && !model.gated
+            && ours.gated == model.gated
         {
-            let origin = config.origin("bias_gelu_fusion");
-            notes.push(format!("{origin} asks for {asked}; keeping {kept}, as {name} has"));
+            // The key has no say over a gate.
+            if !model.gated {
+                let origin = config.origin("bias_gelu_fusion");
+                notes.push(format!("{origin} asks for {asked}; keeping {kept}, as {name} has"));
+            }
             ours.activation = model.activation;
         }
         let padding = ["make_vocab_size_divisible_by", "model_parallel_size"];
@@ -79,10 +131,22 @@ impl Inherited {
                 ours.vocab_multiple,
             ));
         }
-        // Every tokenizer that fits the table is then padded to it.
-        ours.vocab_multiple = *vocab;
         ours.stable_positions = model.stable_positions;
-        ours.difference(model).map_or(Ok(notes), |found| Err(contradiction(config, name, found)))
+        if let Some(found) = ours.difference(model) {
+            return Err(contradiction(config, name, found));
+        }
+        let Model { hidden_dropout, attention_dropout, init, output_init, .. } = *ours;
+        // Every tokenizer that fits the table is then padded to it.
+        let vocab_multiple = *vocab;
+        *ours = Model {
+            vocab_multiple,
+            hidden_dropout,
+            attention_dropout,
+            init,
+            output_init,
+            ..model.clone()
+        };
+        Ok(notes)
     }
 }
 

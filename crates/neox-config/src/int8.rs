@@ -1,22 +1,33 @@
-//! Which layers compute in INT8, and which keep their weights in it.
+//! Which layers compute in INT8, which keep their weights in it, and which get adapters.
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Model, Parameter, Role};
+use crate::{Fill, Model, Parameter, Projection, Role};
 
-/// A choice of the blocks' linear layers, by texts that their weights' paths contain.
+/// A choice of the blocks' linear layers, by texts that their weights' paths contain: our paths, or
+/// those of the model's family.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Layers(pub Vec<String>);
 
 impl Layers {
     /// All those of `model`, by their paths within a block.
     pub(crate) fn all(model: &Model) -> Self {
-        Self(model.matrices(0).map(|it| it.layer().replacen("layers.0.", "", 1)).collect())
+        Self(match &model.family {
+            Some(family) => family.linears.iter().map(|(name, _)| name.clone()).collect(),
+            None => model.matrices(0).map(|it| it.layer().replacen("layers.0.", "", 1)).collect(),
+        })
     }
 
-    /// Whether `parameter` is the weight of one of them.
+    /// Whether `parameter` is the weight of one of them, or holds that weight among others.
     pub fn has(&self, parameter: &Parameter) -> bool {
-        parameter.role == Role::Matrix && self.0.iter().any(|text| parameter.path.contains(text))
+        let mut layers =
+            parameter.projections.iter().map(|it| &*it.layer).chain([parameter.layer()]);
+        parameter.role == Role::Matrix && layers.any(|layer| self.names(layer))
+    }
+
+    fn names(&self, layer: &str) -> bool {
+        let path = format!("{layer}.weight");
+        self.0.iter().any(|text| path.contains(text))
     }
 
     /// Refuses a text that matches nothing in `model`.
@@ -26,12 +37,14 @@ impl Layers {
             let numbers =
                 text.split(|c: char| !c.is_ascii_digit()).filter_map(|it| it.parse().ok());
             let blocks = numbers.chain([0usize]).filter(|&block| block < model.layers);
-            blocks.flat_map(|block| model.matrices(block)).any(|it| it.path.contains(*text))
+            let alone = Self(vec![(*text).clone()]);
+            blocks.flat_map(|block| model.matrices(block)).any(|it| alone.has(&it))
         };
         self.0.iter().find(|text| !matches(text)).map_or(Ok(()), |text| {
             let Self(all) = Self::all(model);
+            let blocks = model.family.as_ref().map_or("layers", |family| &family.blocks);
             Err(format!(
-                "no linear layer's path contains {text:?}; each block has {}, as in `layers.0.{}.weight`",
+                "no linear layer's path contains {text:?}; each block has {}, as in `{blocks}.0.{}.weight`",
                 all.join(", "),
                 all[0],
             ))
@@ -53,10 +66,13 @@ pub struct Int8Matmul {
     pub skip: Layers,
 }
 
-/// A model whose own weights are not trained, with those of its blocks' linear layers in INT8.
+/// A model whose own weights are not trained.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Frozen {
+    /// How the weights of its blocks' linear layers are stored.
+    #[serde(default, skip_serializing_if = "Storage::is_int8")]
+    pub base: Storage,
     /// Layers whose weights stay floats.
     pub skip: Layers,
     /// The magnitude from which an activation is multiplied as a float.
@@ -65,10 +81,33 @@ pub struct Frozen {
     pub lora: Option<Lora>,
 }
 
+/// A form of frozen weights.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Storage {
+    /// Codes, with a scale for each row.
+    #[default]
+    Int8,
+    /// The run's precision.
+    Float,
+}
+
+impl Storage {
+    /// Whether it is [`Int8`](Self::Int8).
+    pub fn is_int8(&self) -> bool {
+        *self == Self::Int8
+    }
+}
+
 impl Default for Frozen {
-    /// LLM.int8()'s threshold, and no adapters.
+    /// LLM.int8(), and no adapters.
     fn default() -> Self {
-        Self { skip: Layers::default(), outlier_threshold: Some(6.0), lora: None }
+        Self {
+            base: Storage::Int8,
+            skip: Layers::default(),
+            outlier_threshold: Some(6.0),
+            lora: None,
+        }
     }
 }
 
@@ -89,17 +128,53 @@ impl Lora {
     pub const MOST_RANK: usize = 1 << 12;
 }
 
+/// The two matrices that are trained in place of a weight, or of some of its rows.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Adapter {
+    /// `[rank, inputs]`.
+    pub a: Parameter,
+    /// `[outputs, rank]`.
+    pub b: Parameter,
+    /// Which rows those outputs are, unless they are all of the weight's, in order.
+    pub part: Option<Projection>,
+}
+
 impl Frozen {
     /// Whether `parameter` is stored in INT8.
     pub fn quantizes(&self, parameter: &Parameter) -> bool {
-        parameter.role == Role::Matrix && !self.skip.has(parameter)
+        self.base.is_int8() && parameter.role == Role::Matrix && !self.skip.has(parameter)
     }
 
-    /// The matrices of the adapter over `parameter`, if it has one.
-    pub fn adapter(&self, parameter: &Parameter) -> Option<[Parameter; 2]> {
-        self.lora
-            .as_ref()
-            .filter(|it| it.targets.has(parameter))
-            .map(|it| parameter.adapter(it.rank))
+    /// The adapters over `parameter`. Each layer of the model's family has its own, as in peft.
+    pub fn adapters(&self, parameter: &Parameter) -> Vec<Adapter> {
+        let Some(Lora { rank, targets, .. }) =
+            self.lora.as_ref().filter(|it| it.targets.has(parameter))
+        else {
+            return Vec::new();
+        };
+        let adapter = |name: &str, part: Option<&Projection>| {
+            let outputs = part.map_or(parameter.shape[0], Projection::outputs);
+            let matrix = |letter, shape, fill| {
+                parameter.beside(&format!("{name}.{letter}"), shape, Role::Adapter, fill)
+            };
+            Adapter {
+                a: matrix('a', vec![*rank, parameter.shape[1]], Fill::FanIn),
+                b: matrix('b', vec![outputs, *rank], Fill::Constant(0.0)),
+                part: part.cloned(),
+            }
+        };
+        let parts = &parameter.projections;
+        if parts.len() < 2 && parts.iter().all(|it| it.rows.is_sorted_by_key(|rows| rows.start)) {
+            return vec![adapter("lora", None)];
+        }
+        let chosen =
+            parts.iter().filter(|it| targets.names(parameter.layer()) || targets.names(&it.layer));
+        let numbered = |(number, part)| adapter(&format!("split_lora.parts.{number}"), Some(part));
+        chosen.enumerate().map(numbered).collect()
+    }
+
+    /// The matrices of those adapters.
+    pub fn trained(&self, parameter: &Parameter) -> impl Iterator<Item = Parameter> + use<> {
+        self.adapters(parameter).into_iter().flat_map(|Adapter { a, b, .. }| [a, b])
     }
 }

@@ -30,6 +30,7 @@
 mod config;
 mod data;
 mod error;
+mod family;
 mod generation;
 mod inherit;
 mod int8;
@@ -41,6 +42,7 @@ mod parameters;
 mod paths;
 mod reader;
 mod resolve;
+mod rope;
 mod run;
 mod schedule;
 mod settings;
@@ -49,18 +51,20 @@ mod start;
 mod tokenizer;
 mod yaml;
 
-pub use config::{Config, dotted_keys};
+pub use config::{AutoPrecision, Config, dotted_keys};
 pub use data::*;
 pub use error::Error;
+pub use family::{Family, Part};
 pub use generation::{Decoding, Generation, Prompts, Sampling};
-pub use int8::{Frozen, Int8Matmul, Layers, Lora};
+pub use int8::{Adapter, Frozen, Int8Matmul, Layers, Lora, Storage};
 pub use lowbit_spec::rules::RuleConfig;
 pub use lowbit_spec::{Activation, LossScalerConfig, MonitorConfig, StateFormat, WeightFormat};
 pub use model::{Init, Model, Norm, Positions};
 pub use optimizer::{Optimizer, ParameterGroup};
 pub use parallel::Parallel;
-pub use parameters::{Fill, Parameter, Role};
+pub use parameters::{Fill, Parameter, Projection, Role};
 pub use paths::expand_home;
+pub use rope::{Rope, RopeScaling};
 pub use run::{
     Batch, Checkpoints, Decay, Divergence, Precision, Profile, Run, Schedule, ScheduleChange,
     Steps, TensorBoard,

@@ -3,14 +3,18 @@
 use lowbit_spec::Activation;
 use serde::{Deserialize, Serialize};
 
-/// The shape of a GPT-NeoX network, less the vocabulary, which follows the tokenizer.
+use crate::{Family, Rope, RopeScaling};
+
+/// The shape of a network, less the vocabulary, which follows the tokenizer.
+///
+/// No key of a config sets the fields from `head_size` on. They come with a published model.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Model {
     /// Number of blocks.
     pub layers: usize,
     /// Width of the residual stream.
     pub hidden: usize,
-    /// Attention heads; divides `hidden`.
+    /// Attention heads.
     pub heads: usize,
     /// Heads of keys and values; divides `heads`. With fewer, neighbouring query heads share one.
     pub kv_heads: usize,
@@ -59,15 +63,137 @@ pub struct Model {
     pub init: Init,
     /// Initialises the attention output and the second MLP linear.
     pub output_init: Init,
+    /// The width of one head, if the heads together are not as wide as `hidden`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub head_size: Option<usize>,
+    /// Whether each head of queries and of keys passes through a norm before it is turned.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub head_norms: bool,
+    /// Whether the attention's second linear lacks the bias that its first has.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub only_qkv_bias: bool,
+    /// Whether a branch's output passes through a norm before it joins the residual stream.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub post_norms: bool,
+    /// Whether a norm multiplies by 1 plus its gain.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub gains_from_one: bool,
+    /// Whether the token embeddings are multiplied by √`hidden`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub scaled_embeddings: bool,
+    /// The blocks that see all earlier positions in spite of `window`, in order.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub global_layers: Vec<usize>,
+    /// Stretches [`Positions::Rotary`].
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub rope_scaling: Option<RopeScaling>,
+    /// The frequencies in blocks that have a window, if they are not those of the others.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub window_rope: Option<Rope>,
+    /// Multiplies attention scores in place of 1 / √head size.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub score_scale: Option<f64>,
+    /// Bounds attention scores softly: a score becomes cap · tanh(score / cap).
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub score_cap: Option<f64>,
+    /// Bounds the logits in the same way.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub logit_cap: Option<f64>,
+    /// Unless it is GPT-NeoX's, whose names are ours.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub family: Option<Family>,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+/// No sizes, and nothing optional: no biases, positions, dropout or tying.
+impl Default for Model {
+    fn default() -> Self {
+        let init = Init::Normal { std: 0.02 };
+        Self {
+            layers: 0,
+            hidden: 0,
+            heads: 0,
+            kv_heads: 0,
+            window: None,
+            qk_norm: false,
+            attention_bias: false,
+            mlp_bias: false,
+            intermediate: 0,
+            max_positions: 0,
+            vocab_multiple: 1,
+            positions: Positions::None,
+            stable_tokens: false,
+            stable_positions: false,
+            parallel_residual: false,
+            shared_norm: false,
+            tied_head: false,
+            activation: Activation::Gelu,
+            gated: false,
+            norm: Norm::Layer { bias: true },
+            norm_epsilon: 1e-5,
+            hidden_dropout: 0.0,
+            attention_dropout: 0.0,
+            init,
+            output_init: init,
+            head_size: None,
+            head_norms: false,
+            only_qkv_bias: false,
+            post_norms: false,
+            gains_from_one: false,
+            scaled_embeddings: false,
+            global_layers: Vec::new(),
+            rope_scaling: None,
+            window_rope: None,
+            score_scale: None,
+            score_cap: None,
+            logit_cap: None,
+            family: None,
+        }
+    }
 }
 
 impl Model {
     /// The epsilon of a stable table's norm: PyTorch's default, which bitsandbytes leaves in place.
     pub const STABLE_EPSILON: f64 = 1e-5;
 
+    /// Far above any real model. A family's projections have a run of rows for each head.
+    pub const MOST_PUBLISHED_HEADS: usize = 1 << 12;
+
     /// The width of one attention head.
     pub fn head_size(&self) -> usize {
-        self.hidden / self.heads
+        self.head_size.unwrap_or_else(|| self.hidden / self.heads)
+    }
+
+    /// The width of all heads together, as the attention's second linear takes it.
+    pub fn attention_width(&self) -> usize {
+        self.heads * self.head_size()
+    }
+
+    /// The `window` of block number `block`.
+    pub fn window_of(&self, block: usize) -> Option<usize> {
+        self.window.filter(|_| !self.global_layers.contains(&block))
+    }
+
+    /// The frequencies of rotary positions, in all blocks that do not have `window_rope`.
+    pub fn rope(&self) -> Option<Rope> {
+        match self.positions {
+            Positions::Rotary { base, .. } => Some(Rope { base, scaling: self.rope_scaling }),
+            _ => None,
+        }
+    }
+
+    /// How many leading dimensions of each head turn.
+    pub fn rotary_dims(&self) -> usize {
+        if let Positions::Rotary { dims, .. } = self.positions { dims } else { 0 }
+    }
+
+    /// The rows of a rotary table that serves sequences of up to `length` tokens. Some models take
+    /// 131,072, and few runs use that many.
+    pub fn rotary_rows(&self, length: usize) -> usize {
+        length.next_power_of_two().min(self.max_positions)
     }
 
     /// The number of embedding rows for a tokenizer of `tokens` entries.
@@ -80,14 +206,13 @@ impl Model {
         self.head_size() * (self.heads + 2 * self.kv_heads)
     }
 
-    /// The bytes of the FP32 tables of positions that are no parameters.
-    pub fn position_table_bytes(&self) -> f64 {
-        let width = match self.positions {
-            Positions::None | Positions::Alibi | Positions::Learned => 0,
-            Positions::Sinusoidal => self.hidden,
-            Positions::Rotary { dims, .. } => dims,
+    /// The bytes of the FP32 tables of positions that are no parameters, for sequences of `length`.
+    pub fn position_table_bytes(&self, length: usize) -> f64 {
+        let (rows, width) = match self.positions {
+            Positions::Sinusoidal => (self.max_positions, self.hidden),
+            _ => (self.rotary_rows(length), self.rotary_dims()),
         };
-        4.0 * width as f64 * self.max_positions as f64
+        4.0 * rows as f64 * width as f64 * if self.window_rope.is_some() { 2.0 } else { 1.0 }
     }
 
     /// The outputs of the MLP's first linear layer, gates included.

@@ -1,14 +1,16 @@
 //! The one list of a model's parameters. The modules are built from it, and decay groups, adapters,
 //! the memory plan, imports and exports all read it.
 
+use std::ops::Range;
+
 use lowbit_spec::Split;
 
-use crate::{Init, Model, Norm, Positions};
+use crate::{Init, Model, Norm, Part, Positions};
 
 /// One tensor of a model.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Parameter {
-    /// Its name in transformers' `GPTNeoXForCausalLM`, less `gpt_neox.`.
+    /// Its name in a checkpoint, after transformers' `GPTNeoXForCausalLM`.
     pub path: String,
     /// That of the whole. A matrix is `[outputs, inputs]`.
     pub shape: Vec<usize>,
@@ -22,6 +24,25 @@ pub struct Parameter {
     pub fill: Fill,
     /// Whether it belongs to a StableEmbedding, and so keeps 32-bit optimizer state.
     pub is_stable: bool,
+    /// For a linear layer's weight or bias, the layers that the model's [family](Model::family) has
+    /// in its place.
+    pub projections: Vec<Projection>,
+}
+
+/// A linear layer as a published family has it: some of the outputs of one of ours.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Projection {
+    /// Its path there, such as `model.layers.0.self_attn.q_proj`.
+    pub layer: String,
+    /// Our rows, in its order.
+    pub rows: Vec<Range<usize>>,
+}
+
+impl Projection {
+    /// How many rows it has.
+    pub fn outputs(&self) -> usize {
+        self.rows.iter().map(Range::len).sum()
+    }
 }
 
 /// What a [`Parameter`] does.
@@ -70,16 +91,10 @@ impl Parameter {
         self.beside("frozen.scales", vec![self.shape[0]], Role::Scales, Fill::Constant(1.0))
     }
 
-    /// The two matrices of an adapter of this `rank` over it.
-    pub fn adapter(&self, rank: usize) -> [Self; 2] {
-        [
-            self.beside("lora.a", vec![rank, self.shape[1]], Role::Adapter, Fill::FanIn),
-            self.beside("lora.b", vec![self.shape[0], rank], Role::Adapter, Fill::Constant(0.0)),
-        ]
-    }
-
-    fn beside(&self, name: &str, shape: Vec<usize>, role: Role, fill: Fill) -> Self {
-        Self { path: format!("{}.{name}", self.layer()), shape, role, fill, split: None, ..*self }
+    /// A parameter called `name` in the same layer.
+    pub(crate) fn beside(&self, name: &str, shape: Vec<usize>, role: Role, fill: Fill) -> Self {
+        let (path, projections) = (format!("{}.{name}", self.layer()), Vec::new());
+        Self { path, shape, role, fill, split: None, projections, ..*self }
     }
 }
 
@@ -109,7 +124,7 @@ impl Model {
 
     /// The parameters of one stage. A tied head has its weight in the first.
     pub fn stage_parameters(&self, stage: usize, vocab: usize) -> Vec<Parameter> {
-        let mut list = List { stage, hidden: self.hidden, is_stable: false, all: Vec::new() };
+        let mut list = List { model: self, stage, is_stable: false, all: Vec::new() };
         let by_rows = Some(Split { axis: 0, segments: vec![vocab] });
         if stage == 0 {
             let init = if self.stable_tokens { Init::XavierUniform } else { self.init };
@@ -121,7 +136,7 @@ impl Model {
         } else if stage <= self.layers {
             self.list_block(&mut list, stage - 1);
         } else {
-            list.norm("final_layer_norm", self.norm);
+            list.norm("final_layer_norm", self.norm, self.hidden);
             if !self.tied_head {
                 let shape = [vocab, self.hidden];
                 list.add("embed_out.weight", &shape, Role::Head, Fill::Random(self.init), by_rows);
@@ -132,50 +147,106 @@ impl Model {
 
     /// Tensor parallelism cuts the first layer of a branch by its outputs, and the second by its inputs.
     fn list_block(&self, list: &mut List, block: usize) {
-        let &Self { hidden, heads, kv_heads, intermediate, init, output_init, .. } = self;
+        let &Self { hidden, heads, kv_heads, intermediate, init, output_init, norm, .. } = self;
         let path = |name| format!("layers.{block}.{name}");
         let [outputs, inputs] = [0, 1].map(|axis| move |segments| Split { axis, segments });
-        let keys = hidden / heads * kv_heads;
-        let qkv = if kv_heads < heads { vec![hidden, keys, keys] } else { vec![3 * hidden] };
+        let (queries, keys) = (self.attention_width(), self.head_size() * kv_heads);
+        let qkv = if kv_heads < heads { vec![queries, keys, keys] } else { vec![3 * queries] };
         let widened = vec![intermediate; 1 + usize::from(self.gated)];
+        let output_bias = self.attention_bias && !self.only_qkv_bias;
 
-        list.norm(&path("input_layernorm"), self.norm);
-        list.linear(&path("attention.query_key_value"), outputs(qkv), init, self.attention_bias);
-        if self.qk_norm {
-            list.norm(&path("attention.qk_layernorm"), self.norm);
-        }
+        list.norm(&path("input_layernorm"), norm, hidden);
+        let parts = &[Part::Queries, Part::Keys, Part::Values];
         list.linear(
-            &path("attention.dense"),
-            inputs(vec![hidden]),
-            output_init,
+            &path("attention.query_key_value"),
+            parts,
+            outputs(qkv),
+            init,
             self.attention_bias,
         );
-        if !self.shared_norm {
-            list.norm(&path("post_attention_layernorm"), self.norm);
+        if self.qk_norm {
+            list.norm(&path("attention.qk_layernorm"), norm, hidden);
         }
-        list.linear(&path("mlp.dense_h_to_4h"), outputs(widened), init, self.mlp_bias);
+        if self.head_norms {
+            list.norm(&path("attention.q_norm"), norm, self.head_size());
+            list.norm(&path("attention.k_norm"), norm, self.head_size());
+        }
+        let parts = &[Part::AttentionOutput];
+        list.linear(
+            &path("attention.dense"),
+            parts,
+            inputs(vec![queries]),
+            output_init,
+            output_bias,
+        );
+        if self.post_norms {
+            list.norm(&path("attention_output_norm"), norm, hidden);
+        }
+        if !self.shared_norm {
+            list.norm(&path("post_attention_layernorm"), norm, hidden);
+        }
+        let parts = &[Part::Up, Part::Gate];
+        list.linear(&path("mlp.dense_h_to_4h"), parts, outputs(widened), init, self.mlp_bias);
+        let narrowed = inputs(vec![intermediate]);
         list.linear(
             &path("mlp.dense_4h_to_h"),
-            inputs(vec![intermediate]),
+            &[Part::Down],
+            narrowed,
             output_init,
             self.mlp_bias,
         );
+        if self.post_norms {
+            list.norm(&path("mlp_output_norm"), norm, hidden);
+        }
+    }
+
+    /// Where `part` lies among the outputs of its linear layer. Each head has its query, key and value
+    /// in turn, unless heads share keys: then all queries come first, then all keys, then all values.
+    pub fn rows_of(&self, part: Part) -> Vec<Range<usize>> {
+        let (size, queries) = (self.head_size(), self.attention_width());
+        let (keys, inner) = (self.kv_heads * size, self.intermediate);
+        let by_head = |place| (0..self.heads).map(move |head| (3 * head + place) * size);
+        let (firsts, length) = match part {
+            Part::Queries if keys == queries => (by_head(0).collect(), size),
+            Part::Keys if keys == queries => (by_head(1).collect(), size),
+            Part::Values if keys == queries => (by_head(2).collect(), size),
+            Part::Queries => (vec![0], queries),
+            Part::Keys => (vec![queries], keys),
+            Part::Values => (vec![queries + keys], keys),
+            Part::Up => (vec![0], inner),
+            Part::Gate => (vec![inner], inner),
+            Part::AttentionOutput | Part::Down => (vec![0], self.hidden),
+        };
+        firsts.into_iter().map(|first| first..first + length).collect()
+    }
+
+    /// The family's layers in block number `block` that have any of these `parts`.
+    fn projections(&self, block: usize, parts: &[Part]) -> Vec<Projection> {
+        let Some(family) = &self.family else { return Vec::new() };
+        let linears =
+            family.linears.iter().filter(|(_, own)| own.iter().any(|it| parts.contains(it)));
+        let projection = |(name, parts): &(String, Vec<Part>)| Projection {
+            layer: format!("{}.{block}.{name}", family.blocks),
+            rows: parts.iter().flat_map(|&part| self.rows_of(part)).collect(),
+        };
+        linears.map(projection).collect()
     }
 }
 
 /// One stage's parameters so far.
-struct List {
+struct List<'a> {
+    model: &'a Model,
     stage: usize,
-    hidden: usize,
     is_stable: bool,
     all: Vec<Parameter>,
 }
 
-impl List {
+impl List<'_> {
     fn add(&mut self, path: &str, shape: &[usize], role: Role, fill: Fill, split: Option<Split>) {
         let (path, shape, stage, is_stable) =
             (path.into(), shape.into(), self.stage, self.is_stable);
-        self.all.push(Parameter { path, shape, role, stage, split, fill, is_stable });
+        let projections = Vec::new();
+        self.all.push(Parameter { path, shape, role, stage, split, fill, is_stable, projections });
     }
 
     fn embedding(
@@ -187,31 +258,35 @@ impl List {
         is_stable: bool,
     ) {
         self.is_stable = is_stable;
-        let (path, shape) = (format!("{layer}.weight"), [rows, self.hidden]);
+        let (path, shape) = (format!("{layer}.weight"), [rows, self.model.hidden]);
         self.add(&path, &shape, Role::Embedding, Fill::Random(init), split);
         if is_stable {
-            self.norm(&format!("{layer}.norm"), Norm::Layer { bias: true });
+            self.norm(&format!("{layer}.norm"), Norm::Layer { bias: true }, shape[1]);
         }
     }
 
-    fn norm(&mut self, layer: &str, kind: Norm) {
+    fn norm(&mut self, layer: &str, kind: Norm, width: usize) {
         if kind != Norm::NonParametric {
-            let gains = if kind == Norm::Scale { 1 } else { self.hidden };
-            self.add(&format!("{layer}.weight"), &[gains], Role::Gain, Fill::Constant(1.0), None);
+            let gains = if kind == Norm::Scale { 1 } else { width };
+            let fill = Fill::Constant(if self.model.gains_from_one { 0.0 } else { 1.0 });
+            self.add(&format!("{layer}.weight"), &[gains], Role::Gain, fill, None);
         }
         if kind == (Norm::Layer { bias: true }) {
-            self.bias(layer, self.hidden, None);
+            self.bias(layer, width, None);
         }
     }
 
     /// A layer between the residual stream and the columns that `split` cuts.
-    fn linear(&mut self, layer: &str, split: Split, init: Init, has_bias: bool) {
-        let mut shape = [self.hidden; 2];
+    fn linear(&mut self, layer: &str, parts: &[Part], split: Split, init: Init, has_bias: bool) {
+        let (mut shape, first) = ([self.model.hidden; 2], self.all.len());
         shape[split.axis] = split.segments.iter().sum();
         let path = format!("{layer}.weight");
         self.add(&path, &shape, Role::Matrix, Fill::Random(init), Some(split.clone()));
         if has_bias {
             self.bias(layer, shape[0], (split.axis == 0).then_some(split));
+        }
+        for parameter in &mut self.all[first..] {
+            parameter.projections = self.model.projections(self.stage - 1, parts);
         }
     }
 

@@ -92,6 +92,20 @@ impl Model {
             attention_dropout: _,
             init: _,
             output_init: _,
+            // These have no keys, and are always those of the model that a run starts from.
+            head_size: _,
+            head_norms: _,
+            only_qkv_bias: _,
+            post_norms: _,
+            gains_from_one: _,
+            scaled_embeddings: _,
+            global_layers: _,
+            rope_scaling: _,
+            window_rope: _,
+            score_scale: _,
+            score_cap: _,
+            logit_cap: _,
+            family: _,
         } = *self;
         let (pos_emb, rotary) = match positions {
             Positions::None => ("none", None),
@@ -99,7 +113,8 @@ impl Model {
             Positions::Sinusoidal => ("sinusoidal", None),
             Positions::Alibi => ("alibi", None),
             Positions::Rotary { dims, base } => {
-                ("rotary", Some((share(dims, hidden as f64 / heads as f64), base)))
+                let head_size = self.head_size.map_or(hidden as f64 / heads as f64, |it| it as f64);
+                ("rotary", Some((share(dims, head_size), base)))
             }
         };
         let tanh = activation == Activation::GeluTanh;

@@ -41,7 +41,7 @@ pub fn check_model_fits(
         let rows = model.first_mlp_width().max(model.qkv_width()).max(vocab);
         ("one matrix", 4.0 * model.hidden as f64 * rows as f64)
     };
-    let positions = ("positions", model.position_table_bytes());
+    let positions = ("positions", model.position_table_bytes(1));
     let (purpose, largest) = if positions.1 > weights.1 { positions } else { weights };
     let needed = (weights.1 + positions.1) as u64;
     match host_capacity().filter(|&capacity| needed > capacity) {

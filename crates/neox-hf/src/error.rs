@@ -22,9 +22,17 @@ pub enum Error {
     /// A download failed, or the tokenizer cannot be used.
     #[error(transparent)]
     Data(#[from] neox_data::Error),
-    /// `GPTNeoXForCausalLM` cannot compute what the model does, for each of these reasons.
-    #[error("transformers' GPTNeoXForCausalLM cannot express this model: it has no {}", .0.join(", no "))]
-    Inexpressible(Vec<String>),
+    /// No family computes what the model does.
+    #[error(
+        "none of transformers' classes can express this model: the nearest, {nearest}, has no {}",
+        lacking.join(", no ")
+    )]
+    Inexpressible {
+        /// The class that lacks the least.
+        nearest: &'static str,
+        /// What it lacks.
+        lacking: Vec<String>,
+    },
     /// The export could not be written.
     #[error("cannot write {}: {cause}", path.display())]
     Write {
@@ -39,7 +47,7 @@ impl Error {
     /// Whether the user's files or flags are at fault, and not the disk.
     pub fn is_bad_input(&self) -> bool {
         match self {
-            Self::Input { .. } | Self::Inexpressible(_) => true,
+            Self::Input { .. } | Self::Inexpressible { .. } => true,
             Self::Data(error) => error.is_bad_input(),
             Self::Write { .. } => false,
         }

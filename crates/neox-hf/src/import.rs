@@ -6,14 +6,16 @@ use std::path::Path;
 use neox_config::Model;
 use neox_data::{Hub, Tokenizer};
 
+use crate::families::{self, Family};
 use crate::source::{Source, read_json};
-use crate::{Error, Result, Weights, config, tokenizer};
+use crate::{Dtype, Error, Result, Weights, config, shards, tokenizer};
 
-/// A `GPTNeoXForCausalLM` in a folder or on the hub. Opening it reads `config.json` alone.
+/// A model of transformers in a folder or on the hub. Opening it reads `config.json` alone.
 pub struct HfModel {
     source: Source,
+    family: &'static Family,
     model: Model,
-    vocab: usize,
+    declared_dtype: Option<Dtype>,
 }
 
 impl HfModel {
@@ -34,9 +36,33 @@ impl HfModel {
     }
 
     fn open(source: Source) -> Result<Self> {
-        let (model, vocab) = config::read(&read_json(&source.require(config::FILE)?)?)
-            .map_err(|problem| Error::input(format!("{} of {source}", config::FILE), problem))?;
-        Ok(Self { source, model, vocab })
+        let (json, place) =
+            (read_json(&source.require(config::FILE)?)?, format!("{} of {source}", config::FILE));
+        let refuse = |problem: String| Error::input(&place, problem);
+        let family = families::of_config(&json).map_err(refuse)?;
+        let model = family.describe(&json).map_err(refuse)?;
+        model.check_unkeyed().map_err(refuse)?;
+        let declared = json.get("dtype").filter(|it| !it.is_null()).unwrap_or(&json["torch_dtype"]);
+        let declared_dtype = [Dtype::F32, Dtype::F16, Dtype::BF16]
+            .into_iter()
+            .find(|it| *declared == it.to_string());
+        Ok(Self { source, family, model, declared_dtype })
+    }
+
+    /// The type that `config.json` says the weights have, if it says.
+    pub fn declared_dtype(&self) -> Option<Dtype> {
+        self.declared_dtype
+    }
+
+    /// Whether [`weights`](Self::weights) finds files without a download.
+    pub fn has_local_weights(&self) -> bool {
+        matches!(self.source, Source::Folder(_))
+            && matches!(self.source.first(&shards::FORMS), Ok(Some(_)))
+    }
+
+    /// Its name on the hub, unless it is a folder.
+    pub fn hub_name(&self) -> Option<&str> {
+        if let Source::Hub { repo, .. } = &self.source { Some(repo) } else { None }
     }
 
     /// The network. Its `vocab_multiple` is the number of rows, so that it pads to exactly those.
@@ -46,7 +72,7 @@ impl HfModel {
 
     /// The rows of the token table, padding included.
     pub fn vocab(&self) -> usize {
-        self.vocab
+        self.model.vocab_multiple
     }
 
     /// The model's tokenizer as a config would name it, if it has one.
@@ -57,7 +83,7 @@ impl HfModel {
     /// The model's own tokenizer, from `tokenizer.json`, or else `vocab.json` and `merges.txt`.
     pub fn tokenizer(&self) -> Result<Tokenizer> {
         let tokenizer = tokenizer::read(&self.source)?;
-        let (tokens, rows) = (tokenizer.vocab_size(), self.vocab);
+        let (tokens, rows) = (tokenizer.vocab_size(), self.vocab());
         if tokens > rows {
             let problem = format!("its tokenizer has {tokens} ids, but `vocab_size` is {rows}");
             return Err(Error::input(&self.source, problem));
@@ -67,7 +93,7 @@ impl HfModel {
 
     /// Downloads the weights if need be, and checks every tensor's name, type and shape.
     pub fn weights(&self) -> Result<Weights> {
-        Weights::open(&self.source, &self.model, self.vocab)
+        Weights::open(&self.source, &self.family.names, &self.model, self.vocab())
     }
 }
 

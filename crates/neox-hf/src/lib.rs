@@ -1,7 +1,7 @@
-//! Reads and writes transformers' `GPTNeoXForCausalLM` folders.
+//! Reads and writes transformers' folders: GPT-NeoX, Llama, Mistral, Qwen, Gemma, Phi-3 and GPT-2.
 //!
 //! [`HfModel`] opens a folder or a model on the hub, and [`Export`] writes a folder. Both hold one
-//! [`Tensor`] at a time, under transformers' name for it less `gpt_neox.`.
+//! [`Tensor`] at a time, under its path in [the list of parameters](neox_config::Model::parameters).
 //!
 //! ```no_run
 //! use neox_hf::HfModel;
@@ -15,6 +15,7 @@
 mod config;
 mod error;
 mod export;
+mod families;
 mod import;
 mod layout;
 mod shards;

@@ -12,10 +12,11 @@ use crate::source::{Source, read_json};
 use crate::{Dtype, Error, Result, Safetensors, Tensor};
 
 pub(crate) const SAFETENSORS: &str = "model.safetensors";
+pub(crate) const SAFETENSORS_INDEX: &str = "model.safetensors.index.json";
 const PICKLE: &str = "pytorch_model.bin";
 /// In transformers' order of choice.
-const FORMS: [&str; 4] =
-    [SAFETENSORS, "model.safetensors.index.json", PICKLE, "pytorch_model.bin.index.json"];
+pub(crate) const FORMS: [&str; 4] =
+    [SAFETENSORS, SAFETENSORS_INDEX, PICKLE, "pytorch_model.bin.index.json"];
 const LFS_POINTER: &[u8] = b"version https://git-lfs";
 
 /// A tensor that is still on the disk.

@@ -1,6 +1,7 @@
 //! A tensor on the host, as plain bytes.
 
 use std::fmt;
+use std::ops::Range;
 
 use bytemuck::{Pod, cast_slice, pod_collect_to_vec};
 use half::slice::HalfFloatSliceExt;
@@ -124,6 +125,32 @@ impl Tensor {
         let mut bytes = Vec::with_capacity(self.bytes.len() / self.dtype.size() * dtype.size());
         self.chunks().for_each(|values| dtype.encode(&values, &mut bytes));
         Self { dtype, shape: self.shape, bytes }
+    }
+
+    /// The bytes of one step along its first axis.
+    pub(crate) fn row_len(&self) -> usize {
+        self.shape[1..].iter().product::<usize>() * self.dtype.size()
+    }
+
+    /// These runs along its first axis, end to end.
+    pub(crate) fn rows(&self, runs: &[Range<usize>]) -> Self {
+        let (len, mut shape) = (self.row_len(), self.shape.clone());
+        shape[0] = runs.iter().map(Range::len).sum();
+        let runs: Vec<_> =
+            runs.iter().map(|run| &self.bytes[run.start * len..run.end * len]).collect();
+        Self { dtype: self.dtype, shape, bytes: runs.concat() }
+    }
+
+    /// For a matrix.
+    pub(crate) fn transposed(&self) -> Self {
+        let (size, row_len) = (self.dtype.size(), self.row_len());
+        let mut bytes = Vec::with_capacity(self.bytes.len());
+        for column in (0..row_len).step_by(size) {
+            for row in self.bytes.chunks_exact(row_len) {
+                bytes.extend_from_slice(&row[column..column + size]);
+            }
+        }
+        Self { dtype: self.dtype, shape: vec![self.shape[1], self.shape[0]], bytes }
     }
 
     pub(crate) fn is_finite(&self) -> bool {

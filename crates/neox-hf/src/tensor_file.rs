@@ -38,7 +38,7 @@ pub struct TensorInfo {
 }
 
 impl TensorInfo {
-    fn byte_len(&self) -> usize {
+    pub(crate) fn byte_len(&self) -> usize {
         self.shape.iter().product::<usize>() * self.dtype.size()
     }
 }

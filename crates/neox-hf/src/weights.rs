@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use neox_config::{Model, Parameter};
+use neox_config::Model;
 
-use crate::layout::{self, HEAD, TABLE};
+use crate::families::Names;
+use crate::layout::{self, HEAD, Piece, TABLE};
 use crate::shards::{self, Stored};
 use crate::source::Source;
 use crate::{Dtype, Error, Result, Tensor};
@@ -16,30 +17,49 @@ const NAMED: usize = 3;
 #[derive(Debug)]
 pub struct Weights {
     origin: String,
-    tensors: BTreeMap<String, Stored>,
+    /// By the parameter's path.
+    parameters: BTreeMap<String, Pieces>,
     dtype: Dtype,
 }
 
+#[derive(Debug)]
+struct Pieces {
+    shape: Vec<usize>,
+    pieces: Vec<(Piece, Stored)>,
+}
+
 impl Weights {
-    pub(crate) fn open(source: &Source, model: &Model, vocab: usize) -> Result<Self> {
-        let mut found = by_own_name(shards::list(source)?)?;
+    pub(crate) fn open(
+        source: &Source,
+        names: &Names,
+        model: &Model,
+        vocab: usize,
+    ) -> Result<Self> {
+        let mut found = by_short_name(names, shards::list(source)?)?;
+        let short =
+            |name: &str| layout::short_name(names, name).expect("it is no buffer").to_owned();
         // Writers keep the table, the head or both of a tied pair.
+        let table = short(&(layout::layer_name(names, "embed_in") + ".weight"));
         let spare_head = found.remove_entry(HEAD).and_then(|(name, head)| {
-            if model.tied_head && found.contains_key(TABLE) {
+            if model.tied_head && found.contains_key(&table) {
                 return Some(head);
             }
-            found.insert(if model.tied_head { TABLE.to_owned() } else { name }, head)
+            found.insert(if model.tied_head { table } else { name }, head)
         });
 
-        let (mut tensors, mut missing, mut dtypes) = (BTreeMap::new(), Vec::new(), Vec::new());
-        for Parameter { path: name, shape, .. } in model.parameters(vocab) {
-            match found.remove(&name) {
-                Some(stored) => {
-                    dtypes.push(check(&stored, &shape)?);
-                    tensors.insert(name, stored);
+        let (mut parameters, mut missing, mut dtypes) = (BTreeMap::new(), Vec::new(), Vec::new());
+        for parameter in model.parameters(vocab) {
+            let mut pieces = Vec::new();
+            for piece in layout::pieces(names, &parameter) {
+                match found.remove(&short(&piece.name)) {
+                    Some(stored) => {
+                        dtypes.push(check(&stored, &piece.shape)?);
+                        pieces.push((piece, stored));
+                    }
+                    None => missing.push(piece.name),
                 }
-                None => missing.push(layout::stored_name(&name)),
             }
+            parameters.insert(parameter.path, Pieces { shape: parameter.shape, pieces });
         }
         let unknown: Vec<_> = found.into_values().map(|stored| stored.name).collect();
         let faults = [("lack", missing), ("hold the unknown", unknown)];
@@ -54,7 +74,7 @@ impl Weights {
 
         dtypes.dedup();
         let dtype = if let [only] = dtypes[..] { only } else { Dtype::F32 };
-        let weights = Self { origin: source.to_string(), tensors, dtype };
+        let weights = Self { origin: source.to_string(), parameters, dtype };
         if let Some(head) = spare_head {
             check(&head, &[vocab, model.hidden])?;
             if head.read()?.cast(dtype) != weights.read(TABLE)? {
@@ -71,17 +91,29 @@ impl Weights {
         self.dtype
     }
 
-    /// Reads one tensor from the disk, by its name less `gpt_neox.`.
-    pub fn read(&self, name: &str) -> Result<Tensor> {
-        let absent = || Error::input(&self.origin, format!("it has no tensor `{name}`"));
-        Ok(self.tensors.get(name).ok_or_else(absent)?.read()?.cast(self.dtype))
+    /// Reads one of the model's [parameters](Model::parameters) from the disk, by its path.
+    pub fn read(&self, path: &str) -> Result<Tensor> {
+        let absent = || Error::input(&self.origin, format!("it has no tensor `{path}`"));
+        let (Pieces { shape, pieces }, dtype) =
+            (self.parameters.get(path).ok_or_else(absent)?, self.dtype);
+        if let [(piece, stored)] = &pieces[..]
+            && piece.is_whole()
+        {
+            return Ok(stored.read()?.cast(dtype));
+        }
+        let bytes = vec![0; shape.iter().product::<usize>() * dtype.size()];
+        let mut parameter = Tensor { dtype, shape: shape.clone(), bytes };
+        for (piece, stored) in pieces {
+            piece.paste(stored.read()?.cast(dtype), &mut parameter);
+        }
+        Ok(parameter)
     }
 }
 
-fn by_own_name(tensors: Vec<Stored>) -> Result<BTreeMap<String, Stored>> {
+fn by_short_name(names: &Names, tensors: Vec<Stored>) -> Result<BTreeMap<String, Stored>> {
     let mut named = BTreeMap::<_, Stored>::new();
     for stored in tensors {
-        let Some(name) = layout::own_name(&stored.name) else { continue };
+        let Some(name) = layout::short_name(names, &stored.name) else { continue };
         if let Some(Stored { name: first, file, .. }) = named.get(name) {
             return Err(stored.error(format!("repeats `{first}` of {}", file.display())));
         }

@@ -28,13 +28,16 @@ impl Mlp {
 pub(crate) struct Block {
     pub input_layernorm: Norm,
     pub attention: Attention,
+    pub attention_output_norm: Option<Norm>,
     /// Absent when the MLP shares the attention's norm.
     pub post_attention_layernorm: Option<Norm>,
     pub mlp: Mlp,
+    pub mlp_output_norm: Option<Norm>,
     #[module(skip)]
     pub residual: Residual,
     /// Whether attention and the MLP both read the block's input.
     pub is_parallel: bool,
+    pub has_window: bool,
     pub dropout: f64,
     pub number: usize,
 }
@@ -47,16 +50,28 @@ impl Block {
         context: Context,
         cache: Option<&mut KeyValueCache>,
     ) -> Tensor<2> {
-        let dropout = |x, site| context.dropout(x, self.dropout, self.number, site);
+        let sequences = context.sequences(self.has_window);
+        let end_branch = |x, norm: &Option<Norm>, site| {
+            let x = norm.iter().fold(x, |x, norm| norm.forward(x));
+            context.dropout(x, self.dropout, self.number, site)
+        };
         let attend = |x| {
             let noise = context.key(self.number, Site::AttentionWeights);
             let mixed = match cache {
-                Some(cache) => self.attention.decode(x, context.sequences, cache),
-                None => self.attention.forward(x, context.sequences, noise),
+                Some(cache) => self.attention.decode(x, sequences, cache),
+                None => self.attention.forward(x, sequences, noise),
             };
-            context.shown("attention", dropout(mixed, Site::AttentionOutput))
+            context.shown(
+                "attention",
+                end_branch(mixed, &self.attention_output_norm, Site::AttentionOutput),
+            )
         };
-        let mlp = |x| context.shown("mlp", dropout(self.mlp.forward(x), Site::MlpOutput));
+        let mlp = |x| {
+            context.shown(
+                "mlp",
+                end_branch(self.mlp.forward(x), &self.mlp_output_norm, Site::MlpOutput),
+            )
+        };
         let first_norm = |x| context.shown("input_layernorm", self.input_layernorm.forward(x));
         let Some(second_norm) = &self.post_attention_layernorm else {
             return self.residual.forward(x, |x| {

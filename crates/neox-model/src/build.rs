@@ -10,12 +10,13 @@ use burn::tensor::{DType, Device, Tensor, TensorData};
 use burn_lowbit::Int8Matrix;
 use burn_lowbit::nn::{
     AttentionConfig, Embedding, FrozenWeight, Int8, Linear, Lora, LossHead, Norm, RandomKey,
-    Residual, RotaryTable, Standard,
+    Residual, SplitLora, Standard,
 };
 use burn_lowbit::parallel::{Alone, Ranks, TensorGroup, take_shard};
-use neox_config::{Frozen, Model, Parameter, Positions, Role};
+use neox_config::{Adapter, Frozen, Model, Parameter, Positions, Role};
 
 use crate::block::{Block, Mlp};
+use crate::positions::RotaryTables;
 use crate::{GptNeox, Initializer};
 
 /// A model's shape, and how this process holds it.
@@ -73,14 +74,9 @@ impl<'a> GptNeoxConfig<'a> {
             embed_positions,
             layers,
             final_layer_norm,
-            embed_out: head.map(|weight| LossHead { weight, group: builder.group }),
+            embed_out: head.map(|weight| LossHead::new(weight, &builder.group)),
             config: model.clone(),
-            rotary: match model.positions {
-                Positions::Rotary { dims, base } if dims > 0 => {
-                    Some(RotaryTable::new(model.max_positions, dims, base, device))
-                }
-                _ => None,
-            },
+            rotary: RotaryTables::default(),
             sinusoids: (model.positions == Positions::Sinusoidal).then(|| sinusoids(model, device)),
             vocab: self.vocab,
         })
@@ -110,24 +106,34 @@ impl<E, F: FnMut(&Parameter) -> Result<TensorData, E>> Builder<'_, F> {
         let path = |layer| format!("layers.{number}.{layer}");
         let attention = AttentionConfig::new(model.hidden, model.heads)
             .with_n_kv_heads(Some(model.kv_heads))
-            .with_window(model.window)
+            .with_d_head(model.head_size)
+            .with_window(model.window_of(number))
+            .with_score_scale(model.score_scale)
+            .with_score_cap(model.score_cap)
             .with_alibi(model.positions == Positions::Alibi)
             .with_dropout(model.attention_dropout);
         // As in GPT-NeoX, a layer norm takes all heads together, and the others each on its own.
         let heads = if standard(model) == Standard::Variance { 1 } else { model.heads };
-        let qk_norm =
-            model.qk_norm.then(|| self.norm(&path("attention.qk_layernorm"))).transpose()?;
-        let second_norm = (!model.shared_norm)
-            .then(|| self.norm(&path("post_attention_layernorm")))
-            .transpose()?;
+        let mut norm_if = |has: bool, layer| has.then(|| self.norm(&path(layer))).transpose();
+        let qk_norm = norm_if(model.qk_norm, "attention.qk_layernorm")?;
+        let q_norm = norm_if(model.head_norms, "attention.q_norm")?;
+        let k_norm = norm_if(model.head_norms, "attention.k_norm")?;
+        let second_norm = norm_if(!model.shared_norm, "post_attention_layernorm")?;
+        let attention_output_norm = norm_if(model.post_norms, "attention_output_norm")?;
+        let mlp_output_norm = norm_if(model.post_norms, "mlp_output_norm")?;
+        let mut attention = attention.assemble(
+            self.linear(&path("attention.query_key_value"))?,
+            qk_norm.map(|norm| norm.by_head(heads)),
+            self.linear(&path("attention.dense"))?,
+            &group,
+        );
+        if let Some((q_norm, k_norm)) = q_norm.zip(k_norm) {
+            attention = attention.with_head_norms(q_norm, k_norm);
+        }
         Ok(Block {
             input_layernorm: self.norm(&path("input_layernorm"))?.feeding(&group),
-            attention: attention.assemble(
-                self.linear(&path("attention.query_key_value"))?,
-                qk_norm.map(|norm| norm.by_head(heads)),
-                self.linear(&path("attention.dense"))?,
-                &group,
-            ),
+            attention,
+            attention_output_norm: attention_output_norm.map(|norm| norm.following(&group)),
             post_attention_layernorm: second_norm.map(|norm| norm.feeding(&group)),
             mlp: Mlp {
                 dense_h_to_4h: self.linear(&path("mlp.dense_h_to_4h"))?,
@@ -135,7 +141,10 @@ impl<E, F: FnMut(&Parameter) -> Result<TensorData, E>> Builder<'_, F> {
                 activation: model.activation,
                 gated: model.gated,
             },
-            residual: Residual(group),
+            mlp_output_norm: mlp_output_norm.map(|norm| norm.following(&group)),
+            // A norm at a branch's end has summed the ranks' terms already.
+            residual: if model.post_norms { Residual::default() } else { Residual(group) },
+            has_window: model.window_of(number).is_some(),
             is_parallel: model.parallel_residual,
             dropout: model.hidden_dropout,
             number,
@@ -154,7 +163,9 @@ impl<E, F: FnMut(&Parameter) -> Result<TensorData, E>> Builder<'_, F> {
 
     fn norm(&mut self, layer: &str) -> Result<Norm, E> {
         let [gain, bias] = ["weight", "bias"].map(|name| self.param(&format!("{layer}.{name}")));
-        Ok(Norm::new(standard(self.config.model), self.config.model.norm_epsilon, gain?, bias?))
+        let model = self.config.model;
+        let norm = Norm::new(standard(model), model.norm_epsilon, gain?, bias?);
+        Ok(if model.gains_from_one { norm.counting_from_one() } else { norm })
     }
 
     fn linear(&mut self, layer: &str) -> Result<Linear, E> {
@@ -167,11 +178,9 @@ impl<E, F: FnMut(&Parameter) -> Result<TensorData, E>> Builder<'_, F> {
             }
             None => Linear::new(self.fetch_param(&matrix)?, bias),
         };
-        if let Some(lora) =
-            frozen.and_then(|it| it.lora.as_ref()).filter(|it| it.targets.has(&matrix))
-        {
-            let [a, b] = matrix.adapter(lora.rank).map(|it| self.fetch_param(&it));
-            linear.lora = Some(Lora::new(a?, b?, lora.alpha));
+        if let Some(frozen) = frozen {
+            (linear.lora, linear.split_lora) =
+                adapters(frozen, &matrix, |it| self.fetch_param(it))?;
         }
         Ok(self.config.int8.iter().fold(linear, |linear, int8| linear.with_int8(int8, layer)))
     }
@@ -207,6 +216,22 @@ impl<E, F: FnMut(&Parameter) -> Result<TensorData, E>> Builder<'_, F> {
             None => whole,
         })
     }
+}
+
+/// The adapter over all of `matrix`, or those over its parts, from the matrices that `fetch` gives.
+pub fn adapters<E>(
+    frozen: &Frozen,
+    matrix: &Parameter,
+    mut fetch: impl FnMut(&Parameter) -> Result<Param<Tensor<2>>, E>,
+) -> Result<(Option<Lora>, Option<SplitLora>), E> {
+    let mut parts = Vec::new();
+    for Adapter { a, b, part } in frozen.adapters(matrix) {
+        let alpha = frozen.lora.as_ref().expect("it has adapters").alpha;
+        let lora = Lora::new(fetch(&a)?, fetch(&b)?, alpha);
+        let Some(part) = part else { return Ok((Some(lora), None)) };
+        parts.push((lora, part.rows.into_iter().flatten().collect()));
+    }
+    Ok((None, (!parts.is_empty()).then(|| SplitLora::new(parts, matrix.shape[0]))))
 }
 
 /// `data` on `device`, in its own type and not the device's default.

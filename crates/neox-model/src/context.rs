@@ -3,10 +3,12 @@
 use burn::tensor::Tensor;
 use burn_lowbit::nn::{Dropout, RandomKey, Sequences, dropout};
 
+use crate::positions::Places;
+
 /// What a layer needs to know of the pass that it is part of.
 #[derive(Clone, Copy)]
 pub(crate) struct Context<'a> {
-    pub sequences: &'a Sequences,
+    pub places: &'a Places,
     /// `None` turns dropout off.
     pub noise: Option<RandomKey>,
     /// Is shown the output of each layer of a block, with that layer's name.
@@ -23,8 +25,12 @@ pub(crate) enum Site {
 }
 
 impl<'a> Context<'a> {
-    pub fn new(sequences: &'a Sequences, noise: Option<RandomKey>) -> Self {
-        Self { sequences, noise, probe: &|_, _| {} }
+    pub fn new(places: &'a Places, noise: Option<RandomKey>) -> Self {
+        Self { places, noise, probe: &|_, _| {} }
+    }
+
+    pub fn sequences(&self, has_window: bool) -> &'a Sequences {
+        self.places.windowed.as_ref().filter(|_| has_window).unwrap_or(&self.places.usual)
     }
 
     pub fn shown(&self, layer: &str, output: Tensor<2>) -> Tensor<2> {

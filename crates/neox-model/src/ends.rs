@@ -12,6 +12,9 @@ use crate::context::{Context, Site};
 #[derive(Module, Debug)]
 pub(crate) struct Embeddings {
     pub tokens: Embedding,
+    /// Multiplies their rows.
+    #[module(skip)]
+    pub scale: Option<f64>,
     pub positions: Option<Embedding>,
     #[module(skip)]
     pub sinusoids: Option<Tensor<2>>,
@@ -21,8 +24,9 @@ pub(crate) struct Embeddings {
 impl Embeddings {
     pub fn forward(&self, ids: &Tensor<2, Int>, context: Context) -> Tensor<2> {
         let tokens = ids.shape().num_elements();
-        let mut x = self.tokens.rows(ids.clone().reshape([tokens]));
-        let positions = || context.sequences.positions(tokens, &ids.device());
+        let rows = self.tokens.rows(ids.clone().reshape([tokens]));
+        let mut x = self.scale.iter().fold(rows, |rows, &scale| rows * scale);
+        let positions = || context.places.usual.positions(tokens, &ids.device());
         if let Some(table) = &self.positions {
             x = add(x, table.rows(positions()));
         }

@@ -1,4 +1,4 @@
-//! The GPT-NeoX language model, made of burn-lowbit's layers.
+//! One decoder for GPT-NeoX and every other family, made of burn-lowbit's layers.
 //!
 //! [`GptNeoxConfig`] builds it from [neox-config's list](neox_config::Model::parameters) of its
 //! parameters. Activations are `[tokens, hidden]`, a batch's sequences one after another.
@@ -12,10 +12,11 @@ mod init;
 mod inspect;
 mod model;
 pub mod optimizer;
+mod positions;
 mod stages;
 mod tokens;
 
-pub use build::GptNeoxConfig;
+pub use build::{GptNeoxConfig, adapters};
 pub use burn_lowbit::nn::RandomKey;
 pub use decoder::{Decoder, TextId};
 pub use init::Initializer;

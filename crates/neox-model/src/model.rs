@@ -2,15 +2,16 @@
 
 use burn::module::Module;
 use burn::tensor::{Device, Int, Tensor};
-use burn_lowbit::nn::{Embedding, LossHead, Norm, Pieces, RandomKey, RotaryTable, Sequences};
+use burn_lowbit::nn::{Embedding, LossHead, Norm, Pieces, RandomKey, Sequences};
 use neox_config::Model;
 
 use crate::TokenBatch;
 use crate::block::Block;
 use crate::context::Context;
 use crate::ends::{Embeddings, Head};
+use crate::positions::{Places, RotaryTables};
 
-/// A GPT-NeoX language model. Its fields' names are its parameters' paths.
+/// A language model. Its fields' names are its parameters' paths.
 #[derive(Module, Debug)]
 pub struct GptNeox {
     pub(crate) embed_in: Embedding,
@@ -22,7 +23,7 @@ pub struct GptNeox {
     #[module(skip)]
     pub(crate) config: Model,
     #[module(skip)]
-    pub(crate) rotary: Option<RotaryTable>,
+    pub(crate) rotary: RotaryTables,
     #[module(skip)]
     pub(crate) sinusoids: Option<Tensor<2>>,
     pub(crate) vocab: usize,
@@ -66,6 +67,7 @@ impl GptNeox {
     pub(crate) fn embeddings(&self) -> Embeddings {
         Embeddings {
             tokens: self.embed_in.clone(),
+            scale: self.config.scaled_embeddings.then(|| (self.config.hidden as f64).sqrt()),
             positions: self.embed_positions.clone(),
             sinusoids: self.sinusoids.clone(),
             dropout: self.config.hidden_dropout,
@@ -74,7 +76,10 @@ impl GptNeox {
 
     pub(crate) fn head(&self) -> Head {
         let projection = self.embed_out.clone().unwrap_or_else(|| LossHead::tied(&self.embed_in));
-        Head { norm: self.final_layer_norm.clone(), projection }
+        Head {
+            norm: self.final_layer_norm.clone(),
+            projection: projection.with_cap(self.config.logit_cap),
+        }
     }
 
     pub(crate) fn device(&self) -> Device {
@@ -82,22 +87,21 @@ impl GptNeox {
     }
 
     /// Samples that are one sequence each, of `length` tokens from position `first` on.
-    pub(crate) fn sequences(&self, first: usize, length: usize) -> Sequences {
-        let (end, limit) = (first + length, self.config.max_positions);
-        assert!(end <= limit, "{end} positions are more than the model's {limit}");
-        Sequences::new(first..end, self.rotary.as_ref())
+    pub(crate) fn sequences(&self, first: usize, length: usize) -> Places {
+        let end = first + length;
+        self.rotary.places(&self.config, end, &self.device(), |it| Sequences::new(first..end, it))
     }
 
-    pub(crate) fn sequences_in(&self, pieces: &Pieces) -> Sequences {
-        let last = pieces.positions().iter().max().map_or(0, |&last| last as usize);
-        let limit = self.config.max_positions;
-        assert!(last < limit, "{} positions are more than the model's {limit}", last + 1);
-        Sequences::continued(pieces, self.rotary.as_ref(), &self.device())
+    pub(crate) fn sequences_in(&self, pieces: &Pieces) -> Places {
+        let end = pieces.positions().iter().max().map_or(0, |&last| last as usize + 1);
+        let device = &self.device();
+        self.rotary.places(&self.config, end, device, |it| Sequences::continued(pieces, it, device))
     }
 
-    pub(crate) fn sequences_of(&self, batch: &TokenBatch) -> Sequences {
-        let whole = self.sequences(0, batch.inputs.dims()[1]);
-        let packed = |it| Sequences::packed(it, self.rotary.as_ref(), &batch.inputs.device());
-        batch.boundaries.as_ref().map_or(whole, packed)
+    pub(crate) fn sequences_of(&self, batch: &TokenBatch) -> Places {
+        let (length, device) = (batch.inputs.dims()[1], batch.inputs.device());
+        let Some(boundaries) = &batch.boundaries else { return self.sequences(0, length) };
+        self.rotary
+            .places(&self.config, length, &device, |it| Sequences::packed(boundaries, it, &device))
     }
 }

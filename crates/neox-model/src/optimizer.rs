@@ -89,11 +89,12 @@ pub fn parallel(
 /// What the run's INT8 layers share, if it has any.
 pub fn int8(run: &Run) -> Option<Int8> {
     let given = run.int8.as_ref()?;
-    let skip = Some(given.skip.0.clone()).filter(|texts| !texts.is_empty());
+    let skipped = run.model.parameters(0).filter(|it| given.skip.has(it)).map(|it| it.path);
+    let skip = Some(skipped.collect::<Vec<_>>()).filter(|paths| !paths.is_empty());
     let config = Int8Config::new()
         .with_output(given.output)
         .with_input_gradient(given.input_gradient)
         .with_weight_gradient(given.weight_gradient)
-        .with_skip(skip.map(ParamGroup::from_any_predicates));
+        .with_skip(skip.map(ParamGroup::from_paths));
     Some(config.init())
 }

@@ -2,13 +2,14 @@
 
 use burn::module::Module;
 use burn::tensor::Tensor;
-use burn_lowbit::nn::{RandomKey, Sequences};
+use burn_lowbit::nn::RandomKey;
 use burn_lowbit::optim::GradientSums;
 use burn_lowbit::pass::{self, Resident, Task};
 
 use crate::block::Block;
 use crate::context::Context;
 use crate::ends::{Embeddings, Head};
+use crate::positions::Places;
 use crate::{GptNeox, TokenBatch};
 
 // A few stages a step are not worth boxing.
@@ -21,7 +22,7 @@ enum Stage {
 }
 
 impl pass::Stage<2> for Stage {
-    type Batch = (TokenBatch, Sequences, RandomKey);
+    type Batch = (TokenBatch, Places, RandomKey);
 
     fn forward(
         &self,

@@ -1,6 +1,6 @@
 //! What the kernels of each stage hold for one micro batch.
 
-use burn_lowbit::nn::LossHead;
+use burn_lowbit::nn::{Chunks, LossHead};
 use lowbit_kernels::{AttentionTiles, is_fusable_head};
 use neox_config::{Fullest, Model, Parameter, Run};
 use neox_device::DeviceChoice;
@@ -84,7 +84,7 @@ impl<'a> Activations<'a> {
         let (stream, widest) = (self.stream(), self.model.first_mlp_width());
         // A linear layer keeps its input for its weight, or for an adapter.
         let keeps = |it: Parameter| {
-            self.run.frozen.as_ref().is_none_or(|frozen| frozen.adapter(&it).is_some())
+            self.run.frozen.as_ref().is_none_or(|frozen| !frozen.adapters(&it).is_empty())
         };
         let keeps_input: Vec<_> = self.model.matrices(number).map(keeps).collect();
         // Attention takes a key and a value for every head, even where heads share them.
@@ -93,6 +93,7 @@ impl<'a> Activations<'a> {
 
         // The norm's output, the queries, keys and values, and their mix.
         let kept_by_attention = stream.when(keeps_input[0])
+            + stream.when(self.model.post_norms)
             + self.rows(hidden / self.shards).when(keeps_input[1] || is_flash)
             + qkv
             + self.rows(2 * hidden).when(qk_norm)
@@ -101,17 +102,22 @@ impl<'a> Activations<'a> {
         let kept_by_mlp = stream.when(!parallel_residual && !shared_norm)
             + stream.when(!shared_norm && keeps_input[2])
             + self.rows(widest)
-            + self.rows(intermediate).when(keeps_input[3]);
+            + self.rows(intermediate).when(keeps_input[3])
+            + stream.when(self.model.post_norms);
         // An adapter keeps the product of its first matrix.
-        let adapter = |it| self.run.frozen.as_ref()?.adapter(&it);
-        let adapters = self.model.matrices(number).filter_map(adapter);
-        let kept_by_adapters: Blocks = adapters.map(|[first, _]| self.rows(first.shape[0])).sum();
+        let kept_by_adapter = |it| {
+            let adapters =
+                self.run.frozen.as_ref().map_or(Vec::new(), |frozen| frozen.adapters(&it));
+            self.rows(adapters.iter().map(|it| it.a.shape[0]).sum())
+        };
+        let kept_by_adapters: Blocks = self.model.matrices(number).map(kept_by_adapter).sum();
         let graph = stream + kept_by_attention + kept_by_mlp + kept_by_adapters;
 
         // Going forward, the fullest moment is at the sum of a branch, at the nonlinearity, or at the
         // turning of queries and keys. An adapter's output is added to a copy of its layer's.
         let inner = self.rows(intermediate);
-        let codes = self.codes() + matrix(self.tokens, intermediate, 1).when(self.is_frozen());
+        let codes =
+            self.codes() + matrix(self.tokens, intermediate, 1).when(self.is_frozen_in_int8());
         let adapted = (self.rows(widest) * 3).when(self.is_frozen() && keeps_input[2]);
         let passing =
             (self.rows(widest) + inner).or(adapted).or(inner + codes).or(qkv * 2 + self.scores(1));
@@ -120,7 +126,7 @@ impl<'a> Activations<'a> {
         let [first, second] = [widest, intermediate]
             .map(|rows| matrix(rows, hidden, self.element).when(!self.is_frozen()));
         // A frozen layer sums its input's gradient in FP32.
-        let widened = matrix(self.tokens, intermediate, FP32).when(self.is_frozen());
+        let widened = matrix(self.tokens, intermediate, FP32).when(self.is_frozen_in_int8());
         let in_mlp = graph + self.rows(widest) + second + widened + self.codes();
         // Tiles' gradients are joined into a copy.
         let of_qkv = qkv + qkv.when(self.attention() == Attention::Tiled);
@@ -134,11 +140,31 @@ impl<'a> Activations<'a> {
         }
     }
 
-    /// The loss takes its gradients as it goes forward, a chunk of tokens at a time.
     fn head(&self) -> Costs {
+        let (weight, on_gpu) = ([self.vocab, self.model.hidden], !self.device.uses_host_memory());
+        match LossHead::chunks(self.counted, weight, on_gpu, !self.is_frozen()) {
+            Chunks::Tokens(chunk) => self.head_by_tokens(chunk.min(self.counted)),
+            Chunks::Classes(chunk) => self.head_by_classes(chunk.min(self.vocab)),
+        }
+    }
+
+    /// The loss takes its gradients going backward.
+    fn head_by_classes(&self, chunk: usize) -> Costs {
+        let Self { counted, element, model: Model { hidden, .. }, .. } = *self;
+        let input = matrix(counted, hidden, element);
+        let graph = self.stream() + input.when(counted < self.tokens) + input;
+        let (logits, grad) = (matrix(counted, chunk, FP32), matrix(counted, chunk, element));
+        let sums =
+            (matrix(chunk, hidden, FP32) + matrix(chunk, hidden, element)).when(!self.is_frozen());
+        let passing = matrix(counted, hidden, FP32) + grad + logits.or(sums);
+        let (forward, backward) =
+            (graph + logits, graph + self.table_gradient() + passing.or(self.stream() * 2));
+        Costs { graph, with_graph: forward, without_graph: forward, backward }
+    }
+
+    /// The loss takes its gradients as it goes forward.
+    fn head_by_tokens(&self, chunk: usize) -> Costs {
         let Self { counted, vocab, element, model: Model { hidden, .. }, .. } = *self;
-        let on_gpu = !self.device.uses_host_memory();
-        let chunk = LossHead::chunk(counted, vocab, on_gpu, !self.is_frozen()).min(counted);
         let logits = |tokens| matrix(tokens, vocab, FP32) + matrix(tokens, vocab, element);
         let table_sums = matrix(vocab, hidden, FP32).when(!self.is_frozen());
         let (input, input_sums) = (matrix(counted, hidden, element), matrix(chunk, hidden, FP32));
@@ -178,6 +204,10 @@ impl<'a> Activations<'a> {
 
     fn is_frozen(&self) -> bool {
         self.run.frozen.is_some()
+    }
+
+    fn is_frozen_in_int8(&self) -> bool {
+        self.run.frozen.as_ref().is_some_and(|frozen| frozen.base.is_int8())
     }
 
     /// The codes of both operands of the widest INT8 product.

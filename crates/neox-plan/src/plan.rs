@@ -76,7 +76,7 @@ impl Plan {
     pub(crate) fn with_state(run: &Run, state: &State, vocab: usize, device: DeviceChoice) -> Self {
         let device = device.built_in();
         let step = Step { run, state, vocab, device };
-        let positions = Blocks::one(run.model.position_table_bytes());
+        let positions = Blocks::one(run.model.position_table_bytes(run.batch.seq_length));
         // Replicas that divide the state gather every weight anew in each step.
         let weights = if step.divides_state() { state.weights } else { state.weights.lasting() };
         let at_rest = weights + (state.master + state.moments + positions).lasting();

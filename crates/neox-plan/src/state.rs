@@ -51,7 +51,7 @@ impl State {
                     false => parameter.elements() * settings.precision.dtype().size(),
                 };
                 state.weights += Blocks::one(bytes as f64).times(state.copies(parameter.stage));
-                trained.extend(frozen.adapter(&parameter).into_iter().flatten());
+                trained.extend(frozen.trained(&parameter));
             }
         }
         let Parallel { replicas, shards, most_shards, .. } = run.parallel;

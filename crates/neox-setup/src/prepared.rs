@@ -57,6 +57,7 @@ impl Prepared {
         let mut locks = if leads { lock_early(config)? } else { Locks::default() };
         let mut setup = Setup::new(config, Needs::All)?;
         let (choice, device) = device.open(place)?;
+        setup.suit_precision(choice, &device)?;
         let settings = optimizer::config(&setup.run, &[]);
         settings.validate().map_err(blame(config, "optimizer"))?;
         if !settings.precision.runs_on(&device) {
@@ -81,7 +82,8 @@ impl Prepared {
         let mut notes = [&*setup.notes, &setup.run.notes, &data.notes].concat();
         let head_size = setup.run.model.head_size();
         notes.extend(choice.attention_note(&device, settings.precision.dtype(), head_size));
-        if setup.run.int8.is_some() || setup.run.frozen.is_some() {
+        if setup.run.int8.is_some() || setup.run.frozen.as_ref().is_some_and(|it| it.base.is_int8())
+        {
             notes.extend(choice.int8_note(&device));
         }
         if let Some(checkpoint) = &setup.resume {
@@ -133,9 +135,10 @@ impl Prepared {
         let mut parameters =
             HumanCount(model.parameter_count(self.description.vocab) as u64).to_string();
         if let Some(frozen) = frozen {
-            let adapters = model.parameters(0).filter_map(|it| frozen.adapter(&it)).flatten();
+            let adapters = model.parameters(0).flat_map(|it| frozen.trained(&it));
+            let stored = if frozen.base.is_int8() { ", the blocks' matrices in INT8" } else { "" };
             parameters = format!(
-                "LoRA over {parameters} frozen parameters, the blocks' matrices in INT8: {}",
+                "LoRA over {parameters} frozen parameters{stored}: {}",
                 HumanCount(adapters.map(|it| it.elements() as u64).sum())
             );
         }

@@ -2,9 +2,11 @@
 
 use std::path::Path;
 
-use neox_config::{Base, Config, Resume, Run, Start, Survey};
+use burn::tensor::Device;
+use neox_config::{AutoPrecision, Base, Config, Precision, Resume, Run, Start, Survey};
 use neox_data::Tokenizer;
 use neox_device::DeviceChoice;
+use neox_model::optimizer;
 use neox_plan::{Advisor, Plan};
 use neox_store::{
     Checkpoint, Error, Migrated, Needs, Pretrained, open_tokenizer, with_revision_apart,
@@ -74,8 +76,42 @@ impl Setup {
         if let Some(model) = weights.as_ref().filter(|_| base.is_some()) {
             config = complete(&config, model, resume.is_some(), &mut notes)?;
         }
+        if config.has_auto_precision() {
+            let precision = match (&resume, &weights) {
+                (Some(checkpoint), _) if checkpoint.description().weight_format == "fp32" => {
+                    AutoPrecision::Fp32
+                }
+                (_, Some(model)) if model.is_bf16()? => AutoPrecision::Bf16,
+                _ => AutoPrecision::Fp16,
+            };
+            config = config.with_auto_precision(precision);
+        }
         let migrated = resume.as_ref().map(Checkpoint::migrated).transpose()?.flatten();
         Ok(Self { run: config.run()?, config, weights, resume, migrated, base, notes })
+    }
+
+    /// Gives a new run FP32 where the precision that was chosen for it is not to be had.
+    pub(crate) fn suit_precision(
+        &mut self,
+        choice: DeviceChoice,
+        device: &Device,
+    ) -> Result<(), Error> {
+        let is_ours_to_choose = self.config.has_auto_precision() && self.resume.is_none();
+        if is_ours_to_choose && !optimizer::precision(&self.run).runs_on(device) {
+            let advice = match self.run.precision {
+                Precision::Bf16 => {
+                    "; if the model's activations fit FP16, --set fp16.enabled=true is faster"
+                }
+                _ => "",
+            };
+            let lacking = self.run.precision.name();
+            self.notes.push(format!(
+                "{choice} cannot compute in {lacking}, so this run takes FP32{advice}"
+            ));
+            self.config = self.config.with_auto_precision(AutoPrecision::Fp32);
+            self.run = self.config.run()?;
+        }
+        Ok(())
     }
 
     /// Resolves the run again, knowing what its data says of it.

@@ -14,6 +14,9 @@ use crate::config_args::typed_path;
 use crate::model_args::{MODEL, Placement, Version};
 use crate::output::{Failure, note, result};
 
+/// Some models take 131,072 tokens, and a window of that many needs gigabytes and hours.
+const LONGEST_DEFAULT: usize = 8192;
+
 #[derive(Args)]
 pub struct EvalArgs {
     #[arg(help = MODEL)]
@@ -93,7 +96,11 @@ pub fn run(args: EvalArgs) -> Result<(), Failure> {
 
 fn seq_length(given: Option<NonZeroUsize>, pretrained: &Pretrained) -> Result<usize, Failure> {
     let most = pretrained.model().max_positions;
-    match given.map(NonZeroUsize::get).or(pretrained.seq_length()).unwrap_or(most) {
+    match given
+        .map(NonZeroUsize::get)
+        .or(pretrained.seq_length())
+        .unwrap_or(most.min(LONGEST_DEFAULT))
+    {
         length if length <= most => Ok(length),
         length => Err(Failure::BadInput(format!(
             "--seq-length: {length} is more than the {most} positions that the model takes"

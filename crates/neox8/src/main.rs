@@ -9,6 +9,7 @@ mod eval;
 mod export;
 mod generate;
 mod model_args;
+mod model_card;
 mod output;
 mod plan;
 mod preprocess;

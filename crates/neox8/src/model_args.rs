@@ -7,7 +7,7 @@ use burn_lowbit::Int8Matrix;
 use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, ValueEnum};
 use indicatif::HumanBytes;
-use neox_config::{Base, Frozen, StepChoice};
+use neox_config::{Base, Frozen, StepChoice, Storage};
 use neox_device::DeviceChoice;
 use neox_hf::Dtype;
 use neox_model::{GptNeox, GptNeoxConfig};
@@ -136,11 +136,12 @@ impl Placement {
             };
         }
         let mut frozen = match pretrained.frozen() {
-            Some(_) if skips => {
+            Some(own) if skips && own.base.is_int8() => {
                 return refuse("--int8-skip: a LoRA run has its layers in INT8 already");
             }
             own => own.cloned().unwrap_or_default(),
         };
+        frozen.base = Storage::Int8;
         frozen.skip.0.extend(self.int8_skip.iter().cloned());
         if let Err(problem) = frozen.skip.check(pretrained.model()) {
             return refuse(&format!("--int8-skip: {problem}"));

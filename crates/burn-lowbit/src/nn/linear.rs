@@ -7,7 +7,7 @@ use burn::tensor::{Device, Tensor};
 use lowbit_kernels::{Int8Matrix, linear};
 
 use super::rows::over_rows;
-use super::{FrozenWeight, Int8, Lora};
+use super::{FrozenWeight, Int8, Lora, SplitLora};
 use crate::parallel::TensorGroup;
 
 /// The shape of a [`Linear`].
@@ -47,6 +47,8 @@ pub struct Linear {
     frozen: Option<FrozenWeight>,
     /// Its output is added to the layer's.
     pub lora: Option<Lora>,
+    /// The same, for adapters over parts of the layer.
+    pub split_lora: Option<SplitLora>,
     #[module(skip)]
     int8: Option<Int8>,
     #[module(skip)]
@@ -56,14 +58,14 @@ pub struct Linear {
 impl Linear {
     /// From its parameters.
     pub fn new(weight: Param<Tensor<2>>, bias: Option<Param<Tensor<1>>>) -> Self {
-        let (frozen, lora, int8, group) = Default::default();
-        Self { weight: Some(weight), bias, frozen, lora, int8, group }
+        let (frozen, lora, split_lora, int8, group) = Default::default();
+        Self { weight: Some(weight), bias, frozen, lora, split_lora, int8, group }
     }
 
     /// From a weight that is INT8 already.
     pub fn from_frozen(weight: FrozenWeight, bias: Option<Param<Tensor<1>>>) -> Self {
-        let (lora, int8, group) = Default::default();
-        Self { weight: None, bias, frozen: Some(weight), lora, int8, group }
+        let (lora, split_lora, int8, group) = Default::default();
+        Self { weight: None, bias, frozen: Some(weight), lora, split_lora, int8, group }
     }
 
     /// Stores its weight in INT8, and trains neither that nor the bias; see [`FrozenWeight::new`].
@@ -113,9 +115,13 @@ impl Linear {
             (Some(weight), Some(int8)) => int8.forward(weight.id, x, weight.val(), bias),
             (None, _) => self.frozen.as_ref().expect("a layer has a weight").forward(x, bias),
         };
-        match &self.lora {
+        let adapted = |x| match &self.lora {
             Some(lora) => lora.forward(x, base),
             None => base(x),
+        };
+        match &self.split_lora {
+            Some(lora) => lora.forward(x, adapted),
+            None => adapted(x),
         }
     }
 }

@@ -3,7 +3,7 @@
 use burn::config::Config;
 use burn::module::{Module, Param};
 use burn::tensor::{DType, Device, Int, Tensor};
-use lowbit_kernels::{is_gpu, matmul, split_cross_entropy};
+use lowbit_kernels::{Chunks, is_gpu, linear_cross_entropy, matmul, soft_cap};
 
 use super::rows::{as_rows, over_rows};
 use super::{Embedding, EmbeddingConfig};
@@ -12,6 +12,9 @@ use crate::parallel::TensorGroup;
 /// The loss holds about this many logits at once: 512 tokens at GPT-2's vocabulary. Fewer would cost
 /// speed, since every chunk passes over the head's whole gradient.
 const LOGITS_PER_CHUNK: usize = 512 * 50_304;
+/// With more classes, such a chunk has too few tokens for that, and the gradient in FP32 outweighs
+/// the rest of a small model.
+const MOST_CLASSES_BY_TOKENS: usize = 1 << 16;
 
 /// The shape of a [`LossHead`].
 #[derive(Config, Debug)]
@@ -38,21 +41,44 @@ pub struct LossHead {
     /// The ranks that each have an equal run of the classes.
     #[module(skip)]
     pub group: TensorGroup,
+    #[module(skip)]
+    cap: Option<f32>,
 }
 
 impl LossHead {
-    /// The head whose weight is the table of `embedding`.
-    pub fn tied(embedding: &Embedding) -> Self {
-        Self { weight: embedding.weight.clone(), group: embedding.group.clone() }
+    /// From its weight, of which each rank of `group` has an equal run of rows.
+    pub fn new(weight: Param<Tensor<2>>, group: &TensorGroup) -> Self {
+        Self { weight, group: group.clone(), cap: None }
     }
 
-    /// How many of a batch's `tokens` [`loss`](Self::loss) takes at once, at most.
-    pub fn chunk(tokens: usize, n_classes: usize, on_gpu: bool, is_trained: bool) -> usize {
+    /// The head whose weight is the table of `embedding`.
+    pub fn tied(embedding: &Embedding) -> Self {
+        Self::new(embedding.weight.clone(), &embedding.group)
+    }
+
+    /// With a `cap`, a logit becomes cap · tanh(logit / cap).
+    #[must_use]
+    pub fn with_cap(self, cap: Option<f64>) -> Self {
+        Self { cap: cap.map(|cap| cap as f32), ..self }
+    }
+
+    /// Which logits [`loss`](Self::loss) holds at once, for a batch of `tokens` and a weight of this shape.
+    pub fn chunks(
+        tokens: usize,
+        [n_classes, d_model]: [usize; 2],
+        on_gpu: bool,
+        is_trained: bool,
+    ) -> Chunks {
+        if n_classes > MOST_CLASSES_BY_TOKENS {
+            // Every chunk passes over the input's gradient, and costs a GPU its launches.
+            let logits = if on_gpu { LOGITS_PER_CHUNK } else { LOGITS_PER_CHUNK / 4 };
+            return Chunks::Classes((logits / tokens.max(d_model)).max(1).next_multiple_of(1024));
+        }
         // A frozen head has no gradient to pass over.
         let chunk = LOGITS_PER_CHUNK.div_ceil(if is_trained { n_classes } else { 4 * n_classes });
         // On a GPU the pass over the head's gradient costs as much as the products. An eighth of the
         // batch keeps the logits in proportion to the other activations.
-        if on_gpu { (tokens / 8).clamp(chunk, 4 * chunk) } else { chunk }
+        Chunks::Tokens(if on_gpu { (tokens / 8).clamp(chunk, 4 * chunk) } else { chunk })
     }
 
     /// The mean cross-entropy of `[.., d_model]` against `targets`, as FP32 of shape `[1]`. A target
@@ -66,18 +92,16 @@ impl LossHead {
         targets: Tensor<E, Int>,
     ) -> Tensor<1> {
         let (x, weight, targets) = (as_rows(input), self.weight.val(), targets.reshape([-1]));
-        let chunk = Self::chunk(
-            x.dims()[0],
-            weight.dims()[0],
-            is_gpu(&x.device()),
-            weight.is_require_grad(),
-        );
-        split_cross_entropy(x, weight, targets, chunk, self.group.0.as_deref())
+        let chunks =
+            Self::chunks(x.dims()[0], weight.dims(), is_gpu(&x.device()), weight.is_require_grad());
+        linear_cross_entropy(x, weight, targets, chunks, self.cap, self.group.0.as_deref())
     }
 
     /// Maps `[.., d_model]` to FP32 `[.., n_classes]`. Not differentiable.
     pub fn logits<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
         let weight = self.weight.val().transpose();
-        over_rows(input, |x| self.group.join_columns(matmul(x, weight, DType::F32)))
+        over_rows(input, |x| {
+            self.group.join_columns(soft_cap(matmul(x, weight, DType::F32), self.cap))
+        })
     }
 }

@@ -25,6 +25,7 @@ mod attention;
 mod embedding;
 mod int8;
 mod linear;
+mod lora;
 mod loss_head;
 mod norm;
 mod residual;
@@ -35,13 +36,12 @@ mod stable_embedding;
 pub use attention::{Attention, AttentionConfig};
 pub use embedding::{Embedding, EmbeddingConfig};
 pub(crate) use int8::FROZEN_CONTAINER;
-pub use int8::{
-    FrozenLinear, FrozenWeight, Int8, Int8Config, Int8Linear, Lora, LoraConfig, OUTLIER_THRESHOLD,
-};
+pub use int8::{FrozenLinear, FrozenWeight, Int8, Int8Config, Int8Linear, OUTLIER_THRESHOLD};
 pub use linear::{Linear, LinearConfig};
+pub use lora::{Lora, LoraConfig, SplitLora};
 pub use loss_head::{LossHead, LossHeadConfig};
 pub use lowbit_kernels::{
-    Activation, Boundaries, Dropout, KeyValueCache, Piece, Pieces, RandomKey, RotaryTable,
+    Activation, Boundaries, Chunks, Dropout, KeyValueCache, Piece, Pieces, RandomKey, RotaryTable,
     Standard, activate, add, dropout, gate,
 };
 pub use norm::{Norm, NormConfig};

@@ -45,6 +45,11 @@ pub struct Norm {
     bias: Option<Param<Tensor<1>>>,
     #[module(skip)]
     formula: lowbit_kernels::Norm,
+    counts_from_one: bool,
+    /// The ranks that each give a term of its input.
+    #[module(skip)]
+    sources: TensorGroup,
+    /// Those that each take its output.
     #[module(skip)]
     group: TensorGroup,
 }
@@ -58,7 +63,24 @@ impl Norm {
         bias: Option<Param<Tensor<1>>>,
     ) -> Self {
         let formula = lowbit_kernels::Norm { standard, epsilon: epsilon as f32, groups: 1 };
-        Self { weight, bias, formula, group: TensorGroup::default() }
+        let (sources, group) = Default::default();
+        Self { weight, bias, formula, counts_from_one: false, sources, group }
+    }
+
+    /// Multiplies by 1 plus the gain, as Gemma does. That sum is FP32: BF16 would round it to 1/128.
+    ///
+    /// # Panics
+    /// If it has a bias.
+    #[must_use]
+    pub fn counting_from_one(self) -> Self {
+        assert!(self.bias.is_none(), "only a norm without a bias counts its gain from 1");
+        Self { counts_from_one: true, ..self }
+    }
+
+    /// For a norm whose input comes from a layer that `group` has in shards. It sums their terms first.
+    #[must_use]
+    pub fn following(self, group: &TensorGroup) -> Self {
+        Self { sources: group.clone(), ..self }
     }
 
     /// Gives each of a row's `heads` statistics of its own.
@@ -78,7 +100,7 @@ impl Norm {
     /// Maps `[.., d_model]` to the same shape.
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
         over_rows(input, |x| {
-            let width = x.dims()[1];
+            let (width, x) = (x.dims()[1], self.sources.leave(x));
             let gain = match self.weight.as_ref().map(Param::val) {
                 Some(gain) if gain.dims() == [width] => gain,
                 // As a table of one row, whose gradient is summed in FP32.
@@ -88,6 +110,7 @@ impl Norm {
                 }
                 None => Tensor::ones([width], (&x.device().inner(), x.dtype())),
             };
+            let gain = if self.counts_from_one { gain.cast(DType::F32) + 1.0 } else { gain };
             self.group.enter(normalize(x, gain, self.bias.as_ref().map(Param::val), self.formula))
         })
     }

@@ -2,7 +2,7 @@
 
 use burn::tensor::DType;
 
-use super::{CrossEntropyKernels, SUMMARY};
+use super::{ABSENT, CrossEntropyKernels, SUMMARY};
 use crate::cube::*;
 use crate::special::{exp, ln};
 
@@ -152,6 +152,7 @@ fn summary_kernel<N: Size>(
     targets: LinearView<'_, i32>,
     mut summaries: LinearViewMut<'_, f32>,
     vectors: usize,
+    first: usize,
     #[comptime] warp: usize,
     #[comptime] warps: usize,
 ) {
@@ -161,25 +162,52 @@ fn summary_kernel<N: Size>(
     }
     let (max, sum) = row.statistics::<N>(&logits);
     if row.unit == 0 {
-        let column = targets.read(row.index) as usize % (vectors * N::value());
+        let target = targets.read(row.index) as usize;
+        let mut logit = ABSENT.runtime();
+        if target >= first && target < first + vectors * N::value() {
+            logit = row.logit::<N>(&logits, target - first);
+        }
         summaries.write(SUMMARY * row.index, max);
         summaries.write(SUMMARY * row.index + 1, sum);
-        summaries.write(SUMMARY * row.index + 2, row.logit::<N>(&logits, column));
+        summaries.write(SUMMARY * row.index + 2, logit);
     }
 }
 
 #[cube(launch, address_type = "dynamic")]
-fn finish_kernel<O: Float, N: Size>(
-    logits: LinearView<'_, Floats<N>>,
-    targets: LinearView<'_, i32>,
+fn merge_kernel(
     summaries: LinearView<'_, f32>,
     mut losses: LinearViewMut<'_, f32>,
+    mut totals: LinearViewMut<'_, f32>,
+    rows: usize,
+    runs: usize,
+    nan: f32,
+) {
+    if ABSOLUTE_POS < rows {
+        let mut largest = LOWEST.runtime();
+        let mut sum = 0.0f32;
+        let mut logit = nan;
+        for run in 0..runs {
+            let at = SUMMARY * (run * rows + ABSOLUTE_POS);
+            let top = max(largest, summaries.read(at));
+            sum = sum * exp(largest - top) + summaries.read(at + 1) * exp(summaries.read(at) - top);
+            largest = top;
+            logit = select(summaries.read(at + 2) == ABSENT, logit, summaries.read(at + 2));
+        }
+        losses.write(ABSOLUTE_POS, (largest - logit) + ln(sum));
+        totals.write(2 * ABSOLUTE_POS, largest);
+        totals.write(2 * ABSOLUTE_POS + 1, sum);
+    }
+}
+
+#[cube(launch, address_type = "dynamic")]
+fn gradient_kernel<O: Float, N: Size>(
+    logits: LinearView<'_, Floats<N>>,
+    targets: LinearView<'_, i32>,
+    totals: LinearView<'_, f32>,
     mut grad: LinearViewMut<'_, Vector<O, N>>,
     vectors: usize,
-    rank: usize,
-    ranks: usize,
+    first: usize,
     gain: f32,
-    nan: f32,
     #[comptime] warp: usize,
     #[comptime] warps: usize,
     #[define(O)] _type: ElemType,
@@ -188,21 +216,9 @@ fn finish_kernel<O: Float, N: Size>(
     if !targets.is_in_bounds(row.index) {
         terminate!();
     }
-    let (target, classes) = (targets.read(row.index) as usize, vectors * N::value());
-    let mut largest = LOWEST.runtime();
-    let mut sum = 0.0f32;
-    let mut logit = nan;
-    for other in 0..ranks {
-        let at = SUMMARY * (other * targets.shape() + row.index);
-        let top = max(largest, summaries.read(at));
-        sum = sum * exp(largest - top) + summaries.read(at + 1) * exp(summaries.read(at) - top);
-        largest = top;
-        logit = select(target / classes == other, summaries.read(at + 2), logit);
-    }
-    row.write_gradient::<O, N>(&logits, &mut grad, rank * classes, target, largest, sum, gain);
-    if row.unit == 0 {
-        losses.write(row.index, (largest - logit) + ln(sum));
-    }
+    let target = targets.read(row.index) as usize;
+    let (largest, sum) = (totals.read(2 * row.index), totals.read(2 * row.index + 1));
+    row.write_gradient::<O, N>(&logits, &mut grad, first, target, largest, sum, gain);
 }
 
 /// A cube for each row of `logits`, with the width of a vector, a row's vectors and a cube's warps.
@@ -241,7 +257,7 @@ impl CrossEntropyKernels for CubeBackend {
         (losses, grad)
     }
 
-    fn summarize_rows(logits: CubeTensor, targets: CubeTensor) -> CubeTensor {
+    fn summarize_rows(logits: CubeTensor, targets: CubeTensor, first: usize) -> CubeTensor {
         let summaries = empty(&logits, [SUMMARY * len(&targets)], DType::F32);
         let (grid, [width, vectors, warps]) = by_rows(&logits, &summaries);
         launch!(summary_kernel[grid](
@@ -250,39 +266,51 @@ impl CrossEntropyKernels for CubeBackend {
             view(&targets),
             view(&summaries),
             vectors,
+            first,
             grid.warp,
             warps,
         ));
         summaries
     }
 
-    fn finish_rows(
+    fn merge_summaries(summaries: CubeTensor, rows: usize) -> (CubeTensor, CubeTensor) {
+        let [losses, totals] = [rows, 2 * rows].map(|len| empty(&summaries, [len], DType::F32));
+        let (grid, runs) = (Grid::units(rows, &[&summaries]), len(&summaries) / rows / SUMMARY);
+        launch!(merge_kernel[grid](
+            view(&summaries),
+            view(&losses),
+            view(&totals),
+            rows,
+            runs,
+            f32::NAN
+        ));
+        (losses, totals)
+    }
+
+    fn gradient_rows(
         logits: CubeTensor,
         targets: CubeTensor,
-        summaries: CubeTensor,
-        rank: usize,
+        totals: CubeTensor,
+        first: usize,
         gain: f32,
         dtype: DType,
-    ) -> (CubeTensor, CubeTensor) {
-        let (losses, grad) = (empty_like(&targets, DType::F32), empty_like(&logits, dtype));
+    ) -> CubeTensor {
+        let grad = empty_like(&logits, dtype);
         let (grid, [width, vectors, warps]) = by_rows(&logits, &grad);
-        launch!(finish_kernel[grid](
+        launch!(gradient_kernel[grid](
             width,
             view(&logits),
             view(&targets),
-            view(&summaries),
-            view(&losses),
+            view(&totals),
             view(&grad),
             vectors,
-            rank,
-            len(&summaries) / len(&targets) / SUMMARY,
+            first,
             gain,
-            f32::NAN,
             grid.warp,
             warps,
             element(&grad),
         ));
-        (losses, grad)
+        grad
     }
 }
 
@@ -290,7 +318,7 @@ impl CrossEntropyKernels for CubeBackend {
 crate::ptx::check!(|gpu| {
     let (logits, targets) = (gpu.tensor([512, 50304], DType::F32), gpu.tensor([512], DType::I32));
     CubeBackend::cross_entropy_rows(logits.clone(), targets.clone(), 1.0, gpu.dtype);
-    CubeBackend::summarize_rows(logits.clone(), targets.clone());
-    let summaries = gpu.tensor([2 * 512 * SUMMARY], DType::F32);
-    CubeBackend::finish_rows(logits, targets, summaries, 1, 1.0, gpu.dtype);
+    let summaries = CubeBackend::summarize_rows(logits.clone(), targets.clone(), 0);
+    let (_, totals) = CubeBackend::merge_summaries(summaries, 512);
+    CubeBackend::gradient_rows(logits, targets, totals, 0, 1.0, gpu.dtype);
 });

@@ -8,14 +8,15 @@ mod host;
 use burn::backend::fusion::custom::TensorSpec;
 use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{Backend, Dispatch, backend_extension};
-use burn::tensor::{DType, Int, IntDType, Tensor};
+use burn::tensor::{DType, Int, Tensor};
 
-use crate::Ranks;
 use crate::autodiff::raw;
 
-/// What a rank tells the others of a row: its largest logit, the sum of e^(logit − largest), and
-/// the target's logit, which counts only from the rank that has it.
+/// What is kept of a row's logits for a run of the classes: the largest, the sum of
+/// e^(logit − largest), and the target's logit.
 const SUMMARY: usize = 3;
+/// Stands for the logit of a target that is not in the run.
+const ABSENT: f32 = f32::MIN;
 
 #[backend_extension(Flex, Cube: cfg(feature = "cubecl"), Fusion: cfg(feature = "cubecl"))]
 trait CrossEntropyKernels: Backend {
@@ -30,42 +31,79 @@ trait CrossEntropyKernels: Backend {
         dtype: DType,
     ) -> (FloatTensor<Self>, FloatTensor<Self>);
 
-    #[fusion(meta = |logits, _| TensorSpec::new([SUMMARY * logits.shape[0]].into(), DType::F32))]
-    fn summarize_rows(logits: FloatTensor<Self>, targets: IntTensor<Self>) -> FloatTensor<Self>;
-
-    /// `summaries` are those of all ranks, end to end.
-    #[fusion(meta = |logits, targets, _, _, _, dtype| (
-        TensorSpec::new(targets.shape.clone(), DType::F32),
-        TensorSpec::new(logits.shape.clone(), *dtype),
-    ))]
-    fn finish_rows(
+    #[fusion(meta = |logits, _, _| TensorSpec::new([SUMMARY * logits.shape[0]].into(), DType::F32))]
+    fn summarize_rows(
         logits: FloatTensor<Self>,
         targets: IntTensor<Self>,
+        first: usize,
+    ) -> FloatTensor<Self>;
+
+    /// Each row's loss, and its largest logit beside its sum.
+    #[fusion(meta = |_, rows| (
+        TensorSpec::new([*rows].into(), DType::F32),
+        TensorSpec::new([2 * *rows].into(), DType::F32),
+    ))]
+    fn merge_summaries(
         summaries: FloatTensor<Self>,
-        rank: usize,
+        rows: usize,
+    ) -> (FloatTensor<Self>, FloatTensor<Self>);
+
+    #[fusion(meta = |logits, _, _, _, _, dtype| TensorSpec::new(logits.shape.clone(), *dtype))]
+    fn gradient_rows(
+        logits: FloatTensor<Self>,
+        targets: IntTensor<Self>,
+        totals: FloatTensor<Self>,
+        first: usize,
         gain: f32,
         dtype: DType,
-    ) -> (FloatTensor<Self>, FloatTensor<Self>);
+    ) -> FloatTensor<Self>;
 }
 
-/// For FP32 `[rows, classes]` logits: each row's FP32 loss, and gain · (softmax − one-hot) as a
-/// tensor of `dtype`. A target that names no class gives a NaN loss. With `ranks`, each has an
-/// equal shard of the classes.
+/// For FP32 `[rows, classes]` logits and I32 `targets`: each row's FP32 loss, and
+/// gain · (softmax − one-hot) as a tensor of `dtype`. A target that names no class gives a NaN loss.
 pub(crate) fn cross_entropy(
     logits: Tensor<2>,
     targets: Tensor<1, Int>,
     gain: f32,
     dtype: DType,
-    ranks: Option<&dyn Ranks>,
 ) -> (Tensor<1>, Tensor<2>) {
-    let (logits, targets) = (raw(logits), raw(targets.cast(IntDType::I32)));
-    let (losses, grad) = match ranks {
-        None => Dispatch::cross_entropy_rows(logits, targets, gain, dtype),
-        Some(ranks) => {
-            let own = Dispatch::summarize_rows(logits.clone(), targets.clone());
-            let all = raw(ranks.gather(Tensor::<1>::from_dispatch(own)));
-            Dispatch::finish_rows(logits, targets, all, ranks.rank(), gain, dtype)
-        }
-    };
+    let (losses, grad) = Dispatch::cross_entropy_rows(raw(logits), raw(targets), gain, dtype);
     (Tensor::from_dispatch(losses), Tensor::from_dispatch(grad))
+}
+
+/// What [`Softmax::new`] needs of the `logits` for the classes from `first` on.
+pub(crate) fn summarize(logits: Tensor<2>, targets: Tensor<1, Int>, first: usize) -> Tensor<1> {
+    Tensor::from_dispatch(Dispatch::summarize_rows(raw(logits), raw(targets), first))
+}
+
+/// [`cross_entropy`] for logits that exist a run of classes at a time.
+pub(crate) struct Softmax {
+    pub losses: Tensor<1>,
+    targets: Tensor<1, Int>,
+    totals: Tensor<1>,
+}
+
+impl Softmax {
+    /// From the [summaries](summarize) of all classes, end to end.
+    pub fn new(summaries: Tensor<1>, targets: Tensor<1, Int>) -> Self {
+        let (losses, totals) = Dispatch::merge_summaries(raw(summaries), targets.dims()[0]);
+        Self {
+            losses: Tensor::from_dispatch(losses),
+            targets,
+            totals: Tensor::from_dispatch(totals),
+        }
+    }
+
+    /// The gradient of the `logits` for the classes from `first` on.
+    pub fn gradient(&self, logits: Tensor<2>, first: usize, gain: f32, dtype: DType) -> Tensor<2> {
+        let (targets, totals) = (raw(self.targets.clone()), raw(self.totals.clone()));
+        Tensor::from_dispatch(Dispatch::gradient_rows(
+            raw(logits),
+            targets,
+            totals,
+            first,
+            gain,
+            dtype,
+        ))
+    }
 }

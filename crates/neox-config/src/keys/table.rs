@@ -223,6 +223,7 @@ pub(super) const KEYS: &[(&str, Status)] = &[
     ("quantization.lora.rank", Honoured),
     ("quantization.lora.alpha", Honoured),
     ("quantization.lora.targets", Honoured),
+    ("quantization.lora.base", Honoured),
     ("quantization.monitor", Block),
     ("quantization.monitor.interval", Honoured),
     ("quantization.monitor.max_update_error", Honoured),

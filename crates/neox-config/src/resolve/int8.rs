@@ -1,11 +1,12 @@
-//! INT8 products, and LoRA over frozen INT8 weights.
+//! INT8 products, and LoRA over frozen weights.
 
 use super::groups::patterns;
 use crate::reader::{Bounds, Reader};
-use crate::{Error, Frozen, Int8Matmul, Layers, Lora, Model};
+use crate::{Error, Frozen, Int8Matmul, Layers, Lora, Model, Storage};
 
 const MATMUL: &str = "quantization.matmul";
 const RANK: &str = "quantization.lora.rank";
+const BASE: &str = "quantization.lora.base";
 const SKIP: &str = "quantization.int8.skip";
 const FORMATS: &[(&str, bool)] = &[("int8", true), ("float", false)];
 
@@ -18,15 +19,16 @@ pub(super) fn read(
     let is_int8 = keys.choice(MATMUL, FORMATS)? == Some(true);
     if is_int8 && rank.is_some() {
         let problem = format!(
-            "it is for training all weights, and {} freezes them in INT8 already; unset one",
+            "it is for training all weights, and {} freezes them; unset one",
             keys.config.origin(RANK)
         );
         return Err(keys.error(MATMUL, problem));
     }
-    let skips = is_int8 || rank.is_some();
+    let base = keys.choice(BASE, &[("int8", Storage::Int8), ("float", Storage::Float)])?;
+    let skips = is_int8 || rank.is_some() && base.unwrap_or_default().is_int8();
     let skip = keys.effective_if(skips, |keys| layers(keys, SKIP, model))?.unwrap_or_default();
     let matmul = keys.effective_if(is_int8, |keys| matmul(keys, skip.clone()))?;
-    let frozen = keys.effective_if(rank.is_some(), |keys| frozen(keys, model, skip, rank))?;
+    let frozen = keys.effective_if(rank.is_some(), |keys| frozen(keys, model, skip, base, rank))?;
     if is_int8 && !(matmul.output || matmul.input_gradient || matmul.weight_gradient) {
         return Err(keys.error(MATMUL, "`quantization.int8` makes all three products floats"));
     }
@@ -49,13 +51,16 @@ fn frozen(
     keys: &mut Reader,
     model: &Model,
     skip: Layers,
+    base: Option<Storage>,
     rank: Option<usize>,
 ) -> Result<Frozen, Error> {
-    let threshold = keys.number("quantization.int8.outlier_threshold", Bounds::NonNegative)?;
+    let threshold = keys.effective_if(base.unwrap_or_default().is_int8(), |keys| {
+        keys.number("quantization.int8.outlier_threshold", Bounds::NonNegative)
+    })?;
     let alpha = keys.number("quantization.lora.alpha", Bounds::Positive)?;
     let targets = layers(keys, "quantization.lora.targets", model)?;
     // Were this only idle, a forgotten rank would train every weight at an adapter's learning rate.
-    if rank.is_none() && (alpha.is_some() || targets.is_some()) {
+    if rank.is_none() && (alpha.is_some() || targets.is_some() || base.is_some()) {
         return Err(keys.missing(RANK));
     }
     if targets.as_ref().is_some_and(|targets| targets.0.is_empty()) {
@@ -69,7 +74,7 @@ fn frozen(
     // As in bitsandbytes, 0 means no outliers.
     let outlier_threshold =
         threshold.or(Frozen::default().outlier_threshold).filter(|&it| it > 0.0);
-    Ok(Frozen { skip, outlier_threshold, lora })
+    Ok(Frozen { base: base.unwrap_or_default(), skip, outlier_threshold, lora })
 }
 
 fn layers(keys: &mut Reader, key: &str, model: &Model) -> Result<Option<Layers>, Error> {

@@ -22,10 +22,11 @@ pub(super) fn read(
     }
     let layers = keys.required_size("num_layers")?;
     let hidden = keys.required_size("hidden_size")?;
-    let heads = heads(keys, hidden)?;
+    let head_size = keys.config.inherited.as_ref().and_then(|it| it.model.head_size);
+    let heads = heads(keys, hidden, head_size)?;
     // `architecture::check` has seen to its value.
     keys.value("attention_config");
-    let positions = positions(keys, hidden, heads)?;
+    let positions = positions(keys, hidden, head_size.unwrap_or(hidden / heads))?;
     let draws_weights = keys.config.inherited.is_none();
     let [init, output_init] =
         keys.effective_if(draws_weights, |keys| inits(keys, layers as f64, hidden as f64))?;
@@ -59,6 +60,8 @@ pub(super) fn read(
         attention_dropout: keys.number("attention_dropout", Bounds::BelowOne)?.unwrap_or(0.0),
         init,
         output_init,
+        head_size,
+        ..Model::default()
     };
     let per_layer = hidden as u128 * (4 * hidden as u128 + 3 * model.intermediate as u128);
     if layers as u128 * per_layer > MAX_PARAMETERS {
@@ -74,9 +77,9 @@ pub(super) fn read(
     Ok((model, notes))
 }
 
-fn heads(keys: &mut Reader, hidden: usize) -> Result<usize, Error> {
+fn heads(keys: &mut Reader, hidden: usize, own_size: Option<usize>) -> Result<usize, Error> {
     let heads = keys.required_size("num_attention_heads")?;
-    if !hidden.is_multiple_of(heads) {
+    if own_size.is_none() && !hidden.is_multiple_of(heads) {
         let problem = format!("{heads} does not divide {hidden}");
         return Err(keys.conflict("num_attention_heads", problem, "hidden_size"));
     }
@@ -101,10 +104,10 @@ fn kv_heads(keys: &mut Reader, heads: usize) -> Result<usize, Error> {
     Ok(kv_heads)
 }
 
-fn positions(keys: &mut Reader, hidden: usize, heads: usize) -> Result<Positions, Error> {
+fn positions(keys: &mut Reader, hidden: usize, head_size: usize) -> Result<Positions, Error> {
     let kinds = [
         ("learned", Positions::Learned),
-        ("rotary", Positions::Rotary { dims: hidden / heads, base: 10_000.0 }),
+        ("rotary", Positions::Rotary { dims: head_size, base: 10_000.0 }),
         ("sinusoidal", Positions::Sinusoidal),
         ("alibi", Positions::Alibi),
         ("none", Positions::None),

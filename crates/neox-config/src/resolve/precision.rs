@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::reader::{Bounds, Reader, choose};
-use crate::{Error, LossScalerConfig, Precision, WeightFormat};
+use crate::{AutoPrecision, Error, LossScalerConfig, Precision, WeightFormat};
 
 const TYPE: &str = "fp16.type";
 
@@ -21,6 +21,15 @@ pub(super) fn read(keys: &mut Reader, notes: &mut Vec<String>) -> Result<Precisi
             );
             return Err(keys.error(key, problem));
         }
+    }
+    if keys.config.has_auto_precision() {
+        // Its keys are there for the models that do take FP16.
+        let scale = loss_scale(keys)?;
+        return Ok(match keys.config.auto_precision {
+            AutoPrecision::Fp16 => Precision::Fp16(scale),
+            AutoPrecision::Bf16 => Precision::Bf16,
+            AutoPrecision::Fp32 => Precision::Fp32,
+        });
     }
     Ok(match chosen {
         None => Precision::Fp32,
@@ -41,7 +50,12 @@ fn fp16_block(
     notes: &mut Vec<String>,
 ) -> Result<Option<(&'static str, Precision)>, Error> {
     let types = [("fp16", false), ("float16", false), ("bfloat16", true), ("bf16", true)];
-    let enabled = keys.switch("fp16.enabled")?;
+    let (is_auto, has_type) = (keys.config.is_fp16_auto(), keys.config.is_set(TYPE));
+    let enabled = keys
+        .parse("fp16.enabled", "true, false or `auto`", |value| {
+            if is_auto { Some(has_type.then_some(true)) } else { value.as_bool().map(Some) }
+        })?
+        .flatten();
     let counts = enabled != Some(false);
     if keys.effective_if(counts, |keys| keys.choice(TYPE, &types))? == Some(true) && counts {
         if !keys.config.began_in_fp16 {

@@ -43,6 +43,7 @@ fn defaults_are_upstreams() {
             attention_dropout: 0.0,
             init: Init::Normal { std: 0.02 },
             output_init: Init::Normal { std: 0.01 },
+            ..Model::default()
         },
         precision: Precision::Fp32,
         optimizer: Optimizer {

@@ -1,50 +1,57 @@
-//! Rewrites a model as the `GPTNeoXForCausalLM` that computes the same function.
+//! Rewrites a model's parameters as the tensors of the family that computes the same function.
 
-use neox_config::{Fill, Model, Norm, Parameter, Positions};
+use neox_config::{Fill, Model, Parameter, Role};
 
-use crate::config::activation_name;
-use crate::layout::{HEAD, TABLE};
-use crate::{Dtype, Error, Result, Tensor};
+use super::equivalent;
+use crate::families::Family;
+use crate::layout::{self, HEAD, Piece, TABLE};
+use crate::{Dtype, Result, Tensor};
 
-/// The shape of the equivalent model, or everything that stands in the way of one.
-pub(super) fn equivalent(model: &Model) -> Result<Model> {
-    let narrow_window = model.window.is_some_and(|window| window < model.max_positions - 1);
-    let activation = format!("{:?} activation (`activation`)", model.activation).to_lowercase();
-    let obstacles = [
-        (model.norm == Norm::Rms, "RMSNorm (`norm`)"),
-        (model.norm == Norm::Scale, "ScaleNorm (`norm`)"),
-        (model.gated, "gated MLP (`activation`)"),
-        (activation_name(model.activation).is_none(), activation.as_str()),
-        (model.positions == Positions::Learned, "learned positions (`pos_emb`)"),
-        (model.positions == Positions::Sinusoidal, "sinusoidal positions (`pos_emb`)"),
-        (model.positions == Positions::Alibi, "ALiBi (`pos_emb`)"),
-        (narrow_window, "sliding window (`sliding_window_width`)"),
-        (model.qk_norm, "norm of queries and keys (`use_qk_layernorm`)"),
-    ];
-    let lacking: Vec<_> = obstacles
-        .iter()
-        .filter(|(present, _)| *present)
-        .map(|(_, name)| name.to_string())
-        .collect();
-    if !lacking.is_empty() {
-        return Err(Error::Inexpressible(lacking));
-    }
-    Ok(Model {
-        kv_heads: model.heads,
-        window: None,
-        attention_bias: true,
-        mlp_bias: true,
-        shared_norm: false,
-        norm: Norm::Layer { bias: true },
-        stable_tokens: false,
-        // The head reads the table as it was before its norm was folded in.
-        tied_head: model.tied_head && !model.stable_tokens,
-        ..model.clone()
-    })
+/// A model as transformers will have it.
+pub(crate) struct Exported<'a> {
+    pub family: &'static Family,
+    /// Its shape in that family.
+    pub model: Model,
+    /// The family's tensors in order, each with the parameter of `model` that it is cut from.
+    pub tensors: Vec<(Piece, Parameter)>,
+    own: &'a Model,
+    vocab: usize,
+    /// The parameter that was last cut, since the next tensor often comes from it too.
+    fused: Option<(String, Tensor)>,
 }
 
-/// Makes `wanted`, a parameter of the [`equivalent`] model, from those of `model`.
-pub(super) fn tensor<E>(
+impl<'a> Exported<'a> {
+    pub fn new(own: &'a Model, vocab: usize) -> Result<Self> {
+        let (family, model) = equivalent::find(own)?;
+        let pieces = |parameter: Parameter| {
+            layout::pieces(&family.names, &parameter)
+                .into_iter()
+                .map(move |it| (it, parameter.clone()))
+        };
+        let tensors = model.parameters(vocab).flat_map(pieces).collect();
+        Ok(Self { family, model, tensors, own, vocab, fused: None })
+    }
+
+    /// Tensor number `index`, in any float type. `fetch` gives a parameter of the model as it was.
+    pub fn tensor<E>(
+        &mut self,
+        index: usize,
+        fetch: &mut impl FnMut(&Parameter) -> Result<Tensor, E>,
+    ) -> Result<Tensor, E> {
+        let (piece, wanted) = &self.tensors[index];
+        let parameter = match self.fused.take().filter(|(path, _)| *path == wanted.path) {
+            Some((_, parameter)) => parameter,
+            None => parameter(self.own, self.vocab, wanted, fetch)?,
+        };
+        if piece.is_whole() {
+            return Ok(parameter);
+        }
+        Ok(piece.cut_from(&self.fused.insert((wanted.path.clone(), parameter)).1))
+    }
+}
+
+/// Makes `wanted`, a parameter of the equivalent model, from those of `model`.
+fn parameter<E>(
     model: &Model,
     vocab: usize,
     wanted: &Parameter,
@@ -59,8 +66,9 @@ pub(super) fn tensor<E>(
     };
     let listed = model.stage_parameters(stage, vocab);
     match (listed.iter().find(|own| own.path == path), wanted.fill) {
-        (Some(table), _) if wanted.path == TABLE && table.is_stable => {
-            let (gain, bias) = (fetch(&listed[1])?.values(), fetch(&listed[2])?.values());
+        (Some(table), _) if wanted.role == Role::Embedding && table.is_stable => {
+            let norm = &listed[listed.element_offset(table).expect("it is listed") + 1..];
+            let (gain, bias) = (fetch(&norm[0])?.values(), fetch(&norm[1])?.values());
             let mut values = fetch(table)?.values();
             values.chunks_mut(model.hidden).for_each(|row| normalise(row, &gain, &bias));
             Ok(Tensor::from_values(&values, &wanted.shape, Dtype::F32))

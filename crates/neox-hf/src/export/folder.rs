@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use super::draft::{self, Draft};
+use super::shards::Shards;
 use crate::{Error, Result, Tensor, TensorInfo, write_safetensors};
 
 /// Fills the folder `to`, which must be new or empty. The first of `texts` is the one that makes it
@@ -12,7 +13,7 @@ use crate::{Error, Result, Tensor, TensorInfo, write_safetensors};
 pub(super) fn write<E: From<Error>>(
     to: &Path,
     texts: &[(&str, String)],
-    (file, tensors): (&str, &[TensorInfo]),
+    (shards, tensors): (&Shards, &[TensorInfo]),
     mut fetch: impl FnMut(usize) -> Result<Tensor, E>,
 ) -> Result<(), E> {
     let absolute = std::path::absolute(to).map_err(|error| cannot_export(to, error))?;
@@ -25,7 +26,7 @@ pub(super) fn write<E: From<Error>>(
     for (name, text) in texts {
         write_text(&draft.path().join(name), text).map_err(Error::writing(&to.join(name)))?;
     }
-    let written = write_safetensors(&draft.path().join(file), tensors, |index| {
+    let mut finite_bytes = |index: usize| {
         let TensorInfo { name, dtype, .. } = &tensors[index];
         let tensor = fetch(index).map_err(Fault::Tensor)?.cast(*dtype);
         if !tensor.is_finite() {
@@ -33,11 +34,14 @@ pub(super) fn write<E: From<Error>>(
             return Err(Fault::Tensor(Error::input(format!("tensor `{name}`"), problem).into()));
         }
         Ok(tensor.bytes)
-    });
-    match written {
-        Err(Fault::Disk(cause)) => Err(Error::writing(&to.join(file))(cause))?,
-        Err(Fault::Tensor(error)) => Err(error)?,
-        Ok(()) => {}
+    };
+    for (file, run) in shards {
+        let fetch = |index| finite_bytes(run.start + index);
+        match write_safetensors(&draft.path().join(file), &tensors[run.clone()], fetch) {
+            Err(Fault::Disk(cause)) => Err(Error::writing(&to.join(file))(cause))?,
+            Err(Fault::Tensor(error)) => Err(error)?,
+            Ok(()) => {}
+        }
     }
     let moved = match existed {
         true => draft.move_out(texts[0].0),

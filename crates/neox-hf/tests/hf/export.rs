@@ -5,7 +5,7 @@ use std::{env, fs};
 
 use neox_config::{Activation, Model, Norm, Parameter, Positions};
 use neox_data::Tokenizer;
-use neox_hf::{Dtype, Error, Export, HfModel, Tensor};
+use neox_hf::{Dtype, Error, HfModel, Tensor};
 use neox_model::RandomKey;
 use serde_json::json;
 use tempfile::{TempDir, tempdir};
@@ -70,9 +70,9 @@ fn gpt2_tokenizer(tokens: impl Iterator<Item = String>) -> Tokenizer {
     Tokenizer::from_gpt2_files(&vocab, &merges).unwrap()
 }
 
-fn export(model: &Model, dtype: Dtype, to: &Path) -> neox_hf::Result<()> {
+fn export(model: &Model, dtype: Dtype, to: &Path) -> neox_hf::Result<&'static str> {
     let tokenizer = &gpt2_tokenizer(["a", "b"].map(String::from).into_iter());
-    Export { model, vocab: VOCAB, tokenizer, dtype }.write(to, |wanted| {
+    exporter(model, VOCAB, tokenizer, dtype).write(to, |wanted| {
         assert!(model.parameters(VOCAB).any(|own| own == *wanted), "{wanted:?}");
         Ok(weight(&wanted.path, &wanted.shape))
     })
@@ -109,7 +109,7 @@ fn transformers_gives_each_exported_tokenizer_our_ids() {
         [("bytes_tokenizer", Tokenizer::bytes()), ("gpt2_tokenizer", gpt2_tokenizer(printable))];
     for (name, tokenizer) in &kinds {
         let model = &model(|model| model.max_positions = 64);
-        let export = Export { model, vocab: 512, tokenizer, dtype: Dtype::F16 };
+        let export = exporter(model, 512, tokenizer, Dtype::F16);
         let fetch = |Parameter { path: name, shape, .. }: &_| Ok::<_, Error>(weight(name, shape));
         export.write(&destination(&scratch).join(name), fetch).unwrap();
     }
@@ -155,7 +155,7 @@ fn an_export_fills_an_empty_folder_but_replaces_no_file() {
     let new = scratch.path().join("new/out");
     for folder in [&to, &new] {
         export(&model, Dtype::BF16, folder).unwrap();
-        assert_eq!(fs::read_dir(folder).unwrap().count(), 5);
+        assert_eq!(fs::read_dir(folder).unwrap().count(), 6);
     }
     let permissions = |folder| fs::metadata(folder).unwrap().permissions();
     assert_eq!(permissions(&new), permissions(&to));
@@ -168,7 +168,8 @@ fn an_export_fills_an_empty_folder_but_replaces_no_file() {
 #[test]
 fn a_weight_that_overflows_the_type_fails_the_export_and_leaves_nothing() {
     let (scratch, tokenizer) = (tempdir().unwrap(), &Tokenizer::bytes());
-    let export = Export { model: &model(|_| {}), vocab: 512, tokenizer, dtype: Dtype::F16 };
+    let model = model(|_| {});
+    let export = exporter(&model, 512, tokenizer, Dtype::F16);
     let outcome =
         export.write(&scratch.path().join("out"), |Parameter { path, shape, .. }| match &**path {
             "final_layer_norm.bias" => Ok(Tensor::from_values(&[7e4; 16], shape, Dtype::BF16)),
@@ -190,7 +191,8 @@ fn an_export_removes_abandoned_drafts_and_leaves_those_in_use() {
     fs::write(path(".tmpAb3dE9.partial/lock"), "").unwrap();
 
     // The second export starts and ends while the first is at work beside it.
-    let first = Export { model, vocab: 512, tokenizer: &Tokenizer::bytes(), dtype: Dtype::F16 };
+    let tokenizer = &Tokenizer::bytes();
+    let first = exporter(model, 512, tokenizer, Dtype::F16);
     let fetch = |Parameter { path: name, shape, .. }: &_| {
         if name == "final_layer_norm.bias" {
             export(model, Dtype::F16, &path("out"))?;
@@ -199,7 +201,7 @@ fn an_export_removes_abandoned_drafts_and_leaves_those_in_use() {
     };
     first.write(&path("first"), fetch).unwrap();
     let count = |folder| fs::read_dir(path(folder)).unwrap().count();
-    assert_eq!(["", "first", "out", "mine.partial"].map(count), [3, 5, 5, 1]);
+    assert_eq!(["", "first", "out", "mine.partial"].map(count), [3, 6, 6, 1]);
 }
 
 #[test]
@@ -210,6 +212,6 @@ fn an_export_that_was_killed_as_its_files_moved_out_is_completed() {
     fs::create_dir_all(&left).unwrap();
     fs::rename(to.join("config.json"), left.join("config.json")).unwrap();
     assert_refused(export(model, Dtype::F32, to), &["not empty"]);
-    assert_eq!(fs::read_dir(to).unwrap().count(), 5);
+    assert_eq!(fs::read_dir(to).unwrap().count(), 6);
     assert_eq!(HfModel::from_folder(to).unwrap().weights().unwrap().dtype(), Dtype::F16);
 }

@@ -7,7 +7,10 @@ use std::{fs, io};
 
 use burn::tensor::{Device, TensorData};
 use neox_config::Model;
-use neox_hf::{HfModel, Safetensors, Tensor, TensorInfo, Weights, write_safetensors};
+use neox_data::Tokenizer;
+use neox_hf::{
+    Dtype, Export, HfModel, Safetensors, Tensor, TensorInfo, Weights, write_safetensors,
+};
 use neox_model::{GptNeoxConfig, TokenBatch};
 use serde_json::Value;
 use tempfile::TempDir;
@@ -68,6 +71,15 @@ impl Folder {
 pub fn published_tensors() -> Vec<(String, Tensor)> {
     let file = Safetensors::open(&fixture("model.safetensors")).unwrap();
     file.names().into_iter().map(|name| (name.clone(), file.read(&name).unwrap())).collect()
+}
+
+pub fn exporter<'a>(
+    model: &'a Model,
+    vocab: usize,
+    tokenizer: &'a Tokenizer,
+    dtype: Dtype,
+) -> Export<'a> {
+    Export { model, vocab, tokenizer, dtype, shard_bytes: u64::MAX, card: "" }
 }
 
 /// neox8's logits for the fixtures' tokens.

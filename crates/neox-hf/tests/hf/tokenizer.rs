@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use neox_data::{CONVENTION_FILES, Tokenizer};
-use neox_hf::{Dtype, Error, Export, Tensor};
+use neox_hf::{Dtype, Error, Tensor};
 use serde_json::{Value, json};
 
 use crate::support::*;
@@ -36,7 +36,7 @@ fn export(tokenizer: &Tokenizer, to: &Path) -> Tokenizer {
         let values = vec![0.0; shape.iter().product()];
         Ok::<_, Error>(Tensor::from_values(&values, shape, Dtype::F16))
     };
-    let export = Export { model: shape.model(), vocab: 512, tokenizer, dtype: Dtype::F16 };
+    let export = exporter(shape.model(), 512, tokenizer, Dtype::F16);
     export.write(to, zeros).unwrap();
     neox_hf::HfModel::from_folder(to).unwrap().tokenizer().unwrap()
 }

@@ -133,13 +133,14 @@ fn first_change(now: Settings, then: Settings) -> Option<(&'static str, String, 
 }
 
 fn adapters(description: &Description) -> Settings {
-    let Some(Frozen { skip, lora: Some(lora), .. }) = &description.frozen else {
+    let Some(Frozen { base, skip, lora: Some(lora), .. }) = &description.frozen else {
         return vec![("quantization.lora.rank", "no adapters".to_owned())];
     };
     vec![
         ("quantization.lora.rank", format!("adapters of rank {}", lora.rank)),
         ("quantization.lora.alpha", format!("an alpha of {}", lora.alpha)),
         ("quantization.lora.targets", format!("adapters on {:?}", lora.targets.0)),
+        ("quantization.lora.base", format!("a base in {base:?}").to_lowercase()),
         ("quantization.int8.skip", format!("floats in {:?}", skip.0)),
     ]
 }

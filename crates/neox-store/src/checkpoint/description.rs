@@ -79,6 +79,15 @@ impl Description {
         invalid.map_or(Ok(()), |(field, _)| Err(format!("its `{field}` is out of range")))
     }
 
+    /// The oldest that can say all of it. A release that knows only version 1 would pass over the
+    /// fields of version 2, and compute another function.
+    pub(super) fn format_version(&self) -> u32 {
+        let has_float_base = self.frozen.as_ref().is_some_and(|frozen| !frozen.base.is_int8());
+        1 + u32::from(
+            self.model.family.is_some() || self.model.rope_scaling.is_some() || has_float_base,
+        )
+    }
+
     /// Whether its weights are FP16.
     pub fn is_fp16(&self) -> bool {
         self.weight_format.starts_with("fp16")

@@ -79,6 +79,11 @@ impl Checkpoint {
         &self.manifest.position
     }
 
+    /// That of its weights, if they have been validated.
+    pub fn valid_loss(&self) -> Option<f64> {
+        self.manifest.valid_loss
+    }
+
     /// Whether it is one of the checkpoints of the run folder `root`. It may be a link to elsewhere.
     pub fn is_in(&self, root: &Path) -> bool {
         let Ok(root) = root.canonicalize() else {

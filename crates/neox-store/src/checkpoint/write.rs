@@ -13,7 +13,7 @@ use neox_data::{CONVENTION_FILES, Tokenizer};
 use neox_model::GptNeox;
 
 use super::disk::{remove_if_present, sync_file, sync_folder, unless_gone};
-use super::manifest::{Checksum, FORMAT_VERSION, Flaw, Manifest};
+use super::manifest::{Checksum, Flaw, Manifest};
 use super::names::{CONFIG, MANIFEST, MODEL, OPTIMIZER, TOKENIZER};
 use super::tensors::{Deferred, TensorFile};
 use super::{Description, Position, Retention};
@@ -64,7 +64,7 @@ impl Writer {
             files.insert(name.to_owned(), Checksum::of(&draft.join(name))?);
         }
         let manifest = Manifest {
-            format_version: FORMAT_VERSION,
+            format_version: self.description.format_version(),
             position: position.clone(),
             retention: Some(retention),
             valid_loss: None,

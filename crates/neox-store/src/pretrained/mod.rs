@@ -8,7 +8,7 @@ use std::cell::OnceCell;
 use std::fs;
 use std::path::{Component, Path};
 
-use neox_config::{Base, Config, Frozen, Lora, Model, Positions};
+use neox_config::{Base, Config, Frozen, Model, Positions};
 use neox_data::{CONVENTION_FILES, Conventions, Hub, Tokenizer};
 use neox_hf::{HfModel, Safetensors};
 
@@ -69,7 +69,8 @@ impl Pretrained {
         Self { name, source: Source::Checkpoint(Box::new(checkpoint), OnceCell::new()) }
     }
 
-    fn checkpoint(&self) -> Option<&Checkpoint> {
+    /// Its checkpoint, unless it is a model of transformers.
+    pub fn checkpoint(&self) -> Option<&Checkpoint> {
         match &self.source {
             Source::Checkpoint(checkpoint, _) => Some(checkpoint),
             Source::Hf(..) => None,
@@ -79,6 +80,16 @@ impl Pretrained {
     /// What messages call it: the checkpoint's folder, or the name that it was opened by.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    /// The name on the hub of the model that it is or that it started from, if that came from there.
+    pub fn hub_name(&self) -> Option<String> {
+        let name = match &self.source {
+            Source::Checkpoint(..) => self.base()?.name,
+            Source::Hf(model, _) => return model.hub_name().map(str::to_owned),
+        };
+        let path = Path::new(&name);
+        (is_hub_name(&name) && !path.exists() && !starts_in_a_folder(path)).then_some(name)
     }
 
     /// Lines for the user, if a run's newest checkpoint is damaged and this is an earlier one.
@@ -156,10 +167,9 @@ impl Pretrained {
         Ok(config.with_model(&self.name, self.model(), self.vocab(), None)?.model()?.1)
     }
 
-    /// For the checkpoint of a LoRA run: its adapters, and the model that they were trained over.
-    pub fn lora(&self) -> Option<(&Lora, Option<Base>)> {
-        let base = self.checkpoint()?.description().base.as_ref().map(with_revision_apart);
-        Some((self.frozen()?.lora.as_ref()?, base))
+    /// For the checkpoint of a fine-tune, the model that it started from.
+    pub fn base(&self) -> Option<Base> {
+        self.checkpoint()?.description().base.as_ref().map(with_revision_apart)
     }
 
     /// For the checkpoint of a LoRA run, how its weights are stored.

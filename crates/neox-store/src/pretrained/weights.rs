@@ -5,12 +5,12 @@ use std::path::Path;
 
 use burn::module::Param;
 use burn::tensor::{DType, Device};
-use burn_lowbit::{Int8Matrix, Lora};
+use burn_lowbit::Int8Matrix;
 use lowbit_kernels::MAX_INT8_DEPTH;
 use neox_config::{Parameter, Role};
 use neox_device::{DeviceChoice, check_model_fits};
 use neox_hf::{Dtype, Tensor};
-use neox_model::{GptNeox, GptNeoxConfig, Initializer, RandomKey};
+use neox_model::{GptNeox, GptNeoxConfig, Initializer, RandomKey, adapters};
 
 use super::{Pretrained, Source};
 use crate::Error;
@@ -33,6 +33,20 @@ impl Pretrained {
         }
     }
 
+    /// Whether it is stored in BF16, and so may have activations that FP16 cannot hold. A model on the
+    /// hub is taken at its config's word, so that a plan needs no weights.
+    pub fn is_bf16(&self) -> Result<bool, Error> {
+        Ok(match &self.source {
+            Source::Checkpoint(checkpoint, _) => {
+                checkpoint.description().weight_format.starts_with("bf16")
+            }
+            Source::Hf(model, _) => match model.declared_dtype() {
+                None if model.has_local_weights() => self.dtype()? == Dtype::BF16,
+                declared => declared == Some(Dtype::BF16),
+            },
+        })
+    }
+
     /// Reads one parameter as it is stored. The matrices of a LoRA run come in FP32, with their
     /// adapters merged in.
     pub fn tensor(&self, parameter: &Parameter) -> Result<Tensor, Error> {
@@ -42,7 +56,7 @@ impl Pretrained {
         };
         let device = Device::flex();
         let floats = |it: &Parameter| self.stored(it).map(|it| to_burn(it.cast(Dtype::F32)));
-        let mut weight = if stored.dtype == Dtype::I8 {
+        let weight = if stored.dtype == Dtype::I8 {
             let scales = burn::Tensor::from_data(floats(&parameter.scales())?, &device);
             let codes = to_burn(stored);
             Int8Matrix::from_codes(codes.as_slice().expect("it is I8"), scales)
@@ -50,10 +64,10 @@ impl Pretrained {
         } else {
             burn::Tensor::from_data(to_burn(stored.cast(Dtype::F32)), &device)
         };
-        if let Some((lora, matrices)) = frozen.lora.as_ref().zip(frozen.adapter(parameter)) {
-            let [a, b] = matrices.map(|it| floats(&it).map(|it| Param::from_data(it, &device)));
-            weight = Lora::new(a?, b?, lora.alpha).merged_into(weight);
-        }
+        let (whole, split) =
+            adapters(frozen, parameter, |it| floats(it).map(|it| Param::from_data(it, &device)))?;
+        let weight = whole.iter().fold(weight, |weight, lora| lora.merged_into(weight));
+        let weight = split.iter().fold(weight, |weight, lora| lora.merged_into(weight));
         let bytes = weight.into_data().as_bytes().to_vec();
         Ok(Tensor { dtype: Dtype::F32, shape: parameter.shape.clone(), bytes })
     }
@@ -94,7 +108,8 @@ impl Pretrained {
         device: &Device,
     ) -> Result<GptNeox, Error> {
         let is_too_wide = |matrix: Parameter| matrix.shape[1] > MAX_INT8_DEPTH;
-        if config.frozen.is_some() && config.model.matrices(0).any(is_too_wide) {
+        let is_int8 = config.frozen.is_some_and(|frozen| frozen.base.is_int8());
+        if is_int8 && config.model.matrices(0).any(is_too_wide) {
             return Err(self.refuse(format!("an INT8 layer takes at most {MAX_INT8_DEPTH} inputs")));
         }
         let mut initializer = new_adapters.map(Initializer::new);

@@ -5,8 +5,8 @@ use burn::nn::Linear;
 use burn::tensor::{DType, Int, Tensor};
 use lowbit_kernels::{Int8Matrix, frozen_linear};
 
-use super::{Lora, LoraConfig};
 use crate::Error;
+use crate::nn::lora::{Lora, LoraConfig};
 use crate::nn::rows::over_rows;
 
 /// How Burn names the struct whose scales must stay FP32.

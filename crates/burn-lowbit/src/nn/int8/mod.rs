@@ -2,7 +2,6 @@
 
 mod frozen;
 mod gauge;
-mod lora;
 
 use std::sync::Arc;
 
@@ -16,7 +15,6 @@ use super::rows::over_rows;
 pub(crate) use frozen::CONTAINER as FROZEN_CONTAINER;
 pub use frozen::{FrozenLinear, FrozenWeight, OUTLIER_THRESHOLD};
 use gauge::Gauge;
-pub use lora::{Lora, LoraConfig};
 
 /// Which products of which layers are taken in INT8. The others have the module's precision.
 ///

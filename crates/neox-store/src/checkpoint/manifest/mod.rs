@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::Description;
 use super::names::{CONFIG, MANIFEST, MODEL, is_plain_name};
 
-pub(super) const FORMAT_VERSION: u32 = 1;
+const NEWEST_VERSION: u64 = 2;
 /// A model of a thousand layers has a manifest of 3 MB.
 const MOST_BYTES: u64 = 64 << 20;
 /// What stands before the last value of every version's manifest: the CRC-32 of all before it.
@@ -130,9 +130,9 @@ impl Manifest {
         }
         let Versioned { format_version } =
             serde_json::from_slice(bytes).map_err(|error| error.to_string())?;
-        if format_version != u64::from(FORMAT_VERSION) {
+        if !(1..=NEWEST_VERSION).contains(&format_version) {
             return Err(format!(
-                "its format version is {format_version}, and this neox8 reads {FORMAT_VERSION}"
+                "its format version is {format_version}, and this neox8 reads 1 to {NEWEST_VERSION}"
             ));
         }
         let manifest: Self = serde_json::from_slice(bytes).map_err(|error| error.to_string())?;

@@ -33,7 +33,14 @@ impl Project {
         });
         self.write("config.json", config.to_string());
         let shape = HfModel::from_folder(&self.path("")).unwrap();
-        let export = Export { model: shape.model(), vocab, tokenizer, dtype: Dtype::F32 };
+        let export = Export {
+            model: shape.model(),
+            vocab,
+            tokenizer,
+            dtype: Dtype::F32,
+            shard_bytes: u64::MAX,
+            card: "",
+        };
         let fetch = |neox_config::Parameter { path: name, shape, .. }: &_| {
             let values: Vec<_> = (0..shape.iter().product()).map(|at| value(name, at)).collect();
             Ok::<_, neox_hf::Error>(Tensor::from_values(&values, shape, Dtype::F32))

@@ -1,0 +1,92 @@
+//! The `README.md` of an export. People publish it, so it holds no path of their machine.
+
+use std::fmt::Write;
+use std::path::Path;
+
+use neox_store::{Checkpoint, Description, Pretrained};
+use serde_json::json;
+
+use crate::output::Failure;
+
+pub fn model_card(pretrained: &Pretrained, is_adapter: bool) -> Result<String, Failure> {
+    let library = if is_adapter { "peft" } else { "transformers" };
+    let mut card =
+        format!("---\nlibrary_name: {library}\npipeline_tag: text-generation\ntags: [neox8]\n");
+    let on_hub = pretrained.hub_name();
+    card.extend(on_hub.iter().map(|name| format!("base_model: {}\n", json!(name))));
+    let in_folder = |path: &str| {
+        let name = Path::new(path).file_name().unwrap_or_default().to_string_lossy();
+        format!("the local model {}", code(&name))
+    };
+    let origin = match (pretrained.checkpoint(), pretrained.base()) {
+        (Some(_), Some(base)) => {
+            let mut name = on_hub.map_or_else(|| in_folder(&base.name), |name| code(&name));
+            name.extend(base.revision.map(|revision| format!(" at revision {}", code(&revision))));
+            format!(
+                "{} {name}",
+                if is_adapter { "trained as a LoRA adapter for" } else { "fine-tuned from" }
+            )
+        }
+        (Some(_), None) => "trained from random weights".to_owned(),
+        (None, _) => {
+            format!(
+                "converted from {}",
+                on_hub.map_or_else(|| in_folder(pretrained.name()), |name| code(&name))
+            )
+        }
+    };
+    card += &format!("---\n\n# Model card\n\nThis model was {origin}, with neox8.\n");
+    if let Some(checkpoint) = pretrained.checkpoint() {
+        card += "\n| Setting | Value |\n|---|---|\n";
+        for (setting, value) in settings(checkpoint)? {
+            let _ = writeln!(card, "| {setting} | {value} |");
+        }
+    }
+    Ok(card)
+}
+
+fn settings(checkpoint: &Checkpoint) -> Result<Vec<(&'static str, String)>, Failure> {
+    let description @ Description {
+        batch, schedule, weight_format, state_format, frozen, seed, ..
+    } = checkpoint.description();
+    let (config, step) = (checkpoint.config()?, checkpoint.position().step);
+    let of_all = description.last_step(&config).map_or(String::new(), |last| format!(" of {last}"));
+    let rule = code(config["optimizer"]["type"].as_str().unwrap_or("Adam"));
+    let (lr, warmup) = (schedule.lr, schedule.warmup_steps as f32);
+    let decay = format!("{:?}", schedule.decay).to_lowercase();
+    let mut rows = vec![
+        ("Steps", format!("{step}{of_all}")),
+        ("A step", format!("{} samples of {} tokens", batch.global(), batch.seq_length)),
+        ("Optimizer", format!("{rule}, with {state_format} state")),
+        ("Learning rate", format!("{lr:e}, with {warmup} steps of warm-up and {decay} decay")),
+        ("Weights", code(weight_format)),
+        ("Seed", seed.to_string()),
+    ];
+    for (name, key) in
+        [("Weight decay", "weight_decay"), ("Gradient clipping", "gradient_clipping")]
+    {
+        rows.extend(config[key].as_f64().map(|value| (name, value.to_string())));
+    }
+    if let Some((frozen, lora)) = frozen.as_ref().and_then(|it| Some((it, it.lora.as_ref()?))) {
+        let targets: Vec<_> = lora.targets.0.iter().map(|text| code(text)).collect();
+        let (rank, alpha, base) =
+            (lora.rank, lora.alpha, if frozen.base.is_int8() { "INT8" } else { "floats" });
+        rows.push((
+            "LoRA",
+            format!(
+                "rank {rank} and alpha {alpha} on {}, over a base in {base}",
+                targets.join(", ")
+            ),
+        ));
+    }
+    let loss = checkpoint
+        .valid_loss()
+        .map_or("not measured at this step".to_owned(), |loss| format!("{loss:.4}"));
+    rows.push(("Validation loss", loss));
+    Ok(rows)
+}
+
+/// `text` as a span of code, which no character of it can end.
+fn code(text: &str) -> String {
+    format!("`{}`", text.replace(|c: char| c.is_control() || matches!(c, '`' | '|'), "\u{fffd}"))
+}
