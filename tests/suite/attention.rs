@@ -1,7 +1,10 @@
 //! Attention, forward and backward, against the same maths in plain Burn operations on FP64.
 
+use burn::module::{Param, ParamId};
 use burn::tensor::activation::softmax;
 use burn::tensor::{DType, Device, Tensor};
+use burn_lowbit::nn::{self, AttentionConfig, Sequences};
+use burn_lowbit::parallel::TensorGroup;
 use lowbit_kernels::*;
 
 use crate::kernels::{check, constant, mask, parts};
@@ -13,9 +16,15 @@ on_every_backend!(
     attention_keeps_to_each_example,
     attention_shares_keys_and_caps_scores,
     attention_survives_scores_beyond_fp16,
+    the_layer_takes_a_head_size_a_scale_a_cap_and_head_norms,
 );
 // The other backends have no fused kernel, and would take the tiled form again.
-on_backends!(flex, cuda: fused_attention_matches_reference, fused_attention_keeps_to_each_example);
+on_backends!(
+    flex, cuda:
+    fused_attention_matches_reference,
+    fused_attention_keeps_to_each_example,
+    fused_attention_shares_keys_and_caps_scores
+);
 
 /// One call of attention.
 #[derive(Clone, Copy)]
@@ -63,6 +72,10 @@ impl Case<'_> {
     }
 
     pub fn plain(&self, x: Tensor<2>) -> Tensor<2> {
+        self.mix(parts(x, self.samples, self.heads))
+    }
+
+    fn mix(&self, parts: [Tensor<4>; 3]) -> Tensor<2> {
         let Self { samples, length, scoring, reach, .. } = *self;
         let (heads, positions) = (self.heads.queries(), positions(self.examples));
         // The paper's slopes for two heads or four, then every other one of twice as many.
@@ -80,10 +93,10 @@ impl Case<'_> {
             }
         };
         let shape = [samples, heads, length, length];
-        let fades = constant((0..shape.iter().product()).map(fade).collect(), shape, &x);
+        let fades = constant((0..shape.iter().product()).map(fade).collect(), shape, &parts[0]);
         let kept = mask(self.noise(), (samples * heads * length) as u32, length as u32);
-        let kept = constant(kept, shape, &x);
-        let [q, k, v] = parts(x, samples, self.heads).map(|part| {
+        let kept = constant(kept, shape, &parts[0]);
+        let [q, k, v] = parts.clone().map(|part| {
             let own = |head| part.clone().narrow(1, head * part.dims()[1] / heads, 1);
             Tensor::cat((0..heads).map(own).collect(), 1)
         });
@@ -156,7 +169,8 @@ const EXAMPLES: &[u32] = &[5, 1, 58, 75, 11, 130, 1, 19];
 fn fused_attention_keeps_to_each_example(target: &Target) {
     let (target, sizes) = fusing(target);
     let packed = |heads| Case { examples: EXAMPLES, ..Case::new([2, 150], heads) };
-    Case { reach: near(21), dropout: 0.25, ..packed([3, 3, 16]) }.check(&target);
+    let scoring = Scoring { scale: 0.3, cap: Some(1.5) };
+    Case { scoring, reach: near(21), dropout: 0.25, ..packed([3, 1, 16]) }.check(&target);
     for &size in sizes {
         packed([1, 1, size]).check(&target);
     }
@@ -172,6 +186,16 @@ fn fused_attention_matches_reference(target: &Target) {
         Case::new([2, 200], [3, 3, size]).check(&target);
     }
     Case { reach: near(21), ..Case::new([1, 130], [3, 3, 16]) }.check(&target);
+}
+
+/// The keys' gradient takes another path at each of the wider sizes.
+fn fused_attention_shares_keys_and_caps_scores(target: &Target) {
+    let (target, _) = fusing(target);
+    Case { examples: EXAMPLES, reach: near(70), ..Case::new([2, 150], [4, 2, 16]) }.check(&target);
+    Case::new([1, 100], [3, 1, 64]).check(&target);
+    Case::new([1, 70], [4, 2, 128]).check(&target);
+    let scoring = Scoring { scale: 0.08, cap: Some(50.0) };
+    Case { scoring, ..Case::new([1, 70], [2, 1, 256]) }.check(&target);
 }
 
 fn attention_survives_scores_beyond_fp16(target: &Target) {
@@ -193,4 +217,75 @@ fn attention_survives_scores_beyond_fp16(target: &Target) {
     assert_close(&values(&output)[7 * 32..], &mean, tolerance(DType::F16), "output");
     let gradients = backward_from(output, random([1, 8, 32], 1, DType::F16, device));
     assert!(values(&qkv.grad(&gradients).unwrap()).iter().all(|grad| grad.is_finite()));
+}
+
+fn param<const D: usize>(value: Tensor<D>) -> Param<Tensor<D>> {
+    Param::initialized(ParamId::new(), value)
+}
+
+/// Four heads of 6 in a width of 10. Nothing turns the keys, so only a cap or a norm keeps their bias.
+fn the_layer_takes_a_head_size_a_scale_a_cap_and_head_norms(target: &Target) {
+    let target = Target { device: target.device.clone(), dtypes: &[DType::F32] };
+    let case = |keys, cap| Case {
+        scoring: Scoring { scale: 0.25, cap },
+        ..Case::new([2, 7], [4, keys, 6])
+    };
+    let layer = |case: Case, weight, bias: Tensor<2>, dense| {
+        let first = nn::Linear::new(param(weight), Some(param(bias.flatten(0, 1))));
+        AttentionConfig::new(10, 4)
+            .with_n_kv_heads(Some(case.heads.keys()))
+            .with_d_head(Some(6))
+            .with_score_scale(Some(0.25))
+            .with_score_cap(case.scoring.cap.map(f64::from))
+            .assemble(first, None, nn::Linear::new(param(dense), None), &TensorGroup::default())
+    };
+    let sequences = Sequences::new(0..7, None);
+
+    let capped = case(2, Some(1.5));
+    check(
+        &target,
+        [[14, 10], [48, 10], [1, 48], [10, 24]],
+        |[x, weight, bias, dense]| layer(capped, weight, bias, dense).forward(x, &sequences, None),
+        |[x, weight, bias, dense]| {
+            capped.plain(x.matmul(weight.transpose()) + bias).matmul(dense.transpose())
+        },
+    );
+
+    for case in [case(2, None), case(4, None)] {
+        let fused = |[x, weight, bias, dense, q_gain, k_gain]: [Tensor<2>; 6]| {
+            let [q_norm, k_norm] = [q_gain, k_gain].map(|gain| {
+                nn::Norm::new(Standard::MeanSquare, 1e-3, Some(param(gain.flatten(0, 1))), None)
+            });
+            let layer = layer(case, weight, bias, dense).with_head_norms(q_norm, k_norm);
+            layer.forward(x, &sequences, None)
+        };
+        let plain = |[x, weight, bias, dense, q_gain, k_gain]: [Tensor<2>; 6]| {
+            let norm = |x: Tensor<4>, gain: Tensor<2>| {
+                x.clone() / (x.square().mean_dim(3) + 1e-3).sqrt() * gain.unsqueeze()
+            };
+            let [q, k, v] = parts(x.matmul(weight.transpose()) + bias, 2, case.heads);
+            case.mix([norm(q, q_gain), norm(k, k_gain), v]).matmul(dense.transpose())
+        };
+        let width = case.heads.width();
+        check(&target, [[14, 10], [width, 10], [1, width], [10, 24], [1, 6], [1, 6]], fused, plain);
+    }
+}
+
+/// As under LoRA, where the gains are frozen, and in a first block whose input has no gradient.
+#[test]
+fn head_norms_give_gradients_to_whichever_of_their_inputs_want_them() {
+    let gradients = |tracked: [bool; 3]| {
+        let device = Device::flex().autodiff();
+        let inputs: [Tensor<2>; 3] = std::array::from_fn(|i| {
+            let shape = [[5, 24], [1, 3], [1, 3]][i];
+            random(shape, i as u64, DType::F32, &device).set_require_grad(tracked[i])
+        });
+        let [qkv, q_gain, k_gain] = inputs.clone();
+        let output = map_queries_and_keys(qkv, Heads::new(4, 2, 3), |q| q * q_gain, |k| k * k_gain);
+        let all = backward_from(output, random([5, 24], 9, DType::F32, &Device::flex()));
+        inputs.map(|input| input.grad(&all).map(|grad| values(&grad)))
+    };
+    for (wanted, expected) in gradients([true; 3]).into_iter().enumerate() {
+        assert_eq!(gradients([0, 1, 2].map(|i| i == wanted))[wanted], Some(expected.unwrap()));
+    }
 }

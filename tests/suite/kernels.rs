@@ -59,10 +59,10 @@ pub fn check<const N: usize>(
     }
 }
 
-pub fn constant<const D: usize>(
+pub fn constant<const D: usize, const E: usize>(
     values: Vec<f32>,
     shape: [usize; D],
-    like: &Tensor<2>,
+    like: &Tensor<E>,
 ) -> Tensor<D> {
     tensor(&values, shape, like.dtype(), &like.device())
 }

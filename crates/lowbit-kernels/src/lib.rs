@@ -57,7 +57,7 @@ mod support;
 pub use activation::{Activation, activate, gate};
 pub use attention::{
     AttentionTiles, Boundaries, Heads, KeyValueCache, Piece, Pieces, Reach, Scoring,
-    causal_attention, is_fusable_head,
+    causal_attention, is_fusable_head, map_queries_and_keys,
 };
 pub use backward::backward_from;
 pub use blockwise::{BLOCK_SIZE, DynamicMap, Quantized, dequantize, quantize};

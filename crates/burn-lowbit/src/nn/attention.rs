@@ -5,7 +5,7 @@ use burn::module::Module;
 use burn::tensor::{Device, Tensor};
 use lowbit_kernels::{
     AttentionTiles, Dropout, Heads, KeyValueCache, Pieces, RandomKey, Reach, RotaryTable, Scoring,
-    causal_attention, linear_map, ungroup_heads,
+    causal_attention, linear_map, map_queries_and_keys, ungroup_heads,
 };
 
 use super::rows::over_rows;
@@ -193,20 +193,19 @@ impl Attention {
         let turned = sequences.rotary.as_ref().map_or(0, RotaryTable::dims);
         let mut qkv = self.query_key_value.apply(x, |bias| self.without_key_offset(bias, turned));
         if self.q_norm.is_some() || self.k_norm.is_some() {
-            qkv = self.normalize_heads(qkv);
+            let apply = |norm: &Option<Norm>, x| norm.iter().fold(x, |x, norm| norm.forward(x));
+            qkv = map_queries_and_keys(
+                qkv,
+                self.heads,
+                |q| apply(&self.q_norm, q),
+                |k| apply(&self.k_norm, k),
+            );
         }
         if let Some(norm) = &self.qk_layernorm {
             qkv = normalize_queries_and_keys(ungroup_heads(qkv, self.heads), heads.queries(), norm);
         }
         let qkv = sequences.rotate(qkv.reshape([tokens / length, length, heads.width()]), heads);
         self.dense.forward(mix(qkv).reshape([tokens, heads.queries() * heads.size()]))
-    }
-
-    fn normalize_heads(&self, qkv: Tensor<2>) -> Tensor<2> {
-        let [queries, keys, values] = self.heads.split(qkv.unsqueeze());
-        let [queries, keys] = [(queries, &self.q_norm), (keys, &self.k_norm)]
-            .map(|(part, norm)| norm.iter().fold(part, |part, norm| norm.forward(part)));
-        self.heads.join([queries, keys, values]).squeeze_dim(0)
     }
 
     /// Where keys are neither turned nor normalised, their bias adds the same to all scores of a

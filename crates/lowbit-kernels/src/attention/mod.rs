@@ -2,6 +2,7 @@
 //! host, and a composition of products and softmax everywhere else.
 
 pub(crate) mod boundaries;
+mod by_head;
 mod cache;
 #[cfg(feature = "cubecl")]
 pub(crate) mod flash;
@@ -18,6 +19,7 @@ use burn::tensor::Tensor;
 
 use crate::Dropout;
 pub use boundaries::Boundaries;
+pub use by_head::map_queries_and_keys;
 pub use cache::{KeyValueCache, Piece, Pieces};
 pub use heads::Heads;
 pub use reach::Reach;
@@ -53,13 +55,9 @@ pub fn causal_attention(
     let (setup, boundaries) = (Setup { heads, scoring, reach, dropout }, boundaries.cloned());
     #[cfg(feature = "cubecl")]
     if let Some(client) = crate::cube::client_of(&qkv.device()) {
-        let is_plain = heads.sharing() == 1 && scoring == Scoring::standard(heads.size());
         return match flash::Plan::of(&client, qkv.dtype(), heads.size()) {
-            Ok(plan) if is_plain => {
-                let qkv = qkv.reshape([dims[0], dims[1], heads.queries(), heads.pitch()]);
-                flash::attention(qkv, setup, boundaries, plan).flatten(2, 3)
-            }
-            _ => tiled::attention(qkv, setup, boundaries, tiles),
+            Ok(plan) => flash::attention(qkv, setup, boundaries, plan),
+            Err(_) => tiled::attention(qkv, setup, boundaries, tiles),
         };
     }
     host::attention(qkv, setup, boundaries)

@@ -57,6 +57,11 @@ impl Matrix {
         Matrix { start: self.start, stride: self.stride, rows }
     }
 
+    /// The matrix that lies so many `columns` further on.
+    pub fn beside(&self, columns: usize) -> Matrix {
+        Matrix { start: self.start + columns, stride: self.stride, rows: self.rows }
+    }
+
     /// Where `row` starts, in vectors. Past the end, the last row repeats.
     pub fn row_start(&self, row: usize) -> usize {
         (self.start + min(row, self.rows - 1) * self.stride) / VECTOR

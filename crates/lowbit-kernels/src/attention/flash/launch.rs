@@ -3,49 +3,51 @@
 use burn::backend::TensorMetadata;
 use burn::tensor::DType;
 
-use super::kernels::{HeadsLaunch, attend_kernel, key_gradient_kernel, query_gradient_kernel};
+use super::kernels::{WorkLaunch, attend_kernel, key_gradient_kernel, query_gradient_kernel};
 use super::plan::{Pass, Plan, VECTOR, WARP};
 use super::{FlashKernels, output_shape, queries};
+use crate::attention::Setup;
 use crate::attention::boundaries::Extents;
 use crate::attention::reach::cube::sight;
+use crate::attention::scoring::cube::cap;
 use crate::cube::*;
 use crate::random::cube::mask;
-use crate::{Dropout, Reach};
 
 fn layout(
     qkv: &CubeTensor,
     extents: &Extents<CubeBackend>,
-    reach: Reach,
+    Setup { heads, scoring, reach, .. }: Setup,
     plan: Plan,
-) -> (Grid, HeadsLaunch) {
-    let [samples, positions, heads, _] = qkv.meta.shape().dims();
-    let count = CubeCount::new_2d((samples * heads) as u32, positions.div_ceil(plan.rows()) as u32);
-    let scale = (plan.head_size as f32).sqrt().recip();
-    let sight = sight(reach, extents, heads, positions);
-    let heads = HeadsLaunch::new(heads, positions, scale, sight, plan);
+) -> (Grid, WorkLaunch) {
+    let [samples, positions, _] = qkv.meta.shape().dims();
+    let owns_queries = matches!(plan.pass, Pass::Output | Pass::Queries);
+    let owners = if owns_queries { heads.queries() } else { heads.keys() };
+    let count =
+        CubeCount::new_2d((samples * owners) as u32, positions.div_ceil(plan.rows()) as u32);
+    let sight = sight(reach, extents, heads.queries(), positions);
+    let work = WorkLaunch::new(positions, scoring.scale, cap(scoring), sight, heads, plan);
     let (dim, address) = (CubeDim::new_1d(plan.units() as u32), qkv.required_address_type());
-    (Grid { client: qkv.client.clone(), count, dim, address, warp: WARP }, heads)
+    (Grid { client: qkv.client.clone(), count, dim, address, warp: WARP }, work)
 }
 
 impl FlashKernels for CubeBackend {
     fn attend(
         qkv: CubeTensor,
         extents: Extents<Self>,
-        reach: Reach,
-        dropout: Dropout,
+        setup: Setup,
         plan: Plan,
     ) -> (CubeTensor, CubeTensor) {
         let qkv = dense(qkv);
-        let output = empty(&qkv, output_shape(&qkv.shape()), qkv.dtype);
-        let statistics = empty(&qkv, [2 * queries(&qkv.shape())], DType::F32);
-        let (grid, heads) = layout(&qkv, &extents, reach, plan);
+        let output = empty(&qkv, output_shape(&qkv.shape(), setup.heads), qkv.dtype);
+        let statistics = empty(&qkv, [2 * queries(&qkv.shape(), setup.heads)], DType::F32);
+        let (grid, work) = layout(&qkv, &extents, setup, plan);
         launch!(attend_kernel[grid](
             VECTOR,
             buffer(&qkv),
             buffer(&output),
             buffer(&statistics),
-            heads,
-            mask(dropout),
+            work,
+            mask(setup.dropout),
             element(&qkv),
         ));
         (output, statistics)
@@ -57,14 +59,13 @@ impl FlashKernels for CubeBackend {
         statistics: CubeTensor,
         grad: CubeTensor,
         extents: Extents<Self>,
-        reach: Reach,
-        dropout: Dropout,
+        setup: Setup,
         plan: Plan,
     ) -> CubeTensor {
         let [qkv, output, grad] = [qkv, output, grad].map(dense);
         let grad_qkv = empty_like(&qkv, qkv.dtype);
-        let summaries = empty(&qkv, [4 * queries(&qkv.shape())], DType::F32);
-        let (grid, heads) = layout(&qkv, &extents, reach, plan.for_pass(Pass::Queries));
+        let summaries = empty(&qkv, [4 * queries(&qkv.shape(), setup.heads)], DType::F32);
+        let (grid, work) = layout(&qkv, &extents, setup, plan.for_pass(Pass::Queries));
         launch!(query_gradient_kernel[grid](
             VECTOR,
             buffer(&qkv),
@@ -73,20 +74,20 @@ impl FlashKernels for CubeBackend {
             buffer(&statistics),
             buffer(&summaries),
             buffer(&grad_qkv),
-            heads,
-            mask(dropout),
+            work,
+            mask(setup.dropout),
             element(&qkv),
         ));
         for &pass in plan.key_passes() {
-            let (grid, heads) = layout(&qkv, &extents, reach, plan.for_pass(pass));
+            let (grid, work) = layout(&qkv, &extents, setup, plan.for_pass(pass));
             launch!(key_gradient_kernel[grid](
                 VECTOR,
                 buffer(&qkv),
                 buffer(&grad),
                 buffer(&summaries),
                 buffer(&grad_qkv),
-                heads,
-                mask(dropout),
+                work,
+                mask(setup.dropout),
                 element(&qkv),
             ));
         }
@@ -97,6 +98,7 @@ impl FlashKernels for CubeBackend {
 #[cfg(all(test, feature = "cuda"))]
 pub fn try_on(gpu: &crate::ptx::Gpu) {
     use super::plan::Cores;
+    use crate::{Dropout, Heads, RandomKey, Reach, Scoring};
 
     let cores = match gpu.arch {
         ..80 => Cores::Shallow,
@@ -105,18 +107,21 @@ pub fn try_on(gpu: &crate::ptx::Gpu) {
     };
     let (plain, near) =
         (Reach::default(), Reach { window: Some(512), alibi: true, ..Default::default() });
+    let windowed = Reach { alibi: false, ..near };
+    // The size of a head, how many of the 12 have keys, and the cap come first.
     let variants = [
-        (64, DType::F16, 0.1, plain, false),
-        (64, DType::F16, 0.1, plain, true),
-        (80, DType::BF16, 0.0, plain, false),
-        (80, DType::BF16, 0.0, plain, true),
-        (128, DType::F16, 0.0, near, false),
-        (128, DType::F16, 0.0, near, true),
-        (256, DType::F16, 0.0, plain, true),
-        (256, DType::BF16, 0.1, near, true),
-        (192, DType::F16, 0.0, plain, false),
+        (64, 12, None, DType::F16, 0.1, plain, false),
+        (64, 12, None, DType::F16, 0.1, plain, true),
+        (64, 4, None, DType::BF16, 0.0, plain, true),
+        (80, 12, None, DType::BF16, 0.0, plain, true),
+        (128, 3, None, DType::BF16, 0.0, windowed, false),
+        (128, 12, None, DType::F16, 0.0, near, true),
+        (256, 12, None, DType::F16, 0.0, plain, true),
+        (256, 12, None, DType::BF16, 0.1, near, true),
+        (192, 12, None, DType::F16, 0.0, plain, false),
+        (256, 6, Some(50.0), DType::BF16, 0.0, windowed, true),
     ];
-    for (head_size, dtype, probability, reach, is_packed) in gpu.share(variants) {
+    for (head_size, keys, cap, dtype, probability, reach, is_packed) in gpu.share(variants) {
         // Turing spills a few registers there, which costs less than to wait for each tile.
         if (gpu.arch, head_size) == (75, 256) && !crate::ptx::may_spill() {
             continue;
@@ -126,11 +131,13 @@ pub fn try_on(gpu: &crate::ptx::Gpu) {
             false => Extents::WholeSamples,
         };
         let dtype = if gpu.arch < 80 { DType::F16 } else { dtype };
-        let dropout = Dropout::new(probability, crate::RandomKey::new(0));
+        let (heads, scoring) = (Heads::new(12, keys, head_size), Scoring { scale: 0.1, cap });
+        let dropout = Dropout::new(probability, RandomKey::new(0));
+        let setup = Setup { heads, scoring, reach, dropout };
         let plan = Plan::new(cores, dtype, head_size, gpu.shared_memory());
-        let qkv = gpu.tensor([4, 2048, 12, 3 * head_size], dtype);
-        let (output, sums) = CubeBackend::attend(qkv.clone(), bounds(), reach, dropout, plan);
+        let qkv = gpu.tensor([4, 2048, heads.width()], dtype);
+        let (output, sums) = CubeBackend::attend(qkv.clone(), bounds(), setup, plan);
         let grad = output.clone();
-        CubeBackend::attend_gradient(qkv, output, sums, grad, bounds(), reach, dropout, plan);
+        CubeBackend::attend_gradient(qkv, output, sums, grad, bounds(), setup, plan);
     }
 }

@@ -3,6 +3,7 @@
 //! Each warp owns 16 rows of one head, and the other side of the product streams past it through
 //! shared memory. The backward pass is two kernels, one that owns queries and one that owns keys.
 //! That computes the scores twice, but needs no atomics, so that every run gives the same bits.
+//! Where heads share a key, its owner goes through them in turn.
 
 mod fragment;
 mod hopper;
@@ -17,28 +18,25 @@ use burn::backend::{Backend, Dispatch, backend_extension};
 use burn::tensor::{DType, Shape, Tensor};
 
 use super::boundaries::{Extents, extents};
-use super::{Boundaries, Setup};
+use super::{Boundaries, Heads, Setup};
 use crate::autodiff::{raw, with_backward};
-use crate::{Dropout, Reach};
 pub use plan::Plan;
 
 #[backend_extension(Cube, Fusion)]
 trait FlashKernels: Backend {
     /// The output, and for each query its largest score and the logarithm of its softmax's sum.
     /// They stay apart: added together, a large score would round the logarithm away.
-    #[fusion(meta = |qkv, _, _, _, _| (
-        TensorSpec::new(output_shape(&qkv.shape), qkv.dtype),
-        TensorSpec::new([2 * queries(&qkv.shape)].into(), DType::F32),
+    #[fusion(meta = |qkv, _, setup, _| (
+        TensorSpec::new(output_shape(&qkv.shape, setup.heads), qkv.dtype),
+        TensorSpec::new([2 * queries(&qkv.shape, setup.heads)].into(), DType::F32),
     ))]
     fn attend(
         qkv: FloatTensor<Self>,
         #[extension_type] extents: Extents<Self>,
-        reach: Reach,
-        dropout: Dropout,
+        setup: Setup,
         plan: Plan,
     ) -> (FloatTensor<Self>, FloatTensor<Self>);
 
-    #[allow(clippy::too_many_arguments)]
     #[fusion(dtype = qkv, shape = qkv)]
     fn attend_gradient(
         qkv: FloatTensor<Self>,
@@ -46,31 +44,28 @@ trait FlashKernels: Backend {
         statistics: FloatTensor<Self>,
         grad: FloatTensor<Self>,
         #[extension_type] extents: Extents<Self>,
-        reach: Reach,
-        dropout: Dropout,
+        setup: Setup,
         plan: Plan,
     ) -> FloatTensor<Self>;
 }
 
-fn output_shape(qkv: &Shape) -> Shape {
-    [qkv[0], qkv[1], qkv[2], qkv[3] / 3].into()
+fn output_shape(qkv: &Shape, heads: Heads) -> Shape {
+    [qkv[0], qkv[1], heads.queries() * heads.size()].into()
 }
 
-fn queries(qkv: &Shape) -> usize {
-    qkv[0] * qkv[1] * qkv[2]
+fn queries(qkv: &Shape, heads: Heads) -> usize {
+    qkv[0] * qkv[1] * heads.queries()
 }
 
 pub fn attention(
-    qkv: Tensor<4>,
+    qkv: Tensor<3>,
     setup: Setup,
     boundaries: Option<Boundaries>,
     plan: Plan,
-) -> Tensor<4> {
-    let Setup { reach, dropout, .. } = setup;
+) -> Tensor<3> {
     let (saved, bounds) = (raw(qkv.clone()), move || extents(boundaries.as_ref()));
-    let (output, statistics) = Dispatch::attend(saved.clone(), bounds(), reach, dropout, plan);
+    let (output, statistics) = Dispatch::attend(saved.clone(), bounds(), setup, plan);
     with_backward(Tensor::from_dispatch(output.clone()), [qkv.into_dispatch()], move |grad| {
-        let (grad, bounds) = (raw(grad), bounds());
-        [Dispatch::attend_gradient(saved, output, statistics, grad, bounds, reach, dropout, plan)]
+        [Dispatch::attend_gradient(saved, output, statistics, raw(grad), bounds(), setup, plan)]
     })
 }
