@@ -106,6 +106,12 @@ pub enum Tokenizer {
     },
     /// A `tokenizer.json`.
     Json(PathBuf),
+    /// A SentencePiece `.model` file alone, as upstream's `SPMTokenizer`.
+    SentencePiece(PathBuf),
+    /// A model's folder whose only vocabulary is SentencePiece's `tokenizer.model`.
+    SentencePieceFolder(PathBuf),
+    /// The name of one of OpenAI's encodings, as upstream's `TiktokenTokenizer`.
+    Tiktoken(String),
     /// A model on the Hugging Face hub.
     Hub(String),
     /// UTF-8 bytes, as upstream's `CharLevelTokenizer`.

@@ -6,8 +6,11 @@ use crate::reader::choose;
 use crate::{Error, Tokenizer, expand_home};
 
 const JSON_NAME: &str = "tokenizer.json";
+/// tiktoken's `gpt2` is left out, because the hub has a model of that name with the same ids.
+const TIKTOKEN_NAMES: [&str; 5] =
+    ["r50k_base", "p50k_base", "p50k_edit", "cl100k_base", "o200k_base"];
 
-/// The values of `tokenizer_type` that are supported.
+/// The values of `tokenizer_type`.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) enum Kind {
     #[default]
@@ -15,11 +18,14 @@ pub(crate) enum Kind {
     Json,
     Pretrained,
     Bytes,
+    SentencePiece,
+    Tiktoken,
 }
 
 impl Kind {
-    pub(crate) fn names() -> [(&'static str, Self); 4] {
-        [Self::Gpt2, Self::Json, Self::Pretrained, Self::Bytes].map(|kind| (kind.name(), kind))
+    pub(crate) fn names() -> [(&'static str, Self); 6] {
+        [Self::Gpt2, Self::Json, Self::Pretrained, Self::Bytes, Self::SentencePiece, Self::Tiktoken]
+            .map(|kind| (kind.name(), kind))
     }
 
     pub(crate) fn name(self) -> &'static str {
@@ -28,6 +34,8 @@ impl Kind {
             Self::Json => "HFTokenizer",
             Self::Pretrained => "HFGPT2Tokenizer",
             Self::Bytes => "CharLevelTokenizer",
+            Self::SentencePiece => "SPMTokenizer",
+            Self::Tiktoken => "TiktokenTokenizer",
         }
     }
 
@@ -48,6 +56,10 @@ impl Kind {
                 None => Tokenizer::Hub("gpt2".to_owned()),
             },
             Self::Bytes => Tokenizer::Bytes,
+            Self::SentencePiece => Tokenizer::SentencePiece(vocab.ok_or(Lacking::Vocab)?),
+            Self::Tiktoken => {
+                Tokenizer::Tiktoken(vocab.ok_or(Lacking::Vocab)?.to_string_lossy().into())
+            }
         })
     }
 }
@@ -59,25 +71,34 @@ pub(crate) enum Lacking {
 }
 
 impl Tokenizer {
-    /// Reads `--tokenizer`: `bytes`, a `tokenizer.json` or a model's folder, else a hub name.
+    /// Reads `--tokenizer`: `bytes`, a `tokenizer.json`, a SentencePiece model, a model's folder or
+    /// one of tiktoken's encodings, else a hub name.
     ///
     /// What is plainly a path is never taken for a hub name, so that a mistyped one is reported as
     /// a missing file.
     pub fn from_arg(arg: &str) -> Self {
         // One that cannot be expanded is then reported as missing.
         let path = &expand_home(Path::new(arg)).unwrap_or_else(|_| arg.into());
-        let [inside, vocab, merges] =
-            [JSON_NAME, "vocab.json", "merges.txt"].map(|it| path.join(it));
+        let [inside, vocab, merges, pieces] =
+            [JSON_NAME, "vocab.json", "merges.txt", "tokenizer.model"].map(|it| path.join(it));
         if arg == "bytes" {
             Self::Bytes
+        } else if is_sentencepiece(path)
+            && (path.is_file() || looks_like_path(arg) && !path.exists())
+        {
+            Self::SentencePiece(path.to_owned())
         } else if arg.is_empty() || path.is_file() {
             Self::Json(path.to_owned())
         } else if vocab.is_file() && !inside.is_file() {
             Self::Gpt2 { vocab, merges }
+        } else if pieces.is_file() && !inside.is_file() {
+            Self::SentencePieceFolder(path.to_owned())
         } else if inside.is_file() || (looks_like_path(arg) && path.is_dir()) {
             Self::Json(inside)
         } else if looks_like_path(arg) {
             Self::Json(path.to_owned())
+        } else if TIKTOKEN_NAMES.contains(&arg) {
+            Self::Tiktoken(arg.to_owned())
         } else {
             Self::Hub(arg.to_owned())
         }
@@ -106,6 +127,9 @@ impl Tokenizer {
         let (kind, files) = match self {
             Self::Gpt2 { vocab, merges } => (Kind::Gpt2, [Some(&**vocab), Some(&**merges)]),
             Self::Json(path) => (Kind::Json, [Some(&**path), None]),
+            Self::SentencePiece(path) => (Kind::SentencePiece, [Some(&**path), None]),
+            Self::SentencePieceFolder(folder) => (Kind::Pretrained, [Some(&**folder), None]),
+            Self::Tiktoken(name) => (Kind::Tiktoken, [Some(Path::new(name)), None]),
             Self::Hub(name) => (Kind::Pretrained, [Some(Path::new(name)), None]),
             Self::Bytes => (Kind::Bytes, [None, None]),
         };
@@ -113,11 +137,18 @@ impl Tokenizer {
     }
 }
 
+/// Mistral adds a version to the name, as in `tokenizer.model.v3`.
+fn is_sentencepiece(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    name.ends_with(".model") || name.contains(".model.v")
+}
+
 /// A hub name is `name` or `owner/name`.
 fn looks_like_path(arg: &str) -> bool {
     arg.starts_with(['.', '/', '~'])
         || arg.ends_with('/')
         || arg.ends_with(".json")
+        || arg.ends_with(".model")
         || arg.contains('\\')
         || arg.matches('/').count() > 1
 }

@@ -80,7 +80,7 @@ impl HfModel {
         tokenizer::locate(&self.source)
     }
 
-    /// The model's own tokenizer, from `tokenizer.json`, or else `vocab.json` and `merges.txt`.
+    /// The model's own tokenizer.
     pub fn tokenizer(&self) -> Result<Tokenizer> {
         let tokenizer = tokenizer::read(&self.source)?;
         let (tokens, rows) = (tokenizer.vocab_size(), self.vocab());

@@ -11,6 +11,7 @@ use crate::{Error, Result};
 
 const FILE: &str = "tokenizer.json";
 const VOCAB_FILE: &str = "vocab.json";
+const PIECES_FILE: &str = "tokenizer.model";
 /// Far more than the `bytes` tokenizer takes. Larger files are not parsed just to rule it out.
 const MAX_BYTES_FILE_LEN: u64 = 1 << 16;
 
@@ -20,7 +21,7 @@ pub(crate) fn locate(source: &Source) -> Result<Option<Files>> {
         Source::Folder(folder) => folder.clone(),
         Source::Hub { hub, repo, revision } => match hub.tokenizer_folder(repo, revision) {
             Err(neox_data::Error::NotOnHub { .. })
-                if source.first(&[FILE, VOCAB_FILE])?.is_none() =>
+                if source.first(&[FILE, VOCAB_FILE, PIECES_FILE])?.is_none() =>
             {
                 return Ok(None);
             }
@@ -32,17 +33,26 @@ pub(crate) fn locate(source: &Source) -> Result<Option<Files>> {
         (true, _) if is_bytes(&path)? => Some(Files::Bytes),
         (true, _) => Some(Files::Json(path)),
         (false, true) => Some(Files::Gpt2 { vocab, merges: source.require("merges.txt")? }),
-        (false, false) => None,
+        (false, false) => {
+            folder.join(PIECES_FILE).is_file().then_some(Files::SentencePieceFolder(folder))
+        }
     })
 }
 
 pub(crate) fn read(source: &Source) -> Result<Tokenizer> {
-    let absent =
-        || Error::input(source, format!("it has no {FILE}, nor vocab.json and merges.txt"));
+    let absent = || {
+        Error::input(
+            source,
+            format!("it has no {FILE}, nor {PIECES_FILE}, nor vocab.json and merges.txt"),
+        )
+    };
     Ok(match locate(source)?.ok_or_else(absent)? {
         Files::Bytes => Tokenizer::bytes(),
         Files::Json(path) => Tokenizer::from_json_file(&path)?,
         Files::Gpt2 { vocab, merges } => Tokenizer::from_gpt2_files(&vocab, &merges)?,
+        Files::SentencePiece(path) => Tokenizer::from_sentencepiece_file(&path)?,
+        Files::SentencePieceFolder(folder) => Tokenizer::from_sentencepiece_folder(&folder)?,
+        Files::Tiktoken(name) => Tokenizer::from_tiktoken(&name)?,
         Files::Hub(name) => Tokenizer::from_hub(&neox_data::Hub::from_env()?, &name)?,
     })
 }

@@ -51,7 +51,7 @@ pub fn evaluate(
     samples: impl IntoIterator<Item = neox_data::Result<Sample>>,
     device: &Device,
 ) -> Result<Score> {
-    let byte_lengths = tokenizer.byte_lengths()?;
+    let (byte_lengths, spaced) = (tokenizer.byte_lengths()?, tokenizer.adds_space_after());
     let (mut score, mut batch, mut longest) = (Score::default(), Vec::new(), 0);
     for sample in samples {
         let sample = sample?;
@@ -59,9 +59,10 @@ pub fn evaluate(
         if !counted.contains(&true) {
             continue;
         }
-        for (&id, _) in tokens[1..].iter().zip(counted).filter(|(_, counts)| **counts) {
+        for (pair, _) in tokens.windows(2).zip(counted).filter(|(_, counts)| **counts) {
             score.tokens += 1;
-            score.bytes += u64::from(byte_lengths[id as usize]);
+            let added_space = u32::from(Some(pair[0]) == spaced);
+            score.bytes += u64::from(byte_lengths[pair[1] as usize].saturating_sub(added_space));
         }
         if (batch.len() + 1) * counted.len().max(longest) > BATCH_TOKENS {
             score.nats += nats(model, take(&mut batch), device)?;

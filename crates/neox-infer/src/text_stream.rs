@@ -16,6 +16,8 @@ pub(crate) struct TextStream<'a> {
 impl<'a> TextStream<'a> {
     /// A stream of the text that follows `prompt`.
     pub fn after(prompt: &[u32], tokenizer: &'a Tokenizer) -> Result<Self> {
+        // Only at the very start of its ids does a decoder take away the space that a text was given.
+        let prompt = if prompt == tokenizer.adds_space_after().as_slice() { &[] } else { prompt };
         let shown = tokenizer.decode(prompt)?.len();
         Ok(Self { tokenizer, ids: prompt.to_vec(), context: prompt.len(), shown })
     }

@@ -144,12 +144,6 @@ fn resolve(config: &Config) -> Result<(Setup, bool), Error> {
     if !names_data(config) {
         settings.push("data_path=unread");
     }
-    let kind = tokenizer_type(config);
-    if ["SPMTokenizer", "TiktokenTokenizer"].iter().any(|name| name.eq_ignore_ascii_case(&kind)) {
-        settings.extend(["tokenizer_type=null", "vocab_file=null"]);
-        let origin = config.origin("tokenizer_type");
-        notes.push(format!("{origin}: in place of {kind}, `train` will need --tokenizer"));
-    }
     // Published configs name models on their authors' machines.
     if let Some(base) = config.with_settings(&settings)?.start()?.base
         && config.is_from_file("load")
@@ -177,13 +171,9 @@ fn names_data(config: &Config) -> bool {
     config.is_set("data_path") || config.is_set("train_data_paths")
 }
 
-fn tokenizer_type(config: &Config) -> String {
-    config.to_json()["tokenizer_type"].as_str().unwrap_or(USUAL_TOKENIZERS[0].0).to_owned()
-}
-
 /// The run's tokenizer, unless it would have to be fetched.
 fn local_tokenizer(Setup { config, run, .. }: &Setup) -> Result<Option<Tokenizer>, Error> {
-    use neox_config::Tokenizer::{Gpt2, Hub as OnHub, Json};
+    use neox_config::Tokenizer::{Gpt2, Hub as OnHub, Json, SentencePiece};
     let opened = match &run.data.tokenizer {
         OnHub(name) => {
             match Hub::from_env().and_then(|hub| Tokenizer::from_hub(&hub.offline(), name)) {
@@ -192,7 +182,7 @@ fn local_tokenizer(Setup { config, run, .. }: &Setup) -> Result<Option<Tokenizer
             }
         }
         // A path on the command line is meant for this machine.
-        Gpt2 { vocab: path, .. } | Json(path)
+        Gpt2 { vocab: path, .. } | Json(path) | SentencePiece(path)
             if !path.exists() && config.is_from_file("vocab_file") =>
         {
             return Ok(None);
@@ -203,8 +193,9 @@ fn local_tokenizer(Setup { config, run, .. }: &Setup) -> Result<Option<Tokenizer
 }
 
 fn assume_entries(config: &Config, notes: &mut Vec<String>) -> usize {
-    let kind = tokenizer_type(config);
-    let usual = USUAL_TOKENIZERS.iter().find(|(name, ..)| name.eq_ignore_ascii_case(&kind));
+    let keys = config.to_json();
+    let kind = keys["tokenizer_type"].as_str().unwrap_or_default();
+    let usual = USUAL_TOKENIZERS.iter().find(|(name, ..)| name.eq_ignore_ascii_case(kind));
     let &(_, whose, entries) = usual.unwrap_or(&USUAL_TOKENIZERS[0]);
     notes.push(format!(
         "the tokenizer is not here, so this assumes {whose}, with {} entries; \

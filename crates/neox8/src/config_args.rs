@@ -64,7 +64,8 @@ pub struct ConfigArgs {
     /// prompt,completion if the records have them, else text].
     #[arg(long, alias = "field", value_name = "NAME[,NAME]")]
     fields: Option<String>,
-    /// A Hugging Face model name, a tokenizer.json, or `bytes`.
+    /// A Hugging Face model name or folder, a tokenizer.json, a SentencePiece .model, a tiktoken
+    /// encoding such as cl100k_base, or `bytes`.
     #[arg(long)]
     tokenizer: Option<String>,
     /// The run folder: checkpoints and metrics go here, and training resumes from here [default

@@ -21,7 +21,8 @@ pub struct PreprocessArgs {
     /// The held-out splits of a folder go to PREFIX_validation_... and PREFIX_test_...
     #[arg(long, value_name = "PREFIX")]
     output_prefix: PathBuf,
-    /// A Hugging Face model name, a tokenizer.json, or `bytes`.
+    /// A Hugging Face model name or folder, a tokenizer.json, a SentencePiece .model, a tiktoken
+    /// encoding such as cl100k_base, or `bytes`.
     #[arg(long, group = "which_tokenizer")]
     tokenizer: Option<String>,
     /// End each document with the end-of-document token.
@@ -38,10 +39,11 @@ pub struct PreprocessArgs {
     #[arg(long, value_name = "N")]
     workers: Option<NonZeroUsize>,
 
-    /// GPT2BPETokenizer, HFTokenizer, HFGPT2Tokenizer or CharLevelTokenizer.
+    /// GPT2BPETokenizer, HFTokenizer, HFGPT2Tokenizer, SPMTokenizer, TiktokenTokenizer or
+    /// CharLevelTokenizer.
     #[arg(long, value_name = "TYPE", group = "which_tokenizer", help_heading = UPSTREAM)]
     tokenizer_type: Option<String>,
-    /// GPT-2's vocab.json, or a tokenizer.json.
+    /// GPT-2's vocab.json, a tokenizer.json, a SentencePiece .model, or a tiktoken encoding's name.
     #[arg(long, value_name = "FILE", conflicts_with = "tokenizer", help_heading = UPSTREAM)]
     vocab_file: Option<PathBuf>,
     /// GPT-2's merges.txt.

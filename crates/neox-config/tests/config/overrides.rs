@@ -121,7 +121,16 @@ fn a_tokenizer_argument_is_bytes_a_path_or_a_hub_name() {
     assert_eq!(Tokenizer::from_arg("src/lib.rs"), Tokenizer::Json("src/lib.rs".into()));
 
     let folder = tempfile::tempdir().unwrap();
-    let file = folder.path().join("tokenizer.json");
+    let [pieces, file] = ["tokenizer.model", "tokenizer.json"].map(|it| folder.path().join(it));
+    fs::write(&pieces, "").unwrap();
+    for (arg, expected) in [
+        (folder.path().to_str().unwrap(), Tokenizer::SentencePieceFolder(folder.path().into())),
+        (pieces.to_str().unwrap(), Tokenizer::SentencePiece(pieces.clone())),
+        ("gone/tokenizer.model", Tokenizer::SentencePiece("gone/tokenizer.model".into())),
+        ("cl100k_base", Tokenizer::Tiktoken("cl100k_base".into())),
+    ] {
+        assert_eq!(Tokenizer::from_arg(arg), expected);
+    }
     fs::write(&file, "{}").unwrap();
     assert_eq!(Tokenizer::from_arg(folder.path().to_str().unwrap()), Tokenizer::Json(file));
 }
@@ -143,5 +152,8 @@ fn upstreams_tokenizer_flags_need_their_files() {
     assert_eq!(from("CharLevelTokenizer", 0).unwrap(), Tokenizer::Bytes);
     assert_error(from("GPT2BPETokenizer", 1), &["--merge-file"]);
     assert_error(from("HFTokenizer", 0), &["--vocab-file"]);
-    assert_error(from("SPMTokenizer", 1), &["--tokenizer-type", "SPMTokenizer", "HFTokenizer"]);
+    assert_eq!(from("SPMTokenizer", 1).unwrap(), Tokenizer::SentencePiece(vocab.clone()));
+    assert_eq!(from("TiktokenTokenizer", 1).unwrap(), Tokenizer::Tiktoken("v".into()));
+    assert_error(from("SPMTokenizer", 0), &["--vocab-file"]);
+    assert_error(from("BertTokenizer", 1), &["--tokenizer-type", "BertTokenizer", "HFTokenizer"]);
 }

@@ -17,7 +17,7 @@ pub use store::cache_folder;
 pub(crate) use store::{Lease, Store};
 
 /// Part of every key. Raise it whenever the same file would become other documents.
-const RULES_VERSION: u32 = 4;
+const RULES_VERSION: u32 = 5;
 /// The output prefix inside an entry,
 const OUTPUT_PREFIX: &str = "data";
 /// and what `Preprocess` makes of it.

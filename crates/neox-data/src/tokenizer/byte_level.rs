@@ -13,7 +13,6 @@ pub(super) struct ByteLevel<'a> {
     piece: Regex,
     /// Absent if there are no added tokens.
     added_token: Option<Regex>,
-    /// The character that stands for each byte in the vocabulary.
     alphabet: [char; 256],
 }
 
@@ -27,14 +26,8 @@ impl<'a> ByteLevel<'a> {
         let added_token =
             (!added.is_empty()).then(|| Regex::new(&added.join("|"))).transpose().ok()?;
 
-        // Printable Latin-1 stands for itself, and the other bytes follow it in order.
-        let mut spare = '\u{100}'..;
-        let alphabet = std::array::from_fn(|byte| match char::from(byte as u8) {
-            printable @ ('!'..='~' | '¡'..='¬' | '®'..='ÿ') => printable,
-            _ => spare.next().expect("Unicode goes on"),
-        });
         let piece = Regex::new(PIECE).expect("the pattern is well formed");
-        Some(Self { pipeline, piece, added_token, alphabet })
+        Some(Self { pipeline, piece, added_token, alphabet: alphabet() })
     }
 
     /// The ids of `text`, or `None` if it needs the whole pipeline, even to report an error.
@@ -62,6 +55,16 @@ impl<'a> ByteLevel<'a> {
         let leaves_last = last.is_whitespace() && last_start > 0 && piece.len() < text.len();
         Some(if leaves_last { last_start } else { piece.len() })
     }
+}
+
+/// The character that stands for each byte in a vocabulary.
+pub(super) fn alphabet() -> [char; 256] {
+    // Printable Latin-1 stands for itself, and the other bytes follow it in order.
+    let mut spare = '\u{100}'..;
+    std::array::from_fn(|byte| match char::from(byte as u8) {
+        printable @ ('!'..='~' | '¡'..='¬' | '®'..='ÿ') => printable,
+        _ => spare.next().expect("Unicode goes on"),
+    })
 }
 
 /// Whether NFC is sure to leave `text` as it is.

@@ -1,11 +1,11 @@
 //! transformers' tokenizer classes. Those named after a model put rules of their own in place of
 //! some in `tokenizer.json`.
 
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokenizers::normalizers::NFC;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
-use tokenizers::{DecoderWrapper, ModelWrapper, NormalizerWrapper, PostProcessorWrapper};
+use tokenizers::{ModelWrapper, NormalizerWrapper, PostProcessorWrapper};
 
 use super::folder::Keys;
 use super::gpt2::END_OF_TEXT;
@@ -14,6 +14,8 @@ use super::steps;
 /// The name of [`Class::Generic`] in transformers 4 and 5.
 pub(super) const GENERIC: &str = "PreTrainedTokenizerFast";
 
+const QWEN2_PATTERN: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Class {
     /// Follows `tokenizer.json`.
@@ -21,6 +23,9 @@ pub(super) enum Class {
     GptNeox,
     Gpt2,
     Llama,
+    Qwen2,
+    /// Has the rules that its `tokenizer.json` has, whatever `add_prefix_space` says.
+    Gemma,
     /// Another model's, of which only `add_prefix_space` is known.
     Other,
 }
@@ -31,6 +36,11 @@ impl Class {
         let named = [config, model].into_iter().find_map(|it| it.get("tokenizer_class")?.as_str());
         let model_type = model.get("model_type").and_then(Value::as_str);
         let class = match (named.map(|name| name.trim_end_matches("Fast")), model_type) {
+            // For these models, it passes over the class that the files name.
+            (_, Some("mistral" | "phi3")) => Self::Generic,
+            (_, Some("qwen2")) | (Some("Qwen2Tokenizer"), _) | (None, Some("qwen3")) => Self::Qwen2,
+            (Some("GemmaTokenizer"), _)
+            | (None, Some("gemma" | "gemma2" | "gemma3" | "gemma3_text")) => Self::Gemma,
             (Some("GPTNeoXTokenizer"), _) | (None, Some("gpt_neox")) => Self::GptNeox,
             (Some("GPT2Tokenizer" | "CodeGenTokenizer"), _) | (None, Some("gpt2")) => Self::Gpt2,
             (Some("LlamaTokenizer"), _) => Self::Llama,
@@ -40,8 +50,9 @@ impl Class {
         // Over a vocabulary of another kind, a class's rules would lose text.
         let is_bpe = matches!(pipeline.get_model(), ModelWrapper::BPE(_));
         match (class, is_bpe, steps::is_byte_level(pipeline)) {
-            (Self::GptNeox | Self::Gpt2, true, true) | (Self::Llama, true, false) => class,
-            (Self::Other, ..) => class,
+            (Self::GptNeox | Self::Gpt2 | Self::Qwen2, true, true)
+            | (Self::Llama | Self::Gemma, true, false)
+            | (Self::Other, ..) => class,
             _ => Self::Generic,
         }
     }
@@ -55,9 +66,29 @@ impl Class {
             (Self::GptNeox, "pad_token") => Some("<|padding|>"),
             (Self::Llama, "bos_token") => Some("<s>"),
             (Self::Llama, "eos_token") => Some("</s>"),
-            (Self::Llama, "unk_token") => Some("<unk>"),
+            (Self::Llama | Self::Gemma, "unk_token") => Some("<unk>"),
+            (Self::Qwen2, "eos_token" | "unk_token" | "pad_token") => Some(END_OF_TEXT),
+            (Self::Gemma, "bos_token") => Some("<bos>"),
+            (Self::Gemma, "eos_token") => Some("<eos>"),
+            (Self::Gemma, "pad_token") => Some("<pad>"),
             _ => None,
         }
+    }
+
+    /// Gives GPT-2's pipeline the rules for splitting text that the class's `vocab.json` and
+    /// `merges.txt` were made with.
+    pub(super) fn split_bare(self, pipeline: &mut tokenizers::Tokenizer) -> tokenizers::Result<()> {
+        if self == Self::Other {
+            return Err(
+                "the rules of its `tokenizer_class` are not in vocab.json and merges.txt; \
+                        save the tokenizer again with transformers, which writes a tokenizer.json"
+                    .into(),
+            );
+        } else if self == Self::Qwen2 {
+            let split = steps::split_bytes(QWEN2_PATTERN)?;
+            pipeline.with_normalizer(Some(NFC))?.with_pre_tokenizer(Some(split));
+        }
+        Ok(())
     }
 
     pub(super) fn apply(
@@ -67,7 +98,7 @@ impl Class {
     ) -> tokenizers::Result<()> {
         let flag = |key| config.get(key).and_then(Value::as_bool);
         match (self, flag("add_prefix_space")) {
-            (Self::Generic, _) | (Self::Other, None) => {}
+            (Self::Generic | Self::Gemma, _) | (Self::Other, None) => {}
             (Self::Llama, space) => {
                 sentencepiece(pipeline, space.unwrap_or(true), flag("legacy") == Some(true))?;
             }
@@ -100,16 +131,9 @@ fn sentencepiece(
         (true, false) => PrependScheme::First,
         (true, true) => PrependScheme::Always,
     };
-    let decoder: DecoderWrapper =
-        serde_json::from_value(json!({ "type": "Sequence", "decoders": [
-            { "type": "Replace", "pattern": { "String": "▁" }, "content": " " },
-            { "type": "ByteFallback" },
-            { "type": "Fuse" },
-            { "type": "Strip", "content": " ", "start": u8::from(prefix_space), "stop": 0 },
-        ]}))?;
     pipeline
         .with_normalizer(None::<NormalizerWrapper>)?
         .with_pre_tokenizer(Some(Metaspace::new('▁', scheme, false)))
-        .with_decoder(Some(decoder));
+        .with_decoder(Some(steps::piece_decoder(prefix_space)?));
     Ok(())
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde_json::Value;
-use tokenizers::AddedToken;
+use tokenizers::{AddedToken, AddedVocabulary, Model};
 
 use super::class::Class;
 use super::conventions::{self, Conventions};
@@ -21,11 +21,20 @@ const EXTRA: &str = "extra_special_tokens";
 const ADDITIONAL: &str = "additional_special_tokens";
 const DECODER: &str = "added_tokens_decoder";
 
+/// What a pipeline was made from.
+pub(super) enum Vocabulary {
+    /// A `tokenizer.json`.
+    Definition,
+    /// `vocab.json` and `merges.txt`.
+    Bare,
+    /// SentencePiece's `tokenizer.model`, with its own special tokens and user-defined symbols.
+    Pieces { roles: Keys, symbols: Vec<String> },
+}
+
 /// Gives `pipeline` the rules and tokens that `folder` declares, and returns the rest.
-/// `has_definition` tells a `tokenizer.json` from a bare vocabulary.
 pub(super) fn apply(
     folder: &Folder,
-    has_definition: bool,
+    vocabulary: Vocabulary,
     pipeline: &mut tokenizers::Tokenizer,
 ) -> Result<Conventions> {
     let mut config = folder.keys(folder::CONFIG)?.unwrap_or_default();
@@ -35,25 +44,45 @@ pub(super) fn apply(
     let unusable = |cause: tokenizers::Error| Error::file(&folder.path(folder::CONFIG), cause);
 
     let class = Class::of(&config, model_keys, pipeline);
-    if !has_definition && class == Class::Other {
-        let cause = "the rules of its `tokenizer_class` are not in vocab.json and merges.txt; \
-                     save the tokenizer again with transformers, which writes a tokenizer.json";
-        return Err(unusable(cause.into()));
+    if matches!(vocabulary, Vocabulary::Bare) {
+        class.split_bare(pipeline).map_err(unusable)?;
     }
+    let splits = pipeline.get_pre_tokenizer().cloned();
     class.apply(&config, pipeline).map_err(unusable)?;
 
     // The two older files count only where the key that replaced them is absent.
-    let numbered = match config.get(DECODER) {
+    let mut numbered = match config.get(DECODER) {
         Some(decoder) => decoder_tokens(decoder).map_err(|cause| unusable(cause.into()))?,
         None => {
             merge_special_tokens(folder, &mut config)?;
             older_added_tokens(folder, pipeline)?
         }
     };
+    let has_definition = matches!(vocabulary, Vocabulary::Definition);
+    if let Vocabulary::Pieces { roles, symbols } = vocabulary {
+        if class == Class::Llama {
+            // The class has replaced these, and no merges lead to a symbol such as `▁▁`.
+            steps::split_further(pipeline, splits);
+            let symbols =
+                symbols.into_iter().map(|it| AddedToken::from(it, false).normalized(false));
+            numbered.splice(..0, symbols);
+        } else if config.get("legacy").is_some_and(|legacy| legacy == false) {
+            steps::space_first_only(pipeline).map_err(unusable)?;
+        }
+        // Normalised, a token would gain a leading space, and be found only after one.
+        if pipeline.get_normalizer().is_some() {
+            numbered.iter_mut().for_each(|token| token.normalized = false);
+        }
+        for (role, token) in roles.into_iter().filter(|(role, _)| role != "pad_token") {
+            config.entry(role).or_insert(token);
+        }
+    }
     let mut special = SpecialTokens::read(&config).map_err(|cause| unusable(cause.into()))?;
     special.fill_in(class, &config, pipeline);
-    let rows = model_keys.get("vocab_size").and_then(Value::as_u64);
-    special.add(numbered, rows, pipeline).map_err(unusable)?;
+    special.add(numbered, pipeline).map_err(unusable)?;
+    if let Some(rows) = model_keys.get("vocab_size").and_then(Value::as_u64) {
+        special.drop_rowless(rows, pipeline).map_err(unusable)?;
+    }
 
     // A tokenizer.json has these two in its post-processor.
     let is_on = |key: &str| config.get(key).is_some_and(|value| value == true);
@@ -156,13 +185,9 @@ impl SpecialTokens {
     }
 
     /// Adds the tokens that the files number, in that order, and then the other special ones.
-    ///
-    /// Many published models name a token for padding that has none of their `rows`. It is never
-    /// read, so it is left out.
     fn add(
-        &mut self,
+        &self,
         mut numbered: Vec<AddedToken>,
-        rows: Option<u64>,
         pipeline: &mut tokenizers::Tokenizer,
     ) -> tokenizers::Result<()> {
         for (_, token) in &self.0 {
@@ -173,17 +198,39 @@ impl SpecialTokens {
                 None => numbered.push(token.clone()),
             }
         }
-        let is_new = |token: &AddedToken| pipeline.token_to_id(&token.content).is_none();
-        let size = pipeline.get_vocab_size(true) + numbered.iter().filter(|it| is_new(it)).count();
-        if rows.is_some_and(|rows| size as u64 > rows)
-            && let Some(last) = numbered.iter().rposition(is_new)
-            && self.role("pad_token") == Some(&numbered[last].content)
-            && self.role("pad_token") != self.role("eos_token")
-        {
-            let padding = numbered.remove(last);
-            self.0.retain(|(_, token)| token.content != padding.content);
-        }
         pipeline.add_tokens(numbered).map(drop)
+    }
+
+    /// Many published models have none of their `rows` for their last tokens, where those only pad
+    /// or stand for a picture, as Gemma 3's does. No text needs them, so they are left out.
+    fn drop_rowless(
+        &mut self,
+        rows: u64,
+        pipeline: &mut tokenizers::Tokenizer,
+    ) -> tokenizers::Result<()> {
+        let is_spare = |content: &str| {
+            let roles = self.0.iter().filter(|(_, token)| token.content == content);
+            let roles: Vec<_> = roles.filter_map(|(role, _)| role.as_deref()).collect();
+            roles.iter().any(|role| *role == "pad_token" || !ROLES.contains(role))
+                && !roles.contains(&"bos_token")
+                && !roles.contains(&"eos_token")
+                && pipeline.get_model().token_to_id(content).is_none()
+        };
+        let mut kept: BTreeMap<_, _> = pipeline.get_added_tokens_decoder().into_iter().collect();
+        let mut dropped = Vec::new();
+        while let Some(last) = kept.last_entry()
+            && u64::from(*last.key()) >= rows
+            && is_spare(&last.get().content)
+        {
+            dropped.push(last.remove().content);
+        }
+        if !dropped.is_empty() {
+            self.0.retain(|(_, token)| !dropped.contains(&token.content));
+            pipeline
+                .with_added_vocabulary(AddedVocabulary::new())
+                .add_tokens(kept.into_values())?;
+        }
+        Ok(())
     }
 
     fn role(&self, role: &str) -> Option<&str> {

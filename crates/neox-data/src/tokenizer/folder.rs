@@ -10,6 +10,7 @@ use crate::{Error, Hub, Result, text};
 pub(super) const DEFINITION: &str = "tokenizer.json";
 pub(super) const VOCAB: &str = "vocab.json";
 pub(super) const MERGES: &str = "merges.txt";
+pub(super) const PIECES: &str = "tokenizer.model";
 pub(super) const CONFIG: &str = "tokenizer_config.json";
 pub(super) const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 pub(super) const ADDED_TOKENS: &str = "added_tokens.json";
@@ -37,7 +38,7 @@ impl Hub {
     /// The cache's folder for a model, with every file in it that bears on the tokenizer.
     /// A model that has no tokenizer gives [`Error::NotOnHub`].
     pub fn tokenizer_folder(&self, repo: &str, revision: &str) -> Result<PathBuf> {
-        let (name, mut path) = self.first_file(repo, revision, &[DEFINITION, VOCAB])?;
+        let (name, mut path) = self.first_file(repo, revision, &[DEFINITION, VOCAB, PIECES])?;
         if name == VOCAB {
             self.file(repo, revision, MERGES)?;
         }

@@ -4,11 +4,15 @@ mod byte_level;
 mod class;
 mod conventions;
 mod declared;
+mod definition;
 mod folder;
 mod gpt2;
 mod identity;
+mod merges;
+mod sentencepiece;
 mod spans;
 mod steps;
+mod tiktoken;
 mod trained;
 mod words;
 
@@ -16,8 +20,10 @@ use std::path::Path;
 
 use crate::{Error, Hub, Result, text};
 pub use conventions::{Conventions, GENERATION_CONFIG, MODEL_CONFIG};
+use declared::Vocabulary;
 pub use folder::CONVENTION_FILES;
 use folder::Folder;
+use sentencepiece::SentencePiece;
 use steps::Frame;
 use trained::Trained;
 pub(crate) use words::Encoder;
@@ -41,13 +47,43 @@ impl Tokenizer {
     /// GPT-2's byte-level BPE, from its `vocab.json` and `merges.txt`. Under that name, the
     /// vocabulary is part of a model's folder, whose [other files](CONVENTION_FILES) count.
     pub fn from_gpt2_files(vocab: &Path, merges: &Path) -> Result<Self> {
-        Self::from_json(&gpt2::to_tokenizer_json(vocab, merges)?, vocab, folder::VOCAB)
+        let json = gpt2::to_tokenizer_json(vocab, merges)?;
+        Self::from_json(json, vocab, folder::VOCAB, Vocabulary::Bare)
     }
 
     /// A `tokenizer.json`, with any truncation or padding switched off. Under that name, it is
     /// part of a model's folder, whose [other files](CONVENTION_FILES) count.
     pub fn from_json_file(path: &Path) -> Result<Self> {
-        Self::from_json(&text::read_to_string(path)?, path, folder::DEFINITION)
+        Self::from_json(
+            text::read_to_string(path)?,
+            path,
+            folder::DEFINITION,
+            Vocabulary::Definition,
+        )
+    }
+
+    /// GPT-NeoX's `SPMTokenizer`: the ids that SentencePiece gives with this `.model` file, so with
+    /// no start token. No other file counts.
+    pub fn from_sentencepiece_file(path: &Path) -> Result<Self> {
+        let alone = SentencePiece::read(path)?.alone();
+        let (pipeline, conventions) = alone.map_err(|cause| Error::file(path, cause))?;
+        Self::new(pipeline, conventions).map_err(|cause| Error::file(path, cause))
+    }
+
+    /// The `tokenizer.model` in a model's folder, whose [other files](CONVENTION_FILES) count.
+    pub fn from_sentencepiece_folder(folder: &Path) -> Result<Self> {
+        let path = folder.join(folder::PIECES);
+        let SentencePiece { mut pipeline, roles, symbols } = SentencePiece::read(&path)?;
+        let vocabulary = Vocabulary::Pieces { roles, symbols };
+        let conventions = declared::apply(&Folder(folder), vocabulary, &mut pipeline)?;
+        Self::new(pipeline, conventions).map_err(|cause| Error::file(&path, cause))
+    }
+
+    /// GPT-NeoX's `TiktokenTokenizer`: one of OpenAI's encodings, such as `cl100k_base`.
+    pub fn from_tiktoken(name: &str) -> Result<Self> {
+        let pipeline =
+            tiktoken::pipeline(name).map_err(|cause| Error::Invalid(cause.to_string()))?;
+        Self::new(pipeline, Conventions::new()).map_err(Error::Invalid)
     }
 
     /// The tokenizer of a model on the Hugging Face hub, named `owner/model` or
@@ -55,34 +91,51 @@ impl Tokenizer {
     pub fn from_hub(hub: &Hub, name: &str) -> Result<Self> {
         let (repo, revision) = name.split_once('@').unwrap_or((name, "main"));
         let cached = hub.tokenizer_folder(repo, revision)?;
-        match cached.join(folder::DEFINITION) {
-            definition if definition.is_file() => Self::from_json_file(&definition),
-            _ => Self::from_gpt2_files(&cached.join(folder::VOCAB), &cached.join(folder::MERGES)),
+        let [definition, vocab] = [folder::DEFINITION, folder::VOCAB].map(|it| cached.join(it));
+        if definition.is_file() {
+            Self::from_json_file(&definition)
+        } else if vocab.is_file() {
+            Self::from_gpt2_files(&vocab, &cached.join(folder::MERGES))
+        } else {
+            Self::from_sentencepiece_folder(&cached)
         }
     }
 
     /// `origin` lies in a model's folder if it has its `usual_name`.
-    fn from_json(json: &str, origin: &Path, usual_name: &str) -> Result<Self> {
+    fn from_json(json: String, origin: &Path, usual_name: &str, kind: Vocabulary) -> Result<Self> {
         let refuse = |cause| Error::file(origin, cause);
-        let mut pipeline = trained::parse(json).map_err(refuse)?;
+        let mut pipeline = definition::parse(&json).map_err(refuse)?;
+        drop(json);
         let conventions = match origin.parent().filter(|_| origin.ends_with(usual_name)) {
-            Some(parent) => {
-                declared::apply(&Folder(parent), usual_name == folder::DEFINITION, &mut pipeline)?
-            }
+            Some(parent) => declared::apply(&Folder(parent), kind, &mut pipeline)?,
             None => Conventions::new(),
         };
-        Ok(Self { trained: Some(Box::new(Trained::new(pipeline, conventions).map_err(refuse)?)) })
+        Self::new(pipeline, conventions).map_err(refuse)
+    }
+
+    fn new(pipeline: tokenizers::Tokenizer, conventions: Conventions) -> Result<Self, String> {
+        Ok(Self { trained: Some(Box::new(Trained::new(pipeline, conventions)?)) })
     }
 
     /// The ids of `text` as transformers gives them: with any tokens that the tokenizer itself puts
     /// around a text, but no end-of-document token beyond those.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        Ok([&self.encode_prompt(text)?[..], &self.frame().after].concat())
+        let Frame { before, after } = self.frame();
+        Ok([&before[..], &self.encode_bare(text)?, after].concat())
     }
 
     /// The ids of a text that is to be continued, so with none of the tokenizer's own after it.
+    /// A start token that the text spells out, as a chat template's does, is not put in again.
     pub fn encode_prompt(&self, text: &str) -> Result<Vec<u32>> {
-        Ok([&self.frame().before[..], &self.encode_bare(text)?].concat())
+        let ids = self.encode_bare(text)?;
+        Ok([self.lacking_start(&ids), &ids].concat())
+    }
+
+    /// The tokens to put before `ids`, which are none if the text has spelt out special ones.
+    fn lacking_start(&self, ids: &[u32]) -> &[u32] {
+        let start = &self.frame().before;
+        let is_special = |&id: &u32| self.trained.as_ref().is_some_and(|it| it.is_special(id));
+        if ids.starts_with(start) && start.iter().all(is_special) { &[] } else { start }
     }
 
     fn encode_bare(&self, text: &str) -> Result<Vec<u32>> {
@@ -139,6 +192,13 @@ impl Tokenizer {
         }
         let is_text = |id| id != BYTE_EOD && id <= u32::from(u8::MAX);
         Ok((0..BYTE_VOCAB_SIZE as u32).map(|id| is_text(id).into()).collect())
+    }
+
+    /// If the tokenizer puts a space before each text, the token that this space follows: its start
+    /// token, or else the end of the document before. That space is no part of the text.
+    pub fn adds_space_after(&self) -> Option<u32> {
+        let trained = self.trained.as_ref().filter(|it| steps::has_prefix_space(&it.pipeline))?;
+        Some(trained.frame.before.last().copied().unwrap_or(trained.eod))
     }
 
     /// One more than the largest id, added tokens included, before any padding of the model's.

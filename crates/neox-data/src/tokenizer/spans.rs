@@ -7,7 +7,7 @@ use crate::text::Example;
 
 impl Encoder<'_> {
     /// The tokens of `example`. If `ends`, they close with one end token; if not, with whatever the
-    /// tokenizer itself puts after a text.
+    /// tokenizer itself puts after a text. If it has a start token, they open with one.
     ///
     /// A prompt keeps the ids that it has alone, since those are what generation is given.
     pub(crate) fn encode_example(&mut self, example: &Example, ends: bool) -> Result<Stretch> {
@@ -38,8 +38,10 @@ impl Encoder<'_> {
             tokens.ids.push(tokenizer.eod());
         }
         tokens.counted.resize(tokens.ids.len(), true);
-        tokens.ids.splice(..0, frame.before.iter().copied());
-        tokens.counted.splice(..0, frame.before.iter().map(|_| prompt.is_none()));
+        let lacking = tokenizer.lacking_start(&tokens.ids);
+        tokens.ids.splice(..0, lacking.iter().copied());
+        tokens.counted.splice(..0, lacking.iter().map(|_| false));
+        tokens.counted[..frame.before.len()].fill(prompt.is_none());
         Ok(tokens)
     }
 }

@@ -1,8 +1,12 @@
-//! What a tokenizer's steps put around a text: a space before it, and tokens on either side.
+//! A pipeline's steps around its model: how they split a text, and the space and tokens they add.
 
 use serde_json::{Value, json};
+use tokenizers::pre_tokenizers;
+use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
 use tokenizers::processors::template::{Piece, Sequence, SpecialToken, TemplateProcessing};
-use tokenizers::{Encoding, NormalizerWrapper, PreTokenizerWrapper, Result, Token, Tokenizer};
+use tokenizers::{
+    DecoderWrapper, Encoding, NormalizerWrapper, PreTokenizerWrapper, Result, Token, Tokenizer,
+};
 
 /// The tokens that a post-processor adds to every text.
 #[derive(Default, PartialEq, Eq)]
@@ -35,6 +39,24 @@ pub(super) fn set_frame(pipeline: &mut Tokenizer, [bos, eos]: [Option<&str>; 2])
     Ok(())
 }
 
+/// Cuts a text into the matches of `pattern`, and spells those in bytes.
+pub(super) fn split_bytes(pattern: &str) -> Result<PreTokenizerWrapper> {
+    Ok(serde_json::from_value(json!({ "type": "Sequence", "pretokenizers": [
+        { "type": "Split", "pattern": { "Regex": pattern }, "behavior": "Isolated", "invert": false },
+        { "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false },
+    ]}))?)
+}
+
+/// Turns SentencePiece's pieces into text, less the space that was put before it, if one was.
+pub(super) fn piece_decoder(prefix_space: bool) -> Result<DecoderWrapper> {
+    Ok(serde_json::from_value(json!({ "type": "Sequence", "decoders": [
+        { "type": "Replace", "pattern": { "String": "▁" }, "content": " " },
+        { "type": "ByteFallback" },
+        { "type": "Fuse" },
+        { "type": "Strip", "content": " ", "start": u8::from(prefix_space), "stop": 0 },
+    ]}))?)
+}
+
 pub(super) fn is_byte_level(pipeline: &Tokenizer) -> bool {
     steps(&json!(pipeline.get_pre_tokenizer())).iter().any(|step| step["type"] == "ByteLevel")
 }
@@ -47,6 +69,25 @@ pub(super) fn has_prefix_space(pipeline: &Tokenizer) -> bool {
     };
     let parts = [json!(pipeline.get_normalizer()), json!(pipeline.get_pre_tokenizer())];
     parts.iter().flat_map(steps).any(adds)
+}
+
+/// Moves the space from before each stretch between added tokens to before the whole text.
+pub(super) fn space_first_only(pipeline: &mut Tokenizer) -> Result<()> {
+    if has_prefix_space(pipeline) {
+        set_prefix_space(pipeline, false)?;
+        let splits = pipeline.get_pre_tokenizer().cloned();
+        pipeline.with_pre_tokenizer(Some(Metaspace::new('▁', PrependScheme::First, false)));
+        split_further(pipeline, splits);
+    }
+    Ok(())
+}
+
+/// Puts `splits` after the pipeline's own pre-tokenizer.
+pub(super) fn split_further(pipeline: &mut Tokenizer, splits: Option<PreTokenizerWrapper>) {
+    if let Some(splits) = splits {
+        let steps = pipeline.get_pre_tokenizer().cloned().into_iter().chain([splits]).collect();
+        pipeline.with_pre_tokenizer(Some(pre_tokenizers::sequence::Sequence::new(steps)));
+    }
 }
 
 pub(super) fn set_prefix_space(pipeline: &mut Tokenizer, on: bool) -> Result<()> {

@@ -1,10 +1,9 @@
-//! Loading and checking a `tokenizer.json`.
+//! A pipeline of the `tokenizers` library, with its end tokens and conventions.
 
 use std::sync::OnceLock;
 
-use serde_json::Value;
-
 use super::conventions::{self, Conventions};
+use super::definition::unusable;
 use super::steps::{self, Frame};
 
 /// GPT-NeoX's end-of-document token, then those of Llama 3 and of SentencePiece models.
@@ -25,18 +24,6 @@ pub(super) struct Trained {
     pub conventions: Conventions,
     /// The pipeline less the space that it puts before a text, if it puts one.
     unspaced: OnceLock<Option<tokenizers::Tokenizer>>,
-}
-
-pub(super) fn parse(json: &str) -> Result<tokenizers::Tokenizer, String> {
-    check(json)?;
-    let mut pipeline = tokenizers::Tokenizer::from_bytes(json).map_err(unusable)?;
-    // Both are meant for batches at inference, and would cut or fill documents.
-    pipeline.with_padding(None).with_truncation(None).map_err(unusable)?;
-    Ok(pipeline)
-}
-
-fn unusable(error: tokenizers::Error) -> String {
-    format!("this is not a usable tokenizer.json: {error}")
 }
 
 /// The token that ends a document where nothing names one.
@@ -111,10 +98,13 @@ impl Trained {
             Ok(match added(pipeline, id) {
                 _ if id == self.eod => 0,
                 Some(added) if added.special => 0,
-                Some(added) => added.content.len(),
+                // Gemma's runs of spaces are added tokens that are spelt with `▁`, as pieces are.
+                Some(added) if is_byte_level || !added.content.contains('▁') => {
+                    added.content.len()
+                }
                 None if is_byte_level => token.chars().count(),
                 None if token.len() == "<0xFF>".len() && token.starts_with("<0x") => 1,
-                None => pipeline.decode(&[self.eod, id], false)?.len().saturating_sub(lead),
+                _ => pipeline.decode(&[self.eod, id], false)?.len().saturating_sub(lead),
             } as u32)
         };
         (0..self.vocab_size as u32).map(length).collect()
@@ -146,43 +136,4 @@ fn end_tokens(
         ends.insert(0, eod);
     }
     Some((eod, ends))
-}
-
-/// Catches a `vocab.json` given in place of a tokenizer, and what the library can panic on: merges
-/// that lead out of the vocabulary, and a template with a token that it does not define.
-fn check(json: &str) -> Result<(), String> {
-    let root: Value =
-        serde_json::from_str(json).map_err(|error| format!("this is not JSON: {error}"))?;
-    let model = &root["model"];
-    if !model.is_object() {
-        return Err("this is not a tokenizer.json: it has no \"model\" section \
-                    (a GPT-2 vocab.json needs its merges.txt, as merge_file)"
-            .into());
-    }
-    let prefix_len = model["continuing_subword_prefix"].as_str().map_or(0, str::len);
-    for merge in model["merges"].as_array().into_iter().flatten() {
-        let halves = match merge.as_str() {
-            Some(line) => line.split_once(' ').filter(|_| !line.starts_with("#version")),
-            None => merge[0].as_str().zip(merge[1].as_str()),
-        };
-        // The library reports a merge of any other shape itself.
-        let Some((left, right)) = halves else { continue };
-        let merged = right.get(prefix_len..).map(|right| [left, right].concat());
-        if merged.is_none_or(|token| model["vocab"].get(token).is_none()) {
-            return Err(format!("the merge {merge} gives a token that is not in the vocabulary"));
-        }
-    }
-    check_template(&root["post_processor"])
-}
-
-fn check_template(processor: &Value) -> Result<(), String> {
-    for piece in processor["single"].as_array().into_iter().flatten() {
-        let token = piece["SpecialToken"]["id"].as_str();
-        if token.is_some_and(|token| processor["special_tokens"].get(token).is_none())
-            || piece["Sequence"]["id"] == "B"
-        {
-            return Err(format!("its post-processor has nothing to put for {piece}"));
-        }
-    }
-    processor["processors"].as_array().into_iter().flatten().try_for_each(check_template)
 }

@@ -105,6 +105,20 @@ fn the_tokens_of_a_post_processor_go_around_the_whole_example() {
 }
 
 #[test]
+fn a_start_token_that_a_text_spells_out_is_not_put_in_again() {
+    let mut definition = byte_level(false);
+    definition["post_processor"] =
+        json!({ "type": "BertProcessing", "cls": ["<s>", 1], "sep": ["</s>", 2] });
+    let tokenizer = load(&definition, json!({ "eos_token": "</s>" })).unwrap();
+    assert_eq!(example(&tokenizer, "<s>r", "."), "[<s>][r].</s>");
+    assert_eq!(example(&tokenizer, "", "<s>."), "[<s>].</s>");
+    assert_eq!(spelt(&tokenizer, json!({ "text": "<s>r</s>" }), true), "<s>r</s>");
+    for prompt in ["", "<s>"] {
+        assert_eq!(tokenizer.encode_prompt(prompt).unwrap(), [1]);
+    }
+}
+
+#[test]
 fn no_space_comes_between_a_prompt_and_its_completion() {
     let metaspace = |scheme| {
         let step = json!({ "type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme });

@@ -36,6 +36,16 @@ pub fn assert_preprocess_agrees(tokenizer: &Tokenizer, alphabet: &[&str], len: u
     }
 }
 
+/// `tokenizer` as a checkpoint keeps it, which must have its fingerprint.
+pub fn stored(tokenizer: &Tokenizer) -> Tokenizer {
+    let scratch = Scratch::new();
+    scratch.write("tokenizer_config.json", Value::Object(tokenizer.conventions()).to_string());
+    let definition = scratch.write("tokenizer.json", tokenizer.to_json().unwrap());
+    let stored = Tokenizer::from_json_file(&definition).unwrap();
+    assert_eq!(stored.fingerprint(), tokenizer.fingerprint());
+    stored
+}
+
 fn load(json: &str) -> Result<Tokenizer> {
     Tokenizer::from_json_file(&Scratch::new().write("t.json", json))
 }
@@ -117,11 +127,16 @@ fn a_token_is_as_long_as_the_bytes_that_it_stands_for() {
     assert_eq!(tiny_gpt2().byte_lengths().unwrap(), [1, 1, 1, 1, 2, 3, 0]);
     let bytes = Tokenizer::bytes().byte_lengths().unwrap();
     assert_eq!([0, 1, 255, 256].map(|id| bytes[id]), [0, 1, 1, 0]);
+    let spaces = json!({
+        "id": 4, "content": "▁▁", "special": false,
+        "single_word": false, "lstrip": false, "rstrip": false, "normalized": false,
+    });
     let pieces = json!({
+        "added_tokens": [spaces],
         "model": {"type": "BPE", "vocab": {"</s>": 0, "▁é": 1, "<0xC3>": 2, "a": 3}, "merges": []},
         "decoder": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first"},
     });
-    assert_eq!(load(&pieces.to_string()).unwrap().byte_lengths().unwrap(), [0, 3, 1, 1]);
+    assert_eq!(load(&pieces.to_string()).unwrap().byte_lengths().unwrap(), [0, 3, 1, 1, 2]);
 }
 
 #[test]
@@ -142,6 +157,8 @@ fn a_bad_tokenizer_json_is_named_with_its_cause() {
     assert_refused(load(unending), &["t.json", "no end-of-document token"]);
     let long_merge = edited(|json| json["model"]["merges"] = json!([["<|endoftext|>", "a"]]));
     assert_refused(long_merge, &["t.json", "not in the vocabulary"]);
+    let odd_merge = edited(|json| json["model"]["merges"] = json!([["a", 1]]));
+    assert_refused(odd_merge, &["t.json", "a pair of tokens"]);
     let huge_id = edited(|json| json["model"]["vocab"]["z"] = json!(u32::MAX));
     assert_refused(huge_id, &["t.json", "over the limit"]);
 }

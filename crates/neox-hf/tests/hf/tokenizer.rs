@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
+use neox_config::Tokenizer as Files;
 use neox_data::{CONVENTION_FILES, Tokenizer};
 use neox_hf::{Dtype, Error, Tensor};
 use serde_json::{Value, json};
@@ -21,13 +22,31 @@ fn folder(name: &str, changes: Value) -> Folder {
     let folder = Folder::with_config(files.remove("config.json").unwrap());
     for (name, content) in files {
         fs::create_dir_all(folder.0.path().join(&name).parent().unwrap()).unwrap();
-        folder.write(&name, content.as_str().map_or(content.to_string(), str::to_owned));
+        match content {
+            Value::String(text) => folder.write(&name, text),
+            Value::Array(_) if name.ends_with(".model") => {
+                folder.write(&name, serde_json::from_value::<Vec<u8>>(content).unwrap());
+            }
+            _ => folder.write(&name, content.to_string()),
+        }
     }
     folder
 }
 
 fn open(name: &str, changes: Value) -> neox_hf::Result<Tokenizer> {
     folder(name, changes).open()?.tokenizer()
+}
+
+/// As `--tokenizer` opens it, which asks nothing of the model.
+fn open_alone(name: &str, changes: Value) -> Tokenizer {
+    let folder = folder(name, changes);
+    match Files::from_arg(folder.0.path().to_str().unwrap()) {
+        Files::Json(path) => Tokenizer::from_json_file(&path),
+        Files::Gpt2 { vocab, merges } => Tokenizer::from_gpt2_files(&vocab, &merges),
+        Files::SentencePieceFolder(folder) => Tokenizer::from_sentencepiece_folder(&folder),
+        other => panic!("{other:?} is not in a folder"),
+    }
+    .unwrap()
 }
 
 fn export(tokenizer: &Tokenizer, to: &Path) -> Tokenizer {
@@ -71,7 +90,7 @@ fn a_folder_means_what_it_does_to_transformers_through_a_checkpoint_and_an_expor
     let exports = env::var_os("NEOX8_KEEP_TOKENIZERS").map_or(scratch.path().into(), PathBuf::from);
     for mut case in cases() {
         let (mut expected, name) = (case["meaning"].take(), case["name"].as_str().unwrap());
-        let imported = open(name, json!({})).unwrap();
+        let imported = open_alone(name, json!({}));
         assert_eq!(meaning(&imported, &case["texts"]), expected, "{name}");
 
         let kept = stored(&imported);
@@ -126,7 +145,7 @@ fn a_class_is_not_imposed_on_a_vocabulary_of_another_kind() {
 }
 
 #[test]
-fn a_token_without_a_row_is_refused_unless_it_only_pads() {
+fn a_token_without_a_row_is_refused_unless_no_text_needs_it() {
     let with = |role: &str| {
         let files = json!({ "config.json": { "vocab_size": 16 }, "tokenizer_config.json": { role: "<x>" } });
         open("nothing_beside", files)
@@ -134,6 +153,13 @@ fn a_token_without_a_row_is_refused_unless_it_only_pads() {
     let padded = with("pad_token").unwrap();
     assert_eq!((padded.vocab_size(), padded.id_in_role("pad_token")), (16, None));
     assert_refused(with("eos_token"), &["has 17 ids", "`vocab_size` is 16"]);
+
+    // As in Gemma 3, the token is in tokenizer.json as well.
+    let definition = open_alone("extra_roles", json!({})).to_json();
+    let files = json!({ "config.json": { "vocab_size": 16 }, "tokenizer.json": definition });
+    let (text_only, plain) =
+        (open("extra_roles", files).unwrap(), open_alone("nothing_beside", json!({})));
+    assert_eq!(stored(&text_only).fingerprint(), plain.fingerprint());
 }
 
 #[test]
@@ -154,7 +180,7 @@ fn a_damaged_file_is_named_with_its_cause() {
         ("added_tokens.json", json!([]), "not a JSON object"),
         ("special_tokens_map.json", json!({ "eos_token": 3 }), "3 in `eos_token` is not a token"),
         ("tokenizer_config.json", json!({ "added_tokens_decoder": { "x": "y" } }), "not an id"),
-        ("tokenizer_config.json", json!({ "tokenizer_class": "Qwen2Tokenizer" }), "tokenizer.json"),
+        ("tokenizer_config.json", json!({ "tokenizer_class": "BloomTokenizer" }), "tokenizer.json"),
         ("generation_config.json", json!({ "eos_token_id": [0, "</s>"] }), "not a token id"),
         ("generation_config.json", json!("{"), "not a JSON object"),
     ];

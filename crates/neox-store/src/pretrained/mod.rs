@@ -183,6 +183,11 @@ pub fn open_tokenizer(source: &neox_config::Tokenizer) -> Result<Tokenizer, neox
     match source {
         neox_config::Tokenizer::Gpt2 { vocab, merges } => Tokenizer::from_gpt2_files(vocab, merges),
         neox_config::Tokenizer::Json(path) => Tokenizer::from_json_file(path),
+        neox_config::Tokenizer::SentencePiece(path) => Tokenizer::from_sentencepiece_file(path),
+        neox_config::Tokenizer::SentencePieceFolder(folder) => {
+            Tokenizer::from_sentencepiece_folder(folder)
+        }
+        neox_config::Tokenizer::Tiktoken(name) => Tokenizer::from_tiktoken(name),
         neox_config::Tokenizer::Hub(name) => Tokenizer::from_hub(&Hub::from_env()?, name),
         neox_config::Tokenizer::Bytes => Ok(Tokenizer::bytes()),
     }

@@ -13,6 +13,8 @@ use crate::{Project, assert_names, finish};
 
 const TUNE: &str = "train tune.yml --data examples.jsonl --set train_iters=2 --set seq_length=8 \
                     --set eval_iters=0 --set split=1,0,0";
+const PIECES: &[u8] =
+    include_bytes!("../../../../neox-data/tests/data/fixtures/sentencepiece/llama.model");
 const USER: u32 = 5;
 const END: u32 = 6;
 
@@ -132,6 +134,49 @@ fn a_prompt_is_not_given_the_end_token_that_its_tokenizer_puts_after_a_text() {
     let project = Project::with_chat_model(1);
     project.write("chat/tokenizer_config.json", r#"{"add_eos_token": true}"#);
     assert_eq!(project.generate("chat --prompt b --set seq_length=4"), "aaa\n");
+}
+
+#[test]
+fn a_model_with_only_sentencepieces_file_is_scored_tuned_and_exported() {
+    let project = Project::with_chat_model(END);
+    project.write("pieces.model", PIECES);
+    let alone = Tokenizer::from_sentencepiece_file(&project.path("pieces.model")).unwrap();
+    let the = alone.encode("the").unwrap()[0] as usize;
+    let logit = |id| if id == the { 20.0 } else { 0.0 };
+    project.write_constant_model("llama", (&Tokenizer::bytes(), BYTE_ROWS), logit);
+    fs::remove_file(project.path("llama/tokenizer.json")).unwrap();
+    project.write("llama/tokenizer.model", PIECES);
+    let config = json!({ "tokenizer_class": "LlamaTokenizer", "add_bos_token": true });
+    project.write("llama/tokenizer_config.json", config.to_string());
+
+    // The space that the tokenizer puts before a text is neither a byte of it nor printed.
+    project.write("text.jsonl", "{\"text\": \"the sea\"}\n".repeat(2));
+    assert_eq!(project.score("llama --data text.jsonl")["bytes"], 14);
+    project.write("examples.jsonl", "{\"prompt\": \"the\", \"completion\": \" sea\"}\n".repeat(40));
+    project.run_with_hub(
+        &serve(project.path("llama")),
+        &format!("{TUNE} --from owner/llama --out run"),
+    );
+    project.run("export run --to hf");
+    for model in ["llama", "run", "hf"] {
+        assert_eq!(project.generate(&format!("{model} --prompt sea --max-tokens 2")), " the the\n");
+        let mut command = project.command(&format!("generate {model} --device cpu --max-tokens 2"));
+        assert_eq!(finish(command.args(["--prompt", ""]), 0).stdout, "the the\n");
+    }
+}
+
+#[test]
+fn a_run_with_upstreams_sentencepiece_keys_resumes() {
+    let project = Project::new();
+    project.write("pieces.model", PIECES);
+    project.write("text.jsonl", "{\"text\": \"the river runs north to the sea\"}\n".repeat(200));
+    let flags = "--tokenizer-type SPMTokenizer --vocab-file pieces.model --append-eod";
+    project.run(&format!("preprocess --input text.jsonl --output-prefix p {flags}"));
+    let train = "train tiny.yml --data p_text_document --out run --set eval_iters=0 \
+                 --set tokenizer_type=SPMTokenizer --set lr_decay_iters=2";
+    project.run(&format!("{train} --set vocab_file=pieces.model --set train_iters=1"));
+    project.run(&format!("{train} --set vocab_file=pieces.model --set train_iters=2"));
+    assert_eq!(project.column("run", "loss").len(), 2);
 }
 
 #[test]

@@ -90,6 +90,7 @@ fn the_vocabulary_is_read_where_it_can_be_and_else_assumed() {
         ("big.yml --vocab 1000", 1024, false),
         ("big.yml pythia.yml --set make_vocab_size_divisible_by=1", 50_277, true),
         ("big.yml llama.yml", 32_000, true),
+        ("big.yml --set tokenizer_type=TiktokenTokenizer", 100_352, true),
         ("big.yml --tokenizer nobody/uncached", 50_304, true),
         ("tiny.yml --from base --set tokenizer_type=null", 512, false),
     ] {
