@@ -53,4 +53,6 @@ pub use samples::{
 };
 pub use split::{Split, split};
 pub use text::{Fields, decode_text, read_text};
-pub use tokenizer::{CONVENTION_FILES, Conventions, GENERATION_CONFIG, MODEL_CONFIG, Tokenizer};
+pub use tokenizer::{
+    CONVENTION_FILES, Conventions, GENERATION_CONFIG, MODEL_CONFIG, Tokenizer, byte_alphabet,
+};

@@ -33,6 +33,9 @@ pub enum Error {
         /// What it lacks.
         lacking: Vec<String>,
     },
+    /// llama.cpp would not compute what the model or its tokenizer does, for each of these reasons.
+    #[error("GGUF cannot express this model: for it, llama.cpp has no {}", .0.join(", no "))]
+    NotInLlamaCpp(Vec<String>),
     /// The export could not be written.
     #[error("cannot write {}: {cause}", path.display())]
     Write {
@@ -47,7 +50,7 @@ impl Error {
     /// Whether the user's files or flags are at fault, and not the disk.
     pub fn is_bad_input(&self) -> bool {
         match self {
-            Self::Input { .. } | Self::Inexpressible { .. } => true,
+            Self::Input { .. } | Self::Inexpressible { .. } | Self::NotInLlamaCpp(_) => true,
             Self::Data(error) => error.is_bad_input(),
             Self::Write { .. } => false,
         }

@@ -16,6 +16,7 @@ mod config;
 mod error;
 mod export;
 mod families;
+mod gguf;
 mod import;
 mod layout;
 mod shards;
@@ -27,6 +28,7 @@ mod weights;
 
 pub use error::{Error, Result};
 pub use export::{AdapterExport, Export};
+pub use gguf::{GgmlType, GgufExport, GgufSummary};
 pub use import::HfModel;
 pub use tensor::{Dtype, Tensor};
 pub use tensor_file::{Safetensors, TensorInfo, write_safetensors};

@@ -157,7 +157,7 @@ impl Tensor {
         self.chunks().all(|values| values.iter().all(|value| value.is_finite()))
     }
 
-    fn chunks(&self) -> impl Iterator<Item = Vec<f32>> {
+    pub(crate) fn chunks(&self) -> impl Iterator<Item = Vec<f32>> {
         self.bytes.chunks(CHUNK * self.dtype.size()).map(|bytes| self.dtype.decode(bytes))
     }
 }

@@ -1,40 +1,91 @@
-//! `neox8 export`: a folder that transformers loads.
+//! `neox8 export`: a folder that transformers loads, or a file that llama.cpp does.
 
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytesize::ByteSize;
-use clap::Args;
+use clap::{Args, ValueEnum};
 use neox_config::Parameter;
-use neox_hf::{AdapterExport, Export};
+use neox_hf::{AdapterExport, Export, GgmlType, GgufExport, GgufSummary};
 
 use crate::config_args::typed_path;
-use crate::model_args::{MODEL, Precision, Version};
+use crate::model_args::{MODEL, Version};
 use crate::model_card::model_card;
-use crate::output::{Failure, result};
+use crate::output::{Failure, note, result};
 use crate::signals::Signals;
+
+const SHARD_BYTES: u64 = 5_000_000_000;
 
 #[derive(Args)]
 pub struct ExportArgs {
     #[arg(help = MODEL)]
     model: String,
-    /// The folder to write; it must be new or empty.
-    #[arg(long, value_name = "DIR", value_parser = typed_path())]
+    /// The folder to write, which must be new or empty; or a new file whose name ends in .gguf.
+    #[arg(long, value_name = "DIR|F.gguf", value_parser = typed_path())]
     to: PathBuf,
-    /// The type to write the weights in [default: the one that they are stored in].
+    /// The type to write the weights in; q8_0 and q4_0 are for GGUF [default: fp16 for GGUF, or else
+    /// the one that they are stored in].
     #[arg(long, value_name = "P", ignore_case = true)]
     precision: Option<Precision>,
     /// For a LoRA run: write only the adapters, for peft, and not the model with them merged in.
     #[arg(long)]
     adapter: bool,
-    /// Weights that are larger than this go to several files.
-    #[arg(long, value_name = "SIZE", default_value = "5GB", value_parser = shard_size)]
-    max_shard_size: u64,
+    /// Weights that are larger than this go to several files [default: 5GB].
+    #[arg(long, value_name = "SIZE", value_parser = shard_size)]
+    max_shard_size: Option<u64>,
     #[command(flatten)]
     version: Version,
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+enum Precision {
+    #[value(alias = "float32")]
+    Fp32,
+    #[value(alias = "float16")]
+    Fp16,
+    #[value(alias = "bfloat16")]
+    Bf16,
+    #[value(name = "q8_0")]
+    Q8_0,
+    #[value(name = "q4_0")]
+    Q4_0,
+}
+
+impl From<Precision> for GgmlType {
+    fn from(precision: Precision) -> Self {
+        match precision {
+            Precision::Fp32 => Self::F32,
+            Precision::Fp16 => Self::F16,
+            Precision::Bf16 => Self::BF16,
+            Precision::Q8_0 => Self::Q8_0,
+            Precision::Q4_0 => Self::Q4_0,
+        }
+    }
+}
+
+impl ExportArgs {
+    /// The type of the GGUF file, if `--to` names one. Flags that do not suit the target are refused.
+    fn ggml_type(&self) -> Result<Option<GgmlType>, Failure> {
+        let is_gguf = self.to.to_string_lossy().to_ascii_lowercase().ends_with(".gguf");
+        let ggml_type = self.precision.map_or(GgmlType::F16, Into::into);
+        let problem = match is_gguf {
+            true if self.adapter => {
+                "--adapter writes a folder for peft; leave it out to merge the adapters into a GGUF file"
+            }
+            true if self.max_shard_size.is_some() => {
+                "--max-shard-size is for a folder; a GGUF export is one file"
+            }
+            false if ggml_type.dtype().is_none() => {
+                "--precision: q8_0 and q4_0 are GGUF's types; give --to a name that ends in .gguf"
+            }
+            _ => return Ok(is_gguf.then_some(ggml_type)),
+        };
+        Err(Failure::BadInput(problem.to_owned()))
+    }
+}
+
 pub fn run(args: ExportArgs) -> Result<(), Failure> {
+    let gguf = args.ggml_type()?;
     let pretrained = args.version.open(args.model.as_ref())?;
     let adapter = args.adapter.then(|| {
         let problem = format!("--adapter: {} is not from a LoRA run", pretrained.name());
@@ -43,7 +94,8 @@ pub fn run(args: ExportArgs) -> Result<(), Failure> {
     let adapter = adapter.transpose()?;
     // These may download, which a signal should end at once.
     let (stored, tokenizer) = (pretrained.dtype()?, &pretrained.tokenizer()?);
-    let (model, dtype) = (pretrained.model(), args.precision.map_or(stored, Into::into));
+    let dtype = args.precision.and_then(|it| GgmlType::from(it).dtype()).unwrap_or(stored);
+    let (model, vocab) = (pretrained.model(), pretrained.vocab());
 
     // From here a signal fails the export, so that its draft is removed.
     let signals = Signals::catch(false)
@@ -53,14 +105,21 @@ pub fn run(args: ExportArgs) -> Result<(), Failure> {
         false => Ok(pretrained.tensor(parameter)?),
     };
     let (base, card) = (pretrained.base(), &model_card(&pretrained, adapter.is_some())?);
-    let written = match adapter {
-        Some(frozen) => {
+    let written = match (gguf, adapter) {
+        (Some(ggml_type), _) => {
+            let export = GgufExport { model, vocab, tokenizer, ggml_type };
+            export.write(&args.to, tensor).map(|GgufSummary { architecture, notes }| {
+                notes.iter().for_each(note);
+                format!("llama.cpp's {architecture} in {ggml_type}, with its tokenizer")
+            })
+        }
+        (None, Some(frozen)) => {
             let export = AdapterExport { model, frozen, base: base.as_ref(), dtype, card };
             let whose = base.as_ref().map_or(String::new(), |base| format!(" for {base}"));
             export.write(&args.to, tensor).map(|()| format!("a LoRA adapter{whose}, in {dtype}"))
         }
-        None => {
-            let (vocab, shard_bytes) = (pretrained.vocab(), args.max_shard_size);
+        (None, None) => {
+            let shard_bytes = args.max_shard_size.unwrap_or(SHARD_BYTES);
             let export = Export { model, vocab, tokenizer, dtype, shard_bytes, card };
             export
                 .write(&args.to, tensor)

@@ -37,27 +37,7 @@ impl Version {
     }
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-pub enum Precision {
-    #[value(alias = "float32")]
-    Fp32,
-    #[value(alias = "float16")]
-    Fp16,
-    #[value(alias = "bfloat16")]
-    Bf16,
-}
-
-impl From<Precision> for Dtype {
-    fn from(precision: Precision) -> Self {
-        match precision {
-            Precision::Fp32 => Self::F32,
-            Precision::Fp16 => Self::F16,
-            Precision::Bf16 => Self::BF16,
-        }
-    }
-}
-
-/// A [`Precision`], or 8-bit weights.
+/// A float type, or 8-bit weights.
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 enum Format {
     #[value(alias = "float32")]

@@ -57,8 +57,8 @@ impl<'a> ByteLevel<'a> {
     }
 }
 
-/// The character that stands for each byte in a vocabulary.
-pub(super) fn alphabet() -> [char; 256] {
+/// The character that stands for each byte in a byte-level vocabulary.
+pub fn alphabet() -> [char; 256] {
     // Printable Latin-1 stands for itself, and the other bytes follow it in order.
     let mut spare = '\u{100}'..;
     std::array::from_fn(|byte| match char::from(byte as u8) {

@@ -19,6 +19,7 @@ mod words;
 use std::path::Path;
 
 use crate::{Error, Hub, Result, text};
+pub use byte_level::alphabet as byte_alphabet;
 pub use conventions::{Conventions, GENERATION_CONFIG, MODEL_CONFIG};
 use declared::Vocabulary;
 pub use folder::CONVENTION_FILES;

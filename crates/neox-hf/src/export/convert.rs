@@ -8,7 +8,7 @@ use crate::layout::{self, HEAD, Piece, TABLE};
 use crate::{Dtype, Result, Tensor};
 
 /// A model as transformers will have it.
-pub(crate) struct Exported<'a> {
+pub(super) struct Exported<'a> {
     pub family: &'static Family,
     /// Its shape in that family.
     pub model: Model,
@@ -51,7 +51,7 @@ impl<'a> Exported<'a> {
 }
 
 /// Makes `wanted`, a parameter of the equivalent model, from those of `model`.
-fn parameter<E>(
+pub(crate) fn parameter<E>(
     model: &Model,
     vocab: usize,
     wanted: &Parameter,

@@ -17,7 +17,7 @@ const LOCK: &str = "lock";
 const WHOLE: &str = "whole";
 
 /// Removed when it is dropped.
-pub(super) struct Draft {
+pub(crate) struct Draft {
     files: PathBuf,
     // Before the folder, since Windows removes no open file.
     _lock: File,
@@ -25,7 +25,7 @@ pub(super) struct Draft {
 }
 
 impl Draft {
-    pub(super) fn create(parent: &Path) -> io::Result<Self> {
+    pub(crate) fn create(parent: &Path) -> io::Result<Self> {
         fs::create_dir_all(parent)?;
         let folder = tempfile::Builder::new()
             .prefix(PREFIX)
@@ -41,7 +41,7 @@ impl Draft {
     }
 
     /// The folder to fill.
-    pub(super) fn path(&self) -> &Path {
+    pub(crate) fn path(&self) -> &Path {
         &self.files
     }
 
@@ -72,7 +72,7 @@ pub(super) fn is_draft(entry: &DirEntry) -> bool {
 
 /// Removes the drafts in `folder` that no export is writing. One that cannot be removed, such as
 /// another user's, stands in nobody's way.
-pub(super) fn remove_abandoned(folder: &Path) {
+pub(crate) fn remove_abandoned(folder: &Path) {
     for draft in entries(folder).filter(is_draft).map(|entry| entry.path()) {
         // An export takes its lock before it writes anything else.
         let has_begun = entries(&draft).any(|entry| entry.file_name() != LOCK);

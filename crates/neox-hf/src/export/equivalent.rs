@@ -7,7 +7,7 @@ use crate::{Dtype, Error, Result};
 
 /// The family, and the shape that `model` has in it. That shape may have more than the model: biases,
 /// gains, a second norm, and keys for every head.
-pub(super) fn find(model: &Model) -> Result<(&'static Family, Model)> {
+pub(crate) fn find(model: &Model) -> Result<(&'static Family, Model)> {
     // The head reads the table as it was before its norm was folded in.
     let untied = Model { tied_head: model.tied_head && !model.stable_tokens, ..model.clone() };
     let is_own =

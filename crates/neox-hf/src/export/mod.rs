@@ -2,8 +2,8 @@
 
 mod adapter;
 pub(crate) mod convert;
-mod draft;
-mod equivalent;
+pub(crate) mod draft;
+pub(crate) mod equivalent;
 mod folder;
 mod shards;
 

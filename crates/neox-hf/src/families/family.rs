@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 
 use crate::Dtype;
 use crate::config::keys::{Keys, Result, joined};
+use crate::gguf::architecture::Architecture;
 
 /// A causal language model of transformers.
 #[derive(Debug)]
@@ -17,6 +18,8 @@ pub(crate) struct Family {
     /// The keys for as much of a model as the family can express.
     pub write: fn(&Model) -> Value,
     pub names: Names,
+    /// What llama.cpp runs it as.
+    pub gguf: Architecture,
 }
 
 /// The paths of a family's layers.

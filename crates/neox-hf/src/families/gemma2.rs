@@ -7,6 +7,7 @@ use super::family::{Family, Names};
 use super::llama;
 use crate::config::keys::{Keys, Result, activation_name, joined};
 use crate::config::{rope, windows};
+use crate::gguf::architecture::{Architecture, Has};
 
 pub(super) const FAMILY: Family = Family {
     model_type: "gemma2",
@@ -15,6 +16,17 @@ pub(super) const FAMILY: Family = Family {
     read,
     write,
     names: NAMES,
+    gguf: Architecture {
+        name: "gemma2",
+        activation: Activation::GeluTanh,
+        own_head_size: true,
+        head: Has::Never,
+        window_period: Some(2),
+        score_cap: Has::Always,
+        logit_cap: Has::Always,
+        wide_scale_depth: Some(46),
+        ..Architecture::USUAL
+    },
 };
 
 pub(super) const NAMES: Names = Names {

@@ -8,6 +8,7 @@ use super::family::Family;
 use super::{gemma2, llama};
 use crate::config::keys::{Keys, MAX_LAYERS, Result, joined};
 use crate::config::rope::{self, Block};
+use crate::gguf::architecture::{Architecture, Has};
 
 pub(super) const FAMILY: Family = Family {
     model_type: "gemma3_text",
@@ -16,6 +17,16 @@ pub(super) const FAMILY: Family = Family {
     read,
     write,
     names: gemma2::NAMES,
+    gguf: Architecture {
+        name: "gemma3",
+        head: Has::IfGiven,
+        window_period: Some(6),
+        window_base: true,
+        score_cap: Has::Never,
+        logit_cap: Has::IfGiven,
+        wide_scale_depth: Some(62),
+        ..gemma2::FAMILY.gguf
+    },
 };
 
 fn defaults() -> Value {

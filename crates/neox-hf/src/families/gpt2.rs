@@ -1,10 +1,11 @@
 //! GPT-2.
 
-use neox_config::{Model, Part, Positions};
+use neox_config::{Activation, Model, Part, Positions};
 use serde_json::{Value, json};
 
 use super::family::{Family, Names};
 use crate::config::keys::{Keys, MAX_LAYERS, MAX_POSITIONS, Result, activation_name};
+use crate::gguf::architecture::Architecture;
 
 pub(super) const FAMILY: Family = Family {
     model_type: "gpt2",
@@ -30,6 +31,13 @@ pub(super) const FAMILY: Family = Family {
             ("mlp.c_proj", &[Part::Down]),
         ],
         is_transposed: true,
+    },
+    gguf: Architecture {
+        name: "gpt2",
+        linears: Architecture::FUSED,
+        activation: Activation::GeluTanh,
+        output_bias: true,
+        ..Architecture::USUAL
     },
 };
 

@@ -1,11 +1,12 @@
 //! GPT-NeoX and Pythia, whose names and layout are ours.
 
-use neox_config::Model;
+use neox_config::{Activation, Model};
 use serde_json::{Value, json};
 
 use super::family::{Family, Names};
 use crate::config::keys::{Keys, MAX_LAYERS, MAX_POSITIONS, Result, activation_name, joined};
 use crate::config::rope;
+use crate::gguf::architecture::{Architecture, Has};
 
 pub(super) const FAMILY: Family = Family {
     model_type: "gpt_neox",
@@ -20,6 +21,17 @@ pub(super) const FAMILY: Family = Family {
         renamed: &[],
         linears: &[],
         is_transposed: false,
+    },
+    gguf: Architecture {
+        name: "gptneox",
+        linears: Architecture::FUSED,
+        activation: Activation::GeluTanh,
+        partial_rotary: true,
+        output_bias: true,
+        head: Has::Always,
+        // The rows of Pythia's share a large part, which takes up their codes.
+        delicate_head: true,
+        ..Architecture::USUAL
     },
 };
 

@@ -6,9 +6,24 @@ use serde_json::{Value, json};
 use super::family::{Family, Names};
 use crate::config::keys::{Keys, MAX_LAYERS, MAX_POSITIONS, Result, activation_name, joined};
 use crate::config::rope;
+use crate::gguf::architecture::Architecture;
 
-pub(super) const FAMILY: Family =
-    Family { model_type: "llama", class: "LlamaForCausalLM", defaults, read, write, names: NAMES };
+pub(super) const FAMILY: Family = Family {
+    model_type: "llama",
+    class: "LlamaForCausalLM",
+    defaults,
+    read,
+    write,
+    names: NAMES,
+    gguf: Architecture {
+        name: "llama",
+        turns_neighbours: true,
+        rope_factors: true,
+        own_head_size: true,
+        output_bias: true,
+        ..Architecture::USUAL
+    },
+};
 
 pub(super) const NAMES: Names = Names {
     prefix: "model.",

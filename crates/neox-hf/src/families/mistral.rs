@@ -15,6 +15,7 @@ pub(super) const FAMILY: Family = Family {
     read,
     write,
     names: llama::NAMES,
+    gguf: llama::FAMILY.gguf,
 };
 
 fn defaults() -> Value {

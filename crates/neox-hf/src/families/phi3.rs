@@ -7,9 +7,27 @@ use super::family::{Family, Names};
 use super::llama;
 use crate::config::keys::{Keys, Result, joined};
 use crate::config::{rope, windows};
+use crate::gguf::architecture::Architecture;
 
-pub(super) const FAMILY: Family =
-    Family { model_type: "phi3", class: "Phi3ForCausalLM", defaults, read, write, names: NAMES };
+pub(super) const FAMILY: Family = Family {
+    model_type: "phi3",
+    class: "Phi3ForCausalLM",
+    defaults,
+    read,
+    write,
+    names: NAMES,
+    gguf: Architecture {
+        name: "phi3",
+        linears: &[
+            ("attn_qkv", &[Part::Queries, Part::Keys, Part::Values]),
+            ("attn_output", &[Part::AttentionOutput]),
+            ("ffn_up", &[Part::Gate, Part::Up]),
+            ("ffn_down", &[Part::Down]),
+        ],
+        partial_rotary: true,
+        ..Architecture::USUAL
+    },
+};
 
 const NAMES: Names = Names {
     linears: &[

@@ -7,6 +7,7 @@ use super::family::Family;
 use super::llama;
 use crate::config::keys::{Keys, MAX_LAYERS, Result, joined};
 use crate::config::windows;
+use crate::gguf::architecture::Architecture;
 
 pub(super) const FAMILY: Family = Family {
     model_type: "qwen2",
@@ -15,6 +16,7 @@ pub(super) const FAMILY: Family = Family {
     read,
     write,
     names: llama::NAMES,
+    gguf: Architecture { name: "qwen2", ..Architecture::USUAL },
 };
 
 pub(super) fn defaults() -> Value {

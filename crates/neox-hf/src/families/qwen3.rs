@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use super::family::Family;
 use super::{llama, qwen2};
 use crate::config::keys::{Keys, Result, joined};
+use crate::gguf::architecture::Architecture;
 
 pub(super) const FAMILY: Family = Family {
     model_type: "qwen3",
@@ -14,6 +15,7 @@ pub(super) const FAMILY: Family = Family {
     read,
     write,
     names: llama::NAMES,
+    gguf: Architecture { name: "qwen3", own_head_size: true, ..Architecture::USUAL },
 };
 
 fn defaults() -> Value {

@@ -2,6 +2,7 @@
 
 mod config;
 mod export;
+mod gguf;
 mod import;
 mod support;
 mod tensors;

@@ -3,6 +3,7 @@
 mod evaluation;
 mod export;
 mod generation;
+mod gguf;
 mod hub;
 mod int8;
 mod pythia;
