@@ -87,16 +87,21 @@ impl<'a> Activations<'a> {
             self.run.frozen.as_ref().is_none_or(|frozen| !frozen.adapters(&it).is_empty())
         };
         let keeps_input: Vec<_> = self.model.matrices(number).map(keeps).collect();
-        // Attention takes a key and a value for every head, even where heads share them.
-        let qkv = self.rows(3 * hidden / self.shards);
+        let (size, mixed) = (self.model.head_size(), self.model.attention_width() / self.shards);
+        let projected = self.rows(self.model.qkv_width() / self.shards);
+        // After GPT-NeoX's QK norm, every head has a key and a value of its own.
+        let qkv = if qk_norm { self.rows(3 * mixed) } else { projected };
+        let normalized =
+            (self.rows(mixed) + self.rows(self.model.kv_heads * size)).when(self.model.head_norms);
         let is_flash = self.attention() == Attention::Flash;
 
         // The norm's output, the queries, keys and values, and their mix.
         let kept_by_attention = stream.when(keeps_input[0])
             + stream.when(self.model.post_norms)
-            + self.rows(hidden / self.shards).when(keeps_input[1] || is_flash)
+            + self.rows(mixed).when(keeps_input[1] || is_flash)
             + qkv
-            + self.rows(2 * hidden).when(qk_norm)
+            + self.rows(2 * mixed).when(qk_norm)
+            + normalized
             + matrix(self.tokens, 2 * heads / self.shards, FP32).when(is_flash);
         // The norm's input and output unless attention has the same, and both sides of the nonlinearity.
         let kept_by_mlp = stream.when(!parallel_residual && !shared_norm)
@@ -119,8 +124,8 @@ impl<'a> Activations<'a> {
         let codes =
             self.codes() + matrix(self.tokens, intermediate, 1).when(self.is_frozen_in_int8());
         let adapted = (self.rows(widest) * 3).when(self.is_frozen() && keeps_input[2]);
-        let passing =
-            (self.rows(widest) + inner).or(adapted).or(inner + codes).or(qkv * 2 + self.scores(1));
+        let turning = qkv * 2 + normalized.or(self.scores(1));
+        let passing = (self.rows(widest) + inner).or(adapted).or(inner + codes).or(turning);
 
         // Going backward, it is in the MLP, in attention, or at the end.
         let [first, second] = [widest, intermediate]
@@ -130,8 +135,11 @@ impl<'a> Activations<'a> {
         let in_mlp = graph + self.rows(widest) + second + widened + self.codes();
         // Tiles' gradients are joined into a copy.
         let of_qkv = qkv + qkv.when(self.attention() == Attention::Tiled);
-        let in_attention = stream + kept_by_attention + of_qkv + self.scores(2) + first + second;
-        let at_end = stream * 3 + self.rows(self.model.qkv_width() / self.shards) + gradients;
+        // The host finds each head's share in the gradients of a key and a value, and then adds them.
+        let shares = matrix(self.length, 2 * size, FP32) * (heads / self.model.kv_heads);
+        let scratch = self.scores(2) + shares.when(self.attention() == Attention::Host && !qk_norm);
+        let in_attention = stream + kept_by_attention + of_qkv + scratch + first + second;
+        let at_end = stream * 3 + projected + gradients;
         Costs {
             graph,
             with_graph: graph + stream * 2 + inner.when(!keeps_input[3]) + codes,

@@ -28,12 +28,14 @@ fn the_plan_is_what_the_allocator_counts_in_every_category_and_phase() {
         "checkpoint_activations=true checkpoint_num_layers=2 gradient_accumulation_steps=2",
         "fp16=null precision=bfloat16 gradient_accumulation_steps=2 make_vocab_size_divisible_by=8192",
         "activation=swiglu num_attention_heads=4 num_kv_heads=1 use_qk_layernorm=true norm=rmsnorm",
+        "num_attention_heads=8 num_kv_heads=2",
         "gpt_j_residual=true gpt_j_tied=true pos_emb=learned quantization.state=4bit",
         "data_path=pairs.jsonl",
         "quantization.matmul=int8",
         "quantization.matmul=int8 checkpoint_activations=true",
         "finetune=true load=base quantization.lora.rank=4",
-        "finetune=true load=base quantization.lora.rank=16 checkpoint_activations=true",
+        // With fewer samples, the 100 KB of the stages' own structs would be a twentieth of this step.
+        "finetune=true load=base quantization.lora.rank=16 checkpoint_activations=true train_micro_batch_size_per_gpu=16",
         "finetune=true load=base quantization.lora.rank=4 quantization.lora.targets=query quantization.int8.skip=layers.0.",
     ]
     .into_iter()
