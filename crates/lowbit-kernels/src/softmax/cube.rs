@@ -95,10 +95,10 @@ fn softmax_kernel<O: Float>(
     #[comptime] warp: usize,
     #[define(O)] _type: ElemType,
 ) {
-    let row = tile.row(ABSOLUTE_POS / warp);
-    if !scores.is_in_bounds(row.start) {
+    if !scores.is_in_bounds(ABSOLUTE_POS / warp * tile.keys) {
         terminate!();
     }
+    let row = tile.row(ABSOLUTE_POS / warp);
     let (max, sum) = tile.max_and_sum(&scores, &row, warp);
     for key in range_stepped(ABSOLUTE_POS % warp, tile.keys, warp) {
         let mut weight = 0.0f32;
@@ -123,10 +123,10 @@ fn softmax_gradient_kernel<O: Float>(
     #[comptime] warp: usize,
     #[define(O)] _type: ElemType,
 ) {
-    let row = tile.row(ABSOLUTE_POS / warp);
-    if !scores.is_in_bounds(row.start) {
+    if !scores.is_in_bounds(ABSOLUTE_POS / warp * tile.keys) {
         terminate!();
     }
+    let row = tile.row(ABSOLUTE_POS / warp);
     let (max, sum) = tile.max_and_sum(&scores, &row, warp);
     let mut dot = 0.0f32;
     for key in range_stepped(row.first_key + ABSOLUTE_POS % warp, row.query + 1, warp) {
