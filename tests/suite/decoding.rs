@@ -135,6 +135,20 @@ fn on_the_host_that_holds_in_every_precision_and_with_adapters() {
     // Outside decoding, the MLP's long sum would be cut into segments by the number of rows.
     let rotary = Model { hidden: 24, intermediate: 8200, max_positions: 37, ..tiny_model() };
     let learned = Model { positions: Positions::Learned, intermediate: 40, ..rotary.clone() };
+    let like_gemma = Model {
+        heads: 4,
+        head_size: Some(10),
+        window: Some(9),
+        global_layers: vec![1],
+        head_norms: true,
+        post_norms: true,
+        gated: true,
+        scaled_embeddings: true,
+        score_cap: Some(1.0),
+        logit_cap: Some(1.0),
+        intermediate: 43,
+        ..rotary.clone()
+    };
     let adapted: Frozen = serde_json::from_value(json!({
         "skip": [], "outlier_threshold": 1.5, "lora": { "rank": 3, "alpha": 5.0, "targets": ["dense"] },
     }))
@@ -142,6 +156,7 @@ fn on_the_host_that_holds_in_every_precision_and_with_adapters() {
     let plain = GptNeoxConfig::new(&learned, VOCAB);
     let configs = [
         ("floats", GptNeoxConfig::new(&rotary, VOCAB)),
+        ("caps and windows", GptNeoxConfig::new(&like_gemma, VOCAB)),
         ("adapters over INT8", GptNeoxConfig { frozen: Some(&adapted), ..plain.clone() }),
         ("INT8 products", GptNeoxConfig { int8: Some(Int8Config::new().init()), ..plain }),
     ];

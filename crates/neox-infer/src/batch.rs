@@ -213,3 +213,58 @@ impl<Prompts: Iterator<Item: Into<String>>> Iterator for Batch<'_, Prompts> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use neox_config::{Decoding, Model};
+    use neox_data::Tokenizer;
+    use neox_model::{GptNeoxConfig, RandomKey};
+
+    use super::*;
+
+    /// Calls `body` with a batch of a model whose cache takes 128 bytes a position, and whose logits
+    /// take 2,048 bytes a token.
+    fn with_batch<R>(
+        decoding: Decoding,
+        prompts: Vec<String>,
+        body: impl FnOnce(Batch<std::vec::IntoIter<String>>) -> R,
+    ) -> R {
+        let sizes = Model { layers: 1, hidden: 16, heads: 2, kv_heads: 2, ..Model::default() };
+        let shape = Model { intermediate: 8, max_positions: 1 << 24, ..sizes };
+        let model = GptNeoxConfig::new(&shape, 512).init(RandomKey::new(0), &Device::flex());
+        let limit = decoding.max_length.unwrap_or(shape.max_positions);
+        let rules = Rules { tokenizer: &Tokenizer::bytes(), decoding, limit };
+        body(Batch::new(&model, &rules, prompts.into_iter(), &mut 0))
+    }
+
+    #[test]
+    fn texts_join_up_to_the_limits_on_their_number_their_memory_and_their_prompts() {
+        let joined = |prompt: usize, max_tokens, batch_size, return_logits| {
+            let decoding =
+                Decoding { max_tokens, batch_size, return_logits, ..Decoding::default() };
+            with_batch(decoding, vec!["a".repeat(prompt); 100], |mut batch| {
+                batch.admit();
+                batch.entries.len()
+            })
+        };
+        assert_eq!(joined(1, 9, None, false), TEXTS);
+        assert_eq!(joined(1, 2_000_000, None, false), 4);
+        assert_eq!(joined(1, 2_000_000, Some(70), false), 70);
+        assert_eq!(joined(1, 150_000, None, true), 3);
+        assert_eq!(joined(1, usize::MAX, None, false), 1);
+        assert_eq!(joined(300, 9, None, false), 3);
+        assert_eq!(joined(2000, 9, None, false), 1);
+    }
+
+    #[test]
+    fn a_refused_prompt_keeps_its_place_among_the_texts() {
+        let decoding = Decoding { max_length: Some(4), ..Decoding::default() };
+        let prompts = ["a", "long", "b"].map(String::from).into();
+        let results: Vec<_> = with_batch(decoding, prompts, |batch| batch.completions().collect());
+        let [Ok(first), Err(Error::PromptTooLong { tokens: 4, .. }), Ok(last)] = &results[..]
+        else {
+            panic!("{results:?}");
+        };
+        assert_eq!([&first.context, &last.context], ["a", "b"]);
+    }
+}

@@ -11,6 +11,10 @@ use crate::GptNeox;
 use crate::context::Context;
 use crate::tokens::ids_tensor;
 
+/// A growing cache has room for each text to double, and for so many pages more. Growing copies it
+/// to memory that the system must clear first, so short texts should need that only once.
+const SPARE_PAGES: usize = 16;
+
 /// Names one of a [`Decoder`]'s texts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct TextId(u64);
@@ -138,8 +142,9 @@ impl Decoder {
                 })
             });
         }
-        let most_pages = self.texts.values().map(|text| text.most_pages).sum();
-        self.caches.iter_mut().for_each(|cache| cache.expect_at_most(most_pages));
+        let planned = |text: &Text| text.most_pages.min(2 * text.pages.len() + SPARE_PAGES);
+        let pages = self.texts.values().map(planned).sum();
+        self.caches.iter_mut().for_each(|cache| cache.plan_for(pages));
         let pieces: Vec<_> = (texts.iter().zip(positions))
             .map(|((id, _), positions)| Piece { positions, pages: &self.texts[id].pages })
             .collect();

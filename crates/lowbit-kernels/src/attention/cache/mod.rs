@@ -56,19 +56,19 @@ trait CacheKernels: Backend {
 pub struct KeyValueCache {
     setup: Setup,
     entries: Option<Tensor<1>>,
-    most_pages: usize,
+    next_size: Option<usize>,
 }
 
 impl KeyValueCache {
     /// An empty cache. When it runs out of pages, it grows to twice what is needed.
     pub fn new(heads: Heads, scoring: Scoring, reach: Reach) -> Self {
         let setup = Setup { heads, scoring, reach, dropout: Dropout::NONE };
-        Self { setup, entries: None, most_pages: usize::MAX }
+        Self { setup, entries: None, next_size: None }
     }
 
-    /// From now on, it takes no spare room beyond so many `pages`.
-    pub fn expect_at_most(&mut self, pages: usize) {
-        self.most_pages = pages;
+    /// Makes it grow to so many `pages` instead, or to those that are needed if they are more.
+    pub fn plan_for(&mut self, pages: usize) {
+        self.next_size = Some(pages);
     }
 
     /// The numbers in a page.
@@ -107,7 +107,7 @@ impl KeyValueCache {
         match old {
             Some(entries) if entries.dims()[0] >= pages * page => entries,
             old => {
-                let len = self.most_pages.clamp(pages, 2 * pages) * page;
+                let len = self.next_size.unwrap_or(2 * pages).max(pages) * page;
                 let room = Tensor::from_dispatch(Dispatch::blank_entries(raw(qkv.clone()), len));
                 old.into_iter()
                     .fold(room, |room: Tensor<1>, old| room.slice_assign(0..old.dims()[0], old))
