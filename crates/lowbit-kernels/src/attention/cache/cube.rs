@@ -1,6 +1,7 @@
 //! One kernel takes the scores and another mixes the values, so that even a single token has work
 //! for many warps. Sizes and places count vectors.
 
+use burn::backend::ops::FloatTensorOps;
 use burn::tensor::DType;
 
 use super::CacheKernels;
@@ -25,7 +26,9 @@ struct Places {
     pitch: usize,
     first_key: usize,
     first_value: usize,
+    #[cube(comptime)]
     heads: usize,
+    #[cube(comptime)]
     groups: usize,
     #[cube(comptime)]
     size: usize,
@@ -57,14 +60,18 @@ impl Places {
         self.field(token, 2usize) * self.heads + head * (self.position(token) + 1)
     }
 
-    /// The start of a key in the sequence of `token`. Its value is a page of keys further on.
-    fn key(&self, token: usize, group: usize, position: usize) -> usize {
-        let page = self.table[self.field(token, 1usize) + position / PAGE] as usize;
+    fn pages(&self, token: usize) -> usize {
+        self.field(token, 1usize)
+    }
+
+    /// The start of a key in the sequence with these `pages`. Its value is a page of keys further on.
+    fn key(&self, pages: usize, group: usize, position: usize) -> usize {
+        let page = self.table[pages + position / PAGE] as usize;
         (2 * PAGE * (page * self.groups + group) + position % PAGE) * self.size
     }
 
     fn group(&self, head: usize) -> usize {
-        head / (self.heads / self.groups)
+        head * self.groups / self.heads
     }
 }
 
@@ -82,7 +89,7 @@ fn store_kernel<X: Float, N: Size>(
         terminate!();
     }
     let from = token * places.width + group * places.pitch + column;
-    let to = places.key(token, group, places.position(token)) + column;
+    let to = places.key(places.pages(token), group, places.position(token)) + column;
     entries[to] = qkv.read(from + places.first_key);
     entries[to + PAGE * places.size] = qkv.read(from + places.first_value);
 }
@@ -108,7 +115,7 @@ fn score_kernel<X: Float, N: Size>(
     let position = places.position(token);
     if key >= sight.first_key(head, position) && key <= position {
         let query = (places.first_token + token) * places.width + head * places.pitch;
-        let start = places.key(token, places.group(head), key);
+        let start = places.key(places.pages(token), places.group(head), key);
         let mut products = Floats::<N>::new(0.0f32);
         for column in 0..places.size {
             products += widen(qkv.read(query + column)) * widen(entries[start + column]);
@@ -123,7 +130,7 @@ fn score_kernel<X: Float, N: Size>(
 fn mix_kernel<X: Float, N: Size>(
     entries: &[Vector<X, N>],
     scores: &[f32],
-    mut output: LinearViewMut<'_, Vector<X, N>>,
+    output: &mut [Vector<X, N>],
     places: Places,
     sight: Sight,
     scale: f32,
@@ -131,11 +138,11 @@ fn mix_kernel<X: Float, N: Size>(
     #[define(X)] _type: ElemType,
 ) {
     let (lane, item) = (ABSOLUTE_POS % warp, ABSOLUTE_POS / warp);
-    if !output.is_in_bounds(item) {
-        terminate!();
-    }
     let (column, row) = (item % places.size, item / places.size);
     let (token, head) = (row / places.heads, row % places.heads);
+    if token >= places.tokens {
+        terminate!();
+    }
     let (position, start) = (places.position(token), places.first_score(token, head));
     let first = sight.first_key(head, position) + lane;
     let mut largest = scores[start + position];
@@ -143,11 +150,12 @@ fn mix_kernel<X: Float, N: Size>(
         largest = select(scores[start + key] > largest, scores[start + key], largest);
     }
     let max = warp_max::<f32>(largest, warp);
+    let (pages, group) = (places.pages(token), places.group(head));
     let mut weights = 0.0f32;
     let mut sums = Floats::<N>::new(0.0f32);
     for key in range_stepped(first, position + 1, warp) {
         let weight = exp((scores[start + key] - max) * scale);
-        let value = places.key(token, places.group(head), key) + PAGE * places.size + column;
+        let value = places.key(pages, group, key) + PAGE * places.size + column;
         weights += weight;
         sums += widen(entries[value]) * Vector::new(weight);
     }
@@ -157,7 +165,7 @@ fn mix_kernel<X: Float, N: Size>(
         sums.insert(element, warp_sum::<f32>(sums.extract(element), warp) / all_weights);
     }
     if lane == 0 {
-        output.write(item, Vector::cast_from(sums));
+        output[item] = Vector::cast_from(sums);
     }
 }
 
@@ -169,7 +177,8 @@ fn vector_for(qkv: CubeTensor, heads: Heads) -> (CubeTensor, usize) {
 
 impl CacheKernels for CubeBackend {
     fn blank_entries(like: CubeTensor, len: usize) -> CubeTensor {
-        empty(&like, [len], like.dtype)
+        // Growing copies all of it, and a check of the device's memory would report unwritten parts.
+        Self::float_zeros([len].into(), &like.device, like.dtype.into())
     }
 
     fn store_entries(
@@ -221,7 +230,7 @@ impl CacheKernels for CubeBackend {
             vector,
             buffer(&entries),
             buffer(&scores),
-            view(&output),
+            buffer(&output),
             places(),
             sight(),
             scoring.scale,
