@@ -70,7 +70,7 @@ impl Scheme {
         }
         match all.split_last() {
             Some((last, splits)) if last["type"] == "ByteLevel" => {
-                byte_level(splits, last, model["ignore_merges"] == true)
+                byte_level(splits, last, model["ignore_merges"] == true, notes)
             }
             _ if model["byte_fallback"] == true => sentencepiece(&all, notes),
             _ => Err("BPE that neither is byte-level nor has `byte_fallback`".into()),
@@ -86,13 +86,23 @@ fn steps<'a>(step: &'a Value, list: &str) -> Vec<&'a Value> {
     }
 }
 
-fn byte_level(splits: &[&Value], last: &Value, ignores_merges: bool) -> Result<Scheme, String> {
+fn byte_level(
+    splits: &[&Value],
+    last: &Value,
+    ignores_merges: bool,
+    notes: &mut Vec<String>,
+) -> Result<Scheme, String> {
     if last["add_prefix_space"] == true {
         return Err("byte-level BPE that puts a space before a text (`add_prefix_space`)".into());
     }
     let patterns = splits.iter().map(|step| pattern(step).ok_or_else(|| unknown(step)));
     let mut patterns = patterns.collect::<Result<Vec<_>, _>>()?;
     patterns.extend((last["use_regex"] == true).then_some(GPT2));
+    if matches!(patterns[..], [TEKKEN | GPT4O]) {
+        notes.push(
+            "llama.cpp splits words differently at combining marks and non-ASCII capitals".into(),
+        );
+    }
     let known = PRE_TOKENIZERS.iter().filter(|(_, own, _)| *own == patterns);
     match known.min_by_key(|(.., ignores)| *ignores != ignores_merges) {
         Some(&(name, _, ignores_merges)) => Ok(Scheme::ByteLevel { name, ignores_merges }),

@@ -124,7 +124,8 @@ fn llama_cpp_gives_the_ids_of_every_kind_of_tokenizer() {
     for (name, tokenizer) in &all {
         let summary =
             checked.write(&format!("tokens-{name}"), export(&model, tokenizer, GgmlType::F16));
-        assert_eq!(summary.notes, [""; 0], "{name}");
+        let is_approximate = ["tekken", "gpt4o"].contains(name);
+        assert_eq!(summary.notes.len(), usize::from(is_approximate), "{name}");
     }
     for (name, tokenizer) in &all {
         let name = format!("tokens-{name}");
