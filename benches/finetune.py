@@ -1,7 +1,7 @@
 """Fine-tunes a published model with neox8, evaluates, generates and exports, and checks each result
 against transformers. Prints a Markdown table, and fails if a target is missed.
 
-neox8 runs configs/finetune.yml: FP16 and 8-bit Adam. PyTorch then takes the same batches at the
+neox8 runs configs/finetune.yml: 16 bits and 8-bit Adam. PyTorch then takes the same batches at the
 same learning rates, in FP32 with AdamW. Both files hold a JSON object with `text` on each line.
 """
 
@@ -9,66 +9,30 @@ import argparse
 import json
 import sys
 import tempfile
+import time
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from command import ROOT, Neox8
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 # Every document is trained on, since the held-out ones are in a file of their own.
 ALL_FOR_TRAINING = ["--set", "split=1,0,0", "--set", "eval_iters=0"]
 WINDOW = 256
 
 
-class Peer:
-    """A model in transformers, in FP32."""
+def documents(tokenizer: PreTrainedTokenizerFast, path: Path) -> list[list[int]]:
+    texts = [json.loads(line)["text"] for line in path.read_bytes().splitlines()]
+    encoded = tokenizer(texts, verbose=False).input_ids
+    return [ids + [tokenizer.eos_token_id] for ids in encoded if ids]
 
-    def __init__(self, name: str) -> None:
-        self.tokenizer: Any = AutoTokenizer.from_pretrained(name)
-        # At Pythia's huge attention scores, the default kernel's FP32 gradient is wrong on a CPU:
-        # pythia-14m's has a norm of 73.0, where this one and FP64 give 58.2.
-        self.model: Any = AutoModelForCausalLM.from_pretrained(
-            name, dtype=torch.float32, attn_implementation="eager"
-        )
 
-    def documents(self, path: Path) -> list[list[int]]:
-        texts = [json.loads(line)["text"] for line in path.read_bytes().splitlines()]
-        encoded = self.tokenizer(texts, verbose=False).input_ids
-        return [ids + [self.tokenizer.eos_token_id] for ids in encoded if ids]
-
-    def loss(self, batch: torch.Tensor) -> torch.Tensor:
-        logits = self.model(batch[:, :-1], use_cache=False).logits
-        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
-
-    def held_out_loss(self, path: Path, count: int) -> float:
-        stream = torch.tensor([token for document in self.documents(path) for token in document])
-        windows = stream.unfold(0, WINDOW + 1, WINDOW)[:count]
-        self.model.eval()
-        with torch.no_grad():
-            return sum(float(self.loss(window[None])) for window in windows) / count
-
-    def train(self, batches: torch.Tensor, steps: list[Any], config: dict[str, Any]) -> None:
-        """Takes the steps that neox8 logged, less any that it skipped to lower its loss scale."""
-        weights, adam = list(self.model.parameters()), config["optimizer"]["params"]
-        groups = [
-            {"params": [w for w in weights if w.ndim > 1], "weight_decay": config["weight_decay"]},
-            {"params": [w for w in weights if w.ndim == 1], "weight_decay": 0.0},
-        ]
-        optimizer = torch.optim.AdamW(
-            groups, betas=tuple(adam["betas"]), eps=adam["eps"], fused=True
-        )
-        self.model.train()
-        for batch, step in zip(batches, steps, strict=True):
-            if step["skipped"]:
-                continue
-            for group in optimizer.param_groups:
-                group["lr"] = step["lr"]
-            optimizer.zero_grad()
-            torch.autograd.backward(self.loss(batch))
-            torch.nn.utils.clip_grad_norm_(weights, config["gradient_clipping"])
-            optimizer.step()
+def load_tokenizer(name: str) -> PreTrainedTokenizerFast:
+    """By its file alone, since AutoTokenizer drops SmolLM2's rule for digits."""
+    return PreTrainedTokenizerFast.from_pretrained(name)
 
 
 def packed_samples(documents: list[list[int]], count: int, length: int, seed: int) -> torch.Tensor:
@@ -80,6 +44,82 @@ def packed_samples(documents: list[list[int]], count: int, length: int, seed: in
     stream = torch.tensor([token for index in order for token in documents[index]])
     samples = stream.unfold(0, length + 1, length)
     return samples[generator.permutation(len(samples))[:count]]
+
+
+@dataclass(frozen=True)
+class Replay:
+    """A run of neox8: the batch and the row of metrics of each step, and its config."""
+
+    batches: torch.Tensor
+    steps: list[Any]
+    config: dict[str, Any]
+
+    @staticmethod
+    def of(neox8: Neox8, run: Path, job: list[object], model: str, data: Path) -> "Replay":
+        checkpoint = run / (run / "latest").read_text().strip()
+        config = json.loads((checkpoint / "neox_config.json").read_text())
+        rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+        steps = [row for row in rows if "loss" in row]
+        size = config["train_micro_batch_size_per_gpu"] * config.get(
+            "gradient_accumulation_steps", 1
+        )
+        count, seed = size * len(steps), config.get("seed", 1234)
+        texts = documents(load_tokenizer(model), data)
+        samples = packed_samples(texts, count, config.get("seq_length", WINDOW), seed)
+        for index in [0, count // 2, count - 1]:
+            if json.loads(neox8("samples", *job, "--index", index)) != samples[index].tolist():
+                raise SystemExit(f"sample {index} is not the one that neox8 trained on")
+        print(f"neox8 skipped {sum(s['skipped'] for s in steps)} steps", file=sys.stderr)
+        return Replay(samples.unflatten(0, (len(steps), size)), steps, config)
+
+
+class Peer:
+    """A model in transformers, in FP32."""
+
+    def __init__(self, name: str, attention: str = "eager") -> None:
+        self.tokenizer = load_tokenizer(name)
+        # At Pythia's huge attention scores, the default kernel's FP32 gradient is wrong on a CPU:
+        # pythia-14m's has a norm of 73.0, where this one and FP64 give 58.2.
+        self.model: Any = AutoModelForCausalLM.from_pretrained(
+            name, dtype=torch.float32, attn_implementation=attention
+        )
+
+    def loss(self, batch: torch.Tensor) -> torch.Tensor:
+        logits = self.model(batch[:, :-1], use_cache=False).logits
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch[:, 1:].flatten())
+
+    def held_out_loss(self, path: Path, count: int) -> float:
+        stream = torch.tensor([token for ids in documents(self.tokenizer, path) for token in ids])
+        windows = stream.unfold(0, WINDOW + 1, WINDOW)[:count]
+        self.model.eval()
+        with torch.no_grad():
+            return sum(float(self.loss(window[None])) for window in windows) / count
+
+    def train(self, replay: Replay, count: int) -> list[float]:
+        """Takes the first steps that neox8 logged, less any that it skipped to lower its loss
+        scale, and returns the seconds of each."""
+        config, adam, seconds = replay.config, replay.config["optimizer"]["params"], []
+        weights = [weight for weight in self.model.parameters() if weight.requires_grad]
+        groups = [
+            {"params": [w for w in weights if w.ndim > 1], "weight_decay": config["weight_decay"]},
+            {"params": [w for w in weights if w.ndim == 1], "weight_decay": 0.0},
+        ]
+        optimizer = torch.optim.AdamW(
+            groups, betas=tuple(adam["betas"]), eps=adam["eps"], fused=True
+        )
+        self.model.train()
+        for batch, step in zip(replay.batches[:count], replay.steps[:count], strict=True):
+            if step["skipped"]:
+                continue
+            start = time.perf_counter()
+            for group in optimizer.param_groups:
+                group["lr"] = step["lr"]
+            optimizer.zero_grad()
+            torch.autograd.backward(self.loss(batch))
+            torch.nn.utils.clip_grad_norm_(weights, config["gradient_clipping"])
+            optimizer.step()
+            seconds.append(time.perf_counter() - start)
+        return seconds
 
 
 class Comparison:
@@ -113,23 +153,12 @@ class Comparison:
 
     def replay(self, run: Path, job: list[object]) -> None:
         """Trains the peer as `run` was trained."""
-        checkpoint = run / (run / "latest").read_text().strip()
-        config = json.loads((checkpoint / "neox_config.json").read_text())
-        rows = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
-        steps = [row for row in rows if "loss" in row]
-        size = config["train_micro_batch_size_per_gpu"] * config.get(
-            "gradient_accumulation_steps", 1
-        )
-        count, seed = size * len(steps), config.get("seed", 1234)
-        documents = self.peer.documents(self.options.train)
-        samples = packed_samples(documents, count, config.get("seq_length", WINDOW), seed)
-        for index in [0, count // 2, count - 1]:
-            if json.loads(self.neox8("samples", *job, "--index", index)) != samples[index].tolist():
-                raise SystemExit(f"sample {index} is not the one that neox8 trained on")
-        print(f"neox8 skipped {sum(s['skipped'] for s in steps)} steps", file=sys.stderr)
+        options = self.options
         for weight in self.peer.model.parameters():
-            weight.data *= 1 + self.options.nudge * torch.randn_like(weight)
-        self.peer.train(samples.unflatten(0, (len(steps), size)), steps, config)
+            weight.data *= 1 + options.nudge * torch.randn_like(weight)
+        self.peer.train(
+            Replay.of(self.neox8, run, job, options.model, options.train), options.steps
+        )
 
     def fine_tuned(self, folder: Path) -> float:
         options, run, export = self.options, folder / "run", folder / "export"

@@ -128,7 +128,7 @@ impl<E, F: FnMut(&Parameter) -> Result<TensorData, E>> Builder<'_, F> {
             &group,
         );
         if let Some((q_norm, k_norm)) = q_norm.zip(k_norm) {
-            attention = attention.with_head_norms(q_norm, k_norm);
+            attention = attention.with_head_norms(q_norm.within(&group), k_norm.within(&group));
         }
         Ok(Block {
             input_layernorm: self.norm(&path("input_layernorm"))?.feeding(&group),

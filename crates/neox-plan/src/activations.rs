@@ -110,10 +110,13 @@ impl<'a> Activations<'a> {
             + self.rows(intermediate).when(keeps_input[3])
             + stream.when(self.model.post_norms);
         // An adapter keeps the product of its first matrix.
-        let kept_by_adapter = |it| {
+        // Those over parts of a layer also keep their matrices, joined.
+        let kept_by_adapter = |layer: Parameter| {
             let adapters =
-                self.run.frozen.as_ref().map_or(Vec::new(), |frozen| frozen.adapters(&it));
-            self.rows(adapters.iter().map(|it| it.a.shape[0]).sum())
+                self.run.frozen.as_ref().map_or(Vec::new(), |frozen| frozen.adapters(&layer));
+            let ranks = adapters.iter().map(|it| it.a.shape[0]).sum();
+            let joined = matrix(layer.shape.iter().sum(), ranks, self.element);
+            self.rows(ranks) + joined.when(adapters.iter().any(|it| it.part.is_some()))
         };
         let kept_by_adapters: Blocks = self.model.matrices(number).map(kept_by_adapter).sum();
         let graph = stream + kept_by_attention + kept_by_mlp + kept_by_adapters;

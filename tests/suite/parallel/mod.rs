@@ -192,6 +192,18 @@ fn every_kind_of_block_can_be_split() {
         },
         Model { shared_norm: true, attention_bias: false, window: Some(3), ..parallel },
         Model { kv_heads: 2, gated: true, activation: Activation::Silu, ..four_heads() },
+        Model {
+            kv_heads: 2,
+            head_size: Some(6),
+            positions: Positions::Rotary { dims: 6, base: 100.0 },
+            norm: neox_config::Norm::Rms,
+            only_qkv_bias: true,
+            head_norms: true,
+            post_norms: true,
+            gains_from_one: true,
+            logit_cap: Some(2.0),
+            ..four_heads()
+        },
         Model { hidden: 48, heads: 6, kv_heads: 6, positions: Positions::Alibi, ..four_heads() },
     ] {
         let setup = Setup { model, config: sgd(), device: &Device::flex(), from: None };

@@ -129,13 +129,10 @@ pub struct Attention {
 
 impl Attention {
     /// Normalises each head's query and each head's key before they are turned, as Qwen3 and Gemma 3
-    /// do. Each norm is as wide as one head, and serves all of them.
-    ///
-    /// # Panics
-    /// If several ranks share the heads.
+    /// do. Each norm is as wide as one head, and serves all of them, so where ranks divide the heads it
+    /// must be [`within`](Norm::within) their group.
     #[must_use]
     pub fn with_head_norms(self, q_norm: Norm, k_norm: Norm) -> Self {
-        assert!(self.reach.other_heads == [0; 2], "several ranks cannot share a norm of heads");
         Self { q_norm: Some(q_norm), k_norm: Some(k_norm), ..self }
     }
 

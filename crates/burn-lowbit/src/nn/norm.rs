@@ -49,6 +49,9 @@ pub struct Norm {
     /// The ranks that each give a term of its input.
     #[module(skip)]
     sources: TensorGroup,
+    /// Those that each give it other rows.
+    #[module(skip)]
+    users: TensorGroup,
     /// Those that each take its output.
     #[module(skip)]
     group: TensorGroup,
@@ -63,8 +66,8 @@ impl Norm {
         bias: Option<Param<Tensor<1>>>,
     ) -> Self {
         let formula = lowbit_kernels::Norm { standard, epsilon: epsilon as f32, groups: 1 };
-        let (sources, group) = Default::default();
-        Self { weight, bias, formula, counts_from_one: false, sources, group }
+        let (sources, users, group) = Default::default();
+        Self { weight, bias, formula, counts_from_one: false, sources, users, group }
     }
 
     /// Multiplies by 1 plus the gain, as Gemma does. That sum is FP32: BF16 would round it to 1/128.
@@ -81,6 +84,13 @@ impl Norm {
     #[must_use]
     pub fn following(self, group: &TensorGroup) -> Self {
         Self { sources: group.clone(), ..self }
+    }
+
+    /// For a norm inside a branch that `group` has in shards, where each rank gives it other rows.
+    /// Going backward, it sums their gradients of its parameters.
+    #[must_use]
+    pub fn within(self, group: &TensorGroup) -> Self {
+        Self { users: group.clone(), ..self }
     }
 
     /// Gives each of a row's `heads` statistics of its own.
@@ -101,7 +111,9 @@ impl Norm {
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
         over_rows(input, |x| {
             let (width, x) = (x.dims()[1], self.sources.leave(x));
-            let gain = match self.weight.as_ref().map(Param::val) {
+            let [gain, bias] =
+                [&self.weight, &self.bias].map(|it| Some(self.users.enter(it.as_ref()?.val())));
+            let gain = match gain {
                 Some(gain) if gain.dims() == [width] => gain,
                 // As a table of one row, whose gradient is summed in FP32.
                 Some(gain) => {
@@ -111,7 +123,7 @@ impl Norm {
                 None => Tensor::ones([width], (&x.device().inner(), x.dtype())),
             };
             let gain = if self.counts_from_one { gain.cast(DType::F32) + 1.0 } else { gain };
-            self.group.enter(normalize(x, gain, self.bias.as_ref().map(Param::val), self.formula))
+            self.group.enter(normalize(x, gain, bias, self.formula))
         })
     }
 }

@@ -27,7 +27,7 @@ impl TensorGroup {
     }
 
     /// `x` as the input of a sharded branch. Each rank finds a term of its gradient.
-    pub(crate) fn enter(&self, x: Tensor<2>) -> Tensor<2> {
+    pub(crate) fn enter<const D: usize>(&self, x: Tensor<D>) -> Tensor<D> {
         let Some(ranks) = self.0.clone() else { return x };
         linear_map(x, |x| x, move |grad| ranks.sum(grad))
     }

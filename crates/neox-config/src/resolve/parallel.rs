@@ -82,8 +82,6 @@ impl Parallelism {
             (1, Some("a model under LoRA is not split".to_owned()))
         } else if model.qk_norm {
             (1, Some("`use_qk_layernorm` takes all heads together".to_owned()))
-        } else if model.head_norms {
-            (1, Some("all heads share the gains of the model's QK norm".to_owned()))
         } else {
             let uneven = extents.iter().find(|(extent, _)| !extent.is_multiple_of(asked));
             let limit =

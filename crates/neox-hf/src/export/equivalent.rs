@@ -20,7 +20,7 @@ pub(crate) fn find(model: &Model) -> Result<(&'static Family, Model)> {
             Err(problem) => refusal = refusal.or(Some(problem)),
         }
     }
-    // A window that hides nothing still tells Mistral from Llama.
+    // Of two that are as near, the one with the model's window is meant: Mistral, and not Llama.
     match candidates
         .into_iter()
         .min_by_key(|(_, lacking, theirs)| (lacking.len(), theirs.window != model.window))

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use neox_config::{Activation, Model, Norm, Parameter, Positions};
+use neox_config::{Activation, Model, Norm, Parameter, Positions, RopeScaling};
 use neox_data::Tokenizer;
 use neox_hf::{Dtype, Error, HfModel, Tensor};
 use neox_model::RandomKey;
@@ -19,7 +19,7 @@ const TEXT: &str = "A <0x41> é€ <|endoftext|>\0 ab  .";
 type Change = fn(&mut Model);
 
 /// Changes to a model that transformers expresses as it is.
-const VARIANTS: [(&str, Change); 12] = [
+const VARIANTS: [(&str, Change); 17] = [
     ("own_intermediate_size", |model| model.intermediate = 21),
     ("tanh_gelu", |model| model.activation = Activation::GeluTanh),
     ("shared_norm", |model| model.shared_norm = true),
@@ -41,17 +41,38 @@ const VARIANTS: [(&str, Change); 12] = [
         (model.hidden, model.heads, model.kv_heads) = (49, 1, 1);
         model.positions = Positions::Rotary { dims: 2, base: 12.5 };
     }),
+    ("scaled_positions", |model| model.rope_scaling = Some(RopeScaling::Linear { factor: 3.0 })),
+    ("as_llama", |model| {
+        like_mistral(model);
+        (model.window, model.kv_heads, model.mlp_bias) = (None, 4, true);
+    }),
+    ("as_mistral", like_mistral),
+    ("as_phi3", |model| {
+        like_mistral(model);
+        model.positions = Positions::Rotary { dims: 2, base: 50.0 };
+    }),
+    ("as_gpt2", |model| {
+        (model.positions, model.stable_positions) = (Positions::Learned, true);
+        (model.parallel_residual, model.heads, model.kv_heads) = (false, 4, 2);
+    }),
 ];
 
-fn model(change: Change) -> Model {
+pub fn like_mistral(model: &mut Model) {
+    (model.norm, model.gated, model.activation) = (Norm::Rms, true, Activation::Silu);
+    (model.attention_bias, model.mlp_bias, model.parallel_residual) = (false, false, false);
+    (model.heads, model.kv_heads, model.window) = (4, 2, Some(2));
+    model.positions = Positions::Rotary { dims: 4, base: 50.0 };
+}
+
+pub fn model(change: Change) -> Model {
     let mut model = Folder::with_config(json!({})).open().unwrap().model().clone();
-    model.layers = 2;
+    (model.layers, model.vocab_multiple) = (2, VOCAB);
     change(&mut model);
     model
 }
 
 /// Large weights, fixed by their name, with biases and gains off their defaults.
-fn weight(name: &str, shape: &[usize]) -> Tensor {
+pub fn weight(name: &str, shape: &[usize]) -> Tensor {
     let key = name.bytes().fold(RandomKey::new(0), |key, byte| key.child(byte.into()));
     let centre = if name.ends_with("norm.weight") { 1.0 } else { 0.0 };
     let value = |index| centre + (key.bits(index as u64) % 256) as f32 / 256.0 - 0.5;
@@ -60,7 +81,7 @@ fn weight(name: &str, shape: &[usize]) -> Tensor {
 }
 
 /// A tokenizer in GPT-2's manner, which knows `tokens` and one merge.
-fn gpt2_tokenizer(tokens: impl Iterator<Item = String>) -> Tokenizer {
+pub fn gpt2_tokenizer(tokens: impl Iterator<Item = String>) -> Tokenizer {
     let folder = Folder(tempdir().unwrap());
     let tokens = tokens.chain(["ab", "<|endoftext|>"].map(String::from));
     let vocab: serde_json::Map<_, _> = tokens.zip((0..).map(|id: u32| id.into())).collect();
@@ -79,7 +100,7 @@ fn export(model: &Model, dtype: Dtype, to: &Path) -> neox_hf::Result<&'static st
 }
 
 /// Where to write what make_exports.py reads.
-fn destination(scratch: &TempDir) -> PathBuf {
+pub fn destination(scratch: &TempDir) -> PathBuf {
     env::var_os("NEOX8_KEEP_EXPORTS").map_or_else(|| scratch.path().to_owned(), PathBuf::from)
 }
 
@@ -94,6 +115,10 @@ fn transformers_gives_each_export_the_models_logits() {
     let recorded = read_json(&fixture("exports.json"));
     for (name, model, folder) in variants {
         let expected = &recorded[name];
+        assert_eq!(
+            expected["config"]["model_type"],
+            name.strip_prefix("as_").unwrap_or("gpt_neox")
+        );
         assert_close(&logits(&model, VOCAB, weight), &expected["logits"], name);
         // These two show that today's folder is the one that transformers was given.
         assert_eq!(read_json(&folder.join("config.json")), expected["config"], "{name}");
@@ -130,8 +155,8 @@ fn transformers_gives_each_exported_tokenizer_our_ids() {
 
 #[test]
 fn what_transformers_cannot_express_is_refused_with_every_reason() {
-    let cases: [(Change, &[&str]); 8] = [
-        (|model| (model.norm, model.gated) = (Norm::Rms, true), &["RMSNorm", "gated MLP"]),
+    let cases: [(Change, &[&str]); 9] = [
+        (|model| (model.norm, model.gated) = (Norm::Rms, true), &["NeoX", "RMSNorm", "gated MLP"]),
         (|model| model.norm = Norm::Scale, &["ScaleNorm (`norm`)"]),
         (|model| model.activation = Activation::Softsign, &["softsign"]),
         (|model| model.positions = Positions::Learned, &["learned positions (`pos_emb`)"]),
@@ -139,6 +164,13 @@ fn what_transformers_cannot_express_is_refused_with_every_reason() {
         (|model| model.positions = Positions::Alibi, &["ALiBi"]),
         (|model| model.window = Some(model.max_positions - 2), &["`sliding_window_width`"]),
         (|model| model.qk_norm = true, &["`use_qk_layernorm`"]),
+        (
+            |model| {
+                like_mistral(model);
+                model.mlp_bias = true;
+            },
+            &["MistralForCausalLM", "`use_bias_in_mlp`"],
+        ),
     ];
     let scratch = tempdir().unwrap();
     for (change, words) in cases {

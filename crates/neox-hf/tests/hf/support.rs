@@ -16,7 +16,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 /// What the fixtures' scripts give transformers, and one more as the last target.
-const TOKENS: [u32; 7] = [3, 1, 4, 1, 5, 9, 0];
+pub const TOKENS: [u32; 7] = [3, 1, 4, 1, 5, 9, 0];
 
 pub fn fixture(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/hf/fixtures").join(name)

@@ -88,5 +88,5 @@ fn an_export_that_is_interrupted_or_killed_leaves_nothing_in_the_way() {
         assert_eq!((export.wait().unwrap().signal(), entries().count()), (Some(signal), drafts));
     }
     project.run("export large --to hf");
-    assert_eq!(entries().count(), 5);
+    assert_eq!(entries().count(), 6);
 }

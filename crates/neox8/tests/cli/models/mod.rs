@@ -2,11 +2,12 @@
 
 mod evaluation;
 mod export;
+mod families;
 mod generation;
 mod gguf;
 mod hub;
 mod int8;
-mod pythia;
+mod published;
 mod tokens;
 
 use neox_data::Tokenizer;
@@ -32,13 +33,24 @@ impl Project {
             "model_type": "gpt_neox", "hidden_size": HIDDEN, "num_attention_heads": 1,
             "num_hidden_layers": 2, "intermediate_size": 8, "max_position_embeddings": POSITIONS,
         });
+        self.write_model_of(&config, folder, (tokenizer, vocab), value);
+    }
+
+    /// The same with another `config`, whose `dtype` may be `bfloat16`.
+    pub fn write_model_of(
+        &self,
+        config: &Value,
+        folder: &str,
+        (tokenizer, vocab): (&Tokenizer, usize),
+        value: impl Fn(&str, usize) -> f32,
+    ) {
         self.write("config.json", config.to_string());
         let shape = HfModel::from_folder(&self.path("")).unwrap();
         let export = Export {
             model: shape.model(),
             vocab,
             tokenizer,
-            dtype: Dtype::F32,
+            dtype: shape.declared_dtype().unwrap_or(Dtype::F32),
             shard_bytes: u64::MAX,
             card: "",
         };
@@ -51,10 +63,7 @@ impl Project {
 
     /// A model of bytes whose every logit depends on the whole text.
     fn write_random_model(&self, folder: &str) {
-        self.write_model(folder, (&Tokenizer::bytes(), BYTE_ROWS), |name, at| {
-            let key = name.bytes().fold(RandomKey::new(0), |key, byte| key.child(byte.into()));
-            (key.bits(at as u64) % 256) as f32 / 128.0 - 1.0
-        });
+        self.write_model(folder, (&Tokenizer::bytes(), BYTE_ROWS), random_weight);
     }
 
     /// A model that gives each id `logit(id)`, whatever it reads.
@@ -69,6 +78,10 @@ impl Project {
             "embed_out.weight" if at.is_multiple_of(HIDDEN) => logit(at / HIDDEN),
             _ => 0.0,
         });
+    }
+
+    fn json(&self, name: &str) -> Value {
+        serde_json::from_slice(&self.read(name)).unwrap()
     }
 
     /// What `eval` finds with these arguments.
@@ -99,4 +112,10 @@ impl Project {
 #[track_caller]
 fn assert_figure(found: &Value, expected: f64, bound: f64) {
     crate::assert_near(&[found.as_f64().unwrap()], &[expected], bound);
+}
+
+/// From -1 to 1, fixed by its tensor's name and its place there.
+pub fn random_weight(name: &str, at: usize) -> f32 {
+    let key = name.bytes().fold(RandomKey::new(0), |key, byte| key.child(byte.into()));
+    (key.bits(at as u64) % 256) as f32 / 128.0 - 1.0
 }

@@ -19,10 +19,6 @@ const USER: u32 = 5;
 const END: u32 = 6;
 
 impl Project {
-    fn json(&self, name: &str) -> Value {
-        serde_json::from_slice(&self.read(name)).unwrap()
-    }
-
     /// With a chat model in `chat`, in the files of transformers' older tokenizers. It always says
     /// the token `favourite`.
     fn with_chat_model(favourite: u32) -> Self {

@@ -21,7 +21,25 @@ fn the_plan_is_what_the_allocator_counts_in_every_category_and_phase() {
         |n: usize| format!("{{\"prompt\": \"so so {n}?\", \"completion\": \"{}\"}}\n", n * n);
     project.write("pairs.jsonl", (0..200).map(pair).collect::<String>());
     project.run(&format!("train tiny.yml --out base {} --set train_iters=1", set(common)));
+    // With more than 65,536 classes, the head takes them a run at a time.
+    for (model_type, vocab) in [("gemma3_text", 512), ("llama", 70_000)] {
+        let config = serde_json::json!({
+            "model_type": model_type, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 4,
+            "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 48, "max_position_embeddings": 32,
+        });
+        let weight = |_: &str, at: usize| (at % 7) as f32 / 100.0 - 0.03;
+        project.write_model_of(
+            &config,
+            model_type,
+            (&neox_data::Tokenizer::bytes(), vocab),
+            weight,
+        );
+    }
+    let published = "finetune=true num_attention_heads=null";
     for (own, run) in [
+        &format!("{published} load=gemma3_text"),
+        &format!("{published} load=gemma3_text quantization.lora.rank=8 quantization.lora.base=float train_micro_batch_size_per_gpu=16"),
+        &format!("{published} load=llama"),
         "",
         "fp16=null use_bnb_optimizer=false gpt_j_residual=true no_weight_tying=true",
         "checkpoint_activations=true quantization.weights=master",

@@ -84,6 +84,23 @@ fn every_stored_form_resumes_as_its_run_went_on() {
 }
 
 #[test]
+fn runs_of_version_2_resume_as_they_went_on() {
+    let project = Project::with_stored_run();
+    copy(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/runs-v2"), project.0.path());
+    for (name, flags) in [
+        ("gemma3", ""),
+        ("qwen2", "--set quantization.lora.rank=2 --set quantization.lora.base=float"),
+    ] {
+        let notes =
+            project.run(&format!("train v2.yml --from {name}-base --out {name} {flags}")).stderr;
+        assert_names(&notes, &[&format!("resumed from {name}/global_step3")]);
+        assert!(!notes.contains("changed"), "{notes}");
+        project.assert_as_unbroken(name, &["step", "lr", "loss"], ROUNDING);
+        project.run(&format!("export {name} --step 3 --to {name}-hf"));
+    }
+}
+
+#[test]
 fn stored_runs_on_prompts_go_on_corrected_with_their_schedules_and_say_so() {
     let project = Project::with_stored_runs();
     for (name, correction) in [

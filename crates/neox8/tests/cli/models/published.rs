@@ -46,6 +46,18 @@ fn pythia_70m_has_transformers_loss() {
 
 #[test]
 #[ignore = "needs NEOX8_SHARED_DATA"]
+fn smollm2_and_distilgpt2_have_transformers_loss() {
+    let (project, data) = (Project::new(), reference("wikitext-2/valid.jsonl"));
+    for (name, loss) in
+        [("HuggingFaceTB/SmolLM2-135M-Instruct", 2.99463), ("distilbert/distilgpt2", 3.94151)]
+    {
+        let windows = format!("--data {} --seq-length 256 --max-samples 8", data.display());
+        assert_figure(&project.score(&format!("{name} {windows}"))["loss"], loss, 2e-5);
+    }
+}
+
+#[test]
+#[ignore = "needs NEOX8_SHARED_DATA"]
 fn pythia_160m_in_int8_is_near_transformers_loss() {
     let score = project().score(&format!("EleutherAI/pythia-160m {WINDOWS} --precision int8"));
     assert_figure(&score["loss"], 3.48580, 0.02);
