@@ -225,7 +225,9 @@ impl CacheKernels for CubeBackend {
             element(&qkv),
         ));
         let output = empty(&qkv, [run.tokens, heads.queries() * heads.size()], qkv.dtype);
-        let grid = Grid::warps(len(&output) / vector, &[&entries, &scores, &output]);
+        // A cube for each warp spreads a few tokens over the card, and leaves ptxas enough registers.
+        let (items, warp) = (len(&output) / vector, warp_size(&qkv.client));
+        let grid = Grid::cubes(items, warp, &[&entries, &scores, &output]);
         launch!(mix_kernel[grid](
             vector,
             buffer(&entries),
