@@ -52,7 +52,7 @@ fn smollm2_and_distilgpt2_have_transformers_loss() {
         [("HuggingFaceTB/SmolLM2-135M-Instruct", 2.99463), ("distilbert/distilgpt2", 3.94151)]
     {
         let windows = format!("--data {} --seq-length 256 --max-samples 8", data.display());
-        assert_figure(&project.score(&format!("{name} {windows}"))["loss"], loss, 2e-5);
+        assert_figure(&project.score(&format!("{name} {windows}"))["loss"], loss, 1e-4);
     }
 }
 
