@@ -7,7 +7,7 @@ use crate::support::{Scratch, assert_refused, fixture};
 use crate::tokenizer::stored;
 
 fn model(name: &str) -> Vec<u8> {
-    fixture(&format!("sentencepiece/{name}.model"))
+    fixture(&format!("spm/{name}.model"))
 }
 
 fn load(bytes: &[u8]) -> Result<Tokenizer> {
@@ -16,7 +16,7 @@ fn load(bytes: &[u8]) -> Result<Tokenizer> {
 
 #[test]
 fn a_model_and_its_stored_copy_give_sentencepieces_ids() {
-    let rows: Vec<Value> = serde_json::from_slice(&fixture("sentencepiece/expected.json")).unwrap();
+    let rows: Vec<Value> = serde_json::from_slice(&fixture("spm/expected.json")).unwrap();
     for rows in rows.chunk_by(|a, b| a["model"] == b["model"]) {
         let original = load(&model(rows[0]["model"].as_str().unwrap())).unwrap();
         for tokenizer in [stored(&original), original] {

@@ -13,8 +13,7 @@ use crate::{Project, assert_names, finish};
 
 const TUNE: &str = "train tune.yml --data examples.jsonl --set train_iters=2 --set seq_length=8 \
                     --set eval_iters=0 --set split=1,0,0";
-const PIECES: &[u8] =
-    include_bytes!("../../../../neox-data/tests/data/fixtures/sentencepiece/llama.model");
+const PIECES: &[u8] = include_bytes!("../../../../neox-data/tests/data/fixtures/spm/llama.model");
 const USER: u32 = 5;
 const END: u32 = 6;
 
