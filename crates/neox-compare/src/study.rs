@@ -40,8 +40,9 @@ impl Study {
         device: DeviceChoice,
         limit: MemoryLimit,
     ) -> Result<Self, Error> {
-        let config = Config::load(sources)?.to_json();
-        let variants = variant::list(variants, sweeps, preset::asks_for_int8(&config))?;
+        let config = Config::load(sources)?;
+        let (takes_bf16, config) = (neox_setup::takes_bf16(&config), config.to_json());
+        let variants = variant::list(variants, sweeps, preset::asks_for_int8(&config), takes_bf16)?;
         let folder = sources.out.clone().unwrap_or(DEFAULT_FOLDER.into());
         let memory = match limit {
             MemoryLimit::Bytes(bytes) => Some(bytes),

@@ -82,13 +82,18 @@ impl Variant {
 
 /// The variants given, then every combination of the sweeps' values. With none given, FP32 is the
 /// sweeps' baseline; with no sweep either, there are the three usual ones, and one more for a
-/// config that `has_int8`.
+/// config that `has_int8`. Those are in BF16 for a model that `takes_bf16`.
 pub(crate) fn list(
     given: &[Variant],
     sweeps: &[Sweep],
     has_int8: bool,
+    takes_bf16: bool,
 ) -> Result<Vec<Variant>, Error> {
-    let default = |name: &&str| Variant { is_default: true, ..name.parse().expect("a preset") };
+    let narrow = if takes_bf16 { "bf16" } else { "fp16" };
+    let default = |name: &&str| Variant {
+        is_default: true,
+        ..name.replace("fp16", narrow).parse().expect("a preset")
+    };
     let mut variants = match (given, sweeps) {
         ([], []) => DEFAULTS[..3 + usize::from(has_int8)].iter().map(default).collect(),
         ([], _) => vec![default(&DEFAULTS[0])],
@@ -176,7 +181,12 @@ mod tests {
 
     fn listed(variants: &[&str], sweeps: &[&str]) -> Result<Vec<Variant>, Error> {
         let variants: Vec<_> = variants.iter().map(|text| text.parse().unwrap()).collect();
-        list(&variants, &sweeps.iter().map(|text| text.parse().unwrap()).collect::<Vec<_>>(), false)
+        list(
+            &variants,
+            &sweeps.iter().map(|text| text.parse().unwrap()).collect::<Vec<_>>(),
+            false,
+            false,
+        )
     }
 
     #[test]

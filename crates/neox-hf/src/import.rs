@@ -60,6 +60,11 @@ impl HfModel {
             && matches!(self.source.first(&shards::FORMS), Ok(Some(_)))
     }
 
+    /// Whether its config or its family says that it was trained in BF16.
+    pub fn may_overflow_fp16(&self) -> bool {
+        self.declared_dtype == Some(Dtype::BF16) || self.family.overflows_fp16
+    }
+
     /// Its name on the hub, unless it is a folder.
     pub fn hub_name(&self) -> Option<&str> {
         if let Source::Hub { repo, .. } = &self.source { Some(repo) } else { None }

@@ -27,7 +27,7 @@ mod tokenizer;
 mod weights;
 
 pub use error::{Error, Result};
-pub use export::{AdapterExport, Export};
+pub use export::{AdapterExport, Export, check_exportable};
 pub use gguf::{GgmlType, GgufExport, GgufSummary};
 pub use import::HfModel;
 pub use tensor::{Dtype, Tensor};

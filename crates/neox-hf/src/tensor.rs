@@ -127,6 +127,33 @@ impl Tensor {
         Self { dtype, shape: self.shape, bytes }
     }
 
+    /// Rounds each element up or down at random, so that on average it keeps its value. `uniform`
+    /// gives a number from 0 to 1 for each place.
+    pub fn cast_unbiased(self, dtype: Dtype, uniform: impl Fn(u64) -> f32) -> Self {
+        let widen: fn(u16) -> f32 = match dtype {
+            Dtype::F16 => |bits| f16::from_bits(bits).to_f32(),
+            Dtype::BF16 => |bits| bf16::from_bits(bits).to_f32(),
+            _ => return self.cast(dtype),
+        };
+        let mut bytes = Vec::with_capacity(self.bytes.len() / self.dtype.size() * dtype.size());
+        for values in self.chunks() {
+            let first = bytes.len();
+            dtype.encode(&values, &mut bytes);
+            let places = (first as u64 / 2..).zip(values);
+            for (element, (place, exact)) in bytes[first..].as_chunks_mut().0.iter_mut().zip(places)
+            {
+                let bits = u16::from_le_bytes(*element);
+                // In sign and magnitude, the next number outwards has the next bits.
+                let is_inside = exact.abs() < widen(bits).abs();
+                let other = if is_inside { bits - 1 } else { bits.wrapping_add(1) };
+                if uniform(place) < (exact - widen(bits)) / (widen(other) - widen(bits)) {
+                    *element = other.to_le_bytes();
+                }
+            }
+        }
+        Self { dtype, shape: self.shape, bytes }
+    }
+
     /// The bytes of one step along its first axis.
     pub(crate) fn row_len(&self) -> usize {
         self.shape[1..].iter().product::<usize>() * self.dtype.size()

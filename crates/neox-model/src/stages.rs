@@ -49,9 +49,9 @@ impl GptNeox {
         micro_batches: &[(TokenBatch, RandomKey)],
         sums: &mut GradientSums,
     ) {
-        let mut stages = vec![Stage::Embeddings(self.embeddings())];
-        stages.extend(self.layers.iter().cloned().map(Stage::Block));
-        stages.push(Stage::Head(self.head()));
+        let blocks = self.layers.iter().cloned().map(Stage::Block);
+        let first = std::iter::once(Stage::Embeddings(self.embeddings()));
+        let stages = first.chain(blocks).chain([Stage::Head(self.head())]).collect();
         let batch = |index: usize| {
             let (batch, noise) = &micro_batches[index];
             (batch.clone(), self.sequences_of(batch), *noise)

@@ -17,4 +17,4 @@ pub use dry_run::DryRun;
 pub use limit::MemoryLimit;
 pub use prepared::{Placement, Prepared};
 pub use resume::outlook;
-pub use setup::Setup;
+pub use setup::{Setup, takes_bf16};

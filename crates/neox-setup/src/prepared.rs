@@ -77,7 +77,7 @@ impl Prepared {
         let planned = fits(&setup).map_err(|error| explain_growth(&setup, error))?;
         setup.notes.insert(0, planned);
         data.draw(&setup.config)?;
-        let mut description = describe_run(&setup, &data);
+        let mut description = describe_run(&setup, &data)?;
 
         let mut notes = [&*setup.notes, &setup.run.notes, &data.notes].concat();
         let head_size = setup.run.model.head_size();
@@ -98,6 +98,10 @@ impl Prepared {
                 base.name()
             );
             return Err(Error::input(setup.config.origin("tokenizer_type"), problem));
+        }
+        if setup.resume.is_none() && setup.run.checkpoints.save.is_some() {
+            let refusal = neox_hf::check_exportable(&setup.run.model).err();
+            notes.extend(refusal.map(|why| format!("`export` will refuse this run, since {why}")));
         }
         let mut room = None;
         if leads {

@@ -77,12 +77,12 @@ impl Setup {
             config = complete(&config, model, resume.is_some(), &mut notes)?;
         }
         if config.has_auto_precision() {
-            let precision = match (&resume, &weights) {
-                (Some(checkpoint), _) if checkpoint.description().weight_format == "fp32" => {
-                    AutoPrecision::Fp32
-                }
-                (_, Some(model)) if model.is_bf16()? => AutoPrecision::Bf16,
-                _ => AutoPrecision::Fp16,
+            let precision = match (resume.as_ref().map(Checkpoint::description), &weights) {
+                (Some(saved), _) if saved.is_fp16() => AutoPrecision::Fp16,
+                (Some(saved), _) if saved.is_bf16() => AutoPrecision::Bf16,
+                (Some(_), _) => AutoPrecision::Fp32,
+                (None, Some(model)) if model.may_overflow_fp16()? => AutoPrecision::Bf16,
+                (None, _) => AutoPrecision::Fp16,
             };
             config = config.with_auto_precision(precision);
         }
@@ -138,6 +138,13 @@ impl Setup {
         let keeps_formats = resume.is_some() && with_optimizer;
         Advisor { config, run, vocab, device, keeps_formats, could_adapt }
     }
+}
+
+/// Whether `config` leaves its precision to the model, and that takes BF16. A config that does not
+/// resolve takes none.
+pub fn takes_bf16(config: &Config) -> bool {
+    let is_bf16 = |setup: Setup| setup.run.precision == Precision::Bf16;
+    config.has_auto_precision() && Setup::new(config, Needs::Description).is_ok_and(is_bf16)
 }
 
 /// For `map_err`: what `key` names cannot be used.

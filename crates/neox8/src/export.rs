@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use bytesize::ByteSize;
 use clap::{Args, ValueEnum};
 use neox_config::Parameter;
-use neox_hf::{AdapterExport, Export, GgmlType, GgufExport, GgufSummary};
+use neox_hf::{AdapterExport, Dtype, Export, GgmlType, GgufExport, GgufSummary};
 
 use crate::config_args::typed_path;
 use crate::model_args::{MODEL, Version};
@@ -94,7 +94,9 @@ pub fn run(args: ExportArgs) -> Result<(), Failure> {
     let adapter = adapter.transpose()?;
     // These may download, which a signal should end at once.
     let (stored, tokenizer) = (pretrained.dtype()?, &pretrained.tokenizer()?);
-    let dtype = args.precision.and_then(|it| GgmlType::from(it).dtype()).unwrap_or(stored);
+    let asked = gguf.or(args.precision.map(Into::into));
+    // GGUF's blocks are quantised from FP32.
+    let dtype = asked.map_or(stored, |asked| asked.dtype().unwrap_or(Dtype::F32));
     let (model, vocab) = (pretrained.model(), pretrained.vocab());
 
     // From here a signal fails the export, so that its draft is removed.
@@ -102,7 +104,7 @@ pub fn run(args: ExportArgs) -> Result<(), Failure> {
         .map_err(|error| Failure::Run(format!("cannot catch signals: {error}")))?;
     let tensor = |parameter: &Parameter| match signals.stop.load(Relaxed) {
         true => Err(Failure::Run("the export was stopped".to_owned())),
-        false => Ok(pretrained.tensor(parameter)?),
+        false => Ok(pretrained.tensor(parameter, dtype)?),
     };
     let (base, card) = (pretrained.base(), &model_card(&pretrained, adapter.is_some())?);
     let written = match (gguf, adapter) {

@@ -73,7 +73,7 @@ impl Placement {
         let wanted = match self.precision {
             Some(Format::Fp32) => Dtype::F32,
             // Activations of a model that was trained in BF16 may not fit FP16.
-            Some(Format::Int8) if pretrained.dtype()? == Dtype::BF16 => Dtype::BF16,
+            Some(Format::Int8) if pretrained.may_overflow_fp16()? => Dtype::BF16,
             Some(Format::Fp16 | Format::Int8) => Dtype::F16,
             Some(Format::Bf16) => Dtype::BF16,
             // A CPU computes in FP32 whatever the weights are, so there the exact answer is cheap.

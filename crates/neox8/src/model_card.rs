@@ -12,28 +12,25 @@ pub fn model_card(pretrained: &Pretrained, is_adapter: bool) -> Result<String, F
     let library = if is_adapter { "peft" } else { "transformers" };
     let mut card =
         format!("---\nlibrary_name: {library}\npipeline_tag: text-generation\ntags: [neox8]\n");
-    let on_hub = pretrained.hub_name();
-    card.extend(on_hub.iter().map(|name| format!("base_model: {}\n", json!(name))));
-    let in_folder = |path: &str| {
-        let name = Path::new(path).file_name().unwrap_or_default().to_string_lossy();
-        format!("the local model {}", code(&name))
+    let (base, description) =
+        (pretrained.base(), pretrained.checkpoint().map(Checkpoint::description));
+    let on_hub = match description {
+        Some(run) => base.as_ref().filter(|_| run.base_is_on_hub).map(|base| &*base.name),
+        None => pretrained.hub_name(),
     };
-    let origin = match (pretrained.checkpoint(), pretrained.base()) {
+    card.extend(on_hub.map(|name| format!("base_model: {}\n", json!(name))));
+    let named = |path: &str| {
+        let last = || Path::new(path).file_name().unwrap_or_default().to_string_lossy();
+        on_hub.map_or_else(|| format!("a model named {}", code(&last())), code)
+    };
+    let origin = match (description, &base) {
         (Some(_), Some(base)) => {
-            let mut name = on_hub.map_or_else(|| in_folder(&base.name), |name| code(&name));
-            name.extend(base.revision.map(|revision| format!(" at revision {}", code(&revision))));
-            format!(
-                "{} {name}",
-                if is_adapter { "trained as a LoRA adapter for" } else { "fine-tuned from" }
-            )
+            let how = if is_adapter { "trained as a LoRA adapter for" } else { "fine-tuned from" };
+            let revision = base.revision.as_ref().map(|it| format!(" at revision {}", code(it)));
+            format!("{how} {}{}", named(&base.name), revision.unwrap_or_default())
         }
         (Some(_), None) => "trained from random weights".to_owned(),
-        (None, _) => {
-            format!(
-                "converted from {}",
-                on_hub.map_or_else(|| in_folder(pretrained.name()), |name| code(&name))
-            )
-        }
+        (None, _) => format!("converted from {}", named(pretrained.name())),
     };
     card += &format!("---\n\n# Model card\n\nThis model was {origin}, with neox8.\n");
     if let Some(checkpoint) = pretrained.checkpoint() {

@@ -1,5 +1,7 @@
 //! Hu et al.'s low-rank adapters. Burn's own builds the dense weight on every use.
 
+use std::sync::Arc;
+
 use burn::config::Config;
 use burn::module::{Module, Param};
 use burn::nn::Initializer;
@@ -73,12 +75,16 @@ impl Lora {
 #[derive(Module, Debug)]
 pub struct SplitLora {
     parts: Vec<Lora>,
-    /// Their `b`s are spread over a block matrix, `[d_output · parts, rank]`. For each row of that,
-    /// this has its place among the `b`s' rows, or the place after them, which stands for zeros.
     #[module(skip)]
+    blocks: Arc<Blocks>,
+}
+
+/// How the adapters' `b`s are spread over a block matrix, `[d_output · parts, rank]`.
+#[derive(Debug)]
+struct Blocks {
+    /// For each of its rows, the place among the `b`s' rows, or the place after them for zeros.
     sources: Tensor<1, Int>,
     /// For each row of the `b`s, its place in the block matrix.
-    #[module(skip)]
     places: Tensor<1, Int>,
 }
 
@@ -107,7 +113,10 @@ impl SplitLora {
                 TensorData::new(indices.iter().map(|&it| it as i32).collect(), [indices.len()]);
             Tensor::from_data(data, (&device, DType::I32))
         });
-        Self { parts: parts.into_iter().map(|(lora, _)| lora).collect(), sources, places }
+        Self {
+            parts: parts.into_iter().map(|(lora, _)| lora).collect(),
+            blocks: Arc::new(Blocks { sources, places }),
+        }
     }
 
     /// As [`Lora::forward`].
@@ -124,10 +133,10 @@ impl SplitLora {
         let stacked = |pick: fn(&Lora) -> &Param<Tensor<2>>| {
             Tensor::cat(self.parts.iter().map(|it| pick(it).val()).collect(), 0)
         };
-        let (a, b, places) = (stacked(|it| &it.a), stacked(|it| &it.b), self.places.clone());
+        let (a, b, places) = (stacked(|it| &it.a), stacked(|it| &it.b), self.blocks.places.clone());
         let spread = |b: Tensor<2>| {
             let zeros = Tensor::zeros([1, b.dims()[1]], (&b.device(), b.dtype()));
-            Tensor::cat(vec![b, zeros], 0).select(0, self.sources.clone())
+            Tensor::cat(vec![b, zeros], 0).select(0, self.blocks.sources.clone())
         };
         let b = linear_map(b, spread, |grad| grad.select(0, places));
         let shape = [b.dims()[0] / self.parts.len(), a.dims()[0]];

@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::reader::{Bounds, Reader, choose};
-use crate::{AutoPrecision, Error, LossScalerConfig, Precision, WeightFormat};
+use crate::{AutoPrecision, Error, LossScalerConfig, Precision, WeightFormat, dotted_keys};
 
 const TYPE: &str = "fp16.type";
 
@@ -23,13 +23,21 @@ pub(super) fn read(keys: &mut Reader, notes: &mut Vec<String>) -> Result<Precisi
         }
     }
     if keys.config.has_auto_precision() {
-        // Its keys are there for the models that do take FP16.
         let scale = loss_scale(keys)?;
-        return Ok(match keys.config.auto_precision {
-            AutoPrecision::Fp16 => Precision::Fp16(scale),
-            AutoPrecision::Bf16 => Precision::Bf16,
+        let refuses_bf16 = keys.config.is_set("bf16.enabled");
+        let other = match keys.config.auto_precision {
+            AutoPrecision::Bf16 if !refuses_bf16 => Precision::Bf16,
             AutoPrecision::Fp32 => Precision::Fp32,
-        });
+            AutoPrecision::Fp16 | AutoPrecision::Bf16 => return Ok(Precision::Fp16(scale)),
+        };
+        // A file has the loss scale's keys for other models, but the command line is for this one.
+        for key in dotted_keys(&keys.config.to_json()).into_keys() {
+            if key.starts_with("fp16.") && key != "fp16.enabled" && !keys.config.is_from_file(&key)
+            {
+                keys.report_idle(&key);
+            }
+        }
+        return Ok(other);
     }
     Ok(match chosen {
         None => Precision::Fp32,

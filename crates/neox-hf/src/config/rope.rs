@@ -44,6 +44,9 @@ impl<'a> Block<'a> {
         };
         match rounded_down(head_size, share) {
             dims if dims.is_multiple_of(2) => Ok(dims),
+            _ if holder.value(key).is_null() => Err(format!(
+                "heads are {head_size} wide, but rotary positions need an even number of dimensions"
+            )),
             dims => Err(format!(
                 "`{key}` {share} of a head of {head_size} is {dims}, \
                  but rotary positions need an even number of dimensions"

@@ -21,6 +21,11 @@ use convert::Exported;
 /// The name of a model card.
 const CARD: &str = "README.md";
 
+/// Refuses a model that [`Export`] would.
+pub fn check_exportable(model: &Model) -> Result<()> {
+    equivalent::find(model).map(drop)
+}
+
 /// A model to write in the family that it came from, or else in the first that computes the same
 /// function.
 #[derive(Clone, Copy, Debug)]

@@ -18,6 +18,8 @@ pub(crate) struct Family {
     /// The keys for as much of a model as the family can express.
     pub write: fn(&Model) -> Value,
     pub names: Names,
+    /// Whether its published models need the range of BF16, even those that are stored in FP32.
+    pub overflows_fp16: bool,
     /// What llama.cpp runs it as.
     pub gguf: Architecture,
 }

@@ -15,6 +15,7 @@ pub(super) const FAMILY: Family = Family {
     defaults,
     read,
     write,
+    overflows_fp16: true,
     names: NAMES,
     gguf: Architecture {
         name: "gemma2",

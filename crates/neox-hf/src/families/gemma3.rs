@@ -16,6 +16,7 @@ pub(super) const FAMILY: Family = Family {
     defaults,
     read,
     write,
+    overflows_fp16: true,
     names: gemma2::NAMES,
     gguf: Architecture {
         name: "gemma3",
@@ -46,6 +47,14 @@ fn read(keys: Keys) -> Result<Model> {
     }
     let model = gemma2::read_shape(keys, keys.whole("sliding_window_pattern", 1, MAX_LAYERS)?)?;
     let by_kind = keys.value("rope_parameters");
+    let blocks = [
+        ("rope_scaling", keys.value("rope_scaling")),
+        ("rope_parameters", by_kind),
+        ("rope_parameters", &by_kind["full_attention"]),
+    ];
+    if let Some((key, value)) = blocks.iter().find(|(_, it)| !it.is_null() && !it.is_object()) {
+        return Err(format!("`{key}` has {value}; neox8 takes a block of keys"));
+    }
     let block = |name, keys_of_kind| Block { config: keys, name, keys: keys_of_kind };
     // transformers lays `rope_scaling` over the keys of the layers without a window.
     let full = [&by_kind["full_attention"], keys.value("rope_scaling")];

@@ -13,6 +13,7 @@ pub(super) const FAMILY: Family = Family {
     defaults,
     read,
     write,
+    overflows_fp16: false,
     names: Names {
         prefix: "transformer.",
         blocks: "h",

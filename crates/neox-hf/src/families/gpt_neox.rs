@@ -14,6 +14,7 @@ pub(super) const FAMILY: Family = Family {
     defaults,
     read,
     write,
+    overflows_fp16: false,
     names: Names {
         prefix: "gpt_neox.",
         blocks: "layers",

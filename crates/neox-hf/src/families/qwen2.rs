@@ -15,6 +15,7 @@ pub(super) const FAMILY: Family = Family {
     defaults,
     read,
     write,
+    overflows_fp16: false,
     names: llama::NAMES,
     gguf: Architecture { name: "qwen2", ..Architecture::USUAL },
 };

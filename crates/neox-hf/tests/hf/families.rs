@@ -208,7 +208,7 @@ fn a_setting_that_cannot_be_honoured_is_refused_by_name_without_the_weights() {
         ),
         ("llama", json!({ "model_type": "mixtral" }), "neox8 reads gpt_neox, llama, mistral"),
         ("llama", json!({ "num_key_value_heads": 2 }), "`num_key_value_heads` 2 does not divide"),
-        ("llama", json!({ "head_dim": 5 }), "an even number of dimensions"),
+        ("llama", json!({ "head_dim": 5 }), "heads are 5 wide"),
         ("llama", json!({ "partial_rotary_factor": 0.67 }), "`partial_rotary_factor`"),
         (
             "llama",
@@ -230,6 +230,8 @@ fn a_setting_that_cannot_be_honoured_is_refused_by_name_without_the_weights() {
         ("gemma2", json!({ "final_logit_softcapping": 0 }), "`final_logit_softcapping` is 0"),
         ("gemma3", json!({ "use_bidirectional_attention": true }), "`use_bidirectional_attention`"),
         ("gemma3", json!({ "attn_logit_softcapping": 50 }), "`attn_logit_softcapping`"),
+        ("gemma3", rope(json!("dynamic")), "`rope_scaling` has \"dynamic\""),
+        ("gemma3", json!({ "rope_parameters": [1] }), "`rope_parameters` has [1]"),
         ("phi3", rope(json!({ "type": "longrope" })), "LongRoPE"),
         (
             "gpt2",

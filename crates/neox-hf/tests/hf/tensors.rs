@@ -31,3 +31,26 @@ fn the_formats_own_reader_finds_each_tensor_aligned() {
         assert_eq!((data.as_ptr().addr() - bytes.as_ptr().addr()) % tensor.dtype.size(), 0);
     }
 }
+
+#[test]
+fn an_unbiased_cast_keeps_the_mean_of_a_change_far_under_one_step() {
+    const COUNT: usize = 40_000;
+    let key = neox_model::RandomKey::new(1);
+    let cast = |value: f32, dtype| {
+        let exact = Tensor::from_values(&[value; COUNT], &[COUNT], Dtype::F32);
+        exact
+            .cast_unbiased(dtype, |place| (key.bits(place) >> 40) as f32 / (1 << 24) as f32)
+            .values()
+    };
+    for (dtype, step) in [(Dtype::BF16, 2f32.powi(-7)), (Dtype::F16, 2f32.powi(-10))] {
+        for (start, steps) in [(1.5, 0.1), (1.5, -0.1), (-1.5, 0.2), (-1.5, 0.0)] {
+            let moved = cast(start + steps * step, dtype).into_iter().map(|it| (it - start) / step);
+            assert!(moved.clone().all(|it| it == 0.0 || it == f32::signum(steps)));
+            assert!(
+                (moved.sum::<f32>() / COUNT as f32 - steps).abs() < 0.006,
+                "{dtype} {start} {steps}"
+            );
+        }
+        assert!(cast(f32::NAN, dtype)[0].is_nan() && cast(f32::INFINITY, dtype)[0].is_infinite());
+    }
+}

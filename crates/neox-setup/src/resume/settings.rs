@@ -29,16 +29,24 @@ const TOKENIZER_KEYS: [&str; 3] = ["tokenizer_type", "vocab_file", "merge_file"]
 type Settings = Vec<(&'static str, String)>;
 
 /// What its checkpoints will record.
-pub(crate) fn describe_run(setup: &Setup, data: &RunData) -> Description {
-    let Setup { run, base, migrated, .. } = setup;
+pub(crate) fn describe_run(setup: &Setup, data: &RunData) -> Result<Description, Error> {
+    let Setup { run, base, migrated, resume, weights, .. } = setup;
+    let (base_is_on_hub, base_may_overflow_fp16) =
+        match (resume.as_ref().map(Checkpoint::description), weights) {
+            (Some(saved), _) => (saved.base_is_on_hub, saved.base_may_overflow_fp16),
+            (None, Some(model)) => (model.hub_name().is_some(), model.may_overflow_fp16()?),
+            (None, None) => (false, false),
+        };
     let optimizer = &run.optimizer;
     let weight_format = match run.precision {
         Precision::Fp32 => "fp32".to_owned(),
         Precision::Fp16(_) => format!("fp16+{}", optimizer.weights),
         Precision::Bf16 => format!("bf16+{}", optimizer.weights),
     };
-    Description {
+    Ok(Description {
         weight_format,
+        base_is_on_hub,
+        base_may_overflow_fp16,
         state_format: optimizer.state,
         block_size: optimizer.block_size,
         base: base.clone(),
@@ -56,7 +64,7 @@ pub(crate) fn describe_run(setup: &Setup, data: &RunData) -> Description {
         data_fingerprint: data.fingerprint.clone(),
         validation_fingerprint: data.valid_fingerprint.clone(),
         training_samples: data.train.samples().len(),
-    }
+    })
 }
 
 /// Compares this run with the one that wrote `checkpoint`. A change that would give its

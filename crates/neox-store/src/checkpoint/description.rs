@@ -1,5 +1,7 @@
 //! What a checkpoint records of its run.
 
+use std::ops::Not;
+
 use neox_config::{Base, Batch, Frozen, Lora, Model, Schedule, StateFormat};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -15,6 +17,12 @@ pub struct Description {
     pub block_size: usize,
     /// The model that the run fine-tunes.
     pub base: Option<Base>,
+    /// Whether that is known to have come from the hub. Its name alone could be a folder's.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub base_is_on_hub: bool,
+    /// Whether that was trained in BF16, whatever this run's precision.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub base_may_overflow_fp16: bool,
     /// For a LoRA run, how that model is stored, and its adapters.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub frozen: Option<Frozen>,
@@ -91,6 +99,11 @@ impl Description {
     /// Whether its weights are FP16.
     pub fn is_fp16(&self) -> bool {
         self.weight_format.starts_with("fp16")
+    }
+
+    /// Whether they are BF16.
+    pub fn is_bf16(&self) -> bool {
+        self.weight_format.starts_with("bf16")
     }
 
     /// Whether the run trained or validated on a corpus with this fingerprint.

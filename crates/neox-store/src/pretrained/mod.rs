@@ -82,14 +82,9 @@ impl Pretrained {
         &self.name
     }
 
-    /// The name on the hub of the model that it is or that it started from, if that came from there.
-    pub fn hub_name(&self) -> Option<String> {
-        let name = match &self.source {
-            Source::Checkpoint(..) => self.base()?.name,
-            Source::Hf(model, _) => return model.hub_name().map(str::to_owned),
-        };
-        let path = Path::new(&name);
-        (is_hub_name(&name) && !path.exists() && !starts_in_a_folder(path)).then_some(name)
+    /// Its name on the hub, if it came from there.
+    pub fn hub_name(&self) -> Option<&str> {
+        if let Source::Hf(model, _) = &self.source { model.hub_name() } else { None }
     }
 
     /// Lines for the user, if a run's newest checkpoint is damaged and this is an earlier one.

@@ -33,30 +33,32 @@ impl Pretrained {
         }
     }
 
-    /// Whether it is stored in BF16, and so may have activations that FP16 cannot hold. A model on the
-    /// hub is taken at its config's word, so that a plan needs no weights.
-    pub fn is_bf16(&self) -> Result<bool, Error> {
+    /// Whether its activations may be more than FP16 holds, because it was trained in BF16.
+    pub fn may_overflow_fp16(&self) -> Result<bool, Error> {
         Ok(match &self.source {
             Source::Checkpoint(checkpoint, _) => {
-                checkpoint.description().weight_format.starts_with("bf16")
+                checkpoint.description().is_bf16()
+                    || checkpoint.description().base_may_overflow_fp16
             }
-            Source::Hf(model, _) => match model.declared_dtype() {
-                None if model.has_local_weights() => self.dtype()? == Dtype::BF16,
-                declared => declared == Some(Dtype::BF16),
-            },
+            // A model on the hub is taken at its config's word, so that a plan needs no weights.
+            Source::Hf(model, _) => {
+                let is_undeclared = model.declared_dtype().is_none() && model.has_local_weights();
+                model.may_overflow_fp16() || is_undeclared && self.dtype()? == Dtype::BF16
+            }
         })
     }
 
-    /// Reads one parameter as it is stored. The matrices of a LoRA run come in FP32, with their
-    /// adapters merged in.
-    pub fn tensor(&self, parameter: &Parameter) -> Result<Tensor, Error> {
+    /// Reads one parameter that is to become a `dtype`, in any float type. The matrices of a LoRA run
+    /// have their adapters merged in.
+    pub fn tensor(&self, parameter: &Parameter, dtype: Dtype) -> Result<Tensor, Error> {
         let stored = self.stored(parameter)?;
         let Some(frozen) = self.frozen().filter(|_| parameter.role == Role::Matrix) else {
             return Ok(stored);
         };
         let device = Device::flex();
         let floats = |it: &Parameter| self.stored(it).map(|it| to_burn(it.cast(Dtype::F32)));
-        let weight = if stored.dtype == Dtype::I8 {
+        let is_int8 = stored.dtype == Dtype::I8;
+        let weight = if is_int8 {
             let scales = burn::Tensor::from_data(floats(&parameter.scales())?, &device);
             let codes = to_burn(stored);
             Int8Matrix::from_codes(codes.as_slice().expect("it is I8"), scales)
@@ -69,7 +71,15 @@ impl Pretrained {
         let weight = whole.iter().fold(weight, |weight, lora| lora.merged_into(weight));
         let weight = split.iter().fold(weight, |weight, lora| lora.merged_into(weight));
         let bytes = weight.into_data().as_bytes().to_vec();
-        Ok(Tensor { dtype: Dtype::F32, shape: parameter.shape.clone(), bytes })
+        let merged = Tensor { dtype: Dtype::F32, shape: parameter.shape.clone(), bytes };
+        if is_int8 || whole.is_none() && split.is_none() {
+            return Ok(merged);
+        }
+        // Its floats lay on a 16-bit grid, and rounding to the nearest would put most of them back: that
+        // took a fifth of a short fine-tune's gain from SmolLM2.
+        let key =
+            parameter.path.bytes().fold(RandomKey::new(0), |key, byte| key.child(byte.into()));
+        Ok(merged.cast_unbiased(dtype, |place| (key.bits(place) >> 40) as f32 / (1 << 24) as f32))
     }
 
     fn stored(
@@ -117,7 +127,7 @@ impl Pretrained {
             let tensor = match &mut initializer {
                 Some(it) if parameter.role == Role::Adapter => return Ok(it.draw(parameter)),
                 None if config.frozen.is_some() => self.stored(parameter)?,
-                _ => self.tensor(parameter)?,
+                _ => self.tensor(parameter, dtype)?,
             };
             Ok(to_burn(match tensor.dtype {
                 Dtype::I8 => tensor,

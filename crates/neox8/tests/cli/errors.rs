@@ -23,7 +23,7 @@ fn bad_input_gets_one_error_that_names_its_source() {
         ("--set hidden_size=1048576", &["hidden_size", "needs at least"]),
         ("--set save=tiny.yml/run --set load=null", &["--set save", "tiny.yml/run"]),
         (
-            "--set max_position_embeddings=2000000000",
+            "--set max_position_embeddings=2000000000 --set pos_emb=sinusoidal",
             &["--set max_position_embeddings", "needs at least"],
         ),
         ("--set eval_iters=1000000000000", &["--set eval_iters"]),

@@ -34,7 +34,9 @@ fn a_checkpoint_needs_nothing_else_and_its_export_behaves_as_it_does() {
 #[test]
 fn a_model_that_transformers_cannot_express_is_refused_but_still_generates() {
     let project = Project::new();
-    project.run("train tiny.yml --out run --set train_iters=1 --set norm=rmsnorm");
+    let notes =
+        project.run("train tiny.yml --out run --set train_iters=1 --set norm=rmsnorm").stderr;
+    assert_names(&notes, &["`export` will refuse this run", "RMSNorm"]);
     assert_names(&project.error("export run --to hf", 2), &["GPTNeoXForCausalLM", "RMSNorm"]);
     assert!(!project.path("hf").exists());
     project.generate("run --prompt a --max-tokens 3 --output out.jsonl");

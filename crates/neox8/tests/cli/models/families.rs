@@ -7,7 +7,7 @@ use neox_hf::Safetensors;
 use serde_json::{Value, json};
 
 use super::{BYTE_ROWS, random_weight};
-use crate::{Project, assert_names, assert_near};
+use crate::{Printed, Project, assert_names, assert_near};
 
 const SHORT: &str = "--data corpus.jsonl --set train_iters=6 --set seq_length=16 --set eval_iters=1 \
                      --set optimizer.params.lr=1e-2 --set checkpoint_factor=3";
@@ -62,9 +62,12 @@ fn a_full_fine_tune_resumes_exactly_and_is_exported_in_its_family_with_a_card() 
         format!("| Validation loss | {:.4} |", project.column("run", "valid_loss").last().unwrap());
     assert_names(
         &card,
-        &["fine-tuned from the local model `base`", "| Steps | 6 of 6 |", "1e-2", &loss],
+        &["fine-tuned from a model named `base`", "| Steps | 6 of 6 |", "1e-2", &loss],
     );
-    assert!(!card.contains(project.path("").to_str().unwrap()), "{card}");
+    assert!(
+        !card.contains("base_model") && !card.contains(project.path("").to_str().unwrap()),
+        "{card}"
+    );
 }
 
 #[test]
@@ -121,6 +124,40 @@ fn a_bf16_model_whose_activations_overflow_fp16_trains_under_the_shipped_configs
         let norms = project.column(config, "grad_norm");
         assert!(norms.len() == 6 && norms.iter().all(|norm| norm.is_finite()), "{norms:?}");
     }
+
+    // A run in FP32 hands the need on.
+    project.run(&format!("train finetune.yml --from base {SHORT} --out wide --set precision=fp32"));
+    assert!(project.loss_of("wide --precision int8").is_finite());
+    let plan =
+        |flags| project.run(&format!("plan finetune.yml --from wide --json --device cpu {flags}"));
+    let printed = plan("--set fp16.loss_scale=128");
+    let label =
+        |printed: &Printed| serde_json::from_str::<Value>(&printed.stdout).unwrap()["label"].take();
+    assert_eq!(label(&printed), "BF16, 8-bit Adam");
+    assert_names(&printed.stderr, &["without effect on this run: fp16.loss_scale"]);
+    assert_eq!(label(&plan("--set bf16.enabled=false")), "FP16, 8-bit Adam");
+}
+
+#[test]
+fn adapters_far_under_a_step_of_bf16_survive_being_merged() {
+    let project = project("llama", small);
+    let gentle = "--set quantization.lora.base=float --set optimizer.params.lr=1e-4";
+    project.run(&format!("train lora.yml --from base {SHORT} {gentle} --out run"));
+    project.run("export run --to narrow");
+    project.run("export run --to wide --precision fp32");
+    let [base, narrow, wide] = ["base", "narrow", "wide"].map(|folder| {
+        let file =
+            Safetensors::open(&project.path(&format!("{folder}/model.safetensors"))).unwrap();
+        file.names().iter().flat_map(|name| file.read(name).unwrap().values()).collect::<Vec<_>>()
+    });
+    // How far each export has moved along the change that training made.
+    let along = |merged: &[f32]| -> f32 {
+        (base.iter().zip(&wide).zip(merged))
+            .map(|((base, wide), merged)| (wide - base) * (merged - base))
+            .sum()
+    };
+    let kept = along(&narrow) / along(&wide);
+    assert!((kept - 1.0).abs() < 0.15, "{kept}");
 }
 
 #[cfg(feature = "cube-cpu")]
