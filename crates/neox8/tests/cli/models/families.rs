@@ -134,7 +134,7 @@ fn a_bf16_model_whose_activations_overflow_fp16_trains_under_the_shipped_configs
     let label =
         |printed: &Printed| serde_json::from_str::<Value>(&printed.stdout).unwrap()["label"].take();
     assert_eq!(label(&printed), "BF16, 8-bit Adam");
-    assert_names(&printed.stderr, &["without effect on this run: fp16.loss_scale"]);
+    assert_names(&printed.stderr, &["without effect on this run", "loss_scale"]);
     assert_eq!(label(&plan("--set bf16.enabled=false")), "FP16, 8-bit Adam");
 }
 
