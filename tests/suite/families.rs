@@ -19,8 +19,8 @@ use crate::support::*;
 on_every_backend!(each_family_has_transformers_logits_and_gradients);
 on_backends!(flex, cuda: each_family_is_within_16_bit_rounding, adapters_have_pefts_logits_and_gradients);
 
-pub const FAMILIES: [&str; 9] =
-    ["llama", "llama3", "mistral", "qwen2", "qwen3", "gemma2", "gemma3", "phi3", "gpt2"];
+pub const FAMILIES: [&str; 10] =
+    ["llama", "llama3", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3", "phi3", "gpt2"];
 
 type Tensors = HashMap<String, TensorData>;
 

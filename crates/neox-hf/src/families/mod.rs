@@ -1,6 +1,7 @@
 //! The families that neox8 reads and writes, a file each.
 
 mod family;
+mod gemma;
 mod gemma2;
 mod gemma3;
 mod gpt2;
@@ -23,6 +24,7 @@ pub(crate) const ALL: &[Family] = &[
     mistral::FAMILY,
     qwen2::FAMILY,
     qwen3::FAMILY,
+    gemma::FAMILY,
     gemma2::FAMILY,
     gemma3::FAMILY,
     phi3::FAMILY,

@@ -61,6 +61,7 @@ fn every_family_gives_the_file_that_llama_cpp_computes_rightly() {
                 "num_hidden_layers": 7, "rope_scaling": linear, "rope_local_base_freq": 100,
             })),
         ),
+        ("gemma", "gemma", json!({ "head_dim": 12, "hidden_act": "gelu" })),
         ("phi3", "phi3", json!({ "partial_rotary_factor": 0.5, "sliding_window": null })),
     ];
     let (checked, tokenizer) = (Checked::new(), &Tokenizer::bytes());
