@@ -113,6 +113,10 @@ fn softmax_kernel<O: Float>(
 }
 
 #[cube(launch, address_type = "dynamic")]
+#[allow(
+    clippy::collapsible_if,
+    reason = "the outer condition is decided as the kernel is compiled"
+)]
 fn softmax_gradient_kernel<O: Float>(
     scores: LinearView<'_, f32>,
     grad: LinearView<'_, f32>,
@@ -123,10 +127,16 @@ fn softmax_gradient_kernel<O: Float>(
     #[comptime] warp: usize,
     #[define(O)] _type: ElemType,
 ) {
-    if !scores.is_in_bounds(ABSOLUTE_POS / warp * tile.keys) {
-        terminate!();
+    // A spare warp must not read a boundary. Where there is none, testing this early spills on sm_90.
+    if comptime![tile.sight.bounded] {
+        if !scores.is_in_bounds(ABSOLUTE_POS / warp * tile.keys) {
+            terminate!();
+        }
     }
     let row = tile.row(ABSOLUTE_POS / warp);
+    if !scores.is_in_bounds(row.start) {
+        terminate!();
+    }
     let (max, sum) = tile.max_and_sum(&scores, &row, warp);
     let mut dot = 0.0f32;
     for key in range_stepped(row.first_key + ABSOLUTE_POS % warp, row.query + 1, warp) {
@@ -138,9 +148,9 @@ fn softmax_gradient_kernel<O: Float>(
         let mut weight = 0.0f32;
         let mut result = 0.0f32;
         if row.sees(key) {
-            weight = tile.weight(tile.score(&scores, &row, key), max, sum);
-            let kept = mask.apply(row.mask_row, tile.first_key + key, grad.read(row.start + key));
             let capped = tile.capped(&scores, &row, key);
+            weight = tile.weight(tile.sight.faded(capped, row.slope, row.query, key), max, sum);
+            let kept = mask.apply(row.mask_row, tile.first_key + key, grad.read(row.start + key));
             result = tile.cap.chain(weight * (kept - mean) * tile.scale, capped);
         }
         weights.write(
