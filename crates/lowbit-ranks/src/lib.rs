@@ -83,6 +83,12 @@ impl World {
         Arc::new(Alone)
     }
 
+    /// Whether a launcher relays this process's output. Open MPI's gives it a pseudo-terminal
+    /// wherever that output ends up.
+    pub fn has_launcher(&self) -> bool {
+        COUNTS.into_iter().any(|variable| std::env::var_os(variable).is_some())
+    }
+
     /// How long the launcher lets a process live after telling it to end, where that is known to be
     /// short. Open MPI's `mpirun` allows one second after Ctrl-C, SIGTERM or SIGHUP.
     pub fn short_notice(&self) -> Option<Duration> {

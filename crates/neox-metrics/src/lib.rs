@@ -3,12 +3,14 @@
 
 mod event_file;
 mod files;
+mod interval;
 mod memory;
 mod phase;
 mod row;
 mod rows;
 mod run_file;
 mod tensorboard;
+mod terminal_log;
 mod trace;
 mod upstream_log;
 
@@ -19,5 +21,6 @@ pub use row::{EvaluationRow, HeldOut, Row, StepRow};
 pub use rows::{METRICS, PRECISION, Rows, validation_losses};
 pub use run_file::{Alternative, RUN_FILE, RunFile};
 pub use tensorboard::Board;
+pub use terminal_log::TerminalLog;
 pub use trace::Trace;
 pub use upstream_log::UpstreamLog;

@@ -1,74 +1,42 @@
 //! GPT-NeoX's log lines, field for field, so that scripts which read them keep working.
 
-use std::time::Duration;
-
 use neox_config::{Precision, Run};
 
+use crate::interval::{Interval, Intervals};
 use crate::{EvaluationRow, HeldOut, StepRow};
 
 /// Turns steps into a line every `log_interval`, and one at the last step.
 #[derive(Clone, Debug)]
 pub struct UpstreamLog {
-    log_interval: u64,
-    train_steps: u64,
+    intervals: Intervals,
     samples_per_step: usize,
     flops_per_step: f64,
     shows_loss_scale: bool,
-    interval: Interval,
-}
-
-/// Totals since the last line.
-#[derive(Clone, Debug, Default)]
-struct Interval {
-    steps: u32,
-    skipped: u32,
-    nan: u32,
-    /// Of the steps that counted, and of the skipped ones whose loss is finite.
-    losses: [f64; 2],
-    elapsed: Duration,
 }
 
 impl UpstreamLog {
     /// The log of a run whose token table has `vocab` rows.
     pub fn new(run: &Run, vocab: usize) -> Self {
         Self {
-            log_interval: run.steps.log_interval,
-            train_steps: run.steps.train,
+            intervals: Intervals::new(&run.steps),
             samples_per_step: run.batch.global(),
             flops_per_step: flops_per_step(run, vocab),
             shows_loss_scale: matches!(run.precision, Precision::Fp16(_)),
-            interval: Interval::default(),
         }
     }
 
     /// Takes in a step, and returns a line if one is due.
     pub fn step(&mut self, record: &StepRow) -> Option<String> {
-        self.interval.steps += 1;
-        self.interval.elapsed += record.elapsed;
-        self.interval.skipped += u32::from(record.skipped);
-        if record.skipped && !record.loss.is_finite() {
-            self.interval.nan += 1;
-        } else {
-            self.interval.losses[usize::from(record.skipped)] += record.loss;
-        }
-        if !record.step.is_multiple_of(self.log_interval) && record.step != self.train_steps {
-            return None;
-        }
-
-        let Interval { steps, skipped, nan, losses, elapsed } = std::mem::take(&mut self.interval);
-        // A step whose gradient overflows still has a loss, which serves if no other step does.
-        let loss = match steps - skipped {
-            0 => losses[1] / f64::from(skipped - nan),
-            counted => losses[0] / f64::from(counted),
-        };
+        let interval @ Interval { steps, skipped, nan, elapsed, .. } =
+            self.intervals.add(record)?;
         let seconds = elapsed.as_secs_f64() / f64::from(steps);
         let mut fields = vec![
             format!("samples/sec: {:.3}", self.samples_per_step as f64 / seconds),
-            format!("iteration {:8}/{:8}", record.step, self.train_steps),
+            format!("iteration {:8}/{:8}", record.step, self.intervals.train_steps),
             format!("elapsed time per iteration (ms): {:.1}", seconds * 1e3),
             format!("learning rate: {}", scientific(record.next_lr, 3)),
             format!("approx flops per GPU: {}", flops(self.flops_per_step / seconds)),
-            format!("lm_loss: {}", scientific(loss, 6)),
+            format!("lm_loss: {}", scientific(interval.mean_loss(), 6)),
         ];
         if self.shows_loss_scale {
             fields.push(format!("loss scale: {:.1}", record.next_loss_scale));
@@ -126,16 +94,16 @@ fn flops(rate: f64) -> String {
 
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use super::*;
 
     fn log() -> UpstreamLog {
         UpstreamLog {
-            log_interval: 3,
-            train_steps: 4,
+            intervals: Intervals { log_interval: 3, train_steps: 4, open: Interval::default() },
             samples_per_step: 4,
             flops_per_step: 6.2e12,
             shows_loss_scale: true,
-            interval: Interval::default(),
         }
     }
 

@@ -2,13 +2,14 @@
 
 use std::io::{self, IsTerminal};
 use std::sync::mpsc::{Receiver, channel};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use lowbit_ranks::{Fault, World};
 use neox_config::Config;
 use neox_device::DeviceChoice;
-use neox_metrics::{Row, UpstreamLog};
+use neox_metrics::{Row, TerminalLog, UpstreamLog};
 use neox_setup::MemoryLimit;
+use neox_store::best_checkpoint;
 use neox_train::{Event, Job};
 
 use crate::config_args::{ConfigArgs, parse_limit};
@@ -82,17 +83,14 @@ fn train(world: &World, args: Args) -> Result<Signals, Failure> {
     // Until here there has been nothing to save, and a signal has ended the process at once.
     let signals = Signals::catch(leads)
         .map_err(|error| Failure::Run(format!("cannot catch signals: {error}")))?;
-    let mut log = UpstreamLog::new(job.run(), job.prepared.description.vocab);
+    let mut log = Log::new(&job, world);
     let (hold, held) = channel();
     let held = Held(held);
     (job.with_dashboard, job.stop) = (dashboard, signals.stop.clone());
     job.train(move |event| {
         let line = match event {
             Event::Note(text) => Some(Line::Note(text)),
-            Event::Row(Row::Step(record)) => log.step(&record).map(Line::Result),
-            Event::Row(Row::Evaluation(evaluation)) => {
-                Some(Line::Result(UpstreamLog::evaluation(&evaluation)))
-            }
+            Event::Row(row) => log.line(&row).map(Line::Result),
             Event::Breakdown(breakdown) => Some(Line::Result(breakdown.to_string())),
         };
         match line {
@@ -110,6 +108,35 @@ pub fn samples(config: ConfigArgs, index: u64) -> Result<(), Failure> {
     let tokens = neox_setup::training_sample(&config.load()?, index)?;
     result(serde_json::json!(tokens));
     Ok(())
+}
+
+/// People get a log that they can read, and programs the one that they know.
+enum Log {
+    Terminal(TerminalLog),
+    Upstream(UpstreamLog),
+}
+
+impl Log {
+    fn new(job: &Job, world: &World) -> Self {
+        let (run, description) = (job.run(), &job.prepared.description);
+        if !io::stdout().is_terminal() || world.has_launcher() {
+            return Self::Upstream(UpstreamLog::new(run, description.vocab));
+        }
+        let compares = job.prepared.setup.resume.as_ref().is_some_and(|resumed| {
+            resumed.description().validation_fingerprint == description.validation_fingerprint
+        });
+        let best = run.checkpoints.save.as_deref().filter(|_| compares).and_then(best_checkpoint);
+        Self::Terminal(TerminalLog::new(run, best.map(|best| best.loss)))
+    }
+
+    fn line(&mut self, row: &Row) -> Option<String> {
+        match (self, row) {
+            (Self::Terminal(log), Row::Step(row)) => log.step(row, Instant::now()),
+            (Self::Terminal(log), Row::Evaluation(row)) => Some(log.evaluation(row)),
+            (Self::Upstream(log), Row::Step(row)) => log.step(row),
+            (Self::Upstream(_), Row::Evaluation(row)) => Some(UpstreamLog::evaluation(row)),
+        }
+    }
 }
 
 enum Line {

@@ -4,11 +4,11 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::FromRawFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::Child;
+use std::process::{Child, Command, Stdio};
 use std::ptr::null_mut;
 
 use super::signals::{ENDLESS, with_hangup};
-use crate::Project;
+use crate::{Project, assert_names};
 
 /// Steps so long that the dashboard is drawn again before one ends.
 const SLOW: &str = "--set eval_iters=0 --set gradient_accumulation_steps=100";
@@ -109,4 +109,54 @@ fn the_dashboard_stops_with_0_and_aborts_with_1() {
         assert_eq!(child.wait().unwrap().code(), Some(code), "{screen}");
         assert!(screen.contains(words) && !screen.contains("panicked"), "{screen}");
     }
+}
+
+/// All that `command` prints, if only its standard output is a terminal.
+fn standard_output(mut command: Command) -> String {
+    let [mut window, terminal] = open_terminal();
+    let mut child = command.stdout(terminal).stderr(Stdio::null()).spawn().unwrap();
+    drop(command);
+    let screen = watch(&mut window, |_| false);
+    assert!(child.wait().unwrap().success(), "{screen}");
+    screen
+}
+
+#[test]
+fn on_a_terminal_the_log_is_narrow_clears_the_bar_and_marks_each_new_best() {
+    let project = Project::new();
+    // The rate rises until it does harm.
+    let line = "train tiny.yml --out run --set train_iters=8 --set lr_decay_iters=8 \
+                --set warmup=1 --set optimizer.params.lr=0.5 --set log_interval=2 \
+                --set eval_interval=1 --set exit_interval=4";
+    let (mut child, mut window) = open_window(&project, line);
+    let first = watch(&mut window, |_| false);
+    assert!(child.wait().unwrap().success(), "{first}");
+    assert_names(&first, &["left\r\x1b[2Kstep 2/8  loss"]);
+    let screen = first + &standard_output(project.command(line));
+    let shown = screen.lines().map(|line| line.rsplit("\x1b[2K").next().unwrap());
+    let log: Vec<_> =
+        shown.filter(|line| line.starts_with("step ") && line.contains("/8")).collect();
+    assert!(log.iter().all(|line| line.len() <= 100), "{log:#?}");
+
+    let steps: Vec<_> = log.iter().filter(|line| line.contains("tok/s")).collect();
+    let losses = project.column("run", "loss");
+    assert_eq!(steps.len(), 4, "{log:#?}");
+    for (line, pair) in steps.iter().zip(losses.chunks(2)) {
+        assert_names(line, &[&format!("loss {:7.4}  lr ", (pair[0] + pair[1]) / 2.0), " MiB"]);
+        assert_eq!(line.find("tok/s"), steps[0].find("tok/s"));
+    }
+    let validations = log.iter().filter(|line| line.contains("on validation data"));
+    let marks: Vec<_> = validations.map(|line| line.ends_with("new best")).collect();
+    let losses = project.column("run", "valid_loss");
+    let is_best = |place: usize| losses[..place].iter().all(|&earlier| losses[place] < earlier);
+    assert_eq!(marks, (0..8).map(is_best).collect::<Vec<_>>());
+    assert!(marks[0] && !marks[4], "the resumed run must have a best to remember: {losses:?}");
+}
+
+#[test]
+fn a_launchers_terminal_gets_the_log_of_gpt_neox() {
+    let project = Project::new();
+    let mut command = project.command("train tiny.yml --out run --set train_iters=1");
+    command.env("OMPI_COMM_WORLD_SIZE", "1");
+    assert!(standard_output(command).starts_with(" samples/sec: "));
 }
