@@ -1,60 +1,107 @@
-//! The names that other trainers give to our settings, for the message about an unknown key.
+//! The names that other trainers give to our settings. docs/transformers.md has the same tables.
 
-/// Each row is some names, and what to do in their place. Most are transformers'
-/// `TrainingArguments` and model configs, peft's `LoraConfig` and TRL's `SFTConfig`.
+use serde_json::Value;
+
+use crate::Config;
+
+/// Some names, and what to do in their place.
+type Row = (&'static [&'static str], &'static str);
+
+/// transformers' `TrainingArguments`.
 #[rustfmt::skip]
-pub(super) const NAMES: &[(&[&str], &str)] = &[
-    // Optimizer and schedule
-    (&["learning_rate", "max_lr", "peak_lr"], "use `optimizer.params.lr`"),
-    (&["min_learning_rate", "lr_scheduler_kwargs"], "use `min_lr` for the floor of the rate"),
-    (&["lr_scheduler_type", "lr_scheduler"], "use `lr_decay_style`"),
-    (&["warmup_ratio", "warmup_steps"], "use `warmup`, which is a fraction of the run"),
+const ARGUMENTS: &[Row] = &[
+    (&["learning_rate"], "use `optimizer.params.lr`"),
+    (&["lr_scheduler_type"], "use `lr_decay_style`"),
+    (&["lr_scheduler_kwargs"], "use `min_lr` for the floor of the rate"),
+    (&["warmup_steps"],
+        "use `warmup`, which is a fraction of the run: 100 steps of 2,000 are 0.05"),
     (&["optim"], "use `quantization.optimizer`, and `quantization.state` for 8-bit state"),
     (&["optim_args"], "use `optimizer.params`"),
-    (&["adam_beta1", "adam_beta2", "beta1", "beta2"], "use `optimizer.params.betas`"),
-    (&["adam_epsilon", "adam_eps", "epsilon"], "use `optimizer.params.eps`"),
-    (&["max_grad_norm", "grad_clip", "clip_grad_norm"], "use `gradient_clipping`"),
-    (&["torch_dtype", "dtype", "mixed_precision"], "use `precision`"),
+    (&["adam_beta1", "adam_beta2"], "use `optimizer.params.betas`, a list of both"),
+    (&["adam_epsilon"], "use `optimizer.params.eps`"),
+    (&["max_grad_norm"], "use `gradient_clipping`"),
     (&["gradient_checkpointing"], "use `checkpoint_activations`"),
-
-    // Batches and steps
-    (&["per_device_train_batch_size", "per_device_eval_batch_size", "micro_batch_size"],
-        "use `train_micro_batch_size_per_gpu`"),
-    (&["global_batch_size"], "use `train_batch_size`"),
+    (&["per_device_train_batch_size", "per_device_eval_batch_size"],
+        "use `train_micro_batch_size_per_gpu`, which counts rows that may each hold several examples"),
     (&["auto_find_batch_size"], "`neox8 plan` lists the batch sizes that fit"),
-    (&["num_train_epochs", "num_epochs", "epochs"], "use `train_epochs`"),
-    (&["max_steps", "max_iters", "train_steps", "steps"], "use `train_iters`"),
-    (&["eval_steps", "eval_strategy", "evaluation_strategy"], "use `eval_interval`"),
+    (&["num_train_epochs"], "use `train_epochs`, a whole number"),
+    (&["max_steps"], "use `train_iters`"),
+    (&["eval_steps", "eval_strategy"], "use `eval_interval`, a number of steps"),
     (&["do_eval"], "set `eval_iters` to 0 for no evaluation"),
-    (&["logging_steps", "logging_strategy"], "use `log_interval`"),
-    (&["logging_dir", "report_to"], "use `log_dir` or `tensorboard_dir`"),
-    (&["data_seed"], "use `seed`"),
-    (&["full_determinism"], "every run is repeatable from its `seed`"),
-    (&["use_cpu", "no_cuda", "device"], "pass --device"),
-    (&["ddp_backend"], "use `distributed_backend`"),
-    (&["ddp_timeout"], "pass --rank-timeout"),
-    (&["fsdp", "fsdp_config"], "use `zero_optimization.stage`"),
-
-    // Checkpoints
-    (&["output_dir", "out_dir", "output", "out"], "use `save`, or pass --out"),
-    (&["save_steps", "save_strategy"], "use `checkpoint_factor`"),
+    (&["logging_steps", "logging_strategy"], "use `log_interval`, a number of steps"),
+    (&["report_to"],
+        "use `tensorboard_dir`, or pass --out; Weights & Biases can import those files"),
+    (&["output_dir", "run_name"], "use `save`, or pass --out"),
+    (&["save_steps", "save_strategy"], "use `checkpoint_factor`, a number of steps"),
     (&["save_total_limit"], "use `keep_last_n_checkpoints`"),
-    (&["save_only_model"], "`neox8 export` writes the model alone"),
+    (&["save_only_model", "push_to_hub"],
+        "`neox8 export` writes the model alone, as a folder that you can upload"),
     (&["resume_from_checkpoint"], "the same command resumes a run; use `load` for another folder"),
     (&["load_best_model_at_end", "metric_for_best_model", "greater_is_better"],
         "the checkpoint with the lowest validation loss is always kept, and --step best takes it"),
+    (&["data_seed"], "use `seed`"),
+    (&["full_determinism"], "every run is repeatable from its `seed`"),
+    (&["use_cpu"], "pass --device"),
+    (&["ddp_backend"], "use `distributed_backend`"),
+    (&["ddp_timeout"], "pass --rank-timeout"),
+    (&["fsdp", "fsdp_config"], "use `zero_optimization.stage`"),
+    (&["torch_compile", "use_liger_kernel", "tf32", "dataloader_num_workers",
+        "dataloader_pin_memory", "remove_unused_columns"],
+        "remove it, since it only tunes PyTorch"),
+    (&["label_smoothing_factor", "neftune_noise_alpha"], "neox8 does not have this"),
+];
 
-    // Data
-    (&["max_seq_length", "max_length", "sequence_len", "block_size", "context_length"],
-        "use `seq_length`"),
-    (&["packing", "sample_packing"], "use `pack_impl`"),
+/// What trl's `SFTConfig` and `DPOConfig` add to those.
+#[rustfmt::skip]
+const TRL: &[Row] = &[
+    (&["max_length"], "use `seq_length`, and `allow_chopped` to cut longer examples"),
+    (&["packing", "packing_strategy", "padding_free"], "use `pack_impl`"),
     (&["dataset_text_field"], "use `data_fields`, or pass --fields"),
+    (&["completion_only_loss", "assistant_only_loss"],
+        "remove it, since only completions and the assistant's turns ever count"),
+];
+
+/// peft's `LoraConfig`.
+#[rustfmt::skip]
+const PEFT: &[Row] = &[
+    (&["r"], "use `quantization.lora.rank`"),
+    (&["lora_alpha"], "use `quantization.lora.alpha`"),
+    (&["target_modules"], "use `quantization.lora.targets`"),
+    (&["task_type"], "remove it, since every model is a causal language model"),
+    (&["lora_dropout", "use_dora", "modules_to_save"], "neox8's LoRA does not have this"),
+    (&["use_rslora"],
+        "for the same scale, multiply `quantization.lora.alpha` by the square root of the rank"),
+];
+
+/// From older releases of those, from the configs of models, and from other trainers.
+#[rustfmt::skip]
+const OTHERS: &[Row] = &[
+    (&["max_lr", "peak_lr"], "use `optimizer.params.lr`"),
+    (&["min_learning_rate"], "use `min_lr`"),
+    (&["lr_scheduler"], "use `lr_decay_style`"),
+    (&["warmup_ratio"], "use `warmup`"),
+    (&["beta1", "beta2"], "use `optimizer.params.betas`, a list of both"),
+    (&["adam_eps", "epsilon"], "use `optimizer.params.eps`"),
+    (&["grad_clip", "clip_grad_norm"], "use `gradient_clipping`"),
+    (&["torch_dtype", "dtype", "mixed_precision"], "use `precision`"),
+    (&["micro_batch_size"], "use `train_micro_batch_size_per_gpu`"),
+    (&["global_batch_size"], "use `train_batch_size`"),
+    (&["num_epochs", "epochs"], "use `train_epochs`"),
+    (&["max_iters", "train_steps", "steps"], "use `train_iters`"),
+    (&["evaluation_strategy"], "use `eval_interval`"),
+    (&["logging_dir"], "use `log_dir` or `tensorboard_dir`"),
+    (&["no_cuda", "device"], "pass --device"),
+    (&["out_dir", "output", "out"], "use `save`, or pass --out"),
+    (&["max_seq_length", "sequence_len", "block_size", "context_length"], "use `seq_length`"),
+    (&["sample_packing", "group_by_length"], "use `pack_impl`"),
     (&["train_file", "dataset", "datasets", "data"], "use `data_path`, or pass --data"),
     (&["validation_file"], "use `valid_data_paths`"),
     (&["tokenizer_name", "tokenizer"], "pass --tokenizer"),
-
-    // Model
     (&["model_name_or_path", "model_name", "base_model", "model"], "pass --from"),
+    (&["lora", "peft_config"], "use `quantization.lora`"),
+    (&["lora_r", "lora_rank", "use_peft"], "use `quantization.lora.rank`"),
+    (&["lora_target_modules"], "use `quantization.lora.targets`"),
+    (&["load_in_8bit", "load_in_4bit"], "use `quantization.lora.base`"),
     (&["num_hidden_layers", "n_layer", "layers"], "use `num_layers`"),
     (&["n_embd", "d_model"], "use `hidden_size`"),
     (&["num_heads", "n_head"], "use `num_attention_heads`"),
@@ -69,12 +116,104 @@ pub(super) const NAMES: &[(&[&str], &str)] = &[
     (&["tie_word_embeddings"], "use `no_weight_tying`, which says the opposite"),
     (&["initializer_range"], "use `init_method_std`"),
     (&["vocab_size"], "the tokenizer decides it, with `make_vocab_size_divisible_by`"),
-    (&["lora_r", "lora_rank", "r", "use_peft"], "use `quantization.lora.rank`"),
-    (&["lora", "peft_config"], "use `quantization.lora`"),
-    (&["lora_alpha"], "use `quantization.lora.alpha`"),
-    (&["target_modules", "lora_target_modules"], "use `quantization.lora.targets`"),
-
-    // Generation
     (&["max_new_tokens"], "use `maximum_tokens`"),
     (&["num_return_sequences"], "use `num_samples`"),
 ];
+
+/// `TrainingArguments` that are keys of GPT-NeoX too, and so are never unknown.
+#[rustfmt::skip]
+const NAMESAKES: &[Row] = &[
+    (&["seed", "gradient_accumulation_steps"], "it means the same"),
+    (&["weight_decay"], "it means the same, but its default without a recipe is 0.1"),
+    (&["fp16", "bf16"], "here it is a block of keys; use `precision`"),
+    (&["activation_checkpointing"], "use `checkpoint_activations`"),
+    (&["deepspeed"], "no file of DeepSpeed's is read; use `zero_optimization.stage`"),
+    (&["do_train", "local_rank"], "it has no effect"),
+];
+
+/// Each name that is no key of ours, with its advice.
+pub(super) fn names() -> impl Iterator<Item = (&'static str, &'static str)> {
+    let rows = [ARGUMENTS, TRL, PEFT, OTHERS].into_iter().flatten();
+    rows.flat_map(|&(names, advice)| names.iter().map(move |&name| (name, advice)))
+}
+
+/// Notes on keys that do nothing here, whose values show that they were meant for transformers.
+pub(crate) fn namesakes(config: &Config) -> impl Iterator<Item = String> {
+    let is_theirs = |key| {
+        matches!(
+            (key, config.get(key)),
+            ("activation_checkpointing", Some(Value::Bool(true)))
+                | ("deepspeed", Some(Value::String(_)))
+        )
+    };
+    NAMESAKES.iter().filter(move |(names, _)| is_theirs(names[0])).map(|(names, advice)| {
+        format!("{} does not do what it does in transformers: {advice}", config.origin(names[0]))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::super::table::{KEYS, Status};
+    use super::*;
+
+    const TABLES: [&[Row]; 5] = [ARGUMENTS, NAMESAKES, TRL, PEFT, OTHERS];
+
+    fn fixture(name: &str) -> String {
+        let path = format!("{}/tests/fixtures/{name}", env!("CARGO_MANIFEST_DIR"));
+        std::fs::read_to_string(path).unwrap()
+    }
+
+    #[test]
+    fn the_manual_has_exactly_these_tables() {
+        let manual = fixture("transformers.md");
+        let sections = manual.split("\n## ").map(|section| {
+            let rows = section.lines().filter(|line| line.starts_with("| `"));
+            rows.map(str::to_lowercase).collect::<Vec<_>>()
+        });
+        let documented: Vec<_> = sections.filter(|rows| !rows.is_empty()).collect();
+        assert_eq!(documented.len(), TABLES.len());
+        for (documented, table) in documented.iter().zip(TABLES) {
+            let line = |(names, advice): &Row| format!("| `{}` | {advice}. |", names.join("`, `"));
+            let lines: Vec<_> = table.iter().map(|row| line(row).to_lowercase()).collect();
+            assert_eq!(*documented, lines);
+        }
+    }
+
+    #[test]
+    fn each_name_is_in_its_own_librarys_table_and_every_namesake_is_known() {
+        let fields = fixture("trainer_fields.txt");
+        let table_of = |name: &str| {
+            let is_ours = KEYS.iter().any(|&(key, _)| key == name);
+            match fields.lines().find_map(|line| line.strip_suffix(name)?.strip_suffix('.')) {
+                Some("TrainingArguments") if is_ours => NAMESAKES,
+                _ if is_ours => panic!("`{name}` is a key"),
+                Some("TrainingArguments") => ARGUMENTS,
+                Some("LoraConfig") => PEFT,
+                Some(_) => TRL,
+                None => OTHERS,
+            }
+        };
+        let mut listed = BTreeSet::new();
+        for table in TABLES {
+            for &name in table.iter().flat_map(|row| row.0) {
+                assert!(table_of(name) == table && listed.insert(name), "{name}");
+            }
+        }
+        for (_, name) in fields.lines().filter_map(|line| line.split_once('.')) {
+            assert!(listed.contains(name) || KEYS.iter().all(|&(key, _)| key != name), "{name}");
+        }
+    }
+
+    #[test]
+    fn advice_names_keys_that_work() {
+        for (_, advice) in TABLES.into_iter().flatten() {
+            let quoted = advice.split('`').skip(1).step_by(2);
+            for key in quoted.filter(|text| !text.starts_with("neox8 ")) {
+                let works = |status| KEYS.contains(&(key, status));
+                assert!(works(Status::Honoured) || works(Status::Block), "{key}");
+            }
+        }
+    }
+}

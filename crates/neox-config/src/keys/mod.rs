@@ -6,6 +6,7 @@ mod table;
 mod unknown;
 
 pub(crate) use check::{check, unsupported};
+pub(crate) use foreign::namesakes;
 use table::KEYS;
 pub(crate) use table::Status;
 pub(crate) use unknown::unknown;

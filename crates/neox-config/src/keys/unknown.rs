@@ -1,8 +1,7 @@
 //! What to say of a key that is not in the table.
 
-use super::foreign::NAMES;
 use super::table::KEYS;
-use super::{MAX_LEN, Status, status};
+use super::{MAX_LEN, Status, foreign, status};
 use crate::yaml::shorten;
 
 /// The message for `key`. It suggests another only where that is likely to be what was meant.
@@ -16,11 +15,14 @@ pub(crate) fn unknown(key: &str) -> String {
         return "unknown key; it has a no-break space, which YAML takes for a letter".to_owned();
     }
     let typed = key.to_lowercase().replace('-', "_");
-    let foreign = NAMES.iter().flat_map(|&(names, advice)| {
-        names
-            .iter()
-            .filter_map(|name| slips(last_name(&typed), name))
-            .map(move |slips| ((slips, Guess::Foreign), advice.to_owned()))
+    // `quantization.lora.dropout` is peft's `lora_dropout`, and not the model's `dropout`.
+    let with_block = typed.strip_prefix("quantization.").unwrap_or(&typed).replace('.', "_");
+    let foreign = foreign::names().filter_map(|(name, advice)| {
+        // Inside one of our blocks, a slip in one of its keys is as likely.
+        let in_block = usize::from(typed.contains('.'));
+        let by_last_name = slips(last_name(&typed), name).map(|slips| slips + in_block);
+        let slips = if with_block == name { 0 } else { by_last_name? };
+        Some(((slips, Guess::Foreign), advice.to_owned()))
     });
     let ours = KEYS.iter().filter_map(|&(known, status)| {
         Some((
@@ -69,20 +71,4 @@ fn slips(typed: &str, name: &str) -> Option<usize> {
 
 fn last_name(key: &str) -> &str {
     key.rsplit_once('.').map_or(key, |(_, name)| name)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn foreign_names_are_unknown_and_their_advice_names_keys_that_work() {
-        for (names, advice) in NAMES {
-            assert!(names.iter().all(|name| status(name).is_none()), "{names:?}");
-            let quoted = advice.split('`').skip(1).step_by(2);
-            for key in quoted.filter(|text| !text.starts_with("neox8 ")) {
-                assert!(matches!(status(key), Some(Status::Honoured | Status::Block)), "{key}");
-            }
-        }
-    }
 }

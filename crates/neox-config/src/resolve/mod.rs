@@ -17,6 +17,7 @@ pub(crate) mod start;
 
 use std::path::PathBuf;
 
+use crate::keys::namesakes;
 use crate::reader::Reader;
 use crate::{Config, Error, Model, Run, Start, Steps, Tokenizer};
 use parallel::Parallelism;
@@ -54,7 +55,7 @@ impl Config {
         let monitor = observers::monitor(keys, precision, int8.is_some())?;
         let trace_folder = tensorboard.as_ref().map(|board| &*board.folder).or(log_dir.as_deref());
         let profile = observers::profile(keys, trace_folder)?;
-        let seed = keys.whole("seed", 0..=u32::MAX)?.unwrap_or(1234);
+        let seed = seed(keys)?;
         let recompute_layers = recompute_layers(keys)?;
         batch::check_token_counts(keys, &batch, &steps)?;
 
@@ -64,6 +65,8 @@ impl Config {
         // Last, so that a config can be checked whole before there is data for it.
         let data = data::read(keys)?;
         notes.extend(reader.summary());
+        notes.extend(namesakes(self));
+        notes.extend(observers::wandb_note(self, tensorboard.as_ref()));
 
         Ok(Run {
             model,
@@ -102,6 +105,11 @@ impl Config {
         reader(self)?.path("save")
     }
 
+    /// The run's seed. This too needs no other key.
+    pub fn seed(&self) -> Result<u32, Error> {
+        seed(&mut reader(self)?)
+    }
+
     /// The tokenizer that the keys name, if they name one.
     pub fn tokenizer(&self) -> Result<Option<Tokenizer>, Error> {
         data::tokenizer(&mut reader(self)?)
@@ -113,6 +121,10 @@ impl Config {
         let parallelism = Parallelism::read(keys)?;
         model::read(keys, &parallelism)
     }
+}
+
+fn seed(keys: &mut Reader) -> Result<u32, Error> {
+    Ok(keys.whole("seed", 0..=u32::MAX)?.unwrap_or(1234))
 }
 
 fn steps(keys: &mut Reader) -> Result<Steps, Error> {

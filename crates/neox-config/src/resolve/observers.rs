@@ -5,7 +5,7 @@ use std::path::Path;
 use lowbit_spec::{MonitorConfig, Setting};
 
 use crate::reader::Reader;
-use crate::{Divergence, Error, Precision, Profile, TensorBoard};
+use crate::{Config, Divergence, Error, Precision, Profile, TensorBoard};
 
 pub(super) fn monitor(
     keys: &mut Reader,
@@ -62,6 +62,21 @@ pub(super) fn tensorboard(keys: &mut Reader) -> Result<Option<TensorBoard>, Erro
             gradient_zeros,
             parameter_norms,
         }))
+    })
+}
+
+/// Releases of wandb after 0.29 have dropped the import of event files.
+pub(super) fn wandb_note(config: &Config, tensorboard: Option<&TensorBoard>) -> Option<String> {
+    let (first, folder) = match tensorboard {
+        Some(board) => ("", board.folder.display().to_string()),
+        None => ("set `tensorboard_dir` to a FOLDER, and ", "FOLDER".to_owned()),
+    };
+    let project = config.get("wandb_project").and_then(|name| name.as_str()).unwrap_or("neox");
+    config.is_on("use_wandb").then(|| {
+        format!(
+            "`use_wandb`: neox8 sends nothing to Weights & Biases; {first}upload the TensorBoard \
+             files with `wandb sync --sync-tensorboard -p {project} {folder}`, from wandb 0.29 or earlier"
+        )
     })
 }
 

@@ -44,6 +44,9 @@ fn another_trainers_key_names_our_equivalent() {
         ("eval_steps: 3", "eval_steps", "use `eval_interval`"),
         ("block_size: 128", "block_size", "use `seq_length`"),
         ("quantization: {lora: {r: 8}}", "quantization.lora.r", "use `quantization.lora.rank`"),
+        ("quantization: {lora: {dropout: 0}}", "quantization.lora.dropout", "LoRA does not have"),
+        ("quantization: {lora: {lora_alpha: 8}}", "quantization.lora.lora_alpha", "lora.alpha`"),
+        ("torch_compile: true", "torch_compile", "remove it"),
         ("bf16: true", "bf16", "use `bf16: {enabled: true}`"),
     ]);
 }
@@ -51,12 +54,9 @@ fn another_trainers_key_names_our_equivalent() {
 #[test]
 fn no_far_fetched_key_is_suggested() {
     for key in [
-        "neftune_noise_alpha",
-        "push_to_hub",
         "label_names",
-        "torch_compile",
-        "lora_dropout",
-        "tf32",
+        "hub_token",
+        "eval_delay",
         "fp8",
         "debug",
         "enabled",

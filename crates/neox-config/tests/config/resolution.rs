@@ -262,6 +262,23 @@ use_wandb: null
 }
 
 #[test]
+fn a_key_that_was_meant_for_another_tool_says_what_to_do() {
+    for (set, advice) in [
+        ("activation_checkpointing=true", "use `checkpoint_activations`"),
+        ("deepspeed=ds.json", "use `zero_optimization.stage`"),
+        ("use_wandb=true", "set `tensorboard_dir`"),
+        ("use_wandb=true wandb_project=p tensorboard_dir=b", "sync --sync-tensorboard -p p b`"),
+    ] {
+        let notes = run_with(set).notes;
+        assert!(notes.last().unwrap().contains(advice), "{notes:?}");
+    }
+    assert_eq!(
+        run_with("deepspeed=true use_wandb=false activation_checkpointing={}").notes.len(),
+        1
+    );
+}
+
+#[test]
 fn each_table_is_a_stable_embedding_by_its_own_key() {
     for (set, expected) in [
         ("quantization.stable_embedding=true", (true, false)),
