@@ -23,6 +23,7 @@
 
 mod cache;
 mod corpus;
+mod counted;
 mod error;
 mod files;
 mod hub;
@@ -41,6 +42,7 @@ mod tokenizer;
 
 pub use cache::cache_folder;
 pub use corpus::Corpus;
+pub use counted::counted;
 pub use error::{Error, Result};
 pub use hub::Hub;
 pub use inputs::Inputs;

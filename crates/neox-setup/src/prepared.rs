@@ -159,8 +159,8 @@ impl Prepared {
                 "{parameters} parameters in {precision} with {bits}-bit {rule}{products}, on {device}"
             ),
             format!(
-                "{} steps of {samples} x {length} tokens, from {data}",
-                HumanCount(steps.train)
+                "{} of {samples} x {length} tokens, from {data}",
+                neox_data::counted(steps.train, "step")
             ),
         ]
     }

@@ -3,6 +3,7 @@
 use std::fmt::Write;
 use std::path::Path;
 
+use neox_data::counted;
 use neox_store::{Checkpoint, Description, Pretrained};
 use serde_json::json;
 
@@ -51,11 +52,13 @@ fn settings(checkpoint: &Checkpoint) -> Result<Vec<(&'static str, String)>, Fail
     let rule = code(config["optimizer"]["type"].as_str().unwrap_or("Adam"));
     let (lr, warmup) = (schedule.lr, schedule.warmup_steps as f32);
     let decay = format!("{:?}", schedule.decay).to_lowercase();
+    let (samples, tokens) = (counted(batch.global(), "sample"), counted(batch.seq_length, "token"));
+    let warmup = format!("{warmup} {}", if warmup == 1.0 { "step" } else { "steps" });
     let mut rows = vec![
         ("Steps", format!("{step}{of_all}")),
-        ("A step", format!("{} samples of {} tokens", batch.global(), batch.seq_length)),
+        ("A step", format!("{samples} of {tokens}")),
         ("Optimizer", format!("{rule}, with {state_format} state")),
-        ("Learning rate", format!("{lr:e}, with {warmup} steps of warm-up and {decay} decay")),
+        ("Learning rate", format!("{lr:e}, with {warmup} of warm-up and {decay} decay")),
         ("Weights", code(weight_format)),
         ("Seed", seed.to_string()),
     ];

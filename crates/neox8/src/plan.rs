@@ -108,10 +108,11 @@ fn describe(dry_run: &DryRun, alternatives: &[Plan]) -> String {
             "\nSizes are for each rank of {replicas} data-parallel at ZeRO stage {zero_stage} x {shards} tensor-parallel"
         ),
     };
+    let micro = neox_data::counted(micro, "sample");
     let phases = own.phases.0.iter().map(|(name, &bytes)| format!("{name} {}", HumanBytes(bytes)));
     format!(
         "{} parameters, with a vocabulary of {}, on {}\n\
-         A step is {accumulation} x {micro} samples of {seq_length} tokens, {recomputation} recomputation{ranks}\n\n\
+         A step is {accumulation} x {micro} of {seq_length} tokens, {recomputation} recomputation{ranks}\n\n\
          {}\n\n\
          In use by phase: {}",
         HumanCount(own.parameters),
