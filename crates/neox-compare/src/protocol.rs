@@ -31,6 +31,9 @@ pub(crate) struct Checked {
     /// What `auto` came to.
     pub device: String,
     pub steps: u64,
+    pub seed: u32,
+    /// The place of the first variant that differs from it in nothing but the seed.
+    pub group: usize,
     /// What the reader of its gap should know.
     pub caveat: Option<String>,
 }

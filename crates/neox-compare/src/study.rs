@@ -23,13 +23,16 @@ pub struct Study {
     /// The comparison's folder.
     pub folder: PathBuf,
     variants: Vec<Variant>,
+    /// How many of those there are for each seed.
+    round: usize,
     tasks: Vec<Task>,
 }
 
 impl Study {
     /// A comparison of `variants`, and of every combination of the values of `sweeps`. The first
     /// is the baseline. With neither, it is one of FP32, FP16 and FP16 with 8-bit state, and of
-    /// that with INT8 products if the config has them.
+    /// that with INT8 products if the config has them. Each is trained with so many `seeds`,
+    /// which count up from the config's.
     ///
     /// `sources.out` is the comparison's folder, or else `runs/compare` is. Each variant's memory
     /// plan is held against `limit`.
@@ -37,12 +40,16 @@ impl Study {
         sources: &Sources,
         variants: &[Variant],
         sweeps: &[Sweep],
+        seeds: u32,
         device: DeviceChoice,
         limit: MemoryLimit,
     ) -> Result<Self, Error> {
         let config = Config::load(sources)?;
+        let first_seed = config.seed()?;
         let (takes_bf16, config) = (neox_setup::takes_bf16(&config), config.to_json());
         let variants = variant::list(variants, sweeps, preset::asks_for_int8(&config), takes_bf16)?;
+        let (round, variants) =
+            (variants.len(), variant::with_seeds(&variants, first_seed, seeds)?);
         let folder = sources.out.clone().unwrap_or(DEFAULT_FOLDER.into());
         let memory = match limit {
             MemoryLimit::Bytes(bytes) => Some(bytes),
@@ -55,7 +62,7 @@ impl Study {
             Task { name: variant.name.clone(), sources, device: device.to_string(), memory }
         };
         let tasks = variants.iter().zip(variant::folders(&variants)).map(task).collect();
-        Ok(Self { folder, variants, tasks })
+        Ok(Self { folder, variants, round, tasks })
     }
 
     /// Checks all variants, then trains in turn those that have steps left. One that diverges or
@@ -66,10 +73,13 @@ impl Study {
         let checks = self.check(worker())?;
         let _lock = self.lock()?;
         let mut outcomes = Vec::new();
-        for ((variant, task), checked) in self.variants.iter().zip(&self.tasks).zip(&checks) {
-            let name = if variant.is_default { &checked.label } else { &variant.name };
-            checked.caveat.iter().for_each(|caveat| note(&format!("`{name}` {caveat}")));
-            outcomes.push(on_record(name, task, checked)?);
+        for (place, (variant, checked)) in self.variants.iter().zip(&checks).enumerate() {
+            let name = variant.title(&checked.label);
+            let caveat = checked.caveat.iter().filter(|_| variant.repeat.is_none());
+            caveat.for_each(|caveat| note(&format!("`{name}` {caveat}")));
+            let mut outcome = on_record(name, &self.tasks[place], checked)?;
+            outcome.baseline = place - place % self.round;
+            outcomes.push(outcome);
         }
         let publish = |outcomes: &[Outcome]| {
             let comparison = Comparison::new(checks[0].device.clone(), outcomes.to_vec());
@@ -121,10 +131,10 @@ impl Study {
 }
 
 /// The variant's result, if its folder has that.
-fn on_record(name: &str, task: &Task, checked: &Checked) -> Result<Outcome, Error> {
+fn on_record(name: String, task: &Task, checked: &Checked) -> Result<Outcome, Error> {
     let record = Record::read(&task.folder())?.filter(|it| it.identity == checked.identity);
     let mut outcome = record.and_then(|record| record.outcome).unwrap_or_default();
-    outcome.name = name.to_owned();
+    (outcome.name, outcome.seed, outcome.group) = (name, Some(checked.seed), checked.group);
     outcome.folder = task.folder().file_name().unwrap_or_default().display().to_string();
     Ok(outcome)
 }

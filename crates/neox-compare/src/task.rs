@@ -1,11 +1,13 @@
 //! One variant, as a worker is told of it.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use neox_config::{Config, Sources};
+use neox_config::{Config, Sources, dotted_keys};
 use neox_setup::MemoryLimit;
 use neox_train::{Job, World};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use crate::Error;
 
@@ -38,6 +40,13 @@ impl Task {
             ))),
             None => Ok(config),
         }
+    }
+
+    /// Its keys, less its seed and its own folder.
+    pub fn treatment(&self) -> Result<BTreeMap<String, Value>, Error> {
+        let (mut keys, folder) = (dotted_keys(&self.config()?.to_json()), self.folder());
+        keys.retain(|key, value| key != "seed" && value.as_str() != folder.to_str());
+        Ok(keys)
     }
 
     /// The config of a run of `steps` steps, which times the phases of its last few for the report.

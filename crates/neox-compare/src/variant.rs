@@ -21,6 +21,8 @@ pub struct Variant {
     pub(crate) name: String,
     /// One that the user did not spell out goes by its run's label, once that is known.
     pub(crate) is_default: bool,
+    /// The seed with which it repeats an earlier one.
+    pub(crate) repeat: Option<u32>,
     preset: Option<Preset>,
     set: Vec<String>,
 }
@@ -55,7 +57,7 @@ impl FromStr for Variant {
                 return Err(format!("`{change}` is a second precision; give it its own --variant"));
             }
         }
-        Ok(Self { name: one_line(name), is_default: false, preset, set })
+        Ok(Self { name: one_line(name), is_default: false, repeat: None, preset, set })
     }
 }
 
@@ -73,6 +75,15 @@ impl FromStr for Sweep {
 }
 
 impl Variant {
+    /// What the table calls it, once its run's `label` is known.
+    pub(crate) fn title(&self, label: &str) -> String {
+        match (self.is_default, self.repeat) {
+            (false, _) => self.name.clone(),
+            (true, None) => label.to_owned(),
+            (true, Some(seed)) => format!("{label}, seed={seed}"),
+        }
+    }
+
     /// The `--set` flags that turn `config` into this variant.
     pub(crate) fn assignments(&self, config: &Value) -> Vec<String> {
         let preset = self.preset.iter().flat_map(|preset| preset.assignments(config));
@@ -111,8 +122,39 @@ pub(crate) fn list(
     Ok(variants)
 }
 
+/// All `variants` with the config's `first` seed, then all with the next, and so on. The first
+/// round keeps its names, so that a comparison can be given more seeds later.
+pub(crate) fn with_seeds(
+    variants: &[Variant],
+    first: u32,
+    seeds: u32,
+) -> Result<Vec<Variant>, Error> {
+    let sets_seed = |change: &String| change.split('=').next().map(str::trim) == Some("seed");
+    let refuse = |problem| Err(Error::Input(format!("--seeds: {problem}")));
+    if seeds > 1 {
+        if let Some(Variant { name, .. }) = variants.iter().find(|it| it.set.iter().any(sets_seed))
+        {
+            return refuse(format!(
+                "`{name}` sets its own seed; to choose the first, use --set seed=N"
+            ));
+        } else if variants.len().saturating_mul(seeds as usize) > MAX_VARIANTS {
+            return refuse(format!("that makes more than {MAX_VARIANTS} runs"));
+        }
+    }
+    let repeats = (1..seeds).map(|round| first.wrapping_add(round)).flat_map(|seed| {
+        variants.iter().map(move |variant| Variant {
+            name: format!("{}, seed={seed}", variant.name),
+            repeat: Some(seed),
+            set: [&variant.set[..], &[format!("seed={seed}")]].concat(),
+            ..variant.clone()
+        })
+    });
+    Ok(variants.iter().cloned().chain(repeats).collect())
+}
+
 fn combinations(sweeps: &[Sweep]) -> Result<Vec<Variant>, Error> {
-    let unchanged = Variant { name: String::new(), is_default: false, preset: None, set: vec![] };
+    let unchanged =
+        Variant { name: String::new(), is_default: false, repeat: None, preset: None, set: vec![] };
     let mut grid = if sweeps.is_empty() { Vec::new() } else { vec![unchanged] };
     for (place, Sweep { key, values }) in sweeps.iter().enumerate() {
         if sweeps[..place].iter().any(|earlier| earlier.key == *key) {

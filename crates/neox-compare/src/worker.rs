@@ -21,6 +21,7 @@ pub fn serve(note: fn(&str)) -> Result<(), Error> {
 
 fn check_all(tasks: &[Task]) -> Result<Vec<Checked>, Error> {
     let (mut all, mut earlier) = (Vec::new(), Vec::new());
+    let mut treatments = Vec::new();
     for task in tasks {
         let (job, identity) = check(task).map_err(|error| error.in_variant(&task.name))?;
         let data = job.prepared.data.whole_fingerprint();
@@ -28,11 +29,16 @@ fn check_all(tasks: &[Task]) -> Result<Vec<Checked>, Error> {
         let is_earlier = Record::read(&task.folder())?.is_some_and(|it| it.has_earlier_result());
         let stale = "was scored by an earlier release, so its loss does not compare with a new one; \
                      remove its folder to train it again";
+        let treatment = task.treatment()?;
+        let group = treatments.iter().position(|other| *other == treatment).unwrap_or(all.len());
+        treatments.push(treatment);
         all.push(Checked {
             identity,
             label: job.run().label(),
             device: job.prepared.choice.to_string(),
             steps: job.run().steps.train,
+            seed: job.run().seed,
+            group,
             caveat: is_earlier.then(|| stale.to_owned()).or(ours.caveat(&earlier)),
         });
         earlier.push(ours);

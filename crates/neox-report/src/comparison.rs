@@ -6,6 +6,7 @@ use std::path::Path;
 use indicatif::{HumanBytes, HumanCount};
 use serde::{Deserialize, Serialize};
 
+use crate::noise::{GapTest, Losses};
 use crate::table::{Table, cell};
 use crate::{Error, read_json, replace_file};
 
@@ -21,6 +22,20 @@ pub struct Comparison {
     pub device: String,
     /// The first is the baseline.
     pub variants: Vec<Outcome>,
+    /// For each variant but the baseline, with all its seeds together.
+    #[serde(default)]
+    pub noise: Vec<Noise>,
+}
+
+/// How a variant's gap stands to the noise of seeds.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Noise {
+    /// The name of its first run.
+    pub name: String,
+    /// `None` with one seed on each side, or if one of the runs has no loss: to leave out those
+    /// that diverged would flatter the rest.
+    pub test: Option<GapTest>,
 }
 
 /// What came of one variant.
@@ -31,6 +46,14 @@ pub struct Outcome {
     pub name: String,
     /// Its run folder, inside the comparison's.
     pub folder: String,
+    /// Its `seed`.
+    pub seed: Option<u32>,
+    /// The place of the first variant that differs from it in nothing but the seed.
+    #[serde(default)]
+    pub group: usize,
+    /// The place of the variant that its gap is taken to.
+    #[serde(default)]
+    pub baseline: usize,
     /// How far it got.
     pub status: Status,
     /// Why it diverged or failed.
@@ -92,13 +115,23 @@ impl Outcome {
 }
 
 impl Comparison {
-    /// Sets each variant's gap to the first.
+    /// Sets each variant's gap to its baseline, and tests those gaps against the noise of seeds.
     pub fn new(device: String, mut variants: Vec<Outcome>) -> Self {
-        let baseline = variants.first().and_then(|first| first.valid_loss);
+        let losses: Vec<_> = variants.iter().map(|variant| variant.valid_loss).collect();
         for variant in &mut variants {
+            let baseline = losses.get(variant.baseline).copied().flatten();
             variant.gap = variant.valid_loss.zip(baseline).map(|(ours, theirs)| ours - theirs);
         }
-        Self { version: VERSION, device, variants }
+        let by_seed = |group| -> Option<Losses> {
+            let runs = variants.iter().filter(|variant| variant.group == group);
+            runs.map(|variant| variant.seed.zip(variant.valid_loss)).collect()
+        };
+        let firsts = variants.iter().enumerate().filter(|(place, it)| it.group == *place).skip(1);
+        let noise = firsts.map(|(group, first)| Noise {
+            name: first.name.clone(),
+            test: by_seed(group).zip(by_seed(0)).and_then(|(it, base)| GapTest::of(&it, &base)),
+        });
+        Self { version: VERSION, device, noise: noise.collect(), variants }
     }
 
     /// The comparison in `folder`, if that holds one.
@@ -145,6 +178,41 @@ impl Comparison {
         self.variants.iter().filter_map(remark).collect()
     }
 
+    /// Sentences on whether the gaps are within the noise of seeds.
+    pub fn verdicts(&self) -> Vec<String> {
+        let verdict = |Noise { name, test }: &Noise| {
+            let GapTest { paired, seeds, gap, margin, p_value, within_noise } = test.as_ref()?;
+            let finding = match (within_noise, *gap > 0.0) {
+                (true, _) => "within the noise of seeds",
+                (false, true) => "worse than the baseline",
+                (false, false) => "better than the baseline",
+            };
+            let seeds = match seeds {
+                [both, _] if *paired => format!("{both} paired seeds"),
+                [ours, theirs] => format!("{ours} against {theirs} seeds"),
+            };
+            let (gap, margin) = (signed(*gap), signed(*margin));
+            let p = if *p_value < 0.001 { "< 0.001".to_owned() } else { format!("= {p_value:.3}") };
+            Some(format!("`{name}` is {finding}: {gap} ± {} ({seeds}, p {p})", &margin[1..]))
+        };
+        let mut verdicts: Vec<_> = self.noise.iter().filter_map(verdict).collect();
+        if verdicts.len() < self.noise.len() {
+            let gaps = if verdicts.is_empty() { "a gap" } else { "another gap" };
+            let has_one_seed = self.variants.iter().all(|it| it.seed == self.variants[0].seed);
+            verdicts.push(
+                match has_one_seed || self.variants.iter().all(|it| it.valid_loss.is_some()) {
+                    true => {
+                        format!("one seed cannot tell {gaps} from noise; for more, add --seeds 3")
+                    }
+                    false => {
+                        format!("{gaps} cannot be told from noise until all its runs have a loss")
+                    }
+                },
+            );
+        }
+        verdicts
+    }
+
     pub(crate) fn table(&self) -> Table {
         let header = vec![
             "variant",
@@ -155,7 +223,11 @@ impl Comparison {
             "GPU utilisation",
             "energy/token",
         ];
-        let rows = self.variants.iter().enumerate().map(|(n, variant)| variant.cells(n == 0));
+        let rows = self
+            .variants
+            .iter()
+            .enumerate()
+            .map(|(n, variant)| variant.cells(n == variant.baseline));
         Table { header, rows: rows.collect() }
     }
 }
@@ -213,6 +285,31 @@ mod tests {
             ]
         );
         assert_eq!(comparison(&[None, Some(2.0)]).beyond(1e9), ["`v0` has no validation loss"]);
+    }
+
+    #[test]
+    fn each_variant_is_judged_over_all_its_seeds_unless_one_has_no_loss() {
+        let by_seed = [
+            [Some(2.0), Some(2.11), Some(2.04), Some(1.89), Some(1.0)],
+            [Some(2.4), Some(2.52), Some(2.38), Some(2.28), None],
+            [Some(1.8), Some(1.93), Some(1.81), Some(1.67), Some(1.0)],
+        ];
+        let mut variants = comparison(by_seed.as_flattened()).variants;
+        for (place, variant) in variants.iter_mut().enumerate() {
+            (variant.seed, variant.group) = (Some(place as u32 / 5), place % 5);
+            variant.baseline = place - variant.group;
+        }
+        let verdicts = |runs| Comparison::new(String::new(), variants[..runs].into()).verdicts();
+        assert_eq!(
+            verdicts(15),
+            [
+                "`v1` is worse than the baseline: +0.1200 ± 0.0248 (3 paired seeds, p = 0.002)",
+                "`v2` is within the noise of seeds: +0.0100 ± 0.0745 (3 paired seeds, p = 0.622)",
+                "`v3` is better than the baseline: -0.1200 ± 0.0248 (3 paired seeds, p = 0.002)",
+                "another gap cannot be told from noise until all its runs have a loss",
+            ]
+        );
+        assert_eq!(verdicts(5), ["one seed cannot tell a gap from noise; for more, add --seeds 3"]);
     }
 
     #[test]

@@ -12,6 +12,7 @@
 mod comparison;
 mod error;
 mod files;
+mod noise;
 mod page;
 mod plots;
 mod report;
@@ -19,9 +20,10 @@ mod run;
 mod series;
 mod table;
 
-pub use comparison::{Comparison, Outcome, Status};
+pub use comparison::{Comparison, Noise, Outcome, Status};
 pub use error::Error;
 pub use files::{read_json, read_rows, replace_file};
+pub use noise::GapTest;
 pub use report::Report;
 pub use run::Metrics;
 pub use series::median;

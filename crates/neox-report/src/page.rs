@@ -18,6 +18,7 @@ const PLOTLY: &str = include_str!(concat!(env!("OUT_DIR"), "/plotly.min.js"));
 struct Page<'a> {
     title: &'a str,
     comparisons: Vec<Table>,
+    verdicts: Vec<String>,
     runs: Table,
     problems: Vec<String>,
     warnings: Vec<String>,
@@ -39,6 +40,7 @@ impl Report {
         let page = Page {
             title,
             comparisons: comparisons.iter().map(Comparison::table).collect(),
+            verdicts: comparisons.iter().flat_map(Comparison::verdicts).collect(),
             runs: overview(runs),
             problems: remarks.chain(self.notices().map(str::to_owned)).collect(),
             warnings: warnings.collect(),
@@ -67,6 +69,7 @@ fn overview(runs: &[Run]) -> Table {
             HumanCount(metrics.skipped()).to_string(),
             cell(metrics.steps.last().map(|row| row.loss), loss),
             cell(metrics.valid_loss(), loss),
+            cell(metrics.best(), |(step, best)| format!("{best:.4} at step {}", HumanCount(step))),
             cell(metrics.peak_bytes(), HumanBytes),
             cell(median(speeds), speed),
         ]
@@ -80,6 +83,7 @@ fn overview(runs: &[Run]) -> Table {
         "skipped",
         "last loss",
         "validation loss",
+        "best",
         "peak memory",
         "tokens/s",
     ];

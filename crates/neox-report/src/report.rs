@@ -15,8 +15,8 @@ pub struct Report {
     pub(crate) title: String,
     pub(crate) runs: Vec<Run>,
     pub(crate) comparisons: Vec<Comparison>,
-    /// Whether the runs are the variants of one comparison, so that the first is their baseline.
-    pub(crate) has_baseline: bool,
+    /// If the runs are the variants of one comparison, the place of each one's baseline.
+    pub(crate) baselines: Option<Vec<usize>>,
 }
 
 impl Report {
@@ -63,8 +63,9 @@ impl Report {
                 return Err(Error::read(folder, problem));
             }
         }
-        let has_baseline = alone && !comparisons.is_empty();
-        Ok(Self { title: names.join(", "), runs, comparisons, has_baseline })
+        let only = comparisons.first().filter(|_| alone);
+        let baselines = only.map(|it| it.variants.iter().map(|it| it.baseline).collect());
+        Ok(Self { title: names.join(", "), runs, comparisons, baselines })
     }
 
     /// What the page leaves out because it could not be read. The page says so too.

@@ -38,6 +38,9 @@ pub struct Args {
     /// is the first --variant, or else fp32.
     #[arg(long, value_name = "KEY=VALUE,VALUE,...")]
     sweep: Vec<Sweep>,
+    /// Train every variant with this many seeds, to tell whether its gap is more than noise.
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
+    seeds: u32,
     /// Exit with 1 unless every variant ends with a validation loss this near to the baseline's.
     #[arg(long, value_name = "NATS", value_parser = distance, allow_negative_numbers = true)]
     max_gap: Option<f64>,
@@ -59,7 +62,7 @@ fn distance(text: &str) -> Result<f64, &'static str> {
 pub fn run(args: Args) -> Result<(), Failure> {
     crate::devices::check(args.device)?;
     let (sources, limit) = (args.config.sources(), args.memory.unwrap_or_default());
-    let study = Study::new(&sources, &args.variant, &args.sweep, args.device, limit)?;
+    let study = Study::new(&sources, &args.variant, &args.sweep, args.seeds, args.device, limit)?;
     let program = env::current_exe()
         .map_err(|cause| Failure::Run(format!("cannot find neox8's own file: {cause}")))?;
     let worker = || {
@@ -73,6 +76,8 @@ pub fn run(args: Args) -> Result<(), Failure> {
     } else {
         result(&comparison);
     }
+    let is_result = !args.json && comparison.noise.iter().any(|noise| noise.test.is_some());
+    comparison.verdicts().iter().for_each(if is_result { result } else { note });
     comparison.remarks().iter().for_each(note);
     let page = Report::page_in(&study.folder);
     report::write(&Report::read(&[&study.folder])?, &page)?;

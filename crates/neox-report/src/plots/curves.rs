@@ -75,6 +75,12 @@ impl<'a> Curves<'a> {
         self.marks(run, points, diamond, "validation at step %{x:,}: %{y:.5~g}");
     }
 
+    pub fn best(&mut self, run: usize, point: Option<Point>) {
+        let outline = Line::new().color("#1f2328").width(1.0);
+        let star = Marker::new().symbol(MarkerSymbol::Star).size(16).line(outline);
+        self.marks(run, point.as_slice(), star, "best validation, at step %{x:,}: %{y:.5~g}");
+    }
+
     /// Steps at which `what` went wrong.
     pub fn crosses(&mut self, run: usize, points: &[Point], what: &str) {
         let outline = Line::new().color("#1f2328").width(0.7);

@@ -16,10 +16,12 @@ pub(crate) struct Section {
     pub figures: Vec<Figure>,
 }
 
-pub(crate) fn sections(Report { runs, has_baseline, .. }: &Report) -> Vec<Section> {
+pub(crate) fn sections(Report { runs, baselines, .. }: &Report) -> Vec<Section> {
     let perplexity = training::perplexity(runs);
-    let (beside_loss, perplexity) =
-        if *has_baseline { (training::gap(runs), Some(perplexity)) } else { (perplexity, None) };
+    let (beside_loss, perplexity) = match baselines {
+        Some(baselines) => (training::gap(runs, baselines), Some(perplexity)),
+        None => (perplexity, None),
+    };
     let overview = vec![training::loss(runs), beside_loss, costs::memory(runs), costs::time(runs)];
     let training = [training::loss_scale, training::gradient_norm, training::learning_rate];
     let costs = [costs::memory_over_time, costs::memory_by_phase, costs::speed];

@@ -27,11 +27,12 @@ pub(super) fn loss(runs: &[Run]) -> Figure {
     Curves::of(runs, |curves, number, run| {
         curves.noisy(number, &losses(run));
         curves.validations(number, &validations(run));
+        curves.best(number, run.metrics.best());
         let lost = run.metrics.series(|row| row.loss.is_nan().then_some(top));
         curves.crosses(number, &lost, "no finite loss");
     })
     .over_steps("Loss", axis("loss (nats per token)"))
-    .caption("Training, with its extremes faint. ◆ validation. ✕ not finite.")
+    .caption("Training, with its extremes faint. ◆ validation. ★ the best step. ✕ not finite.")
     .advice(NO_STEPS)
 }
 
@@ -48,19 +49,17 @@ pub(super) fn perplexity(runs: &[Run]) -> Figure {
     .advice(NO_STEPS)
 }
 
-/// The variants see the same batches, so their noise cancels.
-pub(super) fn gap(runs: &[Run]) -> Figure {
-    let [training, validation] =
-        [losses, validations].map(|series| runs.first().map(series).unwrap_or_default());
+/// The variants see the same batches as their `baselines`, so their noise cancels.
+pub(super) fn gap(runs: &[Run], baselines: &[usize]) -> Figure {
     Curves::of(runs, |curves, number, run| {
-        if number > 0 {
-            curves.mean(number, &difference(&losses(run), &training));
-            let gaps = difference(&validations(run), &validation);
-            curves.validations(number, &gaps);
+        if let Some(baseline) = runs.get(baselines[number]).filter(|_| baselines[number] != number)
+        {
+            curves.mean(number, &difference(&losses(run), &losses(baseline)));
+            curves.validations(number, &difference(&validations(run), &validations(baseline)));
         }
     })
     .over_steps("Gap to the baseline", axis("gap (nats per token)"))
-    .caption("Each variant's loss less the first's, step by step. ◆ validation.")
+    .caption("Each variant's loss less the baseline's, step by step. ◆ validation.")
     .advice("Only the baseline has started.")
 }
 

@@ -58,6 +58,12 @@ impl Metrics {
         self.validations.last().map(|&(_, loss)| loss)
     }
 
+    /// The validation with the lowest loss; of equals, the first.
+    pub(crate) fn best(&self) -> Option<Point> {
+        let finite = self.validations.iter().copied().filter(|(_, loss)| loss.is_finite());
+        finite.min_by(|a, b| a.1.total_cmp(&b.1))
+    }
+
     /// The most memory that the run has held.
     pub fn peak_bytes(&self) -> Option<u64> {
         self.steps.iter().map(|row| row.peak_bytes).max().filter(|&bytes| bytes > 0)

@@ -63,6 +63,30 @@ fn a_variants_peak_memory_is_its_own_and_another_seed_or_a_repeat_is_pointed_out
 }
 
 #[test]
+fn more_seeds_tell_a_planted_gap_from_one_that_is_noise() {
+    let project = Project::new();
+    let line = format!(
+        "{SHORT} --set train_iters=3 --set warmup=0 --variant base: \
+         --variant idle:optimizer.params.lr=0 --variant same:log_interval=2"
+    );
+    assert_names(&project.run(&line).stderr, &["one seed cannot tell", "--seeds 3"]);
+    let printed = project.run(&format!("{line} --seeds 3"));
+    assert_eq!(printed.stderr.matches("its result is on record").count(), 3, "{}", printed.stderr);
+    let verdicts = ["is worse than the baseline", "is within the noise of seeds", "3 paired seeds"];
+    assert_names(&printed.stdout, &verdicts);
+    assert_names(&String::from_utf8(project.read("cmp/report.html")).unwrap(), &verdicts);
+
+    let json: Value = serde_json::from_slice(&project.read("cmp/comparison.json")).unwrap();
+    let loss = |run: String| project.column(&format!("cmp/{run}"), "valid_loss").pop().unwrap();
+    let gaps = ["", "-seed-1235", "-seed-1236"]
+        .map(|seed| loss(format!("idle{seed}")) - loss(format!("base{seed}")));
+    assert_eq!([1, 4, 7].map(|place| json["variants"][place]["gap"].as_f64().unwrap()), gaps);
+    let [idle, same] = [0, 1].map(|place| &json["noise"][place]["test"]);
+    assert_near(&[idle["gap"].as_f64().unwrap()], &[gaps.iter().sum::<f64>() / 3.0], 1e-12);
+    assert_eq!([&idle["within_noise"], &same["within_noise"]], [false, true]);
+}
+
+#[test]
 fn divergence_is_a_result_and_fails_any_bound() {
     let project = Project::new();
     let line =
@@ -139,7 +163,9 @@ fn a_folder_is_continued_only_by_the_same_config_data_and_model() {
 #[test]
 fn a_fault_in_the_last_variant_is_found_before_the_first_trains() {
     let project = Project::new();
-    let cases: [(&str, &[&str]); 11] = [
+    let cases: [(&str, &[&str]); 13] = [
+        ("--seeds 2 --sweep seed=1,2", &["--seeds", "`seed=1` sets its own seed"]),
+        ("--seeds 4000000000", &["--seeds", "more than 1000 runs"]),
         ("--memory 1MiB", &["variant `fp32`", "--memory"]),
         ("--sweep quantization.block_size=64,100", &["`block_size=100`", "power of two"]),
         ("--sweep quantization.blocksize=64", &["quantization.block_size"]),

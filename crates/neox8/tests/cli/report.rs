@@ -82,6 +82,22 @@ fn a_live_or_damaged_run_is_shown_as_far_as_it_can_be_read() {
 }
 
 #[test]
+fn the_first_of_the_lowest_validations_is_marked_as_the_best() {
+    let project = Project::new();
+    let losses = ["3", "null", "1.5", "1.5", "2"];
+    let rows = (1..)
+        .zip(losses)
+        .map(|(step, loss)| format!("{{\"step\":{step},\"valid_loss\":{loss}}}\n"));
+    project.write("metrics.jsonl", rows.collect::<String>());
+    project.run("report .");
+    let page = page(&project, "report.html");
+    let mut stars = traces(&page, "Loss");
+    stars.retain(|trace| trace["marker"]["symbol"] == "star");
+    assert_eq!([&stars[0]["x"], &stars[0]["y"]], [&json!([3]), &json!([1.5])]);
+    assert_names(&page, &["<td>2.0000</td><td>1.5000 at step 3</td>"]);
+}
+
+#[test]
 fn what_is_not_a_run_or_cannot_be_written_is_refused_by_name() {
     let project = Project::new();
     assert_names(&project.error("report nowhere", 2), &["nowhere", "no such folder"]);
