@@ -69,6 +69,7 @@ impl Task {
     pub fn prepare(&self, config: &Config) -> Result<Job, Error> {
         let limit = self.memory.map_or(MemoryLimit::Device, MemoryLimit::Bytes);
         let device = self.device.parse().map_err(Error::Input)?;
+        neox_setup::refuse_pipes(config, "variants").map_err(neox_train::Error::from)?;
         let job = Job::prepare(&World::default(), config, device, limit)?;
         if job.prepared.data.valid.is_none() {
             let key = if job.run().steps.eval_batches == 0 { "eval_iters" } else { "split" };

@@ -27,7 +27,7 @@ pub(crate) fn names(paths: &[PathBuf]) -> String {
     paths.iter().map(|path| path.to_string_lossy()).collect::<Vec<_>>().join(", ")
 }
 
-/// Opens a regular file, and gives its length. Pipes are refused, since inputs are read twice.
+/// Opens a regular file, and gives its length.
 pub(crate) fn open(path: &Path) -> Result<(File, u64)> {
     let metadata = fs::metadata(path).map_err(Error::reading(path))?;
     if metadata.is_dir() {
@@ -55,12 +55,7 @@ pub(crate) fn allow_many_open() {
 pub(crate) fn read_at(file: &File, offset: u64, len: usize) -> io::Result<Vec<u8>> {
     let (mut bytes, mut filled) = (vec![0; len], 0);
     while filled < len {
-        let (rest, offset) = (&mut bytes[filled..], offset + filled as u64);
-        #[cfg(unix)]
-        let read = std::os::unix::fs::FileExt::read_at(file, rest, offset);
-        #[cfg(windows)]
-        let read = std::os::windows::fs::FileExt::seek_read(file, rest, offset);
-        match read {
+        match read_some_at(file, offset + filled as u64, &mut bytes[filled..]) {
             Ok(0) => return Err(io::Error::other("it was cut short while it was in use")),
             Ok(read) => filled += read,
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
@@ -68,6 +63,14 @@ pub(crate) fn read_at(file: &File, offset: u64, len: usize) -> io::Result<Vec<u8
         }
     }
     Ok(bytes)
+}
+
+/// One read at `offset`, whatever the file's own position.
+pub(crate) fn read_some_at(file: &File, offset: u64, buffer: &mut [u8]) -> io::Result<usize> {
+    #[cfg(unix)]
+    return std::os::unix::fs::FileExt::read_at(file, buffer, offset);
+    #[cfg(windows)]
+    return std::os::windows::fs::FileExt::seek_read(file, buffer, offset);
 }
 
 /// `path` with the home folder for a leading `~`, which only a shell expands in a variable.

@@ -9,13 +9,14 @@ use crate::files::with_suffix;
 use crate::indexed::Pair;
 use crate::progress::note;
 use crate::provenance::Provenance;
-use crate::text::Listing;
+use crate::text::{Listing, is_pipe};
 use crate::{Corpus, Error, Fields, Result, Split, Tokenizer, cache};
 
 /// A `.bin`/`.idx` pair, or files and folders of text.
 ///
 /// The files of a folder may be named for splits, as in `train.jsonl` and `test/`. No split is then
-/// read as another. A file that is named directly is always read.
+/// read as another. A file that is named directly is always read. A [pipe](is_pipe) is read once
+/// by a process, and stands for the same bytes from then on.
 #[derive(Debug)]
 pub struct Inputs {
     kind: Kind,
@@ -170,7 +171,7 @@ fn check_text(path: &Path) -> Result<()> {
             "a .bin/.idx pair cannot be joined to other data; blend it with `train_data_paths`";
         return Err(Error::file(path, cause));
     }
-    if path.try_exists().map_err(Error::reading(path))? {
+    if is_pipe(path) || path.try_exists().map_err(Error::reading(path))? {
         return Ok(());
     }
     let mut cause = "there is no such file, and no .bin/.idx pair with this prefix".to_owned();

@@ -54,7 +54,7 @@ pub use samples::{
     MicroBatches, Misfits, Overlong, Packing, SampleOrder, Samples, weights_by_documents,
 };
 pub use split::{Split, split};
-pub use text::{Fields, decode_text, read_text};
+pub use text::{Fields, decode_text, is_pipe, read_text};
 pub use tokenizer::{
     CONVENTION_FILES, Conventions, GENERATION_CONFIG, MODEL_CONFIG, Tokenizer, byte_alphabet,
 };

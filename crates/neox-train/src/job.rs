@@ -9,7 +9,7 @@ use lowbit_ranks::World;
 use neox_config::{Config, Run};
 use neox_data::Tokenizer;
 use neox_device::{DeviceChoice, share_cores};
-use neox_setup::{MemoryLimit, Placement, Prepared, Setup, outlook};
+use neox_setup::{MemoryLimit, Placement, Prepared, Setup, outlook, refuse_pipes};
 use neox_store::Saver;
 
 use crate::learner::{self, Model, Training};
@@ -60,7 +60,12 @@ impl Job {
         let devices = neighbours.exchange(device.identity(place));
         let sharers = devices.iter().filter(|&other| *other == devices[place]).count();
         let placement = Placement { device, place, sharers, leads: groups.leads() };
-        let mut prepared = groups.leader_first(|| Ok(Prepared::new(&config, placement, limit)?))?;
+        let mut prepared = groups.leader_first(|| {
+            if ranks > 1 {
+                refuse_pipes(&config, "ranks")?;
+            }
+            Ok(Prepared::new(&config, placement, limit)?)
+        })?;
 
         let Setup { run, resume, notes, .. } = &mut prepared.setup;
         // First, since the data has a say in the settings.

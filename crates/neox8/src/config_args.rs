@@ -56,8 +56,8 @@ pub struct ConfigArgs {
     /// Override a key, such as optimizer.params.lr=3e-4. Values are YAML. Repeatable.
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<String>,
-    /// A .bin/.idx prefix; or a file or folder of text, JSON Lines or Parquet, which is tokenised
-    /// once and cached. Repeatable.
+    /// A .bin/.idx prefix; or a file or folder of text, JSON, CSV or Parquet, which is tokenised
+    /// once and cached; or `-` for standard input. Repeatable.
     #[arg(long, value_name = "PATH")]
     data: Vec<PathBuf>,
     /// The field that holds the text, or two that hold a prompt and its completion [default:

@@ -21,7 +21,7 @@ const LONGEST_DEFAULT: usize = 8192;
 pub struct EvalArgs {
     #[arg(help = MODEL)]
     model: String,
-    /// A .bin/.idx prefix, or a file or folder of text, JSON Lines or Parquet. Repeatable.
+    /// A .bin/.idx prefix, or a file or folder of text, JSON, CSV or Parquet, or `-`. Repeatable.
     #[arg(long, required = true, value_name = "PATH", value_parser = typed_path())]
     data: Vec<PathBuf>,
     /// The field that holds the text, or those of a prompt and its completion.

@@ -13,8 +13,8 @@ use crate::output::{Failure, note, result};
 #[derive(Args)]
 #[command(group = ArgGroup::new("which_tokenizer").required(true))]
 pub struct PreprocessArgs {
-    /// Files or folders of text, JSON Lines or Parquet, separated by spaces or commas. Text and
-    /// JSON Lines may be compressed with gzip or Zstandard.
+    /// Files or folders of text, JSON, CSV or Parquet, separated by spaces or commas, or `-` for
+    /// standard input. All but Parquet may be compressed with gzip or Zstandard.
     #[arg(long, required = true, value_name = "PATHS", num_args = 1..)]
     input: Vec<PathBuf>,
     /// Output goes to PREFIX_text_document.bin and .idx, and any labels to PREFIX_label_document.

@@ -8,10 +8,10 @@ use std::{fs, io};
 use sha2::{Digest, Sha256};
 
 use crate::corpus::Cached;
-use crate::files::{self, names};
+use crate::files::names;
 use crate::progress::note;
 use crate::provenance::Provenance;
-use crate::text::Source;
+use crate::text::{Opened, Source};
 use crate::{Corpus, Error, Preprocess, Result, Tokenizer};
 pub use store::cache_folder;
 pub(crate) use store::{Lease, Store};
@@ -80,7 +80,7 @@ fn open_entry(entry: &Path) -> Result<(Corpus, u64)> {
 
 fn content_digest(source: &Source) -> Result<String> {
     let mut digest = Sha256::new();
-    let (mut file, _) = files::open(&source.path)?;
+    let mut file = Opened::open(&source.path)?;
     io::copy(&mut file, &mut digest).map_err(Error::reading(&source.path))?;
     Ok(format!("{:x}", digest.finalize()))
 }

@@ -8,8 +8,11 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use super::compression::decompressed;
 use super::newlines::UnixNewlines;
-use crate::{Error, Result, files};
+use super::opened::{Opened, is_pipe};
+use crate::{Error, Result};
 
+/// A record is tokenised whole, in many times its own size of memory.
+pub(super) const MAX_RECORD_LEN: usize = 64 << 20;
 /// Of a file that is read whole. The largest tokenizers have about 35 MB.
 const MAX_WHOLE_LEN: u64 = 256 << 20;
 
@@ -22,7 +25,10 @@ pub fn decode_text<R: Read>(raw: R) -> impl BufRead + use<R> {
 
 /// The whole of a file or a pipe, decompressed and decoded as a data file is.
 pub fn read_text(path: &Path) -> Result<String> {
-    let file = File::open(path).map_err(Error::reading(path))?;
+    let file: Box<dyn Read + Send> = match is_pipe(path) {
+        true => Box::new(Opened::open_up_to(path, MAX_WHOLE_LEN + 1)?),
+        false => Box::new(File::open(path).map_err(Error::reading(path))?),
+    };
     let mut bytes = Vec::new();
     copy_whole(decoded(file, 0, path)?, &mut bytes, path)?;
     Ok(checked(&bytes, path, 1)?.to_owned())
@@ -36,8 +42,9 @@ pub(crate) fn read_to_string(path: &Path) -> Result<String> {
 }
 
 pub(super) fn open_decoded(path: &Path) -> Result<impl BufRead + use<>> {
-    let (file, size) = files::open(path)?;
-    decoded(file, size, path)
+    let input = Opened::open(path)?;
+    let size = input.len;
+    decoded(input, size, path)
 }
 
 /// The text of `raw`, which is the file at `path`, of `size` bytes.
@@ -51,9 +58,19 @@ pub(super) fn decoded<'a, R: Read + Send + 'a>(
 
 /// `bytes` as text, or an error that names the line at fault. They start on `first_line`.
 pub(super) fn checked<'a>(bytes: &'a [u8], path: &Path, first_line: u64) -> Result<&'a str> {
+    checked_as(bytes, path, first_line, "UTF-8 text")
+}
+
+/// The same, where the file is to be saved as `format`.
+pub(super) fn checked_as<'a>(
+    bytes: &'a [u8],
+    path: &Path,
+    first_line: u64,
+    format: &str,
+) -> Result<&'a str> {
     let fault_at = |position: usize, fault: &str| {
         let line = first_line + count_lines(&bytes[..position]);
-        Error::line(path, line, format!("{fault}; save the file as UTF-8 text"))
+        Error::line(path, line, format!("{fault}; save the file as {format}"))
     };
     let text = str::from_utf8(bytes).map_err(|error| {
         let position = error.valid_up_to();

@@ -8,7 +8,7 @@ use walkdir::WalkDir;
 
 use super::decoding::open_decoded;
 use super::selection::Selection;
-use super::source::{ARCHIVES, TABLES};
+use super::source::{ARCHIVES, OTHER_TABLES, TABLES};
 use super::split_names::words;
 use super::{Fields, Source, extension, json, own_output};
 use crate::{Error, Result};
@@ -34,12 +34,14 @@ const MAX_DESCRIPTION_LEN: u64 = 1 << 20;
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Role {
     Records,
+    /// Data only where nothing else is, since a table beside other data often just lists it.
+    Table,
     Plain,
     /// Such as `README.md`, which is data only among other plain text.
     Paper,
     /// JSON that is no list of records, such as `dataset_info.json`.
     Description,
-    /// Data that a folder does not give, such as a table or a pair.
+    /// Data that a folder does not give, such as a workbook or a pair.
     Unread,
     /// Empty, neox8's own, or of no format of data.
     Ignored,
@@ -53,6 +55,8 @@ pub(super) fn data_files(folder: &Path, fields: &Fields) -> Result<[Vec<PathBuf>
     let plain = count(Role::Plain) + count(Role::Paper).saturating_sub(MOST_PAPERS);
     let wanted: &[Role] = if count(Role::Records) > 0 {
         &[Role::Records, Role::Plain]
+    } else if count(Role::Table) > 0 && plain == 0 {
+        &[Role::Table]
     } else if count(Role::Description) > 2 * plain {
         // They are the data, then, and reading them says what they lack.
         &[Role::Description, Role::Plain]
@@ -68,7 +72,7 @@ pub(super) fn data_files(folder: &Path, fields: &Fields) -> Result<[Vec<PathBuf>
     }
     others.extend(runs.into_iter().filter(|inner| !own_output::is_cache(inner)));
     if taken.is_empty() {
-        let kinds = [&RECORDS[..], &PLAIN].concat().join(", .");
+        let kinds = [&RECORDS[..], &TABLES, &PLAIN].concat().join(", .");
         let mut cause = format!("this folder has no .{kinds} file of data");
         if let Some(index) = others.iter().rev().find(|file| extension(file) == "idx") {
             cause += &format!("; did you mean {}?", index.with_extension("").display());
@@ -127,10 +131,17 @@ pub(super) fn is_paper(file: &Path) -> bool {
 fn role(file: &Path, fields: &Fields) -> Role {
     let extension = extension(file);
     let is_among = |kinds: &[&str]| kinds.contains(&extension.as_str());
-    if is_among(&TABLES) || is_among(&ARCHIVES) || extension == "idx" {
+    let is_empty = || file.metadata().is_ok_and(|it| it.len() == 0);
+    if is_among(&TABLES) && !is_empty() {
+        Role::Table
+    } else if is_among(&TABLES)
+        || is_among(&OTHER_TABLES)
+        || is_among(&ARCHIVES)
+        || extension == "idx"
+    {
         Role::Unread
     } else if !(is_among(&RECORDS) || is_among(&PLAIN))
-        || file.metadata().is_ok_and(|it| it.len() == 0)
+        || is_empty()
         || own_output::is_file(file, fields)
     {
         Role::Ignored

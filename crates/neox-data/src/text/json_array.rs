@@ -5,8 +5,9 @@ use std::io::{BufRead, Read};
 use serde_json::Value;
 
 use super::Source;
+use super::decoding::MAX_RECORD_LEN;
 use super::json::{self, Object};
-use super::record::{Content, MAX_RECORD_LEN, Record};
+use super::record::{Content, Record};
 use crate::{Error, Result};
 
 const NOT_AN_OBJECT: &str = "this element of the array is not an object";

@@ -6,8 +6,9 @@ use encoding_rs::UTF_8;
 use serde_json::Value;
 
 use super::Source;
+use super::decoding::MAX_RECORD_LEN;
 use super::json::{self, Object};
-use super::record::{Content, MAX_RECORD_LEN, Record};
+use super::record::{Content, Record};
 use crate::{Error, Result};
 
 const EXPECTED: &str = "JSON Lines has one whole object on each line";

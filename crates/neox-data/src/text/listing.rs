@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use super::source::{Format, Source, extension};
+use super::opened::Opened;
+use super::source::{Format, Source, TABLES, extension};
 use super::{Fields, folder, split_names};
 use crate::files::names;
 use crate::progress::note;
@@ -41,7 +42,7 @@ impl Listing {
     /// The size of all files. One that cannot be measured fails when it is read.
     pub(crate) fn bytes(&self) -> u64 {
         let files = self.inputs.iter().flat_map(|input| &input.files);
-        files.filter_map(|(file, _)| file.metadata().ok()).map(|file| file.len()).sum()
+        files.filter_map(|(file, _)| Opened::open(file).ok()).map(|file| file.len).sum()
     }
 
     /// A file that a folder has given from its inner folder `inner`, which is canonical.
@@ -146,8 +147,11 @@ impl Input {
         let splits = splits.into_iter().map(|split| split.unwrap_or(Split::Train));
         let files = data.into_iter().zip(splits).collect();
         if !others.is_empty() {
+            let has_table = others.iter().any(|file| TABLES.contains(&extension(file).as_str()));
+            let advice =
+                if has_table { "; to read a table beside other data, name it" } else { "" };
             let others = folder::list(path, &others);
-            note(format_args!("{}: not read as data: {others}", path.display()));
+            note(format_args!("{}: not read as data: {others}{advice}", path.display()));
         }
         Ok(Self { path: path.into(), files })
     }

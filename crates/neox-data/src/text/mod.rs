@@ -1,4 +1,4 @@
-//! Text, JSON and Parquet files, read as a stream of records.
+//! Text, JSON, CSV and Parquet files, read as a stream of records.
 
 mod compression;
 mod decoding;
@@ -9,6 +9,7 @@ mod json_array;
 mod json_lines;
 mod listing;
 mod newlines;
+mod opened;
 pub(crate) mod own_output;
 mod panics;
 mod parquet;
@@ -18,11 +19,14 @@ mod record;
 mod selection;
 mod source;
 mod split_names;
+mod table;
 
 pub(crate) use decoding::read_to_string;
 pub use decoding::{decode_text, read_text};
 pub use fields::Fields;
 pub(crate) use listing::Listing;
+pub(crate) use opened::Opened;
+pub use opened::is_pipe;
 pub(crate) use reader::records;
 pub(crate) use record::Record;
 pub(crate) use selection::Example;

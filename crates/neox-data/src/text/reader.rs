@@ -7,11 +7,12 @@ use serde::de::IgnoredAny;
 
 use super::decoding::{checked, decoded, open_decoded};
 use super::json::Object;
+use super::opened::{Opened, is_pipe};
 use super::record::{Content, Record};
 use super::selection::{Example, Selection};
 use super::source::{Format, JSON, Source, extension, extensions, first_marks, format_of};
-use super::{Fields, json_array, json_lines, parquet, plain};
-use crate::{Error, Result, files};
+use super::{Fields, json_array, json_lines, parquet, plain, table};
+use crate::{Error, Result};
 
 /// So many lines of JSON at its start tell a file of records from prose that quotes one.
 const TELLING_LINES: usize = 2;
@@ -20,11 +21,18 @@ impl Source {
     /// Checks the start of the file, so that the last of many does not fail after hours.
     pub(crate) fn inspect(path: &Path, fields: &Fields) -> Result<Self> {
         let mut source = Self::plain(path)?;
-        source.format = format_of(path)?;
+        source.format = match format_of(path)? {
+            // A file can be given a name that says so.
+            Format::Plain if is_unnamed_pipe(path) && table::is_table(path, fields)? => {
+                Format::Table
+            }
+            format => format,
+        };
         match source.format {
             Format::JsonArray | Format::JsonLines => source.select(fields)?,
             Format::Parquet => parquet::select(&mut source, fields)?,
             Format::Plain => source.check_plain()?,
+            Format::Table => table::select(&mut source, fields)?,
         }
         Ok(source)
     }
@@ -96,10 +104,15 @@ impl Record<'_> {
                 json_lines::parse(checked(bytes, &self.source.path, self.line)?)
             }
             Content::Element(bytes) => json_array::parse(bytes),
+            Content::Cells(cells) => table::object(self.source, cells),
             Content::Row(cells) => parquet::object(self.source, cells),
         }
         .map_err(|cause| self.error(cause))
     }
+}
+
+fn is_unnamed_pipe(path: &Path) -> bool {
+    is_pipe(path) && !matches!(extension(path).as_str(), "txt" | "md")
 }
 
 type Records<'a> = Box<dyn Iterator<Item = Result<Record<'a>>> + Send + 'a>;
@@ -109,12 +122,13 @@ pub(crate) fn records<'a>(sources: &'a [Source], progress: &'a ProgressBar) -> R
     let piece_len = plain::piece_len(sources)?;
     let open = move |source: &'a Source| -> Result<Records<'a>> {
         let Source { path, bytes, .. } = source;
-        let text = || decoded(progress.wrap_read(files::open(path)?.0), *bytes, path);
+        let text = || decoded(progress.wrap_read(Opened::open(path)?), *bytes, path);
         Ok(match source.format {
             Format::JsonArray => Box::new(json_array::elements(source, text()?)),
             Format::JsonLines => Box::new(json_lines::lines(source, text()?)),
             Format::Parquet => Box::new(parquet::Rows::open(source, progress)?),
             Format::Plain => Box::new(plain::pieces(source, text()?, piece_len)),
+            Format::Table => Box::new(table::records(source, text()?)?),
         })
     };
     Ok(Box::new(sources.iter().flat_map(move |source| {

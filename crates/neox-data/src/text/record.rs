@@ -3,9 +3,6 @@
 use super::source::Source;
 use crate::Error;
 
-/// A record is tokenised whole, in many times its own size of memory.
-pub(super) const MAX_RECORD_LEN: usize = 64 << 20;
-
 /// One document of a file, left unparsed so that workers can parse it.
 pub(crate) struct Record<'a> {
     pub(super) source: &'a Source,
@@ -21,6 +18,8 @@ pub(super) enum Content {
     Line(Vec<u8>),
     /// An element of a JSON array.
     Element(Vec<u8>),
+    /// A row of a table: the text of each column that may be used.
+    Cells(Vec<String>),
     /// A row of Parquet: a cell or a null for each of the source's columns.
     Row(Vec<Option<Vec<u8>>>),
 }
@@ -32,6 +31,9 @@ impl Record<'_> {
             Content::Piece(bytes) | Content::Line(bytes) | Content::Element(bytes) => {
                 bytes.capacity()
             }
+            Content::Cells(cells) => {
+                size_of_val(&cells[..]) + cells.iter().map(String::len).sum::<usize>()
+            }
             Content::Row(cells) => {
                 size_of_val(&cells[..]) + cells.iter().flatten().map(Vec::len).sum::<usize>()
             }
@@ -42,7 +44,9 @@ impl Record<'_> {
     pub(crate) fn error(&self, cause: impl std::fmt::Display) -> Error {
         let Self { source, line, content } = self;
         match content {
-            Content::Piece(_) | Content::Line(_) => Error::line(&source.path, *line, cause),
+            Content::Piece(_) | Content::Line(_) | Content::Cells(_) => {
+                Error::line(&source.path, *line, cause)
+            }
             Content::Element(_) | Content::Row(_) => Error::row(&source.path, *line, cause),
         }
     }

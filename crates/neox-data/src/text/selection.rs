@@ -55,6 +55,21 @@ pub(crate) enum Selection {
     },
 }
 
+impl Fields {
+    /// The names that may be looked for in a record.
+    pub(crate) fn wanted(&self) -> Vec<&str> {
+        match self {
+            Self::Usual => vec!["text", "prompt", "completion"],
+            Self::Text(name) => vec![name],
+            Self::Prompted { prompt, completion } => {
+                let parts = prompt.split('+').filter(|part| !part.is_empty());
+                let others = PROMPT_PARTS;
+                parts.chain([prompt.as_str(), completion]).chain(others).collect()
+            }
+        }
+    }
+}
+
 impl Selection {
     /// Checks `fields` against the names `present` in a file's first record, so that a misspelt
     /// name is not a file of empty documents.

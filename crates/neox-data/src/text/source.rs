@@ -4,13 +4,16 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use super::decoding::open_decoded;
+use super::opened::Opened;
 use super::selection::Selection;
-use crate::{Error, Result, files};
+use super::table::layout::Layout;
+use crate::{Error, Result};
 
 pub(super) const JSON: [&str; 3] = ["jsonl", "ndjson", "json"];
 pub(super) const ARCHIVES: [&str; 6] = ["xz", "bz2", "zip", "tar", "tgz", "7z"];
-/// As plain text, a table would train on its commas and quotes.
-pub(super) const TABLES: [&str; 4] = ["csv", "tsv", "arrow", "xlsx"];
+pub(super) const TABLES: [&str; 2] = ["csv", "tsv"];
+/// Tables that are not read.
+pub(super) const OTHER_TABLES: [&str; 2] = ["arrow", "xlsx"];
 
 /// How a file divides into documents.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -20,6 +23,7 @@ pub(crate) enum Format {
     Parquet,
     #[default]
     Plain,
+    Table,
 }
 
 /// An input file.
@@ -32,6 +36,8 @@ pub(crate) struct Source {
     pub selection: Selection,
     /// Every name in the first record. Plain text has none.
     pub first_names: Vec<String>,
+    /// How a table's rows are read.
+    pub(super) layout: Layout,
     /// Those that are read, of Parquet's.
     pub(super) columns: Vec<String>,
     /// Parquet's lists in which a row without text may have it, such as `messages`.
@@ -41,7 +47,7 @@ pub(crate) struct Source {
 impl Source {
     /// A file that is read as plain text, whatever it holds.
     pub(crate) fn plain(path: &Path) -> Result<Self> {
-        Ok(Self { path: path.to_owned(), bytes: files::open(path)?.1, ..Self::default() })
+        Ok(Self { path: path.to_owned(), bytes: Opened::open(path)?.len, ..Self::default() })
     }
 }
 
@@ -74,9 +80,14 @@ pub(super) fn format_of(path: &Path) -> Result<Format> {
         [.., "partial"] => {
             refuse("this is the unfinished output of a run that was stopped".to_owned())
         }
-        [.., table] | [.., table, "txt" | "bak"] if TABLES.contains(&table) => {
-            refuse(format!(".{table} files are not read; convert it to JSON Lines or Parquet"))
+        [.., "arrow"] | [.., "arrow", "txt" | "bak"] => {
+            refuse(".arrow files are not read; convert it to JSON Lines or Parquet".to_owned())
         }
+        _ if is_workbook(path)? => refuse(
+            "workbooks and ZIP files are not read; unpack it, or save the sheet as \"CSV UTF-8\""
+                .to_owned(),
+        ),
+        [.., table] | [.., table, "txt" | "bak"] if TABLES.contains(&table) => Ok(Format::Table),
         [.., "txt" | "md"] => Ok(Format::Plain),
         _ => Ok(match first_marks(path)?[..] {
             [b'[', b'{', b'"', ..] => Format::JsonArray,
@@ -85,6 +96,14 @@ pub(super) fn format_of(path: &Path) -> Result<Format> {
             _ => Format::Plain,
         }),
     }
+}
+
+/// Whether it starts as `.xlsx`, `.ods` and `.numbers` do, which are ZIP files, or as `.xls` does.
+fn is_workbook(path: &Path) -> Result<bool> {
+    let start = first_marks(path)?;
+    Ok(extension(path) == "xlsx"
+        || start.starts_with(b"PK\x03\x04")
+        || start.starts_with(b"\xd0\xcf\x11\xe0"))
 }
 
 /// The start of a file, without its whitespace.

@@ -172,8 +172,8 @@ fn data_that_cannot_be_read_is_not_passed_over_for_the_text_beside_it() {
     let scratch = folder("README.md");
     scratch.write("set/squad.json", "{\"data\": []}");
     assert_refused(scratch.load(&["set"], &Fields::Usual), &["squad.json", "no field \"text\""]);
-    let scratch = folder("README.md rows.csv");
-    assert_refused(scratch.load(&["set"], &Fields::Usual), &["no .jsonl", "rows.csv"]);
+    let scratch = folder("README.md rows.xlsx");
+    assert_refused(scratch.load(&["set"], &Fields::Usual), &["no .jsonl", "rows.xlsx"]);
 }
 
 #[test]

@@ -17,6 +17,7 @@ mod samples;
 mod sentencepiece;
 mod spans;
 mod support;
+mod tables;
 mod tiktoken;
 mod tokenizer;
 mod upstream;

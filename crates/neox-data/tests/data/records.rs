@@ -111,7 +111,6 @@ fn records_under_the_name_of_plain_text_are_refused() {
         ("qa.md", line.repeat(2), "end in .jsonl"),
         ("qa.txt", format!("[\n {line}, {line}]"), "end in .json"),
         ("qa.txt", format!("{{\n \"data\": [\n{line}]}}"), "this is JSON"),
-        ("qa.csv.txt", "prompt,completion\nQ,A\n".to_owned(), ".csv files are not read"),
     ] {
         assert_refused(load(name, &content, ""), &[name, advice]);
         let scratch = Scratch::new();

@@ -15,6 +15,7 @@ mod older_configs;
 mod optimizers;
 #[cfg(feature = "mpi")]
 mod parallel;
+mod pipes;
 mod plan;
 mod precision;
 mod profiling;

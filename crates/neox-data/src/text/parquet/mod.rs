@@ -2,7 +2,6 @@
 
 mod pages;
 
-use std::fs::File;
 use std::path::Path;
 
 use indicatif::ProgressBar;
@@ -14,14 +13,16 @@ use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::schema::types::ColumnDescriptor;
 use serde_json::Value;
 
+use super::decoding::MAX_RECORD_LEN;
 use super::json::Object;
-use super::record::{Content, MAX_RECORD_LEN, Record};
+use super::opened::Opened;
+use super::record::{Content, Record};
 use super::selection::Selection;
 use super::{Fields, Source, panics};
-use crate::{Error, Result, files};
+use crate::{Error, Result};
 use pages::{OverLimit, Pages};
 
-type Reader = SerializedFileReader<File>;
+type Reader = SerializedFileReader<Opened>;
 type Column = ColumnReaderImpl<ByteArrayType>;
 
 /// Sets what `fields` means in this file, and the columns to read, which are checked to hold
@@ -83,7 +84,7 @@ pub(super) struct Rows<'a> {
     source: &'a Source,
     progress: &'a ProgressBar,
     reader: Reader,
-    file: File,
+    file: Opened,
     positions: Vec<usize>,
     next_group: usize,
     columns: Vec<Column>,
@@ -102,7 +103,7 @@ impl<'a> Rows<'a> {
             source,
             progress,
             reader,
-            file: files::open(&source.path)?.0,
+            file: Opened::open(&source.path)?,
             positions,
             next_group: 0,
             columns: Vec::new(),
@@ -123,8 +124,7 @@ impl<'a> Rows<'a> {
             let group = self.reader.metadata().row_group(self.next_group);
             let column = |&position: &usize| {
                 let chunk = group.column(position);
-                let pages =
-                    Pages::new(self.file.try_clone()?, chunk, group.num_rows().try_into()?)?;
+                let pages = Pages::new(self.file.clone(), chunk, group.num_rows().try_into()?)?;
                 Ok(Column::new(chunk.column_descr_ptr(), Box::new(pages)))
             };
             self.columns =
@@ -177,7 +177,7 @@ fn next_cell(column: &mut Column) -> Result<Option<ByteArray>, ParquetError> {
 }
 
 fn open(path: &Path) -> Result<Reader> {
-    let (file, _) = files::open(path)?;
+    let file = Opened::open(path)?;
     decode(path, || Reader::new(file))
 }
 

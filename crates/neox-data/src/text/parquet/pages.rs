@@ -1,7 +1,6 @@
 //! The pages of a column, within a limit. The library allocates whatever a page's header claims.
 
-use std::fs::File;
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Read};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -10,6 +9,8 @@ use parquet::errors::{ParquetError, Result};
 use parquet::file::metadata::ColumnChunkMetaData;
 use parquet::file::reader::{ChunkReader, Length};
 use parquet::file::serialized_reader::SerializedPageReader;
+
+use crate::text::opened::Opened;
 
 /// Writers aim at 1 MiB, but Arrow's looks only after 1,024 rows, and those can be whole books.
 const MAX_PAGE_LEN: u64 = 1 << 30;
@@ -27,7 +28,7 @@ pub(super) struct OverLimit(u64);
 pub(super) struct Pages(SerializedPageReader<CheckedHeaders>);
 
 impl Pages {
-    pub(super) fn new(file: File, chunk: &ColumnChunkMetaData, rows: usize) -> Result<Self> {
+    pub(super) fn new(file: Opened, chunk: &ColumnChunkMetaData, rows: usize) -> Result<Self> {
         SerializedPageReader::new(Arc::new(CheckedHeaders(file)), chunk, rows, None).map(Self)
     }
 }
@@ -62,8 +63,31 @@ impl Iterator for Pages {
     }
 }
 
+impl Length for Opened {
+    fn len(&self) -> u64 {
+        self.len
+    }
+}
+
+impl ChunkReader for Opened {
+    type T = BufReader<Self>;
+
+    fn get_read(&self, start: u64) -> Result<Self::T> {
+        Ok(BufReader::new(self.at(start)))
+    }
+
+    fn get_bytes(&self, start: u64, length: usize) -> Result<Bytes> {
+        if length as u64 > self.len.saturating_sub(start) {
+            return Err(ParquetError::EOF(format!("{length} bytes at {start} pass the end")));
+        }
+        let mut bytes = vec![0; length];
+        self.at(start).read_exact(&mut bytes)?;
+        Ok(bytes.into())
+    }
+}
+
 /// A file for a page reader, which asks for a stream at each header and for bytes at each body.
-struct CheckedHeaders(File);
+struct CheckedHeaders(Opened);
 
 impl Length for CheckedHeaders {
     fn len(&self) -> u64 {
@@ -72,7 +96,7 @@ impl Length for CheckedHeaders {
 }
 
 impl ChunkReader for CheckedHeaders {
-    type T = BufReader<File>;
+    type T = BufReader<Opened>;
 
     fn get_read(&self, start: u64) -> Result<Self::T> {
         let mut header = self.0.get_read(start)?;

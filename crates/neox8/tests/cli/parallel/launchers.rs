@@ -74,3 +74,10 @@ fn ranks_go_on_together_when_their_folder_is_moved() {
     let step = project.column("run", "step").pop().unwrap();
     assert_eq!(project.latest("run").unwrap(), format!("global_step{step}"));
 }
+
+#[test]
+fn ranks_refuse_piped_data() {
+    let project = Project::new();
+    let refusal = crate::finish(&mut project.mpirun(2, "train tiny.yml --data -"), 2).stderr;
+    assert_names(&refusal, &["--data", "each of the ranks"]);
+}

@@ -1,0 +1,96 @@
+//! CSV and TSV: a document a row, whose fields the header names.
+
+mod header;
+pub(super) mod layout;
+mod rows;
+
+use std::io::BufRead;
+use std::path::Path;
+
+use serde_json::Value;
+
+use super::decoding::{MAX_RECORD_LEN, open_decoded};
+use super::json::Object;
+use super::record::{Content, Record};
+use super::{Fields, Source};
+use crate::Result;
+use crate::progress::note;
+use header::Start;
+use layout::Layout;
+use rows::{Row, Rows};
+
+/// So many rows show what spaces and separators at the ends mean.
+const TELLING_ROWS: usize = 100;
+
+/// Whether text without a name to tell by is a table.
+pub(super) fn is_table(path: &Path, fields: &Fields) -> Result<bool> {
+    Ok(Start::read(path, fields)?.is_tabular())
+}
+
+/// Sets what `fields` means in this file, by its header, and checks its first rows.
+pub(super) fn select(source: &mut Source, fields: &Fields) -> Result<()> {
+    let path = &source.path;
+    let header = Start::read(path, fields)?.header()?;
+    if !header.is_first {
+        let (path, line) = (path.display(), header.row.line);
+        note(format_args!("{path}: the header is line {line}, and what is above it is not read"));
+    }
+    let rows = Rows::new(open_decoded(path)?, path, header.separator, header.row.line)?;
+    let mut first = Vec::new();
+    let mut room = MAX_RECORD_LEN;
+    for row in rows.skip(1).take(TELLING_ROWS) {
+        let row = row?;
+        let len = row.cells.iter().map(|cell| size_of_val(cell) + cell.text.len()).sum();
+        first.push(row);
+        let Some(left) = room.checked_sub(len) else { break };
+        room = left;
+    }
+    let layout = Layout::new(path, &header, &first, fields);
+    first.iter().try_for_each(|row| layout.is_data(row, path).map(drop))?;
+    source.first_names = header.names.into_iter().filter(|name| !name.is_empty()).collect();
+    (source.selection, source.layout) = (header.selection, layout);
+    Ok(())
+}
+
+/// The rows below the header. A line on stderr names the first that is short, and the first that
+/// loses stray spaces.
+pub(super) fn records<'a>(
+    source: &'a Source,
+    text: impl BufRead,
+) -> Result<impl Iterator<Item = Result<Record<'a>>>> {
+    let Source { path, layout, .. } = source;
+    let (mut any_was_short, mut any_was_trimmed) = (false, false);
+    let mut record = move |row: Row| {
+        if !layout.is_data(&row, path)? {
+            return Ok(None);
+        }
+        let (path, line) = (path.display(), row.line);
+        if !any_was_short && let Some(name) = layout.missing_from(&row) {
+            note(format_args!(
+                "{path}, line {line}: this row ends before {name:?}, which is empty then"
+            ));
+            any_was_short = true;
+        }
+        let mut cells = Vec::with_capacity(layout.columns.len());
+        for column in &layout.columns {
+            let cell = row.cells.get(column.position);
+            let (text, is_trimmed) = cell.map(|cell| column.text(cell)).unwrap_or_default();
+            if is_trimmed && !std::mem::replace(&mut any_was_trimmed, true) {
+                note(format_args!(
+                    "{path}, line {line}: spaces around a cell are dropped, here and below; quote \
+                     a cell to keep them"
+                ));
+            }
+            cells.push(text.to_owned());
+        }
+        Ok(Some(Record { source, line, content: Content::Cells(cells) }))
+    };
+    let rows = Rows::new(text, path, layout.separator, layout.header_line)?;
+    Ok(rows.filter_map(move |row| row.and_then(&mut record).transpose()))
+}
+
+/// The `cells` of a row under the names of their columns.
+pub(super) fn object(source: &Source, cells: &[String]) -> Result<Object, String> {
+    let names = source.layout.columns.iter().map(|column| column.name.clone());
+    Ok(names.zip(cells.iter().cloned().map(Value::String)).collect())
+}
