@@ -9,6 +9,10 @@ pub struct Data {
     pub sets: DataSets,
     /// The fields of records that are tokenised: `NAME`, or `PROMPT,COMPLETION`.
     pub fields: Option<String>,
+    /// Builds a prompt from a record's fields.
+    pub prompt_template: Option<String>,
+    /// `auto`, `none`, `plain` or the path of a chat template.
+    pub chat_template: Option<PathBuf>,
     /// How documents become samples.
     pub packing: Packing,
     /// Whether an example longer than a sample is cut short or left out. Unset, it is an error.

@@ -22,6 +22,10 @@ pub struct Sources {
     pub data: Vec<PathBuf>,
     /// Sets `data_fields`: `NAME`, or `PROMPT,COMPLETION`.
     pub fields: Option<String>,
+    /// Sets the key of this name.
+    pub prompt_template: Option<String>,
+    /// Likewise.
+    pub chat_template: Option<String>,
     /// Replaces the tokenizer keys of the files; see
     /// [`Tokenizer::from_arg`](crate::Tokenizer::from_arg).
     pub tokenizer: Option<String>,
@@ -93,8 +97,13 @@ fn apply(config: &mut Config, sources: &Sources) -> Result<(), Error> {
         let paths = sources.data.iter().map(|path| path_value("data_path", path, &source));
         config.set("data_path", paths.collect::<Result<_, _>>()?, &source)?;
     }
-    if let Some(fields) = &sources.fields {
-        config.set("data_fields", fields.as_str().into(), &Source::Flag("--fields"))?;
+    for (key, flag, text) in [
+        ("data_fields", "--fields", &sources.fields),
+        ("prompt_template", "--prompt-template", &sources.prompt_template),
+        ("chat_template", "--chat-template", &sources.chat_template),
+    ] {
+        text.iter()
+            .try_for_each(|text| config.set(key, text.as_str().into(), &Source::Flag(flag)))?;
     }
     if let Some(tokenizer) = &sources.tokenizer {
         set_tokenizer(config, &Tokenizer::from_arg(tokenizer), &Source::Flag("--tokenizer"))?;

@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 use crate::cache::Lease;
 use crate::indexed::Pair;
 use crate::sample::{Stretch, check_seq_length};
-use crate::{Error, Result, Sample};
+use crate::{Error, PromptForm, Result, Sample};
 
 /// Tokenised documents in a `.bin`/`.idx` pair, with their labels if they have any.
 ///
@@ -19,6 +19,7 @@ pub struct Corpus {
     labels: Option<Pair>,
     digest: Sha256,
     cached: Option<Cached>,
+    form: Option<PromptForm>,
 }
 
 /// What a corpus in the cache was made from.
@@ -47,7 +48,7 @@ impl Corpus {
     pub(crate) fn open_tokens(prefix: &Path) -> Result<Self> {
         let mut digest = Sha256::new();
         let tokens = Pair::open(prefix, &mut digest)?;
-        Ok(Self { tokens, labels: None, digest, cached: None })
+        Ok(Self { tokens, labels: None, digest, cached: None, form: None })
     }
 
     /// Whether spot checks find the pair at `prefix` to be labels of these tokens.
@@ -68,6 +69,15 @@ impl Corpus {
 
     pub(crate) fn in_cache(self, cached: Cached) -> Self {
         Self { cached: Some(cached), ..self }
+    }
+
+    pub(crate) fn in_form(self, form: Option<PromptForm>) -> Self {
+        Self { form, ..self }
+    }
+
+    /// The form of its prompts, if it has any and neox8 has tokenised them.
+    pub fn prompt_form(&self) -> Option<&PromptForm> {
+        self.form.as_ref()
     }
 
     /// Whether the token `id` is near the end of any of some documents from all over it.

@@ -5,12 +5,16 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use indicatif::ProgressBar;
+
 use crate::files::with_suffix;
 use crate::indexed::Pair;
 use crate::progress::note;
 use crate::provenance::Provenance;
-use crate::text::{Listing, is_pipe};
-use crate::{Corpus, Error, Fields, Result, Split, Tokenizer, cache};
+use crate::text::{self, Listing, Record, is_pipe};
+use crate::{
+    Corpus, Error, Fields, Prompter, Question, Result, Side, Split, Style, Tokenizer, cache,
+};
 
 /// A `.bin`/`.idx` pair, or files and folders of text.
 ///
@@ -84,7 +88,48 @@ impl Inputs {
             Split::Train => listing.sources(split)?,
             _ => listing.held_out(split)?,
         };
-        cache::tokenized(&listing.paths(), &sources, tokenizer, cache_dir)
+        cache::tokenized(listing, &sources, tokenizer, cache_dir)
+    }
+
+    /// Whether the records are preferences, which are read one [side](Self::side) at a time.
+    pub fn has_preferences(&self) -> bool {
+        matches!(&self.kind, Kind::Text(listing) if listing.has_preferences())
+    }
+
+    /// The same files, read as this `side` of preferences.
+    pub fn side(&self, side: Side) -> Self {
+        let kind = match &self.kind {
+            Kind::Pair(prefix) => Kind::Pair(prefix.clone()),
+            Kind::Text(listing) => Kind::Text(
+                listing.with_fields(Fields { side: Some(side), ..listing.fields().clone() }),
+            ),
+        };
+        Self { kind, own_labels: self.own_labels, divided: OnceCell::new() }
+    }
+
+    /// What the `most` first records of the test split ask, in the form of the inputs' fields. Those
+    /// that [`load`](Self::load) leaves out for want of an answer have none here, and blank ones are
+    /// left out. `None` if the inputs have no records, being plain text or a `.bin`/`.idx` pair.
+    pub fn questions(&self, tokenizer: &Tokenizer, most: usize) -> Result<Option<Vec<Question>>> {
+        let Kind::Text(listing) = &self.kind else { return Ok(None) };
+        let sources = listing.held_out(Split::Test)?;
+        if sources.iter().all(|source| source.first_names.is_empty()) {
+            return Ok(None);
+        }
+        let (prompter, progress) =
+            (Prompter::new(tokenizer, &listing.fields().form), ProgressBar::hidden());
+        let ask = |record: Result<Record>| {
+            let record = record?;
+            let example = record.example()?;
+            let question = (!example.is_blank()).then(|| prompter.question(example));
+            question.transpose().map_err(|error| record.error(error))
+        };
+        let records = text::records(&sources, &progress)?;
+        records
+            .filter_map(|record| ask(record).transpose())
+            .take(most)
+            .collect::<Result<_>>()
+            .map(Some)
     }
 
     /// Whether [`part`](Self::part) is meant to give `split` any documents.
@@ -103,7 +148,7 @@ impl Inputs {
     ) -> Result<(Arc<Corpus>, Range<usize>)> {
         if let Some(listing) = self.naming(split) {
             let sources = listing.sources(split)?;
-            let corpus = cache::tokenized(&listing.paths(), &sources, tokenizer, cache_dir)?;
+            let corpus = cache::tokenized(listing, &sources, tokenizer, cache_dir)?;
             let all = 0..corpus.documents();
             return Ok((Arc::new(corpus), all));
         }
@@ -136,11 +181,14 @@ impl Inputs {
     }
 
     fn open_pair(&self, prefix: &Path, tokenizer: &Tokenizer) -> Result<Corpus> {
-        let corpus = Corpus::open_tokens(prefix)?;
+        let mut corpus = Corpus::open_tokens(prefix)?;
         if let Some(provenance) = Provenance::of(&corpus)? {
             provenance.check(corpus.prefix(), tokenizer)?;
+            corpus = corpus.in_form(provenance.form);
         }
-        if corpus.documents() > 0 && !corpus.ends_any_with(tokenizer.eod())? {
+        // A chat template ends its turns itself.
+        let has_turns = corpus.prompt_form().is_some_and(|form| form.style == Some(Style::Chat));
+        if corpus.documents() > 0 && !has_turns && !corpus.ends_any_with(tokenizer.eod())? {
             note(format_args!(
                 "{}: its documents have no end-of-document token (id {}), so a model does not \
                  learn where a text ends; `preprocess --append-eod` adds it",

@@ -12,7 +12,7 @@
 //! # let (path, cache) = (folder.path().join("book.txt"), Some(folder.path()));
 //! # std::fs::write(&path, "All work and no play.\n".repeat(1000))?;
 //! let tokenizer = Tokenizer::bytes();
-//! let corpus = Arc::new(Corpus::load(&[path], &Fields::Usual, &tokenizer, cache)?);
+//! let corpus = Arc::new(Corpus::load(&[path], &Fields::default(), &tokenizer, cache)?);
 //! let [train, _valid, _test] = split(corpus.documents(), [969.0, 30.0, 1.0]);
 //! let (wanted, seq_length, seed) = (400, 64, 1234);
 //! let order = SampleOrder::packed(wanted, seq_length, seed, tokenizer.vocab_size());
@@ -33,6 +33,7 @@ mod migration;
 mod preprocess;
 mod printable;
 mod progress;
+mod prompts;
 mod provenance;
 mod sample;
 mod samples;
@@ -49,12 +50,13 @@ pub use inputs::Inputs;
 pub use migration::earlier_corpora;
 pub use preprocess::{Preprocess, Written};
 pub use printable::printable;
+pub use prompts::{ChatChoice, PromptForm, Prompter, Question, Style, Turn};
 pub use sample::{MicroBatch, Sample};
 pub use samples::{
     MicroBatches, Misfits, Overlong, Packing, SampleOrder, Samples, weights_by_documents,
 };
 pub use split::{Split, split};
-pub use text::{Fields, decode_text, is_pipe, read_text};
+pub use text::{Fields, Names, Side, decode_text, is_pipe, read_text};
 pub use tokenizer::{
     CONVENTION_FILES, Conventions, GENERATION_CONFIG, MODEL_CONFIG, Tokenizer, byte_alphabet,
 };

@@ -11,8 +11,9 @@ use rayon::prelude::*;
 use crate::cache::Store;
 use crate::indexed::{IGNORED_LABEL, Pair, PairWriter};
 use crate::progress::byte_bar;
-use crate::text::{self, Example, Record, Source, extension, folder, own_output};
-use crate::{Corpus, Error, Fields, Result};
+use crate::prompts::Example;
+use crate::text::{self, Record, Source, extension, folder, own_output};
+use crate::{Corpus, Error, Fields, Names, Result};
 
 /// A folder gave its files of the first of these kinds that it had.
 const KINDS: [&[&str]; 3] = [&["jsonl", "ndjson", "parquet"], &["json"], &["txt", "md"]];
@@ -87,19 +88,20 @@ fn inspect(file: &Path, fields: &Fields) -> Result<(Source, bool)> {
     }
     let exactly = |prompt: &str, completion: &str| {
         let prompt = if prompt.contains('+') { prompt.to_owned() } else { format!("{prompt}+") };
-        Source::inspect(file, &Fields::Prompted { prompt, completion: completion.to_owned() })
+        Source::inspect(file, &Names::Prompted { prompt, completion: completion.to_owned() }.into())
     };
     let prompted = |source: Source| {
         // JSON without a record still had the fields that were named.
         let has_fields = !source.first_names.is_empty()
-            || (*fields != Fields::Usual && extension(file).contains("json"));
+            || (fields.names != Names::Usual && extension(file).contains("json"));
         (source, has_fields)
     };
-    let text = |name: &str| Ok((Source::inspect(file, &Fields::Text(name.to_owned()))?, false));
-    match fields {
-        Fields::Usual => exactly("prompt", "completion").map(prompted).or_else(|_| text("text")),
-        Fields::Text(name) => text(name),
-        Fields::Prompted { prompt, completion } => exactly(prompt, completion).map(prompted),
+    let text =
+        |name: &str| Ok((Source::inspect(file, &Names::Text(name.to_owned()).into())?, false));
+    match &fields.names {
+        Names::Usual => exactly("prompt", "completion").map(prompted).or_else(|_| text("text")),
+        Names::Text(name) => text(name),
+        Names::Prompted { prompt, completion } => exactly(prompt, completion).map(prompted),
     }
 }
 
@@ -154,14 +156,20 @@ impl Encoder {
 
     /// The ids of `example`, and how many are its prompt's.
     fn document(&self, example: &Example) -> tokenizers::Result<(Vec<u32>, usize)> {
-        let Example { prompt, text } = example;
+        let (prompt, text) = match example {
+            Example::Text(text) => (None, text),
+            Example::Prompted { system, prompt, completion } => {
+                (Some(Example::joined(system, prompt)), completion)
+            }
+            Example::Conversation(_) => return Err("that release read no conversations".into()),
+        };
         if text.is_empty() {
             return Ok((Vec::new(), 0));
         }
         let whole = prompt.clone().unwrap_or_default() + text;
         let (mut ids, mut prompt_len) = (self.encode(&whole, true)?, 0);
         if let Some(prompt) = prompt {
-            let alone = self.encode(prompt, true)?;
+            let alone = self.encode(&prompt, true)?;
             prompt_len = alone.len();
             if !ids.starts_with(&alone) {
                 ids = [alone, self.encode(text, false)?].concat();

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::files::{with_suffix, write_whole};
 use crate::indexed::Pair;
-use crate::{Corpus, Error, Result, Tokenizer, read_text};
+use crate::{Corpus, Error, PromptForm, Result, Tokenizer, read_text};
 
 /// The file `<prefix>.neox8.json`. Its texts are fingerprints.
 #[derive(Debug, Serialize, Deserialize)]
@@ -19,6 +19,9 @@ pub(crate) struct Provenance {
     vocabulary: String,
     /// How many those were. A tokenizer that has gained more since still reads the pair.
     entries: usize,
+    /// The form of its prompts, if it has any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub form: Option<PromptForm>,
 }
 
 impl Provenance {
@@ -36,13 +39,18 @@ impl Provenance {
     }
 
     /// Records that `tokenizer` made the pair at `prefix`, with these `labels` or none.
-    pub(crate) fn write(prefix: &Path, labels: Option<&Path>, tokenizer: &Tokenizer) -> Result<()> {
+    pub(crate) fn write(
+        prefix: &Path,
+        labels: Option<&Path>,
+        tokenizer: &Tokenizer,
+        form: Option<PromptForm>,
+    ) -> Result<()> {
         let corpus = Corpus::open_tokens(prefix)?;
         let tokens = corpus.fingerprint();
         let labelled = labels.map(|labels| corpus.with_labels(labels)).transpose()?;
         let labelled = labelled.as_ref().map(Corpus::fingerprint);
         let (vocabulary, entries) = (tokenizer.vocabulary_fingerprint(), tokenizer.id_limit());
-        let record = Self { tokens, labelled, vocabulary, entries };
+        let record = Self { tokens, labelled, vocabulary, entries, form };
         write_whole(path(prefix), &format!("{:#}\n", serde_json::json!(record)))
     }
 

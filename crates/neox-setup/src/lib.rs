@@ -13,7 +13,7 @@ mod resume;
 mod setup;
 
 pub use checks::NOTHING_TO_ADAPT;
-pub use data::{RunData, training_sample};
+pub use data::{RunData, TrainingSample, training_sample};
 pub use dry_run::DryRun;
 pub use limit::MemoryLimit;
 pub use pipes::refuse_pipes;

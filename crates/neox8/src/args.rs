@@ -6,11 +6,12 @@ use clap::{CommandFactory, Parser, Subcommand};
 use clap_complete::Shell;
 use neox_device::DeviceChoice;
 
-use crate::config_args::{ConfigArgs, typed_path};
+use crate::config_args::typed_path;
 use crate::eval::EvalArgs;
 use crate::export::ExportArgs;
 use crate::generate::GenerateArgs;
 use crate::preprocess::PreprocessArgs;
+use crate::samples::SamplesArgs;
 use crate::{compare, plan, report, train};
 
 /// Train GPT-NeoX models from GPT-NeoX's own configs and data, with 8-bit Adam and FP16 loss
@@ -66,17 +67,11 @@ pub enum Command {
     /// Write a model as a folder that transformers loads.
     #[command(after_help = "Example:\n  neox8 export runs/mine --to hf/mine")]
     Export(ExportArgs),
-    /// Print one training sample as a JSON list of token ids.
+    /// Print one training sample, as a JSON list of token ids or as text.
     #[command(
-        after_help = "Example:\n  neox8 samples configs/laptop.yml --data corpus.jsonl --tokenizer bytes --index 0"
+        after_help = "Example:\n  neox8 samples configs/laptop.yml --data corpus.jsonl --tokenizer bytes --index 0 --text"
     )]
-    Samples {
-        #[command(flatten)]
-        config: ConfigArgs,
-        /// The sample's place in the training order, from 0.
-        #[arg(long, value_name = "K")]
-        index: u64,
-    },
+    Samples(SamplesArgs),
     /// Tokenise text or JSON Lines into GPT-NeoX's .bin and .idx files.
     #[command(
         after_help = "Example:\n  neox8 preprocess --input corpus.jsonl --output-prefix data/corpus --tokenizer EleutherAI/pythia-14m --append-eod"

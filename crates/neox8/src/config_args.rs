@@ -8,6 +8,7 @@ use clap::{ArgGroup, Args};
 use neox_config::{Base, Config, Sources, StepChoice, expand_home};
 use neox_setup::MemoryLimit;
 
+use crate::form_args::FormArgs;
 use crate::output::Failure;
 
 pub const STEP: &str = "The checkpoint of a run folder: that of a step, or `best` for the lowest \
@@ -60,10 +61,8 @@ pub struct ConfigArgs {
     /// once and cached; or `-` for standard input. Repeatable.
     #[arg(long, value_name = "PATH")]
     data: Vec<PathBuf>,
-    /// The field that holds the text, or two that hold a prompt and its completion [default:
-    /// prompt,completion if the records have them, else text].
-    #[arg(long, alias = "field", value_name = "NAME[,NAME]")]
-    fields: Option<String>,
+    #[command(flatten)]
+    form: FormArgs,
     /// A Hugging Face model name or folder, a tokenizer.json, a SentencePiece .model, a tiktoken
     /// encoding such as cl100k_base, or `bytes`.
     #[arg(long)]
@@ -94,7 +93,9 @@ impl ConfigArgs {
             conf_dir: self.conf_dir,
             set: self.set,
             data: self.data,
-            fields: self.fields,
+            fields: self.form.fields,
+            prompt_template: self.form.prompt_template,
+            chat_template: self.form.chat_template,
             tokenizer: self.tokenizer,
             out: self.out,
             from: self.from.map(|name| Base { name, revision: self.revision, step: self.step }),

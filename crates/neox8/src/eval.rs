@@ -5,12 +5,13 @@ use std::path::PathBuf;
 
 use clap::Args;
 use indicatif::{ProgressBar, ProgressIterator, ProgressStyle};
-use neox_data::{Fields, Inputs, Split};
+use neox_data::{Inputs, Split};
 use neox_infer::Score;
 use neox_store::Pretrained;
 use serde_json::json;
 
 use crate::config_args::typed_path;
+use crate::form_args::FormArgs;
 use crate::model_args::{MODEL, Placement, Version};
 use crate::output::{Failure, note, result};
 
@@ -24,9 +25,8 @@ pub struct EvalArgs {
     /// A .bin/.idx prefix, or a file or folder of text, JSON, CSV or Parquet, or `-`. Repeatable.
     #[arg(long, required = true, value_name = "PATH", value_parser = typed_path())]
     data: Vec<PathBuf>,
-    /// The field that holds the text, or those of a prompt and its completion.
-    #[arg(long, alias = "field", value_name = "NAME[,NAME]")]
-    fields: Option<Fields>,
+    #[command(flatten)]
+    form: FormArgs,
     /// The prefix of the labels of a .bin/.idx pair, which choose the tokens that count.
     #[arg(long, value_name = "PREFIX", value_parser = typed_path())]
     labels: Option<PathBuf>,
@@ -54,7 +54,8 @@ pub fn run(args: EvalArgs) -> Result<(), Failure> {
     let pretrained = args.version.open(args.model.as_ref())?;
     let seq_length = seq_length(args.seq_length, &pretrained)?;
     let tokenizer = pretrained.tokenizer()?;
-    let inputs = Inputs::list(&args.data, &args.fields.unwrap_or_default())?;
+    let fields = args.form.fields(pretrained.prompt_form(&tokenizer), &tokenizer)?;
+    let inputs = Inputs::list(&args.data, &fields)?;
     let mut corpus =
         inputs.own_labels(args.labels.is_none()).load(Split::Test, &tokenizer, None)?;
     if let Some(labels) = &args.labels {

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use bytesize::ByteSize;
 use clap::{Args, ValueEnum};
 use neox_config::Parameter;
+use neox_data::Prompter;
 use neox_hf::{AdapterExport, Dtype, Export, GgmlType, GgufExport, GgufSummary};
 
 use crate::config_args::typed_path;
@@ -93,7 +94,13 @@ pub fn run(args: ExportArgs) -> Result<(), Failure> {
     });
     let adapter = adapter.transpose()?;
     // These may download, which a signal should end at once.
-    let (stored, tokenizer) = (pretrained.dtype()?, &pretrained.tokenizer()?);
+    let (stored, own) = (pretrained.dtype()?, pretrained.tokenizer()?);
+    let form = pretrained.checkpoint().and_then(|it| it.description().prompt_form.clone());
+    let in_form = Prompter::new(&own, &form.unwrap_or_default()).tokenizer_for_export()?;
+    let tokenizer = in_form.as_ref().unwrap_or(&own);
+    if let Some(template) = pretrained.prompt_form(&own).prompt_template {
+        note(format_args!("other programs must build each prompt as in training: {template:?}"));
+    }
     let asked = gguf.or(args.precision.map(Into::into));
     // GGUF's blocks are quantised from FP32.
     let dtype = asked.map_or(stored, |asked| asked.dtype().unwrap_or(Dtype::F32));

@@ -7,6 +7,7 @@ mod demo;
 mod devices;
 mod eval;
 mod export;
+mod form_args;
 mod generate;
 mod model_args;
 mod model_card;
@@ -15,6 +16,7 @@ mod plan;
 mod preprocess;
 mod report;
 mod run_folder;
+mod samples;
 mod signals;
 mod train;
 
@@ -44,7 +46,7 @@ fn main() -> ExitCode {
         Command::Eval(args) => eval::run(args),
         Command::Generate(args) => generate::run(args),
         Command::Export(args) => export::run(args),
-        Command::Samples { config, index } => train::samples(config, index),
+        Command::Samples(args) => samples::run(args),
         Command::Preprocess(args) => preprocess::run(args),
         Command::Completions { shell } => {
             result(args::completions(shell));

@@ -3,7 +3,7 @@
 use std::fmt::Write;
 use std::path::Path;
 
-use neox_data::counted;
+use neox_data::{PromptForm, Style, counted};
 use neox_store::{Checkpoint, Description, Pretrained};
 use serde_json::json;
 
@@ -39,8 +39,25 @@ pub fn model_card(pretrained: &Pretrained, is_adapter: bool) -> Result<String, F
         for (setting, value) in settings(checkpoint)? {
             let _ = writeln!(card, "| {setting} | {value} |");
         }
+        card.extend(checkpoint.description().prompt_form.as_ref().map(prompting));
     }
     Ok(card)
+}
+
+fn prompting(form: &PromptForm) -> String {
+    let mut text = match form.style {
+        Some(Style::Chat) => "\nPrompt it through its chat template.\n",
+        Some(Style::Joined) => {
+            "\nIt completes a bare prompt, so its chat template adds nothing to one.\n"
+        }
+        None => "",
+    }
+    .to_owned();
+    if let Some(template) = &form.prompt_template {
+        let template = code(&template.replace('\n', "\\n"));
+        let _ = writeln!(text, "Its prompts were built from their fields as {template}.");
+    }
+    text
 }
 
 fn settings(checkpoint: &Checkpoint) -> Result<Vec<(&'static str, String)>, Failure> {

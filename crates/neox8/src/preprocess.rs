@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 
 use clap::{ArgGroup, Args};
 use neox_config::Tokenizer;
-use neox_data::{Fields, Preprocess, Written};
+use neox_data::{Fields, Names, Preprocess, PromptForm, Written};
 
 use crate::config_args::expanded;
+use crate::form_args::FormArgs;
 use crate::output::{Failure, note, result};
 
 #[derive(Args)]
@@ -28,10 +29,8 @@ pub struct PreprocessArgs {
     /// End each document with the end-of-document token.
     #[arg(long)]
     append_eod: bool,
-    /// The field that holds the text, or two that hold a prompt and its completion [default:
-    /// prompt,completion in a record that has them, else text].
-    #[arg(long, alias = "field", value_name = "NAME[,NAME]")]
-    fields: Option<Fields>,
+    #[command(flatten)]
+    form: FormArgs,
     /// Replace a pair that was made from other input, or with other settings.
     #[arg(long)]
     overwrite: bool,
@@ -85,9 +84,12 @@ pub fn run(args: PreprocessArgs) -> Result<(), Failure> {
     let inputs = inputs.collect::<Result<Vec<_>, _>>()?;
     let output_prefix = expanded(&args.output_prefix)?;
     let tokenizer = neox_store::open_tokenizer(&source)?;
-    let mut selections: Vec<_> = args.jsonl_keys.into_iter().map(Fields::Text).collect();
+    let fields =
+        args.form.fields(PromptForm::of_export(&tokenizer).inherited(&tokenizer), &tokenizer)?;
+    let by_key = |key| Fields { names: Names::Text(key), ..fields.clone() };
+    let mut selections: Vec<_> = args.jsonl_keys.into_iter().map(by_key).collect();
     if selections.is_empty() {
-        selections.push(args.fields.unwrap_or_default());
+        selections.push(fields);
     }
     for fields in selections {
         let job = Preprocess {

@@ -1,4 +1,4 @@
-//! `neox8 train` and `neox8 samples`.
+//! `neox8 train`.
 
 use std::io::{self, IsTerminal};
 use std::sync::mpsc::{Receiver, channel};
@@ -102,12 +102,6 @@ fn train(world: &World, args: Args) -> Result<Signals, Failure> {
     })?;
     drop(held);
     Ok(signals)
-}
-
-pub fn samples(config: ConfigArgs, index: u64) -> Result<(), Failure> {
-    let tokens = neox_setup::training_sample(&config.load()?, index)?;
-    result(serde_json::json!(tokens));
-    Ok(())
 }
 
 /// People get a log that they can read, and programs the one that they know.

@@ -306,6 +306,8 @@ pub(super) const KEYS: &[(&str, Status)] = &[
     // Data
     ("data_path", Honoured),
     ("data_fields", Honoured),
+    ("prompt_template", Honoured),
+    ("chat_template", Honoured),
     ("split", Honoured),
     ("tokenizer_type", Honoured),
     ("vocab_file", Honoured),

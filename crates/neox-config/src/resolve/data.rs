@@ -20,6 +20,8 @@ pub(super) fn read(keys: &mut Reader) -> Result<Data, Error> {
     let sets = sets(keys)?;
     let expected = "a field's name, or a prompt's and a completion's with a comma between them";
     let fields = keys.parse("data_fields", expected, Value::as_str)?.map(str::to_owned);
+    let prompt_template = keys.parse("prompt_template", "text", Value::as_str)?.map(str::to_owned);
+    let chat_template = keys.path("chat_template")?;
     let packing = keys.choice("pack_impl", &PACKINGS)?.unwrap_or(Packing::Packed);
     let Survey { must_chop, order_bytes, fullest, .. } = keys.config.survey;
     let allow_chopped = keys.switch("allow_chopped")?;
@@ -31,6 +33,8 @@ pub(super) fn read(keys: &mut Reader) -> Result<Data, Error> {
         (Some(sets), Some(tokenizer)) => Ok(Data {
             sets,
             fields,
+            prompt_template,
+            chat_template,
             packing,
             allow_chopped,
             allow_changed,

@@ -2,7 +2,7 @@
 
 mod store;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::{fs, io};
 
 use sha2::{Digest, Sha256};
@@ -11,13 +11,13 @@ use crate::corpus::Cached;
 use crate::files::names;
 use crate::progress::note;
 use crate::provenance::Provenance;
-use crate::text::{Opened, Source};
-use crate::{Corpus, Error, Preprocess, Result, Tokenizer};
+use crate::text::{Listing, Opened, Source};
+use crate::{Corpus, Error, Preprocess, Prompter, Result, Tokenizer};
 pub use store::cache_folder;
 pub(crate) use store::{Lease, Store};
 
 /// Part of every key. Raise it whenever the same file would become other documents.
-const RULES_VERSION: u32 = 5;
+const RULES_VERSION: u32 = 6;
 /// The output prefix inside an entry,
 const OUTPUT_PREFIX: &str = "data";
 /// and what `Preprocess` makes of it.
@@ -26,35 +26,42 @@ const LABELS: &str = "data_label_document";
 /// Holds the number of documents that were left out, for every later run to say.
 const SKIPPED: &str = "skipped";
 
-/// The tokens of `sources`, which the user knows as `inputs`, from the cache. It is filled first
+/// The tokens of `sources`, which are of `listing`, from the cache. It is filled first
 /// if need be.
 pub(crate) fn tokenized(
-    inputs: &[PathBuf],
+    listing: &Listing,
     sources: &[Source],
     tokenizer: &Tokenizer,
     root: Option<&Path>,
 ) -> Result<Corpus> {
     let store = Store::open(root)?;
     let contents: Vec<_> = sources.iter().map(content_digest).collect::<Result<_>>()?;
-    let entry = store.entry(&entry_name(sources, &contents, tokenizer));
-    let open = |lease| {
-        let (corpus, skipped) = open_entry(&entry)?;
+    let (inputs, fields) = (&listing.paths(), listing.fields());
+    // Texts have the same tokens in every form, so one entry serves all.
+    let form = format!("{} {}", fields.names, Prompter::new(tokenizer, &fields.form).fingerprint());
+    let entries =
+        ["", &form].map(|form| store.entry(&entry_name(sources, &contents, tokenizer, form)));
+    let open = |entry: &Path, lease| {
+        let (corpus, skipped) = open_entry(entry)?;
         if skipped > 0 {
             note(format_args!("{}: skipped {skipped} empty documents", names(inputs)));
         }
         let digest = Sha256::new_with_prefix(contents.concat());
         Ok(corpus.in_cache(Cached { input: inputs[0].clone(), digest, _lease: lease }))
     };
-    if let Some(lease) = store.lease(&entry) {
-        if let Ok(corpus) = open(lease) {
-            return Ok(corpus);
+    for entry in &entries {
+        if let Some(lease) = store.lease(entry) {
+            if let Ok(corpus) = open(entry, lease) {
+                return Ok(corpus);
+            }
+            // Cleaners of cache folders remove single files, and all of it can be made again.
+            store.remove(entry)?;
         }
-        // Cleaners of cache folders remove single files, and all of it can be made again.
-        store.remove(&entry)?;
     }
 
     let draft = store.draft()?;
-    let preprocess = Preprocess { append_eod: true, ..Preprocess::default() };
+    let preprocess =
+        Preprocess { append_eod: true, fields: fields.clone(), ..Preprocess::default() };
     let written =
         preprocess.write(sources, &draft.path().join(OUTPUT_PREFIX), "text", tokenizer)?;
     let count = draft.path().join(SKIPPED);
@@ -64,14 +71,16 @@ pub(crate) fn tokenized(
             return Err(Error::file(&source.path, "the file changed while it was being tokenised"));
         }
     }
-    open(store.publish(draft, &entry)?)
+    let entry = &entries[usize::from(written.labels.is_some())];
+    open(entry, store.publish(draft, entry)?)
 }
 
 /// The corpus in `entry`, and the number of documents that were left out of it.
 fn open_entry(entry: &Path) -> Result<(Corpus, u64)> {
     let mut corpus = Corpus::open_tokens(&entry.join(TOKENS))?;
-    if Provenance::read(corpus.prefix())?.labelled.is_some() {
-        corpus = corpus.with_labels(&entry.join(LABELS))?;
+    let Provenance { labelled, form, .. } = Provenance::read(corpus.prefix())?;
+    if labelled.is_some() {
+        corpus = corpus.with_labels(&entry.join(LABELS))?.in_form(form);
     }
     let count = entry.join(SKIPPED);
     let skipped = fs::read_to_string(&count).map_err(Error::reading(&count))?.parse();
@@ -85,9 +94,14 @@ fn content_digest(source: &Source) -> Result<String> {
     Ok(format!("{:x}", digest.finalize()))
 }
 
-fn entry_name(sources: &[Source], contents: &[String], tokenizer: &Tokenizer) -> String {
+fn entry_name(
+    sources: &[Source],
+    contents: &[String],
+    tokenizer: &Tokenizer,
+    form: &str,
+) -> String {
     let mut digest = Sha256::new();
-    digest.update(format!("{RULES_VERSION} {}", tokenizer.fingerprint()));
+    digest.update(format!("{RULES_VERSION} {} {form}", tokenizer.fingerprint()));
     // The name decides the format, and so the same bytes can be two corpora.
     for (Source { format, selection, .. }, content) in sources.iter().zip(contents) {
         digest.update(format!(" {format:?} {selection:?} {content}"));

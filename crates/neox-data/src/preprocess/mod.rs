@@ -10,9 +10,10 @@ use rayon::prelude::*;
 
 use crate::files::{self, names, with_suffix};
 use crate::progress::byte_bar;
+use crate::prompts::Example;
 use crate::text::{self, Listing, Record, Source};
 use crate::tokenizer::Encoder;
-use crate::{Error, Fields, Result, Split, Tokenizer};
+use crate::{Error, Fields, Names, PromptForm, Prompter, Result, Split, Style, Tokenizer};
 pub use output::Written;
 use output::{Encoded, Output};
 
@@ -49,9 +50,9 @@ impl Preprocess {
     /// Memory does not grow with the input. A pair takes its name only once all its input has been
     /// tokenised, and what stopped jobs have left in the folder is removed first.
     pub fn run(&self, tokenizer: &Tokenizer) -> Result<Written> {
-        let key = match &self.fields {
-            Fields::Text(name) => name,
-            Fields::Usual | Fields::Prompted { .. } => "text",
+        let key = match &self.fields.names {
+            Names::Text(name) if self.fields.form.prompt_template.is_none() => name,
+            _ => "text",
         };
         if key.contains(is_separator) {
             return Err(Error::Invalid(format!("the field {key:?} cannot be part of a file name")));
@@ -85,15 +86,27 @@ impl Preprocess {
         key: &str,
         tokenizer: &Tokenizer,
     ) -> Result<Written> {
-        let pool = self.thread_pool()?;
+        let (pool, form) = (self.thread_pool()?, &self.fields.form);
         let prefix = with_suffix(start, &format!("_{key}_document"));
-        let mut output = Output::create(prefix, tokenizer, self.overwrite)?;
-        pool.install(|| self.tokenize(sources, tokenizer, &mut output))?;
+        let pass = |form: &PromptForm| -> Result<Output> {
+            let mut output = Output::create(prefix.clone(), tokenizer, self.overwrite)?;
+            pool.install(|| self.tokenize(sources, &Prompter::new(tokenizer, form), &mut output))?;
+            Ok(output)
+        };
+        let mut output = pass(form)?;
+        // A model learns one form, so beside conversations, prompts and completions are turns too.
+        if output.styles.len() > 1 {
+            drop(output);
+            output = pass(&PromptForm { style: Some(Style::Chat), ..form.clone() })?;
+        }
 
         if output.written.documents == 0 {
             let with_fields = sources.iter().find(|source| !source.first_names.is_empty());
-            let field = with_fields.and_then(|it| it.selection.needed(&it.first_names).pop());
+            let field = with_fields.and_then(|it| it.selection.needed().pop());
             let cause = match (field, output.written.skipped) {
+                (Some(field), all @ 1..) if output.has_conversations => {
+                    format!("{field:?} has no turn of the assistant's in any of {all} documents")
+                }
                 (Some(field), all @ 1..) => format!("{field:?} is empty in all {all} documents"),
                 _ => "there is no text".to_owned(),
             };
@@ -101,7 +114,14 @@ impl Preprocess {
             let more = if sources.len() > paths.len() { " and the rest" } else { "" };
             return Err(Error::Invalid(format!("{}{more}: {cause}", names(&paths))));
         }
-        output.commit(tokenizer)
+        let recorded = output.styles.first().map(|&style| PromptForm {
+            prompt_template: form.prompt_template.clone().filter(|_| output.has_pairs),
+            fields: Some(self.fields.names.to_string())
+                .filter(|names| !names.is_empty())
+                .or(form.fields.clone()),
+            ..Prompter::new(tokenizer, form).form_in(style)
+        });
+        output.commit(tokenizer, recorded)
     }
 
     fn thread_pool(&self) -> Result<rayon::ThreadPool> {
@@ -117,25 +137,21 @@ impl Preprocess {
     }
 
     /// While one batch is encoded, the one before it is written and the one after it is read.
-    fn tokenize(
-        &self,
-        sources: &[Source],
-        tokenizer: &Tokenizer,
-        output: &mut Output,
-    ) -> Result<()> {
+    fn tokenize(&self, sources: &[Source], prompter: &Prompter, output: &mut Output) -> Result<()> {
         let encoders: Vec<_> = (0..rayon::current_num_threads())
-            .map(|_| Mutex::new(Encoder::new(tokenizer)))
+            .map(|_| Mutex::new(Encoder::new(prompter.tokenizer())))
             .collect();
         let encode = |record: &Record| {
             let own = &encoders[rayon::current_thread_index().unwrap_or(0)];
             let mut encoder = own.lock().unwrap_or_else(PoisonError::into_inner);
             let example = record.example()?;
-            if example.text.is_empty() {
-                return Ok(Encoded::default());
+            let is_conversation = matches!(example, Example::Conversation(_));
+            if example.is_empty() {
+                return Ok(Encoded { is_conversation, ..Encoded::default() });
             }
-            let tokens = encoder.encode_example(&example, self.append_eod);
-            let tokens = tokens.map_err(|error| record.error(error))?;
-            Ok(Encoded { tokens, is_prompted: example.prompt.is_some() })
+            let encoded = prompter.encode(&example, &mut encoder, self.append_eod);
+            let (tokens, style) = encoded.map_err(|error| record.error(error))?;
+            Ok(Encoded { tokens, style, is_conversation })
         };
 
         let total = sources.iter().map(|source| source.bytes).sum();

@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 use crate::indexed::{IGNORED_LABEL, Pair, PairWriter};
 use crate::provenance::{Provenance, labels_beside};
 use crate::sample::Stretch;
-use crate::{Corpus, Error, Result, Tokenizer};
+use crate::{Corpus, Error, PromptForm, Result, Style, Tokenizer};
 
 /// What [`Preprocess::run`](crate::Preprocess::run) wrote.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -30,7 +30,9 @@ pub struct Written {
 #[derive(Default)]
 pub(super) struct Encoded {
     pub tokens: Stretch,
-    pub is_prompted: bool,
+    /// Absent for a text.
+    pub style: Option<Style>,
+    pub is_conversation: bool,
 }
 
 pub(super) struct Output {
@@ -39,6 +41,10 @@ pub(super) struct Output {
     labels: Option<Target>,
     overwrite: bool,
     pub written: Written,
+    /// What the records so far were, and the styles that they came out in.
+    pub has_conversations: bool,
+    pub has_pairs: bool,
+    pub styles: Vec<Style>,
 }
 
 impl Output {
@@ -46,16 +52,20 @@ impl Output {
         let writer = PairWriter::for_tokens(&prefix, tokenizer.vocab_size())?;
         let tokens = Target::new(writer, &prefix, overwrite)?;
         let written = Written { prefix, ..Written::default() };
-        Ok(Self { tokens, labels: None, overwrite, written })
+        let (labels, has_conversations, has_pairs, styles) = Default::default();
+        Ok(Self { tokens, labels, overwrite, written, has_conversations, has_pairs, styles })
     }
 
     pub(super) fn extend(&mut self, batch: &[Encoded]) -> Result<()> {
-        for Encoded { tokens: Stretch { ids, counted }, is_prompted } in batch {
+        for Encoded { tokens: Stretch { ids, counted }, style, is_conversation } in batch {
+            self.has_conversations |= is_conversation;
             if ids.is_empty() {
                 self.written.skipped += 1;
                 continue;
             }
-            if *is_prompted && self.labels.is_none() {
+            self.has_pairs |= style.is_some() && !is_conversation;
+            self.styles.extend(style.filter(|style| !self.styles.contains(style)));
+            if style.is_some() && self.labels.is_none() {
                 self.start_labels()?;
             }
             self.written.documents += 1;
@@ -73,14 +83,18 @@ impl Output {
 
     /// The documents so far count whole.
     fn start_labels(&mut self) -> Result<()> {
-        let prefix = labels_beside(&self.written.prefix).expect("prompts go to `_text_document`");
+        let prefix = labels_beside(&self.written.prefix).ok_or_else(|| {
+            let cause = "conversations have labels, which go only beside a pair named `_text_document`; \
+                         rename their field to \"messages\", and leave out --fields";
+            Error::file(&self.written.prefix, cause)
+        })?;
         let mut labels = Target::new(PairWriter::for_labels(&prefix)?, &prefix, self.overwrite)?;
         self.tokens.writer.replay(|ids| labels.push(ids.iter().copied()))?;
         (self.labels, self.written.labels) = (Some(labels), Some(prefix));
         Ok(())
     }
 
-    pub(super) fn commit(self, tokenizer: &Tokenizer) -> Result<Written> {
+    pub(super) fn commit(self, tokenizer: &Tokenizer, form: Option<PromptForm>) -> Result<Written> {
         let Self { tokens, labels, written, .. } = self;
         if tokens.earlier.is_some()
             && let Some(earlier) = Provenance::of(&Corpus::open_tokens(&written.prefix)?)?
@@ -91,7 +105,7 @@ impl Output {
         // Labels first, so that tokens are never there without them.
         let pairs = labels.into_iter().chain([tokens]).map(Target::finish);
         PairWriter::commit(pairs.collect::<Result<_>>()?)?;
-        Provenance::write(&written.prefix, written.labels.as_deref(), tokenizer)?;
+        Provenance::write(&written.prefix, written.labels.as_deref(), tokenizer, form)?;
         Ok(written)
     }
 }

@@ -1,19 +1,35 @@
-//! Which fields of a record make its document.
+//! Which fields of a record make its document, and in what form.
 
+use std::fmt;
 use std::str::FromStr;
 
-use crate::Error;
+use crate::{Error, PromptForm};
 
-/// The fields of JSON Lines, or the columns of Parquet, that make a document. Plain text has none,
-/// and is read whatever this says.
+/// All that says how the records of JSON, Parquet or a table become documents. Plain text has no
+/// fields, and is read whatever this says.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub enum Fields {
-    /// `prompt` and `completion` in a record that has them, and else `text`.
+pub struct Fields {
+    /// The value of `--fields`.
+    pub names: Names,
+    /// How prompts are built and put to the model.
+    pub form: PromptForm,
+    /// Set to read preferences, as their prompt and this one of their two answers. A record is left
+    /// out of both sides if either answer is empty, so the sides' documents line up.
+    pub side: Option<Side>,
+    /// Whether a file may have prompts alone.
+    pub answers_are_optional: bool,
+}
+
+/// The fields that make a document.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Names {
+    /// Each record's shape is told by its fields.
     #[default]
     Usual,
-    /// One field, all of which is trained on.
+    /// One field, which holds a text or a conversation. Beside a prompt template, it is the
+    /// completion.
     Text(String),
-    /// Two fields that are joined, of which only the second is trained on.
+    /// Two fields, of which only the second is trained on.
     Prompted {
         /// The field that is only read. One part of a prompt, such as `instruction`, brings the
         /// others, such as `input`. `A+B` is exactly those two on lines of their own, and `A+` is
@@ -24,8 +40,23 @@ pub enum Fields {
     },
 }
 
+/// One of the two answers of a preference.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    /// The better.
+    Chosen,
+    /// The worse.
+    Rejected,
+}
+
+impl From<Names> for Fields {
+    fn from(names: Names) -> Self {
+        Self { names, ..Self::default() }
+    }
+}
+
 /// Reads `NAME`, or `PROMPT,COMPLETION`.
-impl FromStr for Fields {
+impl FromStr for Names {
     type Err = Error;
 
     fn from_str(names: &str) -> Result<Self, Error> {
@@ -38,6 +69,26 @@ impl FromStr for Fields {
                 "{names:?} is neither one field's name, nor a prompt's and a completion's with a \
                  comma between them"
             ))),
+        }
+    }
+}
+
+/// As [`Names`], with nothing else set.
+impl FromStr for Fields {
+    type Err = Error;
+
+    fn from_str(names: &str) -> Result<Self, Error> {
+        names.parse::<Names>().map(Self::from)
+    }
+}
+
+/// As `--fields` takes them. The usual ones are empty.
+impl fmt::Display for Names {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Usual => Ok(()),
+            Self::Text(name) => formatter.write_str(name),
+            Self::Prompted { prompt, completion } => write!(formatter, "{prompt},{completion}"),
         }
     }
 }

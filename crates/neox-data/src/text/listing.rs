@@ -4,10 +4,12 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use super::opened::Opened;
+use super::selection::is_preference;
 use super::source::{Format, Source, TABLES, extension};
-use super::{Fields, folder, split_names};
+use super::{Fields, Names, Side, folder, split_names};
 use crate::files::names;
 use crate::progress::note;
+use crate::prompts::PromptTemplate;
 use crate::{Error, Result, Split};
 
 /// Files and folders, with each folder's data files in its place.
@@ -18,7 +20,7 @@ pub(crate) struct Listing {
 }
 
 /// One path of the user's.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 struct Input {
     path: PathBuf,
     /// Training has those that are named for no split, and a file that is named directly.
@@ -31,6 +33,8 @@ impl Listing {
         if paths.is_empty() {
             return Err(Error::Invalid("there is no input file".to_owned()));
         }
+        let template = fields.form.prompt_template.as_deref().map(PromptTemplate::new);
+        template.transpose().map_err(Error::Invalid)?;
         let inputs = paths.iter().map(|path| Input::list(path, fields)).collect::<Result<_>>()?;
         Ok(Self { inputs, fields: fields.clone() })
     }
@@ -56,6 +60,24 @@ impl Listing {
 
     pub(crate) fn has(&self, split: Split) -> bool {
         self.inputs.iter().any(|input| input.has(split))
+    }
+
+    pub(crate) fn fields(&self) -> &Fields {
+        &self.fields
+    }
+
+    /// The same files, to be read with other `fields`.
+    pub(crate) fn with_fields(&self, fields: Fields) -> Self {
+        Self { inputs: self.inputs.clone(), fields }
+    }
+
+    /// Whether the first file holds preferences, and no fields were named to read it otherwise.
+    pub(crate) fn has_preferences(&self) -> bool {
+        let fields = Fields { side: Some(Side::Chosen), ..self.fields.clone() };
+        let first = self.inputs.iter().flat_map(|input| &input.files).next();
+        let source = first.and_then(|(file, _)| Source::inspect(file, &fields).ok());
+        !matches!(fields.names, Names::Prompted { .. })
+            && source.is_some_and(|source| is_preference(&source.first_names))
     }
 
     /// The files of `split`, and of no other.
@@ -99,7 +121,8 @@ impl Listing {
     /// Says where the fields mean something else than their names alone.
     fn describe(&self, sources: &[Source]) {
         let first = self.inputs[0].path.display();
-        if self.fields != Fields::Usual && sources.iter().all(|it| it.format == Format::Plain) {
+        if self.fields.names != Names::Usual && sources.iter().all(|it| it.format == Format::Plain)
+        {
             note(format_args!("{first}: read as plain text, which has no fields"));
         }
         let parts: BTreeSet<_> =
@@ -107,6 +130,12 @@ impl Listing {
         if !parts.is_empty() {
             let parts = Vec::from_iter(parts);
             note(format_args!("{first}: the prompt takes {parts:?} too, on a line of its own"));
+        }
+        if let Some(other) = sources.iter().find_map(|it| it.selection.passed_over(&it.first_names))
+        {
+            note(format_args!(
+                "{first}: all of the field \"text\" counts; for the answers alone, give --fields {other}"
+            ));
         }
     }
 }

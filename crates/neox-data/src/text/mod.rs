@@ -1,6 +1,7 @@
 //! Text, JSON, CSV and Parquet files, read as a stream of records.
 
 mod compression;
+mod conversation;
 mod decoding;
 mod fields;
 pub(crate) mod folder;
@@ -17,17 +18,17 @@ mod plain;
 mod reader;
 mod record;
 mod selection;
+mod shapes;
 mod source;
 mod split_names;
 mod table;
 
 pub(crate) use decoding::read_to_string;
 pub use decoding::{decode_text, read_text};
-pub use fields::Fields;
+pub use fields::{Fields, Names, Side};
 pub(crate) use listing::Listing;
 pub(crate) use opened::Opened;
 pub use opened::is_pipe;
 pub(crate) use reader::records;
 pub(crate) use record::Record;
-pub(crate) use selection::Example;
 pub(crate) use source::{Source, extension};

@@ -9,9 +9,10 @@ use super::decoding::{checked, decoded, open_decoded};
 use super::json::Object;
 use super::opened::{Opened, is_pipe};
 use super::record::{Content, Record};
-use super::selection::{Example, Selection};
+use super::selection::Selection;
 use super::source::{Format, JSON, Source, extension, extensions, first_marks, format_of};
 use super::{Fields, json_array, json_lines, parquet, plain, table};
+use crate::prompts::Example;
 use crate::{Error, Result};
 
 /// So many lines of JSON at its start tell a file of records from prose that quotes one.
@@ -91,7 +92,7 @@ impl Record<'_> {
     pub(crate) fn example(&self) -> Result<Example> {
         let Source { path, selection, first_names, .. } = self.source;
         if let Content::Piece(bytes) = &self.content {
-            return Ok(Example { prompt: None, text: checked(bytes, path, self.line)?.to_owned() });
+            return Ok(Example::Text(checked(bytes, path, self.line)?.to_owned()));
         }
         selection.example(self.object()?, first_names).map_err(|cause| self.error(cause))
     }

@@ -1,234 +1,283 @@
-//! From the fields of a record to its example.
+//! What [`Fields`] means in one file, by the names that the file has.
 
-use serde_json::Value;
+use std::sync::Arc;
 
-use super::Fields;
-use super::json::{self, Object};
+use super::json::Object;
+use super::shapes::{
+    COMPLETION, CONVERSATIONS, INSTRUCTION, OTHER_TEXTS, OUTPUTS, PROMPT, PROMPT_PARTS, Pair,
+    Reading, SIDES, TEXT, lacking,
+};
+use super::{Fields, Names, Side};
+use crate::prompts::{Example, PromptTemplate};
 
-const TEXT: &str = "text";
-const PROMPT: &str = "prompt";
-const COMPLETION: &str = "completion";
-/// The fields over which instruction sets spread one prompt, in the order that they are read in.
-const PROMPT_PARTS: [&str; 10] = [
-    "system",
-    "system_prompt",
-    "history",
-    "instruction",
-    "context",
-    "passage",
-    "question",
-    "input",
-    "choices",
-    "options",
-];
-/// Where a record of a joined data set has its text, if the usual fields are null.
-#[rustfmt::skip]
-const OTHER_TEXTS: [&str; 16] = [
-    "content", "contents", "raw_content", "body", "document", "article", "story", "passage",
-    "sentence", "code", "output", "response", "answer", "target", "messages", "conversations",
-];
-/// Most names that a message lists.
-const NAMES_SHOWN: usize = 20;
+/// What a conversation may have beside its turns.
+const EXTRAS: [&str; 4] = ["system", "system_prompt", "tools", "chat_template_kwargs"];
+/// Where a prompt template's answer is looked for, if the user names none.
+const ANSWERS: [&str; 5] = [COMPLETION, OUTPUTS[0], OUTPUTS[1], "answer", "label"];
 
-/// What one record says, before it is tokenised.
-pub(crate) struct Example {
-    /// Only read, so that labels must say where it ends. The text follows with nothing between.
-    pub prompt: Option<String>,
-    /// What the loss counts. An example without any is left out before it is tokenised, since some
-    /// tokenizers start even an empty text with a token.
-    pub text: String,
+/// Its `Debug` text is part of a cache key.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Selection {
+    shape: Shape,
+    template: Option<Arc<PromptTemplate>>,
+    /// Names as the file spells them, each with the spelling that is looked for.
+    respelt: Vec<(String, String)>,
+    /// The names that the file must have, as they are looked for. The last is trained on.
+    needed: Vec<String>,
 }
 
-/// What [`Fields`] means in one file.
 #[derive(Clone, Debug, Default)]
-pub(crate) enum Selection {
-    /// Each record is a prompt and a completion, or else a text.
+enum Shape {
+    /// Each record's own fields tell.
     #[default]
     Usual,
-    Text(String),
-    Prompted {
-        /// Joined by line ends, less those that are empty.
-        prompt: Vec<String>,
-        completion: String,
-        /// Those of both that the user named, which must be there.
-        named: Vec<String>,
-    },
+    One(String),
+    Pair(Pair),
+    /// With the field of its prompt, if it has one.
+    Preference(Option<String>, Side),
 }
 
 impl Fields {
-    /// The names that may be looked for in a record.
-    pub(crate) fn wanted(&self) -> Vec<&str> {
-        match self {
-            Self::Usual => vec!["text", "prompt", "completion"],
-            Self::Text(name) => vec![name],
-            Self::Prompted { prompt, completion } => {
-                let parts = prompt.split('+').filter(|part| !part.is_empty());
-                let others = PROMPT_PARTS;
-                parts.chain([prompt.as_str(), completion]).chain(others).collect()
-            }
+    /// Every name that may be looked for in a record.
+    pub(crate) fn wanted(&self) -> Vec<String> {
+        let remembered = self.form.fields.as_deref().unwrap_or_default();
+        let named = format!("{},{remembered}", self.names);
+        let named = named.split(',').flat_map(|name| name.split('+').chain([name]));
+        let template = self.form.prompt_template.as_deref().map(PromptTemplate::new);
+        let variables = template.and_then(Result::ok).map(|it| it.variables).unwrap_or_default();
+        let mut usual = vec![&PROMPT_PARTS[..], &EXTRAS, &SIDES];
+        if self.names == Names::Usual {
+            usual.extend([&[TEXT, PROMPT, COMPLETION][..], &OUTPUTS, &CONVERSATIONS]);
+            usual.extend((!variables.is_empty()).then_some(&ANSWERS[..]));
         }
+        let named = named.filter(|name| !name.is_empty()).map(str::to_owned);
+        named.chain(variables).chain(usual.concat().into_iter().map(str::to_owned)).collect()
     }
 }
 
 impl Selection {
     /// Checks `fields` against the names `present` in a file's first record, so that a misspelt
-    /// name is not a file of empty documents.
+    /// name is not a file of empty documents. Letter case counts only if that finds all.
     pub(super) fn new(fields: &Fields, present: &[String]) -> Result<Self, String> {
-        let selection = match fields {
-            Fields::Usual => Self::Usual,
-            Fields::Text(name) => Self::Text(name.clone()),
-            Fields::Prompted { prompt, completion } => Self::prompted(prompt, completion, present),
-        };
-        let missing = selection.needed(present).into_iter().find(|name| !has(present, name));
-        match missing {
-            Some(name) => Err(lacking(name, present.iter())),
-            None => Ok(selection),
+        let template = fields.form.prompt_template.as_deref().map(PromptTemplate::new);
+        let template = template.transpose()?.map(Arc::new);
+        let remembered = fields.form.fields.as_ref().and_then(|names| names.parse().ok());
+        let remembered = remembered.filter(|_| fields.names == Names::Usual);
+        let respelt = respellings(&fields.wanted(), present);
+        let mut refusal = None;
+        for names in remembered.iter().chain([&fields.names]) {
+            for respelt in [&respelt[..0], &respelt] {
+                let mut selection = Self {
+                    template: template.clone(),
+                    respelt: respelt.to_vec(),
+                    ..Self::default()
+                };
+                let seen: Vec<_> =
+                    present.iter().map(|it| selection.as_wanted(it).into()).collect();
+                (selection.shape, selection.needed) =
+                    shape(fields, names, template.as_deref(), &seen);
+                if fields.answers_are_optional && selection.needed.len() > 1 {
+                    selection.needed.pop();
+                }
+                match selection.needed.iter().find(|name| !seen.contains(name)) {
+                    Some(name) => refusal = Some(selection.refusal(name, &seen, present)),
+                    None => return Ok(selection),
+                }
+            }
+        }
+        Err(refusal.unwrap_or_default())
+    }
+
+    fn refusal(&self, name: &String, seen: &[String], present: &[String]) -> String {
+        if self.template.as_ref().is_some_and(|template| template.variables.contains(name)) {
+            format!("the prompt template names the field {name:?}, but there are only {present:?}")
+        } else if matches!(self.shape, Shape::Usual) && SIDES.iter().all(|it| has(seen, it)) {
+            "these records are preferences, with a chosen and a rejected answer; train on them with \
+             --set train_impl=dpo, or take one answer with --fields prompt,chosen"
+                .to_owned()
+        } else {
+            lacking(name, present.iter())
         }
     }
 
-    fn prompted(prompt: &str, completion: &str, present: &[String]) -> Self {
-        let mut named: Vec<String> = if has(present, prompt) {
-            vec![prompt.to_owned()]
-        } else {
-            prompt.strip_suffix('+').unwrap_or(prompt).split('+').map(Into::into).collect()
-        };
-        let parts = if PROMPT_PARTS.iter().any(|part| part.eq_ignore_ascii_case(prompt)) {
-            let spelt = |part: &str| {
-                let mut names = [prompt].into_iter().chain(present.iter().map(String::as_str));
-                names.find(|name| name.eq_ignore_ascii_case(part)).unwrap_or(part).to_owned()
-            };
-            PROMPT_PARTS.into_iter().map(spelt).filter(|part| part != completion).collect()
-        } else {
-            named.clone()
-        };
-        named.push(completion.to_owned());
-        Self::Prompted { prompt: parts, completion: completion.to_owned(), named }
-    }
-
-    /// The names that a file must have, whose first record has those `present`. The last is
-    /// trained on.
-    pub(crate) fn needed(&self, present: &[String]) -> Vec<&str> {
-        let [text, prompt, completion] = [TEXT, PROMPT, COMPLETION].map(|name| has(present, name));
-        let is_prompted = if text { prompt && completion } else { prompt || completion };
-        match self {
-            Self::Usual if is_prompted => vec![PROMPT, COMPLETION],
-            Self::Usual => vec![TEXT],
-            Self::Text(name) => vec![name],
-            Self::Prompted { named, .. } => named.iter().map(String::as_str).collect(),
-        }
+    /// The names that the file must have, as it spells them. The last is trained on.
+    pub(crate) fn needed(&self) -> Vec<&str> {
+        self.needed.iter().map(|name| self.as_spelt(name)).collect()
     }
 
     /// The parts of the prompt that are `present`, though the user did not name them.
     pub(super) fn unnamed_parts(&self, present: &[String]) -> Vec<&str> {
-        let Self::Prompted { prompt, named, .. } = self else { return Vec::new() };
-        let parts = prompt.iter().map(String::as_str);
-        parts.filter(|part| has(present, part) && !has(named, part)).collect()
+        let Shape::Pair(pair) = &self.shape else { return Vec::new() };
+        let parts = pair.parts.iter().filter(|part| !pair.named.contains(part));
+        parts.map(|part| self.as_spelt(part)).filter(|part| has(present, part)).collect()
     }
 
-    /// The names at which it looks when those that it needs are empty.
+    /// The other names that it may read, as the file would spell them.
     pub(super) fn fallbacks(&self) -> impl Iterator<Item = &str> {
-        let is_usual = matches!(self, Self::Usual);
-        [TEXT].into_iter().chain(OTHER_TEXTS).filter(move |_| is_usual)
+        let usual = [&[TEXT, PROMPT, COMPLETION][..], &CONVERSATIONS, &PROMPT_PARTS, &OTHER_TEXTS];
+        let own = match &self.shape {
+            Shape::Usual => usual.concat(),
+            Shape::One(_) => Vec::new(),
+            Shape::Pair(pair) => vec![&*pair.completion],
+            Shape::Preference(prompt, _) => {
+                PROMPT_PARTS.into_iter().chain(prompt.as_deref()).collect()
+            }
+        };
+        let variables = self.template.iter().flat_map(|it| &it.variables).map(String::as_str);
+        own.into_iter().chain(variables).chain(EXTRAS).map(|name| self.as_spelt(name))
     }
 
     /// Whether all that matters of the field `name` is whether it is empty.
     pub(super) fn only_looks_at(&self, name: &str) -> bool {
-        matches!(self, Self::Usual) && OTHER_TEXTS.contains(&name)
-    }
-
-    /// A null is empty text. So is a missing field, as many exporters write a null, unless the
-    /// text may be there under a name that is not among the `first_names` of the file.
-    pub(super) fn example(
-        &self,
-        mut object: Object,
-        first_names: &[String],
-    ) -> Result<Example, String> {
-        let is_usual_prompted = matches!(self, Self::Usual) && is_prompted(&object)?;
-        let mut take = |name: &str| take_text(&mut object, name, first_names);
-        let (prompt, text) = match self {
-            Self::Usual if is_usual_prompted => (Some(take(PROMPT)?), take(COMPLETION)?),
-            Self::Usual => (None, take(TEXT)?),
-            Self::Text(name) => (None, take(name)?),
-            Self::Prompted { prompt, completion, named } => {
-                let mut parts = Vec::new();
-                for name in prompt {
-                    parts.push(match object.get(name) {
-                        _ if has(named, name) => take_text(&mut object, name, first_names)?,
-                        Some(Value::String(text)) => text.clone(),
-                        Some(other) if is_filled(other) => {
-                            return Err(self.unusable_part(name, json::kind(other)));
-                        }
-                        _ => String::new(),
-                    });
-                }
-                parts.retain(|part| !part.is_empty());
-                (Some(parts.join("\n")), take_text(&mut object, completion, first_names)?)
-            }
-        };
-        Ok(Example { prompt, text })
+        let is_read = OUTPUTS.contains(&name) || PROMPT_PARTS.contains(&name);
+        matches!(self.shape, Shape::Usual) && OTHER_TEXTS.contains(&name) && !is_read
     }
 
     /// The message for a part of the prompt that the user did not name, and that is no text.
     pub(super) fn unusable_part(&self, name: &str, kind: &str) -> String {
-        format!(
-            "the field {name:?} belongs to the prompt, but is {kind}, not a string; \
-             make it one, or leave it out with --fields {}",
-            self.needed(&[]).join("+,")
-        )
+        match &self.shape {
+            Shape::Pair(pair) => pair.unusable_part(name, kind),
+            _ => format!("the field {name:?} is {kind}, not a string"),
+        }
+    }
+
+    /// The fields of a shape that the file has too, but that give way to its `text`.
+    pub(super) fn passed_over(&self, present: &[String]) -> Option<String> {
+        if !matches!(self.shape, Shape::Usual) || self.needed != [TEXT] {
+            return None;
+        }
+        let output =
+            OUTPUTS.into_iter().find(|name| has(present, name) && has(present, INSTRUCTION));
+        let conversation = CONVERSATIONS.into_iter().find(|name| has(present, name));
+        conversation.map(Into::into).or(output.map(|name| format!("{INSTRUCTION},{name}")))
+    }
+
+    pub(super) fn example(
+        &self,
+        object: Object,
+        first_names: &[String],
+    ) -> Result<Example, String> {
+        let (object, respelt_names): (Object, Vec<_>) = match self.respelt.is_empty() {
+            true => (object, Vec::new()),
+            false => (
+                object
+                    .into_iter()
+                    .map(|(name, value)| (self.as_wanted(&name).into(), value))
+                    .collect(),
+                first_names.iter().map(|name| self.as_wanted(name).to_owned()).collect(),
+            ),
+        };
+        let first_names = if self.respelt.is_empty() { first_names } else { &respelt_names };
+        let reading = Reading { object: &object, first_names, template: self.template.as_deref() };
+        match &self.shape {
+            Shape::Usual => reading.usual(),
+            Shape::One(name) => reading.one(name),
+            Shape::Pair(pair) => reading.pair(pair),
+            Shape::Preference(prompt, side) => reading.preference(prompt.as_deref(), *side),
+        }
+    }
+
+    fn as_wanted<'a>(&'a self, name: &'a str) -> &'a str {
+        self.respelt.iter().find(|(spelt, _)| spelt == name).map_or(name, |(_, wanted)| wanted)
+    }
+
+    fn as_spelt<'a>(&'a self, name: &'a str) -> &'a str {
+        self.respelt.iter().find(|(_, wanted)| wanted == name).map_or(name, |(spelt, _)| spelt)
     }
 }
 
-/// Whether the usual fields of a record make a prompt and a completion, and not a text. Data sets
-/// that were joined have all three in every record, and null in those that they do not use.
-fn is_prompted(object: &Object) -> Result<bool, String> {
-    let fills = |name: &str| object.get(name).is_some_and(is_filled);
-    if fills(TEXT) {
-        return Ok(fills(COMPLETION) && object.contains_key(PROMPT));
-    }
-    let is_null = |name: &str| object.get(name).is_none_or(Value::is_null);
-    if is_null(TEXT)
-        && is_null(COMPLETION)
-        && (object.contains_key(TEXT) || object.contains_key(COMPLETION))
-        && let Some(other) = OTHER_TEXTS.into_iter().find(|name| fills(name))
-    {
-        return Err(format!(
-            "this record has its text in {other:?}, and not in {TEXT:?} or {COMPLETION:?}; \
-             give all records the same fields, or choose with --fields"
-        ));
-    }
-    Ok(object.contains_key(COMPLETION) || (object.contains_key(PROMPT) && is_null(TEXT)))
+/// Whether a file whose first record has the names `present` holds preferences and nothing else
+/// that the usual fields would train on.
+pub(super) fn is_preference(present: &[String]) -> bool {
+    let has = |name: &str| present.iter().any(|other| is_alike(other, name));
+    SIDES.into_iter().all(has) && !has(TEXT) && !has(COMPLETION)
 }
 
-fn take_text(object: &mut Object, name: &str, first_names: &[String]) -> Result<String, String> {
-    let may_be_renamed = |(name, value): (&String, &Value)| {
-        (value.is_string() || value.is_array() || value.is_object()) && !first_names.contains(name)
+/// What `names` mean in a file that has those `present`, and the names that it must then have.
+fn shape(
+    fields: &Fields,
+    names: &Names,
+    template: Option<&PromptTemplate>,
+    present: &[String],
+) -> (Shape, Vec<String>) {
+    let first_of = |names: &[&'static str]| names.iter().copied().find(|name| has(present, name));
+    let owned = |names: &[&str]| names.iter().map(|&name| name.to_owned()).collect::<Vec<_>>();
+    let variables = template.map_or(&[][..], |template| &template.variables);
+    let fills_template = template.is_some() && variables.iter().all(|name| present.contains(name));
+    let templated = |completion: &str| {
+        let pair = Pair { parts: Vec::new(), named: Vec::new(), completion: completion.into() };
+        (Shape::Pair(pair), [variables, &[completion.into()]].concat())
     };
-    match object.get_mut(name).map(Value::take) {
-        Some(Value::String(text)) => Ok(text),
-        None if object.iter().any(may_be_renamed) => Err(lacking(name, object.keys())),
-        Some(Value::Null) | None => Ok(String::new()),
-        Some(other) => Err(format!("the field {name:?} is {}, not a string", json::kind(&other))),
+    if let Some(side) = fields.side {
+        let prompt = match names {
+            Names::Usual if fills_template => Some(""),
+            Names::Usual => first_of(&[PROMPT, INSTRUCTION, "question", "input"]),
+            Names::Text(prompt) | Names::Prompted { prompt, .. } => Some(&**prompt),
+        };
+        let named = prompt.filter(|_| !fills_template).map(|it| Pair::new(it, "", present).named);
+        let needed = [named.unwrap_or_default(), owned(&SIDES)].concat();
+        return (Shape::Preference(prompt.map(Into::into), side), needed);
+    }
+    match names {
+        Names::Prompted { completion, .. } if fills_template => templated(completion),
+        Names::Prompted { prompt, completion } => {
+            let pair = Pair::new(prompt, completion, present);
+            let needed = [&pair.named[..], std::slice::from_ref(completion)].concat();
+            (Shape::Pair(pair), needed)
+        }
+        // Of prompts alone, one name is the prompt's.
+        Names::Text(name)
+            if fields.answers_are_optional && has(present, name) && !fills_template =>
+        {
+            (Shape::One(name.clone()), vec![name.clone()])
+        }
+        Names::Text(name) if template.is_some() => templated(name),
+        Names::Text(name) => (Shape::One(name.clone()), vec![name.clone()]),
+        Names::Usual if fills_template && !variables.iter().any(|name| name == TEXT) => {
+            templated(first_of(&ANSWERS).unwrap_or(COMPLETION))
+        }
+        Names::Usual if fills_template && let Some(answer) = first_of(&ANSWERS) => {
+            templated(answer)
+        }
+        Names::Usual => {
+            let [text, prompt, completion] = [TEXT, PROMPT, COMPLETION].map(|it| has(present, it));
+            let needed = match (first_of(&CONVERSATIONS), first_of(&[INSTRUCTION])) {
+                _ if prompt && completion => owned(&[PROMPT, COMPLETION]),
+                _ if text => owned(&[TEXT]),
+                (Some(conversation), _) => owned(&[conversation]),
+                (_, Some(instruction)) => {
+                    owned(&[instruction, first_of(&OUTPUTS).unwrap_or(OUTPUTS[0])])
+                }
+                _ if prompt || completion => owned(&[PROMPT, COMPLETION]),
+                _ if template.is_some() => variables.to_vec(),
+                _ => owned(&[TEXT]),
+            };
+            (Shape::Usual, needed)
+        }
     }
 }
 
-fn is_filled(value: &Value) -> bool {
-    match value {
-        Value::Null => false,
-        Value::String(text) => !text.is_empty(),
-        Value::Array(items) => !items.is_empty(),
-        _ => true,
+/// Each `wanted` name that the file has once, in another case or with spaces around it.
+fn respellings(wanted: &[String], present: &[String]) -> Vec<(String, String)> {
+    let mut all: Vec<(String, String)> = Vec::new();
+    for (at, name) in wanted.iter().enumerate() {
+        let alike: Vec<_> = present.iter().filter(|other| is_alike(other, name)).collect();
+        if let [spelt] = alike[..]
+            && spelt != name
+            && !wanted[..at].iter().any(|earlier| is_alike(earlier, name))
+        {
+            all.push((spelt.clone(), name.clone()));
+        }
     }
+    all
+}
+
+/// A template's variable cannot have the space or the dash of a heading such as `Ticket text`.
+pub(super) fn is_alike(a: &str, b: &str) -> bool {
+    let folded = |name: &str| name.trim().to_lowercase().replace([' ', '-'], "_");
+    folded(a) == folded(b)
 }
 
 fn has(names: &[String], name: &str) -> bool {
     names.iter().any(|other| other == name)
-}
-
-/// The message for a record that lacks the field `name`.
-fn lacking<'a>(name: &str, present: impl Iterator<Item = &'a String>) -> String {
-    format!(
-        "there is no field {name:?}, only {:?}; choose with --fields NAME or \
-         --fields PROMPT,COMPLETION",
-        present.take(NAMES_SHOWN).collect::<Vec<_>>()
-    )
 }

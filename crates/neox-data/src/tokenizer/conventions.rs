@@ -8,7 +8,7 @@ use crate::{Error, Result};
 /// A `tokenizer_config.json`: special tokens by role, chat templates and the like, under
 /// transformers' keys. Beside [`to_json`](super::Tokenizer::to_json), it restores the tokenizer.
 ///
-/// Two keys are neox8's own: [`GENERATION_CONFIG`] and [`MODEL_CONFIG`].
+/// Among neox8's own keys are [`GENERATION_CONFIG`] and [`MODEL_CONFIG`].
 pub type Conventions = Map<String, Value>;
 
 /// The key of the [`Conventions`] that holds the model's `generation_config.json`.
@@ -16,12 +16,15 @@ pub const GENERATION_CONFIG: &str = "generation_config";
 /// The key of the [`Conventions`] that holds the token ids of the model's `config.json`.
 pub const MODEL_CONFIG: &str = "model_config";
 
-const TEMPLATE: &str = "chat_template";
+/// The key under which an export records its model's [`PromptForm`](crate::PromptForm).
+pub(crate) const PROMPT_FORM: &str = "neox8_prompt_form";
+pub(crate) const CHAT_TEMPLATE: &str = "chat_template";
 const END_IDS: &str = "eos_token_id";
 const TOKEN_IDS: [&str; 3] = ["bos_token_id", END_IDS, "pad_token_id"];
 /// The keys of `tokenizer_config.json` that are passed on as they are.
-const KEPT: [&str; 9] = [
-    TEMPLATE,
+const KEPT: [&str; 10] = [
+    PROMPT_FORM,
+    CHAT_TEMPLATE,
     "response_template",
     "chat_control_tokens",
     "sanitize_control_tokens",
@@ -38,11 +41,11 @@ const PROVENANCE: [&str; 2] = ["_from_model_config", "transformers_version"];
 pub(super) fn read(folder: &Folder, mut config: Keys, model: Option<Keys>) -> Result<Conventions> {
     config.retain(|key, value| KEPT.contains(&key.as_str()) && !value.is_null());
     if let Some(template) = folder.chat_template()? {
-        config.insert(TEMPLATE.into(), template);
-    } else if !config.contains_key(TEMPLATE)
+        config.insert(CHAT_TEMPLATE.into(), template);
+    } else if !config.contains_key(CHAT_TEMPLATE)
         && let Some(mut file) = folder.keys(folder::TEMPLATE_AS_JSON)?
     {
-        config.extend(file.remove_entry(TEMPLATE));
+        config.extend(file.remove_entry(CHAT_TEMPLATE));
     }
 
     let ids = model.map(|keys| only(keys, |key| TOKEN_IDS.contains(&key)));

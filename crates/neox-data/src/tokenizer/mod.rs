@@ -11,6 +11,7 @@ mod identity;
 mod merges;
 mod sentencepiece;
 mod spans;
+mod special;
 mod steps;
 mod tiktoken;
 mod trained;
@@ -20,6 +21,7 @@ use std::path::Path;
 
 use crate::{Error, Hub, Result, text};
 pub use byte_level::alphabet as byte_alphabet;
+pub(crate) use conventions::{CHAT_TEMPLATE, PROMPT_FORM};
 pub use conventions::{Conventions, GENERATION_CONFIG, MODEL_CONFIG};
 use declared::Vocabulary;
 pub use folder::CONVENTION_FILES;
@@ -37,12 +39,13 @@ const BYTE_EOD: u32 = 0;
 pub struct Tokenizer {
     /// `None` for bytes.
     trained: Option<Box<Trained>>,
+    conventions: Conventions,
 }
 
 impl Tokenizer {
     /// GPT-NeoX's `CharLevelTokenizer`: an id a byte, a vocabulary of 512, and 0 to end a document.
     pub fn bytes() -> Self {
-        Self { trained: None }
+        Self { trained: None, conventions: Conventions::new() }
     }
 
     /// GPT-2's byte-level BPE, from its `vocab.json` and `merges.txt`. Under that name, the
@@ -115,7 +118,7 @@ impl Tokenizer {
     }
 
     fn new(pipeline: tokenizers::Tokenizer, conventions: Conventions) -> Result<Self, String> {
-        Ok(Self { trained: Some(Box::new(Trained::new(pipeline, conventions)?)) })
+        Ok(Self { trained: Some(Box::new(Trained::new(pipeline, &conventions)?)), conventions })
     }
 
     /// The ids of `text` as transformers gives them: with any tokens that the tokenizer itself puts
@@ -139,7 +142,7 @@ impl Tokenizer {
         if ids.starts_with(start) && start.iter().all(is_special) { &[] } else { start }
     }
 
-    fn encode_bare(&self, text: &str) -> Result<Vec<u32>> {
+    pub(crate) fn encode_bare(&self, text: &str) -> Result<Vec<u32>> {
         let Some(trained) = &self.trained else { return Ok(text.bytes().map(u32::from).collect()) };
         trained.encode(text).map_err(cannot("tokenise the text"))
     }
@@ -227,12 +230,10 @@ impl Tokenizer {
     pub fn conventions(&self) -> Conventions {
         // The rules of any other class are in the pipeline by now.
         let mut all = Conventions::from_iter([("tokenizer_class".into(), class::GENERIC.into())]);
-        if let Some(trained) = &self.trained {
-            all.extend(trained.conventions.clone());
-            // Without this, transformers 4 takes the space out of a byte-level pipeline.
-            if steps::has_prefix_space(&trained.pipeline) {
-                all.insert("add_prefix_space".into(), true.into());
-            }
+        all.extend(self.conventions.clone());
+        // Without this, transformers 4 takes the space out of a byte-level pipeline.
+        if self.adds_space_after().is_some() {
+            all.insert("add_prefix_space".into(), true.into());
         }
         all
     }
@@ -240,7 +241,7 @@ impl Tokenizer {
     /// The id of the token that the conventions give a role, such as `pad_token`.
     pub fn id_in_role(&self, role: &str) -> Option<u32> {
         let trained = self.trained.as_ref()?;
-        trained.pipeline.token_to_id(trained.conventions.get(role)?.as_str()?)
+        trained.pipeline.token_to_id(self.conventions.get(role)?.as_str()?)
     }
 
     /// A `tokenizer.json` that loads as this tokenizer beside its [`conventions`](Self::conventions).

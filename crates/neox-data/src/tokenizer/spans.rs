@@ -1,25 +1,30 @@
 //! From an example's prompt and text to its tokens.
 
-use super::{Encoder, Tokenizer};
+use std::ops::Range;
+
+use super::{Encoder, Tokenizer, cannot};
 use crate::Result;
 use crate::sample::Stretch;
-use crate::text::Example;
 
 impl Encoder<'_> {
-    /// The tokens of `example`. If `ends`, they close with one end token; if not, with whatever the
+    /// The tokens of `text`, after any `prompt`, which does not count. If `ends`, they close with one end token; if not, with whatever the
     /// tokenizer itself puts after a text. If it has a start token, they open with one.
     ///
     /// A prompt keeps the ids that it has alone, since those are what generation is given.
-    pub(crate) fn encode_example(&mut self, example: &Example, ends: bool) -> Result<Stretch> {
+    pub(crate) fn encode_example(
+        &mut self,
+        prompt: Option<&str>,
+        text: &str,
+        ends: bool,
+    ) -> Result<Stretch> {
         let (tokenizer, frame) = (self.tokenizer, self.tokenizer.frame());
-        let Example { prompt, text } = example;
         let mut tokens = Stretch::default();
         if let Some(prompt) = prompt {
             tokens.ids = self.encode(prompt)?;
             tokens.counted.resize(tokens.ids.len(), false);
         }
         // Joined where it can be, since those are the ids that transformers gives the whole.
-        let joined = self.encode(&(prompt.clone().unwrap_or_default() + text))?;
+        let joined = self.encode(&[prompt.unwrap_or_default(), text].concat())?;
         if joined.starts_with(&tokens.ids) {
             tokens.ids = joined;
         } else {
@@ -60,6 +65,24 @@ fn written_end(tokens: &Stretch, tokenizer: &Tokenizer) -> Option<usize> {
 }
 
 impl Tokenizer {
+    /// The tokens of `text`, with none put around it. One counts if it has a byte of any of `spans`,
+    /// which are in order.
+    pub(crate) fn encode_spans(&self, text: &str, spans: &[Range<usize>]) -> Result<Stretch> {
+        let (ids, places) = match &self.trained {
+            Some(trained) => {
+                let encoding = trained.pipeline.encode(text, false);
+                let encoding = encoding.map_err(cannot("tokenise the text"))?;
+                (encoding.get_ids().to_vec(), encoding.get_offsets().to_vec())
+            }
+            None => (self.encode_bare(text)?, (0..text.len()).map(|at| (at, at + 1)).collect()),
+        };
+        let counts = |(start, end): (usize, usize)| {
+            let next = spans.get(spans.partition_point(|span| span.end <= start));
+            next.is_some_and(|span| span.start < end)
+        };
+        Ok(Stretch { ids, counted: places.into_iter().map(counts).collect() })
+    }
+
     /// Whether `id` is an end token that stands for no text. A model may also stop at a full stop.
     pub(super) fn is_end_mark(&self, id: u32) -> bool {
         let is_special = || matches!(&self.trained, Some(trained) if trained.is_special(id));

@@ -9,7 +9,7 @@ use tokenizers::{
 };
 
 /// The tokens that a post-processor adds to every text.
-#[derive(Default, PartialEq, Eq)]
+#[derive(Clone, Default, PartialEq, Eq)]
 pub(super) struct Frame {
     pub before: Vec<u32>,
     pub after: Vec<u32>,

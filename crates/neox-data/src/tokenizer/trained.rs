@@ -1,4 +1,4 @@
-//! A pipeline of the `tokenizers` library, with its end tokens and conventions.
+//! A pipeline of the `tokenizers` library, with its end tokens.
 
 use std::sync::OnceLock;
 
@@ -12,6 +12,7 @@ const USUAL_ENDS: [&str; 3] = [super::gpt2::END_OF_TEXT, "<|end_of_text|>", "</s
 const MAX_VOCAB_SIZE: usize = 1 << 24;
 
 /// A tokenizer with a learned vocabulary.
+#[derive(Clone)]
 pub(super) struct Trained {
     pub pipeline: tokenizers::Tokenizer,
     /// As the library writes it, so that equal tokenizers have equal text.
@@ -21,7 +22,6 @@ pub(super) struct Trained {
     pub eod: u32,
     /// Every id that ends a text, `eod` among them.
     pub ends: Vec<u32>,
-    pub conventions: Conventions,
     /// The pipeline less the space that it puts before a text, if it puts one.
     unspaced: OnceLock<Option<tokenizers::Tokenizer>>,
 }
@@ -34,7 +34,7 @@ pub(super) fn usual_end(pipeline: &tokenizers::Tokenizer) -> Option<u32> {
 impl Trained {
     pub(super) fn new(
         pipeline: tokenizers::Tokenizer,
-        conventions: Conventions,
+        conventions: &Conventions,
     ) -> Result<Self, String> {
         let largest = pipeline.get_vocab(true).into_values().max().unwrap_or(0) as usize;
         if largest >= MAX_VOCAB_SIZE {
@@ -45,7 +45,7 @@ impl Trained {
         {
             return Err(format!("its post-processor adds id {id}, which no token has"));
         }
-        let (eod, ends) = end_tokens(&pipeline, &conventions, largest + 1).ok_or_else(|| {
+        let (eod, ends) = end_tokens(&pipeline, conventions, largest + 1).ok_or_else(|| {
             let usual = USUAL_ENDS.join(", ");
             format!(
                 "there is no end-of-document token: none of {usual}, \
@@ -54,7 +54,7 @@ impl Trained {
         })?;
         let json = pipeline.to_string(false).map_err(unusable)?;
         let (vocab_size, unspaced) = (largest + 1, OnceLock::new());
-        Ok(Self { pipeline, json, vocab_size, frame, eod, ends, conventions, unspaced })
+        Ok(Self { pipeline, json, vocab_size, frame, eod, ends, unspaced })
     }
 
     pub(super) fn is_special(&self, id: u32) -> bool {

@@ -7,7 +7,7 @@ use crate::support::{Scratch, assert_refused, documents, texts};
 use crate::tokenizer::tiny_gpt2;
 
 fn open(scratch: &Scratch, path: &Path) -> neox_data::Result<Corpus> {
-    scratch.load(&[path.to_str().unwrap()], &Fields::Usual)
+    scratch.load(&[path.to_str().unwrap()], &Fields::default())
 }
 
 #[test]
@@ -41,7 +41,8 @@ fn another_tokenizer_gets_its_own_entry() {
     let line = r#"{"text":"ab"}"#;
     let path = scratch.write("a.jsonl", line);
     assert_eq!(texts(&open(&scratch, &path).unwrap()), ["ab\0"]);
-    let trained = Corpus::load(&[path], &Fields::Usual, &tiny_gpt2(), Some(&scratch.path("cache")));
+    let trained =
+        Corpus::load(&[path], &Fields::default(), &tiny_gpt2(), Some(&scratch.path("cache")));
     assert_eq!(documents(&trained.unwrap()), [[4, 6]]);
 }
 

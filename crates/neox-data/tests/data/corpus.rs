@@ -47,7 +47,7 @@ fn a_prefix_may_hold_a_dot_or_be_typed_as_either_file() {
     let scratch = Scratch::new();
     scratch.pair("pile é.v2", U16, &[vec![9]]);
     for name in ["pile é.v2", "pile é.v2.bin", "pile é.v2.idx"] {
-        let corpus = scratch.load(&[name], &Fields::Usual);
+        let corpus = scratch.load(&[name], &Fields::default());
         assert_eq!(documents(&corpus.unwrap()), [[9]]);
     }
 }
@@ -142,7 +142,7 @@ fn the_data_of_another_pair_is_refused() {
 #[test]
 fn what_is_missing_is_named() {
     let scratch = Scratch::new();
-    let open = |name| scratch.load(&[name], &Fields::Usual);
+    let open = |name| scratch.load(&[name], &Fields::default());
     scratch.pair("c_text_document", U16, &[vec![1]]);
     assert_refused(open("c"), &["no such file", "did you mean", "c_text_document?"]);
     fs::remove_file(scratch.path("c_text_document.bin")).unwrap();

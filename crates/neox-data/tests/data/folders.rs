@@ -22,12 +22,12 @@ fn joined(documents: &[String]) -> String {
 }
 
 fn training(scratch: &Scratch) -> String {
-    joined(&texts(&scratch.load(&["set"], &Fields::Usual).unwrap()))
+    joined(&texts(&scratch.load(&["set"], &Fields::default()).unwrap()))
 }
 
 /// The documents of each part of a run.
 fn parts(scratch: &Scratch, shares: [f64; 3]) -> [String; 3] {
-    let inputs = Inputs::list(&[scratch.path("set")], &Fields::Usual).unwrap();
+    let inputs = Inputs::list(&[scratch.path("set")], &Fields::default()).unwrap();
     Split::ALL.map(|split| {
         let part = inputs.part(split, shares, &Tokenizer::bytes(), Some(&scratch.path("cache")));
         let (corpus, range) = part.unwrap();
@@ -110,16 +110,16 @@ fn a_file_that_may_or_may_not_be_held_out_is_refused() {
         ("train.jsonl test.jsonl more/a.jsonl", ["more/a.jsonl", "into a folder `train`"]),
         ("cooking.jsonl web_dev.jsonl", ["web_dev.jsonl", "validation split or one more topic"]),
     ] {
-        assert_refused(folder(names).load(&["set"], &Fields::Usual), &words);
+        assert_refused(folder(names).load(&["set"], &Fields::default()), &words);
     }
 }
 
 #[test]
 fn held_out_files_are_trained_on_only_when_they_are_named_directly() {
     let scratch = folder("test.jsonl");
-    assert_refused(scratch.load(&["set"], &Fields::Usual), &["set", "name the file itself"]);
+    assert_refused(scratch.load(&["set"], &Fields::default()), &["set", "name the file itself"]);
     assert_eq!(
-        texts(&scratch.load(&["set/test.jsonl"], &Fields::Usual).unwrap()),
+        texts(&scratch.load(&["set/test.jsonl"], &Fields::default()).unwrap()),
         ["test.jsonl\0"]
     );
 }
@@ -133,7 +133,7 @@ fn a_folder_is_scored_on_what_it_holds_out() {
         ("a.jsonl b.jsonl", Split::Test, "a.jsonl b.jsonl"),
     ] {
         let scratch = folder(names);
-        let inputs = Inputs::list(&[scratch.path("set")], &Fields::Usual).unwrap();
+        let inputs = Inputs::list(&[scratch.path("set")], &Fields::default()).unwrap();
         let corpus = inputs.load(split, &Tokenizer::bytes(), Some(&scratch.path("cache")));
         assert_eq!(joined(&texts(&corpus.unwrap())), expected);
     }
@@ -168,19 +168,26 @@ fn stray_json_does_not_hide_the_text_beside_it() {
 fn data_that_cannot_be_read_is_not_passed_over_for_the_text_beside_it() {
     let scratch = folder("a.md");
     scratch.write("set/alpaca.json", fixture("alpaca.json"));
-    assert_refused(scratch.load(&["set"], &Fields::Usual), &[".json and .md", "no field \"text\""]);
+    assert_refused(
+        scratch.load(&["set"], &Fields::default()),
+        &[".json and .md", "no field \"text\""],
+    );
     let scratch = folder("README.md");
     scratch.write("set/squad.json", "{\"data\": []}");
-    assert_refused(scratch.load(&["set"], &Fields::Usual), &["squad.json", "no field \"text\""]);
+    assert_refused(
+        scratch.load(&["set"], &Fields::default()),
+        &["squad.json", "no field \"text\""],
+    );
     let scratch = folder("README.md rows.xlsx");
-    assert_refused(scratch.load(&["set"], &Fields::Usual), &["no .jsonl", "rows.xlsx"]);
+    assert_refused(scratch.load(&["set"], &Fields::default()), &["no .jsonl", "rows.xlsx"]);
 }
 
 #[test]
 fn what_neox8_writes_is_never_data() {
     for data in ["a.txt", "a.json", "a.jsonl", "usage.jsonl"] {
         let scratch = folder(data);
-        let fingerprint = || scratch.load(&["set"], &Fields::Usual).unwrap().input_fingerprint();
+        let fingerprint =
+            || scratch.load(&["set"], &Fields::default()).unwrap().input_fingerprint();
         let before = fingerprint();
         for (name, content) in [
             ("samples.txt", ""),

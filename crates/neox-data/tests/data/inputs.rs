@@ -133,11 +133,11 @@ fn a_folder_gives_its_records_by_name_and_not_what_describes_them() {
     scratch.write("set/.cache/old.jsonl", line("hidden"));
     scratch.write("notes/2.txt", "two");
     scratch.write("notes/1.md", "one");
-    let corpus = scratch.load(&["set", "notes"], &Fields::Usual).unwrap();
+    let corpus = scratch.load(&["set", "notes"], &Fields::default()).unwrap();
     assert_eq!(texts(&corpus), ["a\0", "b1\0", "c\0", "one\0", "two\0"]);
 
     scratch.write("set/d.jsonl", line("new"));
-    assert_eq!(scratch.load(&["set"], &Fields::Usual).unwrap().documents(), 4);
+    assert_eq!(scratch.load(&["set"], &Fields::default()).unwrap().documents(), 4);
 }
 
 #[test]
@@ -145,8 +145,11 @@ fn pairs_are_not_mistaken_for_text() {
     let scratch = Scratch::new();
     scratch.pair("set/pile", I32, &[vec![1]]);
     scratch.write("a.txt", "a");
-    assert_refused(scratch.load(&["set"], &Fields::Usual), &["no .jsonl", "did you mean", "pile?"]);
-    assert_refused(scratch.load(&["a.txt", "set/pile"], &Fields::Usual), &["train_data_paths"]);
+    assert_refused(
+        scratch.load(&["set"], &Fields::default()),
+        &["no .jsonl", "did you mean", "pile?"],
+    );
+    assert_refused(scratch.load(&["a.txt", "set/pile"], &Fields::default()), &["train_data_paths"]);
 }
 
 #[test]
@@ -171,7 +174,7 @@ fn completions_and_their_ends_are_counted_and_so_is_plain_text_beside_them() {
     scratch.write("b.jsonl", line("all"));
     // The second time, from the cache.
     for _ in 0..2 {
-        let corpus = scratch.load(&["a.jsonl", "b.jsonl"], &Fields::Usual).unwrap();
+        let corpus = scratch.load(&["a.jsonl", "b.jsonl"], &Fields::default()).unwrap();
         assert_eq!(trained_on(&corpus), "_yes\0no\0all\0");
     }
 }
@@ -199,6 +202,7 @@ fn no_token_joins_a_prompt_to_its_completion() {
     let scratch = Scratch::new();
     // Together, "a" and "b" would be token 4.
     let path = scratch.write("a.jsonl", r#"{"prompt": "ab a", "completion": "b ab"}"#);
-    let corpus = Corpus::load(&[path], &Fields::Usual, &tiny_gpt2(), Some(&scratch.path("cache")));
+    let corpus =
+        Corpus::load(&[path], &Fields::default(), &tiny_gpt2(), Some(&scratch.path("cache")));
     assert_eq!(documents(&corpus.unwrap()), [[4, 2, 0, 1, 5, 6]]);
 }

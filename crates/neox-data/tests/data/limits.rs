@@ -23,7 +23,7 @@ fn endless(start: &str, mib: usize) -> Vec<u8> {
 fn a_line_of_100_gib_is_refused_after_its_first_64_mib() {
     let scratch = Scratch::new();
     scratch.write("a.jsonl.zst", endless("{\"text\": \"a\"}\n{\"text\": \"", 100 << 10));
-    assert_refused(scratch.load(&["a.jsonl.zst"], &Fields::Usual), &["line 2", "over 64 MiB"]);
+    assert_refused(scratch.load(&["a.jsonl.zst"], &Fields::default()), &["line 2", "over 64 MiB"]);
 }
 
 #[test]
@@ -40,7 +40,7 @@ fn a_parquet_row_has_the_same_limit() {
     column.close().unwrap();
     group.close().unwrap();
     writer.close().unwrap();
-    assert_refused(scratch.load(&["a.parquet"], &Fields::Usual), &["row 2", "over 64 MiB"]);
+    assert_refused(scratch.load(&["a.parquet"], &Fields::default()), &["row 2", "over 64 MiB"]);
 }
 
 #[test]

@@ -22,7 +22,7 @@ fn is_recognised(case: &Value, change: impl Fn(&Scratch)) -> bool {
         let job = Preprocess { inputs, output_prefix, append_eod: true, ..Preprocess::default() };
         job.run(&Tokenizer::bytes()).unwrap();
     }
-    let fields = case["fields"].as_str().map_or(Fields::Usual, |names| names.parse().unwrap());
+    let fields = case["fields"].as_str().map_or(Fields::default(), |names| names.parse().unwrap());
     let [labels, tokenizer] = ["labels", "tokenizer"].map(path);
     let (data, cache) = ([path("data").unwrap()], scratch.path("cache"));
     let found =

@@ -18,7 +18,7 @@ fn preprocess(scratch: &Scratch, records: &str, overwrite: bool) -> Result<Writt
 }
 
 fn load(scratch: &Scratch) -> Result<Corpus> {
-    scratch.load(&[PAIR], &Fields::Usual)
+    scratch.load(&[PAIR], &Fields::default())
 }
 
 #[test]
@@ -38,7 +38,7 @@ fn lost_labels_are_refused_unless_others_are_given() {
     preprocess(&scratch, PROMPTED, false).unwrap();
     let other = scratch.pair("c_label_document", I32, &[vec![-100, -100, -100, 97, 0]]);
     assert_refused(load(&scratch), &[PAIR, "c_label_document", "from other input"]);
-    let inputs = Inputs::list(&[scratch.path(PAIR)], &Fields::Usual).unwrap().own_labels(false);
+    let inputs = Inputs::list(&[scratch.path(PAIR)], &Fields::default()).unwrap().own_labels(false);
     let tokens = inputs.load(Split::Train, &Tokenizer::bytes(), None).unwrap();
     assert_eq!(trained_on(&tokens.with_labels(&other).unwrap()), "__a\0");
     for file in ["c_label_document.bin", "c_label_document.idx"] {
@@ -64,7 +64,7 @@ fn labels_without_a_record_are_taken_if_they_fit_the_tokens() {
 fn a_pair_is_refused_to_another_tokenizer() {
     let scratch = Scratch::new();
     preprocess(&scratch, JOINED, false).unwrap();
-    let load = || Corpus::load(&[scratch.path(PAIR)], &Fields::Usual, &tiny_gpt2(), None);
+    let load = || Corpus::load(&[scratch.path(PAIR)], &Fields::default(), &tiny_gpt2(), None);
     assert_refused(load(), &[PAIR, "another tokenizer"]);
     scratch.pair(PAIR, U16, &[vec![1, 6]]);
     assert_eq!(load().unwrap().document(0).unwrap(), [1, 6]);

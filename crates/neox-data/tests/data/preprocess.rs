@@ -1,7 +1,7 @@
 use std::fs;
 use std::path::PathBuf;
 
-use neox_data::{Corpus, Fields, Preprocess, Result, Tokenizer, Written};
+use neox_data::{Corpus, Preprocess, Result, Tokenizer, Written};
 use serde_json::json;
 
 use crate::support::{Scratch, U16, assert_refused, index, texts};
@@ -90,7 +90,7 @@ fn ids_take_four_bytes_from_a_vocabulary_of_65500() {
 fn a_named_field_is_selected_and_names_the_output() {
     let scratch = Scratch::new();
     let input = scratch.write("a.jsonl", r#"{"text": "no", "title": "T", "body": "B"}"#);
-    let job = Preprocess { fields: Fields::Text("body".into()), ..job(&scratch, &[input]) };
+    let job = Preprocess { fields: "body".parse().unwrap(), ..job(&scratch, &[input]) };
     job.run(&Tokenizer::bytes()).unwrap();
     assert_eq!(texts(&Corpus::open(&scratch.path("out/c_body_document")).unwrap()), ["B"]);
 }
@@ -178,8 +178,8 @@ fn a_bad_job_is_refused_before_anything_is_written() {
         (job(&scratch, &[]), "no input"),
         (job(&scratch, &[input.clone(), scratch.path("gone.jsonl")]), "gone.jsonl"),
         (Preprocess { workers: Some(0), ..good() }, "workers"),
-        (Preprocess { fields: Fields::Text("body".into()), ..good() }, "no field \"body\""),
-        (Preprocess { fields: Fields::Text("a/b".into()), ..good() }, "file name"),
+        (Preprocess { fields: "body".parse().unwrap(), ..good() }, "no field \"body\""),
+        (Preprocess { fields: "a/b".parse().unwrap(), ..good() }, "file name"),
     ] {
         assert_refused(job.run(&Tokenizer::bytes()), &[cause]);
     }

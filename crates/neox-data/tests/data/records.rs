@@ -116,7 +116,7 @@ fn records_under_the_name_of_plain_text_are_refused() {
         let scratch = Scratch::new();
         scratch.write(&format!("set/{name}"), content);
         scratch.write("set/more.jsonl", line);
-        assert_refused(scratch.load(&["set"], &Fields::Usual), &[name, advice]);
+        assert_refused(scratch.load(&["set"], &Fields::default()), &[name, advice]);
     }
     for prose in ["{\"a\": 1}\nis JSON.\n", "{\"So,\" she said}\n", "[1] A note.\n"] {
         assert_eq!(texts(&load("a.txt", prose, "").unwrap()), [format!("{prose}\0")]);

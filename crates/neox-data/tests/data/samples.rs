@@ -83,7 +83,7 @@ fn a_range_shorter_than_a_sample_is_repeated() {
 fn a_corpus_shorter_than_a_sample_has_its_own_error_under_the_name_it_was_given() {
     let scratch = Scratch::new();
     scratch.write("note.txt", "abc");
-    let corpus = Arc::new(scratch.load(&["note.txt"], &Fields::Usual).unwrap());
+    let corpus = Arc::new(scratch.load(&["note.txt"], &Fields::default()).unwrap());
     let samples = |seq_length| Samples::new(corpus.clone(), 0..1, order(1, seq_length));
     assert_eq!(samples(3).unwrap().get(0).unwrap().tokens, [97, 98, 99, 0]);
     assert_refused(samples(4).map(drop), &["note.txt: its 4 tokens", "one sample of 5"]);

@@ -86,7 +86,7 @@ pub fn texts(corpus: &Corpus) -> Vec<String> {
 pub fn load(name: &str, content: impl AsRef<[u8]>, fields: &str) -> Result<Corpus> {
     let scratch = Scratch::new();
     scratch.write(name, content);
-    scratch.load(&[name], &if fields.is_empty() { Fields::Usual } else { fields.parse()? })
+    scratch.load(&[name], &if fields.is_empty() { Fields::default() } else { fields.parse()? })
 }
 
 /// The whole corpus as text, with `_` for each target that is not counted.

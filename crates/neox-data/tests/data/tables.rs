@@ -126,7 +126,7 @@ fn a_folder_gives_its_tables_only_where_it_has_no_other_data() {
     scratch.write("set/README.md", "About");
     scratch.write("set/dataset_info.json", "{\n}");
     let load = |split| {
-        let inputs = Inputs::list(&[scratch.path("set")], &Fields::Usual).unwrap();
+        let inputs = Inputs::list(&[scratch.path("set")], &Fields::default()).unwrap();
         texts(&inputs.load(split, &Tokenizer::bytes(), Some(&scratch.path("cache"))).unwrap())
     };
     assert_eq!([load(Split::Train), load(Split::Test)], [["a\0"], ["b\0"]]);

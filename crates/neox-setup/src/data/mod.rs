@@ -1,5 +1,6 @@
 //! From a config's data keys to micro batches.
 
+mod form;
 mod length;
 mod order;
 mod parts;
@@ -7,36 +8,46 @@ mod parts;
 use std::sync::Arc;
 
 use neox_config::{Config, Fullest, Run, Survey};
-use neox_data::{MicroBatch, MicroBatches, Tokenizer};
+use neox_data::{MicroBatch, MicroBatches, PromptForm, Sample, Tokenizer};
 use neox_store::{Error, Needs, open_tokenizer};
 
 use crate::Setup;
 use crate::setup::blame;
+pub(crate) use form::names;
 use order::Orders;
-pub(crate) use parts::fields;
 use parts::{Part, Parts};
 
 const MOST_TEXT_FOR_A_PLAN: u64 = 256 << 20;
 /// The plan goes by the batches that hold the first so many tokens of a run.
 const SURVEYED_TOKENS: u64 = 1 << 22;
 
-/// The token ids of training sample `index`, with padding up to `seq_length + 1`.
-pub fn training_sample(config: &Config, index: u64) -> Result<Vec<u32>, Error> {
+/// One of a run's training samples.
+pub struct TrainingSample {
+    /// Without padding.
+    pub sample: Sample,
+    /// The run's.
+    pub seq_length: usize,
+    /// What made its tokens.
+    pub tokenizer: Tokenizer,
+}
+
+/// Training sample `index`, counted from 0.
+pub fn training_sample(config: &Config, index: u64) -> Result<TrainingSample, Error> {
     let setup = &mut Setup::new(config, Needs::Description)?;
     let tokenizer = tokenizer_of(&setup.config, &setup.run)?;
-    let RunData { train, training, .. } = &RunData::open(setup, tokenizer, Purpose::Samples)?;
+    let RunData { train, training, tokenizer, .. } =
+        RunData::open(setup, tokenizer, Purpose::Samples)?;
     let Run { batch, steps, .. } = setup.run;
     let count = train.indices(steps.train * batch.accumulation as u64 - 1).end;
     if train.samples().has_epochs() && index >= count {
         let problem = format!("there is no sample {index}: the run has {count}, counted from 0");
         return Err(Error::input("--index", problem));
     }
-    let mut sample = train.samples().get(index).map_err(|error| match error {
+    let sample = train.samples().get(index).map_err(|error| match error {
         neox_data::Error::Invalid(_) => Error::input("--index", error),
         _ => Error::input(config.origin(&training.paths_key()), error),
     })?;
-    sample.pad(batch.seq_length);
-    Ok(sample.tokens)
+    Ok(TrainingSample { sample, seq_length: batch.seq_length, tokenizer })
 }
 
 /// Why a run's data is opened.
@@ -65,6 +76,7 @@ pub struct RunData {
     /// All that fixes the validation samples; empty without any.
     pub(crate) valid_fingerprint: String,
     pub(crate) training: Part,
+    pub(crate) prompt_form: Option<PromptForm>,
 }
 
 impl RunData {
@@ -80,6 +92,7 @@ impl RunData {
         let with_held_out = !(purpose == Purpose::Samples && is_length_given);
         let mut parts = Parts::new(setup, &tokenizer, most_text)?;
         let training = parts.training()?;
+        let prompt_form = parts.settle_form(&training)?;
         let held_out = if with_held_out { parts.held_out()? } else { [None, None] };
         let mut notes = parts.notes;
         let all: Vec<_> = [&training].into_iter().chain(held_out.iter().flatten()).collect();
@@ -111,8 +124,17 @@ impl RunData {
                 let count = steps.eval_batches.saturating_mul(batch.global() as u64);
                 format!("{} {rules} seed={seed} {count}x{held_out_length}", part.fingerprint())
             });
-        let data =
-            Self { tokenizer, train, valid, test, notes, fingerprint, valid_fingerprint, training };
+        let data = Self {
+            tokenizer,
+            train,
+            valid,
+            test,
+            notes,
+            fingerprint,
+            valid_fingerprint,
+            training,
+            prompt_form,
+        };
         let order_bytes = data.orders().map(|batches| batches.samples().bytes()).sum();
         let steps = data.epoch_steps(setup)?;
         let fullest = data.fullest(&setup.run, steps).filter(|_| purpose != Purpose::Samples);

@@ -7,10 +7,11 @@ use std::slice;
 use std::sync::Arc;
 
 use indicatif::{HumanBytes, HumanCount};
-use neox_config::{Config, DataSet, DataSets, Run};
-use neox_data::{Corpus, Fields, Inputs, Split, Tokenizer};
+use neox_config::{DataSet, DataSets};
+use neox_data::{Corpus, Fields, Inputs, PromptForm, Split, Tokenizer};
 use neox_store::Error;
 
+use super::form;
 use crate::Setup;
 use crate::setup::blame;
 
@@ -86,11 +87,6 @@ fn key_prefix(split: Split) -> &'static str {
     ["train", "valid", "test"][split as usize]
 }
 
-pub(crate) fn fields(config: &Config, run: &Run) -> Result<Fields, Error> {
-    let fields = run.data.fields.as_deref().map_or(Ok(Fields::Usual), str::parse);
-    fields.map_err(blame(config, "data_fields"))
-}
-
 /// Some of a corpus's documents.
 type Share = (Arc<Corpus>, Range<usize>);
 
@@ -112,7 +108,7 @@ pub(super) struct Parts<'a> {
 
 impl<'a> Parts<'a> {
     pub fn new(setup: &'a Setup, tokenizer: &'a Tokenizer, most_text: u64) -> Result<Self, Error> {
-        let fields = fields(&setup.config, &setup.run)?;
+        let fields = form::fields(setup, tokenizer)?;
         let (listed, earlier, opened, notes) = Default::default();
         Ok(Self { setup, tokenizer, fields, most_text, listed, earlier, opened, notes })
     }
@@ -120,6 +116,14 @@ impl<'a> Parts<'a> {
     pub fn training(&mut self) -> Result<Part, Error> {
         let part = self.part(Split::Train)?.map_err(blame(&self.setup.config, "split"))?;
         Ok(part.expect("a config has training data"))
+    }
+
+    /// The form that `training` has given the run. Held-out data takes it from here on.
+    pub fn settle_form(&mut self, training: &Part) -> Result<Option<PromptForm>, Error> {
+        let found = training.corpora().filter_map(Corpus::prompt_form);
+        let recorded = form::recorded(self.setup, &self.fields.form, found, self.tokenizer)?;
+        self.fields.form = recorded.clone().unwrap_or(self.fields.form.clone());
+        Ok(recorded)
     }
 
     /// The validation and the test part, where the run evaluates and has data for them.

@@ -128,7 +128,7 @@ fn digests(fingerprint: &str) -> Vec<&str> {
 /// Whether the run's training files, by the rules that `checkpoint` was written under, give the
 /// corpora of these `digests`.
 fn gave_tokens(
-    Setup { config, run, .. }: &Setup,
+    setup @ Setup { config, run, .. }: &Setup,
     checkpoint: &Checkpoint,
     digests: &[&str],
 ) -> Result<bool, Error> {
@@ -141,7 +141,7 @@ fn gave_tokens(
         }
     };
     for (&(paths, labels), digest) in corpora.iter().zip(digests) {
-        let earlier = checkpoint.earlier_corpora(paths, &data::fields(config, run)?, labels);
+        let earlier = checkpoint.earlier_corpora(paths, &data::names(setup)?.into(), labels);
         let earlier = earlier.map_err(blame(config, key))?;
         if !earlier.iter().any(|corpus| corpus.fingerprint() == *digest) {
             return Ok(false);

@@ -3,6 +3,7 @@
 use std::ops::Not;
 
 use neox_config::{Base, Batch, Frozen, Lora, Model, Schedule, StateFormat};
+use neox_data::{PromptForm, Style, Tokenizer};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -32,6 +33,9 @@ pub struct Description {
     pub vocab: usize,
     /// Of all that decides the ids of a text.
     pub tokenizer_fingerprint: String,
+    /// The form of the prompts that it was trained on. See [`Description::prompt_form`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub prompt_form: Option<PromptForm>,
     /// The learning rate over time.
     pub schedule: Schedule,
     /// Those of the whole run. Runs that [predate examples](Self::predates_examples) lack them.
@@ -72,6 +76,13 @@ impl Description {
         self.input_fingerprint.is_none()
     }
 
+    /// The form of its prompts. A run with none on record has joined them to their completions,
+    /// even if its `tokenizer` has a chat template.
+    pub fn prompt_form(&self, tokenizer: &Tokenizer) -> PromptForm {
+        let style = tokenizer.has_chat_template().then_some(Style::Joined);
+        self.prompt_form.clone().unwrap_or(PromptForm { style, ..PromptForm::default() })
+    }
+
     /// Refuses a description, read from a file, that no run could have had.
     pub(super) fn check(&self) -> Result<(), String> {
         self.model.check("its model").map_err(|error| error.to_string())?;
@@ -91,9 +102,12 @@ impl Description {
     /// fields of version 2, and compute another function.
     pub(super) fn format_version(&self) -> u32 {
         let has_float_base = self.frozen.as_ref().is_some_and(|frozen| !frozen.base.is_int8());
-        1 + u32::from(
-            self.model.family.is_some() || self.model.rope_scaling.is_some() || has_float_base,
-        )
+        let has_template = self
+            .prompt_form
+            .as_ref()
+            .is_some_and(|form| form.style == Some(Style::Chat) || form.prompt_template.is_some());
+        let is_published = self.model.family.is_some() || self.model.rope_scaling.is_some();
+        1 + u32::from(is_published || has_float_base || has_template)
     }
 
     /// Whether its weights are FP16.

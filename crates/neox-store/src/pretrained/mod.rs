@@ -9,7 +9,7 @@ use std::fs;
 use std::path::{Component, Path};
 
 use neox_config::{Base, Config, Frozen, Model, Positions};
-use neox_data::{CONVENTION_FILES, Conventions, Hub, Tokenizer};
+use neox_data::{CONVENTION_FILES, Conventions, Hub, PromptForm, Tokenizer};
 use neox_hf::{HfModel, Safetensors};
 
 use crate::Error;
@@ -131,7 +131,15 @@ impl Pretrained {
         }
     }
 
-    /// Where that is, if the model comes with one.
+    /// The form in which to prompt it, given its [tokenizer](Self::tokenizer).
+    pub fn prompt_form(&self, tokenizer: &Tokenizer) -> PromptForm {
+        match self.checkpoint() {
+            Some(checkpoint) => checkpoint.description().prompt_form(tokenizer),
+            None => PromptForm::of_export(tokenizer),
+        }
+    }
+
+    /// Where its tokenizer is, if the model comes with one.
     pub fn tokenizer_source(&self) -> Result<Option<neox_config::Tokenizer>, Error> {
         match &self.source {
             Source::Checkpoint(checkpoint, _) => checkpoint.tokenizer().map(Some),

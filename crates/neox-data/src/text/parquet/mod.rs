@@ -34,7 +34,7 @@ pub(super) fn select(source: &mut Source, fields: &Fields) -> Result<()> {
     let names: Vec<_> = schema.get_fields().iter().map(|field| field.name().to_owned()).collect();
     let selection = Selection::new(fields, &names).map_err(refuse)?;
 
-    let (needed, unnamed) = (selection.needed(&names), selection.unnamed_parts(&names));
+    let (needed, unnamed) = (selection.needed(), selection.unnamed_parts(&names));
     let (mut columns, mut unread) = (Vec::new(), Vec::new());
     for name in needed.iter().chain(&unnamed).copied().chain(selection.fallbacks()) {
         let Some((position, leaf)) = find_column(&reader, name) else { continue };

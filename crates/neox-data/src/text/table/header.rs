@@ -7,7 +7,7 @@ use std::path::Path;
 use super::rows::{Cell, FORMAT, NO_SEPARATOR, Row, Rows};
 use crate::text::Fields;
 use crate::text::decoding::{checked_as, open_decoded};
-use crate::text::selection::Selection;
+use crate::text::selection::{Selection, is_alike};
 use crate::{Error, Result};
 
 pub(super) const SEPARATORS: [u8; 3] = [b',', b';', b'\t'];
@@ -71,7 +71,7 @@ impl<'a> Start<'a> {
         let names = names(&row, self.fields);
         let refuse = |cause: String| Err(Error::line(self.path, row.line, cause));
 
-        let needed = selection.needed(&names);
+        let needed = selection.needed();
         let is_as_full = |above: &&Row| above.filled() >= row.filled().max(2);
         if let [name] = needed[..]
             && let Some(above) = rows[..index].iter().find(is_as_full)
@@ -178,13 +178,8 @@ fn names(row: &Row, fields: &Fields) -> Vec<String> {
     let spelt = |own: &str| {
         let is_free = |name: &str| !cells().any(|other| other == name);
         let is_exact = wanted.iter().any(|name| *name == own);
-        let other = wanted.iter().find(|name| !is_exact && is_named(own, name) && is_free(name));
+        let other = wanted.iter().find(|name| !is_exact && is_alike(own, name) && is_free(name));
         other.map_or_else(|| own.to_owned(), ToString::to_string)
     };
     cells().map(spelt).collect()
-}
-
-/// Whether `cell` is `name`, but for its case and the spaces around it.
-pub(super) fn is_named(cell: &str, name: &str) -> bool {
-    cell.trim().chars().flat_map(char::to_lowercase).eq(name.chars().flat_map(char::to_lowercase))
 }

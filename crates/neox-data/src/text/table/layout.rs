@@ -2,10 +2,11 @@
 
 use std::path::Path;
 
-use super::header::{Header, SEPARATORS, is_named};
+use super::header::{Header, SEPARATORS};
 use super::rows::{Cell, Row, quoting_advice};
 use crate::progress::note;
 use crate::text::Fields;
+use crate::text::selection::is_alike;
 use crate::{Error, Result};
 
 const SPACES: [char; 2] = [' ', '\t'];
@@ -48,7 +49,7 @@ impl Layout {
             separator: *separator,
             header_line: row.line,
             names: names.clone(),
-            needed: selection.needed(names).into_iter().map(Into::into).collect(),
+            needed: selection.needed().into_iter().map(Into::into).collect(),
             ..Self::default()
         };
         let is_data = |row: &&Row| layout.is_header(row) == Ok(false);
@@ -116,16 +117,16 @@ impl Layout {
         // One name alone may well be a text.
         let telling = if self.needed.len() > 1 { &self.needed } else { &self.names };
         let cells = || row.cells.iter().map(|cell| cell.text.as_str());
-        let has = |name: &String| cells().any(|cell| is_named(cell, name));
+        let has = |name: &String| cells().any(|cell| is_alike(cell, name));
         let has_within = |name: &String| {
             let mut parts = cells().flat_map(|cell| cell.split(SEPARATORS.map(char::from)));
-            row.cells.len() == 1 && parts.any(|part| is_named(part, name))
+            row.cells.len() == 1 && parts.any(|part| is_alike(part, name))
         };
         if !telling.iter().all(has) && (telling.len() == 1 || !telling.iter().all(has_within)) {
             return Ok(false);
         }
         let mut all = self.names.iter().zip(cells().chain(std::iter::repeat("")));
-        if all.all(|(name, cell)| is_named(cell, name)) {
+        if all.all(|(name, cell)| is_alike(cell, name)) {
             return Ok(true);
         }
         Err(format!(

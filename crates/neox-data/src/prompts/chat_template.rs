@@ -1,0 +1,104 @@
+//! A chat template, with the special tokens of one tokenizer.
+
+use std::collections::BTreeMap;
+
+use jiff::civil::Date;
+use minijinja::Value;
+use minijinja::value::Serde;
+
+use super::jinja::Program;
+use super::{Conversation, Turn};
+use crate::Tokenizer;
+
+/// Stands for an answer, so that its place in a rendering can be found. No text has it.
+pub(super) const MARK: &str = "\u{10fffd}";
+
+pub(super) struct ChatTemplate {
+    usual: Program,
+    /// Some models have another template for conversations with tools.
+    with_tools: Option<Program>,
+    /// Such as `bos_token`.
+    tokens: BTreeMap<String, Value>,
+    /// What closes an assistant's turn, less whitespace. It is usually one special token.
+    pub terminator: String,
+    /// That, and the text of each token at which the model stops.
+    pub ends: Vec<String>,
+    pub reads_tools: bool,
+}
+
+impl ChatTemplate {
+    /// `templates` is one, or a list of them by name.
+    pub(super) fn new(
+        templates: &serde_json::Value,
+        date: Date,
+        tokenizer: &Tokenizer,
+    ) -> Result<Self, String> {
+        let named = |name: &str| {
+            let entry = templates.as_array()?.iter().find(|entry| entry["name"] == name)?;
+            entry["template"].as_str()
+        };
+        let usual = templates.as_str().or(named("default")).ok_or("none is named \"default\"")?;
+        let usual = Program::compile(usual, date)?;
+        let with_tools = named("tool_use").map(|it| Program::compile(it, date)).transpose()?;
+        let reads_tools = with_tools.is_some() || usual.variables().iter().any(|it| it == "tools");
+        let tokens = tokenizer.special_tokens().into_iter().map(|(role, it)| (role, it.into()));
+        let (tokens, terminator, ends) = (tokens.collect(), String::new(), Vec::new());
+        let mut template = Self { usual, with_tools, tokens, terminator, ends, reads_tools };
+
+        let probe = Conversation::of_pair("", "Hello.", MARK);
+        let rendered = template.bind(&probe).whole()?;
+        let (_, after) = rendered.rsplit_once(MARK).ok_or("it leaves out the assistant's turns")?;
+        let after = after.trim();
+        template.terminator =
+            after[..tokenizer.first_added_end(after).unwrap_or(after.len())].into();
+        if template.terminator.is_empty() {
+            return Err("it puts nothing after an answer, so a model cannot learn to stop".into());
+        }
+        template.ends = tokenizer.end_marks().chain([template.terminator.clone()]).collect();
+        Ok(template)
+    }
+
+    pub(super) fn bind(&self, conversation: &Conversation) -> Bound<'_> {
+        let Conversation { turns, extras } = conversation;
+        let program = self.with_tools.as_ref().filter(|_| extras.contains_key("tools"));
+        let mut context = self.tokens.clone();
+        context.extend(["tools", "documents"].map(|name| (name.to_owned(), Value::from(()))));
+        context.extend(extras.iter().map(|(name, value)| (name.clone(), Serde(value).into())));
+        let turns = turns.iter().map(message).collect();
+        Bound { program: program.unwrap_or(&self.usual), context, turns }
+    }
+}
+
+fn message(turn: &Turn) -> Value {
+    Serde(&turn.fields).into()
+}
+
+/// A template and one conversation, whose beginnings it can render too.
+pub(super) struct Bound<'a> {
+    program: &'a Program,
+    context: BTreeMap<String, Value>,
+    turns: Vec<Value>,
+}
+
+impl Bound<'_> {
+    pub(super) fn whole(&self) -> Result<String, String> {
+        self.render(self.turns.clone(), false)
+    }
+
+    /// What a model is given to answer the first `count` turns.
+    pub(super) fn prompt(&self, count: usize) -> Result<String, String> {
+        self.render(self.turns[..count].to_vec(), true)
+    }
+
+    /// The first `count` turns, with `others` in place of the rest.
+    pub(super) fn continued(&self, count: usize, others: &[Turn]) -> Result<String, String> {
+        let turns = self.turns[..count].iter().cloned().chain(others.iter().map(message));
+        self.render(turns.collect(), false)
+    }
+
+    fn render(&self, turns: Vec<Value>, asks: bool) -> Result<String, String> {
+        let own = [("messages", turns.into()), ("add_generation_prompt", asks.into())];
+        let given = self.context.iter().map(|(name, value)| (name.as_str(), value.clone()));
+        self.program.render(Value::from_pairs(given.chain(own)))
+    }
+}

@@ -1,0 +1,123 @@
+//! The form in which a model is prompted.
+
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::tokenizer::{CHAT_TEMPLATE, PROMPT_FORM};
+use crate::{Result, Tokenizer, read_text};
+
+const PLAIN: &str = include_str!("plain.jinja");
+const JOINED: &str = include_str!("joined.jinja");
+
+/// How prompts are put to a model. A run records the form that it was trained in, and whatever
+/// prompts it later starts from that. The default leaves all to the model's tokenizer.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PromptForm {
+    /// Unset, a record's prompt becomes a turn if there is a chat template, and a typed one does not.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub style: Option<Style>,
+    /// In place of the tokenizer's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub chat_template: Option<String>,
+    /// The day that a chat template takes for today, so that a run's tokens stay the same.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub date: Option<String>,
+    /// Builds a prompt from a record's fields.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub prompt_template: Option<String>,
+    /// The `--fields` of training, which serve again for any file that has them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fields: Option<String>,
+}
+
+/// What becomes of a prompt and its completion.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Style {
+    /// They are a user's and an assistant's turn.
+    Chat,
+    /// One follows the other, with nothing between.
+    Joined,
+}
+
+/// A value of `--chat-template`.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum ChatChoice {
+    /// The model's own form.
+    #[default]
+    Auto,
+    /// [`Style::Joined`].
+    None,
+    /// The built-in template.
+    Plain,
+    /// The template in this file.
+    File(PathBuf),
+}
+
+impl From<&Path> for ChatChoice {
+    fn from(value: &Path) -> Self {
+        match &*value.to_string_lossy().to_lowercase() {
+            "auto" => Self::Auto,
+            "none" => Self::None,
+            "plain" => Self::Plain,
+            _ => Self::File(value.into()),
+        }
+    }
+}
+
+impl PromptForm {
+    /// The form that an export of neox8's has on record, or else the default.
+    pub fn of_export(tokenizer: &Tokenizer) -> Self {
+        let recorded = tokenizer.conventions().remove(PROMPT_FORM);
+        recorded.and_then(|form| serde_json::from_value(form).ok()).unwrap_or_default()
+    }
+
+    /// This form, with the user's `choice` of a chat template.
+    pub fn with_chat(self, choice: &ChatChoice, tokenizer: &Tokenizer) -> Result<Self> {
+        let (style, chat_template) = match choice {
+            ChatChoice::Auto => return Ok(self),
+            ChatChoice::None => (Style::Joined, None),
+            ChatChoice::Plain => (Style::Chat, Some(built_in(PLAIN, tokenizer))),
+            ChatChoice::File(path) => (Style::Chat, Some(read_text(path)?)),
+        };
+        Ok(Self { style: Some(style), chat_template, ..self })
+    }
+
+    /// This form, with the user's prompt template if there is one. An empty one removes it.
+    pub fn with_prompt_template(self, template: Option<&str>) -> Self {
+        let Some(template) = template else { return self };
+        Self { prompt_template: (!template.is_empty()).then(|| template.to_owned()), ..self }
+    }
+
+    /// What a new run takes from a model of this form. The rest belongs to the earlier run's data.
+    pub fn inherited(self, tokenizer: &Tokenizer) -> Self {
+        // A model without a template joins prompts anyway, and has a better form for conversations.
+        let style = self.style.filter(|&it| it == Style::Chat || tokenizer.has_chat_template());
+        Self { style, chat_template: self.chat_template, ..Self::default() }
+    }
+
+    /// Whether a record's prompt and completion become turns.
+    pub(crate) fn makes_turns(&self, tokenizer: &Tokenizer) -> bool {
+        self.style.map_or_else(|| tokenizer.has_chat_template(), |style| style == Style::Chat)
+    }
+
+    /// What renders conversations, as `tokenizer_config.json` holds it: one template, or several
+    /// by name.
+    pub(crate) fn templates(&self, tokenizer: &Tokenizer) -> Value {
+        match (self.style, &self.chat_template) {
+            (Some(Style::Joined), _) => built_in(JOINED, tokenizer).into(),
+            (_, Some(template)) => template.as_str().into(),
+            (_, None) => (tokenizer.conventions().remove(CHAT_TEMPLATE))
+                .unwrap_or_else(|| built_in(PLAIN, tokenizer).into()),
+        }
+    }
+}
+
+fn built_in(template: &str, tokenizer: &Tokenizer) -> String {
+    let start = tokenizer.start_text();
+    let start = (!start.is_empty()).then(|| format!("{{{{- {} -}}}}\n", Value::from(start)));
+    start.unwrap_or_default() + template
+}
