@@ -107,9 +107,9 @@ impl Inputs {
         Self { kind, own_labels: self.own_labels, divided: OnceCell::new() }
     }
 
-    /// What the `most` first records of the test split ask, in the form of the inputs' fields. Those
-    /// that [`load`](Self::load) leaves out for want of an answer have none here, and blank ones are
-    /// left out. `None` if the inputs have no records, being plain text or a `.bin`/`.idx` pair.
+    /// What the `most` first records of the test split ask, in the form of the inputs' fields. Blank
+    /// ones are left out. Unless answers are optional, so are those without one, and a conversation
+    /// asks for its last. `None` if the inputs have no records, being plain text or a `.bin`/`.idx` pair.
     pub fn questions(&self, tokenizer: &Tokenizer, most: usize) -> Result<Option<Vec<Question>>> {
         let Kind::Text(listing) = &self.kind else { return Ok(None) };
         let sources = listing.held_out(Split::Test)?;
@@ -121,7 +121,11 @@ impl Inputs {
         let ask = |record: Result<Record>| {
             let record = record?;
             let example = record.example()?;
-            let question = (!example.is_blank()).then(|| prompter.question(example));
+            let example = match listing.fields().answers_are_optional {
+                true => Some(example).filter(|example| !example.is_blank()),
+                false => example.answered(),
+            };
+            let question = example.map(|example| prompter.question(example));
             question.transpose().map_err(|error| record.error(error))
         };
         let records = text::records(&sources, &progress)?;

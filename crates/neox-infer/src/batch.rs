@@ -9,7 +9,7 @@ use neox_model::{Decoder, GptNeox, TextId};
 use rayon::prelude::*;
 
 use crate::text::{Rules, Text};
-use crate::{Completion, Error, Result};
+use crate::{Completion, Error, Prompt, Result};
 
 /// The most texts in a batch whose size is not given. More add little speed on a CPU.
 const TEXTS: usize = 64;
@@ -55,7 +55,7 @@ pub struct Batch<'a, Prompts> {
     waiting: Option<Result<Text<'a>>>,
 }
 
-impl<'a, Prompts: Iterator<Item: Into<String>>> Batch<'a, Prompts> {
+impl<'a, Prompts: Iterator<Item: Into<Prompt>>> Batch<'a, Prompts> {
     pub(crate) fn new(
         model: &'a GptNeox,
         rules: &'a Rules<'a>,
@@ -192,7 +192,7 @@ fn next_logits(
     decoder.feed(&unread)
 }
 
-impl<Prompts: Iterator<Item: Into<String>>> Iterator for Batch<'_, Prompts> {
+impl<Prompts: Iterator<Item: Into<Prompt>>> Iterator for Batch<'_, Prompts> {
     type Item = Result<Progress>;
 
     fn next(&mut self) -> Option<Self::Item> {

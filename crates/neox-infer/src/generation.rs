@@ -4,18 +4,18 @@ use neox_config::Decoding;
 use neox_data::Tokenizer;
 use neox_model::GptNeox;
 
-use crate::Result;
 use crate::batch::Batch;
 use crate::text::Rules;
+use crate::{Prompt, Result};
 
 /// Continues prompts. Each text has a random stream of its own, which follows from the seed and from
 /// how many texts came before it.
 ///
 /// ```
 /// # use neox_infer::{Generator, Result};
-/// fn exact_matches(generator: &mut Generator, pairs: &[(&str, &str)]) -> Result<usize> {
-///     let texts = generator.generate(pairs.iter().map(|pair| pair.0)).completions();
-///     texts.zip(pairs).map(|(text, pair)| Ok(usize::from(text?.text == pair.1))).sum()
+/// fn texts(generator: &mut Generator, prompts: &[&str]) -> Result<Vec<String>> {
+///     let completions = generator.generate(prompts.iter().copied()).completions();
+///     completions.map(|completion| Ok(completion?.text)).collect()
 /// }
 /// ```
 #[derive(Debug)]
@@ -38,10 +38,20 @@ impl<'a> Generator<'a> {
         self.rules.encode(prompt)
     }
 
+    /// Gives an error if a prompt of these `ids` leaves no room for a new token.
+    pub fn check(&self, ids: &[u32]) -> Result<()> {
+        self.rules.fit(ids.to_vec()).map(drop)
+    }
+
+    /// The most tokens that a text may have, with its prompt.
+    pub fn limit(&self) -> usize {
+        self.rules.limit
+    }
+
     /// Continues many `prompts` at a time, as the result is iterated. It takes prompts ahead of
     /// the text that it reports on. A text does not depend on the others in its batch, within the
     /// limits that [`Decoder`](neox_model::Decoder) states.
-    pub fn generate<Prompts: IntoIterator<Item: Into<String>>>(
+    pub fn generate<Prompts: IntoIterator<Item: Into<Prompt>>>(
         &mut self,
         prompts: Prompts,
     ) -> Batch<'_, Prompts::IntoIter> {

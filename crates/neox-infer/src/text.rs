@@ -8,10 +8,37 @@ use neox_data::Tokenizer;
 use neox_model::RandomKey;
 use serde::Serialize;
 
+use crate::expected::Expected;
 use crate::sampling::penalize;
 use crate::stop::{Scan, scan};
 use crate::text_stream::TextStream;
 use crate::{Error, Result, draw};
+
+/// What a text continues.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Prompt {
+    text: String,
+    ids: Option<Vec<u32>>,
+    expected: Option<Expected>,
+}
+
+impl Prompt {
+    /// One that is reported as `text`, and of which the model reads `ids`, as a chat template makes them.
+    pub fn encoded(text: String, ids: Vec<u32>) -> Self {
+        Self { text, ids: Some(ids), expected: None }
+    }
+
+    pub(crate) fn expecting(self, expected: Expected) -> Self {
+        Self { expected: Some(expected), ..self }
+    }
+}
+
+/// A text, as the tokenizer encodes it.
+impl<T: Into<String>> From<T> for Prompt {
+    fn from(text: T) -> Self {
+        Self { text: text.into(), ..Self::default() }
+    }
+}
 
 /// A generated text. As JSON, it is a line of GPT-NeoX's `sample_output_file`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -44,7 +71,10 @@ pub(crate) struct Rules<'a> {
 
 impl Rules<'_> {
     pub fn encode(&self, prompt: &str) -> Result<Vec<u32>> {
-        let mut tokens = self.tokenizer.encode_prompt(prompt)?;
+        self.fit(self.tokenizer.encode_prompt(prompt)?)
+    }
+
+    pub fn fit(&self, mut tokens: Vec<u32>) -> Result<Vec<u32>> {
         if tokens.is_empty() {
             tokens.push(self.tokenizer.eod());
         }
@@ -63,6 +93,8 @@ pub(crate) struct Text<'a> {
     distinct: HashSet<u32>,
     /// The most tokens that it will add.
     most: usize,
+    /// Until the text has strayed from it.
+    expected: Option<Expected>,
     stream: TextStream<'a>,
     completion: Completion,
     /// The byte of the text at which each of its tokens begins.
@@ -74,20 +106,23 @@ pub(crate) struct Text<'a> {
 
 impl<'a> Text<'a> {
     /// `number` chooses its random stream.
-    pub fn new(prompt: String, number: u64, rules: &'a Rules<'a>) -> Result<Self> {
-        let (tokens, decoding) = (rules.encode(&prompt)?, &rules.decoding);
+    pub fn new(prompt: Prompt, number: u64, rules: &'a Rules<'a>) -> Result<Self> {
+        let (Prompt { text, ids, expected }, decoding) = (prompt, &rules.decoding);
+        let tokens = ids.map_or_else(|| rules.encode(&text), |ids| rules.fit(ids))?;
+        let wanted = expected.as_ref().map_or(decoding.max_tokens, Expected::most_tokens);
         let logits = decoding.return_logits.then(Vec::new);
         Ok(Self {
             rules,
             key: RandomKey::new(decoding.seed.into()).child(number),
             distinct: tokens.iter().copied().collect(),
-            most: decoding.max_tokens.min(rules.limit - tokens.len()),
+            most: wanted.min(rules.limit - tokens.len()),
+            expected,
             stream: TextStream::after(&tokens, rules.tokenizer)?,
             tokens,
-            completion: Completion { context: prompt, logits, ..Completion::default() },
+            completion: Completion { context: text, logits, ..Completion::default() },
             starts: Vec::new(),
             clear: 0,
-            has_ended: decoding.max_tokens == 0,
+            has_ended: wanted == 0,
         })
     }
 
@@ -132,6 +167,10 @@ impl<'a> Text<'a> {
             if self.append(&piece) {
                 self.end(start);
                 return Ok(());
+            }
+            let settled = &self.completion.text[..self.clear];
+            if let Some(missed) = self.expected.take_if(|it| !it.may_follow(settled)) {
+                self.most = self.most.min(self.starts.len() + missed.further_tokens);
             }
         }
         if self.completion.finished || self.room() == 0 {

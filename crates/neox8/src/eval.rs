@@ -1,4 +1,4 @@
-//! `neox8 eval`: loss, perplexity and bits per byte.
+//! `neox8 eval`: loss, perplexity and bits per byte, and exact match on request.
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -6,11 +6,12 @@ use std::path::PathBuf;
 use clap::Args;
 use indicatif::{ProgressBar, ProgressIterator, ProgressStyle};
 use neox_data::{Inputs, Split};
-use neox_infer::Score;
+use neox_infer::{Score, Tally};
 use neox_store::Pretrained;
 use serde_json::json;
 
 use crate::config_args::typed_path;
+use crate::exact_match::{self, ExactMatchArgs};
 use crate::form_args::FormArgs;
 use crate::model_args::{MODEL, Placement, Version};
 use crate::output::{Failure, note, result};
@@ -40,6 +41,8 @@ pub struct EvalArgs {
     /// Stop after this many windows or examples.
     #[arg(long, value_name = "K")]
     max_samples: Option<NonZeroUsize>,
+    #[command(flatten)]
+    answers: ExactMatchArgs,
     /// Print one JSON object.
     #[arg(long)]
     json: bool,
@@ -56,13 +59,14 @@ pub fn run(args: EvalArgs) -> Result<(), Failure> {
     let tokenizer = pretrained.tokenizer()?;
     let fields = args.form.fields(pretrained.prompt_form(&tokenizer), &tokenizer)?;
     let inputs = Inputs::list(&args.data, &fields)?;
+    let wanted = args.max_samples.map_or(usize::MAX, NonZeroUsize::get);
+    let exam = args.answers.exam((&inputs, &args.data), (&fields.form, &tokenizer), wanted)?;
     let mut corpus =
         inputs.own_labels(args.labels.is_none()).load(Split::Test, &tokenizer, None)?;
     if let Some(labels) = &args.labels {
         corpus = corpus.with_labels(labels)?;
     }
     let (vocab, most) = (tokenizer.vocab_size(), pretrained.model().max_positions);
-    let wanted = args.max_samples.map_or(usize::MAX, NonZeroUsize::get);
     let (samples, what): (Box<dyn ExactSizeIterator<Item = _>>, _) = if corpus.has_labels() {
         let examples = 0..corpus.documents().min(wanted);
         match corpus.check_fit(examples.clone(), most) {
@@ -91,7 +95,8 @@ pub fn run(args: EvalArgs) -> Result<(), Failure> {
         neox_infer::Error::NothingToScore => Failure::BadInput(format!("--data: {error}")),
         other => other.into(),
     })?;
-    result(if args.json { as_json(score, seq_length) } else { as_text(score) });
+    let tally = exam.map(|exam| exam.give(&model, &tokenizer, progress_bar)).transpose()?;
+    result(if args.json { as_json(score, tally, seq_length) } else { as_text(score, tally) });
     Ok(())
 }
 
@@ -114,8 +119,8 @@ fn progress_bar(samples: usize) -> ProgressBar {
     ProgressBar::new(samples as u64).with_style(style.expect("the template is well formed"))
 }
 
-fn as_json(score: Score, seq_length: usize) -> String {
-    let object = json!({
+fn as_json(score: Score, tally: Option<Tally>, seq_length: usize) -> String {
+    let mut object = json!({
         "loss": score.loss(),
         "perplexity": score.perplexity(),
         "bits_per_byte": score.bits_per_byte(),
@@ -123,16 +128,20 @@ fn as_json(score: Score, seq_length: usize) -> String {
         "bytes": score.bytes,
         "seq_length": seq_length,
     });
+    for (name, figure) in tally.into_iter().flat_map(exact_match::as_json) {
+        object[name] = figure;
+    }
     object.to_string()
 }
 
-fn as_text(score: Score) -> String {
+fn as_text(score: Score, tally: Option<Tally>) -> String {
+    let matches = tally.map_or(String::new(), |tally| format!("\n{}", exact_match::as_text(tally)));
     let bits = score.bits_per_byte().map_or("none".to_owned(), |bits| format!("{bits:.5}"));
     let (loss, perplexity, tokens) = (score.loss(), score.perplexity(), score.tokens);
     format!(
         "loss           {loss:.5}\n\
          perplexity     {perplexity:.3}\n\
          bits per byte  {bits}\n\
-         tokens         {tokens}"
+         tokens         {tokens}{matches}"
     )
 }

@@ -31,6 +31,9 @@ pub struct PromptForm {
     /// The `--fields` of training, which serve again for any file that has them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fields: Option<String>,
+    /// The system turn of a question or a typed prompt that has none. It is never recorded.
+    #[serde(skip)]
+    pub system: Option<String>,
 }
 
 /// What becomes of a prompt and its completion.

@@ -64,10 +64,10 @@ impl<'a> Prompter<'a> {
     }
 
     /// The ids of a typed prompt: [filled](Self::fill) in, and as a user's turn if the model
-    /// [chats](Self::chats).
+    /// [chats](Self::chats) or the form has a system turn.
     pub fn prompt(&self, prompt: &str) -> Result<Vec<u32>> {
         let prompt = self.fill(prompt)?;
-        match self.chats() {
+        match self.chats() || self.form.system.is_some() {
             true => self.chat(&[Turn::user(&prompt)]),
             false => self.tokenizer.encode_prompt(&prompt),
         }
@@ -153,7 +153,9 @@ impl<'a> Prompter<'a> {
                 return Ok(Question { ids: self.prompt(&prompt)?, prompt, answer: None });
             }
             Example::Prompted { system, prompt, completion } if !self.makes_turns => {
-                let ids = self.tokenizer.encode_prompt(&Example::joined(&system, &prompt))?;
+                let ours = self.form.system.as_ref().filter(|_| system.is_empty());
+                let joined = Example::joined(ours.unwrap_or(&system), &prompt);
+                let ids = self.tokenizer.encode_prompt(&joined)?;
                 let answer = (!completion.is_empty()).then_some(completion);
                 return Ok(Question { prompt, ids, answer });
             }
@@ -175,7 +177,11 @@ impl<'a> Prompter<'a> {
     }
 
     fn ask(&self, conversation: &Conversation, count: usize) -> Result<Vec<u32>> {
-        let text = self.template()?.bind(conversation).prompt(count).map_err(refusal)?;
+        let has_system = conversation.turns.first().is_some_and(|first| first.role() == "system");
+        let system = self.form.system.as_deref().filter(|_| !has_system).map(Turn::system);
+        let turns = [system.as_slice(), &conversation.turns[..count]].concat();
+        let asked = Conversation { turns, extras: conversation.extras.clone() };
+        let text = self.template()?.bind(&asked).prompt(asked.turns.len()).map_err(refusal)?;
         self.tokenizer.encode_bare(&text)
     }
 

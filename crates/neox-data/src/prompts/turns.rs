@@ -31,6 +31,14 @@ impl Example {
         }
     }
 
+    /// It, up to the end of its last answer. A text has none.
+    pub(crate) fn answered(mut self) -> Option<Self> {
+        if let Self::Conversation(conversation) = &mut self {
+            conversation.turns.truncate(conversation.answers().last()? + 1);
+        }
+        (!matches!(self, Self::Text(_)) && !self.is_empty()).then_some(self)
+    }
+
     /// Whether it has no prompt either.
     pub(crate) fn is_blank(&self) -> bool {
         match self {

@@ -6,12 +6,15 @@ use std::path::{Path, PathBuf};
 use clap::builder::NonEmptyStringValueParser;
 use clap::{ArgGroup, Args, value_parser};
 use neox_config::{Config, Decoding, Generation, Prompts, Sources};
+use neox_data::{Fields, Style, Tokenizer};
 use neox_store::Pretrained;
 
 use crate::config_args::{non_negative, typed_path};
+use crate::form_args::FormArgs;
 use crate::model_args::{Placement, Version};
-use crate::output::Failure;
+use crate::output::{Failure, note};
 
+const FORM: &str = "The form of prompts (by default, that in which a run was trained)";
 const SAMPLING: &str = "Sampling (greedy unless one of the first three is above 0)";
 const UPSTREAM: &str = "GPT-NeoX's generation keys (flags win over them)";
 
@@ -24,10 +27,10 @@ pub struct GenerateArgs {
     /// GPT-NeoX config files, such as text_generation.yml.
     #[arg(value_name = "CONFIG")]
     bare: Vec<PathBuf>,
-    /// The text to continue.
+    /// The text to continue, or to answer.
     #[arg(long, value_name = "TEXT", group = "source", allow_hyphen_values = true)]
     prompt: Option<String>,
-    /// A file with a prompt on each line.
+    /// A text file with a prompt on each line, or any file of records that --data takes.
     #[arg(long, value_name = "FILE", group = "source", value_parser = typed_path())]
     prompts: Option<PathBuf>,
     /// Read prompts from standard input until it ends.
@@ -36,7 +39,7 @@ pub struct GenerateArgs {
     /// How many texts to generate from --prompt, or from no prompt [default: 1].
     #[arg(long, value_name = "N", conflicts_with_all = ["prompts", "interactive"])]
     num_samples: Option<NonZeroU64>,
-    /// The most new tokens in a text [default: 64].
+    /// The most new tokens in a text [default: 64, or 512 for an answer].
     #[arg(long, value_name = "N")]
     max_tokens: Option<NonZeroUsize>,
     /// End a text before this string. Repeatable.
@@ -56,6 +59,8 @@ pub struct GenerateArgs {
     #[command(flatten)]
     version: Version,
     #[command(flatten)]
+    prompting: Prompting,
+    #[command(flatten)]
     sampling: SamplingArgs,
 
     /// Config files, after a flag; these come before the bare ones.
@@ -67,6 +72,57 @@ pub struct GenerateArgs {
     /// Override a key, such as recompute=true. Values are YAML. Repeatable.
     #[arg(long, value_name = "KEY=VALUE", help_heading = UPSTREAM)]
     set: Vec<String>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = FORM)]
+pub struct Prompting {
+    /// Put each prompt through the model's chat template. With --interactive, keep the conversation.
+    #[arg(long)]
+    pub chat: bool,
+    /// A system turn for the chat template.
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    system: Option<String>,
+    /// Send each prompt as it is, whatever form the model was trained in.
+    #[arg(long, conflicts_with_all = ["chat", "system", "prompt_template", "chat_template"])]
+    raw: bool,
+    #[command(flatten)]
+    form: FormArgs,
+}
+
+impl Prompting {
+    /// The first flag that means nothing without a prompt, if one is given.
+    fn needs_prompts(&self) -> Option<&'static str> {
+        let flags = [
+            ("--chat", self.chat),
+            ("--system", self.system.is_some()),
+            ("--prompt-template", self.form.prompt_template.is_some()),
+            ("--chat-template", self.form.chat_template.is_some()),
+        ];
+        flags.into_iter().find_map(|(flag, is_given)| is_given.then_some(flag))
+    }
+
+    /// How to read prompts and put them to the model.
+    pub fn fields(&self, model: &Pretrained, tokenizer: &Tokenizer) -> Result<Fields, Failure> {
+        let Fields { names, mut form, .. } =
+            self.form.fields(model.prompt_form(tokenizer), tokenizer)?;
+        if self.raw {
+            (form.style, form.prompt_template) = (Some(Style::Joined), None);
+        } else if self.chat || self.system.is_some() {
+            match form.style {
+                Some(Style::Chat) => {}
+                Some(Style::Joined) => note(
+                    "this model's form joins prompts and answers as they are, and so does its chat; \
+                     for turns, give --chat-template",
+                ),
+                None if tokenizer.has_chat_template() => {}
+                None => note("the model has no chat template, so it gets the plain built-in one"),
+            }
+            form.style.get_or_insert(Style::Chat);
+        }
+        form.system = self.system.clone();
+        Ok(Fields { names, form, answers_are_optional: true, ..Fields::default() })
+    }
 }
 
 #[derive(Args)]
@@ -95,7 +151,10 @@ pub struct Request {
     pub placement: Placement,
     /// If given, it stands in for the empty prompt of [`Prompts::Unconditional`].
     pub prompt: Option<String>,
+    pub prompting: Prompting,
     pub generation: Generation,
+    /// Whether `max_tokens` was asked for, and is not just the default.
+    pub has_length: bool,
 }
 
 impl GenerateArgs {
@@ -129,6 +188,15 @@ impl GenerateArgs {
             let problem = "--num-samples: the config reads prompts, and each gets one text";
             return Err(Failure::BadInput(problem.to_owned()));
         }
+        let has_prompts = self.prompt.is_some() || generation.prompts != Prompts::Unconditional;
+        if let Some(flag) = self.prompting.needs_prompts().filter(|_| !has_prompts) {
+            let problem = format!("{flag} needs --prompt, --prompts or --interactive");
+            return Err(Failure::BadInput(problem));
+        }
+        if self.prompting.form.fields.is_some() && !matches!(generation.prompts, Prompts::File(_)) {
+            return Err(Failure::BadInput("--fields needs --prompts".to_owned()));
+        }
+        let has_length = self.max_tokens.is_some() || config.is_set("maximum_tokens");
         replace(&mut generation.samples, self.num_samples.map(NonZeroU64::get));
         replace(&mut generation.decoding.max_tokens, self.max_tokens.map(NonZeroUsize::get));
         let decoding = &mut generation.decoding;
@@ -143,7 +211,8 @@ impl GenerateArgs {
         self.version.step = self.version.step.or(generation.iteration);
         let pretrained = self.version.open(&name)?;
         generation.notes.extend(pretrained.check(&config)?);
-        Ok(Request { pretrained, placement: self.placement, prompt: self.prompt, generation })
+        let Self { placement, prompt, prompting, .. } = self;
+        Ok(Request { pretrained, placement, prompt, prompting, generation, has_length })
     }
 }
 

@@ -1,115 +1,124 @@
 //! `neox8 generate`, which also takes the keys of upstream's `generate.py`.
 
 mod args;
-mod samples_file;
+mod conversation;
+mod printer;
+mod prompts_file;
 
 use std::io::{self, BufRead, IsTerminal, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use neox_config::{Generation, Prompts};
-use neox_infer::{Generator, Progress, read_prompt, split_prompts};
+use neox_data::Prompter;
+use neox_infer::{Generator, Prompt, read_prompt};
 
 pub use args::GenerateArgs;
 use args::Request;
-use samples_file::SamplesFile;
+use conversation::Conversation;
+use printer::Printer;
+use prompts_file::PromptsFile;
 
-use crate::output::{Failure, note, partial_result};
+use crate::output::{Failure, note};
+use crate::results_file::{ResultsFile, keep_apart};
 
 /// Upstream's default for `sample_output_file`.
 const SAMPLES_FILE: &str = "samples.txt";
+/// An answer ends by itself, and upstream's 64 tokens would cut many short.
+const ANSWER_TOKENS: usize = 512;
 
 pub fn run(args: GenerateArgs) -> Result<(), Failure> {
-    let Request { pretrained, placement, prompt, generation } = args.resolve()?;
+    let Request { pretrained, placement, prompt, prompting, generation, has_length } =
+        args.resolve()?;
     let Generation { prompts, prompt_end, samples, output, mut decoding, notes, .. } = generation;
     notes.iter().for_each(note);
-    let from_file = match &prompts {
-        Prompts::File(path) => read_prompts(path, &prompt_end, output.as_deref())?,
-        _ => Vec::new(),
+    let interactive = prompts == Prompts::Interactive;
+    let output = output.or((prompt.is_none() && !interactive).then(|| PathBuf::from(SAMPLES_FILE)));
+    let tokenizer = pretrained.tokenizer()?;
+    let fields = prompting.fields(&pretrained, &tokenizer)?;
+    let prompter = Prompter::new(&tokenizer, &fields.form);
+    let is_in_form = prompting.chat
+        || prompter.chats()
+        || fields.form.system.is_some()
+        || fields.form.prompt_template.is_some();
+
+    // Each prompt with its ids, and whether the texts are answers.
+    let (asked, answers) = match (&prompts, prompt) {
+        (Prompts::Interactive, _) => (Vec::new(), is_in_form),
+        (Prompts::File(path), _) => {
+            output.iter().try_for_each(|output| keep_apart(output, path, "--output"))?;
+            let file = PromptsFile::read(path, &prompt_end, &fields, &tokenizer)?;
+            let asked = file.questions.into_iter().map(|it| (it.prompt, it.ids));
+            (asked.collect(), is_in_form || file.has_records)
+        }
+        (_, Some(prompt)) => (vec![(prompt.clone(), prompter.prompt(&prompt)?)], is_in_form),
+        (_, None) => (vec![(String::new(), tokenizer.encode_prompt("")?)], false),
     };
+    if answers {
+        decoding.stop_strings.push(prompter.end_of_turn()?.to_owned());
+        decoding.max_tokens = if has_length { decoding.max_tokens } else { ANSWER_TOKENS };
+    }
     // At positions that it never trained at, a model gives nonsense.
     let learnt = pretrained.learnt_length().filter(|_| decoding.max_length.is_none());
     decoding.max_length = decoding.max_length.or(learnt);
     let why = learnt
         .map_or("", |_| ", the length that the run trained at; --set seq_length=N goes past it");
-    let tokenizer = pretrained.tokenizer()?;
-    let (model, _) = placement.load(&pretrained)?;
+    let ((model, _), max_tokens) = (placement.load(&pretrained)?, decoding.max_tokens);
     let mut generator = Generator::new(&model, &tokenizer, decoding);
 
     // Every prompt is checked before the first is worked on.
-    let interactive = prompts == Prompts::Interactive;
-    let output = output.or((prompt.is_none() && !interactive).then(|| PathBuf::from(SAMPLES_FILE)));
-    let explain = |error| match error {
-        neox_infer::Error::PromptTooLong { .. } => format!("{error}{why}"),
-        _ => error.to_string(),
-    };
-    let refuse =
-        |place: String| move |error| Failure::BadInput(format!("{place}: {}", explain(error)));
-    let prompts: Box<dyn Iterator<Item = String>> = match prompts {
-        Prompts::Unconditional => {
-            let prompt = prompt.unwrap_or_default();
-            generator.encode(&prompt).map_err(refuse("--prompt".to_owned()))?;
-            Box::new((0..samples).map(move |_| prompt.clone()))
-        }
-        Prompts::File(path) => {
-            for (number, prompt) in (1..).zip(&from_file) {
-                let place = format!("{}, prompt {number}", path.display());
-                generator.encode(prompt).map_err(refuse(place))?;
-            }
-            Box::new(from_file.into_iter())
-        }
-        Prompts::Interactive => Box::new(std::iter::empty()),
-    };
-
-    let mut file = output.map(SamplesFile::create).transpose()?;
-    // A pipe gets exactly the generated text; a terminal gets the prompt too, and no control
-    // character that it would obey.
-    let terminal = io::stdout().is_terminal();
-    let obeyed = |c: char| terminal && c.is_control() && !matches!(c, '\n' | '\t');
-    let show = |text: &str| partial_result(text.replace(obeyed, "\u{fffd}"));
-    let mut report = |progress: neox_infer::Result<Progress>| -> Result<(), Failure> {
-        match progress {
-            Ok(Progress::Began(prompt)) if terminal && !interactive => show(&prompt),
-            Ok(Progress::Began(_)) => {}
-            Ok(Progress::Grew(text)) => show(&text),
-            Ok(Progress::Ended(completion)) => {
-                show("\n");
-                completion.message.iter().for_each(|message| note(format_args!("{message}{why}")));
-                file.as_mut().map(|file| file.append(&completion)).transpose()?;
-            }
-            // Only a typed prompt can still be too long, and the next may do.
-            Err(error @ neox_infer::Error::PromptTooLong { .. }) => match io::stdin().is_terminal()
-            {
-                true => note(explain(error)),
-                false => return Err(Failure::BadInput(explain(error))),
-            },
-            Err(error) => return Err(error.into()),
-        }
-        Ok(())
-    };
-    if !interactive {
-        return generator.generate(prompts).try_for_each(report);
+    for (number, (_, ids)) in (1..).zip(&asked) {
+        generator.check(ids).map_err(|error| {
+            Failure::BadInput(match &prompts {
+                Prompts::File(path) => format!("{}, prompt {number}: {error}{why}", path.display()),
+                _ => format!("--prompt: {error}{why}"),
+            })
+        })?;
     }
-    // One at a time: the next prompt may not come until this one has its answer.
-    let mut input = typed_text();
-    while let Some(prompt) = ask(&mut input, &prompt_end)? {
-        generator.generate([prompt]).try_for_each(&mut report)?;
+    let file = output.map(|path| ResultsFile::create(path, "the results")).transpose()?;
+    let mut printer = Printer { file, echoes: !interactive && !answers, answers, why };
+    if interactive {
+        let conversation =
+            prompting.chat.then(|| Conversation::new(&prompter, generator.limit(), max_tokens));
+        return interact(&mut generator, &prompter, conversation, &mut printer, &prompt_end);
     }
-    Ok(())
+    let copies = if prompts == Prompts::Unconditional { samples as usize } else { 1 };
+    let asked = asked.into_iter().map(|(text, ids)| Prompt::encoded(text, ids));
+    printer
+        .print(generator.generate(asked.flat_map(|it| std::iter::repeat_n(it, copies))))
+        .map(drop)
 }
 
-fn read_prompts(
-    path: &Path,
+/// One prompt at a time: the next may not come until this one has its answer.
+fn interact(
+    generator: &mut Generator,
+    prompter: &Prompter,
+    mut conversation: Option<Conversation>,
+    printer: &mut Printer,
     prompt_end: &str,
-    output: Option<&Path>,
-) -> Result<Vec<String>, Failure> {
-    let refuse = |problem: &str| Failure::BadInput(format!("{}: {problem}", path.display()));
-    let text = neox_data::read_text(path)?;
-    let output = output.unwrap_or(Path::new(SAMPLES_FILE));
-    if matches!((path.canonicalize(), output.canonicalize()), (Ok(a), Ok(b)) if a == b) {
-        return Err(refuse("the results would go to this file too; name another with --output"));
+) -> Result<(), Failure> {
+    let mut input = typed_text();
+    while let Some(prompt) = ask(&mut input, prompt_end)? {
+        if conversation.is_some() && prompt.trim().is_empty() {
+            continue;
+        }
+        let asked = conversation.as_ref().map(|it| it.ask(&prompt)).transpose()?;
+        let ids =
+            asked.as_ref().map_or_else(|| prompter.prompt(&prompt), |it| Ok(it.ids.clone()))?;
+        if let Err(error) = generator.check(&ids) {
+            // Someone at a keyboard can try a shorter one.
+            let problem = format!("{error}{}", printer.why);
+            if !io::stdin().is_terminal() {
+                return Err(Failure::BadInput(problem));
+            }
+            note(problem);
+            continue;
+        }
+        let answer = printer.print(generator.generate([Prompt::encoded(prompt, ids)]))?;
+        if let Some((conversation, asked)) = conversation.as_mut().zip(asked) {
+            conversation.remember(asked, &answer);
+        }
     }
-    let prompts = split_prompts(&text, prompt_end);
-    if prompts.is_empty() { Err(refuse("there is no prompt in it")) } else { Ok(prompts) }
+    Ok(())
 }
 
 /// A pipe is read as a file is. Looking for a terminal's encoding would wait past a short line.

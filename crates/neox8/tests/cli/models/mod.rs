@@ -1,5 +1,6 @@
 //! `eval`, `generate` and `export`.
 
+mod answers;
 mod evaluation;
 mod export;
 mod families;
