@@ -1,7 +1,9 @@
 //! What long jobs show on stderr.
 
+use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::sync::{Mutex, PoisonError};
 
 use indicatif::{ProgressBar, ProgressStyle};
 
@@ -20,4 +22,12 @@ pub(crate) fn byte_bar(label: String, total: Option<u64>) -> ProgressBar {
 /// Writes a line. Unlike `eprintln!`, it does not panic when a reader such as `head` has gone.
 pub(crate) fn note(text: impl Display) {
     let _ = writeln!(io::stderr(), "{}", printable(text));
+}
+
+/// The same, unless this process has said it before, as of a file that it reads several times.
+pub(crate) fn note_once(text: impl Display) {
+    static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    if SAID.lock().unwrap_or_else(PoisonError::into_inner).insert(text.to_string()) {
+        note(text);
+    }
 }

@@ -31,7 +31,12 @@ impl Source {
         };
         match source.format {
             Format::JsonArray | Format::JsonLines => source.select(fields)?,
-            Format::Parquet => parquet::select(&mut source, fields)?,
+            Format::Parquet => {
+                parquet::select(&mut source, fields)?;
+                let progress = ProgressBar::hidden();
+                let first = parquet::Rows::open(&source, &progress)?.next().transpose()?;
+                first.map(|record| record.example()).transpose()?;
+            }
             Format::Plain => source.check_plain()?,
             Format::Table => table::select(&mut source, fields)?,
         }
@@ -106,7 +111,7 @@ impl Record<'_> {
             }
             Content::Element(bytes) => json_array::parse(bytes),
             Content::Cells(cells) => table::object(self.source, cells),
-            Content::Row(cells) => parquet::object(self.source, cells),
+            Content::Row { object, .. } => Ok(object.clone()),
         }
         .map_err(|cause| self.error(cause))
     }

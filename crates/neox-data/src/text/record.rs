@@ -1,5 +1,6 @@
 //! What the reader of each format gives.
 
+use super::json::Object;
 use super::source::Source;
 use crate::Error;
 
@@ -20,8 +21,8 @@ pub(super) enum Content {
     Element(Vec<u8>),
     /// A row of a table: the text of each column that may be used.
     Cells(Vec<String>),
-    /// A row of Parquet: a cell or a null for each of the source's columns.
-    Row(Vec<Option<Vec<u8>>>),
+    /// A row of Parquet, and about the memory that it holds.
+    Row { object: Object, size: usize },
 }
 
 impl Record<'_> {
@@ -34,9 +35,7 @@ impl Record<'_> {
             Content::Cells(cells) => {
                 size_of_val(&cells[..]) + cells.iter().map(String::len).sum::<usize>()
             }
-            Content::Row(cells) => {
-                size_of_val(&cells[..]) + cells.iter().flatten().map(Vec::len).sum::<usize>()
-            }
+            Content::Row { size, .. } => *size,
         };
         size_of::<Self>() + held
     }
@@ -47,7 +46,7 @@ impl Record<'_> {
             Content::Piece(_) | Content::Line(_) | Content::Cells(_) => {
                 Error::line(&source.path, *line, cause)
             }
-            Content::Element(_) | Content::Row(_) => Error::row(&source.path, *line, cause),
+            Content::Element(_) | Content::Row { .. } => Error::row(&source.path, *line, cause),
         }
     }
 }

@@ -133,14 +133,6 @@ impl Selection {
         matches!(self.shape, Shape::Usual) && OTHER_TEXTS.contains(&name) && !is_read
     }
 
-    /// The message for a part of the prompt that the user did not name, and that is no text.
-    pub(super) fn unusable_part(&self, name: &str, kind: &str) -> String {
-        match &self.shape {
-            Shape::Pair(pair) => pair.unusable_part(name, kind),
-            _ => format!("the field {name:?} is {kind}, not a string"),
-        }
-    }
-
     /// The fields of a shape that the file has too, but that give way to its `text`.
     pub(super) fn passed_over(&self, present: &[String]) -> Option<String> {
         if !matches!(self.shape, Shape::Usual) || self.needed != [TEXT] {
@@ -274,8 +266,12 @@ fn respellings(wanted: &[String], present: &[String]) -> Vec<(String, String)> {
 
 /// A template's variable cannot have the space or the dash of a heading such as `Ticket text`.
 pub(super) fn is_alike(a: &str, b: &str) -> bool {
-    let folded = |name: &str| name.trim().to_lowercase().replace([' ', '-'], "_");
-    folded(a) == folded(b)
+    // Lazily, since every row of a table is compared with its header.
+    fn folded(name: &str) -> impl Iterator<Item = char> {
+        let letters = name.trim().chars().flat_map(char::to_lowercase);
+        letters.map(|letter| if matches!(letter, ' ' | '-') { '_' } else { letter })
+    }
+    folded(a).eq(folded(b))
 }
 
 fn has(names: &[String], name: &str) -> bool {

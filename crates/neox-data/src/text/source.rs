@@ -40,8 +40,6 @@ pub(crate) struct Source {
     pub(super) layout: Layout,
     /// Those that are read, of Parquet's.
     pub(super) columns: Vec<String>,
-    /// Parquet's lists in which a row without text may have it, such as `messages`.
-    pub(super) lists: Vec<String>,
 }
 
 impl Source {

@@ -94,8 +94,11 @@ fn parquet_without_the_text_is_refused_with_its_cause() {
     let whole = parquet("snappy");
     let columns = r#"["id", "meta", "text", "question"]"#;
     assert_refused(load("a.parquet", &whole, "body"), &["a.parquet", columns, "--fields"]);
-    assert_refused(load("a.parquet", &whole, "id"), &["\"id\" is INT64, not a string"]);
-    assert_refused(load("a.parquet", &whole, "meta"), &["\"meta\" is nested"]);
+    assert_refused(
+        load("a.parquet", &whole, "id"),
+        &["row 1: the field \"id\" is a number, not a string"],
+    );
+    assert_refused(load("a.parquet", &whole, "meta"), &["\"meta\" is an object"]);
     assert_refused(load("a.parquet", &whole[..whole.len() - 1], ""), &["a.parquet", "cut"]);
 }
 

@@ -8,6 +8,7 @@ mod inputs;
 mod invariants;
 mod limits;
 mod migration;
+mod nested;
 mod orders;
 mod pairs;
 mod preprocess;

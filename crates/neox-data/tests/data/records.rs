@@ -46,7 +46,7 @@ fn text_in_another_column_of_a_joined_data_set_is_not_dropped_as_empty() {
     let records = "{\"text\": \"a\", \"content\": null}\n{\"text\": null, \"content\": \"b\"}";
     assert_refused(load("a.jsonl", records, ""), &["line 2", "\"content\"", "--fields"]);
     assert_eq!(texts(&load("a.jsonl", records, "text").unwrap()), ["a\0"]);
-    assert_refused(load("a.parquet", fixture("lists.parquet"), ""), &["row 2", "\"messages\""]);
+    assert_refused(load("a.parquet", fixture("lists.parquet"), ""), &["row 2", "\"content\""]);
 }
 
 #[test]

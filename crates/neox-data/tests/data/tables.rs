@@ -60,6 +60,11 @@ fn every_way_to_save_a_table_gives_the_same_documents() {
 #[test]
 fn the_usual_headers_need_no_flag() {
     assert_eq!(read("Prompt;Completion\nQ;A\n", ""), "QA|");
+    assert_eq!(read("INSTRUCTION,Input,output\nI,N,O\n", ""), "I\nNO|");
+    let turns = r#"[{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]"#;
+    let json = load("a.jsonl", format!(r#"{{"messages": {turns}}}"#), "").unwrap();
+    let table = load("a.csv", format!("id,Messages\n1,\"{}\"", turns.replace('"', "\"\"")), "");
+    assert_eq!(trained_on(&table.unwrap()), trained_on(&json));
     assert_eq!(read("Text\n\nid,text\n1,a\n", ""), "a|");
     assert_eq!(
         read("text\na, b; c\n\"d, \"\"e\"\"\"\n\"\"\n5\" wide", ""),
@@ -77,6 +82,11 @@ fn spaces_that_are_meant_are_kept() {
 }
 
 #[test]
+fn a_text_may_look_like_rows_in_a_file_whose_quotes_are_a_writers() {
+    assert_eq!(read("q\ta\n\"x\t1\ny\"\t2\n\"5\"\"\"\t3\n", "q,a"), "x\t1\ny2|5\"3|");
+}
+
+#[test]
 fn a_long_cell_is_whole_across_reads() {
     let text = "é\"\n,".repeat(60_000);
     let content = format!("text,n\n\"{}\",1\nend,2", text.replace('"', "\"\""));
@@ -91,6 +101,8 @@ fn what_is_ambiguous_is_refused_with_its_line() {
         ("title\nQ,a,Q\n", ["line 2:", "columns 1 and 3 are both named \"q\""]),
         ("x,1\ny,2\n", ["line 1:", "add one that names the columns"]),
         ("Title\nask;say\nx, y;1\n", ["line 2:", "[\"ask\", \"say\"]"]),
+        ("Sales, 2024\nA\n1\n", ["line 2:", "no field \"q\", only [\"a\"]"]),
+        ("q,a\n\"[{'role': 'user', 'content': 'x'}]\",1", ["line 2:", "json.dumps"]),
         ("q,a\nx,1\nWell, y,2\n", ["line 3: this row has 3 cells", "quotes around"]),
         ("q,a,note\nx,1,\nWell, y,2,\n", ["line 3:", "4 cells"]),
         (&late, ["line 402:", "3 cells"]),

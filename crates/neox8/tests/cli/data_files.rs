@@ -87,6 +87,15 @@ fn prompts_and_the_name_of_a_checkpoint_are_read_as_any_text_is() {
 }
 
 #[test]
+fn what_is_doubtful_in_a_table_is_pointed_out() {
+    let project = Project::new();
+    project.write("a.csv", "Title\nq,a\nx , 1\n\"y,2\nz\", 3\ncut\n");
+    let said = project.run(&format!("{SAMPLES} --data a.csv --fields q,a")).stderr;
+    assert_names(&said, &["header is line 2", "\"a\" start with a space", "line 3: spaces around"]);
+    assert_names(&said, &["line 4: the quotes", "line 6: this row ends before \"a\""]);
+}
+
+#[test]
 fn a_pair_without_end_tokens_is_pointed_out_and_replaced_only_when_asked() {
     let project = Project::new();
     let said = || project.run(&format!("{SAMPLES} --data c_text_document")).stderr;

@@ -1,16 +1,16 @@
 //! Parquet: a document a row. Only the wanted columns are read, a page at a time.
 
+mod leaf;
+mod nesting;
 mod pages;
 
 use std::path::Path;
 
 use indicatif::ProgressBar;
-use parquet::basic::{ConvertedType, LogicalType, Type};
-use parquet::column::reader::ColumnReaderImpl;
-use parquet::data_type::{ByteArray, ByteArrayType};
+use parquet::basic::ConvertedType;
 use parquet::errors::ParquetError;
 use parquet::file::reader::{FileReader, SerializedFileReader};
-use parquet::schema::types::ColumnDescriptor;
+use parquet::schema::types::SchemaDescriptor;
 use serde_json::Value;
 
 use super::decoding::MAX_RECORD_LEN;
@@ -20,63 +20,43 @@ use super::record::{Content, Record};
 use super::selection::Selection;
 use super::{Fields, Source, panics};
 use crate::{Error, Result};
-use pages::{OverLimit, Pages};
+use leaf::Leaf;
+use nesting::Node;
+use pages::OverLimit;
 
 type Reader = SerializedFileReader<Opened>;
-type Column = ColumnReaderImpl<ByteArrayType>;
 
-/// Sets what `fields` means in this file, and the columns to read, which are checked to hold
-/// strings.
+/// Twice what JSON may have, since a list takes two.
+const MAX_DEPTH: usize = 256;
+
+/// Sets what `fields` means in this file, and the columns to read: first those that it needs.
 pub(super) fn select(source: &mut Source, fields: &Fields) -> Result<()> {
     let reader = open(&source.path)?;
-    let refuse = |cause| Error::file(&source.path, cause);
-    let schema = reader.metadata().file_metadata().schema();
-    let names: Vec<_> = schema.get_fields().iter().map(|field| field.name().to_owned()).collect();
-    let selection = Selection::new(fields, &names).map_err(refuse)?;
+    let schema = reader.metadata().file_metadata().schema_descr();
+    let names = schema.root_schema().get_fields().iter().map(|field| field.name().to_owned());
+    let names: Vec<_> = names.collect();
+    let selection =
+        Selection::new(fields, &names).map_err(|cause| Error::file(&source.path, cause))?;
 
     let (needed, unnamed) = (selection.needed(), selection.unnamed_parts(&names));
-    let (mut columns, mut unread) = (Vec::new(), Vec::new());
     for name in needed.iter().chain(&unnamed).copied().chain(selection.fallbacks()) {
-        let Some((position, leaf)) = find_column(&reader, name) else { continue };
-        let is_wanted = needed.contains(&name) || unnamed.contains(&name);
-        match other_kind(leaf) {
-            // Arrow gives this type to a column of nothing but nulls.
-            _ if leaf.logical_type_ref() == Some(&LogicalType::Unknown) => {}
-            _ if columns.iter().any(|column| column == name) => {}
-            None if is_wanted || leaf.converted_type() == ConvertedType::UTF8 => {
-                columns.push(name.to_owned());
-            }
-            Some(kind) if needed.contains(&name) => {
-                return Err(refuse(format!("the field {name:?} is {kind}, not a string")));
-            }
-            Some(_) if is_always_null(&reader, position) => {}
-            Some(kind) if is_wanted => return Err(refuse(selection.unusable_part(name, &kind))),
-            Some(_) if leaf.max_rep_level() > 0 => unread.push(name.to_owned()),
-            _ => {}
+        let leaves: Vec<_> =
+            leaves_of(schema, name).into_iter().map(|at| schema.column(at)).collect();
+        let Some(first) = leaves.first() else { continue };
+        if leaves.iter().any(|leaf| leaf.path().parts().len() > MAX_DEPTH) {
+            let cause = format!("the field {name:?} is nested over {MAX_DEPTH} deep");
+            return Err(Error::file(&source.path, cause));
+        }
+        let may_be_text =
+            first.converted_type() == ConvertedType::UTF8 || first.max_rep_level() > 0;
+        if (may_be_text || !selection.only_looks_at(name))
+            && !source.columns.iter().any(|it| it == name)
+        {
+            source.columns.push(name.to_owned());
         }
     }
-    source.lists = unread;
-    (source.selection, source.first_names, source.columns) = (selection, names, columns);
+    (source.selection, source.first_names) = (selection, names);
     Ok(())
-}
-
-/// Whether the statistics say that a leaf has no value. An empty list has none either.
-fn is_always_null(reader: &Reader, position: usize) -> bool {
-    reader.metadata().row_groups().iter().map(|group| group.column(position)).all(|chunk| {
-        let nulls = chunk.statistics().and_then(|statistics| statistics.null_count_opt());
-        nulls.is_some_and(|nulls| i64::try_from(nulls) == Ok(chunk.num_values()))
-    })
-}
-
-/// The `cells` of a row under the names of their columns. A list is not read, and counts as filled.
-pub(super) fn object(source: &Source, cells: &[Option<Vec<u8>>]) -> Result<Object, String> {
-    let field = |(name, cell): (&String, &Option<Vec<u8>>)| {
-        let text = cell.clone().map(String::from_utf8).transpose();
-        let text = text.map_err(|_| format!("the field {name:?} is not UTF-8"))?;
-        Ok((name.clone(), text.map_or(Value::Null, Value::String)))
-    };
-    let lists = source.lists.iter().map(|name| Ok((name.clone(), Value::Bool(true))));
-    source.columns.iter().zip(cells).map(field).chain(lists).collect()
 }
 
 /// The rows of a file. `progress` advances by its size, in step with them.
@@ -85,36 +65,61 @@ pub(super) struct Rows<'a> {
     progress: &'a ProgressBar,
     reader: Reader,
     file: Opened,
-    positions: Vec<usize>,
+    columns: Vec<Column<'a>>,
     next_group: usize,
-    columns: Vec<Column>,
     left_in_group: i64,
     row: u64,
 }
 
+struct Column<'a> {
+    name: &'a str,
+    node: Node,
+    /// Of its leaves, among all.
+    positions: Vec<usize>,
+    /// In the current row group.
+    leaves: Vec<Leaf>,
+    /// Whether only a record of another shape than the file's would use it.
+    is_fallback: bool,
+    is_only_looked_at: bool,
+}
+
 impl<'a> Rows<'a> {
     pub(super) fn open(source: &'a Source, progress: &'a ProgressBar) -> Result<Self> {
-        let reader = open(&source.path)?;
-        let position = |name: &String| Some(find_column(&reader, name)?.0);
-        let positions = source.columns.iter().map(position).collect::<Option<_>>();
-        let positions = positions
-            .ok_or_else(|| Error::file(&source.path, "the file changed while it was being read"))?;
+        let Source { path, selection, first_names, .. } = source;
+        let reader = open(path)?;
+        let schema = reader.metadata().file_metadata().schema_descr();
+        let wanted = [selection.needed(), selection.unnamed_parts(first_names)].concat();
+        let column = |name: &'a String| {
+            let positions = leaves_of(schema, name);
+            Some(Column {
+                name,
+                node: Node::new(schema.get_column_root(*positions.first()?))?,
+                positions,
+                leaves: Vec::new(),
+                is_fallback: !wanted.contains(&name.as_str()),
+                is_only_looked_at: selection.only_looks_at(name),
+            })
+        };
+        let columns = source.columns.iter().map(column).collect::<Option<_>>();
+        let columns =
+            columns.ok_or_else(|| Error::file(path, "the file changed while it was being read"))?;
+        let file = Opened::open(path)?;
         Ok(Self {
             source,
             progress,
             reader,
-            file: Opened::open(&source.path)?,
-            positions,
+            file,
+            columns,
             next_group: 0,
-            columns: Vec::new(),
             left_in_group: 0,
             row: 0,
         })
     }
 
-    fn next_cells(&mut self) -> Result<Option<Vec<Option<ByteArray>>>, ParquetError> {
+    /// Has every leaf read the next row, if there is one.
+    fn advance(&mut self) -> Result<Option<()>, ParquetError> {
         // With no column to run out, a damaged count of rows would go on for ever.
-        if self.positions.is_empty() {
+        if self.columns.is_empty() {
             return Ok(None);
         }
         while self.left_in_group <= 0 {
@@ -122,18 +127,42 @@ impl<'a> Rows<'a> {
                 return Ok(None);
             }
             let group = self.reader.metadata().row_group(self.next_group);
-            let column = |&position: &usize| {
-                let chunk = group.column(position);
-                let pages = Pages::new(self.file.clone(), chunk, group.num_rows().try_into()?)?;
-                Ok(Column::new(chunk.column_descr_ptr(), Box::new(pages)))
+            let leaf = |&at: &usize| {
+                Leaf::open(&self.file, group.column(at), group.num_rows().try_into()?)
             };
-            self.columns =
-                self.positions.iter().map(column).collect::<Result<_, ParquetError>>()?;
+            for column in &mut self.columns {
+                column.leaves = column.positions.iter().map(leaf).collect::<Result<_, _>>()?;
+            }
             self.left_in_group = group.num_rows();
             self.next_group += 1;
         }
         self.left_in_group -= 1;
-        self.columns.iter_mut().map(next_cell).collect::<Result<_, _>>().map(Some)
+        self.columns.iter_mut().flat_map(|it| &mut it.leaves).try_for_each(Leaf::next_row).map(Some)
+    }
+
+    fn content(&mut self) -> Result<Content, String> {
+        let (mut object, mut len, mut entries) = (Object::new(), 0, 0);
+        let mut has_its_text = true;
+        for Column { name, node, leaves, is_fallback, is_only_looked_at, .. } in &mut self.columns {
+            let own_len: usize = leaves.iter().map(Leaf::len).sum();
+            let value = if *is_only_looked_at {
+                Ok(leaves.iter().any(Leaf::is_filled).then_some("filled").into())
+            } else if len + own_len > MAX_RECORD_LEN {
+                Err(format!("the text is over {} MiB", MAX_RECORD_LEN >> 20))
+            } else {
+                len += own_len;
+                entries += leaves.iter().map(Leaf::entries).sum::<usize>();
+                node.read(leaves)
+            };
+            // A row of strings has no use for the other columns, which may hold anything.
+            if *is_fallback && has_its_text && value.is_err() {
+                continue;
+            }
+            let value = value?;
+            has_its_text &= *is_fallback || value.is_string();
+            object.insert((*name).to_owned(), value);
+        }
+        Ok(Content::Row { object, size: len + entries * size_of::<(String, Value)>() })
     }
 
     fn bytes_before(&self, row: u64) -> u64 {
@@ -147,32 +176,14 @@ impl<'a> Iterator for Rows<'a> {
 
     fn next(&mut self) -> Option<Self::Item> {
         let source = self.source;
-        let cells = decode(&source.path, || self.next_cells()).transpose()?;
+        let advanced = decode(&source.path, || self.advance()).transpose()?;
         self.row += 1;
         self.progress.inc(self.bytes_before(self.row) - self.bytes_before(self.row - 1));
         let line = self.row;
-        Some(cells.and_then(|mut cells| {
-            for (name, cell) in source.columns.iter().zip(&mut cells) {
-                if source.selection.only_looks_at(name) {
-                    *cell = cell.take().filter(|cell| !cell.is_empty()).map(|_| "filled".into());
-                }
-            }
-            if cells.iter().flatten().map(ByteArray::len).sum::<usize>() > MAX_RECORD_LEN {
-                let cause = format!("the text is over {} MiB", MAX_RECORD_LEN >> 20);
-                return Err(Error::row(&source.path, line, cause));
-            }
-            let bytes = |cell: Option<ByteArray>| cell.map(|cell| cell.data().into());
-            let content = Content::Row(cells.into_iter().map(bytes).collect());
+        Some(advanced.and_then(|()| {
+            let content = self.content().map_err(|cause| Error::row(&source.path, line, cause))?;
             Ok(Record { source, line, content })
         }))
-    }
-}
-
-fn next_cell(column: &mut Column) -> Result<Option<ByteArray>, ParquetError> {
-    let mut values = Vec::new();
-    match column.read_records(1, Some(&mut Vec::new()), None, &mut values)? {
-        (0, ..) => Err(ParquetError::EOF("a column ends before its row group".to_owned())),
-        _ => Ok(values.pop()),
     }
 }
 
@@ -194,18 +205,8 @@ fn decode<T>(path: &Path, step: impl FnOnce() -> Result<T, ParquetError>) -> Res
     Err(Error::file(path, format!("this is not Parquet, or is cut or damaged ({cause})")))
 }
 
-/// The first leaf under the field `name`, and its place among all leaves.
-fn find_column<'a>(reader: &'a Reader, name: &str) -> Option<(usize, &'a ColumnDescriptor)> {
-    let leaves = reader.metadata().file_metadata().schema_descr().columns();
-    let mut leaves = leaves.iter().map(AsRef::<ColumnDescriptor>::as_ref).enumerate();
-    leaves.find(|(_, leaf)| leaf.path().parts().first().is_some_and(|field| field == name))
-}
-
-/// What `leaf` holds, unless that is a string a row.
-fn other_kind(leaf: &ColumnDescriptor) -> Option<String> {
-    match leaf.physical_type() {
-        _ if leaf.path().parts().len() > 1 || leaf.max_rep_level() > 0 => Some("nested".to_owned()),
-        Type::BYTE_ARRAY => None,
-        other => Some(other.to_string()),
-    }
+/// The places among all leaves of those under the first field that is called `name`.
+fn leaves_of(schema: &SchemaDescriptor, name: &str) -> Vec<usize> {
+    let field = schema.root_schema().get_fields().iter().position(|field| field.name() == name);
+    (0..schema.num_columns()).filter(|&at| Some(schema.get_column_root_idx(at)) == field).collect()
 }

@@ -83,7 +83,7 @@ impl<'a> Start<'a> {
                 self::names(above, self.fields)
             ));
         }
-        for name in self.fields.wanted() {
+        for name in used(&selection, &names) {
             let mut columns = (1..).zip(&names).filter(|(_, own)| **own == name);
             if let (Some((first, _)), Some((second, _))) = (columns.next(), columns.next()) {
                 return refuse(format!(
@@ -135,7 +135,13 @@ impl<'a> Start<'a> {
         let likeliest = self.likeliest().filter(|guess| 2 * guess.alike > guess.rows);
         let first = self.readings.iter().filter_map(|(_, rows)| rows.first());
         let first = first.min_by_key(|row| (row.line, Reverse(row.cells.len())));
-        let Some(row) = likeliest.map(|guess| guess.row).or(first) else {
+        let named = self.fields.names.to_string();
+        let is_named = |cell: &Cell| {
+            cell.is_filled() && named.split([',', '+']).any(|it| is_alike(&cell.text, it))
+        };
+        let rows = self.readings.iter().flat_map(|(_, rows)| rows);
+        let partial = rows.filter(|row| row.cells.iter().any(is_named)).min_by_key(|row| row.line);
+        let Some(row) = partial.or(likeliest.map(|guess| guess.row)).or(first) else {
             return Error::file(self.path, "this table has no header and no rows");
         };
         let mut names = names(row, self.fields);
@@ -145,6 +151,12 @@ impl<'a> Start<'a> {
         let advice = "if this line is no header, add one that names the columns";
         Error::line(self.path, row.line, format!("{cause}; {advice}"))
     }
+}
+
+/// The names of the columns that `selection` may read, in a table that has those `present`.
+pub(super) fn used<'a>(selection: &'a Selection, present: &[String]) -> Vec<&'a str> {
+    let others = selection.fallbacks().filter(|name| !selection.only_looks_at(name));
+    selection.needed().into_iter().chain(selection.unnamed_parts(present)).chain(others).collect()
 }
 
 /// A row that may be the header, which so many of all rows are as wide as.

@@ -2,13 +2,13 @@
 
 use std::path::Path;
 
-use super::header::{Header, SEPARATORS};
+use super::header::{Header, SEPARATORS, used};
 use super::rows::{Cell, Row, quoting_advice};
-use crate::progress::note;
-use crate::text::Fields;
+use crate::progress::note_once;
 use crate::text::selection::is_alike;
 use crate::{Error, Result};
 
+pub(super) const SWALLOWED: &str = "the quotes that start here hold what looks like several rows";
 const SPACES: [char; 2] = [' ', '\t'];
 
 #[derive(Default)]
@@ -20,6 +20,8 @@ pub(crate) struct Layout {
     needed: Vec<String>,
     /// The most cells in a row. It is over the header's if all rows end in a separator.
     width: usize,
+    /// Whether the first rows show that quotes were put by a writer of CSV.
+    has_true_quotes: bool,
     pub(super) columns: Vec<Column>,
 }
 
@@ -42,8 +44,8 @@ enum Spaces {
 }
 
 impl Layout {
-    /// A line on stderr names the columns whose spaces are kept.
-    pub(super) fn new(path: &Path, header: &Header, first: &[Row], fields: &Fields) -> Self {
+    /// A line on stderr names the columns whose spaces are kept, and needed ones that seem empty.
+    pub(super) fn new(path: &Path, header: &Header, first: &[Row]) -> Self {
         let Header { row, separator, names, selection, .. } = header;
         let mut layout = Self {
             separator: *separator,
@@ -56,13 +58,20 @@ impl Layout {
         let first: Vec<_> = first.iter().filter(is_data).collect();
         layout.width = first.iter().map(|row| row.cells.len()).min().unwrap_or(0).max(names.len());
 
-        let wanted = fields.wanted();
+        layout.has_true_quotes = row.cells.iter().any(|cell| cell.is_quoted)
+            || first.iter().any(|row| layout.shows_true_quotes(row));
+
+        let used = used(selection, names);
         for (position, name) in names.iter().enumerate() {
-            if !wanted.iter().any(|wanted| wanted == name) {
+            if !used.contains(&name.as_str()) {
                 continue;
             }
             let cells = first.iter().filter_map(|row| row.cells.get(position));
             let cells: Vec<_> = cells.filter(|cell| cell.is_filled()).collect();
+            if cells.is_empty() && !first.is_empty() && layout.needed.contains(name) {
+                let (path, rows) = (path.display(), first.len());
+                note_once(format_args!("{path}: {name:?} is empty down to row {rows} at least"));
+            }
             let spaces = [0, 1].map(|end| {
                 let has_space = |cell: &Cell| spaces_at_ends(cell)[end];
                 if has_space(&row.cells[position]) {
@@ -71,7 +80,7 @@ impl Layout {
                     && cells.iter().all(|it| has_space(it))
                 {
                     let (path, verb) = (path.display(), ["start", "end"][end]);
-                    note(format_args!(
+                    note_once(format_args!(
                         "{path}: the cells of {name:?} {verb} with a space, which is kept"
                     ));
                     Spaces::Text
@@ -99,9 +108,9 @@ impl Layout {
                 char::from(self.separator)
             )));
         }
-        if self.separator == b'\t' && self.has_swallowed_rows(row) {
-            let cause = "the quotes that start here hold what looks like several rows";
-            return Err(refuse(format!("{cause}; {}", quoting_advice(self.separator))));
+        // Text has too many commas for this to be sure, but few tabs.
+        if self.separator == b'\t' && self.may_swallow_rows(row) {
+            return Err(refuse(format!("{SWALLOWED}; {}", quoting_advice(self.separator))));
         }
         Ok(true)
     }
@@ -136,13 +145,25 @@ impl Layout {
         ))
     }
 
-    /// Whether `row` has several lines, each of which would be a whole row but for the quotes. Text
-    /// has too many commas for this to tell, but few tabs.
-    fn has_swallowed_rows(&self, row: &Row) -> bool {
+    /// Whether `row` may be several, between two quotes that are part of their texts.
+    pub(super) fn may_swallow_rows(&self, row: &Row) -> bool {
+        !self.has_true_quotes && self.is_like_rows(row) && !self.shows_true_quotes(row)
+    }
+
+    /// Whether `row` has several lines, each of which would be a whole row but for the quotes.
+    fn is_like_rows(&self, row: &Row) -> bool {
         let cells = || row.cells.iter().map(|cell| cell.text.as_str());
-        let is_row = |line: &str| line.split('\t').count() == self.names.len();
-        cells().any(|cell| cell.contains('\n'))
-            && Vec::from_iter(cells()).join("\t").lines().all(is_row)
+        let separator = char::from(self.separator);
+        let is_row = |line: &str| line.split(separator).count() == self.names.len();
+        self.names.len() > 1
+            && cells().any(|cell| cell.contains('\n'))
+            && Vec::from_iter(cells()).join(&separator.to_string()).lines().all(is_row)
+    }
+
+    /// Whether `row` has what only a writer that quotes makes: a doubled quote, or a text of lines.
+    fn shows_true_quotes(&self, row: &Row) -> bool {
+        let quotes = |mark| row.cells.iter().any(|cell| cell.is_quoted && cell.text.contains(mark));
+        quotes('"') || (quotes('\n') && !self.is_like_rows(row))
     }
 }
 
