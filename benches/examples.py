@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from command import ROOT, Neox8
+from command import Neox8
 from torch.nn import Module
 from transformers import (
     AutoModelForCausalLM,
@@ -34,8 +34,20 @@ FORMS = [
     "From {town}: {name} has ordered {thing}, {count} of them.",
 ]
 TRAINED, HELD_OUT = 3000, 200
-# configs/finetune.yml holds out the last tenth, and a sample has this many tokens.
+# neox8 holds out the last tenth, and packs four samples of this many tokens for each step.
 SHARE, SAMPLE = 0.9, 257
+SETTINGS = [
+    "split=90,10,0",
+    "split_shuffle=false",
+    "pack_impl=packed",
+    "train_micro_batch_size_per_gpu=4",
+    "gradient_accumulation_steps=1",
+    "train_iters=100",
+    "optimizer.params.lr=3e-5",
+    "eval_interval=25",
+    "eval_iters=4",
+    "early_stopping_patience=0",
+]
 
 Example = dict[str, str]
 
@@ -119,11 +131,12 @@ def compare(options: argparse.Namespace, seed: int, folder: Path) -> None:
         path.write_text("".join(json.dumps(example) + "\n" for example in part))
 
     started = time.monotonic()
-    job = [ROOT / "configs/finetune.yml", "--from", options.model, "--data", data, "--out", run]
-    neox8("train", *job, *(f"--set={setting}" for setting in [f"seed={seed}", *options.set]))
+    job = ["--from", options.model, "--data", data, "--out", run]
+    settings = [*SETTINGS, f"seed={seed}", *options.set]
+    neox8("train", *job, *(f"--set={setting}" for setting in settings))
     our_time = time.monotonic() - started
-    loss = json.loads(neox8("eval", run, "--data", held_out, "--json"))["loss"]
-    neox8("export", run, "--to", folder / "export")
+    loss = json.loads(neox8("eval", run, "--step=last", "--data", held_out, "--json"))["loss"]
+    neox8("export", run, "--step=last", "--to", folder / "export")
     ours, export_loss = peer.score(load(folder / "export"), examples[TRAINED:])
 
     config = json.loads((run / (run / "latest").read_text() / "neox_config.json").read_text())

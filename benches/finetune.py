@@ -1,7 +1,7 @@
 """Fine-tunes a published model with neox8, evaluates, generates and exports, and checks each result
 against transformers. Prints a Markdown table, and fails if a target is missed.
 
-neox8 runs configs/finetune.yml: 16 bits and 8-bit Adam. PyTorch then takes the same batches at the
+neox8 runs its `finetune` recipe: 16 bits and 8-bit Adam. PyTorch then takes the same batches at the
 same learning rates, in FP32 with AdamW. Both files hold a JSON object with `text` on each line.
 """
 
@@ -16,12 +16,22 @@ from typing import Any
 
 import numpy as np
 import torch
-from command import ROOT, Neox8
+from command import Neox8
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
-# Every document is trained on, since the held-out ones are in a file of their own.
-ALL_FOR_TRAINING = ["--set", "split=1,0,0", "--set", "eval_iters=0"]
 WINDOW = 256
+RATES = {"finetune": 3e-5, "lora": 3e-4}
+
+
+def fixed_recipe(name: str) -> list[str]:
+    """The flags of a recipe that leaves nothing to choose, so that a peer can take the same steps.
+
+    Every document is trained on, since the held-out ones are in a file of their own.
+    """
+    settings = ["split=1,0,0", "eval_iters=0", f"optimizer.params.lr={RATES[name]}"]
+    settings += ["train_micro_batch_size_per_gpu=4", "gradient_accumulation_steps=1"]
+    settings += [f"checkpoint_activations={str(name == 'lora').lower()}"]
+    return [f"--recipe={name}", *(f"--set={setting}" for setting in settings)]
 
 
 def documents(tokenizer: PreTrainedTokenizerFast, path: Path) -> list[list[int]]:
@@ -162,8 +172,8 @@ class Comparison:
 
     def fine_tuned(self, folder: Path) -> float:
         options, run, export = self.options, folder / "run", folder / "export"
-        job: list[object] = [ROOT / "configs/finetune.yml", "--from", options.model]
-        job += ["--data", options.train, "--set", f"train_iters={options.steps}", *ALL_FOR_TRAINING]
+        job: list[object] = [*fixed_recipe("finetune"), "--from", options.model]
+        job += ["--data", options.train, "--set", f"train_iters={options.steps}"]
         job += [f"--set={setting}" for setting in options.set]
         self.neox8("train", *job, "--out", run)
         ours = self.evaluate(run)

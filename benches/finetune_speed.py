@@ -16,8 +16,8 @@ from dataclasses import dataclass
 from multiprocessing import get_context
 from pathlib import Path
 
-from command import ROOT, Neox8
-from finetune import ALL_FOR_TRAINING, WINDOW, Peer, Replay
+from command import Neox8
+from finetune import WINDOW, Peer, Replay, fixed_recipe
 from peft import LoraConfig, get_peft_model
 
 # A process has its peak within these, once the optimizer has its state.
@@ -64,9 +64,9 @@ def run_peer(options: argparse.Namespace, replay: Replay, recomputes: bool) -> R
     return Result(speed, peak, loss)
 
 
-def compare(options: argparse.Namespace, config: str, variants: dict[str, list[str]]) -> None:
+def compare(options: argparse.Namespace, recipe: str, variants: dict[str, list[str]]) -> None:
     """The first of neox8's `variants` is the one that PyTorch follows."""
-    job: list[object] = [ROOT / "configs" / config, "--from", options.model, *ALL_FOR_TRAINING]
+    job: list[object] = [*fixed_recipe(recipe), "--from", options.model]
     job += ["--data", options.train, "--set", f"train_iters={options.steps}"]
     with tempfile.TemporaryDirectory() as folder:
         for number, (name, flags) in enumerate(variants.items()):
@@ -89,10 +89,10 @@ def main() -> None:
     options = parser.parse_args()
 
     print(f"| {options.model} | Tokens/s | Peak, MiB | Held-out loss |\n|---|---|---|---|")
-    compare(options, "finetune.yml", {"Full: neox8": [], "neox8, recomputing": RECOMPUTED})
+    compare(options, "finetune", {"Full: neox8": [], "neox8, recomputing": RECOMPUTED})
     adapters = {"LoRA: neox8": [], "neox8, float base": FLOAT_BASE}
     adapters["The same, not recomputing"] = FLOAT_BASE + KEPT_ACTIVATIONS
-    compare(options, "lora.yml", adapters)
+    compare(options, "lora", adapters)
 
 
 if __name__ == "__main__":

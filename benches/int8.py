@@ -10,8 +10,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from command import ROOT, Neox8
-from finetune import ALL_FOR_TRAINING, WINDOW, Peer
+from command import Neox8
+from finetune import WINDOW, Peer, fixed_recipe
 from generate import PROMPT, time_neox8
 from peft import PeftModel
 
@@ -67,24 +67,24 @@ class Bench:
         figures = f"{ours:.1f}", f"{fp16:.1f}", f"{ours / fp16:.2f}"
         self.row("Generating, against FP16, tokens/s", *figures, "over 1", ours > fp16)
 
-    def train(self, config: str, run: Path, steps: int, recompute: bool) -> int:
+    def train(self, recipe: str, run: Path, steps: int, recompute: bool) -> int:
         """The run's peak resident bytes."""
-        job = [ROOT / "configs" / config, "--from", self.options.model, "--out", run]
-        job += ["--data", self.options.train, "--device=cpu", *ALL_FOR_TRAINING]
+        job = [*fixed_recipe(recipe), "--from", self.options.model, "--out", run]
+        job += ["--data", self.options.train, "--device=cpu"]
         settings = [f"--set=train_iters={steps}", f"--set=checkpoint_activations={recompute}"]
         self.neox8("train", *job, *settings)
         return int(sum(json.loads((run / "run.json").read_text())["measured"].values()))
 
     def lora(self, folder: Path) -> None:
         model, run = self.options.model, folder / "lora"
-        peak = self.train("lora.yml", run, self.options.steps, recompute=True)
+        peak = self.train("lora", run, self.options.steps, recompute=True)
         before, after = self.loss(model, "fp32"), self.loss(run, "int8")
         what = f"Held-out loss after {self.options.steps} steps of LoRA, against FP32 before"
         figures = f"{after:.5f}", f"{before:.5f}", f"{after - before:+.5f}"
         self.row(what, *figures, "lower", after < before)
         # A run's peak comes in its first steps.
         for recompute, what in [(False, "the full fine-tune's"), (True, "the same, recomputing")]:
-            full = self.train("finetune.yml", folder / f"full-{recompute}", 3, recompute)
+            full = self.train("finetune", folder / f"full-{recompute}", 3, recompute)
             self.share(f"LoRA's peak, against {what}", peak, full, 0.4)
 
         self.neox8("export", run, "--to", folder / "merged")

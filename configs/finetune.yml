@@ -1,37 +1,42 @@
-# Fine-tunes a trained model on a small file, in minutes on a laptop's CPU: 16 bits and 8-bit Adam.
+# The `finetune` recipe trains all weights of a trained model, in 16 bits with 8-bit Adam.
 #
-#   neox8 train configs/finetune.yml --from EleutherAI/pythia-70m --data my.jsonl --out runs/mine
+#   neox8 train --from EleutherAI/pythia-70m --data my.jsonl --out runs/mine
 #
-# The shape and the tokenizer come from the model, so this file names neither.
+# The shape and the tokenizer come from the model. Config files and --set win over the keys below, and
+# so do your changes to a copy of this file. Without the next line, a copy is an ordinary config.
+recipe: finetune
 
 use_bnb_optimizer: true
 optimizer:
   type: Adam
   params:
-    lr: 3.0e-5
     betas: [0.9, 0.95]
     eps: 1.0e-8
 weight_decay: 0.01
 gradient_clipping: 1.0
 
+lr_times_width: 0.1 # over hidden_size, this is the peak rate, unless optimizer.params.lr is set
+lr_decay_style: cosine
+warmup: 0.1
+
 fp16:
   enabled: auto # BF16 for a model that is stored so, whose activations may overflow FP16
   initial_scale_power: 10 # a short run has few steps to spare for finding the scale
 
-# 4 samples a step. A sample has 256 tokens, or as many as the longest example needs, and is packed
-# with short ones. To go by passes over the data instead:
-#   --set train_iters=null --set train_epochs=2
-train_micro_batch_size_per_gpu: 4
-train_iters: 100
-lr_decay_style: cosine
-warmup: 0.1
+train_epochs: 3
+train_batch_size: 8
+pack_impl: auto # a sample is one example, or 256 tokens of plain text
+train_micro_batch_size_per_gpu: auto # the fastest that fits in memory
+checkpoint_activations: auto # only if nothing fits without it
 
-# One document in ten is held out. The checkpoint that does best on those is `--step best`.
+# A tenth of the documents is held out, from all over the data. --valid-data takes its place.
 split: "90,10,0"
-eval_interval: 25
-eval_iters: 4
+split_shuffle: true
+split_limit: 500
+eval_iters: all
+evals_per_run: 6
+early_stopping_patience: 3 # validations in a row that do not beat the best
+logs_per_run: 20
 
-# Checkpoints go to --out or `save`, or else to a new folder under runs/.
-checkpoint_factor: 50
+# A checkpoint is saved at each best validation, every ten minutes, on Ctrl-C and at the end.
 keep_last_n_checkpoints: 2
-log_interval: 10

@@ -46,7 +46,10 @@ impl Study {
     ) -> Result<Self, Error> {
         let config = Config::load(sources)?;
         let first_seed = config.seed()?;
-        let (takes_bf16, config) = (neox_setup::takes_bf16(&config), config.to_json());
+        // This opens the model, and only the usual variants depend on it.
+        let takes_bf16 =
+            variants.is_empty() && sweeps.is_empty() && neox_setup::takes_bf16(&config);
+        let config = config.to_json();
         let variants = variant::list(variants, sweeps, preset::asks_for_int8(&config), takes_bf16)?;
         let (round, variants) =
             (variants.len(), variant::with_seeds(&variants, first_seed, seeds)?);

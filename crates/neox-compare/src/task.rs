@@ -11,6 +11,8 @@ use serde_json::Value;
 
 use crate::Error;
 
+const PATIENCE: &str = "early_stopping_patience";
+
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Task {
     pub name: String,
@@ -26,9 +28,14 @@ impl Task {
         self.sources.out.clone().expect("a variant has a folder")
     }
 
-    /// The config as the user gave it.
+    /// The config as the user gave it, but that a recipe's early stopping is off: variants are
+    /// compared after the same steps.
     pub fn config(&self) -> Result<Config, Error> {
-        let config = Config::load(&self.sources)?;
+        let config = neox_setup::with_own_recipe(&Config::load(&self.sources)?);
+        let mut config = config.map_err(neox_train::Error::from)?;
+        if config.is_from_recipe(PATIENCE) {
+            config = config.with_settings(&[format!("{PATIENCE}=null")])?;
+        }
         let (keys, folder) = (config.to_json(), self.folder());
         // With `finetune`, `load` is the model to start from.
         let own = ["save", "log_dir", "tensorboard_dir", "load"].into_iter();
@@ -52,18 +59,18 @@ impl Task {
     /// The config of a run of `steps` steps, which times the phases of its last few for the report.
     /// On a GPU that slows a step, so it is not done to the median one.
     pub fn recording_config(&self, steps: u64) -> Result<Config, Error> {
-        let (config, mut sources) = (self.config()?, self.sources.clone());
+        let (config, mut settings) = (self.config()?, Vec::new());
         if !config.is_on("profile") && !config.is_on("wall_clock_breakdown") {
             let first = steps + 1 - (steps / 5).clamp(1, 9);
             let (start, stop) =
                 (format!("profile_step_start={first}"), format!("profile_step_stop={steps}"));
-            sources.set.extend(["profile=true".to_owned(), start, stop]);
+            settings.extend(["profile=true".to_owned(), start, stop]);
         }
         // Variants are short, and an interruption should cost little of one.
         for (key, value) in [("keep_last_n_checkpoints", 1), ("checkpoint_seconds", 10)] {
-            sources.set.extend((!config.is_set(key)).then(|| format!("{key}={value}")));
+            settings.extend((!config.is_set(key)).then(|| format!("{key}={value}")));
         }
-        Ok(Config::load(&sources)?)
+        Ok(config.with_settings(&settings)?)
     }
 
     pub fn prepare(&self, config: &Config) -> Result<Job, Error> {
@@ -76,6 +83,12 @@ impl Task {
             return Err(Error::Input(format!(
                 "{}: this leaves no validation data, and it is validation losses that are compared",
                 config.origin(key)
+            )));
+        }
+        if job.run().steps.patience.is_some() {
+            let origin = config.origin(PATIENCE);
+            return Err(Error::Input(format!(
+                "{origin}: variants are compared after the same steps; set it to 0"
             )));
         }
         Ok(job)

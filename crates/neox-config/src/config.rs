@@ -1,6 +1,6 @@
 //! Merged keys, and where each came from.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroU32;
 
 use serde_json::{Map, Value};
@@ -13,8 +13,12 @@ use crate::{Base, Error, Model, Survey, yaml};
 pub struct Config {
     pub(crate) values: Map<String, Value>,
     /// By dotted key. A nested key without an entry came with its block.
-    sources: BTreeMap<String, Source>,
-    files: Vec<String>,
+    pub(crate) sources: BTreeMap<String, Source>,
+    pub(crate) files: Vec<String>,
+    pub(crate) recipe: Option<Recipe>,
+    /// The dotted keys that `--set` has set or removed, which a recipe must leave so.
+    pub(crate) assigned: BTreeSet<String>,
+    pub(crate) fit: Option<Fit>,
     pub(crate) merge_notes: Vec<String>,
     /// The model that `--from` names.
     pub(crate) from: Option<Base>,
@@ -27,6 +31,25 @@ pub struct Config {
     /// Whether the run that is resumed took no notice of `fp16.type`.
     pub(crate) began_in_fp16: bool,
     pub(crate) auto_precision: AutoPrecision,
+}
+
+/// Keys that apply where no others do.
+#[derive(Clone, Debug)]
+pub(crate) struct Recipe {
+    pub name: String,
+    /// By dotted key.
+    pub keys: BTreeMap<String, Value>,
+    /// Whether `--from` has brought it, and nothing has named it.
+    pub is_implied: bool,
+}
+
+/// What `auto` comes to for the micro batch and for `checkpoint_activations`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fit {
+    /// Samples in one forward pass.
+    pub micro: usize,
+    /// Whether activations are recomputed.
+    pub recomputes: bool,
 }
 
 /// What `fp16.enabled: auto` comes to.
@@ -52,6 +75,8 @@ pub(crate) struct Inherited {
 /// What set a key.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Source {
+    /// The recipe of this name.
+    Recipe(String),
     File(String),
     Flag(&'static str),
     Set,
@@ -63,6 +88,7 @@ impl Source {
     pub(crate) fn describe(&self, key: &str) -> String {
         let key = yaml::shorten(key, MAX_LEN);
         match self {
+            Self::Recipe(name) => format!("`{key}` of the {name} recipe"),
             Self::File(file) => format!("`{key}` in {file}"),
             Self::Flag(flag) => (*flag).to_owned(),
             Self::Set => format!("--set {key}"),
@@ -106,13 +132,33 @@ impl Config {
     pub fn has_auto_precision(&self) -> bool {
         let is_named =
             self.is_set("precision") || self.is_set("fp16.type") || self.is_on("bf16.enabled");
-        self.is_fp16_auto() && !is_named
+        self.is_auto("fp16.enabled") && !is_named
     }
 
-    pub(crate) fn is_fp16_auto(&self) -> bool {
-        self.get("fp16.enabled")
-            .and_then(Value::as_str)
-            .is_some_and(|it| it.eq_ignore_ascii_case("auto"))
+    /// Whether the micro batch is `auto`, and does not follow from the accumulation.
+    pub fn has_auto_micro_batch(&self) -> bool {
+        self.is_auto("train_micro_batch_size_per_gpu")
+            && !self.is_set("gradient_accumulation_steps")
+    }
+
+    /// Whether a dotted key is `auto`.
+    pub fn is_auto(&self, key: &str) -> bool {
+        self.is_word(key, "auto")
+    }
+
+    pub(crate) fn is_word(&self, key: &str, word: &str) -> bool {
+        self.get(key).and_then(Value::as_str).is_some_and(|it| it.eq_ignore_ascii_case(word))
+    }
+
+    /// This config, with `fit` for those of its two keys that are `auto`. Without one, they come to
+    /// a replica's whole share of a step, and no recomputation.
+    pub fn with_fit(&self, fit: Fit) -> Self {
+        Self { fit: Some(fit), ..self.clone() }
+    }
+
+    /// What it has been [given](Self::with_fit).
+    pub fn fit(&self) -> Option<Fit> {
+        self.fit
     }
 
     /// This config, with what [that](Self::has_auto_precision) comes to.
@@ -139,9 +185,9 @@ impl Config {
         if self.from.is_some() { "--from".to_owned() } else { self.origin("load") }
     }
 
-    pub(crate) fn merge(&mut self, file: &str, text: &str) -> Result<(), Error> {
+    pub(crate) fn merge(&mut self, file: &str, keys: Map<String, Value>) -> Result<(), Error> {
         let source = Source::File(file.to_owned());
-        for (spelling, value) in yaml::parse_keys(file, text)? {
+        for (spelling, value) in keys {
             let key = spelling.replace('-', "_");
             if let (Some(old), Some(earlier)) = (self.values.get(&key), self.sources.get(&key)) {
                 let first = earlier.describe(&key);
@@ -164,7 +210,7 @@ impl Config {
     }
 
     /// The value of a dotted key, even if that is null.
-    fn entry(&self, key: &str) -> Option<&Value> {
+    pub(crate) fn entry(&self, key: &str) -> Option<&Value> {
         self.values.get(key).or_else(|| {
             let (top, nested) = key.split_once('.')?;
             let top = self.values.get(top)?;
@@ -182,9 +228,14 @@ impl Config {
         self.get(key) == Some(&Value::Bool(true))
     }
 
-    /// Whether a dotted key came from a config file, and not from the command line.
+    /// Whether a dotted key came from a config file or a recipe, and not from the command line.
     pub fn is_from_file(&self, key: &str) -> bool {
-        matches!(self.source(key), Some(Source::File(_)))
+        matches!(self.source(key), Some(Source::File(_) | Source::Recipe(_)))
+    }
+
+    /// Whether it came from the recipe.
+    pub fn is_from_recipe(&self, key: &str) -> bool {
+        matches!(self.source(key), Some(Source::Recipe(_)))
     }
 
     /// Whether the command line has set `key`, and so has the last word over a file's `other`.
@@ -246,7 +297,11 @@ impl Config {
 
     /// The files that were read, for messages about what none of them holds.
     pub(crate) fn files(&self) -> String {
-        if self.files.is_empty() { "the config".to_owned() } else { self.files.join(", ") }
+        match (&self.recipe, self.files.is_empty()) {
+            (_, false) => self.files.join(", "),
+            (Some(recipe), true) => format!("the {} recipe", recipe.name),
+            (None, true) => "the config".to_owned(),
+        }
     }
 }
 

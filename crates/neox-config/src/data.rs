@@ -7,6 +7,13 @@ use std::path::PathBuf;
 pub struct Data {
     /// The documents of training, validation and test.
     pub sets: DataSets,
+    /// Files and folders, or one prefix, that take the place of a [split](DataSets::Split)'s
+    /// validation documents.
+    pub valid_paths: Vec<PathBuf>,
+    /// Whether a split holds out documents from all over its corpus, and not the last ones.
+    pub shuffles_split: bool,
+    /// The most documents that a split holds out for validation, and for the test.
+    pub split_limit: Option<usize>,
     /// The fields of records that are tokenised: `NAME`, or `PROMPT,COMPLETION`.
     pub fields: Option<String>,
     /// Builds a prompt from a record's fields.
@@ -96,6 +103,8 @@ pub enum Packing {
     UntilOverflow,
     /// A sample has one document.
     Unpacked,
+    /// Plain text is joined as by `Packed`, and a sample has one example.
+    Auto,
 }
 
 /// Where a tokenizer comes from.

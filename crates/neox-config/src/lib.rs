@@ -41,6 +41,7 @@ mod parallel;
 mod parameters;
 mod paths;
 mod reader;
+mod recipe;
 mod resolve;
 mod rope;
 mod run;
@@ -51,7 +52,7 @@ mod start;
 mod tokenizer;
 mod yaml;
 
-pub use config::{AutoPrecision, Config, dotted_keys};
+pub use config::{AutoPrecision, Config, Fit, dotted_keys};
 pub use data::*;
 pub use error::Error;
 pub use family::{Family, Part};
@@ -64,6 +65,7 @@ pub use optimizer::{Optimizer, ParameterGroup};
 pub use parallel::Parallel;
 pub use parameters::{Fill, Parameter, Projection, Role};
 pub use paths::expand_home;
+pub use recipe::recipe_names;
 pub use rope::{Rope, RopeScaling};
 pub use run::{
     Batch, Checkpoints, Decay, Divergence, Precision, Profile, Run, Schedule, ScheduleChange,

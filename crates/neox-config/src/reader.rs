@@ -69,8 +69,12 @@ impl<'a> Reader<'a> {
     /// One line that names every key without effect, those of one block as `block.{a, b}`.
     pub(crate) fn summary(self) -> Option<String> {
         let Self { config, mut unread } = self;
-        unread
-            .retain(|key| !matches!(config.source(key), Some(Source::Flag(_) | Source::Model(_))));
+        unread.retain(|key| {
+            !matches!(
+                config.source(key),
+                Some(Source::Flag(_) | Source::Model(_) | Source::Recipe(_))
+            )
+        });
         let names: Vec<_> =
             unread.iter().map(|key| key.rsplit_once('.').unwrap_or(("", key))).collect();
         let groups: Vec<_> = names
@@ -137,6 +141,11 @@ impl<'a> Reader<'a> {
 
     pub(crate) fn switch(&mut self, key: &str) -> Result<Option<bool>, Error> {
         self.parse(key, "true or false", Value::as_bool)
+    }
+
+    /// Whether `key` holds `word`, in place of what it usually does. If so, it counts as read.
+    pub(crate) fn word(&mut self, key: &str, word: &str) -> bool {
+        self.config.is_word(key, word) && self.value(key).is_some()
     }
 
     /// A switch that is off by default.

@@ -165,10 +165,17 @@ pub struct Steps {
     pub exit_interval: Option<u64>,
     /// Steps between validations; at least 1.
     pub eval_interval: u64,
-    /// Global batches in one evaluation; 0 turns evaluation off.
+    /// Global batches in one evaluation, or [all](Self::ALL_BATCHES); 0 turns evaluation off.
     pub eval_batches: u64,
+    /// Stop after so many validations in a row that do not beat the best.
+    pub patience: Option<u64>,
     /// Steps between log lines; at least 1.
     pub log_interval: u64,
+}
+
+impl Steps {
+    /// As many batches as hold the held-out data once.
+    pub const ALL_BATCHES: u64 = u64::MAX;
 }
 
 /// Steps whose phases are timed and written as a trace.

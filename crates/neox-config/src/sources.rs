@@ -4,14 +4,16 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use crate::config::Source;
-use crate::{Base, Config, Error, Tokenizer, expand_home, keys, paths, yaml};
+use crate::config::{Recipe, Source};
+use crate::{Base, Config, Error, Tokenizer, expand_home, keys, paths, recipe, yaml};
 
 const OUT: Source = Source::Flag("--out");
 
-/// What a config is made from. Files apply first, then the flags, then `set`.
+/// What a config is made from. The recipe applies first, then the files, the flags and `set`.
 #[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct Sources {
+    /// A [built-in config](crate::recipe_names). With `from` and no files, it is `finetune`.
+    pub recipe: Option<String>,
     /// YAML or JSON files, merged in order. `.yml` may be left off.
     pub files: Vec<PathBuf>,
     /// The folder that relative `files` are looked up in.
@@ -20,6 +22,8 @@ pub struct Sources {
     pub set: Vec<String>,
     /// Unless empty, replaces every data path and weight of the files.
     pub data: Vec<PathBuf>,
+    /// Unless empty, replaces the validation data of the files.
+    pub valid_data: Vec<PathBuf>,
     /// Sets `data_fields`: `NAME`, or `PROMPT,COMPLETION`.
     pub fields: Option<String>,
     /// Sets the key of this name.
@@ -44,25 +48,47 @@ impl Config {
     /// As [`Config::load`], with `yaml` as a first file that messages call `name`.
     pub fn load_text(name: &str, yaml: &str, sources: &Sources) -> Result<Self, Error> {
         let mut config = Self::default();
-        config.merge(name, yaml)?;
+        config.add_file(name, yaml)?;
         config.extend(sources)
     }
 
     /// This config with further `KEY=VALUE` overrides, as `--set` takes them.
     pub fn with_settings(&self, settings: &[impl AsRef<str>]) -> Result<Self, Error> {
         let mut config = self.clone();
+        config.lift_recipe();
         settings.iter().try_for_each(|text| assign(&mut config, text.as_ref()))?;
+        config.settle()?;
         Ok(config)
+    }
+
+    fn add_file(&mut self, name: &str, text: &str) -> Result<(), Error> {
+        let (mut keys, source) = (yaml::parse_keys(name, text)?, Source::File(name.to_owned()));
+        if let Some(named) = keys.get(recipe::KEY).filter(|named| !named.is_null()) {
+            let recipe = Recipe::named(named, &source)?;
+            if let Some(other) = self.recipe().filter(|&other| other != recipe.name) {
+                let problem = format!("an earlier file names {other}, and a run has one recipe");
+                return Err(source.error(recipe::KEY, problem));
+            }
+            recipe.subtract("", &mut keys);
+            self.recipe = Some(recipe);
+        }
+        self.merge(name, keys)
     }
 
     fn extend(mut self, sources: &Sources) -> Result<Self, Error> {
         for file in &sources.files {
             let path = locate(sources.conf_dir.as_deref(), file)?;
             let name = path.display().to_string();
-            self.merge(
+            self.add_file(
                 &name,
                 &yaml::read_text(&path).map_err(|cause| Error::Read { path, cause })?,
             )?;
+        }
+        let is_implied = sources.recipe.is_none();
+        let usual = (self.files.is_empty() && sources.from.is_some()).then_some("finetune");
+        if let Some(name) = sources.recipe.as_deref().or(usual) {
+            let recipe = Recipe::named(&name.into(), &Source::Flag("--recipe"))?;
+            self.recipe = Some(Recipe { is_implied, ..recipe });
         }
         self.from = sources.from.clone();
         if let Some(Base { name, .. }) = &mut self.from {
@@ -71,6 +97,7 @@ impl Config {
             *name = path.to_string_lossy().into_owned();
         }
         apply(&mut self, sources)?;
+        self.settle()?;
         Ok(self)
     }
 }
@@ -96,6 +123,14 @@ fn apply(config: &mut Config, sources: &Sources) -> Result<(), Error> {
         let source = Source::Flag("--data");
         let paths = sources.data.iter().map(|path| path_value("data_path", path, &source));
         config.set("data_path", paths.collect::<Result<_, _>>()?, &source)?;
+    }
+    if !sources.valid_data.is_empty() {
+        let (key, source) = ("valid_data_paths", Source::Flag("--valid-data"));
+        for key in keys::data_lists().filter(|key| key.starts_with("valid_")) {
+            config.unset(key);
+        }
+        let paths = sources.valid_data.iter().map(|path| path_value(key, path, &source));
+        config.set(key, paths.collect::<Result<_, _>>()?, &source)?;
     }
     for (key, flag, text) in [
         ("data_fields", "--fields", &sources.fields),
@@ -190,6 +225,12 @@ fn assign(config: &mut Config, assignment: &str) -> Result<(), Error> {
                        as in --set \"save='run #2'\"";
         return Err(Error::input(place, problem));
     }
+    if key == recipe::KEY {
+        config.recipe =
+            (!value.is_null()).then(|| Recipe::named(&value, &Source::Set)).transpose()?;
+        return Ok(());
+    }
+    config.assigned.insert(key.clone());
     // Unsetting an unknown key that a file holds is how such a file is made usable.
     if value.is_null() && config.unset(&key) {
         return Ok(());

@@ -23,7 +23,7 @@ pub struct Base {
     pub name: String,
     /// The hub's branch, tag or commit.
     pub revision: Option<String>,
-    /// Which checkpoint of a run folder; the newest by default.
+    /// Which checkpoint of a run folder; by default a fine-tune's best, and otherwise the newest.
     pub step: Option<StepChoice>,
 }
 
@@ -53,23 +53,27 @@ pub struct Resume {
 pub enum StepChoice {
     /// That with the lowest validation loss.
     Best,
+    /// The newest.
+    Last,
     /// That of this step.
     #[serde(untagged)]
     Number(u64),
 }
 
 impl StepChoice {
-    pub(crate) const EXPECTED: &str = "a whole number, or `best`";
+    pub(crate) const EXPECTED: &str = "a whole number, `best` or `last`";
+
+    pub(crate) fn named(word: &str) -> Option<Self> {
+        [Self::Best, Self::Last].into_iter().find(|choice| choice.to_string() == word)
+    }
 }
 
 impl FromStr for StepChoice {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        match text {
-            "best" => Ok(Self::Best),
-            _ => text.parse().map(Self::Number).map_err(|_| format!("expected {}", Self::EXPECTED)),
-        }
+        let choice = text.parse().ok().map(Self::Number).or_else(|| Self::named(text));
+        choice.ok_or_else(|| format!("expected {}", Self::EXPECTED))
     }
 }
 
@@ -77,6 +81,7 @@ impl fmt::Display for StepChoice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Best => f.write_str("best"),
+            Self::Last => f.write_str("last"),
             Self::Number(step) => step.fmt(f),
         }
     }

@@ -20,6 +20,8 @@ pub struct Corpus {
     digest: Sha256,
     cached: Option<Cached>,
     form: Option<PromptForm>,
+    /// Where each document is stored, if they are not taken in the order of the files.
+    order: Option<Vec<u32>>,
 }
 
 /// What a corpus in the cache was made from.
@@ -48,7 +50,7 @@ impl Corpus {
     pub(crate) fn open_tokens(prefix: &Path) -> Result<Self> {
         let mut digest = Sha256::new();
         let tokens = Pair::open(prefix, &mut digest)?;
-        Ok(Self { tokens, labels: None, digest, cached: None, form: None })
+        Ok(Self { tokens, labels: None, digest, cached: None, form: None, order: None })
     }
 
     /// Whether spot checks find the pair at `prefix` to be labels of these tokens.
@@ -80,6 +82,21 @@ impl Corpus {
         self.form.as_ref()
     }
 
+    /// The same documents in another order, for a split. It is not for [`windows`](Self::windows).
+    pub(crate) fn reordered(self, order: Vec<u32>) -> Self {
+        Self { order: Some(order), ..self }
+    }
+
+    /// Whether a split has moved its held-out documents to the end.
+    pub fn is_reordered(&self) -> bool {
+        self.order.is_some()
+    }
+
+    /// The place of `document` in the files.
+    pub(crate) fn stored_at(&self, document: usize) -> usize {
+        self.order.as_ref().map_or(document, |order| order[document] as usize)
+    }
+
     /// Whether the token `id` is near the end of any of some documents from all over it.
     pub(crate) fn ends_any_with(&self, id: u32) -> Result<bool> {
         for (document, within) in self.tokens.spot_checks() {
@@ -98,6 +115,11 @@ impl Corpus {
     /// The number of tokens in all documents.
     pub fn tokens(&self) -> u64 {
         self.tokens.tokens()
+    }
+
+    /// The number of tokens in some of them.
+    pub fn tokens_in(&self, documents: Range<usize>) -> u64 {
+        documents.map(|document| self.document_len(document)).sum()
     }
 
     /// Whether labels choose the tokens that are trained on.
@@ -160,14 +182,16 @@ impl Corpus {
 
     /// Tokens in `document`.
     pub(crate) fn document_len(&self, document: usize) -> u64 {
-        self.tokens.len_of(document)
+        self.tokens.len_of(self.stored_at(document))
     }
 
     /// Whether any of the first `len` tokens of `document` is trained on.
     pub(crate) fn counts_any(&self, document: usize, len: u64) -> Result<bool> {
         let within = 0..len.min(self.document_len(document));
         Ok(match &self.labels {
-            Some(labels) => labels.values(document, within)?.iter().any(|&label| label >= 0),
+            Some(labels) => {
+                labels.values(self.stored_at(document), within)?.iter().any(|&label| label >= 0)
+            }
             None => !within.is_empty(),
         })
     }
@@ -202,7 +226,7 @@ impl Corpus {
         vocab_size: u64,
         stretch: &mut Stretch,
     ) -> Result<()> {
-        let start = stretch.ids.len();
+        let (document, start) = (self.stored_at(document), stretch.ids.len());
         for id in self.tokens.values(document, within.clone())? {
             let fault = match u32::try_from(id) {
                 Ok(id) if u64::from(id) < vocab_size => {

@@ -13,7 +13,8 @@ use crate::progress::note;
 use crate::provenance::Provenance;
 use crate::text::{self, Listing, Record, is_pipe};
 use crate::{
-    Corpus, Error, Fields, Prompter, Question, Result, Side, Split, Style, Tokenizer, cache,
+    Corpus, Error, Fields, HoldOut, Prompter, Question, Result, Side, Split, Style, Tokenizer,
+    cache,
 };
 
 /// A `.bin`/`.idx` pair, or files and folders of text.
@@ -25,6 +26,7 @@ use crate::{
 pub struct Inputs {
     kind: Kind,
     own_labels: bool,
+    hold_out: HoldOut,
     /// The corpus that shares divide.
     divided: OnceCell<Arc<Corpus>>,
 }
@@ -45,7 +47,7 @@ impl Inputs {
                 Kind::Text(Listing::new(paths, fields)?)
             }
         };
-        Ok(Self { kind, own_labels: true, divided: OnceCell::new() })
+        Ok(Self { kind, own_labels: true, hold_out: HoldOut::default(), divided: OnceCell::new() })
     }
 
     /// The size of the files that would be tokenised.
@@ -66,6 +68,11 @@ impl Inputs {
     /// are to take their place.
     pub fn own_labels(self, own_labels: bool) -> Self {
         Self { own_labels, ..self }
+    }
+
+    /// How shares divide them. All calls of [`part`](Self::part) must then give the same shares.
+    pub fn holding_out(self, hold_out: HoldOut) -> Self {
+        Self { hold_out, ..self }
     }
 
     /// All that the inputs have to serve as `split`. Training never gets a held-out split. For
@@ -104,7 +111,12 @@ impl Inputs {
                 listing.with_fields(Fields { side: Some(side), ..listing.fields().clone() }),
             ),
         };
-        Self { kind, own_labels: self.own_labels, divided: OnceCell::new() }
+        Self {
+            kind,
+            own_labels: self.own_labels,
+            hold_out: self.hold_out,
+            divided: OnceCell::new(),
+        }
     }
 
     /// What the `most` first records of the test split ask, in the form of the inputs' fields. Blank
@@ -159,11 +171,16 @@ impl Inputs {
         let corpus = match self.divided.get() {
             Some(corpus) => corpus,
             None => {
-                let corpus = self.load(Split::Train, tokenizer, cache_dir)?;
+                let mut corpus = self.load(Split::Train, tokenizer, cache_dir)?;
+                if let Some(order) =
+                    self.hold_out.order(corpus.documents(), self.shares_left(shares))
+                {
+                    corpus = corpus.reordered(order);
+                }
                 self.divided.get_or_init(|| Arc::new(corpus))
             }
         };
-        let ranges = crate::split(corpus.documents(), self.shares_left(shares));
+        let ranges = self.hold_out.ranges(corpus.documents(), self.shares_left(shares));
         Ok((corpus.clone(), ranges[split as usize].clone()))
     }
 

@@ -55,7 +55,7 @@ pub use sample::{MicroBatch, Sample};
 pub use samples::{
     MicroBatches, Misfits, Overlong, Packing, SampleOrder, Samples, weights_by_documents,
 };
-pub use split::{Split, split};
+pub use split::{HoldOut, Split, split};
 pub use text::{Fields, Names, Side, decode_text, is_pipe, read_text};
 pub use tokenizer::{
     CONVENTION_FILES, Conventions, GENERATION_CONFIG, MODEL_CONFIG, Tokenizer, byte_alphabet,

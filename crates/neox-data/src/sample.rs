@@ -54,11 +54,16 @@ pub struct MicroBatch {
 }
 
 impl MicroBatch {
+    /// The length of a batch whose longest sample has so many inputs.
+    pub fn padded(longest: usize, seq_length: usize) -> usize {
+        longest.next_multiple_of(LENGTH_STEP).min(seq_length).max(longest)
+    }
+
     /// Pads no further than the longest of `samples` needs, which is at most `seq_length` inputs.
     /// No samples give one of padding, since every rank must take as many passes.
     pub fn new(mut samples: Vec<Sample>, seq_length: usize) -> Self {
         let longest = samples.iter().map(|sample| sample.counted.len()).fold(1, usize::max);
-        let length = longest.next_multiple_of(LENGTH_STEP).min(seq_length).max(longest);
+        let length = Self::padded(longest, seq_length);
         let mut batch = Self { length, ..Self::default() };
         samples.resize_with(samples.len().max(1), Sample::default);
         for mut sample in samples {

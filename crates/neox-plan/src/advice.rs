@@ -6,14 +6,13 @@ use neox_device::DeviceChoice;
 use serde::Serialize;
 
 use crate::Plan;
+use crate::fit::{COMFORT, micro_batches};
 use crate::state::State;
 
 const MICRO: &str = "train_micro_batch_size_per_gpu";
 const ACCUMULATION: &str = "gradient_accumulation_steps";
 const MOST_CHOICES: usize = 3;
-/// A plan may be a tenth short, so a micro batch is chosen to leave that much where one can.
-const COMFORT: f64 = 0.9;
-/// The rank and the learning rate of configs/lora.yml.
+/// For adapters in a config that has no recipe.
 const LORA_RANK: usize = 8;
 const LORA_RATE: f64 = 3e-4;
 
@@ -140,14 +139,18 @@ impl Advisor<'_> {
 
     /// The least harmful way with LoRA.
     fn with_adapters(&self, limit: u64) -> Result<Option<Advice>, Error> {
-        let mut settings = vec![format!("quantization.lora.rank={LORA_RANK}")];
+        let has_recipe = self.config.recipe() == Some("finetune");
+        let mut settings = vec![match has_recipe {
+            true => "recipe=lora".to_owned(),
+            false => format!("quantization.lora.rank={LORA_RANK}"),
+        }];
         let mut changes = "LoRA, which trains only adapters over the model in INT8".to_owned();
         if self.run.int8.is_some() {
             settings.push("quantization.matmul=null".to_owned());
         }
         // At the rate of a full fine-tune, adapters would hardly move.
         let (own, rate) = (self.run.schedule.lr, LORA_RATE.min(10.0 * self.run.schedule.lr));
-        if rate > own {
+        if rate > own && !has_recipe {
             settings.push(format!("optimizer.params.lr={:e}", rate as f32));
             changes += ", at a higher rate";
         }
@@ -178,8 +181,7 @@ impl Advisor<'_> {
             }
             for recompute_layers in [run.recompute_layers, Some(1)] {
                 let run = Run { recompute_layers, ..run.clone() };
-                let Some((micro, peak_bytes)) = self.best_batch(&run, &state, per_rank, limit)
-                else {
+                let Some((micro, peak_bytes)) = self.best_batch(&run, &state, limit) else {
                     continue;
                 };
                 let keeps_all = recompute_layers.is_none();
@@ -228,17 +230,10 @@ impl Advisor<'_> {
 
     /// The largest micro batch that fits with room to spare, or else the one that needs least if
     /// that fits, with its peak. A smaller one may need more, by making the step accumulate.
-    fn best_batch(
-        &self,
-        run: &Run,
-        state: &State,
-        per_rank: usize,
-        limit: u64,
-    ) -> Option<(usize, u64)> {
-        let mut run = run.clone();
-        let (own, replicas) = (run.batch, run.parallel.replicas);
-        let fitting: Vec<_> = divisors(per_rank)
-            .filter(|&micro| micro <= own.micro && (own.global() / micro).is_multiple_of(replicas))
+    fn best_batch(&self, run: &Run, state: &State, limit: u64) -> Option<(usize, u64)> {
+        let (own, sizes, mut run) = (run.batch, micro_batches(run), run.clone());
+        let fitting: Vec<_> = sizes
+            .filter(|&micro| micro <= own.micro || self.config.has_auto_micro_batch())
             .map(|micro| {
                 run.batch = Batch { micro, accumulation: own.global() / micro, ..own };
                 (micro, Plan::with_state(&run, state, self.vocab, self.device).memory.total())
@@ -273,8 +268,4 @@ impl Advisor<'_> {
         }
         changes
     }
-}
-
-fn divisors(n: usize) -> impl Iterator<Item = usize> {
-    (1..=n.isqrt()).filter(move |&d| n.is_multiple_of(d)).flat_map(move |d| [d, n / d])
 }

@@ -7,10 +7,12 @@ mod activations;
 mod advice;
 mod blame;
 mod blocks;
+mod fit;
 mod plan;
 mod state;
 mod step;
 
 pub use advice::{Advice, Advisor};
+pub use fit::{Fitter, micro_batches};
 pub use plan::Plan;
 pub use step::{phase_of, schedule};

@@ -5,13 +5,14 @@ use std::path::Path;
 use indicatif::HumanCount;
 use neox_config::{Config, Run, Survey};
 use neox_data::{Hub, Tokenizer};
-use neox_device::DeviceChoice;
+use neox_device::{DeviceChoice, host_capacity};
 use neox_plan::{Advice, Plan};
 use neox_store::{Error, Needs, open_tokenizer};
 
-use crate::Setup;
 use crate::data::{Purpose, RunData};
+use crate::fit::Budget;
 use crate::setup::blame;
+use crate::{MemoryLimit, Setup};
 
 /// For each `tokenizer_type`, the tokenizer that GPT-NeoX's own configs mean by it, and its entries.
 /// The first is the default.
@@ -39,11 +40,13 @@ pub struct DryRun {
 
 impl DryRun {
     /// Plans for `device`, without opening it. `entries` is the size of the tokenizer. Without it,
-    /// the tokenizer is read if it is on this machine, and else taken to be the usual one.
+    /// the tokenizer is read if it is on this machine, and else taken to be the usual one. What
+    /// the config leaves to `auto` is chosen to fit `limit`.
     pub fn new(
         config: &Config,
         device: DeviceChoice,
         entries: Option<usize>,
+        limit: MemoryLimit,
     ) -> Result<Self, Error> {
         let (mut setup, names_tokenizer) = resolve(config)?;
         let (mut is_vocab_assumed, mut tokenizer) = (false, None);
@@ -62,12 +65,16 @@ impl DryRun {
                 setup.run.model.padded_vocab(entries)
             }
         };
-        if !(names_data(config) && survey(&mut setup, tokenizer, names_tokenizer)) {
+        let device = device.built_in();
+        let capacity = host_capacity().filter(|_| device.uses_host_memory());
+        let bytes = limit.room(device, capacity, setup.run.parallel.ranks());
+        let budget = Budget { vocab, device, bytes };
+        if !(names_data(config) && survey(&mut setup, (tokenizer, names_tokenizer), budget)) {
             let samples = setup.run.steps.train * setup.run.batch.global() as u64;
             let order_bytes = size_of::<u32>() as u64 * samples.min(MOST_SAMPLES);
             setup.take_survey(Survey { order_bytes, ..Survey::default() })?;
+            budget.fit(&mut setup, None)?;
         }
-        let device = device.built_in();
         let plan = setup.plan(&setup.run, vocab, device)?;
         Ok(Self { setup, vocab, is_vocab_assumed, device, plan })
     }
@@ -118,13 +125,17 @@ impl DryRun {
 }
 
 /// Has the data say how long the samples are and how large their order is, or notes why it cannot.
-fn survey(setup: &mut Setup, opened: Option<Tokenizer>, is_named: bool) -> bool {
+fn survey(
+    setup: &mut Setup,
+    (opened, is_named): (Option<Tokenizer>, bool),
+    budget: Budget,
+) -> bool {
     let tokenizer = match opened {
         None if is_named => local_tokenizer(setup),
         opened => Ok(opened),
     };
     let cause = match tokenizer {
-        Ok(Some(tokenizer)) => match RunData::open(setup, tokenizer, Purpose::Plan) {
+        Ok(Some(tokenizer)) => match RunData::open(setup, tokenizer, Purpose::Plan, Some(budget)) {
             Ok(_) => return true,
             Err(error) => error.to_string(),
         },

@@ -6,6 +6,7 @@
 mod checks;
 mod data;
 mod dry_run;
+mod fit;
 mod limit;
 mod pipes;
 mod prepared;
@@ -19,4 +20,4 @@ pub use limit::MemoryLimit;
 pub use pipes::refuse_pipes;
 pub use prepared::{Placement, Prepared};
 pub use resume::outlook;
-pub use setup::{Setup, takes_bf16};
+pub use setup::{Setup, takes_bf16, with_own_recipe};

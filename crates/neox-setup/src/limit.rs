@@ -21,6 +21,21 @@ pub enum MemoryLimit {
     Unlimited,
 }
 
+impl MemoryLimit {
+    /// What a run may choose to fill, on a device that has `capacity` for `sharers` ranks. Of the
+    /// host's memory, that is only what is free: to swap is slower than any micro batch.
+    pub(crate) fn room(self, choice: DeviceChoice, capacity: Option<u64>, sharers: usize) -> u64 {
+        let free = choice.uses_host_memory().then(host_free_bytes).filter(|&free| free > 0);
+        match self {
+            Self::Bytes(bytes) => bytes,
+            Self::Device => {
+                capacity.into_iter().chain(free).min().unwrap_or(u64::MAX) / sharers as u64
+            }
+            Self::Unlimited => u64::MAX,
+        }
+    }
+}
+
 /// Refuses a run whose plan is over the limit, with settings that fit. The device has `sharers` of
 /// its ranks. Returns a note for the user.
 pub(crate) fn check_fits(

@@ -2,7 +2,7 @@
 
 use burn::tensor::Device;
 use indicatif::HumanCount;
-use neox_config::{Config, Precision, Run};
+use neox_config::{Config, Packing, Precision, Run};
 use neox_device::DeviceChoice;
 use neox_metrics::{Alternative, RunFile};
 use neox_model::optimizer;
@@ -13,6 +13,7 @@ use crate::checks::{
     check_folders, check_load, check_room, explain_growth, lacks_precision, lock_early,
 };
 use crate::data::{Purpose, tokenizer_of};
+use crate::fit::Budget;
 use crate::limit::check_fits;
 use crate::resume::{describe_run, reconcile};
 use crate::setup::blame;
@@ -69,17 +70,21 @@ impl Prepared {
         let tokenizer = tokenizer_of(&setup.config, &setup.run)?;
         let vocab = setup.run.model.padded_vocab(tokenizer.vocab_size());
         let fits = |setup: &Setup| check_fits(setup, vocab, (choice, &device), limit, sharers);
+        let bytes = limit.room(choice, choice.capacity(&device), sharers);
+        let budget = config.fit().is_none().then_some(Budget { vocab, device: choice, bytes });
         // Without either, the length is the model's longest until the data makes it less.
         if config.is_set("seq_length") || setup.base.is_some() {
+            budget.iter().try_for_each(|budget| budget.fit(&mut setup, None))?;
             fits(&setup)?;
         }
-        let data = RunData::open(&mut setup, tokenizer, Purpose::Training)?;
+        let data = RunData::open(&mut setup, tokenizer, Purpose::Training, budget)?;
         let planned = fits(&setup).map_err(|error| explain_growth(&setup, error))?;
         setup.notes.insert(0, planned);
         data.draw(&setup.config)?;
         let mut description = describe_run(&setup, &data)?;
 
         let mut notes = [&*setup.notes, &setup.run.notes, &data.notes].concat();
+        notes.splice(..0, recipe_notes(&setup));
         let head_size = setup.run.model.head_size();
         notes.extend(choice.attention_note(&device, settings.precision.dtype(), head_size));
         if setup.run.int8.is_some() || setup.run.frozen.as_ref().is_some_and(|it| it.base.is_int8())
@@ -154,14 +159,42 @@ impl Prepared {
         let products = if int8.is_some() { " and INT8 products" } else { "" };
         let (samples, length, data) =
             (batch.global(), batch.seq_length, self.data.training.summary());
+        let step = match self.setup.run.data.packing {
+            Packing::Auto if self.data.train.samples().has_epochs() => {
+                neox_data::counted(samples as u64, "example")
+            }
+            _ => format!("{samples} x {length} tokens"),
+        };
         [
             format!(
                 "{parameters} parameters in {precision} with {bits}-bit {rule}{products}, on {device}"
             ),
-            format!(
-                "{} of {samples} x {length} tokens, from {data}",
-                neox_data::counted(steps.train, "step")
-            ),
+            format!("{} of {step}, from {data}", neox_data::counted(steps.train, "step")),
         ]
     }
+}
+
+/// What a recipe has come to, and how to train for longer if that is too short to learn much.
+fn recipe_notes(Setup { config, run, resume, .. }: &Setup) -> Vec<String> {
+    const FEW_STEPS: u64 = 20;
+    let Some(name) = config.recipe().filter(|_| resume.is_none()) else { return Vec::new() };
+    let Run { steps, schedule, batch, recompute_layers, .. } = run;
+    let epochs =
+        steps.epochs.map_or(String::new(), |epochs| neox_data::counted(epochs, "epoch") + ", ");
+    let recomputing = if recompute_layers.is_some() { ", recomputing activations" } else { "" };
+    let mut notes = vec![format!(
+        "{name} recipe: {epochs}learning rate {:.2e}, micro batches of {}{recomputing}",
+        schedule.lr, batch.micro
+    )];
+    if let Some(epochs) = steps.epochs
+        && steps.train < FEW_STEPS
+        && config.is_from_file("train_epochs")
+    {
+        notes.push(format!(
+            "so few steps may teach the model little; add data, or train for longer with \
+             --set train_epochs={}",
+            (FEW_STEPS * epochs).div_ceil(steps.train)
+        ));
+    }
+    notes
 }

@@ -34,14 +34,20 @@ impl Setup {
     pub(crate) fn new(config: &Config, needs: Needs) -> Result<Self, Error> {
         let start = config.start()?;
         let resume = find_checkpoint(config, &start, needs)?;
-        let mut config = config.clone();
+        let (mut config, mut notes) = (config.clone(), Vec::new());
         if let Some(checkpoint) = &resume {
+            let kept = with_recipe_of(&config, checkpoint)?;
+            if kept.recipe_keys() != config.recipe_keys() {
+                notes.push(
+                    "this run keeps the settings that it began with, not the recipe's".to_owned(),
+                );
+            }
+            config = kept;
             config = config.with_batch_ranks(checkpoint.description().batch_ranks);
             if checkpoint.description().is_fp16() && config.is_set("fp16.type") {
                 config = config.with_fp16_weights(&checkpoint.config()?);
             }
         }
-        let mut notes = Vec::new();
         let (weights, base) = match (&resume, start.base) {
             // The checkpoint has all that the base had, so that need not be at hand any more.
             (Some(checkpoint), _) => (
@@ -145,6 +151,24 @@ impl Setup {
 pub fn takes_bf16(config: &Config) -> bool {
     let is_bf16 = |setup: Setup| setup.run.precision == Precision::Bf16;
     config.has_auto_precision() && Setup::new(config, Needs::Description).is_ok_and(is_bf16)
+}
+
+/// `config`, with the recipe that its run began with if that has saved a checkpoint.
+pub fn with_own_recipe(config: &Config) -> Result<Config, Error> {
+    if config.recipe().is_none() {
+        return Ok(config.clone());
+    }
+    match find_checkpoint(config, &config.start()?, Needs::Description)? {
+        Some(checkpoint) => with_recipe_of(config, &checkpoint),
+        None => Ok(config.clone()),
+    }
+}
+
+fn with_recipe_of(config: &Config, checkpoint: &Checkpoint) -> Result<Config, Error> {
+    if config.recipe().is_none() {
+        return Ok(config.clone());
+    }
+    Ok(config.with_recipe_of(checkpoint.description().recipe.as_ref(), &checkpoint.config()?)?)
 }
 
 /// For `map_err`: what `key` names cannot be used.

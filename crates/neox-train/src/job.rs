@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 
 use indicatif::ProgressBar;
 use lowbit_ranks::World;
-use neox_config::{Config, Run};
+use neox_config::{Config, Fit, Run};
 use neox_data::Tokenizer;
 use neox_device::{DeviceChoice, share_cores};
 use neox_setup::{MemoryLimit, Placement, Prepared, Setup, outlook, refuse_pipes};
@@ -16,7 +16,9 @@ use crate::learner::{self, Model, Training};
 use crate::loader::Steps;
 use crate::logs::Logs;
 use crate::meter::Meter;
-use crate::observers::{Evaluation, Logging, Monitoring, Observer, Profiling, Saving, Watchdog};
+use crate::observers::{
+    EarlyStopping, Evaluation, Logging, Monitoring, Observer, Profiling, Saving, Watchdog,
+};
 use crate::process_groups::ProcessGroups;
 use crate::profiler::Profiler;
 use crate::session::Session;
@@ -60,12 +62,19 @@ impl Job {
         let devices = neighbours.exchange(device.identity(place));
         let sharers = devices.iter().filter(|&other| *other == devices[place]).count();
         let placement = Placement { device, place, sharers, leads: groups.leads() };
-        let mut prepared = groups.leader_first(|| {
-            if ranks > 1 {
-                refuse_pipes(&config, "ranks")?;
-            }
-            Ok(Prepared::new(&config, placement, limit)?)
-        })?;
+        if ranks > 1 {
+            groups.agree(refuse_pipes(&config, "ranks"))?;
+        }
+        let prepare = |config| groups.leader_first(|| Ok(Prepared::new(config, placement, limit)?));
+        let mut prepared = prepare(&config)?;
+        // Ranks that find more or less memory free must all take the most frugal of their choices.
+        let fits =
+            groups.gather(&prepared.setup.config.fit().map(|fit| (fit.micro, fit.recomputes)));
+        let frugal = fits.iter().flatten().copied().reduce(|a, b| (a.0.min(b.0), a.1 || b.1));
+        if let Some((micro, recomputes)) = frugal.filter(|_| fits.iter().any(|it| *it != fits[0])) {
+            drop(prepared);
+            prepared = prepare(&config.with_fit(Fit { micro, recomputes }))?;
+        }
 
         let Setup { run, resume, notes, .. } = &mut prepared.setup;
         // First, since the data has a say in the settings.
@@ -94,7 +103,10 @@ impl Job {
         let Self { prepared, with_dashboard, stop, groups } = self;
         let (leads, summary, run_file) = (groups.leads(), prepared.summary(), prepared.run_file()?);
         let Prepared { setup, data, description, choice, device, room, locks } = prepared;
-        let at = setup.resume.as_ref().map(|it| it.position().clone()).unwrap_or_default();
+        let mut at = setup.resume.as_ref().map(|it| it.position().clone()).unwrap_or_default();
+        // Losses on other validation data are no measure for those to come.
+        let scored = setup.resume.as_ref().map(|it| &it.description().validation_fingerprint);
+        at.lowest = at.lowest.filter(|_| scored == Some(&description.validation_fingerprint));
         let mut session = Session {
             run: setup.run.clone(),
             groups,
@@ -103,6 +115,7 @@ impl Job {
             first_step: at.step,
             at,
             is_loss_finite: true,
+            stops_early: false,
             saver: None,
             logs: Logs::default(),
             stop,
@@ -123,14 +136,20 @@ impl Job {
         if let (Some(saver), Some(checkpoint)) = (&mut session.saver, &setup.resume) {
             saver.go_on_from(checkpoint);
         }
-        let parts = [Some(data.train.clone()), data.valid, data.test];
+        let [valid_steps, test_steps] = data.held_out_steps;
+        let parts = [
+            (Some(data.train.clone()), run.steps.train),
+            (data.valid, valid_steps),
+            (data.test, test_steps),
+        ];
         let [train, validation, test] = Steps::of_run(run, parts, &groups.replicas, &device);
         let observers: Vec<Box<dyn Observer>> = vec![
             Box::new(Logging),
             Box::new(Monitoring),
             Box::new(Watchdog::new(data.train)),
-            Box::new(Saving::new(locks, room)),
+            Box::new(Saving::new(locks, room, setup.base.is_some())),
             Box::new(Evaluation { validation: validation.clone(), test }),
+            Box::new(EarlyStopping),
             Box::new(Profiling(run_file)),
         ];
         if leads && !with_dashboard {
@@ -163,7 +182,9 @@ fn first_trainer(
         return Ok(trainer);
     };
     // A finished run has no use for the state, and may not have kept it.
-    if wanted.optimizer && (checkpoint.has_optimizer() || session.first_step < run.steps.train) {
+    let has_finished = session.first_step >= run.steps.train
+        || checkpoint.valid_loss().is_some_and(|loss| session.at.stops_early(run.steps, loss));
+    if wanted.optimizer && (checkpoint.has_optimizer() || !has_finished) {
         trainer.optimizer = checkpoint.restore(trainer.optimizer)?;
     }
     let afresh = " with `no_load_optim`: the optimizer, the loss scale and the learning rate \

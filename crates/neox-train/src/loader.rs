@@ -37,22 +37,15 @@ pub(crate) struct Steps {
 }
 
 impl Steps {
-    /// The loaders of training, validation and test. An evaluation has no example twice.
+    /// The loaders of training, validation and test, each from its samples and its number of steps.
     pub fn of_run(
         run: &Run,
-        parts: [Option<Arc<MicroBatches>>; 3],
+        parts: [(Option<Arc<MicroBatches>>, u64); 3],
         replicas: &Arc<dyn Ranks>,
         device: &Device,
     ) -> [Loader; 3] {
         let micro_batches = run.own_micro_batches();
-        std::array::from_fn(|part| {
-            let (samples, asked) = (parts[part].clone(), run.steps.eval_batches);
-            let steps = match &samples {
-                None => 0,
-                Some(_) if part == 0 => run.steps.train,
-                Some(batches) if batches.samples().has_epochs() => asked.min(batches.steps_in(1)),
-                Some(_) => asked,
-            };
+        parts.map(|(samples, steps)| {
             let (replicas, device, range) = (replicas.clone(), device.clone(), 0..steps as usize);
             Arc::new(Self { samples, micro_batches, replicas, range, device }) as Loader
         })

@@ -37,6 +37,8 @@ pub(crate) struct Session {
     pub at: Position,
     /// Whether that of the last step was.
     pub is_loss_finite: bool,
+    /// Whether this step is to be its last, though the config has more.
+    pub stops_early: bool,
     pub saver: Option<Saver>,
     pub logs: Logs,
     pub stop: Arc<AtomicBool>,

@@ -38,7 +38,8 @@ pub enum Command {
     /// Train or fine-tune a model, or resume the run that --out holds.
     #[command(after_help = "Examples:\n  \
         neox8 train configs/laptop.yml --data corpus.jsonl --tokenizer bytes --out runs/first\n  \
-        neox8 train configs/finetune.yml --from EleutherAI/pythia-70m --data my.jsonl --out runs/mine\n  \
+        neox8 train --from EleutherAI/pythia-70m --data my.jsonl --out runs/mine\n  \
+        neox8 train --recipe lora --from EleutherAI/pythia-160m --data my.jsonl --out runs/lora\n  \
         mpirun -n 4 neox8 train configs/laptop.yml --data corpus.jsonl --tokenizer bytes --out runs/four")]
     Train(train::Args),
     /// List the devices that this build can use here, with their memory, precisions and kernels.

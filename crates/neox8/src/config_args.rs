@@ -3,16 +3,16 @@
 use std::path::{Path, PathBuf};
 
 use bytesize::ByteSize;
-use clap::builder::{PathBufValueParser, TypedValueParser};
+use clap::builder::{PathBufValueParser, PossibleValuesParser, TypedValueParser};
 use clap::{ArgGroup, Args};
-use neox_config::{Base, Config, Sources, StepChoice, expand_home};
+use neox_config::{Base, Config, Sources, StepChoice, expand_home, recipe_names};
 use neox_setup::MemoryLimit;
 
 use crate::form_args::FormArgs;
 use crate::output::Failure;
 
-pub const STEP: &str = "The checkpoint of a run folder: that of a step, or `best` for the lowest \
-                        validation loss [default: the newest]";
+pub const STEP: &str = "The checkpoint of a run folder: that of a step, `best` for the lowest \
+                        validation loss, or `last` [default: a fine-tune's best, or else the last]";
 
 /// Reads a path in which the shell may have left a `~`, as it does in `--to=~/model`.
 pub fn typed_path() -> impl TypedValueParser<Value = PathBuf> {
@@ -51,6 +51,9 @@ pub struct ConfigArgs {
     /// The same, after a flag; these come before the bare ones.
     #[arg(short = 'f', long = "file", value_name = "CONFIG", num_args = 1.., group = "configs")]
     flagged: Vec<PathBuf>,
+    /// A built-in config, under any files and --set [default: finetune, with --from and no files].
+    #[arg(long, value_name = "NAME", group = "configs", value_parser = PossibleValuesParser::new(recipe_names()))]
+    recipe: Option<String>,
     /// The folder that the config files are in.
     #[arg(short = 'd', long, alias = "conf_dir", value_name = "DIR")]
     conf_dir: Option<PathBuf>,
@@ -61,6 +64,9 @@ pub struct ConfigArgs {
     /// once and cached; or `-` for standard input. Repeatable.
     #[arg(long, value_name = "PATH")]
     data: Vec<PathBuf>,
+    /// Validation data, read as --data is. All of that is then trained on. Repeatable.
+    #[arg(long, value_name = "PATH")]
+    valid_data: Vec<PathBuf>,
     #[command(flatten)]
     form: FormArgs,
     /// A Hugging Face model name or folder, a tokenizer.json, a SentencePiece .model, a tiktoken
@@ -73,12 +79,12 @@ pub struct ConfigArgs {
     out: Option<PathBuf>,
     /// Fine-tune this model, which supplies the shape and the tokenizer: a run folder, one
     /// checkpoint, a Hugging Face folder or a name on the hub.
-    #[arg(long, value_name = "MODEL")]
+    #[arg(long, value_name = "MODEL", group = "configs")]
     from: Option<String>,
     /// The branch, tag or commit of a model on the hub [default: main].
     #[arg(long, requires = "from")]
     revision: Option<String>,
-    #[arg(long, value_name = "N|best", requires = "from", help = STEP)]
+    #[arg(long, value_name = "N|best|last", requires = "from", help = STEP)]
     step: Option<StepChoice>,
 }
 
@@ -89,10 +95,12 @@ impl ConfigArgs {
 
     pub fn sources(self) -> Sources {
         Sources {
+            recipe: self.recipe,
             files: [self.flagged, self.bare].concat(),
             conf_dir: self.conf_dir,
             set: self.set,
             data: self.data,
+            valid_data: self.valid_data,
             fields: self.form.fields,
             prompt_template: self.form.prompt_template,
             chat_template: self.form.chat_template,

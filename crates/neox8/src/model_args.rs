@@ -23,7 +23,7 @@ pub struct Version {
     /// The branch, tag or commit of a model on the hub [default: main].
     #[arg(long, value_name = "REV")]
     revision: Option<String>,
-    #[arg(long, value_name = "N|best", help = STEP)]
+    #[arg(long, value_name = "N|best|last", help = STEP)]
     pub step: Option<StepChoice>,
 }
 

@@ -46,7 +46,12 @@ pub fn run(Args { config, memory, device, vocab, ranks, json }: Args) -> Result<
         // `train` would make a folder and save to it.
         config = config.with_settings(&["save=runs/new".to_owned()])?;
     }
-    let dry_run = DryRun::new(&config, device, vocab.map(|entries| entries as usize))?;
+    let dry_run = DryRun::new(
+        &config,
+        device,
+        vocab.map(|entries| entries as usize),
+        memory.unwrap_or_default(),
+    )?;
     dry_run.notes().for_each(note);
     let limit = match memory {
         Some(MemoryLimit::Bytes(bytes)) => Some(bytes),

@@ -28,7 +28,8 @@ impl RunFolder {
     /// `None` unless one is wanted. All ranks call this, and get the same folder.
     pub fn new(world: &World, config: &Config, sources: &Sources) -> Result<Option<Self>, Failure> {
         let is_wanted = Self::is_wanted(config, sources);
-        let stem = sources.files.first().and_then(|file| file.file_stem()?.to_str());
+        let stem =
+            sources.files.first().and_then(|file| file.file_stem()?.to_str()).or(config.recipe());
         let ranks = world.ranks();
         let own = (is_wanted && ranks.rank() == 0).then(|| Self::make(stem.unwrap_or("run")));
         let path = own.iter().flatten().map(|it| it.path.to_string_lossy().into_owned());

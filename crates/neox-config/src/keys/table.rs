@@ -58,6 +58,8 @@ const PLAIN_TEXT: &str = "training takes no rewards or preference pairs";
 
 #[rustfmt::skip]
 pub(super) const KEYS: &[(&str, Status)] = &[
+    ("recipe", Honoured),
+
     // Model
     ("num_layers", Honoured),
     ("hidden_size", Honoured),
@@ -242,6 +244,7 @@ pub(super) const KEYS: &[(&str, Status)] = &[
     ("clip_grad", Shadows("gradient_clipping", "1")),
 
     // Learning rate
+    ("lr_times_width", Honoured),
     ("lr_decay_style", Honoured),
     ("lr_decay_iters", Honoured),
     ("lr_decay_fraction", Honoured),
@@ -296,6 +299,8 @@ pub(super) const KEYS: &[(&str, Status)] = &[
     ("exit_interval", Honoured),
     ("eval_interval", Honoured),
     ("eval_iters", Honoured),
+    ("evals_per_run", Honoured),
+    ("early_stopping_patience", Honoured),
     ("seed", Honoured),
     ("train_epochs", Honoured),
     ("train_impl", Only(&["normal"])),
@@ -309,6 +314,8 @@ pub(super) const KEYS: &[(&str, Status)] = &[
     ("prompt_template", Honoured),
     ("chat_template", Honoured),
     ("split", Honoured),
+    ("split_shuffle", Honoured),
+    ("split_limit", Honoured),
     ("tokenizer_type", Honoured),
     ("vocab_file", Honoured),
     ("merge_file", Honoured),
@@ -456,6 +463,7 @@ pub(super) const KEYS: &[(&str, Status)] = &[
 
     // Logging and profiling
     ("log_interval", Honoured),
+    ("logs_per_run", Honoured),
     ("log_dir", Honoured),
     ("tensorboard_dir", Honoured),
     ("tensorboard", NoEffect),

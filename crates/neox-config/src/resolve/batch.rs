@@ -23,8 +23,15 @@ pub(super) fn read(
         return Err(keys.error("seq_length", problem));
     }
 
-    let [total, micro, gas] = [TOTAL, MICRO, GAS].map(|key| keys.whole(key, 1..=MAX_SIZE));
-    let (total, micro, gas, ranks) = (total?, micro?, gas?, parallelism.data);
+    let is_auto = keys.word(MICRO, "auto");
+    let [total, micro, gas] = [TOTAL, MICRO, GAS]
+        .map(|key| if is_auto && key == MICRO { Ok(None) } else { keys.whole(key, 1..=MAX_SIZE) });
+    let (mut total, micro, gas, ranks) = (total?, micro?, gas?, parallelism.data);
+    if keys.config.is_from_recipe(TOTAL) {
+        total = total.map(|total| total.next_multiple_of(micro.or(gas).unwrap_or(1) * ranks));
+    }
+    let fit = keys.config.fit.filter(|_| keys.config.has_auto_micro_batch());
+    let micro = micro.or(fit.map(|fit| fit.micro as u64));
     let divide = |total: u64, key: &str, size: u64| {
         if total.is_multiple_of(size * ranks) {
             return Ok(total / (size * ranks));
@@ -35,6 +42,7 @@ pub(super) fn read(
         Err(keys.error_after(&FACTORS, TOTAL, problem))
     };
     let (micro, gas) = match (total, micro, gas) {
+        (None, ..) if is_auto => return Err(keys.missing(TOTAL)),
         (Some(total), Some(micro), None) => (micro, divide(total, MICRO, micro)?),
         (_, Some(micro), gas) => (micro, gas.unwrap_or(1)),
         (Some(total), None, gas) => {
@@ -58,7 +66,8 @@ pub(super) fn read(
 /// Pythia's configs have `gas`, which GPT-NeoX 1.0 overwrote with the accumulation that it derived.
 fn check_short_name(keys: &mut Reader, accumulation: u64) -> Result<(), Error> {
     let causes: &[_] = if keys.config.is_set(TOTAL) { &FACTORS } else { &[GAS] };
-    let is_overruled = causes.iter().chain(&[TOTAL]).any(|key| keys.config.overrules(key, "gas"));
+    let is_overruled = keys.config.has_auto_micro_batch()
+        || causes.iter().chain(&[TOTAL]).any(|key| keys.config.overrules(key, "gas"));
     match keys.effective_if(!is_overruled, |keys| keys.count("gas"))? {
         Some(gas) if gas != accumulation && !is_overruled => {
             let problem = format!(
@@ -79,7 +88,9 @@ pub(super) fn check_token_counts(keys: &Reader, batch: &Batch, steps: &Steps) ->
         let key = if steps.epochs.is_some() { "train_epochs" } else { "train_iters" };
         return Err(keys.error(key, problem));
     }
-    if steps.eval_batches > most_batches / (steps.train / steps.eval_interval + 1) {
+    if !keys.config.is_word("eval_iters", "all")
+        && steps.eval_batches > most_batches / (steps.train / steps.eval_interval + 1)
+    {
         return Err(keys.error("eval_iters", problem));
     }
     Ok(())

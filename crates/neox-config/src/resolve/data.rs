@@ -10,14 +10,20 @@ use crate::{Data, DataSet, DataSets, Error, Packing, Survey, Tokenizer, paths};
 
 const BY_DOCUMENTS: &str = "weight_by_num_documents";
 const TRAIN_PATHS: &str = "train_data_paths";
-const PACKINGS: [(&str, Packing); 3] = [
+const VALID_PATHS: &str = "valid_data_paths";
+const PACKINGS: [(&str, Packing); 4] = [
     ("packed", Packing::Packed),
     ("pack_until_overflow", Packing::UntilOverflow),
     ("unpacked", Packing::Unpacked),
+    ("auto", Packing::Auto),
 ];
 
 pub(super) fn read(keys: &mut Reader) -> Result<Data, Error> {
-    let sets = sets(keys)?;
+    let (sets, valid_paths) = sets(keys)?;
+    let divides = !keys.config.is_set(TRAIN_PATHS) && valid_paths.is_empty();
+    let (shuffles_split, split_limit) = keys.effective_if(divides, |keys| {
+        Ok::<_, Error>((keys.flag("split_shuffle")?, keys.size("split_limit")?))
+    })?;
     let expected = "a field's name, or a prompt's and a completion's with a comma between them";
     let fields = keys.parse("data_fields", expected, Value::as_str)?.map(str::to_owned);
     let prompt_template = keys.parse("prompt_template", "text", Value::as_str)?.map(str::to_owned);
@@ -32,6 +38,9 @@ pub(super) fn read(keys: &mut Reader) -> Result<Data, Error> {
     match (sets, tokenizer(keys)?) {
         (Some(sets), Some(tokenizer)) => Ok(Data {
             sets,
+            valid_paths,
+            shuffles_split,
+            split_limit,
             fields,
             prompt_template,
             chat_template,
@@ -56,10 +65,12 @@ pub(super) fn read(keys: &mut Reader) -> Result<Data, Error> {
     }
 }
 
-fn sets(keys: &mut Reader) -> Result<Option<DataSets>, Error> {
+/// With the validation data that stands beside `data_path`, if any does.
+fn sets(keys: &mut Reader) -> Result<(Option<DataSets>, Vec<PathBuf>), Error> {
     let has_lists = keys.config.is_set(TRAIN_PATHS);
+    let divides = !has_lists && !keys.config.is_set(VALID_PATHS);
     let expected = r#"up to three shares such as "969,30,1", the first above 0"#;
-    let shares = keys.effective_if(!has_lists, |keys| keys.parse("split", expected, split))?;
+    let shares = keys.effective_if(divides, |keys| keys.parse("split", expected, split))?;
     let by_documents = keys.effective_if(has_lists, |keys| keys.flag(BY_DOCUMENTS))? && has_lists;
     let alpha = keys.effective_if(by_documents, |keys| {
         keys.number("weighted_sampler_alpha", Bounds::NonNegative)
@@ -68,10 +79,11 @@ fn sets(keys: &mut Reader) -> Result<Option<DataSets>, Error> {
     let lists = [list("train")?, list("valid")?, list("test")?];
 
     let one = paths(keys, "data_path")?;
-    let listed = [TRAIN_PATHS, "valid_data_paths", "test_data_paths"];
+    let listed = [TRAIN_PATHS, "test_data_paths", "valid_data_weights", "valid_label_data_paths"];
     let Some(listed) = listed.into_iter().find(|key| keys.config.is_set(key)) else {
-        let shares = shares.unwrap_or([969.0, 30.0, 1.0]);
-        return Ok(one.map(|paths| DataSets::Split { paths, shares }));
+        let shares = if divides { shares.unwrap_or([969.0, 30.0, 1.0]) } else { [1.0, 0.0, 0.0] };
+        let valid_paths = lists[1].iter().map(|set| set.path.clone()).collect();
+        return Ok((one.map(|paths| DataSets::Split { paths, shares }), valid_paths));
     };
     if one.is_some() {
         let problem = format!(
@@ -90,7 +102,8 @@ fn sets(keys: &mut Reader) -> Result<Option<DataSets>, Error> {
             "an epoch has each sample once, so weights need `train_iters`, not `train_epochs`";
         return Err(keys.error(key, problem));
     }
-    Ok(Some(DataSets::Lists { lists, alpha: by_documents.then(|| alpha.unwrap_or(1.0)) }))
+    let alpha = by_documents.then(|| alpha.unwrap_or(1.0));
+    Ok((Some(DataSets::Lists { lists, alpha }), Vec::new()))
 }
 
 /// The data sets of one `part`: `train`, `valid` or `test`.

@@ -35,6 +35,8 @@ impl Config {
         let mut reader = reader(self)?;
         let keys = &mut reader;
 
+        // Its keys have been merged already.
+        keys.value("recipe");
         let parallelism = Parallelism::read(keys)?;
         let (model, model_notes) = model::read(keys, &parallelism)?;
         notes.extend(model_notes);
@@ -44,7 +46,7 @@ impl Config {
         let fp32_gradients = precision::fp32_gradients(keys, precision, parallelism.zero_stage)?;
         let optimizer = optimizer::read(keys, precision, fp32_gradients)?;
         let (int8, frozen) = int8::read(keys, &model)?;
-        let schedule = schedule::read(keys, optimizer.rule, steps.train)?;
+        let schedule = schedule::read(keys, optimizer.rule, &model, steps.train)?;
         let start = start::read(keys)?;
         let checkpoints = checkpoints::read(keys, steps.train, start.resume.is_some())?;
         let divergence = observers::divergence(keys, checkpoints.save.is_some())?;
@@ -139,18 +141,36 @@ fn steps(keys: &mut Reader) -> Result<Steps, Error> {
             return Err(keys.error("train_epochs", problem));
         }
     };
+    let eval_batches = match keys.word("eval_iters", "all") {
+        true => Steps::ALL_BATCHES,
+        false => keys.whole("eval_iters", 0..=u64::MAX)?.unwrap_or(100),
+    };
+    let patience = keys.effective_if(eval_batches > 0, |keys| {
+        keys.whole("early_stopping_patience", 0..=u64::MAX)
+    })?;
     Ok(Steps {
         train,
         epochs,
         exit_interval: keys.whole("exit_interval", 0..=u64::MAX)?.filter(|&n| n > 0),
-        eval_interval: keys.count("eval_interval")?.unwrap_or(1000),
-        eval_batches: keys.whole("eval_iters", 0..=u64::MAX)?.unwrap_or(100),
-        log_interval: keys.count("log_interval")?.unwrap_or(100),
+        eval_interval: interval(keys, ["eval_interval", "evals_per_run"], train)?.unwrap_or(1000),
+        eval_batches,
+        patience: patience.filter(|&patience| patience > 0),
+        log_interval: interval(keys, ["log_interval", "logs_per_run"], train)?.unwrap_or(100),
     })
 }
 
+/// The steps between two events, by the key that gives those or else the one that counts the events.
+fn interval(keys: &mut Reader, [own, count]: [&str; 2], steps: u64) -> Result<Option<u64>, Error> {
+    let interval = keys.count(own)?;
+    let count = keys.effective_if(interval.is_none(), |keys| keys.count(count))?;
+    Ok(interval.or(count.map(|count| steps.div_ceil(count).max(1))))
+}
+
 fn recompute_layers(keys: &mut Reader) -> Result<Option<usize>, Error> {
-    let recompute = keys.flag("checkpoint_activations")?;
+    let recompute = match keys.word("checkpoint_activations", "auto") {
+        true => keys.config.fit.is_some_and(|fit| fit.recomputes),
+        false => keys.flag("checkpoint_activations")?,
+    };
     let group = keys.effective_if(recompute, |keys| keys.size("checkpoint_num_layers"))?;
     Ok(recompute.then_some(group.unwrap_or(1)))
 }

@@ -58,7 +58,7 @@ fn fp16_block(
     notes: &mut Vec<String>,
 ) -> Result<Option<(&'static str, Precision)>, Error> {
     let types = [("fp16", false), ("float16", false), ("bfloat16", true), ("bf16", true)];
-    let (is_auto, has_type) = (keys.config.is_fp16_auto(), keys.config.is_set(TYPE));
+    let (is_auto, has_type) = (keys.config.is_auto("fp16.enabled"), keys.config.is_set(TYPE));
     let enabled = keys
         .parse("fp16.enabled", "true, false or `auto`", |value| {
             if is_auto { Some(has_type.then_some(true)) } else { value.as_bool().map(Some) }

@@ -3,19 +3,25 @@
 use lowbit_spec::rules::RuleConfig;
 
 use crate::reader::{Bounds, Reader};
-use crate::{Decay, Error, Schedule};
+use crate::{Decay, Error, Model, Schedule};
 
 const LR: &str = "optimizer.params.lr";
+const BY_WIDTH: &str = "lr_times_width";
 
 pub(super) fn read(
     keys: &mut Reader,
     rule: RuleConfig,
+    model: &Model,
     train_steps: u64,
 ) -> Result<Schedule, Error> {
-    let lr = keys.number(LR, Bounds::NonNegative)?.unwrap_or(rule.facts().lr);
+    let own = keys.number(LR, Bounds::NonNegative)?;
+    let by_width =
+        keys.effective_if(own.is_none(), |keys| keys.number(BY_WIDTH, Bounds::NonNegative))?;
+    let lr = own.or(by_width.map(|it| it / model.hidden as f64)).unwrap_or(rule.facts().lr);
     let min_lr = keys.number("min_lr", Bounds::NonNegative)?.unwrap_or(0.0);
     if min_lr > lr {
-        return Err(keys.conflict("min_lr", format!("{min_lr} is above the rate {lr}"), LR));
+        let key = if own.is_none() && by_width.is_some() { BY_WIDTH } else { LR };
+        return Err(keys.conflict("min_lr", format!("{min_lr} is above the rate {lr}"), key));
     }
     let decay_steps = decay_steps(keys, train_steps)?.max(1);
     let warmup = keys.number("warmup", Bounds::Fraction)?.unwrap_or(0.01);

@@ -28,6 +28,6 @@ pub(super) fn read(keys: &mut Reader) -> Result<Start, Error> {
 
 pub(crate) fn step(keys: &mut Reader) -> Result<Option<StepChoice>, Error> {
     keys.parse("iteration", StepChoice::EXPECTED, |value| {
-        as_whole(value).map(StepChoice::Number).or((value == "best").then_some(StepChoice::Best))
+        as_whole(value).map(StepChoice::Number).or_else(|| StepChoice::named(value.as_str()?))
     })
 }

@@ -44,8 +44,8 @@ fn weights_by_documents_replace_the_listed_ones() {
 fn lists_that_do_not_fit_together_are_refused_by_key() {
     for (lines, parts) in [
         ("train_data_paths: []", ["`train_data_paths`", "one or more"]),
-        ("valid_data_paths: [a]", ["`train_data_paths`", "is needed"]),
-        ("data_path: a\nvalid_data_paths: [a]", ["`valid_data_paths`", "`data_path`"]),
+        ("test_data_paths: [a]", ["`train_data_paths`", "is needed"]),
+        ("data_path: a\ntest_data_paths: [a]", ["`test_data_paths`", "`data_path`"]),
         ("data_path: a\ntrain_label_data_paths: [b]", ["`train_label_data_paths`", "lists 0"]),
         ("train_data_paths: [a]\ntrain_data_weights: [1, 2]", ["lists 2", "lists 1"]),
         ("train_data_paths: [a]\ntrain_data_weights: [0]", ["`train_data_weights`", "not all 0"]),

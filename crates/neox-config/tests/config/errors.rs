@@ -144,7 +144,7 @@ fn values_out_of_range_or_in_conflict_blame_their_key() {
         "sliding_window_width=0",
         "activation=swish2",
         "norm=rmsnorm rms_norm_epsilon=0",
-        "train_epochs=1",
+        "train_iters=5 train_epochs=1",
         "iteration=-1",
         "seq_length=33",
         "train_iters=0",

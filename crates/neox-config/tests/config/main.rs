@@ -13,6 +13,7 @@ mod overrides;
 mod parallel;
 mod paths;
 mod properties;
+mod recipes;
 mod resolution;
 mod rules;
 mod shipped;

@@ -13,11 +13,11 @@ impl Corpus {
 
     /// Gives an error unless each of `documents` is whole at `seq_length`.
     pub fn check_fit(&self, documents: Range<usize>, seq_length: usize) -> Result<()> {
-        let mut overlong =
-            documents.clone().filter(|&at| self.whole_length(at..at + 1) > seq_length);
-        let Some(first) = overlong.next() else { return Ok(()) };
-        let (count, first, needed) =
-            (1 + overlong.count(), first + 1, self.whole_length(documents));
+        let overlong = documents.clone().filter(|&at| self.whole_length(at..at + 1) > seq_length);
+        let Some(first) = overlong.clone().map(|at| self.stored_at(at)).min() else {
+            return Ok(());
+        };
+        let (count, first, needed) = (overlong.count(), first + 1, self.whole_length(documents));
         let cause = format!(
             "{count} examples are longer than {seq_length} tokens, the first being example \
              {first}, and the longest needs {needed}"

@@ -56,7 +56,7 @@ impl Examples {
 
         let count = by_length.len();
         let mut places = cycle(count, count)?;
-        let starts = if order.packing == Packing::Unpacked {
+        let starts = if matches!(order.packing, Packing::Unpacked | Packing::Auto) {
             cycle(count + 1, count + 1)?
         } else {
             // In a random order: by length, a sample and so a step would hold only alike examples.

@@ -42,12 +42,14 @@ pub enum Packing {
     UntilOverflow,
     /// A sample has one example.
     Unpacked,
+    /// Plain text is a stream, and documents with labels are examples, one to a sample.
+    Auto,
 }
 
 impl Packing {
     /// Whether each document of `corpus` is an example, which is whole and sees no other.
     pub fn makes_examples(self, corpus: &Corpus) -> bool {
-        self != Self::Packed || corpus.has_labels()
+        matches!(self, Self::UntilOverflow | Self::Unpacked) || corpus.has_labels()
     }
 }
 

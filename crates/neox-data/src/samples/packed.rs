@@ -90,7 +90,7 @@ impl Packed {
 
 /// The number of documents and of windows in the stream, checked before anything is allocated.
 fn lengths(Part { corpus, documents }: &Part, order: SampleOrder) -> Result<(usize, usize)> {
-    let tokens: u64 = documents.clone().map(|document| corpus.document_len(document)).sum();
+    let tokens = corpus.tokens_in(documents.clone());
     if tokens == 0 {
         let cause = format!("documents {documents:?} hold no tokens");
         return Err(Error::file(corpus.prefix(), cause));

@@ -12,14 +12,13 @@ use neox_data::{MicroBatch, MicroBatches, PromptForm, Sample, Tokenizer};
 use neox_store::{Error, Needs, open_tokenizer};
 
 use crate::Setup;
+use crate::fit::{Budget, SURVEYED_TOKENS};
 use crate::setup::blame;
 pub(crate) use form::names;
 use order::Orders;
 use parts::{Part, Parts};
 
 const MOST_TEXT_FOR_A_PLAN: u64 = 256 << 20;
-/// The plan goes by the batches that hold the first so many tokens of a run.
-const SURVEYED_TOKENS: u64 = 1 << 22;
 
 /// One of a run's training samples.
 pub struct TrainingSample {
@@ -36,7 +35,7 @@ pub fn training_sample(config: &Config, index: u64) -> Result<TrainingSample, Er
     let setup = &mut Setup::new(config, Needs::Description)?;
     let tokenizer = tokenizer_of(&setup.config, &setup.run)?;
     let RunData { train, training, tokenizer, .. } =
-        RunData::open(setup, tokenizer, Purpose::Samples)?;
+        RunData::open(setup, tokenizer, Purpose::Samples, None)?;
     let Run { batch, steps, .. } = setup.run;
     let count = train.indices(steps.train * batch.accumulation as u64 - 1).end;
     if train.samples().has_epochs() && index >= count {
@@ -70,6 +69,8 @@ pub struct RunData {
     pub valid: Option<Arc<MicroBatches>>,
     /// Likewise.
     pub test: Option<Arc<MicroBatches>>,
+    /// The global batches that one validation scores, and that the test does.
+    pub held_out_steps: [u64; 2],
     pub(crate) notes: Vec<String>,
     /// All that fixes the training samples but the seed, the batch and their number.
     pub(crate) fingerprint: String,
@@ -86,6 +87,7 @@ impl RunData {
         setup: &mut Setup,
         tokenizer: Tokenizer,
         purpose: Purpose,
+        budget: Option<Budget>,
     ) -> Result<Self, Error> {
         let most_text = if purpose == Purpose::Plan { MOST_TEXT_FOR_A_PLAN } else { u64::MAX };
         let is_length_given = setup.config.is_set("seq_length") && setup.migrated.is_none();
@@ -99,17 +101,23 @@ impl RunData {
         let survey = length::fit_examples(setup, &all)?;
         setup.take_survey(survey)?;
 
-        let Setup { config, run, .. } = &*setup;
-        let held_out_length = survey.held_out_length.unwrap_or(run.batch.seq_length);
-        let orders = Orders { config, run, tokenizer: &tokenizer, held_out_length };
-        let train = Arc::new(orders.training(&training, &mut notes)?);
+        let held_out_length = survey.held_out_length.unwrap_or(setup.run.batch.seq_length);
+        let samples = Orders::new(setup, &tokenizer, held_out_length).samples(&training);
+        budget.iter().try_for_each(|budget| budget.fit(setup, samples.as_ref().ok()))?;
+        let (run, orders) = (&setup.run, Orders::new(setup, &tokenizer, held_out_length));
+        let train = Arc::new(orders.training(&training, samples, &mut notes)?);
         let mut scored = |part: &Option<Part>| match part {
             Some(part) => orders.held_out(part, &mut notes).map(|it| it.map(Arc::new)),
             None => Ok(None),
         };
         let (valid, test) = (scored(&held_out[0])?, scored(&held_out[1])?);
 
-        let Run { batch, data, seed, steps, .. } = run;
+        let held_out_steps = [(0, &valid), (1, &test)].map(|(at, batches)| {
+            held_out[at].as_ref().zip(batches.as_ref()).map_or(0, |it| orders.steps_of(it.0, it.1))
+        });
+        let stream_steps = orders.stream_steps(&training);
+
+        let Run { data, seed, .. } = run;
         let rules = format!(
             "{} mask_after_eod={}",
             match train.samples().has_examples() {
@@ -121,7 +129,7 @@ impl RunData {
         let fingerprint = format!("{} {rules}", training.fingerprint());
         let valid_fingerprint =
             held_out[0].as_ref().filter(|_| valid.is_some()).map_or(String::new(), |part| {
-                let count = steps.eval_batches.saturating_mul(batch.global() as u64);
+                let count = orders.wanted(part).unwrap_or(u64::MAX);
                 format!("{} {rules} seed={seed} {count}x{held_out_length}", part.fingerprint())
             });
         let data = Self {
@@ -129,6 +137,7 @@ impl RunData {
             train,
             valid,
             test,
+            held_out_steps,
             notes,
             fingerprint,
             valid_fingerprint,
@@ -136,7 +145,7 @@ impl RunData {
             prompt_form,
         };
         let order_bytes = data.orders().map(|batches| batches.samples().bytes()).sum();
-        let steps = data.epoch_steps(setup)?;
+        let steps = if stream_steps.is_some() { stream_steps } else { data.epoch_steps(setup)? };
         let fullest = data.fullest(&setup.run, steps).filter(|_| purpose != Purpose::Samples);
         setup.take_survey(Survey { steps, order_bytes, fullest, ..survey })?;
         Ok(data)

@@ -1,31 +1,37 @@
 //! From the documents of a run's parts to their micro batches.
 
 use indicatif::HumanCount;
-use neox_config::{Config, Run};
+use neox_config::{Config, Run, Steps};
 use neox_data::{MicroBatches, Misfits, Overlong, Packing, SampleOrder, Samples, Tokenizer};
 use neox_store::Error;
 
 use super::parts::{Documents, Part};
+use crate::Setup;
 
 pub(super) fn packing(run: &Run) -> Packing {
     match run.data.packing {
         neox_config::Packing::Packed => Packing::Packed,
         neox_config::Packing::UntilOverflow => Packing::UntilOverflow,
         neox_config::Packing::Unpacked => Packing::Unpacked,
+        neox_config::Packing::Auto => Packing::Auto,
     }
 }
 
 /// Orders the parts of one run.
 #[derive(Clone, Copy)]
 pub(super) struct Orders<'a> {
-    pub config: &'a Config,
-    pub run: &'a Run,
-    pub tokenizer: &'a Tokenizer,
+    config: &'a Config,
+    run: &'a Run,
+    tokenizer: &'a Tokenizer,
     /// The length of held-out samples, which may be more than that of training's.
-    pub held_out_length: usize,
+    held_out_length: usize,
 }
 
-impl Orders<'_> {
+impl<'a> Orders<'a> {
+    pub fn new(setup: &'a Setup, tokenizer: &'a Tokenizer, held_out_length: usize) -> Self {
+        Self { config: &setup.config, run: &setup.run, tokenizer, held_out_length }
+    }
+
     /// `None`, with a note, if cutting or leaving out examples as asked has left none to score.
     pub fn held_out(
         self,
@@ -41,11 +47,19 @@ impl Orders<'_> {
         }
     }
 
-    pub fn training(self, part: &Part, notes: &mut Vec<String>) -> Result<MicroBatches, Error> {
-        let (samples, Run { batch, steps, .. }) = (self.samples(part), self.run);
+    pub fn training(
+        self,
+        part: &Part,
+        samples: neox_data::Result<Samples>,
+        notes: &mut Vec<String>,
+    ) -> Result<MicroBatches, Error> {
+        let Run { batch, steps, .. } = self.run;
         let is_short = |it: &&Samples| !it.has_epochs() && it.len() < batch.micro as u64;
-        if let Some(epoch) =
-            samples.as_ref().ok().filter(is_short).filter(|_| steps.epochs.is_some())
+        if let Some(epoch) = samples
+            .as_ref()
+            .ok()
+            .filter(is_short)
+            .filter(|_| steps.epochs.is_some() && self.stream_steps(part).is_none())
         {
             let problem = format!(
                 "an epoch has {} samples of {} tokens, and a micro batch needs {}; \
@@ -81,16 +95,47 @@ impl Orders<'_> {
         Ok(batches)
     }
 
-    fn samples(self, part: &Part) -> neox_data::Result<Samples> {
-        let Run { batch, data, model, seed, steps, .. } = self.run;
-        let by_epochs = part.is_training() && steps.epochs.is_some();
-        let (steps, seq_length) = match part.is_training() {
-            true => (steps.train, batch.seq_length),
-            false => (steps.eval_batches, self.held_out_length),
+    /// With `pack_impl: auto`, the epochs of a stream are ordered as so many steps would be. Each then
+    /// has a new order, no micro batch drops a remainder, and a small corpus fills its batch.
+    pub fn stream_steps(self, training: &Part) -> Option<u64> {
+        let Documents::Range(corpus, range) = &training.documents else { return None };
+        let Run { batch, steps, .. } = self.run;
+        let is_stream = packing(self.run) == Packing::Auto && !corpus.has_labels();
+        let tokens =
+            steps.epochs.filter(|_| is_stream)?.saturating_mul(corpus.tokens_in(range.clone()));
+        Some(tokens.div_ceil((batch.global() * batch.seq_length) as u64).max(1))
+    }
+
+    /// The steps of one evaluation, which has no example twice.
+    pub fn steps_of(self, held_out: &Part, batches: &MicroBatches) -> u64 {
+        let asked =
+            self.wanted(held_out).map_or(u64::MAX, |it| it / self.run.batch.global() as u64);
+        if batches.samples().has_epochs() { asked.min(batches.steps_in(1)) } else { asked }
+    }
+
+    /// The samples that the run takes of `part`, unless it goes by epochs.
+    pub fn wanted(self, part: &Part) -> Option<u64> {
+        let (steps, global) = (self.run.steps, self.run.batch.global() as u64);
+        let makes_examples = |corpus| packing(self.run).makes_examples(corpus);
+        let steps = match (part.is_training(), steps.epochs, steps.eval_batches) {
+            (true, None, _) => steps.train,
+            (true, Some(_), _) => self.stream_steps(part)?,
+            (false, _, Steps::ALL_BATCHES) if part.corpora().all(makes_examples) => return None,
+            (false, _, Steps::ALL_BATCHES) => {
+                let tokens =
+                    part.ranges().into_iter().map(|(corpus, range)| corpus.tokens_in(range));
+                tokens.sum::<u64>().div_ceil(global * self.held_out_length as u64).max(1)
+            }
+            (false, _, batches) => batches,
         };
+        Some(steps.saturating_mul(global))
+    }
+
+    pub fn samples(self, part: &Part) -> neox_data::Result<Samples> {
+        let Run { batch, data, model, seed, .. } = self.run;
         let order = SampleOrder {
-            wanted: (!by_epochs).then(|| steps.saturating_mul(batch.global() as u64)),
-            seq_length,
+            wanted: self.wanted(part),
+            seq_length: if part.is_training() { batch.seq_length } else { self.held_out_length },
             seed: *seed,
             vocab_size: model.padded_vocab(self.tokenizer.vocab_size()),
             packing: packing(self.run),

@@ -7,8 +7,8 @@ use std::slice;
 use std::sync::Arc;
 
 use indicatif::{HumanBytes, HumanCount};
-use neox_config::{DataSet, DataSets};
-use neox_data::{Corpus, Fields, Inputs, PromptForm, Split, Tokenizer};
+use neox_config::{DataSet, DataSets, Run};
+use neox_data::{Corpus, Fields, HoldOut, Inputs, PromptForm, Split, Tokenizer};
 use neox_store::Error;
 
 use super::form;
@@ -47,7 +47,10 @@ impl Part {
 
     pub fn fingerprint(&self) -> String {
         match &self.documents {
-            Documents::Range(corpus, range) => format!("{}[{range:?}]", corpus.fingerprint()),
+            Documents::Range(corpus, range) => {
+                let order = if corpus.is_reordered() { " shuffled" } else { "" };
+                format!("{}[{range:?}{order}]", corpus.fingerprint())
+            }
             Documents::Blend(sources) => {
                 let term = |(corpus, weight): &(Arc<Corpus>, f64)| {
                     format!("{weight}*{}", corpus.fingerprint())
@@ -145,7 +148,16 @@ impl<'a> Parts<'a> {
 
     /// `None` if the config asks for no such part. The inner error says that its share is empty.
     fn part(&mut self, split: Split) -> Result<Result<Option<Part>, String>, Error> {
-        let documents = match &self.setup.run.data.sets {
+        let Run { data, .. } = &self.setup.run;
+        let documents = match &data.sets {
+            _ if split == Split::Validation && !data.valid_paths.is_empty() => {
+                let key = "valid_data_paths";
+                let corpus = self.list(&data.valid_paths, key)?.load(split, self.tokenizer, None);
+                Documents::Blend(vec![(
+                    Arc::new(corpus.map_err(blame(&self.setup.config, key))?),
+                    1.0,
+                )])
+            }
             DataSets::Split { paths, shares } => {
                 let share = match self.share(paths, *shares, split) {
                     Err(refusal) if split == Split::Train => {
@@ -181,7 +193,9 @@ impl<'a> Parts<'a> {
             return Ok((shares[split as usize] > 0.0).then(|| (corpus.clone(), range)));
         }
         let inputs = self.listed.take().map_or_else(|| self.list(paths, "data_path"), Ok)?;
-        let inputs = self.listed.insert(inputs);
+        let Run { data, .. } = &self.setup.run;
+        let hold_out = HoldOut { shuffled: data.shuffles_split, limit: data.split_limit };
+        let inputs = self.listed.insert(inputs.holding_out(hold_out));
         let share =
             inputs.has(split, shares).then(|| inputs.part(split, shares, self.tokenizer, None));
         share.transpose().map_err(blame(&self.setup.config, "data_path"))

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use neox_config::{
-    Config, Difference, Frozen, Precision, Run, Schedule, ScheduleChange, StateFormat, dotted_keys,
+    Config, Difference, Frozen, Precision, Schedule, ScheduleChange, StateFormat, dotted_keys,
 };
 use neox_store::{Checkpoint, Description, Error, Pretrained};
 use serde_json::Value;
@@ -30,7 +30,7 @@ type Settings = Vec<(&'static str, String)>;
 
 /// What its checkpoints will record.
 pub(crate) fn describe_run(setup: &Setup, data: &RunData) -> Result<Description, Error> {
-    let Setup { run, base, migrated, resume, weights, .. } = setup;
+    let Setup { config, run, base, migrated, resume, weights, .. } = setup;
     let (base_is_on_hub, base_may_overflow_fp16) =
         match (resume.as_ref().map(Checkpoint::description), weights) {
             (Some(saved), _) => (saved.base_is_on_hub, saved.base_may_overflow_fp16),
@@ -62,6 +62,7 @@ pub(crate) fn describe_run(setup: &Setup, data: &RunData) -> Result<Description,
         seed: run.seed,
         input_fingerprint: Some(data.training.input_fingerprint()),
         migrated: *migrated,
+        recipe: config.recipe_keys().cloned(),
         data_fingerprint: data.fingerprint.clone(),
         validation_fingerprint: data.valid_fingerprint.clone(),
         training_samples: data.train.samples().len(),
@@ -109,7 +110,7 @@ pub(crate) fn reconcile(
                     "the learning rate schedule is now ({now}), but {folder} has ({then}); \
                          set `override_lr_scheduler` or `use_checkpoint_lr_scheduler` to true to choose"
                 );
-                let key = changed_key(&ours.schedule, &saved.schedule, run);
+                let key = changed_key(&ours.schedule, &saved.schedule, setup);
                 return Err(Error::input(config.origin(key), problem));
             }
             ScheduleChange::UseConfig => {
@@ -196,10 +197,11 @@ fn describe(schedule: &Schedule) -> String {
     format!("lr {lr}, warm-up {warmup} steps, {decay:?} to {min_lr} at step {decay_steps}")
 }
 
-fn changed_key(now: &Schedule, then: &Schedule, run: &Run) -> &'static str {
+fn changed_key(now: &Schedule, then: &Schedule, Setup { config, run, .. }: &Setup) -> &'static str {
     let length = if run.steps.epochs.is_some() { "train_epochs" } else { "train_iters" };
+    let rate = ["optimizer.params.lr", "lr_times_width"].into_iter().find(|key| config.is_set(key));
     let keys = [
-        (now.lr != then.lr, "optimizer.params.lr"),
+        (now.lr != then.lr, rate.unwrap_or("optimizer.params.lr")),
         (now.min_lr != then.min_lr, "min_lr"),
         (now.decay != then.decay, "lr_decay_style"),
         (now.decay_steps != then.decay_steps, length),

@@ -1,5 +1,6 @@
 //! What a checkpoint records of its run.
 
+use std::collections::BTreeMap;
 use std::ops::Not;
 
 use neox_config::{Base, Batch, Frozen, Lora, Model, Schedule, StateFormat};
@@ -54,6 +55,9 @@ pub struct Description {
     /// Set if the run began in a release that predates examples.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub migrated: Option<Migrated>,
+    /// The keys of its recipe, as they were when it began.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub recipe: Option<BTreeMap<String, Value>>,
     /// All that fixes the training samples but the seed, the batch and their number.
     pub data_fingerprint: String,
     /// Empty without validation data.

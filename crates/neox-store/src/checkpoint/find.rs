@@ -9,7 +9,8 @@ use neox_config::StepChoice;
 use super::load::BadFile;
 use super::manifest::{Flaw, Manifest};
 use super::names::{CONFIG, LATEST, MANIFEST, is_plain_name, step_folders, step_of};
-use super::{Checkpoint, Needs, Retention, best_checkpoint};
+use super::survey::best_up_to;
+use super::{Best, Checkpoint, Needs, Retention, best_checkpoint};
 use crate::Error;
 
 /// No folder has a longer name.
@@ -32,7 +33,7 @@ impl Checkpoint {
         };
         let is_checkpoint = [MANIFEST, CONFIG].iter().any(|file| root.join(file).is_file());
         let step = match step {
-            None => None,
+            None | Some(StepChoice::Last) => None,
             Some(StepChoice::Number(step)) => Some(step),
             Some(StepChoice::Best) if is_checkpoint => {
                 let problem = "it is one checkpoint; to choose the best, name its run's folder";
@@ -61,6 +62,61 @@ impl Checkpoint {
         let mut notes = Vec::new();
         let candidates = newest_first(root, folders, &mut notes)?;
         first_whole(root, candidates, needs, notes)
+    }
+
+    /// The model of `root`. That is what [`find`](Self::find) gives, but that without a `step` the
+    /// folder of a fine-tune stands for its best checkpoint, as a note then says.
+    pub(crate) fn find_model(
+        root: &Path,
+        step: Option<StepChoice>,
+        needs: Needs,
+    ) -> Result<Option<Self>, Error> {
+        // Runs that predate examples scored other samples each time, so their losses do not compare.
+        let has_best = |newest: &Self| {
+            let description = newest.description();
+            step.is_none()
+                && newest.folder != root
+                && description.base.is_some()
+                && !description.predates_examples()
+        };
+        let newest = Self::find(root, step, Needs::Description)?.filter(has_best);
+        let Some((best, newest)) =
+            newest.and_then(|it| Some((best_up_to(root, it.position().step)?, it)))
+        else {
+            return Self::find(root, step, needs);
+        };
+        let (mut checkpoint, note) = match Self::open(&best.folder, needs) {
+            Ok(checkpoint) => {
+                let other = match newest.position().step {
+                    last if last == best.step => ", which is also the newest".to_owned(),
+                    last => format!("; --step last takes the newest, step {last}"),
+                };
+                let Best { step, loss, .. } = best;
+                (
+                    checkpoint,
+                    format!(
+                        "using the best checkpoint: step {step}, validation loss {loss:.4}{other}"
+                    ),
+                )
+            }
+            Err(BadFile { path, flaw: Flaw::Damaged(problem) }) if best.folder != newest.folder => {
+                let Some(whole) = Self::find(root, None, needs)? else { return Ok(None) };
+                let (path, folder) = (path.display(), whole.folder.display());
+                let note = format!(
+                    "warning: {path}, of the best checkpoint, is damaged ({problem}); using {folder}"
+                );
+                (whole, note)
+            }
+            Err(_) if best.folder == newest.folder => return Self::find(root, None, needs),
+            Err(bad) => return Err(bad.into()),
+        };
+        if checkpoint.notes.is_empty() {
+            // They are on the way to the newest, and end by naming it.
+            let cause = |note: &String| note.split("; using ").next().map(str::to_owned);
+            checkpoint.notes.extend(newest.notes.iter().filter_map(cause));
+        }
+        checkpoint.notes.push(note);
+        Ok(Some(checkpoint))
     }
 
     /// The checkpoint to roll back to, among those up to step `newest`: the last whole one up to

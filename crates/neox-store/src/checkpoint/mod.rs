@@ -20,7 +20,7 @@ mod write;
 pub use description::{Description, Migrated};
 pub use disk::Room;
 pub use load::{Checkpoint, Needs};
-pub use manifest::{Position, Retention, Spike, check_manifest};
+pub use manifest::{Lowest, Position, Retention, Spike, check_manifest};
 pub use names::count_checkpoints;
 pub use save::Saver;
 pub use survey::{Best, best_checkpoint};

@@ -35,8 +35,13 @@ pub struct Best {
 
 /// The best of those in `root` whose losses compare with the last on record; of equals, the first.
 pub fn best_checkpoint(root: &Path) -> Option<Best> {
+    best_up_to(root, u64::MAX)
+}
+
+/// The same among those up to step `newest`.
+pub(super) fn best_up_to(root: &Path, newest: u64) -> Option<Best> {
     let mut entries = survey(root, step_folders(root));
-    entries.retain(|entry| entry.valid_loss.is_some());
+    entries.retain(|entry| entry.valid_loss.is_some() && entry.step <= newest);
     let fingerprint = entries.last()?.validation_fingerprint.clone();
     entries
         .into_iter()

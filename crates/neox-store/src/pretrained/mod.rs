@@ -42,7 +42,7 @@ impl Pretrained {
             return refuse("it is a folder, and only a model on the hub has revisions");
         } else if path.is_dir()
             && (step.is_none() || !HfModel::is_in(path))
-            && let Some(checkpoint) = Checkpoint::find(path, *step, needs)?
+            && let Some(checkpoint) = Checkpoint::find_model(path, *step, needs)?
         {
             return Ok(Self::from_checkpoint(checkpoint));
         }
@@ -87,7 +87,7 @@ impl Pretrained {
         if let Source::Hf(model, _) = &self.source { model.hub_name() } else { None }
     }
 
-    /// Lines for the user, if a run's newest checkpoint is damaged and this is an earlier one.
+    /// Lines for the user, on which of a run's checkpoints this is, unless it is simply the newest.
     pub fn notes(&self) -> &[String] {
         self.checkpoint().map_or(&[], |checkpoint| &checkpoint.notes)
     }

@@ -1,5 +1,6 @@
 //! The training loop: so many steps, each followed by a pause in which the observers do their work.
 
+use std::mem;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering;
 use std::time::Instant;
@@ -169,6 +170,12 @@ impl Training {
             stops: false,
         };
         self.tell(|observer, session| observer.at_pause(session, model, pause))?;
+        if mem::take(&mut self.session.stops_early) {
+            // Only the validation has shown this to be the last pause, so the rest of one follows.
+            pause.is_last = true;
+            let rest = Pause { validates: false, ..pause };
+            self.tell(|observer, session| observer.at_pause(session, model, rest))?;
+        }
         pause.stops = self.session.is_asked_to_stop();
         self.tell(|observer, session| observer.after_pause(session, model, pause))?;
         Ok(pause.ends())

@@ -1,5 +1,6 @@
 //! All that a run does beside taking steps, and the moments at which it does so.
 
+mod early_stopping;
 mod evaluation;
 mod folder;
 mod logging;
@@ -16,6 +17,7 @@ use crate::learner::Model;
 use crate::loader::Step;
 use crate::session::Session;
 
+pub(crate) use early_stopping::EarlyStopping;
 pub(crate) use evaluation::Evaluation;
 pub(crate) use logging::Logging;
 pub(crate) use monitoring::Monitoring;

@@ -19,7 +19,10 @@ const PAUSE_PER_SAVE: u32 = 50;
 pub(crate) struct Saving {
     locks: Locks,
     room: Option<Room>,
+    /// Whether its folder stands for its best checkpoint, and not its newest.
+    is_fine_tune: bool,
     has_failed: bool,
+    has_finished: bool,
     /// When the last save ended, and what it took.
     last: (Instant, Duration),
 }
@@ -64,6 +67,7 @@ impl Observer for Saving {
             self.save(session, model, Retention::Recent)?;
         }
         if pause.is_last && !pause.stops {
+            self.has_finished = true;
             let finish = |saver: &mut Saver| saver.prune(None).and_then(|()| saver.finish());
             return session.groups.agree(session.saver.as_mut().map_or(Ok(()), finish));
         } else if pause.ends() {
@@ -93,11 +97,20 @@ impl Observer for Saving {
             session.note(last_saved(session));
         }
         let saver = session.saver.as_ref().filter(|_| session.groups.leads());
-        if let Some(best) = saver.and_then(|saver| best_checkpoint(saver.root())) {
+        let root = saver.map(|saver| saver.root().to_owned());
+        if let Some(best) = root.as_deref().and_then(best_checkpoint) {
+            let (folder, loss) = (best.folder.display(), best.loss);
+            let choice = if self.is_fine_tune { "" } else { "; `--step best` chooses it" };
             session.note(format!(
-                "the best checkpoint is {}, with a validation loss of {:.6}; `--step best` chooses it",
-                best.folder.display(),
-                best.loss,
+                "the best checkpoint is {folder}, with a validation loss of {loss:.6}{choice}"
+            ));
+        }
+        if let Some(run) =
+            root.filter(|_| self.is_fine_tune && self.has_finished && failure.is_none())
+        {
+            let run = run.display();
+            session.note(format!(
+                "next: neox8 generate {run} --prompt TEXT, or neox8 eval {run} --data FILE"
             ));
         }
         Ok(())
@@ -105,8 +118,15 @@ impl Observer for Saving {
 }
 
 impl Saving {
-    pub fn new(locks: Locks, room: Option<Room>) -> Self {
-        Self { locks, room, has_failed: false, last: (Instant::now(), Duration::ZERO) }
+    pub fn new(locks: Locks, room: Option<Room>, is_fine_tune: bool) -> Self {
+        Self {
+            locks,
+            room,
+            is_fine_tune,
+            has_failed: false,
+            has_finished: false,
+            last: (Instant::now(), Duration::ZERO),
+        }
     }
 
     /// Weights whose loss is not finite are worth less than the checkpoint before them, and are

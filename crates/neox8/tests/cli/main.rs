@@ -19,6 +19,7 @@ mod pipes;
 mod plan;
 mod precision;
 mod profiling;
+mod recipes;
 mod reference_data;
 mod report;
 mod resume;

@@ -7,6 +7,7 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 
 use burn_lowbit::optim::Header;
+use neox_config::Steps;
 use serde::{Deserialize, Serialize};
 
 use super::Description;
@@ -50,6 +51,32 @@ pub struct Position {
     /// The one that the run is in, if any.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub spike: Option<Spike>,
+    /// The best validation so far, in a run that may stop early.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lowest: Option<Lowest>,
+}
+
+/// A run's lowest validation loss.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Lowest {
+    /// The first step that had it.
+    pub step: u64,
+    /// The loss.
+    pub loss: f64,
+}
+
+impl Position {
+    /// Whether a run of these `steps` stops early here, given its validation `loss`.
+    ///
+    /// The answer is the same before and after that loss has been taken into `lowest`, so a checkpoint
+    /// may be saved at either moment.
+    pub fn stops_early(&self, steps: Steps, loss: f64) -> bool {
+        let (every, is_due) = (steps.eval_interval, self.step.is_multiple_of(steps.eval_interval));
+        self.lowest.zip(steps.patience).is_some_and(|(lowest, patience)| {
+            let waited = (self.step / every).saturating_sub(lowest.step / every);
+            is_due && self.step < steps.train && loss >= lowest.loss && waited >= patience
+        })
+    }
 }
 
 /// Steps in a row whose loss is above that of an untrained model, or is not finite.

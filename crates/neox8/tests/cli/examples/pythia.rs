@@ -8,7 +8,8 @@ pub const CASES: [(&str, f64, f64); 2] = [("uneven", 4.70061, 87.93), ("alike", 
 
 /// One FP32 step of the shipped recipe over a whole file.
 pub const STEP: &str = "train finetune.yml --from EleutherAI/pythia-14m --set fp16=null \
-    --set split=1 --set train_iters=1";
+    --set split=1 --set train_iters=1 --set pack_impl=packed \
+    --set train_micro_batch_size_per_gpu=4 --set gradient_accumulation_steps=1";
 
 impl Project {
     /// With the cases, and each of them backwards.

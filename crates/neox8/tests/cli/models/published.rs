@@ -77,7 +77,7 @@ fn pythia_70m_has_transformers_greedy_text() {
 }
 
 const FINE_TUNE: &str = "train finetune.yml --from EleutherAI/pythia-14m --data test --out run \
-                         --set train_micro_batch_size_per_gpu=1 --set eval_iters=0";
+                         --set train_micro_batch_size_per_gpu=1 --set train_batch_size=1 --set eval_iters=0";
 
 #[test]
 #[ignore = "needs NEOX8_SHARED_DATA"]

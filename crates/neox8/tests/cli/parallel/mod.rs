@@ -21,7 +21,7 @@ const FP16_BOUNDS: [f64; 2] = [2e-3, 3e-2];
 
 impl Project {
     /// One rank for each of `lines`, in the folder that comes with it.
-    fn mpirun_each(&self, lines: &[(&str, &str)]) -> Command {
+    pub(crate) fn mpirun_each(&self, lines: &[(&str, &str)]) -> Command {
         let mut command = Command::new("mpirun");
         command.args(["--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]);
         for (index, (folder, line)) in lines.iter().enumerate() {

@@ -1,0 +1,89 @@
+//! The fastest way to take a step that fits in memory.
+
+use neox_config::{Batch, Fit, Run};
+use neox_device::DeviceChoice;
+
+use crate::Plan;
+use crate::state::State;
+
+/// A plan may be a tenth short, so a micro batch is chosen to leave that much where one can.
+pub(crate) const COMFORT: f64 = 0.9;
+/// What a pass costs whatever it holds, in tokens. On a CPU that is reading the weights and adding
+/// to their gradients, as measured with SmolLM2-135M. A GPU is taken to need far more to be busy.
+const PASS_ON_HOST: usize = 64;
+const PASS_ON_GPU: usize = 1024;
+/// A step that is this much slower than the fastest is as good, so the smaller of the two is taken.
+const AS_FAST: f64 = 1.03;
+/// Where nothing has room to spare, recomputation must save one part in so many of the peak.
+const WORTH_RECOMPUTING: u64 = 50;
+
+/// Chooses a run's micro batch, and whether it recomputes activations.
+pub struct Fitter<'a> {
+    /// The run, at any micro batch.
+    pub run: &'a Run,
+    /// The rows of its token table.
+    pub vocab: usize,
+    /// Where it runs.
+    pub device: DeviceChoice,
+    /// The padded lengths of its first samples, in their order; none if all are full.
+    pub lengths: &'a [usize],
+    /// The micro batches to choose from, of which there is at least one.
+    pub micro_batches: &'a [usize],
+    /// Whether recomputation is to be chosen too.
+    pub may_recompute: bool,
+}
+
+impl Fitter<'_> {
+    /// The fastest choice that leaves room to spare in `limit` bytes, recomputing only if it must.
+    /// Failing that, it is the one that needs least, recomputing only if that saves much.
+    pub fn within(&self, limit: u64) -> Result<Fit, burn_lowbit::Error> {
+        let (own, state) = (self.run, State::new(self.run, self.vocab)?);
+        let layers = match self.may_recompute {
+            true => vec![None, own.recompute_layers.or(Some(1))],
+            false => vec![own.recompute_layers],
+        };
+        let mut all = Vec::new();
+        for recompute_layers in layers {
+            let peak = |&micro: &usize| {
+                let batch = Batch { micro, accumulation: own.batch.global() / micro, ..own.batch };
+                let run = Run { batch, recompute_layers, ..own.clone() };
+                let peak = Plan::with_state(&run, &state, self.vocab, self.device).memory.total();
+                (Fit { micro, recomputes: recompute_layers.is_some() }, peak)
+            };
+            let mut roomy: Vec<_> = self.micro_batches.iter().map(peak).collect();
+            all.extend(&roomy);
+            roomy.retain(|&(_, peak)| peak as f64 <= COMFORT * limit as f64);
+            if let Some(fastest) = roomy.iter().map(|(fit, _)| self.time(fit.micro)).min() {
+                roomy.retain(|(fit, _)| self.time(fit.micro) as f64 <= AS_FAST * fastest as f64);
+                all = roomy;
+                break;
+            }
+        }
+        let burden = |&(fit, peak): &(Fit, u64)| {
+            let worth = if fit.recomputes { peak / WORTH_RECOMPUTING } else { 0 };
+            (peak > limit, peak + worth)
+        };
+        Ok(all.into_iter().min_by_key(burden).expect("there is a micro batch").0)
+    }
+
+    /// In tokens. A larger micro batch has fewer passes, but pads more samples to its longest.
+    fn time(&self, micro: usize) -> usize {
+        let pass = if self.device.uses_host_memory() { PASS_ON_HOST } else { PASS_ON_GPU };
+        let Batch { seq_length, .. } = self.run.batch;
+        let of_batch = |batch: &[usize]| pass + batch.len() * batch.iter().max().unwrap_or(&0);
+        match self.lengths {
+            [] => self.run.batch.global() / micro * (pass + micro * seq_length),
+            lengths => lengths.chunks(micro).map(of_batch).sum(),
+        }
+    }
+}
+
+/// Every micro batch that keeps the global batch of `run`, and that its replicas can share.
+pub fn micro_batches(run: &Run) -> impl Iterator<Item = usize> {
+    let (global, replicas) = (run.batch.global(), run.parallel.replicas);
+    let each = global / run.parallel.batch_ranks as usize;
+    (1..=each.isqrt())
+        .filter(move |&size| each.is_multiple_of(size))
+        .flat_map(move |size| [size, each / size])
+        .filter(move |micro| (global / micro).is_multiple_of(replicas))
+}
