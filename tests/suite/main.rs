@@ -22,6 +22,7 @@ mod optimizer;
 mod packing;
 mod parallel;
 mod pass;
+mod preferences;
 mod reference;
 mod rules;
 mod saving;

@@ -68,7 +68,7 @@ pub use grouped::ungroup_heads;
 pub use int8::{Int8Matrix, MAX_INT8_DEPTH, frozen_linear, int8_matmul};
 pub use invariance::batch_invariant;
 pub use linear::{Arithmetic, LinearProduct, linear, mixed_linear};
-pub use loss_head::{Chunks, linear_cross_entropy};
+pub use loss_head::{Chunks, Pairs, linear_cross_entropy, linear_preference_loss};
 pub use matmul::{matmul, matmul_accumulate};
 pub use norm::{Norm, Standard, normalize};
 pub use optimizer::{

@@ -8,6 +8,7 @@ use burn::tensor::{DType, Int, IntDType, Tensor};
 use crate::autodiff::{is_tracked, raw, with_partial_backward};
 use crate::cross_entropy::{Softmax, cross_entropy, summarize};
 use crate::elementwise::scale;
+use crate::embedding::sums_by_id;
 use crate::host::ranges;
 use crate::soft_cap::{soft_cap, soft_cap_gradient};
 use crate::{Ranks, column_sums, matmul, matmul_accumulate};
@@ -45,31 +46,76 @@ pub fn linear_cross_entropy(
     ranks: Option<&dyn Ranks>,
 ) -> Tensor<1> {
     let (tokens, Chunks::Tokens(chunk) | Chunks::Classes(chunk)) = (x.dims()[0], chunks);
-    assert_eq!(targets.dims(), [tokens], "each token has one target");
-    assert!(tokens > 0 && chunk > 0, "a mean needs at least one token");
     let inputs = [x.clone().into_dispatch(), weight.clone().into_dispatch()];
-    let head = Head {
-        for_x: is_tracked(&x),
-        for_weight: is_tracked(&weight),
-        first_class: ranks.map_or(0, |ranks| ranks.rank() * weight.dims()[0]),
-        x: x.inner(),
-        weight: weight.inner(),
-        targets: targets.inner().cast(IntDType::I32),
-        cap,
-    };
+    let head = Head::new(x, weight, targets, cap, ranks);
     let has_gradients = head.for_x || head.for_weight;
     let (losses, gradients) = match chunks {
         Chunks::Tokens(_) => head.by_tokens(chunk, ranks),
-        Chunks::Classes(_) => head.by_classes(chunk, ranks),
+        Chunks::Classes(_) => {
+            let (softmax, gains) = (head.softmax(chunk, ranks), head.full_gains(tokens));
+            (softmax.losses.clone(), head.by_classes(chunk, softmax, gains))
+        }
     };
-    // Not Burn's `mean`: on a GPU it tunes itself first, by probes that take 2 GiB.
-    let loss = column_sums(losses.reshape([tokens, 1]), DType::F32) / tokens as f32;
     if !has_gradients {
-        return loss;
+        return mean(losses);
     }
-    with_partial_backward(loss, inputs, move |grad| {
+    with_partial_backward(mean(losses), inputs, move |grad| {
         gradients(grad / (GAIN * tokens as f32)).map(|gradient| gradient.map(raw))
     })
+}
+
+/// How a batch's tokens make up pairs of a chosen and a rejected answer.
+#[derive(Clone, Debug)]
+pub struct Pairs {
+    /// For each token, its answer: 2i is the chosen one of pair i, and 2i + 1 the rejected one.
+    pub answers: Tensor<1, Int>,
+    /// For each answer, its FP32 log-probability under the reference model.
+    pub reference: Tensor<1>,
+    /// An answer's reward is this times what its log-probability has gained over the reference's.
+    pub beta: f32,
+}
+
+/// The loss of direct preference optimisation, as FP32 of shape `[1]`: the mean over `pairs` of
+/// −log σ(the chosen answer's reward − the rejected one's). Also returns each answer's reward, which
+/// is not differentiable.
+///
+/// The rest is as in [`linear_cross_entropy`], with [`Chunks::Classes`] of `chunk`: a token's weight
+/// in the gradient is not known until both answers of its pair have been summed.
+pub fn linear_preference_loss(
+    x: Tensor<2>,
+    weight: Tensor<2>,
+    targets: Tensor<1, Int>,
+    Pairs { answers, reference, beta }: Pairs,
+    chunk: usize,
+    cap: Option<f32>,
+    ranks: Option<&dyn Ranks>,
+) -> (Tensor<1>, Tensor<1>) {
+    let (answers, pairs) = (answers.inner().cast(IntDType::I32), reference.dims()[0] / 2);
+    assert_eq!(answers.dims(), targets.dims(), "each token is of one answer");
+    assert!(pairs > 0 && reference.dims() == [2 * pairs], "answers come in pairs");
+    let inputs = [x.clone().into_dispatch(), weight.clone().into_dispatch()];
+    let head = Head::new(x, weight, targets, cap, ranks);
+    let softmax = head.softmax(chunk, ranks);
+    let nats = sums_by_id(softmax.losses.clone(), answers.clone(), 2 * pairs);
+    let rewards = (nats + reference.inner()) * -beta;
+    // −log σ(a − b) is the cross-entropy of the logits [a, b] against class 0.
+    let chosen = Tensor::zeros([pairs], (&rewards.device(), DType::I32));
+    let (losses, gains) =
+        cross_entropy(rewards.clone().reshape([pairs, 2]), chosen, GAIN, DType::F32);
+    if !(head.for_x || head.for_weight) {
+        return (mean(losses), rewards);
+    }
+    let gradients = head.by_classes(chunk, softmax, gains.reshape([-1]).select(0, answers));
+    let loss = with_partial_backward(mean(losses), inputs, move |grad| {
+        gradients(grad * (-beta / (GAIN * pairs as f32))).map(|gradient| gradient.map(raw))
+    });
+    (loss, rewards)
+}
+
+/// Not Burn's `mean`: on a GPU it tunes itself first, by probes that take 2 GiB.
+fn mean(values: Tensor<1>) -> Tensor<1> {
+    let [count] = values.dims();
+    column_sums(values.reshape([count, 1]), DType::F32) / count as f32
 }
 
 /// The gradients of `x` and of the weight, given the factor for their sums.
@@ -87,6 +133,20 @@ struct Head {
 }
 
 impl Head {
+    fn new(x: Tensor<2>, weight: Tensor<2>, targets: Tensor<1, Int>, cap: Option<f32>, ranks: Option<&dyn Ranks>) -> Self {
+        assert_eq!(targets.dims(), [x.dims()[0]], "each token has one target");
+        assert!(x.dims()[0] > 0, "a mean needs at least one token");
+        Self {
+            for_x: is_tracked(&x),
+            for_weight: is_tracked(&weight),
+            first_class: ranks.map_or(0, |ranks| ranks.rank() * weight.dims()[0]),
+            x: x.inner(),
+            weight: weight.inner(),
+            targets: targets.inner().cast(IntDType::I32),
+            cap,
+        }
+    }
+
     fn by_tokens(self, chunk: usize, ranks: Option<&dyn Ranks>) -> (Tensor<1>, Gradients) {
         let (dtype, for_x) = (self.x.dtype(), self.for_x);
         let (mut losses, mut grad_x, mut grad_weight) = (Vec::new(), Vec::new(), None);
@@ -98,7 +158,8 @@ impl Head {
                 Some(ranks) => {
                     let own = summarize(logits.clone(), targets.clone(), self.first_class);
                     let softmax = Softmax::new(ranks.gather(own), targets);
-                    let grad = softmax.gradient(logits.clone(), self.first_class, GAIN, dtype);
+                    let gains = self.full_gains(tokens.len());
+                    let grad = softmax.gradient(logits.clone(), self.first_class, &gains, dtype);
                     (softmax.losses, grad)
                 }
             };
@@ -118,17 +179,22 @@ impl Head {
         (Tensor::cat(losses, 0), Box::new(gradients))
     }
 
-    fn by_classes(self, chunk: usize, ranks: Option<&dyn Ranks>) -> (Tensor<1>, Gradients) {
-        let ([classes, _], dtype) = (self.weight.dims(), self.x.dtype());
+    /// From the logits of `chunk` classes at a time.
+    fn softmax(&self, chunk: usize, ranks: Option<&dyn Ranks>) -> Softmax {
+        let [classes, _] = self.weight.dims();
         let summary = |run: Range<usize>| {
             let logits = self.logits(&self.x, &rows(&self.weight, &run));
             summarize(logits, self.targets.clone(), self.first_class + run.start)
         };
         let own = Tensor::cat(ranges(classes, chunk).map(summary).collect(), 0);
         let all = ranks.iter().fold(own, |own, ranks| ranks.gather(own));
-        let softmax = Softmax::new(all, self.targets.clone());
-        let losses = softmax.losses.clone();
-        let gradients = move |factor: Tensor<1>| {
+        Softmax::new(all, self.targets.clone())
+    }
+
+    /// Each token's loss counts by its gain, which is at most [`GAIN`] in size.
+    fn by_classes(self, chunk: usize, softmax: Softmax, gains: Tensor<1>) -> Gradients {
+        let ([classes, _], dtype) = (self.weight.dims(), self.x.dtype());
+        Box::new(move |factor: Tensor<1>| {
             // Only as room to fill: Flex would copy its own zeros.
             let room = || scale(self.weight.clone(), factor.clone(), dtype);
             let (mut grad_x, mut grad_weight) = (None, self.for_weight.then(room));
@@ -136,7 +202,7 @@ impl Head {
                 let weight = rows(&self.weight, &run);
                 let logits = self.logits(&self.x, &weight);
                 let grad =
-                    softmax.gradient(logits.clone(), self.first_class + run.start, GAIN, dtype);
+                    softmax.gradient(logits.clone(), self.first_class + run.start, &gains, dtype);
                 let grad = soft_cap_gradient(grad, logits, self.cap);
                 if self.for_x {
                     grad_x = Some(add_product(grad_x, grad.clone(), weight));
@@ -147,8 +213,11 @@ impl Head {
                 });
             }
             [grad_x.map(|sums| scale(sums, factor.clone(), dtype)), grad_weight]
-        };
-        (losses, Box::new(gradients))
+        })
+    }
+
+    fn full_gains(&self, tokens: usize) -> Tensor<1> {
+        Tensor::full([tokens], GAIN, (&self.x.device(), DType::F32))
     }
 
     fn logits(&self, x: &Tensor<2>, weight: &Tensor<2>) -> Tensor<2> {

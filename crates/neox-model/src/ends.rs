@@ -50,14 +50,34 @@ impl Head {
         self.projection.logits(self.norm.forward(x))
     }
 
-    pub fn loss(&self, x: Tensor<2>, batch: &TokenBatch) -> Tensor<1> {
-        let mean_loss = |x, targets| self.projection.loss(self.norm.forward(x), targets);
+    pub fn score(&self, x: Tensor<2>, batch: &TokenBatch) -> Scored {
         let targets = batch.targets.clone().reshape([x.dims()[0]]);
-        let Some(rows) = batch.counted_rows() else {
-            return mean_loss(x, targets);
-        };
         // Picking the rows first spares the head, the costliest layer, the tokens of prompts.
-        let loss = mean_loss(embedding(x, rows.clone()), targets.select(0, rows));
-        if batch.counted() == 0 { loss * 0.0 } else { loss }
+        let (x, targets) = match batch.counted_rows() {
+            Some(rows) => (embedding(x, rows.clone()), targets.select(0, rows)),
+            None => (x, targets),
+        };
+        let x = self.norm.forward(x);
+        let (loss, rewards) = match batch.pairs.clone() {
+            Some(pairs) => {
+                let (loss, rewards) = self.projection.preference_loss(x, targets, pairs);
+                (loss, Some(rewards))
+            }
+            None => (self.projection.loss(x, targets), None),
+        };
+        match batch.counted() {
+            0 => Scored { loss: loss * 0.0, rewards: None },
+            _ => Scored { loss, rewards },
+        }
     }
+}
+
+/// What a model makes of a batch.
+#[derive(Clone, Debug)]
+pub struct Scored {
+    /// The mean over what the batch [counts](TokenBatch::counted), as FP32 of shape `[1]`.
+    pub loss: Tensor<1>,
+    /// If it has [pairs](TokenBatch::paired), each answer's reward: β times what its
+    /// log-probability has gained over the reference's.
+    pub rewards: Option<Tensor<1>>,
 }

@@ -54,7 +54,7 @@ impl GptNeox {
             }
         };
         let sequences = model.sequences_of(batch);
-        let context = Context::new(&sequences, noise);
+        let context = Context::new(&sequences, batch.noise(noise));
         let mut x = model.embeddings().forward(&batch.inputs, context);
         look("embed_in", &x);
         for (number, block) in model.layers.iter().enumerate() {
@@ -63,7 +63,7 @@ impl GptNeox {
             look(&format!("layers.{number}"), &x);
         }
         look("final_layer_norm", &model.final_layer_norm.forward(x.clone()));
-        look("embed_out", &model.head().loss(x, batch).reshape([1, 1]));
+        look("embed_out", &model.head().score(x, batch).loss.reshape([1, 1]));
         first.into_inner()
     }
 }

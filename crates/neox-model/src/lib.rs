@@ -19,6 +19,7 @@ mod tokens;
 pub use build::{GptNeoxConfig, adapters};
 pub use burn_lowbit::nn::RandomKey;
 pub use decoder::{Decoder, TextId};
+pub use ends::Scored;
 pub use init::Initializer;
 pub use model::GptNeox;
 pub use tokens::TokenBatch;

@@ -1,14 +1,14 @@
 //! The whole network, and its forward pass.
 
 use burn::module::Module;
-use burn::tensor::{Device, Int, Tensor};
+use burn::tensor::{DType, Device, Int, Tensor};
 use burn_lowbit::nn::{Embedding, LossHead, Norm, Pieces, RandomKey, Sequences};
 use neox_config::Model;
 
 use crate::TokenBatch;
 use crate::block::Block;
 use crate::context::Context;
-use crate::ends::{Embeddings, Head};
+use crate::ends::{Embeddings, Head, Scored};
 use crate::positions::{Places, RotaryTables};
 
 /// A language model. Its fields' names are its parameters' paths.
@@ -40,14 +40,28 @@ impl GptNeox {
         self.vocab
     }
 
-    /// The mean cross-entropy of the batch's counted targets, as FP32 of shape `[1]`; 0 if there is
-    /// none. `noise` draws the dropout masks; without it there is no dropout.
+    /// The mean cross-entropy of the batch's counted targets, or DPO's loss if it has pairs, as FP32 of
+    /// shape `[1]`; 0 if nothing counts. `noise` draws the dropout masks; without it there is no dropout.
     ///
     /// # Panics
     /// If the sequences are longer than the model's `max_positions`.
     pub fn loss(&self, batch: &TokenBatch, noise: Option<RandomKey>) -> Tensor<1> {
+        self.score(batch, noise).loss
+    }
+
+    /// That [`loss`](Self::loss), with the rewards of any pairs.
+    pub fn score(&self, batch: &TokenBatch, noise: Option<RandomKey>) -> Scored {
         let sequences = self.sequences_of(batch);
-        self.head().loss(self.hidden_states(&batch.inputs, Context::new(&sequences, noise)), batch)
+        let context = Context::new(&sequences, batch.noise(noise));
+        self.head().score(self.hidden_states(&batch.inputs, context), batch)
+    }
+
+    /// The FP32 log-probability of each sample's counted targets, for a `batch` with an even number of
+    /// samples. These are the bits that its rewards would be made of, were it [paired](TokenBatch::paired).
+    pub fn log_probabilities(&self, batch: TokenBatch) -> Tensor<1> {
+        let ([samples, _], device) = (batch.inputs.dims(), batch.inputs.device());
+        let rewards = self.valid().score(&batch.paired(&vec![0.0; samples], 1.0), None).rewards;
+        rewards.unwrap_or_else(|| Tensor::zeros([samples], (&device, DType::F32)))
     }
 
     /// FP32 logits, `[samples, positions, vocab]`, with no dropout and outside autodiff. Unlike

@@ -1,5 +1,7 @@
 //! The model as a chain of stages, for burn-lowbit's executor.
 
+use std::sync::mpsc::{self, Sender};
+
 use burn::module::Module;
 use burn::tensor::Tensor;
 use burn_lowbit::nn::RandomKey;
@@ -8,7 +10,7 @@ use burn_lowbit::pass::{self, Resident, Task};
 
 use crate::block::Block;
 use crate::context::Context;
-use crate::ends::{Embeddings, Head};
+use crate::ends::{Embeddings, Head, Scored};
 use crate::positions::Places;
 use crate::{GptNeox, TokenBatch};
 
@@ -22,19 +24,24 @@ enum Stage {
 }
 
 impl pass::Stage<2> for Stage {
-    type Batch = (TokenBatch, Places, RandomKey);
+    /// The last is where the head leaves any rewards.
+    type Batch = (TokenBatch, Places, RandomKey, Sender<Option<Tensor<1>>>);
 
     fn forward(
         &self,
         input: Option<Tensor<2>>,
-        (batch, sequences, noise): &Self::Batch,
+        (batch, sequences, noise, outlet): &Self::Batch,
     ) -> Tensor<2> {
         let (context, x) =
-            (Context::new(sequences, Some(*noise)), || input.expect("it is not first"));
+            (Context::new(sequences, batch.noise(Some(*noise))), || input.expect("it is not first"));
         match self {
             Self::Embeddings(embeddings) => embeddings.forward(&batch.inputs, context),
             Self::Block(block) => block.forward(x(), context, None),
-            Self::Head(head) => head.loss(x(), batch).reshape([1, 1]),
+            Self::Head(head) => {
+                let Scored { loss, rewards } = head.score(x(), batch);
+                outlet.send(rewards).expect("the pass is listening");
+                loss.reshape([1, 1])
+            }
         }
     }
 }
@@ -42,20 +49,23 @@ impl pass::Stage<2> for Stage {
 impl GptNeox {
     /// Carries out the `tasks` of a [`Schedule`](pass::Schedule) of its
     /// [stages](neox_config::Model::stages), and adds the losses and gradients to `sums`. Each micro
-    /// batch comes with the key of its dropout masks.
+    /// batch comes with the key of its dropout masks. Returns the [rewards](Scored::rewards) of those
+    /// that have pairs.
     pub fn run_pass(
         &self,
         tasks: impl IntoIterator<Item = Task>,
         micro_batches: &[(TokenBatch, RandomKey)],
         sums: &mut GradientSums,
-    ) {
+    ) -> Vec<Tensor<1>> {
+        let (outlet, rewards) = mpsc::channel();
         let blocks = self.layers.iter().cloned().map(Stage::Block);
         let first = std::iter::once(Stage::Embeddings(self.embeddings()));
         let stages = first.chain(blocks).chain([Stage::Head(self.head())]).collect();
         let batch = |index: usize| {
             let (batch, noise) = &micro_batches[index];
-            (batch.clone(), self.sequences_of(batch), *noise)
+            (batch.clone(), self.sequences_of(batch), *noise, outlet.clone())
         };
         pass::run(stages, tasks, batch, sums, &mut Resident);
+        rewards.try_iter().flatten().collect()
     }
 }

@@ -1,7 +1,7 @@
 //! A micro batch on its device.
 
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
-use burn_lowbit::nn::Boundaries;
+use burn_lowbit::nn::{Boundaries, Pairs, RandomKey};
 
 /// Sequences of one length, with the token that follows each position.
 #[derive(Clone, Debug)]
@@ -14,6 +14,8 @@ pub struct TokenBatch {
     counted: Option<Vec<u32>>,
     /// `None` when each sample is one sequence.
     pub(crate) boundaries: Option<Boundaries>,
+    /// Set when the samples are the answers of preference pairs.
+    pub(crate) pairs: Option<Pairs>,
 }
 
 impl TokenBatch {
@@ -28,7 +30,7 @@ impl TokenBatch {
             let ids = samples.clone().flat_map(|sample| &sample[skip..][..seq_length]);
             ids_tensor(ids.copied(), [samples.len(), seq_length], device)
         };
-        Self { inputs: window(0), targets: window(1), counted: None, boundaries: None }
+        Self { inputs: window(0), targets: window(1), counted: None, boundaries: None, pairs: None }
     }
 
     /// The same, with a loss that counts only the targets whose flag is set.
@@ -58,16 +60,48 @@ impl TokenBatch {
         Self { boundaries, ..self }
     }
 
-    /// How many targets the loss counts.
+    /// The same, as preference pairs for DPO's loss: a chosen answer and then its rejected one.
+    /// `reference` has the log-probability of each sample's counted targets under the reference model.
+    ///
+    /// # Panics
+    /// If there is not one for each sample.
+    #[must_use]
+    pub fn paired(self, reference: &[f32], beta: f64) -> Self {
+        let ([samples, length], device) = (self.inputs.dims(), self.inputs.device());
+        assert_eq!(reference.len(), samples, "each answer has a reference");
+        let answer = |&place: &u32| place / length as u32;
+        let answers: Vec<_> = match self.counted_places() {
+            Some(places) => places.iter().map(answer).collect(),
+            None => (0..(samples * length) as u32).map(|place| answer(&place)).collect(),
+        };
+        let pairs = Pairs {
+            answers: ids_tensor(answers.iter().copied(), [answers.len()], &device),
+            reference: Tensor::from_data(reference, (&device, DType::F32)),
+            beta: beta as f32,
+        };
+        Self { pairs: Some(pairs), ..self }
+    }
+
+    /// What the loss is the mean over: so many targets, or so many pairs. Padding alone has none.
     pub fn counted(&self) -> usize {
-        self.counted.as_ref().map_or_else(|| self.targets.shape().num_elements(), Vec::len)
+        let targets =
+            self.counted.as_ref().map_or_else(|| self.targets.shape().num_elements(), Vec::len);
+        if self.pairs.is_some() && targets > 0 { self.targets.dims()[0] / 2 } else { targets }
+    }
+
+    /// Pairs take no dropout, which would count as a difference from the reference.
+    pub(crate) fn noise(&self, key: Option<RandomKey>) -> Option<RandomKey> {
+        key.filter(|_| self.pairs.is_none())
     }
 
     /// `None` when all count. When none does, the first stands in, so that every parameter still
     /// gets a gradient, which is zero.
+    fn counted_places(&self) -> Option<&[u32]> {
+        self.counted.as_deref().map(|places| if places.is_empty() { &[0] } else { places })
+    }
+
     pub(crate) fn counted_rows(&self) -> Option<Tensor<1, Int>> {
-        let places = self.counted.as_deref()?;
-        let places = if places.is_empty() { &[0] } else { places };
+        let places = self.counted_places()?;
         Some(ids_tensor(places.iter().copied(), [places.len()], &self.targets.device()))
     }
 }

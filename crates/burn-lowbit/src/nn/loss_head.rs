@@ -3,7 +3,7 @@
 use burn::config::Config;
 use burn::module::{Module, Param};
 use burn::tensor::{DType, Device, Int, Tensor};
-use lowbit_kernels::{Chunks, is_gpu, linear_cross_entropy, matmul, soft_cap};
+use lowbit_kernels::{Chunks, Pairs, is_gpu, linear_cross_entropy, linear_preference_loss, matmul, soft_cap};
 
 use super::rows::{as_rows, over_rows};
 use super::{Embedding, EmbeddingConfig};
@@ -70,15 +70,21 @@ impl LossHead {
         is_trained: bool,
     ) -> Chunks {
         if n_classes > MOST_CLASSES_BY_TOKENS {
-            // Every chunk passes over the input's gradient, and costs a GPU its launches.
-            let logits = if on_gpu { LOGITS_PER_CHUNK } else { LOGITS_PER_CHUNK / 4 };
-            return Chunks::Classes((logits / tokens.max(d_model)).max(1).next_multiple_of(1024));
+            return Chunks::Classes(Self::classes_per_chunk(tokens, d_model, on_gpu));
         }
         // A frozen head has no gradient to pass over.
         let chunk = LOGITS_PER_CHUNK.div_ceil(if is_trained { n_classes } else { 4 * n_classes });
         // On a GPU the pass over the head's gradient costs as much as the products. An eighth of the
         // batch keeps the logits in proportion to the other activations.
         Chunks::Tokens(if on_gpu { (tokens / 8).clamp(chunk, 4 * chunk) } else { chunk })
+    }
+
+    /// How many classes' logits are held at once, where chunks are runs of classes. In
+    /// [`preference_loss`](Self::preference_loss) they always are.
+    pub fn classes_per_chunk(tokens: usize, d_model: usize, on_gpu: bool) -> usize {
+        // Every chunk passes over the input's gradient, and costs a GPU its launches.
+        let logits = if on_gpu { LOGITS_PER_CHUNK } else { LOGITS_PER_CHUNK / 4 };
+        (logits / tokens.max(d_model)).max(1).next_multiple_of(1024)
     }
 
     /// The mean cross-entropy of `[.., d_model]` against `targets`, as FP32 of shape `[1]`. A target
@@ -95,6 +101,22 @@ impl LossHead {
         let chunks =
             Self::chunks(x.dims()[0], weight.dims(), is_gpu(&x.device()), weight.is_require_grad());
         linear_cross_entropy(x, weight, targets, chunks, self.cap, self.group.0.as_deref())
+    }
+
+    /// The loss of direct preference optimisation (DPO), as FP32 of shape `[1]`, and the reward of each
+    /// answer, which is not differentiable. `input` is `[tokens, d_model]`, and has only the answers' tokens.
+    ///
+    /// # Panics
+    /// Unless each row of `input` has one target and one answer, and the answers are even in number.
+    pub fn preference_loss(
+        &self,
+        input: Tensor<2>,
+        targets: Tensor<1, Int>,
+        pairs: Pairs,
+    ) -> (Tensor<1>, Tensor<1>) {
+        let ([tokens, d_model], ranks) = (input.dims(), self.group.0.as_deref());
+        let chunk = Self::classes_per_chunk(tokens, d_model, is_gpu(&input.device()));
+        linear_preference_loss(input, self.weight.val(), targets, pairs, chunk, self.cap, ranks)
     }
 
     /// Maps `[.., d_model]` to FP32 `[.., n_classes]`. Not differentiable.

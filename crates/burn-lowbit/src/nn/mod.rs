@@ -41,7 +41,7 @@ pub use linear::{Linear, LinearConfig};
 pub use lora::{Lora, LoraConfig, SplitLora};
 pub use loss_head::{LossHead, LossHeadConfig};
 pub use lowbit_kernels::{
-    Activation, Boundaries, Chunks, Dropout, KeyValueCache, Piece, Pieces, RandomKey, RotaryTable,
+    Activation, Boundaries, Chunks, Pairs, Dropout, KeyValueCache, Piece, Pieces, RandomKey, RotaryTable,
     Standard, activate, add, dropout, gate,
 };
 pub use norm::{Norm, NormConfig};

@@ -207,7 +207,7 @@ fn gradient_kernel<O: Float, N: Size>(
     mut grad: LinearViewMut<'_, Vector<O, N>>,
     vectors: usize,
     first: usize,
-    gain: f32,
+    gains: LinearView<'_, f32>,
     #[comptime] warp: usize,
     #[comptime] warps: usize,
     #[define(O)] _type: ElemType,
@@ -218,6 +218,7 @@ fn gradient_kernel<O: Float, N: Size>(
     }
     let target = targets.read(row.index) as usize;
     let (largest, sum) = (totals.read(2 * row.index), totals.read(2 * row.index + 1));
+    let gain = gains.read(row.index);
     row.write_gradient::<O, N>(&logits, &mut grad, first, target, largest, sum, gain);
 }
 
@@ -292,7 +293,7 @@ impl CrossEntropyKernels for CubeBackend {
         targets: CubeTensor,
         totals: CubeTensor,
         first: usize,
-        gain: f32,
+        gains: CubeTensor,
         dtype: DType,
     ) -> CubeTensor {
         let grad = empty_like(&logits, dtype);
@@ -305,7 +306,7 @@ impl CrossEntropyKernels for CubeBackend {
             view(&grad),
             vectors,
             first,
-            gain,
+            view(&gains),
             grid.warp,
             warps,
             element(&grad),
@@ -320,5 +321,5 @@ crate::ptx::check!(|gpu| {
     CubeBackend::cross_entropy_rows(logits.clone(), targets.clone(), 1.0, gpu.dtype);
     let summaries = CubeBackend::summarize_rows(logits.clone(), targets.clone(), 0);
     let (_, totals) = CubeBackend::merge_summaries(summaries, 512);
-    CubeBackend::gradient_rows(logits, targets, totals, 0, 1.0, gpu.dtype);
+    CubeBackend::gradient_rows(logits, targets, totals, 0, gpu.tensor([512], DType::F32), gpu.dtype);
 });

@@ -81,19 +81,20 @@ impl CrossEntropyKernels for Flex {
         targets: FlexTensor,
         totals: FlexTensor,
         first: usize,
-        gain: f32,
+        gains: FlexTensor,
         dtype: DType,
     ) -> FlexTensor {
         let (mut grad, classes) = (empty_like(&logits, dtype), row_length(&logits));
-        let [logits, targets, totals] = [logits, targets, totals].map(dense);
+        let [logits, targets, totals, gains] = [logits, targets, totals, gains].map(dense);
         let logits: &[f32] = logits.as_slice().expect("logits are dense FP32");
         let targets: &[i32] = targets.as_slice().expect("targets are dense I32");
+        let gains: &[f32] = gains.as_slice().expect("gains are dense FP32");
         let totals: &[[f32; 2]] = totals.as_slice().expect("they are FP32").as_chunks().0;
         by_rows(
             [Rows::write(&mut grad, classes)],
             #[inline(always)]
             |row, [values], _| {
-                let [max, sum] = totals[row];
+                let ([max, sum], gain) = (totals[row], gains[row]);
                 let (own, _) = math::exponentiate(&logits[row * classes..][..classes], 1.0, values);
                 math::multiply(values, gain * (own - max).exp() / sum);
                 if let Some(value) = values.get_mut((targets[row] as usize).wrapping_sub(first)) {

@@ -54,7 +54,7 @@ trait CrossEntropyKernels: Backend {
         targets: IntTensor<Self>,
         totals: FloatTensor<Self>,
         first: usize,
-        gain: f32,
+        gains: FloatTensor<Self>,
         dtype: DType,
     ) -> FloatTensor<Self>;
 }
@@ -94,15 +94,15 @@ impl Softmax {
         }
     }
 
-    /// The gradient of the `logits` for the classes from `first` on.
-    pub fn gradient(&self, logits: Tensor<2>, first: usize, gain: f32, dtype: DType) -> Tensor<2> {
+    /// The gradient of the `logits` for the classes from `first` on, each row times its own gain.
+    pub fn gradient(&self, logits: Tensor<2>, first: usize, gains: &Tensor<1>, dtype: DType) -> Tensor<2> {
         let (targets, totals) = (raw(self.targets.clone()), raw(self.totals.clone()));
         Tensor::from_dispatch(Dispatch::gradient_rows(
             raw(logits),
             targets,
             totals,
             first,
-            gain,
+            raw(gains.clone()),
             dtype,
         ))
     }

@@ -28,3 +28,9 @@ pub fn embedding(table: Tensor<2>, ids: Tensor<1, Int>) -> Tensor<2> {
         [Dispatch::sum_by_id(raw(grad), raw(ids), shape)]
     })
 }
+
+/// For each id below `count`, the sum of the `values` that have it, in their order.
+pub(crate) fn sums_by_id(values: Tensor<1>, ids: Tensor<1, Int>, count: usize) -> Tensor<1> {
+    let sums = Dispatch::sum_by_id(raw(values.reshape([-1, 1])), raw(ids), [count, 1].into());
+    Tensor::<2>::from_dispatch(sums).reshape([count])
+}
