@@ -13,7 +13,8 @@ use neox_model::{GptNeoxConfig, RandomKey, TokenBatch};
 use crate::model::{gradients, tiny_model};
 use crate::support::*;
 
-on_every_backend!(dpo_is_trls_in_any_micro_batches, the_head_takes_pairs_in_runs_of_classes);
+on_backends!(flex, cuda: dpo_is_trls_in_any_micro_batches);
+on_every_backend!(the_head_takes_pairs_in_runs_of_classes);
 
 fn dpo_is_trls_in_any_micro_batches(target: &Target) {
     let fixture = fixture("dpo");
@@ -25,18 +26,23 @@ fn dpo_is_trls_in_any_micro_batches(target: &Target) {
         pairs.chain([(&[0; 26][..], &[false; 24][..])]).collect()
     };
     let cases = [
-        (Precision::Fp32, vec![(&tokens[..], &counted[..])], None, [1e-6, 4e-6]),
-        (Precision::Fp32, uneven(), Some(1), [1e-6, 4e-6]),
-        (Precision::Fp16, uneven(), None, [1e-3, 4e-3]),
+        (Precision::Fp32, vec![(&tokens[..], &counted[..])], None, [1e-6, 3e-6]),
+        (Precision::Fp32, uneven(), Some(1), [1e-6, 3e-6]),
+        (Precision::Fp16, uneven(), None, [6e-4, 4e-3]),
     ];
     for (precision, micro_batches, recompute, [loss_bound, gradient_bound]) in cases {
         let load = |which: &str| {
             // As in trl, pairs take no dropout.
             let config = Model { hidden_dropout: 0.5, attention_dropout: 0.5, ..tiny_model() };
-            let fetch = |it: &Parameter| fixture.get(&format!("{which}.{}", it.path)).cloned().ok_or(());
-            let model = GptNeoxConfig::new(&config, 64).load(&target.device.clone().autodiff(), fetch);
+            let fetch =
+                |it: &Parameter| fixture.get(&format!("{which}.{}", it.path)).cloned().ok_or(());
+            let model =
+                GptNeoxConfig::new(&config, 64).load(&target.device.clone().autodiff(), fetch);
             let settings = LowbitConfig::new(AdamConfig::new()).with_precision(precision);
-            settings.with_loss_scale(Some(LossScalerConfig::fixed(1024.0))).init(model.unwrap()).unwrap()
+            settings
+                .with_loss_scale(Some(LossScalerConfig::fixed(1024.0)))
+                .init(model.unwrap())
+                .unwrap()
         };
         let ((reference, _), (policy, mut optimizer)) = (load("reference"), load("policy"));
         let paired = |(tokens, counted)| {
@@ -48,7 +54,8 @@ fn dpo_is_trls_in_any_micro_batches(target: &Target) {
         let counts: Vec<_> = batches.iter().map(|(batch, _)| batch.counted()).collect();
         let mut sums = optimizer.begin_weighted_step(&counts);
         let schedule = Schedule { stages: 4, micro_batches: batches.len(), recompute };
-        let rewards = values(&Tensor::cat(policy.run_pass(schedule.tasks(), &batches, &mut sums), 0));
+        let rewards =
+            values(&Tensor::cat(policy.run_pass(schedule.tasks(), &batches, &mut sums), 0));
 
         let check = |name: &str, ours: &[f32], bound| {
             let error = relative_error(ours, &floats(&fixture[name]));

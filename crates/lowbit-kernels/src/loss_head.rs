@@ -133,7 +133,13 @@ struct Head {
 }
 
 impl Head {
-    fn new(x: Tensor<2>, weight: Tensor<2>, targets: Tensor<1, Int>, cap: Option<f32>, ranks: Option<&dyn Ranks>) -> Self {
+    fn new(
+        x: Tensor<2>,
+        weight: Tensor<2>,
+        targets: Tensor<1, Int>,
+        cap: Option<f32>,
+        ranks: Option<&dyn Ranks>,
+    ) -> Self {
         assert_eq!(targets.dims(), [x.dims()[0]], "each token has one target");
         assert!(x.dims()[0] > 0, "a mean needs at least one token");
         Self {

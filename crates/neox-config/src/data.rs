@@ -45,6 +45,8 @@ pub struct Survey {
     pub held_out_length: Option<usize>,
     /// Whether examples that are longer still are cut, whatever `allow_chopped` says.
     pub must_chop: bool,
+    /// Whether it is preference pairs.
+    pub has_pairs: bool,
     /// What `train_epochs` comes to.
     pub steps: Option<u64>,
     /// The memory of the sample order.
@@ -90,6 +92,8 @@ pub struct DataSet {
     pub path: PathBuf,
     /// The prefix of the labels that say which of its tokens are trained on.
     pub labels: Option<PathBuf>,
+    /// If those are the chosen answers of pairs, the `path` and the `labels` of the rejected ones.
+    pub rejected: Option<(PathBuf, Option<PathBuf>)>,
     /// Its share of the samples, relative to the others'.
     pub weight: f64,
 }

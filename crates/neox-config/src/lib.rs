@@ -68,7 +68,7 @@ pub use paths::expand_home;
 pub use recipe::recipe_names;
 pub use rope::{Rope, RopeScaling};
 pub use run::{
-    Batch, Checkpoints, Decay, Divergence, Precision, Profile, Run, Schedule, ScheduleChange,
+    Batch, Checkpoints, Decay, Divergence, Dpo, Precision, Profile, Run, Schedule, ScheduleChange,
     Steps, TensorBoard,
 };
 pub use settings::Difference;

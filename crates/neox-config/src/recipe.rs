@@ -11,6 +11,7 @@ use crate::{Config, Error, keys, yaml};
 const RECIPES: &[(&str, &str)] = &[
     ("finetune", include_str!("../configs/finetune.yml")),
     ("lora", include_str!("../configs/lora.yml")),
+    ("dpo", include_str!("../configs/dpo.yml")),
 ];
 
 /// The key that names a recipe.
@@ -85,6 +86,19 @@ impl Config {
     /// All keys of its recipe, dotted, for a checkpoint to record.
     pub fn recipe_keys(&self) -> Option<&BTreeMap<String, Value>> {
         Some(&self.recipe.as_ref()?.keys)
+    }
+
+    /// This config for a run that turns out to train by DPO, whose recipe is then `dpo` unless the
+    /// user has named one.
+    pub fn for_dpo(&self) -> Result<Self, Error> {
+        let mut config = self.clone();
+        if self.recipe.as_ref().is_some_and(|it| it.is_implied && it.name == "finetune") {
+            config.lift_recipe();
+            let recipe = Recipe::named(&"dpo".into(), &Source::Flag("--recipe"))?;
+            config.recipe = Some(Recipe { is_implied: true, ..recipe });
+            config.settle()?;
+        }
+        Ok(config)
     }
 
     /// This config with its recipe as it was when a run began: the [keys](Self::recipe_keys) that

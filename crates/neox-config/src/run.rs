@@ -20,6 +20,8 @@ pub struct Run {
     pub int8: Option<Int8Matmul>,
     /// For a LoRA run, its base and its adapters.
     pub frozen: Option<Frozen>,
+    /// Set if it trains on preference pairs. A sample is then a pair.
+    pub dpo: Option<Dpo>,
     /// The update rule, and the formats of state and weights.
     pub optimizer: Optimizer,
     /// The learning rate over time.
@@ -67,6 +69,11 @@ impl Run {
         self.batch.accumulation / self.parallel.replicas
     }
 
+    /// The sequences that the model reads for each sample: one, or both of a pair.
+    pub fn sequences_per_sample(&self) -> usize {
+        1 + usize::from(self.dpo.is_some())
+    }
+
     /// Its formats in a few words, such as `FP16, 8-bit Adam`; `FP32` if nothing is narrower.
     pub fn label(&self) -> String {
         let Optimizer { rule, state, .. } = self.optimizer;
@@ -82,6 +89,15 @@ impl Run {
             _ => floats,
         }
     }
+}
+
+/// Direct preference optimisation.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Dpo {
+    /// An answer's reward is this times what its log-probability has gained over the reference's.
+    pub beta: f64,
+    /// Whether the reference's log-probabilities are taken to be 0, and not the starting model's.
+    pub reference_free: bool,
 }
 
 /// The number format of weights, activations and gradients.

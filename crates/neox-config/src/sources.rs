@@ -12,7 +12,8 @@ const OUT: Source = Source::Flag("--out");
 /// What a config is made from. The recipe applies first, then the files, the flags and `set`.
 #[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct Sources {
-    /// A [built-in config](crate::recipe_names). With `from` and no files, it is `finetune`.
+    /// A [built-in config](crate::recipe_names). With `from` and no files, it is `finetune`, or
+    /// [`dpo`](Config::for_dpo).
     pub recipe: Option<String>,
     /// YAML or JSON files, merged in order. `.yml` may be left off.
     pub files: Vec<PathBuf>,
@@ -98,7 +99,12 @@ impl Config {
         }
         apply(&mut self, sources)?;
         self.settle()?;
-        Ok(self)
+        let objective = self.get("train_impl").and_then(Value::as_str);
+        if objective.is_some_and(|it| it.eq_ignore_ascii_case("dpo")) {
+            self.for_dpo()
+        } else {
+            Ok(self)
+        }
     }
 }
 
@@ -126,7 +132,7 @@ fn apply(config: &mut Config, sources: &Sources) -> Result<(), Error> {
     }
     if !sources.valid_data.is_empty() {
         let (key, source) = ("valid_data_paths", Source::Flag("--valid-data"));
-        for key in keys::data_lists().filter(|key| key.starts_with("valid_")) {
+        for key in keys::data_lists().filter(|key| key.contains("valid_")) {
             config.unset(key);
         }
         let paths = sources.valid_data.iter().map(|path| path_value(key, path, &source));

@@ -17,6 +17,8 @@ use crate::{Error, PromptForm, Result, Sample};
 pub struct Corpus {
     tokens: Pair,
     labels: Option<Pair>,
+    /// If its documents are the chosen answers of preference pairs, the rejected ones.
+    rejected: Option<Box<Corpus>>,
     digest: Sha256,
     cached: Option<Cached>,
     form: Option<PromptForm>,
@@ -46,11 +48,51 @@ impl Corpus {
         Ok(Self { labels: Some(labels), ..self })
     }
 
+    /// Makes each document the chosen answer of a preference, whose other is that of `rejected`.
+    pub fn with_rejected(mut self, rejected: Self) -> Result<Self> {
+        let (ours, theirs, chosen) =
+            (self.documents(), rejected.documents(), self.name().display());
+        let fault = if self.has_preferences() || rejected.has_preferences() {
+            Some(format!("this or {chosen} has both answers already, and needs no other half"))
+        } else if ours != theirs {
+            Some(format!("it has {theirs} rejected answers, but {chosen} has {ours} chosen ones"))
+        } else {
+            (self.has_labels() != rejected.has_labels())
+                .then(|| format!("this and {chosen} must both have labels, or neither"))
+        };
+        if let Some(cause) = fault {
+            return Err(Error::file(rejected.name(), cause));
+        }
+        self.digest.update(rejected.fingerprint());
+        if let Some(cached) = &mut self.cached {
+            cached.digest.update(rejected.input_fingerprint());
+        }
+        Ok(Self { rejected: Some(Box::new(rejected)), ..self })
+    }
+
+    /// Whether each document has a [rejected answer](Self::with_rejected).
+    pub fn has_preferences(&self) -> bool {
+        self.rejected.is_some()
+    }
+
+    /// Itself, and then any corpus of rejected answers.
+    pub fn sides(&self) -> impl Iterator<Item = &Self> {
+        [self].into_iter().chain(self.rejected.as_deref())
+    }
+
     /// Opens the pair at `prefix`, and no labels.
     pub(crate) fn open_tokens(prefix: &Path) -> Result<Self> {
         let mut digest = Sha256::new();
         let tokens = Pair::open(prefix, &mut digest)?;
-        Ok(Self { tokens, labels: None, digest, cached: None, form: None, order: None })
+        Ok(Self {
+            tokens,
+            labels: None,
+            rejected: None,
+            digest,
+            cached: None,
+            form: None,
+            order: None,
+        })
     }
 
     /// Whether spot checks find the pair at `prefix` to be labels of these tokens.
@@ -84,7 +126,8 @@ impl Corpus {
 
     /// The same documents in another order, for a split. It is not for [`windows`](Self::windows).
     pub(crate) fn reordered(self, order: Vec<u32>) -> Self {
-        Self { order: Some(order), ..self }
+        let rejected = self.rejected.map(|it| Box::new(it.reordered(order.clone())));
+        Self { order: Some(order), rejected, ..self }
     }
 
     /// Whether a split has moved its held-out documents to the end.
@@ -183,6 +226,11 @@ impl Corpus {
     /// Tokens in `document`.
     pub(crate) fn document_len(&self, document: usize) -> u64 {
         self.tokens.len_of(self.stored_at(document))
+    }
+
+    /// Tokens in `document`, or in its rejected answer if that has more.
+    pub(crate) fn longest_side(&self, document: usize) -> u64 {
+        self.sides().map(|side| side.document_len(document)).fold(0, u64::max)
     }
 
     /// Whether any of the first `len` tokens of `document` is trained on.

@@ -11,7 +11,7 @@ use crate::files::with_suffix;
 use crate::indexed::Pair;
 use crate::progress::note;
 use crate::provenance::Provenance;
-use crate::text::{self, Listing, Record, is_pipe};
+use crate::text::{self, Listing, Record, Source, is_pipe};
 use crate::{
     Corpus, Error, Fields, HoldOut, Prompter, Question, Result, Side, Split, Style, Tokenizer,
     cache,
@@ -80,7 +80,8 @@ impl Inputs {
     ///
     /// Text is tokenised as by [`Preprocess`](crate::Preprocess), with an end-of-document token
     /// after each document. The tokens are kept under `cache_dir`, by the files' content, the
-    /// fields and the tokenizer. `None` stands for [`cache_folder`](crate::cache_folder).
+    /// fields and the tokenizer. `None` stands for [`cache_folder`](crate::cache_folder). Preference
+    /// records give a corpus with [both sides](Corpus::sides).
     pub fn load(
         &self,
         split: Split,
@@ -91,32 +92,16 @@ impl Inputs {
             Kind::Pair(prefix) => return self.open_pair(prefix, tokenizer),
             Kind::Text(listing) => listing,
         };
-        let sources = match split {
-            Split::Train => listing.sources(split)?,
-            _ => listing.held_out(split)?,
+        let sources = |listing: &Listing| match split {
+            Split::Train => listing.sources(split),
+            _ => listing.held_out(split),
         };
-        cache::tokenized(listing, &sources, tokenizer, cache_dir)
+        tokenized(listing, sources, tokenizer, cache_dir)
     }
 
-    /// Whether the records are preferences, which are read one [side](Self::side) at a time.
+    /// Whether the records are preferences, with a chosen and a rejected answer.
     pub fn has_preferences(&self) -> bool {
         matches!(&self.kind, Kind::Text(listing) if listing.has_preferences())
-    }
-
-    /// The same files, read as this `side` of preferences.
-    pub fn side(&self, side: Side) -> Self {
-        let kind = match &self.kind {
-            Kind::Pair(prefix) => Kind::Pair(prefix.clone()),
-            Kind::Text(listing) => Kind::Text(
-                listing.with_fields(Fields { side: Some(side), ..listing.fields().clone() }),
-            ),
-        };
-        Self {
-            kind,
-            own_labels: self.own_labels,
-            hold_out: self.hold_out,
-            divided: OnceCell::new(),
-        }
     }
 
     /// What the `most` first records of the test split ask, in the form of the inputs' fields. Blank
@@ -163,8 +148,7 @@ impl Inputs {
         cache_dir: Option<&Path>,
     ) -> Result<(Arc<Corpus>, Range<usize>)> {
         if let Some(listing) = self.naming(split) {
-            let sources = listing.sources(split)?;
-            let corpus = cache::tokenized(listing, &sources, tokenizer, cache_dir)?;
+            let corpus = tokenized(listing, |it| it.sources(split), tokenizer, cache_dir)?;
             let all = 0..corpus.documents();
             return Ok((Arc::new(corpus), all));
         }
@@ -231,6 +215,23 @@ impl Corpus {
     ) -> Result<Self> {
         Inputs::list(paths, fields)?.load(Split::Train, tokenizer, cache_dir)
     }
+}
+
+/// Preferences are read once for each side, unless the fields ask for one.
+fn tokenized(
+    listing: &Listing,
+    sources: impl Fn(&Listing) -> Result<Vec<Source>>,
+    tokenizer: &Tokenizer,
+    cache_dir: Option<&Path>,
+) -> Result<Corpus> {
+    let read =
+        |listing: &Listing| cache::tokenized(listing, &sources(listing)?, tokenizer, cache_dir);
+    if listing.fields().side.is_some() || !listing.has_preferences() {
+        return read(listing);
+    }
+    let side =
+        |side| read(&listing.with_fields(Fields { side: Some(side), ..listing.fields().clone() }));
+    side(Side::Chosen)?.with_rejected(side(Side::Rejected)?)
 }
 
 /// Refuses a pair among other inputs, and a path with nothing there.

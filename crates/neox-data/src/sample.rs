@@ -1,5 +1,7 @@
 //! What a model is given: tokens, and which of them its loss counts.
 
+use sha2::{Digest, Sha256};
+
 use crate::{Error, Result};
 
 /// Most token ids in one batch.
@@ -73,6 +75,21 @@ impl MicroBatch {
             batch.positions.extend(&sample.positions[..length]);
         }
         batch
+    }
+
+    /// For each sample of one example, a digest of all that the log-probability of its counted targets
+    /// depends on, and so not of its padding. `None` if no target counts.
+    pub fn digests(&self) -> impl Iterator<Item = Option<u64>> {
+        let samples = self.tokens.chunks(self.length + 1).zip(self.counted.chunks(self.length));
+        samples.map(|(tokens, counted)| {
+            let last = counted.iter().rposition(|&counts| counts)?;
+            let mut digest = Sha256::new();
+            for (id, &counts) in tokens.iter().zip([false].iter().chain(&counted[..=last])) {
+                digest.update(id.to_le_bytes());
+                digest.update([u8::from(counts)]);
+            }
+            digest.finalize().first_chunk().copied().map(u64::from_le_bytes)
+        })
     }
 }
 

@@ -10,7 +10,7 @@ use neox_model::{GptNeox, TokenBatch};
 use crate::{Error, Result};
 
 /// Short samples are batched up to this many tokens, which keeps the matrix products efficient.
-const BATCH_TOKENS: usize = 2048;
+pub(crate) const BATCH_TOKENS: usize = 2048;
 
 /// Sums over the tokens that were predicted.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use neox_config::Steps;
 
-use crate::StepRow;
+use crate::{Rewards, StepRow};
 
 /// Totals since the last line.
 #[derive(Clone, Debug, Default)]
@@ -15,6 +15,8 @@ pub(crate) struct Interval {
     pub elapsed: Duration,
     /// Of the steps that counted, and of the skipped ones whose loss is finite.
     losses: [f64; 2],
+    /// As [`Rewards::sums`], with a step for a pair.
+    rewards: [f64; 3],
     tokens: f64,
 }
 
@@ -47,6 +49,10 @@ impl Intervals {
         } else {
             open.losses[usize::from(row.skipped)] += row.loss;
         }
+        if let Some(Rewards { accuracy, margin }) = row.rewards.filter(|it| it.margin.is_finite()) {
+            let [steps, accuracies, margins] = open.rewards;
+            open.rewards = [steps + 1.0, accuracies + accuracy, margins + margin];
+        }
         let is_due = row.step.is_multiple_of(self.log_interval) || row.step == self.train_steps;
         is_due.then(|| std::mem::take(open))
     }
@@ -59,6 +65,10 @@ impl Interval {
             0 => self.losses[1] / f64::from(self.skipped - self.nan),
             counted => self.losses[0] / f64::from(counted),
         }
+    }
+
+    pub fn mean_rewards(&self) -> Option<Rewards> {
+        Rewards::from_sums(self.rewards)
     }
 
     pub fn tokens_per_s(&self) -> f64 {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::{Breakdown, MemoryUse, PhasePeaks};
+use crate::{Breakdown, MemoryUse, PhasePeaks, Rewards};
 
 /// One line.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -22,9 +22,12 @@ pub enum Row {
 pub struct StepRow {
     /// Counted from 1, skipped steps included.
     pub step: u64,
-    /// The mean over all the step's counted tokens, before the update.
+    /// The mean over all the step's counted tokens, or its pairs, before the update.
     #[serde(deserialize_with = "number")]
     pub loss: f64,
+    /// In a DPO run, those of the same pairs.
+    #[serde(flatten)]
+    pub rewards: Option<Rewards>,
     /// The rate that the step used, or would have.
     #[serde(default = "nan", deserialize_with = "number")]
     pub lr: f64,
@@ -72,6 +75,9 @@ pub struct EvaluationRow {
     pub step: u64,
     #[serde(flatten)]
     result: Loss,
+    /// In a DPO run, those of the held-out pairs.
+    #[serde(flatten)]
+    pub rewards: Option<Rewards>,
     /// As in a [`StepRow`].
     #[serde(default, skip_serializing_if = "Breakdown::is_empty")]
     pub phase_ms: Breakdown,
@@ -92,13 +98,20 @@ impl EvaluationRow {
     /// The mean `loss` over the tokens of `part`, after so many steps.
     pub fn new(step: u64, part: HeldOut, loss: f64) -> Self {
         let result = if part == HeldOut::Test { Loss::Test(loss) } else { Loss::Validation(loss) };
-        Self { step, result, phase_ms: Breakdown::default(), at_end: false }
+        Self { step, result, rewards: None, phase_ms: Breakdown::default(), at_end: false }
     }
 
     /// The one that a `line` of the file holds, if it holds one whose loss is finite.
     pub fn finite_in(line: &[u8]) -> Option<Self> {
         let Ok(Row::Evaluation(row)) = serde_json::from_slice(line) else { return None };
         row.result().1.is_finite().then_some(row)
+    }
+
+    /// Its figures, under GPT-NeoX's names. DPO's loss has no perplexity.
+    pub(crate) fn named(&self) -> Vec<(&'static str, f64)> {
+        let (_, loss) = self.result();
+        let others = self.rewards.map_or(vec![("lm_loss_ppl", loss.exp())], |it| it.named().into());
+        [vec![("lm_loss", loss)], others].concat()
     }
 
     /// Which data, and its loss.
@@ -142,6 +155,7 @@ mod tests {
         let lines = [
             r#"{"step":3,"loss":null,"lr":0.5,"loss_scale":8.0,"grad_norm":null,"skipped":true,"tokens_per_s":9.5,"peak_bytes":7}"#,
             r#"{"step":3,"valid_loss":2.5,"phase_ms":{"evaluation":1.5}}"#,
+            r#"{"step":3,"valid_loss":0.5,"reward_accuracy":0.75,"reward_margin":1.5}"#,
             r#"{"step":3,"test_loss":null}"#,
         ];
         for line in lines {

@@ -7,7 +7,7 @@ use neox_config::{Batch, Precision, Run};
 
 use crate::event_file::EventFile;
 use crate::upstream_log::flops_per_step;
-use crate::{Row, StepRow, WriteError};
+use crate::{Rewards, Row, StepRow, WriteError};
 
 /// The event file of one process of a run.
 pub struct Board {
@@ -43,9 +43,11 @@ impl Board {
         match row {
             Row::Step(row) => self.record_step(row),
             Row::Evaluation(row) => {
-                let (part, loss) = row.result();
-                let scalars = [("lm_loss", loss), ("lm_loss_ppl", loss.exp())];
-                self.write(row.step, scalars.map(|(tag, it)| (format!("{part}/{tag}"), it)).into())
+                let ((part, _), scalars) = (row.result(), row.named().into_iter());
+                self.write(
+                    row.step,
+                    scalars.map(|(tag, it)| (format!("{part}/{tag}"), it)).collect(),
+                )
             }
         }
     }
@@ -70,10 +72,10 @@ impl Board {
                 ("runtime/flops_per_sec_per_gpu", self.flops_per_step / seconds),
             ]);
         }
-        self.write(
-            record.step,
-            scalars.into_iter().map(|(tag, value)| (tag.to_owned(), value)).collect(),
-        )
+        let scalars = scalars.into_iter().map(|(tag, value)| (tag.to_owned(), value));
+        let rewards = record.rewards.into_iter().flat_map(Rewards::named);
+        let rewards = rewards.map(|(tag, value)| (format!("train/{tag}"), value));
+        self.write(record.step, scalars.chain(rewards).collect())
     }
 
     /// Writes its file anew, if that has been moved or removed.

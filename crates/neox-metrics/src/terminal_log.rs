@@ -5,7 +5,7 @@ use std::time::Instant;
 use neox_config::Run;
 
 use crate::interval::{Interval, Intervals};
-use crate::{EvaluationRow, HeldOut, StepRow};
+use crate::{EvaluationRow, HeldOut, Rewards, StepRow};
 
 /// Turns steps into a line every `log_interval`, and one at the last step.
 #[derive(Clone, Debug)]
@@ -48,13 +48,16 @@ impl TerminalLog {
         };
         let interval @ Interval { steps, skipped, .. } = self.intervals.add(row)?;
         let (place, loss, rate) = (self.place(row.step), interval.mean_loss(), row.lr);
-        let mut line = format!(
-            "{place}  loss {:>7}  lr {:<7}  {:>5} tok/s  {:>8}",
-            figure(loss),
-            format!("{rate:.1e}"),
-            prefixed(interval.tokens_per_s(), 1000.0, ["", "k", "M", "G"]),
-            prefixed(row.peak_bytes as f64, 1024.0, [" B", " KiB", " MiB", " GiB", " TiB"]),
-        );
+        let (loss, rate) = (figure(loss), format!("{rate:.1e}"));
+        // There is no room for both, and the progress bar has the speed and the memory.
+        let mut line = match interval.mean_rewards() {
+            Some(rewards) => format!("{place}  loss {loss:>7}  {}  lr {rate:<7}", columns(rewards)),
+            None => format!(
+                "{place}  loss {loss:>7}  lr {rate:<7}  {:>5} tok/s  {:>8}",
+                prefixed(interval.tokens_per_s(), 1000.0, ["", "k", "M", "G"]),
+                prefixed(row.peak_bytes as f64, 1024.0, [" B", " KiB", " MiB", " GiB", " TiB"]),
+            ),
+        };
         if let left @ 1.. = self.intervals.train_steps.saturating_sub(row.step) {
             line += &format!("  {:>6} left", duration(left as f64 * seconds_a_step));
         }
@@ -79,10 +82,11 @@ impl TerminalLog {
             ""
         };
         let (place, perplexity) = (self.place(row.step), figure(loss.exp()));
-        format!(
-            "{place}  loss {:>7}  on {part} data, perplexity {perplexity}{remark}",
-            figure(loss)
-        )
+        let figures = match row.rewards {
+            Some(rewards) => format!("{}  on {part} data", columns(rewards)),
+            None => format!("on {part} data, perplexity {perplexity}"),
+        };
+        format!("{place}  loss {:>7}  {figures}{remark}", figure(loss))
     }
 
     fn place(&self, step: u64) -> String {
@@ -94,6 +98,10 @@ impl TerminalLog {
         }
         place
     }
+}
+
+fn columns(Rewards { accuracy, margin }: Rewards) -> String {
+    format!("acc {:>3.0}%  margin {margin:>6.2}", 100.0 * accuracy)
 }
 
 /// In seven characters, unless it is beyond 1e99.
@@ -153,6 +161,15 @@ mod tests {
             "step 100/100  epoch 3.00  loss  0.2500  lr 3.0e-5    20.0 tok/s  0.98 GiB\n\
              \x20                         1 of 2 skipped on overflow; the loss scale is 512"
         );
+    }
+
+    #[test]
+    fn a_line_of_dpo_has_the_mean_rewards() {
+        let (mut log, now) = (log(2, None), Instant::now());
+        let rewards = |accuracy, margin| Some(Rewards { accuracy, margin });
+        log.step(&StepRow { rewards: rewards(0.5, -1.0), ..row(1, 0.75, 1.0) }, now);
+        let line = log.step(&StepRow { rewards: rewards(1.0, 4.0), ..row(2, 0.25, 1.0) }, now);
+        assert_eq!(line.unwrap(), "step 2/2  loss  0.5000  acc  75%  margin   1.50  lr 3.0e-5 ");
     }
 
     #[test]

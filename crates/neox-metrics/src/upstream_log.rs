@@ -3,7 +3,7 @@
 use neox_config::{Precision, Run};
 
 use crate::interval::{Interval, Intervals};
-use crate::{EvaluationRow, HeldOut, StepRow};
+use crate::{EvaluationRow, HeldOut, Rewards, StepRow};
 
 /// Turns steps into a line every `log_interval`, and one at the last step.
 #[derive(Clone, Debug)]
@@ -38,6 +38,8 @@ impl UpstreamLog {
             format!("approx flops per GPU: {}", flops(self.flops_per_step / seconds)),
             format!("lm_loss: {}", scientific(interval.mean_loss(), 6)),
         ];
+        let rewards = interval.mean_rewards().into_iter().flat_map(Rewards::named);
+        fields.extend(rewards.map(|(name, value)| format!("{name}: {}", scientific(value, 6))));
         if self.shows_loss_scale {
             fields.push(format!("loss scale: {:.1}", record.next_loss_scale));
         }
@@ -48,7 +50,7 @@ impl UpstreamLog {
 
     /// An evaluation's line, between two rules.
     pub fn evaluation(evaluation: &EvaluationRow) -> String {
-        let (part, loss) = evaluation.result();
+        let (part, _) = evaluation.result();
         let occasion = match (part, evaluation.at_end) {
             (HeldOut::Validation, false) => {
                 format!("validation results at iteration {}", evaluation.step)
@@ -58,9 +60,11 @@ impl UpstreamLog {
             }
             (HeldOut::Test, _) => "test results at the end of training for test data".to_owned(),
         };
-        let [loss, perplexity] = [loss, loss.exp()].map(|value| scientific(value, 6));
-        let line =
-            format!(" {occasion} | lm_loss value: {loss} | lm_loss_ppl value: {perplexity} | ");
+        let field = |(name, value)| format!("{name} value: {} | ", scientific(value, 6));
+        let line = format!(
+            " {occasion} | {}",
+            String::from_iter(evaluation.named().into_iter().map(field))
+        );
         let rule = "-".repeat(line.len() + 1);
         format!("{rule}\n{line}\n{rule}")
     }
@@ -69,8 +73,9 @@ impl UpstreamLog {
 /// Upstream's estimate for one rank, which assumes the usual widths. It counts masked attention
 /// scores, which we never compute.
 pub(crate) fn flops_per_step(run: &Run, vocab: usize) -> f64 {
+    let sequences = run.batch.global() * run.sequences_per_sample();
     let [batch, length, layers, hidden, vocab] =
-        [run.batch.global(), run.batch.seq_length, run.model.layers, run.model.hidden, vocab]
+        [sequences, run.batch.seq_length, run.model.layers, run.model.hidden, vocab]
             .map(|n| n as f64);
     let passes = if run.recompute_layers.is_some() { 4.0 } else { 3.0 };
     let extras = length / (6.0 * hidden) + vocab / (16.0 * layers * hidden);

@@ -60,7 +60,7 @@ impl Head {
         let x = self.norm.forward(x);
         let (loss, rewards) = match batch.pairs.clone() {
             Some(pairs) => {
-                let (loss, rewards) = self.projection.preference_loss(x, targets, pairs);
+                let (loss, rewards) = self.projection.preference_loss(x, targets, *pairs);
                 (loss, Some(rewards))
             }
             None => (self.projection.loss(x, targets), None),

@@ -1,6 +1,7 @@
 //! The model as a chain of stages, for burn-lowbit's executor.
 
-use std::sync::mpsc::{self, Sender};
+use std::cell::RefCell;
+use std::rc::Rc;
 
 use burn::module::Module;
 use burn::tensor::Tensor;
@@ -25,21 +26,22 @@ enum Stage {
 
 impl pass::Stage<2> for Stage {
     /// The last is where the head leaves any rewards.
-    type Batch = (TokenBatch, Places, RandomKey, Sender<Option<Tensor<1>>>);
+    type Batch = (TokenBatch, Places, RandomKey, Rc<RefCell<Vec<Tensor<1>>>>);
 
     fn forward(
         &self,
         input: Option<Tensor<2>>,
         (batch, sequences, noise, outlet): &Self::Batch,
     ) -> Tensor<2> {
-        let (context, x) =
-            (Context::new(sequences, batch.noise(Some(*noise))), || input.expect("it is not first"));
+        let (context, x) = (Context::new(sequences, batch.noise(Some(*noise))), || {
+            input.expect("it is not first")
+        });
         match self {
             Self::Embeddings(embeddings) => embeddings.forward(&batch.inputs, context),
             Self::Block(block) => block.forward(x(), context, None),
             Self::Head(head) => {
                 let Scored { loss, rewards } = head.score(x(), batch);
-                outlet.send(rewards).expect("the pass is listening");
+                outlet.borrow_mut().extend(rewards);
                 loss.reshape([1, 1])
             }
         }
@@ -57,15 +59,15 @@ impl GptNeox {
         micro_batches: &[(TokenBatch, RandomKey)],
         sums: &mut GradientSums,
     ) -> Vec<Tensor<1>> {
-        let (outlet, rewards) = mpsc::channel();
+        let rewards = Rc::default();
         let blocks = self.layers.iter().cloned().map(Stage::Block);
         let first = std::iter::once(Stage::Embeddings(self.embeddings()));
         let stages = first.chain(blocks).chain([Stage::Head(self.head())]).collect();
         let batch = |index: usize| {
             let (batch, noise) = &micro_batches[index];
-            (batch.clone(), self.sequences_of(batch), *noise, outlet.clone())
+            (batch.clone(), self.sequences_of(batch), *noise, Rc::clone(&rewards))
         };
         pass::run(stages, tasks, batch, sums, &mut Resident);
-        rewards.try_iter().flatten().collect()
+        rewards.take()
     }
 }

@@ -15,7 +15,7 @@ pub struct TokenBatch {
     /// `None` when each sample is one sequence.
     pub(crate) boundaries: Option<Boundaries>,
     /// Set when the samples are the answers of preference pairs.
-    pub(crate) pairs: Option<Pairs>,
+    pub(crate) pairs: Option<Box<Pairs>>,
 }
 
 impl TokenBatch {
@@ -79,7 +79,7 @@ impl TokenBatch {
             reference: Tensor::from_data(reference, (&device, DType::F32)),
             beta: beta as f32,
         };
-        Self { pairs: Some(pairs), ..self }
+        Self { pairs: Some(Box::new(pairs)), ..self }
     }
 
     /// What the loss is the mean over: so many targets, or so many pairs. Padding alone has none.

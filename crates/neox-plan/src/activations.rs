@@ -50,7 +50,7 @@ pub(crate) struct Activations<'a> {
 
 impl<'a> Activations<'a> {
     pub fn new(run: &'a Run, vocab: usize, device: DeviceChoice) -> Self {
-        let (micro, shards) = (run.batch.micro, run.parallel.shards);
+        let (micro, shards) = (run.batch.micro * run.sequences_per_sample(), run.parallel.shards);
         let (length, counted) = match run.data.fullest {
             Some(Fullest { length, counted_in_sample, counted_in_batch }) => {
                 (length, counted_in_batch.min(micro * counted_in_sample).max(1))
@@ -153,7 +153,13 @@ impl<'a> Activations<'a> {
 
     fn head(&self) -> Costs {
         let (weight, on_gpu) = ([self.vocab, self.model.hidden], !self.device.uses_host_memory());
-        match LossHead::chunks(self.counted, weight, on_gpu, !self.is_frozen()) {
+        let chunks = match self.run.dpo {
+            Some(_) => {
+                Chunks::Classes(LossHead::classes_per_chunk(self.counted, weight[1], on_gpu))
+            }
+            None => LossHead::chunks(self.counted, weight, on_gpu, !self.is_frozen()),
+        };
+        match chunks {
             Chunks::Tokens(chunk) => self.head_by_tokens(chunk.min(self.counted)),
             Chunks::Classes(chunk) => self.head_by_classes(chunk.min(self.vocab)),
         }
@@ -165,9 +171,9 @@ impl<'a> Activations<'a> {
         let input = matrix(counted, hidden, element);
         let graph = self.stream() + input.when(counted < self.tokens) + input;
         let (logits, grad) = (matrix(counted, chunk, FP32), matrix(counted, chunk, element));
-        let sums =
-            (matrix(chunk, hidden, FP32) + matrix(chunk, hidden, element)).when(!self.is_frozen());
-        let passing = matrix(counted, hidden, FP32) + grad + logits.or(sums);
+        let [sums, rounded] =
+            [FP32, element].map(|it| matrix(chunk, hidden, it).when(!self.is_frozen()));
+        let passing = matrix(counted, hidden, FP32) + (grad + logits.or(sums)).or(sums + rounded);
         let (forward, backward) =
             (graph + logits, graph + self.table_gradient() + passing.or(self.stream() * 2));
         Costs { graph, with_graph: forward, without_graph: forward, backward }
@@ -241,7 +247,7 @@ impl<'a> Activations<'a> {
     fn scores(&self, copies: usize) -> Blocks {
         let (tiles, length) = (AttentionTiles::default(), self.length);
         let rows = self.model.heads / self.shards * tiles.queries.min(length);
-        let samples = (tiles.scores / rows / length).clamp(1, self.run.batch.micro);
+        let samples = (tiles.scores / rows / length).clamp(1, self.tokens / length);
         let tile = |element| matrix(samples * rows, length, element);
         ((tile(FP32) + tile(self.element)) * copies).when(self.attention() == Attention::Tiled)
     }

@@ -25,7 +25,7 @@ pub struct Fitter<'a> {
     pub vocab: usize,
     /// Where it runs.
     pub device: DeviceChoice,
-    /// The padded lengths of its first samples, in their order; none if all are full.
+    /// The padded lengths of its first samples' sequences, in their order; none if all are full.
     pub lengths: &'a [usize],
     /// The micro batches to choose from, of which there is at least one.
     pub micro_batches: &'a [usize],
@@ -70,10 +70,11 @@ impl Fitter<'_> {
     fn time(&self, micro: usize) -> usize {
         let pass = if self.device.uses_host_memory() { PASS_ON_HOST } else { PASS_ON_GPU };
         let Batch { seq_length, .. } = self.run.batch;
+        let sequences = micro * self.run.sequences_per_sample();
         let of_batch = |batch: &[usize]| pass + batch.len() * batch.iter().max().unwrap_or(&0);
         match self.lengths {
-            [] => self.run.batch.global() / micro * (pass + micro * seq_length),
-            lengths => lengths.chunks(micro).map(of_batch).sum(),
+            [] => self.run.batch.global() / micro * (pass + sequences * seq_length),
+            lengths => lengths.chunks(sequences).map(of_batch).sum(),
         }
     }
 }

@@ -179,7 +179,7 @@ fn resolve(config: &Config) -> Result<(Setup, bool), Error> {
 }
 
 fn names_data(config: &Config) -> bool {
-    config.is_set("data_path") || config.is_set("train_data_paths")
+    ["data_path", "train_data_paths", "pos_train_data_paths"].iter().any(|key| config.is_set(key))
 }
 
 /// The run's tokenizer, unless it would have to be fetched.

@@ -1,7 +1,7 @@
 //! What `auto` comes to for the micro batch and for activation checkpointing.
 
 use neox_config::{Fullest, Run};
-use neox_data::{MicroBatch, Samples};
+use neox_data::{MicroBatch, Sample, Samples};
 use neox_device::DeviceChoice;
 use neox_plan::{Fitter, micro_batches};
 use neox_store::Error;
@@ -59,11 +59,12 @@ fn survey(samples: &Samples, run: &Run) -> Option<(Vec<usize>, Fullest)> {
     let read = samples.len().min(SURVEYED_TOKENS.div_ceil(seq_length as u64));
     let (mut lengths, mut counted_in_sample) = (Vec::new(), 0);
     for index in 0..read {
-        let counted = samples.get(index).ok()?.counted;
-        lengths.push(MicroBatch::padded(counted.len(), seq_length));
-        counted_in_sample = counted_in_sample.max(counted.iter().filter(|&&it| it).count());
+        for Sample { counted, .. } in samples.sequences(index).ok()? {
+            lengths.push(MicroBatch::padded(counted.len(), seq_length));
+            counted_in_sample = counted_in_sample.max(counted.iter().filter(|&&it| it).count());
+        }
     }
     let length = if read < samples.len() { seq_length } else { *lengths.iter().max()? };
-    let counted_in_batch = counted_in_sample * run.batch.global();
+    let counted_in_batch = counted_in_sample * run.batch.global() * run.sequences_per_sample();
     Some((lengths, Fullest { length, counted_in_sample, counted_in_batch }))
 }

@@ -2,12 +2,12 @@
 
 use burn::tensor::Device;
 use indicatif::HumanCount;
-use neox_config::{Config, Packing, Precision, Run};
+use neox_config::{Config, Dpo, Packing, Precision, Run};
 use neox_device::DeviceChoice;
 use neox_metrics::{Alternative, RunFile};
 use neox_model::optimizer;
 use neox_plan::Plan;
-use neox_store::{Description, Error, Locks, Needs, Room};
+use neox_store::{Description, Error, Locks, Needs, Reference, Room};
 
 use crate::checks::{
     check_folders, check_load, check_room, explain_growth, lacks_precision, lock_early,
@@ -15,7 +15,7 @@ use crate::checks::{
 use crate::data::{Purpose, tokenizer_of};
 use crate::fit::Budget;
 use crate::limit::check_fits;
-use crate::resume::{describe_run, reconcile};
+use crate::resume::{describe_run, reconcile, stored_reference};
 use crate::setup::blame;
 use crate::{MemoryLimit, RunData, Setup};
 
@@ -40,6 +40,8 @@ pub struct Prepared {
     pub data: RunData,
     /// What its checkpoints will record.
     pub description: Description,
+    /// For a DPO run that resumes, what its checkpoint keeps of the reference model.
+    pub reference: Option<Reference>,
     /// The name of `device`, which is never [`DeviceChoice::Auto`].
     pub choice: DeviceChoice,
     /// Where it trains.
@@ -91,8 +93,10 @@ impl Prepared {
         {
             notes.extend(choice.int8_note(&device));
         }
+        let mut reference = None;
         if let Some(checkpoint) = &setup.resume {
             notes.extend(reconcile(&mut description, checkpoint, &setup, &data)?);
+            reference = stored_reference(checkpoint, &setup, &data)?;
             setup.run.schedule = description.schedule;
         } else if let Some(base) =
             setup.weights.as_ref().filter(|base| base.vocab() != description.vocab)
@@ -114,7 +118,7 @@ impl Prepared {
             room = check_room(&setup, vocab, &mut notes)?;
         }
         setup.notes = notes;
-        Ok(Self { setup, data, description, choice, device, room, locks })
+        Ok(Self { setup, data, description, reference, choice, device, room, locks })
     }
 
     /// Its `run.json`. A run that resumes keeps the measurements on record until it has its own.
@@ -129,7 +133,9 @@ impl Prepared {
             device: Some(self.choice.to_string()),
             parameters: Some(plan.parameters),
             train_iters: Some(run.steps.train),
-            tokens_per_step: Some((run.batch.global() * run.batch.seq_length) as u64),
+            tokens_per_step: Some(
+                (run.batch.global() * run.sequences_per_sample() * run.batch.seq_length) as u64,
+            ),
             planned: Some(plan.memory),
             alternatives: others
                 .map(|it| Alternative { label: it.label, planned: it.memory })
@@ -159,8 +165,13 @@ impl Prepared {
         let products = if int8.is_some() { " and INT8 products" } else { "" };
         let (samples, length, data) =
             (batch.global(), batch.seq_length, self.data.training.summary());
-        let step = match self.setup.run.data.packing {
-            Packing::Auto if self.data.train.samples().has_epochs() => {
+        let step = match (self.setup.run.dpo, self.setup.run.data.packing) {
+            (Some(Dpo { beta, reference_free }), _) => format!(
+                "{}, by {}DPO with beta {beta}",
+                neox_data::counted(samples, "pair"),
+                if reference_free { "reference-free " } else { "" }
+            ),
+            (_, Packing::Auto) if self.data.train.samples().has_epochs() => {
                 neox_data::counted(samples as u64, "example")
             }
             _ => format!("{samples} x {length} tokens"),

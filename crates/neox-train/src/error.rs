@@ -60,6 +60,15 @@ pub enum Error {
         /// The scale that the next step would have had.
         loss_scale: f64,
     },
+    /// The model that a DPO run starts from cannot score its pairs.
+    #[error(
+        "in {precision}, the starting model gives an answer a log-probability that is not finite; \
+         check its weights, or train in a type with more range"
+    )]
+    NonFiniteReference {
+        /// The run's.
+        precision: &'static str,
+    },
     /// The user chose to stop without saving.
     #[error("aborted from the dashboard, without saving")]
     Aborted,

@@ -102,7 +102,8 @@ impl Job {
     pub fn train(self, listener: impl FnMut(Event) + Send + 'static) -> Result<Trained, Error> {
         let Self { prepared, with_dashboard, stop, groups } = self;
         let (leads, summary, run_file) = (groups.leads(), prepared.summary(), prepared.run_file()?);
-        let Prepared { setup, data, description, choice, device, room, locks } = prepared;
+        let Prepared { setup, data, description, choice, device, room, locks, mut reference } =
+            prepared;
         let mut at = setup.resume.as_ref().map(|it| it.position().clone()).unwrap_or_default();
         // Losses on other validation data are no measure for those to come.
         let scored = setup.resume.as_ref().map(|it| &it.description().validation_fingerprint);
@@ -127,11 +128,26 @@ impl Job {
         groups.agree(run.log_dir.iter().filter(|_| leads).try_for_each(|it| run_file.write(it)))?;
         let meter = Meter::new(&device, run.memory_profiling);
         let trainer = groups.agree(first_trainer(&setup, &mut session))?;
+        if reference.is_none() && run.dpo.is_some_and(|dpo| !dpo.reference_free) {
+            reference = session.reference(&trainer.model, &data.orders().collect::<Vec<_>>())?;
+            if reference.is_none() {
+                session.note("stopped before the first step; nothing has been saved".to_owned());
+                return Ok(Trained { trainer, tokenizer: data.tokenizer });
+            }
+        }
+        let reference = reference.map(Arc::new);
         session.open_logs()?;
         let profiler = Profiler::new(run, step, choice, &device, meter, |note| session.note(note));
 
         let (config, ranks) = (setup.config.to_json(), groups.all.clone());
-        let saver = Saver::new(&run.checkpoints, description, &config, &data.tokenizer, ranks);
+        let saver = Saver::new(
+            &run.checkpoints,
+            description,
+            &config,
+            &data.tokenizer,
+            reference.clone(),
+            ranks,
+        );
         session.saver = groups.agree(saver)?;
         if let (Some(saver), Some(checkpoint)) = (&mut session.saver, &setup.resume) {
             saver.go_on_from(checkpoint);
@@ -142,7 +158,8 @@ impl Job {
             (data.valid, valid_steps),
             (data.test, test_steps),
         ];
-        let [train, validation, test] = Steps::of_run(run, parts, &groups.replicas, &device);
+        let [train, validation, test] =
+            Steps::of_run(run, parts, reference, &groups.replicas, &device);
         let observers: Vec<Box<dyn Observer>> = vec![
             Box::new(Logging),
             Box::new(Monitoring),

@@ -15,6 +15,7 @@ mod observers;
 mod process_groups;
 mod profiler;
 mod read_ahead;
+mod reference;
 mod rollback;
 mod session;
 mod trainer;

@@ -8,9 +8,10 @@ use burn::data::dataloader::{DataLoader, DataLoaderIterator, Progress};
 use burn::data::dataset::DatasetError;
 use burn::tensor::Device;
 use burn_lowbit::Ranks;
-use neox_config::Run;
+use neox_config::{Dpo, Run};
 use neox_data::{MicroBatch, MicroBatches};
 use neox_model::TokenBatch;
+use neox_store::Reference;
 
 use crate::read_ahead::ReadAhead;
 
@@ -29,6 +30,8 @@ pub(crate) struct Step {
 #[derive(Clone)]
 pub(crate) struct Steps {
     samples: Option<Arc<MicroBatches>>,
+    dpo: Option<Dpo>,
+    reference: Option<Arc<Reference>>,
     /// On each replica.
     micro_batches: usize,
     replicas: Arc<dyn Ranks>,
@@ -41,14 +44,32 @@ impl Steps {
     pub fn of_run(
         run: &Run,
         parts: [(Option<Arc<MicroBatches>>, u64); 3],
+        reference: Option<Arc<Reference>>,
         replicas: &Arc<dyn Ranks>,
         device: &Device,
     ) -> [Loader; 3] {
         let micro_batches = run.own_micro_batches();
         parts.map(|(samples, steps)| {
             let (replicas, device, range) = (replicas.clone(), device.clone(), 0..steps as usize);
-            Arc::new(Self { samples, micro_batches, replicas, range, device }) as Loader
+            let (dpo, reference) = (run.dpo, reference.clone());
+            Arc::new(Self { samples, dpo, reference, micro_batches, replicas, range, device })
+                as Loader
         })
+    }
+
+    fn send(&self, batch: MicroBatch) -> Result<TokenBatch, DatasetError> {
+        let MicroBatch { length, tokens, counted, positions } = &batch;
+        let sent = TokenBatch::masked(tokens, counted, *length, &self.device).packed(positions);
+        let Some(Dpo { beta, .. }) = self.dpo else { return Ok(sent) };
+        let reference = match &self.reference {
+            Some(reference) => reference.of(&batch).ok_or_else(|| {
+                DatasetError::new(io::Error::other(
+                    "a pair has changed since the reference scored it",
+                ))
+            })?,
+            None => vec![0.0; counted.len() / length],
+        };
+        Ok(sent.paired(&reference, beta))
     }
 }
 
@@ -87,15 +108,11 @@ impl Iterator for Cursor<'_> {
     type Item = Result<Step, DatasetError>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        let (number, Steps { micro_batches, device, .. }) =
-            (self.rest.next()? as u64 + 1, self.steps);
-        let send = |MicroBatch { length, tokens, counted, positions }| {
-            TokenBatch::masked(&tokens, &counted, length, device).packed(&positions)
-        };
+        let (number, steps) = (self.rest.next()? as u64 + 1, self.steps);
         let read = match &mut self.tokens {
             Ok(tokens) => tokens
-                .take(*micro_batches)
-                .map(|it| it.map(send).map_err(DatasetError::new))
+                .take(steps.micro_batches)
+                .map(|it| steps.send(it.map_err(DatasetError::new)?))
                 .collect(),
             Err(error) => {
                 let problem = format!("cannot start a thread to read samples: {error}");

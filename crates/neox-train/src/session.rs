@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use burn::tensor::Device;
+use burn::tensor::{Device, Tensor};
 use indicatif::ProgressBar;
 use neox_config::Run;
-use neox_metrics::{Breakdown, HeldOut, Row};
+use neox_metrics::{Breakdown, HeldOut, Rewards, Row};
 use neox_store::{Position, Saver};
 
 use crate::Error;
@@ -67,6 +67,21 @@ impl Session {
     /// The finite loss on `part` at this step, if there is one. Only the leader has it on record.
     pub fn held_out_loss(&self, part: HeldOut) -> Option<f64> {
         self.groups.gather(&self.logs.evaluation(part).filter(|loss| loss.is_finite()))[0]
+    }
+
+    /// In a DPO run, the means over all replicas, given the `rewards` of this one's micro batches.
+    pub fn mean_rewards(&self, rewards: Vec<Tensor<1>>) -> Result<Option<Rewards>, Error> {
+        if self.run.dpo.is_none() {
+            return Ok(None);
+        }
+        let own = match rewards.is_empty() {
+            true => Vec::new(),
+            false => {
+                Tensor::cat(rewards, 0).try_into_vec_as().map_err(burn_lowbit::Error::device)?
+            }
+        };
+        let sums = self.groups.replicas.sum_numbers(&Rewards::sums(&own));
+        Ok(Rewards::from_sums([sums[0], sums[1], sums[2]]))
     }
 
     pub fn exits_at(&self, step: u64) -> bool {

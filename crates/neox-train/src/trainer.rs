@@ -109,8 +109,18 @@ impl Trainer {
         &self,
         step: u64,
         micro_batches: &[TokenBatch],
-        mut enter: impl FnMut(Phase),
+        enter: impl FnMut(Phase),
     ) -> GradientSums {
+        self.pass(step, micro_batches, enter).0
+    }
+
+    /// Those gradients, and the rewards of any pairs.
+    pub(crate) fn pass(
+        &self,
+        step: u64,
+        micro_batches: &[TokenBatch],
+        mut enter: impl FnMut(Phase),
+    ) -> (GradientSums, Vec<Tensor<1>>) {
         let (mut sums, mut last) = (self.empty_sums(micro_batches), None);
         let schedule = Schedule { micro_batches: micro_batches.len(), ..self.schedule };
         let announce = |task: &Task| {
@@ -120,11 +130,11 @@ impl Trainer {
             }
         };
         let keyed = self.keyed(step, micro_batches);
-        self.model.run_pass(schedule.tasks().inspect(announce), &keyed, &mut sums);
-        sums
+        let rewards = self.model.run_pass(schedule.tasks().inspect(announce), &keyed, &mut sums);
+        (sums, rewards)
     }
 
-    /// Sums in which every counted token of the step weighs the same, on any replica.
+    /// Sums in which every counted token or pair of the step weighs the same, on any replica.
     pub(crate) fn empty_sums(&self, micro_batches: &[TokenBatch]) -> GradientSums {
         let counts: Vec<_> = micro_batches.iter().map(TokenBatch::counted).collect();
         self.optimizer.begin_weighted_step(&counts)

@@ -51,7 +51,8 @@ pub struct ConfigArgs {
     /// The same, after a flag; these come before the bare ones.
     #[arg(short = 'f', long = "file", value_name = "CONFIG", num_args = 1.., group = "configs")]
     flagged: Vec<PathBuf>,
-    /// A built-in config, under any files and --set [default: finetune, with --from and no files].
+    /// A built-in config, under any files and --set [default, with --from and no files: finetune, or
+    /// dpo for preferences].
     #[arg(long, value_name = "NAME", group = "configs", value_parser = PossibleValuesParser::new(recipe_names()))]
     recipe: Option<String>,
     /// The folder that the config files are in.

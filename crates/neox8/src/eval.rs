@@ -79,6 +79,11 @@ pub fn run(args: EvalArgs) -> Result<(), Failure> {
                 )));
             }
         }
+        if corpus.has_preferences() {
+            let (model, bar) = (args.placement.load(&pretrained)?, progress_bar(examples.len()));
+            let pairs = corpus.preferences(examples, most, vocab).progress_with(bar);
+            return crate::eval_preferences::run(model, pairs, args.json);
+        }
         let what = format!("examples: {}, each alone; only completions count", examples.len());
         (Box::new(corpus.examples(examples, most, vocab)), what)
     } else {

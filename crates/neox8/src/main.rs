@@ -6,6 +6,7 @@ mod config_args;
 mod demo;
 mod devices;
 mod eval;
+mod eval_preferences;
 mod exact_match;
 mod export;
 mod form_args;

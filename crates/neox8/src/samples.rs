@@ -22,20 +22,26 @@ pub struct SamplesArgs {
 }
 
 pub fn run(args: SamplesArgs) -> Result<(), Failure> {
-    let TrainingSample { mut sample, seq_length, tokenizer } =
+    let TrainingSample { sequences, seq_length, tokenizer } =
         neox_setup::training_sample(&args.config.load()?, args.index)?;
-    if !args.text {
-        sample.pad(seq_length);
-        result(serde_json::json!(sample.tokens));
-        return Ok(());
-    }
-    let starts = (0..sample.tokens.len()).filter(|&at| sample.positions[at] == 0);
-    let bounds: Vec<_> = starts.chain([sample.tokens.len()]).collect();
-    for (number, example) in (1..).zip(bounds.windows(2)) {
-        let (text, counted) = marked(&sample, example[0]..example[1], &tokenizer)?;
-        let (examples, tokens) = (bounds.len() - 1, example[1] - example[0]);
-        note(format_args!("example {number} of {examples}: {counted} of {tokens} tokens count"));
-        result(text);
+    let sides: &[_] = if sequences.len() == 2 { &["chosen", "rejected"] } else { &[] };
+    for (place, mut sample) in sequences.into_iter().enumerate() {
+        if !args.text {
+            sample.pad(seq_length);
+            result(serde_json::json!(sample.tokens));
+            continue;
+        }
+        let starts = (0..sample.tokens.len()).filter(|&at| sample.positions[at] == 0);
+        let bounds: Vec<_> = starts.chain([sample.tokens.len()]).collect();
+        for (number, example) in (1..).zip(bounds.windows(2)) {
+            let (text, counted) = marked(&sample, example[0]..example[1], &tokenizer)?;
+            let name = match sides.get(place) {
+                Some(side) => side.to_string(),
+                None => format!("example {number} of {}", bounds.len() - 1),
+            };
+            note(format_args!("{name}: {counted} of {} tokens count", example[1] - example[0]));
+            result(text);
+        }
     }
     Ok(())
 }

@@ -3,7 +3,9 @@
 use burn::config::Config;
 use burn::module::{Module, Param};
 use burn::tensor::{DType, Device, Int, Tensor};
-use lowbit_kernels::{Chunks, Pairs, is_gpu, linear_cross_entropy, linear_preference_loss, matmul, soft_cap};
+use lowbit_kernels::{
+    Chunks, Pairs, is_gpu, linear_cross_entropy, linear_preference_loss, matmul, soft_cap,
+};
 
 use super::rows::{as_rows, over_rows};
 use super::{Embedding, EmbeddingConfig};

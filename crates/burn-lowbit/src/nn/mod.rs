@@ -41,8 +41,8 @@ pub use linear::{Linear, LinearConfig};
 pub use lora::{Lora, LoraConfig, SplitLora};
 pub use loss_head::{LossHead, LossHeadConfig};
 pub use lowbit_kernels::{
-    Activation, Boundaries, Chunks, Pairs, Dropout, KeyValueCache, Piece, Pieces, RandomKey, RotaryTable,
-    Standard, activate, add, dropout, gate,
+    Activation, Boundaries, Chunks, Dropout, KeyValueCache, Pairs, Piece, Pieces, RandomKey,
+    RotaryTable, Standard, activate, add, dropout, gate,
 };
 pub use norm::{Norm, NormConfig};
 pub use residual::Residual;

@@ -321,5 +321,12 @@ crate::ptx::check!(|gpu| {
     CubeBackend::cross_entropy_rows(logits.clone(), targets.clone(), 1.0, gpu.dtype);
     let summaries = CubeBackend::summarize_rows(logits.clone(), targets.clone(), 0);
     let (_, totals) = CubeBackend::merge_summaries(summaries, 512);
-    CubeBackend::gradient_rows(logits, targets, totals, 0, gpu.tensor([512], DType::F32), gpu.dtype);
+    CubeBackend::gradient_rows(
+        logits,
+        targets,
+        totals,
+        0,
+        gpu.tensor([512], DType::F32),
+        gpu.dtype,
+    );
 });

@@ -95,7 +95,13 @@ impl Softmax {
     }
 
     /// The gradient of the `logits` for the classes from `first` on, each row times its own gain.
-    pub fn gradient(&self, logits: Tensor<2>, first: usize, gains: &Tensor<1>, dtype: DType) -> Tensor<2> {
+    pub fn gradient(
+        &self,
+        logits: Tensor<2>,
+        first: usize,
+        gains: &Tensor<1>,
+        dtype: DType,
+    ) -> Tensor<2> {
         let (targets, totals) = (raw(self.targets.clone()), raw(self.totals.clone()));
         Tensor::from_dispatch(Dispatch::gradient_rows(
             raw(logits),

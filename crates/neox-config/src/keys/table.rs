@@ -54,7 +54,7 @@ impl Status {
 const ON: Status = Only(&["true"]);
 const OFF: Status = Only(&["false"]);
 
-const PLAIN_TEXT: &str = "training takes no rewards or preference pairs";
+const NO_REWARDS: &str = "training takes no rewards";
 
 #[rustfmt::skip]
 pub(super) const KEYS: &[(&str, Status)] = &[
@@ -143,8 +143,6 @@ pub(super) const KEYS: &[(&str, Status)] = &[
     ("mup_rp_embedding_mult", NoEffect),
     ("mup_width_scale", NoEffect),
     ("dpo_fp32", NoEffect),
-    ("dpo_reference_free", NoEffect),
-    ("dpo_beta", NoEffect),
     ("kto_fp32", NoEffect),
     ("kto_desirable_weight", NoEffect),
     ("kto_undesirable_weight", NoEffect),
@@ -303,7 +301,9 @@ pub(super) const KEYS: &[(&str, Status)] = &[
     ("early_stopping_patience", Honoured),
     ("seed", Honoured),
     ("train_epochs", Honoured),
-    ("train_impl", Only(&["normal"])),
+    ("train_impl", Honoured),
+    ("dpo_beta", Honoured),
+    ("dpo_reference_free", Honoured),
     ("z_loss", Only(&["0"])),
     ("serve_model_weights", OFF),
     ("batch_size", Shadows("train_micro_batch_size_per_gpu", "null")),
@@ -326,7 +326,7 @@ pub(super) const KEYS: &[(&str, Status)] = &[
     ("eod_mask_loss", Honoured),
     ("weight_by_num_documents", Honoured),
     ("weighted_sampler_alpha", Honoured),
-    ("dataset_impl", Only(&["gpt2"])),
+    ("dataset_impl", Honoured),
     ("num_workers", NoEffect),
     ("mmap_warmup", NoEffect),
     ("use_shared_fs", NoEffect),
@@ -339,21 +339,21 @@ pub(super) const KEYS: &[(&str, Status)] = &[
     ("train_label_data_paths", Honoured),
     ("valid_label_data_paths", Honoured),
     ("test_label_data_paths", Honoured),
-    ("train_reward_data_paths", Refused(PLAIN_TEXT)),
-    ("valid_reward_data_paths", Refused(PLAIN_TEXT)),
-    ("test_reward_data_paths", Refused(PLAIN_TEXT)),
-    ("pos_train_data_paths", Refused(PLAIN_TEXT)),
-    ("neg_train_data_paths", Refused(PLAIN_TEXT)),
-    ("pos_valid_data_paths", Refused(PLAIN_TEXT)),
-    ("neg_valid_data_paths", Refused(PLAIN_TEXT)),
-    ("pos_test_data_paths", Refused(PLAIN_TEXT)),
-    ("neg_test_data_paths", Refused(PLAIN_TEXT)),
-    ("pos_train_label_data_paths", Refused(PLAIN_TEXT)),
-    ("neg_train_label_data_paths", Refused(PLAIN_TEXT)),
-    ("pos_valid_label_data_paths", Refused(PLAIN_TEXT)),
-    ("neg_valid_label_data_paths", Refused(PLAIN_TEXT)),
-    ("pos_test_label_data_paths", Refused(PLAIN_TEXT)),
-    ("neg_test_label_data_paths", Refused(PLAIN_TEXT)),
+    ("train_reward_data_paths", Refused(NO_REWARDS)),
+    ("valid_reward_data_paths", Refused(NO_REWARDS)),
+    ("test_reward_data_paths", Refused(NO_REWARDS)),
+    ("pos_train_data_paths", Honoured),
+    ("neg_train_data_paths", Honoured),
+    ("pos_valid_data_paths", Honoured),
+    ("neg_valid_data_paths", Honoured),
+    ("pos_test_data_paths", Honoured),
+    ("neg_test_data_paths", Honoured),
+    ("pos_train_label_data_paths", Honoured),
+    ("neg_train_label_data_paths", Honoured),
+    ("pos_valid_label_data_paths", Honoured),
+    ("neg_valid_label_data_paths", Honoured),
+    ("pos_test_label_data_paths", Honoured),
+    ("neg_test_label_data_paths", Honoured),
 
     // Checkpoints
     ("save", Honoured),

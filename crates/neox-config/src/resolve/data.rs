@@ -20,7 +20,7 @@ const PACKINGS: [(&str, Packing); 4] = [
 
 pub(super) fn read(keys: &mut Reader) -> Result<Data, Error> {
     let (sets, valid_paths) = sets(keys)?;
-    let divides = !keys.config.is_set(TRAIN_PATHS) && valid_paths.is_empty();
+    let divides = !keys.config.is_set(&list_key(keys, "train")) && valid_paths.is_empty();
     let (shuffles_split, split_limit) = keys.effective_if(divides, |keys| {
         Ok::<_, Error>((keys.flag("split_shuffle")?, keys.size("split_limit")?))
     })?;
@@ -67,7 +67,7 @@ pub(super) fn read(keys: &mut Reader) -> Result<Data, Error> {
 
 /// With the validation data that stands beside `data_path`, if any does.
 fn sets(keys: &mut Reader) -> Result<(Option<DataSets>, Vec<PathBuf>), Error> {
-    let has_lists = keys.config.is_set(TRAIN_PATHS);
+    let has_lists = keys.config.is_set(&list_key(keys, "train"));
     let divides = !has_lists && !keys.config.is_set(VALID_PATHS);
     let expected = r#"up to three shares such as "969,30,1", the first above 0"#;
     let shares = keys.effective_if(divides, |keys| keys.parse("split", expected, split))?;
@@ -79,7 +79,9 @@ fn sets(keys: &mut Reader) -> Result<(Option<DataSets>, Vec<PathBuf>), Error> {
     let lists = [list("train")?, list("valid")?, list("test")?];
 
     let one = paths(keys, "data_path")?;
-    let listed = [TRAIN_PATHS, "test_data_paths", "valid_data_weights", "valid_label_data_paths"];
+    let [train, test] = ["train", "test"].map(|part| list_key(keys, part));
+    let listed =
+        [&*train, &test, "pos_valid_data_paths", "valid_data_weights", "valid_label_data_paths"];
     let Some(listed) = listed.into_iter().find(|key| keys.config.is_set(key)) else {
         let shares = if divides { shares.unwrap_or([969.0, 30.0, 1.0]) } else { [1.0, 0.0, 0.0] };
         let valid_paths = lists[1].iter().map(|set| set.path.clone()).collect();
@@ -106,30 +108,65 @@ fn sets(keys: &mut Reader) -> Result<(Option<DataSets>, Vec<PathBuf>), Error> {
     Ok((Some(DataSets::Lists { lists, alpha }), Vec::new()))
 }
 
+/// The key that lists the data sets of `part`: for pairs, that of the chosen answers.
+fn list_key(keys: &Reader, part: &str) -> String {
+    let chosen = format!("pos_{part}_data_paths");
+    if keys.config.is_set(&chosen) { chosen } else { format!("{part}_data_paths") }
+}
+
 /// The data sets of one `part`: `train`, `valid` or `test`.
 fn list(keys: &mut Reader, part: &str, by_documents: bool) -> Result<Vec<DataSet>, Error> {
-    let [paths_key, labels_key, weights_key] =
-        ["data_paths", "label_data_paths", "data_weights"].map(|key| format!("{part}_{key}"));
-    let labels = paths(keys, &labels_key)?;
+    let [plain, chosen, rejected] =
+        ["", "pos_", "neg_"].map(|side| files(keys, &format!("{side}{part}")));
+    let (plain, chosen, rejected, key) = (plain?, chosen?, rejected?, list_key(keys, part));
+    if !plain.is_empty() && !chosen.is_empty() {
+        let other = format!("{part}_data_paths");
+        return Err(keys.conflict(&key, "cannot be combined with other data", &other));
+    }
+    let [pos, neg] = ["pos", "neg"].map(|side| format!("{side}_{part}_data_paths"));
+    check_count(keys, &neg, rejected.len(), &pos, chosen.len())?;
+    let weights_key = format!("{part}_data_weights");
     let weights = keys.effective_if(!by_documents, |keys| {
         keys.numbers(&weights_key, "weights that are not all 0", Bounds::NonNegative, |weights| {
             weights.iter().any(|&weight| weight > 0.0).then(|| weights.to_vec())
         })
     })?;
-    let paths = paths(keys, &paths_key)?.unwrap_or_default();
-    let lengths = [labels.as_ref().map(Vec::len), weights.as_ref().map(Vec::len)];
-    for (key, length) in [labels_key, weights_key].iter().zip(lengths) {
-        if let Some(length) = length.filter(|&length| length != paths.len()) {
-            let (origin, count) = (keys.config.origin(&paths_key), paths.len());
-            return Err(keys.error(key, format!("lists {length}, but {origin} lists {count}")));
-        }
+    if let Some(weights) = &weights {
+        check_count(keys, &weights_key, weights.len(), &key, plain.len() + chosen.len())?;
     }
-    let set = |(at, path): (usize, _)| DataSet {
+    let set = |(at, (path, labels)): (usize, _)| DataSet {
         path,
-        labels: labels.as_ref().map(|labels| labels[at].clone()),
+        labels,
+        rejected: rejected.get(at).cloned(),
         weight: weights.as_ref().map_or(1.0, |weights| weights[at]),
     };
-    Ok(paths.into_iter().enumerate().map(set).collect())
+    Ok(plain.into_iter().chain(chosen).enumerate().map(set).collect())
+}
+
+/// Each path that the keys with this `prefix` list, and its labels.
+fn files(keys: &mut Reader, prefix: &str) -> Result<Vec<(PathBuf, Option<PathBuf>)>, Error> {
+    let [paths_key, labels_key] =
+        ["data_paths", "label_data_paths"].map(|key| format!("{prefix}_{key}"));
+    let (labels, paths) = (paths(keys, &labels_key)?, paths(keys, &paths_key)?.unwrap_or_default());
+    if let Some(labels) = &labels {
+        check_count(keys, &labels_key, labels.len(), &paths_key, paths.len())?;
+    }
+    let mut labels = labels.into_iter().flatten();
+    Ok(paths.into_iter().map(|path| (path, labels.next())).collect())
+}
+
+fn check_count(
+    keys: &Reader,
+    key: &str,
+    count: usize,
+    other: &str,
+    expected: usize,
+) -> Result<(), Error> {
+    if count == expected {
+        return Ok(());
+    }
+    Err(keys
+        .error(key, format!("lists {count}, but {} lists {expected}", keys.config.origin(other))))
 }
 
 fn paths(keys: &mut Reader, key: &str) -> Result<Option<Vec<PathBuf>>, Error> {

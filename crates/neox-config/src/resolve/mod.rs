@@ -4,6 +4,7 @@ mod architecture;
 mod batch;
 mod checkpoints;
 mod data;
+mod dpo;
 mod groups;
 mod int8;
 mod model;
@@ -46,6 +47,7 @@ impl Config {
         let fp32_gradients = precision::fp32_gradients(keys, precision, parallelism.zero_stage)?;
         let optimizer = optimizer::read(keys, precision, fp32_gradients)?;
         let (int8, frozen) = int8::read(keys, &model)?;
+        let dpo = dpo::read(keys, &model, &mut notes)?;
         let schedule = schedule::read(keys, optimizer.rule, &model, steps.train)?;
         let start = start::read(keys)?;
         let checkpoints = checkpoints::read(keys, steps.train, start.resume.is_some())?;
@@ -75,6 +77,7 @@ impl Config {
             precision,
             int8,
             frozen,
+            dpo,
             optimizer,
             schedule,
             batch,

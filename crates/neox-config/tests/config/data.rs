@@ -23,6 +23,7 @@ fn lists_pair_each_path_with_its_labels_and_weight() {
     let set = |path: &str, labels: Option<&str>, weight| DataSet {
         path: path.into(),
         labels: labels.map(Into::into),
+        rejected: None,
         weight,
     };
     let train = vec![set("a", Some("la"), 1.0), set("b", Some("lb"), 2.0)];

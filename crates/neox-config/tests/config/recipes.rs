@@ -161,3 +161,17 @@ fn a_run_keeps_the_recipe_that_it_recorded_under_its_explicit_keys() {
         other.to_json()
     );
 }
+
+#[test]
+fn dpo_takes_the_place_of_an_implied_recipe_and_divides_data_as_that_does() {
+    let from = Some(Base { name: "base".to_owned(), revision: None, step: None });
+    let implied = |set| Config::load(&Sources { from: from.clone(), ..flags(set) }).unwrap();
+    assert_eq!(implied("train_impl=dpo").recipe(), Some("dpo"));
+    assert_eq!(implied("").for_dpo().unwrap().recipe(), Some("dpo"));
+    assert_eq!(config("", "train_impl=dpo").recipe(), Some("finetune"));
+
+    // The data has been divided by the time that it turns out to be preferences.
+    let [usual, dpo] = ["", "recipe=dpo"].map(|set| run(&config("", set)));
+    assert_eq!(usual.steps.eval_batches, dpo.steps.eval_batches);
+    assert_eq!(neox_config::Data { packing: dpo.data.packing, ..usual.data }, dpo.data);
+}

@@ -17,6 +17,7 @@ fn defaults_are_upstreams() {
         parallel,
         int8: None,
         frozen: None,
+        dpo: None,
         model: Model {
             layers: 2,
             hidden: 64,

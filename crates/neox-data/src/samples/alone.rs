@@ -7,7 +7,7 @@ use crate::{Corpus, Error, Result, Sample};
 impl Corpus {
     /// The least `seq_length` at which each of `documents` is whole. A last token is only a target.
     pub fn whole_length(&self, documents: Range<usize>) -> usize {
-        let longest = documents.map(|document| self.document_len(document)).max();
+        let longest = documents.map(|document| self.longest_side(document)).max();
         longest.unwrap_or(0).saturating_sub(1) as usize
     }
 
@@ -37,6 +37,21 @@ impl Corpus {
         documents.sort_by_key(|&document| self.document_len(document));
         documents.into_iter().map(move |document| {
             Ok(self.read_across([document], 0, seq_length + 1, vocab_size)?.into())
+        })
+    }
+
+    /// The same for each of its [sides](Self::sides): a chosen answer, and then its rejected one.
+    pub fn preferences(
+        &self,
+        documents: Range<usize>,
+        seq_length: usize,
+        vocab_size: usize,
+    ) -> impl ExactSizeIterator<Item = Result<Vec<Sample>>> {
+        let mut documents: Vec<_> = documents.collect();
+        documents.sort_by_key(|&document| self.longest_side(document));
+        documents.into_iter().map(move |document| {
+            let read = |side: &Self| side.read_across([document], 0, seq_length + 1, vocab_size);
+            self.sides().map(|side| Ok(read(side)?.into())).collect()
         })
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::Samples;
 use crate::sample::MAX_BATCH_TOKENS;
-use crate::{Error, MicroBatch, Result};
+use crate::{Error, MicroBatch, Result, Sample};
 
 /// Consecutive samples, `size` at a time and `accumulation` batches to a step.
 ///
@@ -23,7 +23,7 @@ impl MicroBatches {
         if size == 0 || accumulation == 0 || size as u64 > samples.available() {
             return Err(samples.too_few(format!("cannot make a batch of {size} samples")));
         }
-        let sample_len = samples.order.seq_length + 1;
+        let sample_len = (samples.order.seq_length + 1) * samples.sequences_per_sample();
         if size.saturating_mul(sample_len) > MAX_BATCH_TOKENS {
             return Err(Error::Invalid(format!(
                 "a batch of {size} samples of {sample_len} tokens is over the limit of \
@@ -55,8 +55,21 @@ impl MicroBatches {
 
     /// Batch `index`.
     pub fn get(&self, index: u64) -> Result<MicroBatch> {
-        let samples = self.indices(index).map(|sample| self.samples.get(sample));
-        Ok(MicroBatch::new(samples.collect::<Result<_>>()?, self.samples.order.seq_length))
+        self.batch_of(self.indices(index).map(|sample| self.samples.sequences(sample)))
+    }
+
+    /// A batch of these `samples`, each as its [sequences](Samples::sequences). None give one of padding.
+    pub fn batch_of(
+        &self,
+        samples: impl IntoIterator<Item = Result<Vec<Sample>>>,
+    ) -> Result<MicroBatch> {
+        let mut sequences = Vec::new();
+        for sample in samples {
+            sequences.extend(sample?);
+        }
+        sequences
+            .resize_with(sequences.len().max(self.samples.sequences_per_sample()), Sample::default);
+        Ok(MicroBatch::new(sequences, self.samples.order.seq_length))
     }
 
     /// Which of the [`samples`](Self::samples) batch `index` holds.

@@ -11,7 +11,7 @@ use rand_mt::Mt;
 use super::epoch::PerEpoch;
 use super::order::{Overlong, Packing, Part, SampleOrder};
 use super::shuffle::{cycle, permutation, shuffle};
-use crate::{Error, Result, Sample};
+use crate::{Corpus, Error, Result, Sample};
 
 /// What an order holds for each example and for each sample, at its peak: two lists of each, and
 /// the next epoch's beside this one's.
@@ -56,7 +56,8 @@ impl Examples {
 
         let count = by_length.len();
         let mut places = cycle(count, count)?;
-        let starts = if matches!(order.packing, Packing::Unpacked | Packing::Auto) {
+        let is_one_each = matches!(order.packing, Packing::Unpacked | Packing::Auto);
+        let starts = if is_one_each || part.corpus.has_preferences() {
             cycle(count + 1, count + 1)?
         } else {
             // In a random order: by length, a sample and so a step would hold only alike examples.
@@ -72,25 +73,40 @@ impl Examples {
         self.starts.len() as u64 - 1
     }
 
+    pub(super) fn examples(&self) -> u64 {
+        self.by_length.len() as u64
+    }
+
     pub(super) fn bytes(&self) -> u64 {
         BYTES_PER_ENTRY * (self.places.len() as u64 + self.count())
     }
 
     /// `index` counts on through the epochs.
-    pub(super) fn read(&self, index: u64, vocab_size: usize) -> Result<Sample> {
+    pub(super) fn read(&self, index: u64, vocab_size: usize) -> Result<Vec<Sample>> {
         let epoch = self.epoch.get(index / self.count(), |generator| self.shuffled(generator))?;
         let row = epoch.samples[(index % self.count()) as usize] as usize;
-        let mut sample = Sample::default();
-        for &example in &epoch.examples[self.starts[row] as usize..self.starts[row + 1] as usize] {
-            let document = self.part.document(example);
-            sample.push(self.part.corpus.read_across(
-                [document],
-                0,
-                self.room as usize,
-                vocab_size,
-            )?);
-        }
-        Ok(sample)
+        self.join(
+            &epoch.examples[self.starts[row] as usize..self.starts[row + 1] as usize],
+            vocab_size,
+        )
+    }
+
+    /// Each example alone, shortest first.
+    pub(super) fn each(&self, vocab_size: usize) -> impl Iterator<Item = Result<Vec<Sample>>> {
+        self.by_length.iter().map(move |&example| self.join(&[example], vocab_size))
+    }
+
+    /// One sequence for each side of the corpus.
+    fn join(&self, examples: &[u32], vocab_size: usize) -> Result<Vec<Sample>> {
+        let sequence = |side: &Corpus| {
+            let mut sample = Sample::default();
+            for &example in examples {
+                let document = self.part.document(example);
+                sample.push(side.read_across([document], 0, self.room as usize, vocab_size)?);
+            }
+            Ok(sample)
+        };
+        self.part.corpus.sides().map(sequence).collect()
     }
 
     fn shuffled(&self, generator: &mut Mt) -> Result<Epoch> {
@@ -141,9 +157,13 @@ fn survey(part: &Part, room: u64, overlong: Overlong) -> Result<(Vec<u32>, Misfi
     let (mut usable, mut misfits) = (Vec::new(), Misfits::default());
     for example in 0..part.documents.len() as u32 {
         let (length, document) = (part.len_of(example), part.document(example));
-        let is_taken = length <= room || overlong == Overlong::Cut;
-        // The first token is no target.
-        if is_taken && length > 1 && part.corpus.counts_any(document, room)? {
+        let mut is_taken = length <= room || overlong == Overlong::Cut;
+        for side in part.corpus.sides() {
+            // The first token is no target.
+            is_taken =
+                is_taken && side.document_len(document) > 1 && side.counts_any(document, room)?;
+        }
+        if is_taken {
             misfits.chopped += usize::from(length > room);
             usable.push(example);
         } else {

@@ -31,6 +31,7 @@ const MARGIN: f64 = 1.005;
 pub struct Samples {
     order: SampleOrder,
     kind: Kind,
+    has_preferences: bool,
     /// Those that a blend or a union takes its samples from.
     sources: Vec<Samples>,
 }
@@ -62,13 +63,14 @@ impl Samples {
             return Err(Error::file(prefix, cause));
         }
         check_seq_length(order.seq_length)?;
-        let makes_examples = order.packing.makes_examples(&corpus);
+        let (makes_examples, has_preferences) =
+            (order.packing.makes_examples(&corpus), corpus.has_preferences());
         let part = Part { corpus, documents };
         let kind = match makes_examples {
             true => Kind::Examples(Examples::new(part, order)?),
             false => Kind::Packed(Packed::new(part, order)?),
         };
-        Ok(Self { order, kind, sources: Vec::new() })
+        Ok(Self { order, kind, has_preferences, sources: Vec::new() })
     }
 
     /// Interleaves whole corpora, each in proportion to its weight. One of weight 0 is left out.
@@ -76,6 +78,12 @@ impl Samples {
     /// An epoch, which is what `wanted: None` asks for, has every corpus's samples once.
     pub fn blend(corpora: &[(Arc<Corpus>, f64)], order: SampleOrder) -> Result<Self> {
         let mut shares = blend::shares(corpora.iter().map(|&(_, weight)| weight).collect())?;
+        let has_preferences = corpora.iter().any(|(corpus, _)| corpus.has_preferences());
+        if let Some((other, _)) =
+            corpora.iter().find(|it| it.0.has_preferences() != has_preferences)
+        {
+            return Err(Error::file(other.name(), "it cannot be blended with preferences"));
+        }
         let mut sources = Vec::new();
         for ((corpus, _), share) in corpora.iter().zip(&shares).filter(|&(_, &share)| share > 0.0) {
             let wanted = order.wanted.map(|all| (all as f64 * share * MARGIN).ceil() as u64);
@@ -92,7 +100,7 @@ impl Samples {
             (true, _, None) => Kind::Union(Union::new(lengths, order.seed)),
             _ => Kind::Blend(Blend::new(&shares)),
         };
-        Ok(Self { order, kind, sources })
+        Ok(Self { order, kind, has_preferences, sources })
     }
 
     /// Whether they go on without end, in epochs of [`len`](Self::len) samples that each have every
@@ -123,18 +131,45 @@ impl Samples {
     }
 
     /// Sample `index`, of up to `seq_length + 1` tokens. Every index below [`len`](Self::len) or
-    /// below `wanted` exists.
+    /// below `wanted` exists. Of a preference, this is the chosen answer.
     pub fn get(&self, index: u64) -> Result<Sample> {
+        Ok(self.sequences(index)?.swap_remove(0))
+    }
+
+    /// The [same](Self::get), followed by any rejected answer.
+    pub fn sequences(&self, index: u64) -> Result<Vec<Sample>> {
         if index >= self.available() {
             return Err(self.too_few(format!("there is no sample {index}")));
         }
-        let mut sample = self.read(index)?;
+        Ok(self.masked(self.read(index)?))
+    }
+
+    /// How many [sequences](Self::sequences) a sample has.
+    pub fn sequences_per_sample(&self) -> usize {
+        1 + usize::from(self.has_preferences)
+    }
+
+    /// How many examples the order draws on, and the [sequences](Self::sequences) of each. A corpus's
+    /// come shortest first, so that neighbours make a batch with little padding.
+    pub fn each_example(&self) -> (u64, impl Iterator<Item = Result<Vec<Sample>>>) {
+        let all = [self].into_iter().chain(&self.sources).filter_map(|it| match &it.kind {
+            Kind::Examples(examples) => Some(examples),
+            _ => None,
+        });
+        let each = all.clone().flat_map(|examples| examples.each(self.order.vocab_size));
+        (all.map(Examples::examples).sum(), each.map(|sequences| Ok(self.masked(sequences?))))
+    }
+
+    fn masked(&self, mut sequences: Vec<Sample>) -> Vec<Sample> {
         if let Some(id) = self.order.mask_after {
-            for (counted, &input) in sample.counted.iter_mut().zip(&sample.tokens) {
-                *counted &= input != id;
+            for Sample { tokens, counted, .. } in &mut sequences {
+                counted
+                    .iter_mut()
+                    .zip(tokens)
+                    .for_each(|(counted, input)| *counted &= *input != id);
             }
         }
-        Ok(sample)
+        sequences
     }
 
     /// The examples that are not trained on whole.
@@ -172,10 +207,10 @@ impl Samples {
     }
 
     /// An index past the end of a stream wraps around, as a blend needs.
-    fn read(&self, index: u64) -> Result<Sample> {
+    fn read(&self, index: u64) -> Result<Vec<Sample>> {
         match &self.kind {
-            Kind::Packed(packed) if index < packed.count() => packed.read(index),
-            Kind::Packed(packed) => packed.read(index % self.len().max(1)),
+            Kind::Packed(packed) if index < packed.count() => Ok(vec![packed.read(index)?]),
+            Kind::Packed(packed) => Ok(vec![packed.read(index % self.len().max(1))?]),
             Kind::Examples(examples) => examples.read(index, self.order.vocab_size),
             Kind::Blend(blend) => {
                 let (source, index) = blend.locate(index);

@@ -40,7 +40,7 @@ pub enum Packing {
     Packed,
     /// A sample has as many examples as fit.
     UntilOverflow,
-    /// A sample has one example.
+    /// A sample has one example. Preferences are always taken so.
     Unpacked,
     /// Plain text is a stream, and documents with labels are examples, one to a sample.
     Auto,
@@ -49,7 +49,9 @@ pub enum Packing {
 impl Packing {
     /// Whether each document of `corpus` is an example, which is whole and sees no other.
     pub fn makes_examples(self, corpus: &Corpus) -> bool {
-        matches!(self, Self::UntilOverflow | Self::Unpacked) || corpus.has_labels()
+        matches!(self, Self::UntilOverflow | Self::Unpacked)
+            || corpus.has_labels()
+            || corpus.has_preferences()
     }
 }
 
@@ -77,6 +79,6 @@ impl Part {
     }
 
     pub fn len_of(&self, index: u32) -> u64 {
-        self.corpus.document_len(self.document(index))
+        self.corpus.longest_side(self.document(index))
     }
 }

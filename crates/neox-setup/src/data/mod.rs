@@ -22,8 +22,8 @@ const MOST_TEXT_FOR_A_PLAN: u64 = 256 << 20;
 
 /// One of a run's training samples.
 pub struct TrainingSample {
-    /// Without padding.
-    pub sample: Sample,
+    /// Without padding: one, or a chosen answer and its rejected one.
+    pub sequences: Vec<Sample>,
     /// The run's.
     pub seq_length: usize,
     /// What made its tokens.
@@ -42,11 +42,11 @@ pub fn training_sample(config: &Config, index: u64) -> Result<TrainingSample, Er
         let problem = format!("there is no sample {index}: the run has {count}, counted from 0");
         return Err(Error::input("--index", problem));
     }
-    let sample = train.samples().get(index).map_err(|error| match error {
+    let sequences = train.samples().sequences(index).map_err(|error| match error {
         neox_data::Error::Invalid(_) => Error::input("--index", error),
         _ => Error::input(config.origin(&training.paths_key()), error),
     })?;
-    Ok(TrainingSample { sample, seq_length: batch.seq_length, tokenizer })
+    Ok(TrainingSample { sequences, seq_length: batch.seq_length, tokenizer })
 }
 
 /// Why a run's data is opened.
@@ -98,8 +98,15 @@ impl RunData {
         let held_out = if with_held_out { parts.held_out()? } else { [None, None] };
         let mut notes = parts.notes;
         let all: Vec<_> = [&training].into_iter().chain(held_out.iter().flatten()).collect();
-        let survey = length::fit_examples(setup, &all)?;
+        let survey =
+            Survey { has_pairs: training.has_preferences(), ..length::fit_examples(setup, &all)? };
         setup.take_survey(survey)?;
+        all.iter().try_for_each(|part| part.check_objective(&setup.config, &setup.run))?;
+        if setup.run.dpo.is_some() {
+            // The parts stay as they are, since the recipes divide data alike.
+            setup.config = setup.config.for_dpo()?;
+            setup.run = setup.config.run()?;
+        }
 
         let held_out_length = survey.held_out_length.unwrap_or(setup.run.batch.seq_length);
         let samples = Orders::new(setup, &tokenizer, held_out_length).samples(&training);
@@ -130,7 +137,11 @@ impl RunData {
         let valid_fingerprint =
             held_out[0].as_ref().filter(|_| valid.is_some()).map_or(String::new(), |part| {
                 let count = orders.wanted(part).unwrap_or(u64::MAX);
-                format!("{} {rules} seed={seed} {count}x{held_out_length}", part.fingerprint())
+                let beta = run.dpo.map_or(String::new(), |dpo| format!(" beta={}", dpo.beta));
+                format!(
+                    "{} {rules} seed={seed} {count}x{held_out_length}{beta}",
+                    part.fingerprint()
+                )
             });
         let data = Self {
             tokenizer,
@@ -184,7 +195,8 @@ impl RunData {
         Some(if has_seen_all { fullest } else { Fullest { length: batch.seq_length, ..fullest } })
     }
 
-    fn orders(&self) -> impl Iterator<Item = &Arc<MicroBatches>> {
+    /// The samples of training, and then any that are held out.
+    pub fn orders(&self) -> impl Iterator<Item = &Arc<MicroBatches>> {
         [&self.train].into_iter().chain(&self.valid).chain(&self.test)
     }
 

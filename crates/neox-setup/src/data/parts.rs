@@ -7,7 +7,7 @@ use std::slice;
 use std::sync::Arc;
 
 use indicatif::{HumanBytes, HumanCount};
-use neox_config::{DataSet, DataSets, Run};
+use neox_config::{Config, DataSet, DataSets, Run};
 use neox_data::{Corpus, Fields, HoldOut, Inputs, PromptForm, Split, Tokenizer};
 use neox_store::Error;
 
@@ -19,6 +19,8 @@ use crate::setup::blame;
 pub(crate) struct Part {
     pub split: Split,
     pub(super) documents: Documents,
+    /// The key that names its files.
+    key: String,
 }
 
 pub(super) enum Documents {
@@ -66,9 +68,10 @@ impl Part {
     }
 
     pub fn summary(&self) -> String {
-        let tokens = HumanCount(self.corpora().map(|corpus| corpus.tokens()).sum());
+        let tokens = HumanCount(self.corpora().flat_map(Corpus::sides).map(Corpus::tokens).sum());
         let documents = HumanCount(self.corpora().map(|corpus| corpus.documents() as u64).sum());
-        let mut summary = format!("{tokens} tokens in {documents} documents");
+        let unit = if self.has_preferences() { "preference pairs" } else { "documents" };
+        let mut summary = format!("{tokens} tokens in {documents} {unit}");
         if let sets @ 2.. = self.corpora().count() {
             summary += &format!(" of {sets} data sets");
         }
@@ -79,10 +82,31 @@ impl Part {
     }
 
     pub fn paths_key(&self) -> String {
-        match self.documents {
-            Documents::Range(..) => "data_path".to_owned(),
-            Documents::Blend(_) => format!("{}_data_paths", key_prefix(self.split)),
+        self.key.clone()
+    }
+
+    pub fn has_preferences(&self) -> bool {
+        self.corpora().any(Corpus::has_preferences)
+    }
+
+    /// Refuses preferences in a run that is not DPO, and other data in one that is.
+    pub fn check_objective(&self, config: &Config, run: &Run) -> Result<(), Error> {
+        if self.corpora().all(|corpus| corpus.has_preferences() == run.dpo.is_some()) {
+            return Ok(());
         }
+        let asking = ["train_impl", "dataset_impl"].into_iter().find(|key| config.is_set(key));
+        let cause = asking.map_or("its training data".to_owned(), |key| config.origin(key));
+        let problem = match run.dpo {
+            Some(_) => format!(
+                "this run trains by DPO, because of {cause}, so all its data must be preferences: \
+                 records with `chosen` and `rejected`, or the `pos_` and `neg_` lists of paths"
+            ),
+            None => format!(
+                "these are preferences, but this run does not train by DPO, because of {cause}; \
+                 use --set train_impl=dpo, or learn only the chosen answers with --fields prompt,chosen"
+            ),
+        };
+        Err(Error::input(config.origin(&self.key), problem))
     }
 }
 
@@ -178,7 +202,15 @@ impl<'a> Parts<'a> {
                 sets => Documents::Blend(self.blend(sets, *alpha, split)?),
             },
         };
-        Ok(Ok(Some(Part { split, documents })))
+        let key = match (&documents, &self.setup.run.data.sets) {
+            (Documents::Blend(_), DataSets::Lists { lists, .. }) => {
+                let side = if lists[split as usize][0].rejected.is_some() { "pos_" } else { "" };
+                format!("{side}{}_data_paths", key_prefix(split))
+            }
+            (Documents::Blend(_), _) => "valid_data_paths".to_owned(),
+            (Documents::Range(..), _) => "data_path".to_owned(),
+        };
+        Ok(Ok(Some(Part { split, documents, key })))
     }
 
     /// The documents of `data_path` that `split` has, if it is meant to have any.
@@ -240,21 +272,37 @@ impl<'a> Parts<'a> {
 
     fn corpus(&mut self, set: &'a DataSet, split: Split) -> Result<Arc<Corpus>, Error> {
         let (path, labels) = (&set.path, set.labels.as_deref());
+        if let Some((rejected, its_labels)) = &set.rejected {
+            let chosen = self.load("pos_", path, labels, split)?;
+            let rejected = self.load("neg_", rejected, its_labels.as_deref(), split)?;
+            let key = format!("neg_{}_data_paths", key_prefix(split));
+            return chosen
+                .with_rejected(rejected)
+                .map(Arc::new)
+                .map_err(blame(&self.setup.config, &key));
+        }
         // Only a folder has splits of its own.
         let origin = (&**path, labels, if path.is_dir() { split } else { Split::Train });
         if let Some(corpus) = self.opened.get(&origin) {
             return Ok(corpus.clone());
         }
-        let corpus = match self.load(path, labels, split) {
+        let corpus = match self.load("", path, labels, split) {
             Ok(corpus) => Arc::new(corpus),
             Err(refusal) => self.as_before(slice::from_ref(path), labels, split, refusal)?,
         };
         Ok(self.opened.entry(origin).or_insert(corpus).clone())
     }
 
-    fn load(&self, path: &Path, labels: Option<&Path>, split: Split) -> Result<Corpus, Error> {
-        let [paths_key, labels_key] =
-            ["data_paths", "label_data_paths"].map(|key| format!("{}_{key}", key_prefix(split)));
+    /// `side` begins the names of its keys.
+    fn load(
+        &self,
+        side: &str,
+        path: &Path,
+        labels: Option<&Path>,
+        split: Split,
+    ) -> Result<Corpus, Error> {
+        let [paths_key, labels_key] = ["data_paths", "label_data_paths"]
+            .map(|key| format!("{side}{}_{key}", key_prefix(split)));
         let inputs = self.list(&[path.to_owned()], &paths_key)?.own_labels(labels.is_none());
         let corpus = inputs
             .load(split, self.tokenizer, None)

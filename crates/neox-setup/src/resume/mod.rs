@@ -1,11 +1,13 @@
 //! Whether a run may go on from a checkpoint, and what the user should know if it does.
 
 mod data;
+mod reference;
 mod settings;
 
 use neox_config::Run;
 use neox_store::Checkpoint;
 
+pub(crate) use reference::stored_reference;
 pub(crate) use settings::{describe_run, reconcile};
 
 /// A line for a run that goes on from `checkpoint` with an optimizer of so many `updates`, if it has

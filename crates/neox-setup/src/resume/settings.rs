@@ -51,6 +51,7 @@ pub(crate) fn describe_run(setup: &Setup, data: &RunData) -> Result<Description,
         block_size: optimizer.block_size,
         base: base.clone(),
         frozen: run.frozen.clone(),
+        dpo: run.dpo,
         model: run.model.clone(),
         vocab: run.model.padded_vocab(data.tokenizer.vocab_size()),
         tokenizer_fingerprint: data.tokenizer.fingerprint(),
@@ -90,7 +91,8 @@ pub(crate) fn reconcile(
     let changed = first_change(formats(ours, config), formats(saved, config))
         .filter(|_| with_optimizer)
         .or_else(|| model_change(ours, saved))
-        .or_else(|| first_change(adapters(ours), adapters(saved)));
+        .or_else(|| first_change(adapters(ours), adapters(saved)))
+        .or_else(|| first_change(objective(ours), objective(saved)));
     if let Some((key, now, then)) = changed {
         let problem = format!(
             "this run has {now}, but {folder} has {then}; restore it, or use another folder"
@@ -153,6 +155,14 @@ fn adapters(description: &Description) -> Settings {
         ("quantization.lora.base", format!("a base in {base:?}").to_lowercase()),
         ("quantization.int8.skip", format!("floats in {:?}", skip.0)),
     ]
+}
+
+fn objective(description: &Description) -> Settings {
+    let Some(dpo) = description.dpo else {
+        return vec![("train_impl", "the loss of each next token".to_owned())];
+    };
+    let reference = if dpo.reference_free { "no reference" } else { "a reference" };
+    vec![("train_impl", "DPO's loss".to_owned()), ("dpo_reference_free", reference.to_owned())]
 }
 
 /// How weights and state are stored. The optimizer checks the rest itself, parameter by parameter.

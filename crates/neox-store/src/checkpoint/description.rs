@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Not;
 
-use neox_config::{Base, Batch, Frozen, Lora, Model, Schedule, StateFormat};
+use neox_config::{Base, Batch, Dpo, Frozen, Lora, Model, Schedule, StateFormat};
 use neox_data::{PromptForm, Style, Tokenizer};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -28,6 +28,9 @@ pub struct Description {
     /// For a LoRA run, how that model is stored, and its adapters.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub frozen: Option<Frozen>,
+    /// Set if it trains on preferences.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub dpo: Option<Dpo>,
     /// The network.
     pub model: Model,
     /// The rows of its token table.
@@ -111,7 +114,7 @@ impl Description {
             .as_ref()
             .is_some_and(|form| form.style == Some(Style::Chat) || form.prompt_template.is_some());
         let is_published = self.model.family.is_some() || self.model.rope_scaling.is_some();
-        1 + u32::from(is_published || has_float_base || has_template)
+        1 + u32::from(is_published || has_float_base || has_template || self.dpo.is_some())
     }
 
     /// Whether its weights are FP16.

@@ -8,8 +8,8 @@ use neox_config::Tokenizer;
 use neox_hf::Safetensors;
 
 use super::manifest::{Flaw, Manifest};
-use super::names::{CONFIG, MANIFEST, MODEL, OPTIMIZER, TOKENIZER};
-use super::{Description, Position, tensors};
+use super::names::{CONFIG, MANIFEST, MODEL, OPTIMIZER, REFERENCE, TOKENIZER};
+use super::{Description, Position, Reference, tensors};
 use crate::Error;
 
 /// How much of a checkpoint must be whole for it to be chosen.
@@ -106,6 +106,16 @@ impl Checkpoint {
             true => Tokenizer::Json(self.file(TOKENIZER)?),
             false => Tokenizer::Bytes,
         })
+    }
+
+    /// What it keeps of the reference model, if it is of a DPO run that has one.
+    pub fn reference(&self) -> Result<Option<Reference>, Error> {
+        if !self.manifest.files.contains_key(REFERENCE) {
+            return Ok(None);
+        }
+        let path = self.file(REFERENCE)?;
+        let bytes = fs::read(&path).map_err(|error| Error::model(&path, error))?;
+        Ok(Some(Reference::from_bytes(&bytes)))
     }
 
     pub(crate) fn weights(&self) -> Result<Safetensors, Error> {

@@ -9,6 +9,7 @@ pub(super) const MODEL: &str = "model.safetensors";
 pub(super) const OPTIMIZER: &str = "optimizer.safetensors";
 pub(super) const CONFIG: &str = "neox_config.json";
 pub(super) const TOKENIZER: &str = "tokenizer.json";
+pub(super) const REFERENCE: &str = "reference.bin";
 /// A checkpoint on its way in or out. No reader looks at it.
 pub(super) const DRAFT: &str = "checkpoint.partial";
 const PREFIX: &str = "global_step";

@@ -17,7 +17,7 @@ use super::names::{DRAFT, LATEST, MANIFEST, name_of};
 use super::publish::{publish, withdraw};
 use super::tensors::TensorFile;
 use super::write::{Writer, amend, tensor_files};
-use super::{Checkpoint, Description, Position, Retention, prune};
+use super::{Checkpoint, Description, Position, Reference, Retention, prune};
 use crate::Error;
 
 /// Every rank has one, and calls it alike. Only the first rank's touches the disk, and so only
@@ -44,6 +44,7 @@ impl Saver {
         description: Description,
         config: &serde_json::Value,
         tokenizer: &Tokenizer,
+        reference: Option<Arc<Reference>>,
         ranks: Arc<dyn Ranks>,
     ) -> Result<Option<Self>, Error> {
         let Some(root) = settings.save.clone() else {
@@ -58,7 +59,7 @@ impl Saver {
             ledger: Ledger::read(&root, None, settings),
             root,
             settings: settings.clone(),
-            writer: Writer::new(description, config, tokenizer),
+            writer: Writer::new(description, config, tokenizer, reference),
             newest: None,
             unpruned: false,
             with_optimizer: Vec::new(),

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::Arc;
 use std::{fs, io};
 
 use burn::module::Param;
@@ -14,9 +15,9 @@ use neox_model::GptNeox;
 
 use super::disk::{remove_if_present, sync_file, sync_folder, unless_gone};
 use super::manifest::{Checksum, Flaw, Manifest};
-use super::names::{CONFIG, MANIFEST, MODEL, OPTIMIZER, TOKENIZER};
+use super::names::{CONFIG, MANIFEST, MODEL, OPTIMIZER, REFERENCE, TOKENIZER};
 use super::tensors::{Deferred, TensorFile};
-use super::{Description, Position, Retention};
+use super::{Description, Position, Reference, Retention};
 
 /// Hidden, so that one left by a kill does not pass for a file of the user's.
 const MANIFEST_DRAFT: &str = ".manifest.partial";
@@ -25,6 +26,7 @@ const MANIFEST_DRAFT: &str = ".manifest.partial";
 pub(super) struct Writer {
     pub description: Description,
     texts: Vec<(&'static str, String)>,
+    reference: Option<Arc<Reference>>,
 }
 
 impl Writer {
@@ -32,13 +34,14 @@ impl Writer {
         description: Description,
         config: &serde_json::Value,
         tokenizer: &Tokenizer,
+        reference: Option<Arc<Reference>>,
     ) -> Self {
         let conventions = serde_json::Value::Object(tokenizer.conventions());
         let mut texts = vec![(CONFIG, format!("{config:#}\n"))];
         if let Some(json) = tokenizer.to_json() {
             texts.extend([(TOKENIZER, json), (CONVENTION_FILES[0], format!("{conventions:#}\n"))]);
         }
-        Self { description, texts }
+        Self { description, texts, reference }
     }
 
     /// Writes a whole checkpoint to the folder `draft`, and syncs it.
@@ -54,12 +57,18 @@ impl Writer {
         fs::create_dir(draft)?;
         weights.write(&draft.join(MODEL))?;
         state.write(&draft.join(OPTIMIZER))?;
+        let mut names = vec![MODEL, OPTIMIZER];
         for (name, text) in &self.texts {
             fs::write(draft.join(name), text)?;
+            names.push(name);
+        }
+        if let Some(reference) = &self.reference {
+            fs::write(draft.join(REFERENCE), reference.to_bytes())?;
+            names.push(REFERENCE);
         }
 
         let mut files = BTreeMap::new();
-        for name in [MODEL, OPTIMIZER].into_iter().chain(self.texts.iter().map(|(name, _)| *name)) {
+        for name in names {
             sync_file(&draft.join(name))?;
             files.insert(name.to_owned(), Checksum::of(&draft.join(name))?);
         }

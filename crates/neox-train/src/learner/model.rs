@@ -14,6 +14,7 @@ use burn_lowbit::StepReport;
 use burn_lowbit::optim::GradientSums;
 use neox_config::Schedule;
 use neox_metrics::{Phase, StepRow};
+use neox_model::Scored;
 
 use crate::loader::Step;
 use crate::profiler::Profiler;
@@ -34,6 +35,8 @@ struct Shared {
     trainer: Mutex<Option<Trainer>>,
     /// From a step's pass to its update. Burn's own gradients have no loss scale and no shards.
     gradients: Mutex<Option<GradientSums>>,
+    /// Those of the last pass's pairs, which stay on the device until the update has waited for it.
+    rewards: Mutex<Vec<Tensor<1>>>,
     /// That of the last update, which Burn gives no way to return.
     report: Mutex<Option<Result<StepReport, Error>>>,
     profiler: Mutex<Profiler>,
@@ -55,8 +58,11 @@ impl Model {
     pub fn new(trainer: Trainer, profiler: Profiler, rates: Schedule) -> Self {
         let marker = Tensor::empty([1], &trainer.model.devices()[0]);
         let (trainer, profiler) = (Mutex::new(Some(trainer)), Mutex::new(profiler));
-        let (gradients, report) = Default::default();
-        Self { marker, shared: Arc::new(Shared { trainer, gradients, report, profiler, rates }) }
+        let (gradients, rewards, report) = Default::default();
+        Self {
+            marker,
+            shared: Arc::new(Shared { trainer, gradients, rewards, report, profiler, rates }),
+        }
     }
 
     pub fn trainer(&self) -> impl Deref<Target = Trainer> {
@@ -85,6 +91,10 @@ impl Model {
         lock(&self.shared.profiler)
     }
 
+    pub fn take_rewards(&self) -> Vec<Tensor<1>> {
+        std::mem::take(&mut lock(&self.shared.rewards))
+    }
+
     pub fn take_report(&self) -> Result<StepReport, Error> {
         lock(&self.shared.report).take().expect("there has been an update")
     }
@@ -98,8 +108,8 @@ impl Model {
 /// A step's row, for Burn's metrics.
 pub(crate) struct Stepped(pub StepRow);
 
-/// Each micro batch's mean loss, and how many targets that is over.
-pub(crate) struct Losses(pub Vec<(Tensor<1>, usize)>);
+/// Each micro batch's mean loss, and how many targets or pairs that is over.
+pub(crate) struct Losses(pub Vec<(Scored, usize)>);
 
 impl TrainStep for Model {
     type Input = Step;
@@ -107,7 +117,8 @@ impl TrainStep for Model {
 
     fn step(&self, Step { number, micro_batches }: Step) -> TrainOutput<Stepped> {
         let enter = |phase| self.profiler().enter(phase);
-        *self.gradients() = Some(self.trainer().gradients(number, &micro_batches, enter));
+        let (gradients, rewards) = self.trainer().pass(number, &micro_batches, enter);
+        (*self.gradients(), *lock(&self.shared.rewards)) = (Some(gradients), rewards);
         enter(Phase::Optimizer);
         let item = Stepped(StepRow { step: number, lr: self.rate(), ..StepRow::default() });
         TrainOutput { grads: GradientsParams::new(), item }
@@ -131,7 +142,7 @@ impl InferenceStep for Model {
 
     fn step(&self, step: Step) -> Losses {
         let model = self.trainer().model.valid();
-        Losses(step.micro_batches.iter().map(|it| (model.loss(it, None), it.counted())).collect())
+        Losses(step.micro_batches.iter().map(|it| (model.score(it, None), it.counted())).collect())
     }
 }
 

@@ -123,6 +123,7 @@ impl Training {
         self.tell(|observer, session| observer.before_update(session, model))?;
         learner.optimizer_step(output.grads);
         let report = model.take_report()?;
+        let rewards = self.session.mean_rewards(model.take_rewards())?;
         model.profiler().leave()?;
 
         let grad_norm = match report.outcome {
@@ -140,6 +141,7 @@ impl Training {
         let next_loss_scale = model.trainer().optimizer.scaler().scale();
         let mut row = StepRow {
             loss: report.loss,
+            rewards,
             loss_scale: report.loss_scale,
             grad_norm,
             skipped: grad_norm.is_none(),

@@ -1,7 +1,8 @@
 //! The loss on held-out data.
 
 use burn::train::InferenceStep;
-use neox_metrics::{EvaluationRow, HeldOut, Phase, Row};
+use neox_metrics::{EvaluationRow, HeldOut, Phase, Rewards, Row};
+use neox_model::Scored;
 
 use super::{Observer, Outcome, Pause};
 use crate::Error;
@@ -49,17 +50,21 @@ fn evaluate(
     let loss = mean_loss(session, model, data);
     session.bar.set_prefix("");
     model.profiler().leave()?;
-    let Some(loss) = loss? else {
+    let Some((loss, rewards)) = loss? else {
         return Ok(());
     };
     let mut row = EvaluationRow::new(step, split, loss);
-    (row.phase_ms, row.at_end) = (model.profiler().take_row(), at_end);
+    (row.rewards, row.phase_ms, row.at_end) = (rewards, model.profiler().take_row(), at_end);
     session.record(Row::Evaluation(row))?;
     if at_end && !loss.is_finite() { Err(Error::NonFiniteResult { step, split }) } else { Ok(()) }
 }
 
-fn mean_loss(session: &Session, model: &Model, data: &Loader) -> Result<Option<f64>, Error> {
-    let (mut total, mut targets) = (0.0, 0.0);
+fn mean_loss(
+    session: &Session,
+    model: &Model,
+    data: &Loader,
+) -> Result<Option<(f64, Option<Rewards>)>, Error> {
+    let (mut total, mut targets, mut all_rewards) = (0.0, 0.0, Vec::new());
     for (step, done) in data.iter().zip(0..) {
         if session.is_asked_to_stop() {
             return Ok(None);
@@ -67,12 +72,13 @@ fn mean_loss(session: &Session, model: &Model, data: &Loader) -> Result<Option<f
         session.bar.set_prefix(format!("eval {done}/{} ", data.num_items()));
         let step = session.groups.agree(step.map_err(|error| Error::Sample(error.to_string())))?;
         let Losses(losses) = model.step(step);
-        for (loss, counted) in losses {
+        for (Scored { loss, rewards }, counted) in losses {
+            all_rewards.extend(rewards);
             targets += counted as f64;
             total += counted as f64
                 * loss.try_into_scalar::<f64>().map_err(burn_lowbit::Error::device)?;
         }
     }
     let sums = session.groups.replicas.sum_numbers(&[total, targets]);
-    Ok(Some(sums[0] / sums[1]))
+    Ok(Some((sums[0] / sums[1], session.mean_rewards(all_rewards)?)))
 }

@@ -4,6 +4,7 @@
 //! loss compares with those just before it says little: that of a fine-tune swings a hundredfold
 //! from one batch to the next.
 
+use std::f64::consts::LN_2;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -23,6 +24,9 @@ use crate::session::Session;
 const HEALTHY: f64 = 1.1;
 /// The excess that noise does not explain: one loss of five times the untrained, or four of twice.
 const BLOWN_UP: f64 = 4.0;
+/// DPO's loss has so many times the room. One pair that a model has wrong costs its whole margin, so a
+/// healthy run's small batches do pass the ln 2 that it starts from.
+const DPO_SLACK: f64 = 3.0;
 
 pub(crate) struct Watchdog {
     /// The training samples, to name those of a bad batch.
@@ -57,7 +61,7 @@ impl Observer for Watchdog {
             session.at.first_loss.get_or_insert(loss);
         }
         let Position { step, skips_in_a_row: skipped, spike, .. } = session.at;
-        session.at.spike = follow(spike, step, loss, untrained_loss(session));
+        session.at.spike = follow(spike, step, loss, measure(session));
 
         let StepOutcome::Skipped { parameter } = &taken.report.outcome else { return Ok(()) };
         let overflow = format!("the gradient of `{parameter}` is not finite");
@@ -94,7 +98,7 @@ impl Observer for Watchdog {
         let Position { step, spike, .. } = session.at;
         let held_out =
             session.held_out_loss(HeldOut::Validation).or(session.held_out_loss(HeldOut::Test));
-        let with = |loss| follow(spike, step + 1, loss, untrained_loss(session));
+        let with = |loss| follow(spike, step + 1, loss, measure(session));
         refuse_blown_up(session, held_out.map_or(spike, with))
     }
 }
@@ -132,13 +136,21 @@ fn refuse_blown_up(session: &Session, spike: Option<Spike>) -> Outcome {
     };
     let (step, untrained) = (session.at.step, untrained_loss(session));
     let steps = step.saturating_sub(first_step) + 1;
-    let loss = untrained * (1.0 + excess / steps as f64);
+    let loss = measure(session) * (1.0 + excess / steps as f64);
     Err(Error::BlewUp { step, first_step, loss, untrained })
 }
 
-/// That of guessing among all tokens, unless the first weights did worse still.
+/// That of guessing among all tokens, or between two answers, unless the first weights did worse still.
+/// With no reference, a pair's first loss grows with the length of its answers, and ln 2 says nothing.
 fn untrained_loss(session: &Session) -> f64 {
-    (session.vocab as f64).ln().max(session.at.first_loss.unwrap_or(0.0))
+    let has_reference = session.run.dpo.is_some_and(|dpo| !dpo.reference_free);
+    let guessing = if has_reference { LN_2 } else { (session.vocab as f64).ln() };
+    guessing.max(session.at.first_loss.unwrap_or(0.0))
+}
+
+/// What a loss is held against.
+fn measure(session: &Session) -> f64 {
+    untrained_loss(session) * if session.run.dpo.is_some() { DPO_SLACK } else { 1.0 }
 }
 
 /// The spike that a run is in after the `loss` of `step`.

@@ -18,6 +18,7 @@ mod parallel;
 mod pipes;
 mod plan;
 mod precision;
+mod preferences;
 mod profiling;
 mod recipes;
 mod reference_data;

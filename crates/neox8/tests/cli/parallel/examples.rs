@@ -1,7 +1,9 @@
 //! Examples on several ranks, some of which have none in a step.
 
-use crate::Project;
+use super::{FP32, stage};
 use crate::examples::pythia::{CASES, STEP};
+use crate::preferences::DPO;
+use crate::{Project, assert_near};
 
 #[test]
 #[ignore = "downloads from huggingface.co"]
@@ -25,4 +27,18 @@ fn a_step_has_transformers_loss_and_gradient_on_two_ranks_and_three() {
             project.assert_first_step(&out, loss, norm);
         }
     }
+}
+
+#[test]
+fn dpo_is_the_same_on_replicas_that_share_the_model() {
+    let project = Project::with_pairs();
+    let train = format!(
+        "{DPO} {FP32} --device cpu --set model_parallel_size=2 --set intermediate_size=128 \
+         --set train_batch_size=4 --set gradient_accumulation_steps=null --set train_iters=5"
+    );
+    project.run(&format!("{train} --out one"));
+    project.run_on(4, &format!("{train} --out four {}", stage(2)));
+    project.assert_follows("four", "one", [2e-5, 2e-5]);
+    let [ours, theirs] = ["four", "one"].map(|run| project.column(run, "reward_margin"));
+    assert_near(&ours, &theirs, 2e-5);
 }

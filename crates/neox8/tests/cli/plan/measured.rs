@@ -49,6 +49,8 @@ fn the_plan_is_what_the_allocator_counts_in_every_category_and_phase() {
         "num_attention_heads=8 num_kv_heads=2",
         "gpt_j_residual=true gpt_j_tied=true pos_emb=learned quantization.state=4bit",
         "data_path=pairs.jsonl",
+        "data_path=null pos_train_data_paths=pairs.jsonl neg_train_data_paths=pairs.jsonl",
+        "data_path=null pos_train_data_paths=pairs.jsonl neg_train_data_paths=pairs.jsonl make_vocab_size_divisible_by=8192",
         "quantization.matmul=int8",
         "quantization.matmul=int8 checkpoint_activations=true",
         "finetune=true load=base quantization.lora.rank=4",
