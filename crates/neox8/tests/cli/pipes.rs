@@ -56,6 +56,12 @@ fn a_run_on_a_pipe_resumes_on_the_same_bytes_and_is_the_run_on_their_file() {
     let twice = project.run("eval file --device cpu --data a.csv --data a.csv").stdout;
     let eval = "eval file --device cpu --data - --data /dev/stdin";
     assert_eq!(piped(&project, eval, &table, 0).stdout, twice);
+    let generate = "generate file --device cpu --max-tokens 1 --prompts - --output out.jsonl";
+    for (content, first) in [(&*table, "Is 0?"), ("Yes, sir\nNo, sir\n", "Yes, sir")] {
+        piped(&project, generate, content, 0);
+        let answers = String::from_utf8(project.read("out.jsonl")).unwrap();
+        assert!(answers.starts_with(&format!("{{\"context\":\"{first}\"")), "{answers}");
+    }
     let refusal = piped(&project, "compare tiny.yml --data -", &table, 2).stderr;
     assert_names(&refusal, &["--data", "each of the variants", "save it as a file"]);
 }

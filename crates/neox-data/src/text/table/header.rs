@@ -5,9 +5,10 @@ use std::io::Read;
 use std::path::Path;
 
 use super::rows::{Cell, FORMAT, NO_SEPARATOR, Row, Rows};
-use crate::text::Fields;
 use crate::text::decoding::{checked_as, open_decoded};
+use crate::text::opened::is_pipe;
 use crate::text::selection::{Selection, is_alike};
+use crate::text::{Fields, Names};
 use crate::{Error, Result};
 
 pub(super) const SEPARATORS: [u8; 3] = [b',', b';', b'\t'];
@@ -61,7 +62,12 @@ impl<'a> Start<'a> {
         let has_rows = self.likeliest().is_some_and(|Guess { row, alike, rows, .. }| {
             alike >= 2 && 2 * alike > rows && row.cells.iter().all(is_name)
         });
-        has_rows || self.named().is_some_and(|(_, index, _)| index == 0)
+        // A list of prompts, a line each, often has a comma in each.
+        let may_be_prompts = self.fields.answers_are_optional && self.fields.names == Names::Usual;
+        match self.named() {
+            Some((_, index, _)) => index == 0 || has_rows,
+            None => has_rows && !may_be_prompts,
+        }
     }
 
     pub(super) fn header(mut self) -> Result<Header> {
@@ -71,9 +77,11 @@ impl<'a> Start<'a> {
         let names = names(&row, self.fields);
         let refuse = |cause: String| Err(Error::line(self.path, row.line, cause));
 
-        let needed = selection.needed();
+        // One name alone may be a text in a table with other names.
+        let wanted = self.fields.wanted();
+        let known: Vec<_> = names.iter().filter(|name| wanted.contains(name)).collect();
         let is_as_full = |above: &&Row| above.filled() >= row.filled().max(2);
-        if let [name] = needed[..]
+        if let [name] = known[..]
             && let Some(above) = rows[..index].iter().find(is_as_full)
         {
             return refuse(format!(
@@ -149,7 +157,8 @@ impl<'a> Start<'a> {
         names.iter_mut().for_each(|name| name.truncate(name.floor_char_boundary(2 * MAX_NAME_LEN)));
         let cause = Selection::new(self.fields, &names).err().unwrap_or_default();
         let advice = "if this line is no header, add one that names the columns";
-        Error::line(self.path, row.line, format!("{cause}; {advice}"))
+        let or_text = if is_pipe(self.path) { ", or save plain text as a .txt file" } else { "" };
+        Error::line(self.path, row.line, format!("{cause}; {advice}{or_text}"))
     }
 }
 
