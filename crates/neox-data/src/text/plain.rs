@@ -77,7 +77,10 @@ mod tests {
 
     fn cut(text: &str, piece_len: usize) -> Vec<String> {
         pieces(&Source::default(), text.as_bytes(), piece_len)
-            .map(|piece| piece.unwrap().example().unwrap().text)
+            .map(|piece| match piece.unwrap().content {
+                Content::Piece(bytes) => String::from_utf8(bytes).unwrap(),
+                _ => panic!("plain text gives pieces"),
+            })
             .collect()
     }
 
