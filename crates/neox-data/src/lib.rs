@@ -29,6 +29,7 @@ mod files;
 mod hub;
 mod indexed;
 mod inputs;
+mod marked;
 mod migration;
 mod preprocess;
 mod printable;

@@ -45,16 +45,25 @@ impl ChatTemplate {
         let (tokens, terminator, ends) = (tokens.collect(), String::new(), Vec::new());
         let mut template = Self { usual, with_tools, tokens, terminator, ends, reads_tools };
 
-        let probe = Conversation::of_pair("", "Hello.", MARK);
-        let rendered = template.bind(&probe).whole()?;
-        let (_, after) = rendered.rsplit_once(MARK).ok_or("it leaves out the assistant's turns")?;
-        let after = after.trim();
-        template.terminator =
-            after[..tokenizer.first_added_end(after).unwrap_or(after.len())].into();
-        if template.terminator.is_empty() {
+        // An earlier turn may end otherwise than the last.
+        let probe = template.bind(&Conversation::of_pair("", "Hello.", ""));
+        let closing = |turns: &[Turn]| {
+            let rendered = probe.continued(1, turns)?;
+            let (_, after) =
+                rendered.split_once(MARK).ok_or("it leaves out the assistant's turns")?;
+            let line = after.trim().lines().next().unwrap_or_default();
+            Ok::<_, String>(
+                line[..tokenizer.first_added_end(line).unwrap_or(line.len())].to_owned(),
+            )
+        };
+        let marked = marked_turns();
+        let last = closing(&marked[..1])?;
+        if last.is_empty() {
             return Err("it puts nothing after an answer, so a model cannot learn to stop".into());
         }
-        template.ends = tokenizer.end_marks().chain([template.terminator.clone()]).collect();
+        let earlier = closing(&marked).ok().filter(|end| !end.is_empty());
+        template.ends = tokenizer.end_marks().chain(earlier).chain([last.clone()]).collect();
+        template.terminator = last;
         Ok(template)
     }
 
@@ -67,6 +76,11 @@ impl ChatTemplate {
         let turns = turns.iter().map(message).collect();
         Bound { program: program.unwrap_or(&self.usual), context, turns }
     }
+}
+
+/// An answer that is only the mark, and one more exchange to make it an earlier one.
+pub(super) fn marked_turns() -> [Turn; 3] {
+    [Turn::assistant(MARK), Turn::user("Go on."), Turn::assistant("Yes.")]
 }
 
 fn message(turn: &Turn) -> Value {

@@ -33,6 +33,7 @@ impl Program {
         jinja.set_debug(false);
         jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         jinja.add_filter("tojson", to_json);
+        jinja.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
         jinja.add_function("raise_exception", |message: String| Err::<(), _>(invalid(message)));
         jinja.add_function("strftime_now", move |format: &str| {
             jiff::fmt::strtime::format(format, date.at(0, 0, 0, 0)).map_err(invalid)

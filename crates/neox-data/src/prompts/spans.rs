@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::chat_template::{Bound, ChatTemplate, MARK};
+use super::chat_template::{Bound, ChatTemplate, MARK, marked_turns};
 use super::{Conversation, Turn};
 
 /// A conversation as its template renders it.
@@ -53,22 +53,25 @@ impl ChatTemplate {
 
 /// Where turn `at` starts in `whole`, the rendering of all `turns`.
 fn start_of(at: usize, turns: &[Turn], bound: &Bound, whole: &str) -> Option<usize> {
-    if let Ok(prompt) = bound.prompt(at)
-        && whole.starts_with(&prompt)
-    {
+    let prompt = bound.prompt(at).ok();
+    if let Some(prompt) = prompt.as_ref().filter(|prompt| whole.starts_with(*prompt)) {
         return Some(prompt.len());
     }
     // The template rewrites turns once the user has spoken again: it may drop their reasoning, or
     // move the system prompt to the last. So render this one marked, and as early as it really is.
-    let marked = [Turn::assistant(MARK), Turn::user("Go on."), Turn::assistant("Yes.")];
     let is_earlier = turns[at..].iter().any(|turn| turn.role() == "user");
-    let probe = bound.continued(at, &marked[..if is_earlier { 3 } else { 1 }]).ok()?;
+    let probe = bound.continued(at, &marked_turns()[..if is_earlier { 3 } else { 1 }]).ok()?;
     let shared = probe.chars().zip(whole.chars()).take_while(|(ours, theirs)| ours == theirs);
     let start = shared.map(|(shared, _)| shared.len_utf8()).sum();
 
     // The two may part before the mark, but not before the turn.
     let previous = at.checked_sub(1).map_or("", |before| turns[before].content().trim());
     let parted = probe[start..].split_once(MARK)?.0;
-    (previous.is_empty() || !parted.contains(previous) || probe[..start].contains(previous))
-        .then_some(start)
+    if !previous.is_empty() && parted.contains(previous) && !probe[..start].contains(previous) {
+        return None;
+    }
+    // Whitespace that a prompt does not end with is the model's to write.
+    let [ours, given] = [&whole[..start], prompt.as_deref().unwrap_or(&whole[..start])]
+        .map(|text| &text[text.trim_end().len()..]);
+    Some(start - ours.strip_prefix(given).map_or(0, str::len))
 }

@@ -167,7 +167,7 @@ fn stray_json_does_not_hide_the_text_beside_it() {
 #[test]
 fn data_that_cannot_be_read_is_not_passed_over_for_the_text_beside_it() {
     let scratch = folder("a.md");
-    scratch.write("set/alpaca.json", fixture("alpaca.json"));
+    scratch.write("set/qa.json", r#"[{"question": "a", "answer": "b"}]"#);
     assert_refused(
         scratch.load(&["set"], &Fields::default()),
         &[".json and .md", "no field \"text\""],

@@ -1,6 +1,7 @@
 //! Tests of the public API.
 
 mod cache;
+mod chat_templates;
 mod corpus;
 mod examples;
 mod folders;
@@ -16,6 +17,7 @@ mod properties;
 mod records;
 mod samples;
 mod sentencepiece;
+mod shapes;
 mod spans;
 mod support;
 mod tables;

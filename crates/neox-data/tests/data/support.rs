@@ -96,6 +96,12 @@ pub fn trained_on(corpus: &Corpus) -> String {
     targets.map(|(&id, counted)| if counted { id as u8 as char } else { '_' }).collect()
 }
 
+/// Each document as text, with the counted parts in brackets.
+pub fn marked(corpus: &Corpus, tokenizer: &Tokenizer) -> Vec<String> {
+    let alone = |at| corpus.examples(at..at + 1, 4096, 512).next().unwrap().unwrap();
+    (0..corpus.documents()).map(|at| alone(at).marked(tokenizer).unwrap().concat()).collect()
+}
+
 pub fn fixture(name: &str) -> Vec<u8> {
     fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/fixtures").join(name)).unwrap()
 }
