@@ -21,6 +21,7 @@ mod precision;
 mod preferences;
 mod profiling;
 mod recipes;
+mod prompt_forms;
 mod reference_data;
 mod report;
 mod resume;

@@ -41,3 +41,15 @@ fn without_its_base_it_goes_on_with_the_tokenizer_that_it_stored() {
     crate::finish(resume.env("HF_HUB_OFFLINE", "1").env("HF_HUB_CACHE", project.path("hub")), 0);
     assert_eq!(tokens(&project, 4), (vec![3], 0));
 }
+
+#[test]
+fn its_prompts_stay_joined_to_their_completions_though_its_base_has_a_chat_template() {
+    let [without, with] = [project(), project()];
+    let template = "{% for turn in messages %}<|user|>{{ turn.content }}<|end|>{% endfor %}";
+    with.write("chat/chat_template.jinja", template);
+    let [expected, found] = [&without, &with].map(|project| {
+        project.run(RESUME);
+        (project.tensors("run"), project.run("eval run --data examples.jsonl --device cpu").stdout)
+    });
+    assert!(found == expected);
+}
