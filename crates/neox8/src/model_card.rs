@@ -46,7 +46,7 @@ pub fn model_card(pretrained: &Pretrained, is_adapter: bool) -> Result<String, F
 
 fn prompting(form: &PromptForm) -> String {
     let mut text = match form.style {
-        Some(Style::Chat) => "\nPrompt it through its chat template.\n",
+        Some(Style::Chat | Style::Prerendered) => "\nPrompt it through its chat template.\n",
         Some(Style::Joined) => {
             "\nIt completes a bare prompt, so its chat template adds nothing to one.\n"
         }

@@ -95,11 +95,16 @@ impl Preprocess {
         };
         let mut output = pass(form)?;
         // A model learns one form, so beside conversations, prompts and completions are turns too.
-        if output.styles.len() > 1 {
+        if output.styles.len() > 1 && !output.styles.contains(&Style::Prerendered) {
             drop(output);
             output = pass(&PromptForm { style: Some(Style::Chat), ..form.clone() })?;
         }
 
+        if output.styles.len() > 1 {
+            let cause = "some prompts spell out the chat template's marks and others do not; give \
+                         all in one form, or take them as they are with --chat-template none";
+            return Err(Error::file(&sources[0].path, cause));
+        }
         if output.written.documents == 0 {
             let with_fields = sources.iter().find(|source| !source.first_names.is_empty());
             let field = with_fields.and_then(|it| it.selection.needed().pop());

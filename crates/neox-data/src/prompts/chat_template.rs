@@ -24,6 +24,8 @@ pub(super) struct ChatTemplate {
     /// That, and the text of each token at which the model stops.
     pub ends: Vec<String>,
     pub reads_tools: bool,
+    /// The added token that opens a prompt, and the text that closes it. Either may be empty.
+    frame: [String; 2],
 }
 
 impl ChatTemplate {
@@ -42,8 +44,8 @@ impl ChatTemplate {
         let with_tools = named("tool_use").map(|it| Program::compile(it, date)).transpose()?;
         let reads_tools = with_tools.is_some() || usual.variables().iter().any(|it| it == "tools");
         let tokens = tokenizer.special_tokens().into_iter().map(|(role, it)| (role, it.into()));
-        let (tokens, terminator, ends) = (tokens.collect(), String::new(), Vec::new());
-        let mut template = Self { usual, with_tools, tokens, terminator, ends, reads_tools };
+        let (tokens, (terminator, ends, frame)) = (tokens.collect(), Default::default());
+        let mut template = Self { usual, with_tools, tokens, terminator, ends, reads_tools, frame };
 
         // An earlier turn may end otherwise than the last.
         let probe = template.bind(&Conversation::of_pair("", "Hello.", ""));
@@ -64,7 +66,20 @@ impl ChatTemplate {
         let earlier = closing(&marked).ok().filter(|end| !end.is_empty());
         template.ends = tokenizer.end_marks().chain(earlier).chain([last.clone()]).collect();
         template.terminator = last;
+
+        let prompt = template.bind(&Conversation::of_pair("", MARK, "")).prompt(1)?;
+        let (before, after) = prompt.split_once(MARK).ok_or("it leaves out the user's turns")?;
+        let opening = &before[..tokenizer.first_added_end(before).unwrap_or(0)];
+        template.frame = [opening, after].map(|text| text.trim().to_owned());
         Ok(template)
+    }
+
+    /// Whether `prompt` has been through this template already.
+    pub(super) fn has_rendered(&self, prompt: &str) -> bool {
+        let ([opening, closing], prompt) = (&self.frame, prompt.trim());
+        // A full stop or a colon would be no sign.
+        !opening.is_empty() && prompt.starts_with(opening)
+            || closing.len() > 4 && prompt.ends_with(closing)
     }
 
     pub(super) fn bind(&self, conversation: &Conversation) -> Bound<'_> {

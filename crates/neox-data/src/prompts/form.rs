@@ -44,6 +44,8 @@ pub enum Style {
     Chat,
     /// One follows the other, with nothing between.
     Joined,
+    /// The same, for prompts that spell out the chat template's marks themselves.
+    Prerendered,
 }
 
 /// A value of `--chat-template`.
@@ -98,13 +100,13 @@ impl PromptForm {
     /// What a new run takes from a model of this form. The rest belongs to the earlier run's data.
     pub fn inherited(self, tokenizer: &Tokenizer) -> Self {
         // A model without a template joins prompts anyway, and has a better form for conversations.
-        let style = self.style.filter(|&it| it == Style::Chat || tokenizer.has_chat_template());
+        let is_kept = |style: &Style| match style {
+            Style::Chat => true,
+            Style::Joined => tokenizer.has_chat_template(),
+            Style::Prerendered => false,
+        };
+        let style = self.style.filter(is_kept);
         Self { style, chat_template: self.chat_template, ..Self::default() }
-    }
-
-    /// Whether a record's prompt and completion become turns.
-    pub(crate) fn makes_turns(&self, tokenizer: &Tokenizer) -> bool {
-        self.style.map_or_else(|| tokenizer.has_chat_template(), |style| style == Style::Chat)
     }
 
     /// What renders conversations, as `tokenizer_config.json` holds it: one template, or several

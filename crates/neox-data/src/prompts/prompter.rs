@@ -21,7 +21,6 @@ pub struct Prompter<'a> {
     tokenizer: &'a Tokenizer,
     form: PromptForm,
     date: Date,
-    makes_turns: bool,
     /// Compiled on first use, so that a faulty template does not keep a model from plain text.
     template: OnceLock<Result<ChatTemplate, String>>,
     tools_note: Once,
@@ -46,7 +45,6 @@ impl<'a> Prompter<'a> {
             tokenizer,
             form: form.clone(),
             date: date.unwrap_or_else(|| jiff::Zoned::now().date()),
-            makes_turns: form.makes_turns(tokenizer),
             template: OnceLock::new(),
             tools_note: Once::new(),
         }
@@ -87,7 +85,7 @@ impl<'a> Prompter<'a> {
     /// The tokenizer of an export, which makes other programs prompt in this form and stop in time.
     /// `None` if the model's own does.
     pub fn tokenizer_for_export(&self) -> Result<Option<Tokenizer>> {
-        if self.form.style.is_none() {
+        if matches!(self.form.style, None | Some(Style::Prerendered)) {
             return Ok(None);
         }
         let recorded = PromptForm { chat_template: None, ..self.form.clone() };
@@ -126,15 +124,14 @@ impl<'a> Prompter<'a> {
         let pair;
         let conversation = match example {
             Example::Text(text) => return Ok((encoder.encode_example(None, text, ends)?, None)),
-            Example::Prompted { system, prompt, completion } if !self.makes_turns => {
-                let tokens = encoder.encode_example(
-                    Some(&Example::joined(system, prompt)),
-                    completion,
-                    ends,
-                )?;
-                return Ok((tokens, Some(Style::Joined)));
-            }
             Example::Prompted { system, prompt, completion } => {
+                if let style @ (Style::Joined | Style::Prerendered) = self.style_of(prompt)? {
+                    let prompt = Example::joined(system, prompt);
+                    return Ok((
+                        encoder.encode_example(Some(&prompt), completion, ends)?,
+                        Some(style),
+                    ));
+                }
                 pair = Conversation::of_pair(system, prompt, completion);
                 &pair
             }
@@ -152,7 +149,9 @@ impl<'a> Prompter<'a> {
             Example::Text(prompt) => {
                 return Ok(Question { ids: self.prompt(&prompt)?, prompt, answer: None });
             }
-            Example::Prompted { system, prompt, completion } if !self.makes_turns => {
+            Example::Prompted { system, prompt, completion }
+                if self.style_of(&prompt)? != Style::Chat =>
+            {
                 let ours = self.form.system.as_ref().filter(|_| system.is_empty());
                 let joined = Example::joined(ours.unwrap_or(&system), &prompt);
                 let ids = self.tokenizer.encode_prompt(&joined)?;
@@ -174,6 +173,16 @@ impl<'a> Prompter<'a> {
         }
         let prompt = turns[..asked].last().map_or("", Turn::content).to_owned();
         Ok(Question { prompt, ids: self.ask(&conversation, asked)?, answer })
+    }
+
+    /// What becomes of a record's `prompt`.
+    fn style_of(&self, prompt: &str) -> Result<Style> {
+        Ok(match self.form.style {
+            Some(style) => style,
+            None if !self.tokenizer.has_chat_template() => Style::Joined,
+            None if self.template()?.has_rendered(prompt) => Style::Prerendered,
+            None => Style::Chat,
+        })
     }
 
     fn ask(&self, conversation: &Conversation, count: usize) -> Result<Vec<u32>> {

@@ -66,7 +66,8 @@ impl Selection {
         let respelt = respellings(&fields.wanted(), present);
         let mut refusal = None;
         for names in remembered.iter().chain([&fields.names]) {
-            for respelt in [&respelt[..0], &respelt] {
+            // A prompt can stand in for a template's variable, so there a miss would not show.
+            for respelt in [&respelt[..0], &respelt].into_iter().skip(template.iter().count()) {
                 let mut selection = Self {
                     template: template.clone(),
                     respelt: respelt.to_vec(),

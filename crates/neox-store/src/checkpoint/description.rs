@@ -86,7 +86,7 @@ impl Description {
     /// The form of its prompts. A run with none on record has joined them to their completions,
     /// even if its `tokenizer` has a chat template.
     pub fn prompt_form(&self, tokenizer: &Tokenizer) -> PromptForm {
-        let style = tokenizer.has_chat_template().then_some(Style::Joined);
+        let style = tokenizer.has_chat_template().then_some(Style::Prerendered);
         self.prompt_form.clone().unwrap_or(PromptForm { style, ..PromptForm::default() })
     }
 

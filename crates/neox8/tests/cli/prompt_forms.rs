@@ -65,6 +65,13 @@ fn a_chat_model_takes_prompts_as_turns_unless_the_user_says_otherwise() {
     ] {
         assert_eq!(project.sample_text(&format!("{DATA} {arguments}")), text, "{arguments}");
     }
+    let rendered = "prompt,completion\n[u>hi<|assistant|>,yo\n";
+    project.write("chat/chat_template.jinja", TEMPLATE.replace("<a>", "<|assistant|>"));
+    project.write("rendered.csv", rendered);
+    assert_eq!(project.sample_text("--from chat --data rendered.csv"), "[u>hi<|assistant|>⟦yo$⟧");
+    project.write("rendered.csv", format!("{rendered}hi,yo\n"));
+    let mixed = project.error("samples tune.yml --from chat --data rendered.csv", 2);
+    assert_names(&mixed, &["rendered.csv", "--chat-template none"]);
     project.write("m.jsonl", r#"{"messages": [{"role": "assistant", "content": "a"}]}"#);
     let unused = "samples tune.yml --from base --data m.jsonl --prompt-template {{q}}";
     assert_names(&project.error(unused, 2), &["--prompt-template", "no record has a prompt"]);
@@ -119,7 +126,7 @@ fn tokens_from_preprocess_bring_their_form_to_a_run() {
 }
 
 #[test]
-#[ignore = "needs huggingface.co"]
+#[ignore = "downloads from huggingface.co"]
 fn smollm2_has_transformers_loss_on_conversations() {
     let project = Project::new();
     project.write("messages.jsonl", include_str!("../fixtures/cases/messages.jsonl"));

@@ -14,6 +14,8 @@ use crate::{Project, assert_names, finish};
 const TUNE: &str = "train tune.yml --data examples.jsonl --set train_iters=2 --set seq_length=8 \
                     --set eval_iters=0 --set split=1,0,0";
 const PIECES: &[u8] = include_bytes!("../../../../neox-data/tests/data/fixtures/spm/llama.model");
+const TEMPLATE: &str = "{% for question, answer in messages | batch(2, {}) %}\
+                        <|user|>{{ question.content }}{{ answer.content ~ '<|end|>' if answer }}{% endfor %}";
 const USER: u32 = 5;
 const END: u32 = 6;
 
@@ -29,7 +31,7 @@ impl Project {
             ("vocab.json", json!({ "<|endoftext|>": 0, "a": 1, "b": 2, "ab": 3, ".": 4 })),
             ("added_tokens.json", json!({ "<|user|>": USER, "<|end|>": END })),
             ("special_tokens_map.json", json!({ "eos_token": "<|end|>", "pad_token": "<|user|>" })),
-            ("tokenizer_config.json", json!({ "chat_template": "{{ messages }}" })),
+            ("tokenizer_config.json", json!({ "chat_template": TEMPLATE })),
             ("generation_config.json", json!({ "eos_token_id": [END, 4], "top_k": 7 })),
         ] {
             project.write(&format!("chat/{name}"), content.to_string());
@@ -120,7 +122,7 @@ fn every_end_token_stops_the_base_its_fine_tune_and_their_export() {
         );
         let config = project.json("hf/tokenizer_config.json");
         let kept = ["eos_token", "pad_token", "chat_template"].map(|key| &config[key]);
-        assert_eq!(kept, ["<|end|>", "<|user|>", "{{ messages }}"]);
+        assert_eq!(kept, ["<|end|>", "<|user|>", TEMPLATE]);
     }
 }
 
