@@ -110,7 +110,7 @@ impl Prompting {
             (form.style, form.prompt_template) = (Some(Style::Joined), None);
         } else if self.chat || self.system.is_some() {
             match form.style {
-                Some(Style::Chat) => {}
+                Some(Style::Chat | Style::Prerendered) => {}
                 Some(Style::Joined) => note(
                     "this model's form joins prompts and answers as they are, and so does its chat; \
                      for turns, give --chat-template",
@@ -118,7 +118,7 @@ impl Prompting {
                 None if tokenizer.has_chat_template() => {}
                 None => note("the model has no chat template, so it gets the plain built-in one"),
             }
-            form.style.get_or_insert(Style::Chat);
+            form.style = form.style.filter(|&it| it == Style::Joined).or(Some(Style::Chat));
         }
         form.system = self.system.clone();
         Ok(Fields { names, form, answers_are_optional: true, ..Fields::default() })

@@ -181,7 +181,7 @@ fn a_tokenizer_from_the_hub_gives_one_export_whatever_the_cache_held() {
     let project = Project::with_chat_model(END);
     fs::create_dir(project.path("chat/additional_chat_templates")).unwrap();
     project.write("chat/additional_chat_templates/rag.jinja", "documents");
-    project.write("chat/chat_template.jinja", "usual");
+    project.write("chat/chat_template.jinja", TEMPLATE);
     let hub = serve(project.path("chat"));
     let export = |name: &str, tokenizer: &str| {
         let short = "--data examples.jsonl --set train_iters=1 --set eval_iters=0";
@@ -198,7 +198,7 @@ fn a_tokenizer_from_the_hub_gives_one_export_whatever_the_cache_held() {
     assert_eq!(export("full", "owner/model"), with_empty_cache);
     assert_eq!(export("local", "chat"), with_empty_cache);
     assert_eq!(with_empty_cache[1]["eos_token"], "<|end|>");
-    let templates = [("default", "usual"), ("rag", "documents")]
+    let templates = [("default", TEMPLATE), ("rag", "documents")]
         .map(|(name, template)| json!({ "name": name, "template": template }));
     assert_eq!(with_empty_cache[1]["chat_template"], json!(templates));
 }
