@@ -4,13 +4,14 @@ use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytesize::ByteSize;
-use clap::{Args, ValueEnum};
+use clap::Args;
+use clap::builder::TypedValueParser;
 use neox_config::Parameter;
 use neox_data::Prompter;
 use neox_hf::{AdapterExport, Dtype, Export, GgmlType, GgufExport, GgufSummary};
 
 use crate::config_args::typed_path;
-use crate::model_args::{MODEL, Version};
+use crate::model_args::{MODEL, Version, precisions};
 use crate::model_card::model_card;
 use crate::output::{Failure, note, result};
 use crate::signals::Signals;
@@ -26,8 +27,8 @@ pub struct ExportArgs {
     to: PathBuf,
     /// The type to write the weights in; q8_0 and q4_0 are for GGUF [default: fp16 for GGUF, or else
     /// the one that they are stored in].
-    #[arg(long, value_name = "P", ignore_case = true)]
-    precision: Option<Precision>,
+    #[arg(long, value_name = "P", ignore_case = true, value_parser = ggml_types())]
+    precision: Option<GgmlType>,
     /// For a LoRA run: write only the adapters, for peft, and not the model with them merged in.
     #[arg(long)]
     adapter: bool,
@@ -38,37 +39,11 @@ pub struct ExportArgs {
     version: Version,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Precision {
-    #[value(alias = "float32")]
-    Fp32,
-    #[value(alias = "float16")]
-    Fp16,
-    #[value(alias = "bfloat16")]
-    Bf16,
-    #[value(name = "q8_0")]
-    Q8_0,
-    #[value(name = "q4_0")]
-    Q4_0,
-}
-
-impl From<Precision> for GgmlType {
-    fn from(precision: Precision) -> Self {
-        match precision {
-            Precision::Fp32 => Self::F32,
-            Precision::Fp16 => Self::F16,
-            Precision::Bf16 => Self::BF16,
-            Precision::Q8_0 => Self::Q8_0,
-            Precision::Q4_0 => Self::Q4_0,
-        }
-    }
-}
-
 impl ExportArgs {
     /// The type of the GGUF file, if `--to` names one. Flags that do not suit the target are refused.
     fn ggml_type(&self) -> Result<Option<GgmlType>, Failure> {
         let is_gguf = self.to.to_string_lossy().to_ascii_lowercase().ends_with(".gguf");
-        let ggml_type = self.precision.map_or(GgmlType::F16, Into::into);
+        let ggml_type = self.precision.unwrap_or(GgmlType::F16);
         let problem = match is_gguf {
             true if self.adapter => {
                 "--adapter writes a folder for peft; leave it out to merge the adapters into a GGUF file"
@@ -101,7 +76,7 @@ pub fn run(args: ExportArgs) -> Result<(), Failure> {
     if let Some(template) = pretrained.prompt_form(&own).prompt_template {
         note(format_args!("other programs must build each prompt as in training: {template:?}"));
     }
-    let asked = gguf.or(args.precision.map(Into::into));
+    let asked = gguf.or(args.precision);
     // GGUF's blocks are quantised from FP32.
     let dtype = asked.map_or(stored, |asked| asked.dtype().unwrap_or(Dtype::F32));
     let (model, vocab) = (pretrained.model(), pretrained.vocab());
@@ -139,6 +114,11 @@ pub fn run(args: ExportArgs) -> Result<(), Failure> {
     let what = written?;
     result(format_args!("{}: {what}", args.to.display()));
     Ok(())
+}
+
+fn ggml_types() -> impl TypedValueParser<Value = GgmlType> {
+    use GgmlType::{BF16, F16, F32, Q4_0, Q8_0};
+    precisions([F32, F16, BF16], &[("q8_0", Q8_0), ("q4_0", Q4_0)])
 }
 
 fn shard_size(text: &str) -> Result<u64, String> {

@@ -4,8 +4,10 @@ use std::path::Path;
 
 use burn::tensor::Device;
 use burn_lowbit::Int8Matrix;
-use clap::builder::NonEmptyStringValueParser;
-use clap::{Args, ValueEnum};
+use clap::Args;
+use clap::builder::{
+    NonEmptyStringValueParser, PossibleValue, PossibleValuesParser, TypedValueParser,
+};
 use indicatif::HumanBytes;
 use neox_config::{Base, Frozen, StepChoice, Storage};
 use neox_device::DeviceChoice;
@@ -37,23 +39,36 @@ impl Version {
     }
 }
 
-/// A float type, or 8-bit weights.
-#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+/// Reads a `--precision`: FP32, FP16 or BF16 as one of the `floats`, or a command's `others` by name.
+pub fn precisions<T: Copy + Send + Sync + 'static>(
+    floats: [T; 3],
+    others: &[(&'static str, T)],
+) -> impl TypedValueParser<Value = T> + use<T> {
+    let names = [("fp32", "float32"), ("fp16", "float16"), ("bf16", "bfloat16")];
+    let floats =
+        names.map(|(name, alias)| PossibleValue::new(name).alias(alias)).into_iter().zip(floats);
+    let (names, values): (Vec<_>, Vec<_>) =
+        floats.chain(others.iter().map(|&(name, value)| (PossibleValue::new(name), value))).unzip();
+    PossibleValuesParser::new(names.clone()).map(move |text| {
+        values[names.iter().position(|name| name.matches(&text, true)).expect("clap has found it")]
+    })
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
 enum Format {
-    #[value(alias = "float32")]
-    Fp32,
-    #[value(alias = "float16")]
-    Fp16,
-    #[value(alias = "bfloat16")]
-    Bf16,
+    Float(Dtype),
     Int8,
+}
+
+fn formats() -> impl TypedValueParser<Value = Format> {
+    precisions([Dtype::F32, Dtype::F16, Dtype::BF16].map(Format::Float), &[("int8", Format::Int8)])
 }
 
 #[derive(Args)]
 pub struct Placement {
     /// The type of weights and activations. With int8, that is the blocks' matrices, and the rest
     /// has 16 bits [default: fp32 on the CPU; on a GPU, that of the stored weights].
-    #[arg(long, value_name = "P", ignore_case = true)]
+    #[arg(long, value_name = "P", ignore_case = true, value_parser = formats())]
     precision: Option<Format>,
     /// With int8: multiply an activation as a float if it reaches this magnitude; 0 for
     /// never [default: 6, or that of a LoRA run].
@@ -71,11 +86,10 @@ impl Placement {
     pub fn load(&self, pretrained: &Pretrained) -> Result<(GptNeox, Device), Failure> {
         let (frozen, (choice, device)) = (self.frozen(pretrained)?, self.device.open(0)?);
         let wanted = match self.precision {
-            Some(Format::Fp32) => Dtype::F32,
+            Some(Format::Float(dtype)) => dtype,
             // Activations of a model that was trained in BF16 may not fit FP16.
             Some(Format::Int8) if pretrained.may_overflow_fp16()? => Dtype::BF16,
-            Some(Format::Fp16 | Format::Int8) => Dtype::F16,
-            Some(Format::Bf16) => Dtype::BF16,
+            Some(Format::Int8) => Dtype::F16,
             // A CPU computes in FP32 whatever the weights are, so there the exact answer is cheap.
             None if choice == DeviceChoice::Cpu => Dtype::F32,
             None => pretrained.dtype()?,
