@@ -16,6 +16,7 @@ weight_decay: 0.01
 gradient_clipping: 1.0
 
 lr_times_width: 0.1 # over hidden_size, this is the peak rate, unless optimizer.params.lr is set
+text_lr_times_width: 0.01 # the same for plain text, where a high rate undoes what the model knows
 lr_decay_style: cosine
 warmup: 0.1
 

@@ -20,7 +20,7 @@ use crate::Error;
 const DATA: &str = "other data or another tokenizer";
 const FILE: &str = "variant.json";
 /// Keys that change no result. Data counts by its contents, and may move.
-const FREE_KEYS: [&str; 14] = [
+const FREE_KEYS: [&str; 15] = [
     "save",
     "load",
     "log_dir",
@@ -29,6 +29,7 @@ const FREE_KEYS: [&str; 14] = [
     "vocab_file",
     "exit_interval",
     "log_interval",
+    "logs_per_run",
     "checkpoint_factor",
     "checkpoint_scale",
     "checkpoint_seconds",

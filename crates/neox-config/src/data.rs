@@ -47,6 +47,8 @@ pub struct Survey {
     pub must_chop: bool,
     /// Whether it is preference pairs.
     pub has_pairs: bool,
+    /// Whether none of the training data has labels, so that every token counts.
+    pub is_plain_text: bool,
     /// What `train_epochs` comes to.
     pub steps: Option<u64>,
     /// The memory of the sample order.

@@ -18,9 +18,10 @@ const RECIPES: &[(&str, &str)] = &[
 pub(crate) const KEY: &str = "recipe";
 
 /// Keys that say one thing in two ways. Where they come from different places, the weaker goes.
-const RIVALS: [[&str; 2]; 4] = [
+const RIVALS: [[&str; 2]; 5] = [
     ["train_iters", "train_epochs"],
     ["optimizer.params.lr", "lr_times_width"],
+    ["optimizer.params.lr", "text_lr_times_width"],
     ["eval_interval", "evals_per_run"],
     ["log_interval", "logs_per_run"],
 ];
@@ -191,6 +192,7 @@ impl Config {
                     && !self.is_auto(MICRO)
                     && self.is_set("gradient_accumulation_steps")
             }
+            "text_lr_times_width" => self.is_set("lr_times_width"),
             "split_limit" => self.is_set("split"),
             _ => false,
         }

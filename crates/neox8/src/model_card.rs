@@ -67,7 +67,9 @@ fn settings(checkpoint: &Checkpoint) -> Result<Vec<(&'static str, String)>, Fail
     let (config, step) = (checkpoint.config()?, checkpoint.position().step);
     let of_all = description.last_step(&config).map_or(String::new(), |last| format!(" of {last}"));
     let rule = code(config["optimizer"]["type"].as_str().unwrap_or("Adam"));
-    let (lr, warmup) = (schedule.lr, schedule.warmup_steps as f32);
+    // A rate that follows the width has no end of digits.
+    let lr = format!("{:.3e}", schedule.lr).parse().unwrap_or(schedule.lr);
+    let warmup = schedule.warmup_steps as f32;
     let decay = format!("{:?}", schedule.decay).to_lowercase();
     let (samples, tokens) = (counted(batch.global(), "sample"), counted(batch.seq_length, "token"));
     let warmup = format!("{warmup} {}", if warmup == 1.0 { "step" } else { "steps" });

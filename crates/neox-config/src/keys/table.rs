@@ -243,6 +243,7 @@ pub(super) const KEYS: &[(&str, Status)] = &[
 
     // Learning rate
     ("lr_times_width", Honoured),
+    ("text_lr_times_width", Honoured),
     ("lr_decay_style", Honoured),
     ("lr_decay_iters", Honoured),
     ("lr_decay_fraction", Honoured),

@@ -3,10 +3,20 @@
 use lowbit_spec::rules::RuleConfig;
 
 use crate::reader::{Bounds, Reader};
-use crate::{Decay, Error, Model, Schedule};
+use crate::{Config, Decay, Error, Model, Schedule};
 
 const LR: &str = "optimizer.params.lr";
 const BY_WIDTH: &str = "lr_times_width";
+const FOR_TEXT: &str = "text_lr_times_width";
+
+impl Config {
+    /// The key that gives the peak learning rate.
+    pub fn rate_key(&self) -> &'static str {
+        let applies =
+            |key: &&str| self.is_set(key) && (*key != FOR_TEXT || self.survey.is_plain_text);
+        [LR, FOR_TEXT, BY_WIDTH].into_iter().find(applies).unwrap_or(LR)
+    }
+}
 
 pub(super) fn read(
     keys: &mut Reader,
@@ -14,14 +24,17 @@ pub(super) fn read(
     model: &Model,
     train_steps: u64,
 ) -> Result<Schedule, Error> {
-    let own = keys.number(LR, Bounds::NonNegative)?;
-    let by_width =
-        keys.effective_if(own.is_none(), |keys| keys.number(BY_WIDTH, Bounds::NonNegative))?;
-    let lr = own.or(by_width.map(|it| it / model.hidden as f64)).unwrap_or(rule.facts().lr);
+    let chosen = keys.config.rate_key();
+    let mut lr = rule.facts().lr;
+    for key in [LR, BY_WIDTH, FOR_TEXT] {
+        let divisor = if key == LR { 1.0 } else { model.hidden as f64 };
+        let number =
+            keys.effective_if(key == chosen, |keys| keys.number(key, Bounds::NonNegative))?;
+        lr = number.filter(|_| key == chosen).map_or(lr, |number| number / divisor);
+    }
     let min_lr = keys.number("min_lr", Bounds::NonNegative)?.unwrap_or(0.0);
     if min_lr > lr {
-        let key = if own.is_none() && by_width.is_some() { BY_WIDTH } else { LR };
-        return Err(keys.conflict("min_lr", format!("{min_lr} is above the rate {lr}"), key));
+        return Err(keys.conflict("min_lr", format!("{min_lr} is above the rate {lr}"), chosen));
     }
     let decay_steps = decay_steps(keys, train_steps)?.max(1);
     let warmup = keys.number("warmup", Bounds::Fraction)?.unwrap_or(0.01);

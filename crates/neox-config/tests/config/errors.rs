@@ -38,7 +38,7 @@ fn another_trainers_key_names_our_equivalent() {
     assert_refused(&[
         ("learning_rate: 1e-4", "learning_rate", "use `optimizer.params.lr`"),
         ("learning-rat: 1e-4", "learning_rat", "use `optimizer.params.lr`"),
-        ("load_best_model_at_end: true", "load_best_model_at_end", "--step best"),
+        ("load_best_model_at_end: true", "load_best_model_at_end", "lowest validation loss"),
         ("num_train_epochs: 3", "num_train_epochs", "use `train_epochs`"),
         ("warmup_steps: 3", "warmup_steps", "use `warmup`, which is a fraction"),
         ("eval_steps: 3", "eval_steps", "use `eval_interval`"),

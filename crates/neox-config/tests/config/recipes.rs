@@ -62,6 +62,21 @@ fn the_rate_follows_the_width_and_intervals_the_length() {
 }
 
 #[test]
+fn plain_text_has_its_own_rate_unless_another_is_given() {
+    let rate = |set, is_plain_text| {
+        let survey = Survey { is_plain_text, ..Survey::default() };
+        config("", set).with_survey(survey).run().unwrap().schedule.lr
+    };
+    assert!(rate("", true) < rate("", false));
+    assert_eq!(rate("text_lr_times_width=50", true), 0.5);
+    assert_eq!(rate("text_lr_times_width=50", false), rate("", false));
+    assert_eq!(
+        [rate("lr_times_width=25", true), rate("optimizer.params.lr=0.25", true)],
+        [0.25; 2]
+    );
+}
+
+#[test]
 fn one_key_of_a_block_keeps_the_others() {
     let usual = run(&config("", "")).optimizer;
     for (file, set) in [("optimizer: {params: {lr: 0.5}}", ""), ("", "optimizer.params.lr=0.5")] {

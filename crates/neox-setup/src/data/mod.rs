@@ -98,8 +98,11 @@ impl RunData {
         let held_out = if with_held_out { parts.held_out()? } else { [None, None] };
         let mut notes = parts.notes;
         let all: Vec<_> = [&training].into_iter().chain(held_out.iter().flatten()).collect();
-        let survey =
-            Survey { has_pairs: training.has_preferences(), ..length::fit_examples(setup, &all)? };
+        let survey = Survey {
+            has_pairs: training.has_preferences(),
+            is_plain_text: !training.corpora().any(|corpus| corpus.has_labels()),
+            ..length::fit_examples(setup, &all)?
+        };
         setup.take_survey(survey)?;
         all.iter().try_for_each(|part| part.check_objective(&setup.config, &setup.run))?;
         if setup.run.dpo.is_some() {

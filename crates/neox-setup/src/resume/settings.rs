@@ -209,9 +209,8 @@ fn describe(schedule: &Schedule) -> String {
 
 fn changed_key(now: &Schedule, then: &Schedule, Setup { config, run, .. }: &Setup) -> &'static str {
     let length = if run.steps.epochs.is_some() { "train_epochs" } else { "train_iters" };
-    let rate = ["optimizer.params.lr", "lr_times_width"].into_iter().find(|key| config.is_set(key));
     let keys = [
-        (now.lr != then.lr, rate.unwrap_or("optimizer.params.lr")),
+        (now.lr != then.lr, config.rate_key()),
         (now.min_lr != then.min_lr, "min_lr"),
         (now.decay != then.decay, "lr_decay_style"),
         (now.decay_steps != then.decay_steps, length),

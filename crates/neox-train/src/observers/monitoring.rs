@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use burn_lowbit::monitor::{Remedy, TensorReading};
+use burn_lowbit::monitor::{Remedy, Symptom, TensorReading};
 use burn_lowbit::{StepReport, Warning};
 use neox_config::{ParameterGroup, Precision, Run};
 use neox_metrics::WriteError;
@@ -13,13 +13,17 @@ use crate::learner::Model;
 use crate::logs::Logs;
 use crate::session::Session;
 
+/// Below this loss a model has learnt its batch by heart, and its gradients vanish in any precision.
+const LEARNT: f64 = 1e-3;
+
 pub(crate) struct Monitoring;
 
 impl Observer for Monitoring {
     fn after_step(&mut self, session: &mut Session, _: &Model, taken: &Taken) -> Outcome {
         let (step, report, run) = (taken.step.number, &taken.report, &session.run);
         let word = |warning: &Warning| format!("{}; {}", warning.finding(), advice(run, warning));
-        let warnings: Vec<_> = report.warnings.iter().map(word).collect();
+        let matters = |it: &&Warning| !(it.symptom == Symptom::Underflow && report.loss < LEARNT);
+        let warnings: Vec<_> = report.warnings.iter().filter(matters).map(word).collect();
         session.groups.agree(record(&mut session.logs, step, report, &warnings))?;
         warnings.iter().for_each(|text| session.note(format!("warning: at step {step}, {text}")));
         Ok(())

@@ -66,6 +66,20 @@ fn a_model_and_data_are_enough_and_a_sorted_files_tail_is_trained_on() {
 }
 
 #[test]
+fn a_task_that_is_learnt_by_heart_gives_no_warning_of_underflow() {
+    let project = project();
+    project.write("easy.jsonl", examples(0..40, |_| "a"));
+    let train = "train --from base --data easy.jsonl --out run --set split=1 --set train_iters=100 \
+                 --set optimizer.params.lr=0.05 --set fp16.initial_scale_power=8";
+    let notes = project.run(train).stderr;
+    let readings = String::from_utf8(project.read("run/precision.jsonl")).unwrap();
+    let last: Value = serde_json::from_str(readings.lines().last().unwrap()).unwrap();
+    let is_over = |tensor: &Value| tensor["underflow"].as_f64().is_some_and(|share| share > 0.25);
+    assert!(last["tensors"].as_array().unwrap().iter().any(is_over), "{last}");
+    assert!(!notes.contains("underflow"), "{notes}");
+}
+
+#[test]
 fn five_examples_and_text_for_less_than_a_batch_train() {
     let project = project();
     project.write("five.jsonl", examples(0..5, |_| "a"));
