@@ -57,12 +57,16 @@ pub enum Command {
     CompareWorker,
     /// Write one HTML page with the plots of one run or of several.
     Report(report::Args),
-    /// Measure a model's loss, perplexity and bits per byte.
-    #[command(after_help = "Example:\n  neox8 eval runs/mine --data held-out.jsonl")]
+    /// Measure a model's loss, perplexity and bits per byte, and how many answers it gets right.
+    #[command(after_help = "Examples:\n  \
+        neox8 eval runs/mine --data held-out.jsonl\n  \
+        neox8 eval runs/mine --data held-out.csv --fields ticket,label --exact-match")]
     Eval(EvalArgs),
-    /// Continue a prompt with a model.
+    /// Continue a prompt with a model, or have it answer one.
     #[command(after_help = "Examples:\n  \
         neox8 generate EleutherAI/pythia-70m --prompt \"Once upon a time\" --temperature 0.8\n  \
+        neox8 generate HuggingFaceTB/SmolLM2-135M-Instruct --chat --interactive\n  \
+        neox8 generate runs/mine --prompts new.csv --output answers.jsonl\n  \
         neox8 generate runs/mine text_generation.yml")]
     Generate(GenerateArgs),
     /// Write a model as a folder that transformers loads.

@@ -108,9 +108,10 @@ pub fn run(args: PreprocessArgs) -> Result<(), Failure> {
 fn report(written: &Written) {
     let Written { prefix, labels, documents, tokens, skipped, held_out } = written;
     if *skipped > 0 {
-        note(format_args!("skipped {skipped} empty documents"));
+        note(format_args!("skipped {}", neox_data::counted(*skipped, "empty document")));
     }
-    result(format_args!("{}: {tokens} tokens in {documents} documents", prefix.display()));
+    let noun = if *documents == 1 { "document" } else { "documents" };
+    result(format_args!("{}: {tokens} tokens in {documents} {noun}", prefix.display()));
     if let Some(labels) = labels {
         result(format_args!("{}: labels that mask the prompts", labels.display()));
     }

@@ -137,7 +137,7 @@ impl Parallelism {
         (batch.micro, batch.accumulation) = (batch.micro / cuts, batch.accumulation * cuts);
         Ok((cuts > 1).then(|| {
             format!(
-                "micro batches are cut to {} samples, so that {replicas} ranks can share a step",
+                "micro batches are cut to a size of {}, so that {replicas} ranks can share a step",
                 batch.micro
             )
         }))

@@ -18,10 +18,13 @@ impl Corpus {
             return Ok(());
         };
         let (count, first, needed) = (overlong.count(), first + 1, self.whole_length(documents));
-        let cause = format!(
-            "{count} examples are longer than {seq_length} tokens, the first being example \
-             {first}, and the longest needs {needed}"
-        );
+        let cause = match count {
+            1 => format!("example {first} is longer than {seq_length} tokens, and needs {needed}"),
+            _ => format!(
+                "{count} examples are longer than {seq_length} tokens, the first being example \
+                 {first}, and the longest needs {needed}"
+            ),
+        };
         Err(Error::file(self.name(), cause))
     }
 

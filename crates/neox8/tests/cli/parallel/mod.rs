@@ -121,7 +121,7 @@ fn what_is_not_there_is_said_and_changes_no_loss() {
         "4 model-parallel ranks (`model_parallel_size`; 2 heads do not divide evenly)",
         "ZeRO stage 3",
         "2 data-parallel at ZeRO stage 2 x 2 tensor-parallel",
-        "micro batches are cut to 1 samples",
+        "micro batches are cut to a size of 1",
     ];
     assert_names(&printed.stderr, &words);
     // Dropout's masks go by the micro batch, and evaluation has none.
