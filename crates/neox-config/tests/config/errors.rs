@@ -46,6 +46,7 @@ fn another_trainers_key_names_our_equivalent() {
         ("quantization: {lora: {r: 8}}", "quantization.lora.r", "use `quantization.lora.rank`"),
         ("quantization: {lora: {dropout: 0}}", "quantization.lora.dropout", "LoRA does not have"),
         ("quantization: {lora: {lora_alpha: 8}}", "quantization.lora.lora_alpha", "lora.alpha`"),
+        ("beta: 0.2", "beta", "use `dpo_beta`"),
         ("torch_compile: true", "torch_compile", "remove it"),
         ("bf16: true", "bf16", "use `bf16: {enabled: true}`"),
     ]);

@@ -69,9 +69,9 @@ impl Part {
 
     pub fn summary(&self) -> String {
         let tokens = HumanCount(self.corpora().flat_map(Corpus::sides).map(Corpus::tokens).sum());
-        let documents = HumanCount(self.corpora().map(|corpus| corpus.documents() as u64).sum());
-        let unit = if self.has_preferences() { "preference pairs" } else { "documents" };
-        let mut summary = format!("{tokens} tokens in {documents} {unit}");
+        let documents = self.corpora().map(Corpus::documents).sum::<usize>();
+        let unit = if self.has_preferences() { "preference pair" } else { "document" };
+        let mut summary = format!("{tokens} tokens in {}", neox_data::counted(documents, unit));
         if let sets @ 2.. = self.corpora().count() {
             summary += &format!(" of {sets} data sets");
         }
