@@ -29,7 +29,7 @@ fn ranks_go_to_the_model_first_and_count_in_the_batch_as_upstream() -> Result<()
         (2, "model_parallel_size=4", [1, 2, 4, 8], "4 model-parallel ranks"),
         (8, "model_parallel_size=8", [2, 4, 4, 8], "12 heads do not divide evenly"),
         (2, "model_parallel_size=2 use_qk_layernorm=true", [2, 1, 4, 8], "`use_qk_layernorm`"),
-        (4, "pipe_parallel_size=4", [4, 1, 2, 8], "micro batches are cut to 2"),
+        (4, "pipe_parallel_size=4", [4, 1, 2, 8], "micro batches are cut to a size of 2"),
         (2, "zero_optimization.stage=3", [2, 1, 4, 16], "ZeRO stage 3"),
     ] {
         let run = config(ranks, settings).run()?;
