@@ -25,7 +25,7 @@ warmup: 0.1
 
 fp16:
   enabled: auto # BF16 for a model that is stored so, whose activations may overflow FP16
-  initial_scale_power: 10 # a short run has few steps to spare for finding the scale
+  initial_scale_power: 13 # gradients shrink as the margins grow, so this starts above a fine-tune's
 
 train_epochs: 3
 train_batch_size: 8 # pairs

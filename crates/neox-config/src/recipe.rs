@@ -89,16 +89,24 @@ impl Config {
         Some(&self.recipe.as_ref()?.keys)
     }
 
-    /// This config for a run that turns out to train by DPO, whose recipe is then `dpo` unless the
-    /// user has named one.
+    /// This config for a run that trains by DPO. Its recipe is then `dpo`, unless the user has named
+    /// another. That takes `dpo`'s learning rate, since its own would ruin the model.
     pub fn for_dpo(&self) -> Result<Self, Error> {
+        const RATE: &str = "lr_times_width";
+        /// Adapters learn as much as all weights do at so many times the rate.
+        const FOR_ADAPTERS: f64 = 15.0;
+        let Some(ours) = self.recipe.clone() else { return Ok(self.clone()) };
+        let dpo = Recipe::named(&"dpo".into(), &Source::Flag("--recipe"))?;
+        let factor = if self.is_set("quantization.lora.rank") { FOR_ADAPTERS } else { 1.0 };
+        let rate = factor * dpo.keys[RATE].as_f64().expect("the recipe has a rate");
+        let mut recipe = if ours.is_implied { Recipe { is_implied: true, ..dpo } } else { ours };
+        recipe.keys.insert(RATE.to_owned(), rate.into());
+        // Pairs without labels would pass for plain text.
+        recipe.keys.remove("text_lr_times_width");
         let mut config = self.clone();
-        if self.recipe.as_ref().is_some_and(|it| it.is_implied && it.name == "finetune") {
-            config.lift_recipe();
-            let recipe = Recipe::named(&"dpo".into(), &Source::Flag("--recipe"))?;
-            config.recipe = Some(Recipe { is_implied: true, ..recipe });
-            config.settle()?;
-        }
+        config.lift_recipe();
+        config.recipe = Some(recipe);
+        config.settle()?;
         Ok(config)
     }
 

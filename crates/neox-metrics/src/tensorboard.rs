@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use neox_config::{Batch, Precision, Run};
+use neox_config::{Precision, Run};
 
 use crate::event_file::EventFile;
 use crate::upstream_log::flops_per_step;
@@ -15,7 +15,8 @@ pub struct Board {
     /// Made with the first scalar, so that a run with nothing left to do leaves no file.
     file: Option<EventFile>,
     first_step: u64,
-    batch: Batch,
+    samples_per_step: f64,
+    tokens_per_sample: f64,
     log_interval: u64,
     flops_per_step: f64,
     has_loss_scale: bool,
@@ -30,7 +31,8 @@ impl Board {
             folder: run.tensorboard.clone()?.folder,
             file: None,
             first_step: done.saturating_add(1),
-            batch: run.batch,
+            samples_per_step: run.batch.global() as f64,
+            tokens_per_sample: (run.sequences_per_sample() * run.batch.seq_length) as f64,
             log_interval: run.steps.log_interval,
             flops_per_step: flops_per_step(run, vocab),
             has_loss_scale: matches!(run.precision, Precision::Fp16(_)),
@@ -63,12 +65,12 @@ impl Board {
         if record.step.is_multiple_of(self.log_interval) {
             let (steps, elapsed) = std::mem::take(&mut self.interval);
             let seconds = elapsed.as_secs_f64() / f64::from(steps);
-            let samples_per_second = self.batch.global() as f64 / seconds;
+            let samples_per_second = self.samples_per_step / seconds;
             scalars.extend([
                 ("runtime/samples_per_sec", samples_per_second),
                 ("runtime/iteration_time", seconds),
                 ("runtime/steps_per_sec", 1.0 / seconds),
-                ("runtime/tokens_per_sec", samples_per_second * self.batch.seq_length as f64),
+                ("runtime/tokens_per_sec", samples_per_second * self.tokens_per_sample),
                 ("runtime/flops_per_sec_per_gpu", self.flops_per_step / seconds),
             ]);
         }

@@ -36,6 +36,9 @@ impl Setup {
         let resume = find_checkpoint(config, &start, needs)?;
         let (mut config, mut notes) = (config.clone(), Vec::new());
         if let Some(checkpoint) = &resume {
+            if checkpoint.description().dpo.is_some() {
+                config = config.for_dpo()?;
+            }
             let kept = with_recipe_of(&config, checkpoint)?;
             if kept.recipe_keys() != config.recipe_keys() {
                 notes.push(

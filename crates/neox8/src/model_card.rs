@@ -3,6 +3,7 @@
 use std::fmt::Write;
 use std::path::Path;
 
+use neox_config::Dpo;
 use neox_data::{PromptForm, Style, counted};
 use neox_store::{Checkpoint, Description, Pretrained};
 use serde_json::json;
@@ -97,6 +98,10 @@ fn settings(checkpoint: &Checkpoint) -> Result<Vec<(&'static str, String)>, Fail
                 targets.join(", ")
             ),
         ));
+    }
+    if let Some(Dpo { beta, reference_free }) = description.dpo {
+        let reference = if reference_free { ", and no reference" } else { "" };
+        rows.push(("Loss", format!("DPO on preference pairs, with beta {beta}{reference}")));
     }
     let loss = checkpoint
         .valid_loss()

@@ -184,6 +184,13 @@ fn dpo_takes_the_place_of_an_implied_recipe_and_divides_data_as_that_does() {
     assert_eq!(implied("train_impl=dpo").recipe(), Some("dpo"));
     assert_eq!(implied("").for_dpo().unwrap().recipe(), Some("dpo"));
     assert_eq!(config("", "train_impl=dpo").recipe(), Some("finetune"));
+    let rate = |set: &str| run(&config("", &format!("train_impl=dpo {set}"))).schedule.lr;
+    assert!(rate("") == rate("recipe=dpo") && rate("") < run(&config("", "")).schedule.lr / 10.0);
+    assert!(
+        rate("recipe=lora") == rate("recipe=dpo quantization.lora.rank=4")
+            && rate("recipe=lora") > rate("")
+    );
+    assert_eq!(rate("recipe=lora lr_times_width=0.25"), 0.0025);
 
     // The data has been divided by the time that it turns out to be preferences.
     let [usual, dpo] = ["", "recipe=dpo"].map(|set| run(&config("", set)));

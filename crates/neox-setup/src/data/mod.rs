@@ -105,7 +105,7 @@ impl RunData {
         };
         setup.take_survey(survey)?;
         all.iter().try_for_each(|part| part.check_objective(&setup.config, &setup.run))?;
-        if setup.run.dpo.is_some() {
+        if setup.run.dpo.is_some() && setup.resume.is_none() {
             // The parts stay as they are, since the recipes divide data alike.
             setup.config = setup.config.for_dpo()?;
             setup.run = setup.config.run()?;

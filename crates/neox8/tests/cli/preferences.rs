@@ -27,7 +27,7 @@ impl Project {
         project
     }
 
-    fn write_sides(&self, numbers: impl Iterator<Item = usize> + Clone) {
+    pub fn write_sides(&self, numbers: impl Iterator<Item = usize> + Clone) {
         for (name, side) in [("chosen.jsonl", 1), ("rejected.jsonl", 2)] {
             let line =
                 |it: [String; 3]| format!("{}\n", json!({"prompt": it[0], "completion": it[side]}));
@@ -139,7 +139,8 @@ fn records_take_the_dpo_recipe_and_a_split_keeps_their_answers_together() {
     let printed = project.run(&format!("train {flags} --out run"));
     assert_names(&printed.stderr, &["dpo recipe", "by DPO", "scoring 30 pairs"]);
     assert_near(&project.column("run", "loss")[..1], &[LN_2], 1e-4);
-    assert_names(&project.run(&format!("train {flags} --out run")).stderr, &["steps are done"]);
+    let again = project.run(&format!("train {flags} --out run")).stderr;
+    assert!(again.contains("steps are done") && !again.contains("not the recipe's"), "{again}");
     for index in 0..8 {
         let shown = project.run(&format!("samples {flags} --text --index {index}")).stdout;
         let [prompt, chosen, rejected] = pair(shown.split('?').next().unwrap().parse().unwrap());

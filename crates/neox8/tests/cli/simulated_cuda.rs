@@ -6,6 +6,7 @@ use std::{env, fs};
 
 use serde_json::{Value, json};
 
+use crate::preferences::DPO;
 use crate::{Project, assert_names, finish};
 
 const DRIVER: [&str; 2] = ["libcuda.so", "libcuda.so.1"];
@@ -115,6 +116,17 @@ fn trains_resumes_evaluates_and_generates(card: &'static str) {
         .stdout
     });
     assert!(on_card == on_cpu && on_card.len() >= 6, "{on_card:?} and {on_cpu:?}");
+}
+
+#[test]
+#[ignore = "needs the simulated device"]
+fn dpo_follows_the_cpu() {
+    let machine = Machine::new("a100");
+    machine.project.write_sides(0..13);
+    let train = format!("{DPO} --set train_iters=4");
+    machine.project.run(&format!("{train} --out cpu"));
+    finish(&mut machine.command(&format!("{train} --device cuda --out card")), 0);
+    machine.assert_follows("card", "cpu");
 }
 
 #[test]
