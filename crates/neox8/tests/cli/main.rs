@@ -30,6 +30,7 @@ mod simulated_cuda;
 mod survival;
 mod tensorboard;
 mod training;
+mod tutorial;
 mod upstream_configs;
 
 use std::fs;
