@@ -20,15 +20,15 @@ const BUFFERS: [&str; 6] = [
     "rotary_emb.sin_cached",
 ];
 
-/// One of a family's tensors: a parameter, or some of its rows.
+/// One of a file's tensors: a parameter, or some of its rows.
 #[derive(Clone, Debug)]
 pub(crate) struct Piece {
-    /// As every release of transformers saves it.
+    /// For a family, as every release of transformers saves it.
     pub name: String,
     pub shape: Vec<usize>,
     /// `None` for all, in order.
-    rows: Option<Vec<Range<usize>>>,
-    is_transposed: bool,
+    pub rows: Option<Vec<Range<usize>>>,
+    pub is_transposed: bool,
 }
 
 /// The tensors that `parameter` is in a family that has these `names`.

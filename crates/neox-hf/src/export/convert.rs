@@ -7,8 +7,8 @@ use crate::families::Family;
 use crate::layout::{self, HEAD, Piece, TABLE};
 use crate::{Dtype, Result, Tensor};
 
-/// A model as transformers will have it.
-pub(super) struct Exported<'a> {
+/// A model as another program will have it.
+pub(crate) struct Exported<'a> {
     pub family: &'static Family,
     /// Its shape in that family.
     pub model: Model,
@@ -16,20 +16,29 @@ pub(super) struct Exported<'a> {
     pub tensors: Vec<(Piece, Parameter)>,
     own: &'a Model,
     vocab: usize,
+    /// Gives a parameter the values that the program expects.
+    pub adjust: fn(&Model, &Parameter, Tensor) -> Tensor,
     /// The parameter that was last cut, since the next tensor often comes from it too.
     fused: Option<(String, Tensor)>,
 }
 
 impl<'a> Exported<'a> {
+    /// For transformers.
     pub fn new(own: &'a Model, vocab: usize) -> Result<Self> {
         let (family, model) = equivalent::find(own)?;
-        let pieces = |parameter: Parameter| {
-            layout::pieces(&family.names, &parameter)
-                .into_iter()
-                .map(move |it| (it, parameter.clone()))
-        };
-        let tensors = model.parameters(vocab).flat_map(pieces).collect();
-        Ok(Self { family, model, tensors, own, vocab, fused: None })
+        Ok(Self::cut(own, vocab, (family, model), |_, it| layout::pieces(&family.names, it)))
+    }
+
+    /// With the `pieces` that each parameter of the [equivalent](equivalent::find) model is.
+    pub fn cut(
+        own: &'a Model,
+        vocab: usize,
+        (family, model): (&'static Family, Model),
+        pieces: impl Fn(&Model, &Parameter) -> Vec<Piece>,
+    ) -> Self {
+        let cut = |whole| pieces(&model, &whole).into_iter().map(move |it| (it, whole.clone()));
+        let tensors = model.parameters(vocab).flat_map(cut).collect();
+        Self { family, model, tensors, own, vocab, adjust: |_, _, it| it, fused: None }
     }
 
     /// Tensor number `index`, in any float type. `fetch` gives a parameter of the model as it was.
@@ -41,7 +50,9 @@ impl<'a> Exported<'a> {
         let (piece, wanted) = &self.tensors[index];
         let parameter = match self.fused.take().filter(|(path, _)| *path == wanted.path) {
             Some((_, parameter)) => parameter,
-            None => parameter(self.own, self.vocab, wanted, fetch)?,
+            None => {
+                (self.adjust)(&self.model, wanted, parameter(self.own, self.vocab, wanted, fetch)?)
+            }
         };
         if piece.is_whole() {
             return Ok(parameter);
@@ -51,7 +62,7 @@ impl<'a> Exported<'a> {
 }
 
 /// Makes `wanted`, a parameter of the equivalent model, from those of `model`.
-pub(crate) fn parameter<E>(
+fn parameter<E>(
     model: &Model,
     vocab: usize,
     wanted: &Parameter,

@@ -12,14 +12,16 @@ use std::path::Path;
 use neox_config::{Model, Parameter};
 use neox_data::Tokenizer;
 
-use crate::export::{convert, equivalent};
+use crate::export::convert::Exported;
+use crate::export::equivalent;
+use crate::layout::Piece;
 use crate::{Error, Result, Tensor};
 use architecture::{Architecture, Has};
 use encoding::BLOCK;
 pub use encoding::GgmlType;
 use file::Entry;
 use metadata::Metadata;
-use tensors::{HEAD, POSITIONS, Piece, TABLE};
+use tensors::{HEAD, POSITIONS, TABLE};
 
 /// The layout of quantised blocks that ggml has had since 2023.
 const QUANTIZATION_VERSION: u32 = 2;
@@ -62,36 +64,21 @@ impl GgufExport<'_> {
 
         let mut notes = Vec::new();
         let metadata = self.metadata(architecture, &model, &mut notes)?;
-        let parameters: Vec<_> = model.parameters(self.vocab).collect();
-        let cut = |it| {
-            tensors::pieces(architecture, &model, it).into_iter().map(move |piece| (piece, it))
-        };
-        let pieces: Vec<_> = parameters.iter().flat_map(cut).collect();
-        let mut entries =
-            self.entries(architecture, &model, pieces.iter().map(|it| &it.0), &mut notes);
-        let factors = tensors::rope_factors(&model).map(|(name, tensor)| {
-            let (name, shape) = (name.to_owned(), tensor.shape.clone());
-            entries.push(Entry { name, shape, ggml_type: GgmlType::F32 });
-            tensor
-        });
+        let factors = tensors::rope_factors(&model);
+        let pieces = |model: &_, whole: &_| tensors::pieces(architecture, model, whole);
+        let mut exported = Exported::cut(self.model, self.vocab, (family, model), pieces);
+        exported.adjust = tensors::adjust;
+        let pieces = exported.tensors.iter().map(|(piece, _)| piece);
+        let mut entries = self.entries(architecture, &exported.model, pieces, &mut notes);
+        entries.extend(factors.iter().map(|(name, tensor)| Entry {
+            name: (*name).to_owned(),
+            shape: tensor.shape.clone(),
+            ggml_type: GgmlType::F32,
+        }));
 
-        // The parameter that was last cut, since the next tensor often comes from it too.
-        let mut fused: Option<(&Parameter, Tensor)> = None;
-        file::write(to, &metadata, &entries, |index| {
-            let Some((piece, wanted)) = pieces.get(index) else {
-                return Ok::<_, E>(factors.clone().expect("they are the last entry"));
-            };
-            let whole = match fused.take().filter(|(last, _)| last == wanted) {
-                Some((_, whole)) => whole,
-                None => {
-                    let whole = convert::parameter(self.model, self.vocab, wanted, &mut fetch)?;
-                    tensors::adjust(&model, wanted, whole)
-                }
-            };
-            Ok(match &piece.rows {
-                Some(rows) => fused.insert((wanted, whole)).1.rows(rows),
-                None => whole,
-            })
+        file::write(to, &metadata, &entries, |index| match &factors {
+            Some((_, last)) if index == exported.tensors.len() => Ok(last.clone()),
+            _ => exported.tensor(index, &mut fetch),
         })?;
         Ok(GgufSummary { architecture: architecture.name, notes })
     }

@@ -5,6 +5,7 @@ use std::ops::Range;
 use neox_config::{Model, Parameter, Part, Role, RopeScaling};
 
 use super::architecture::Architecture;
+use crate::layout::Piece;
 use crate::{Dtype, Tensor};
 
 pub(super) const TABLE: &str = "token_embd.weight";
@@ -33,14 +34,6 @@ const RENAMED: [(&str, &str); 10] = [
     ("embed_out", "output"),
 ];
 
-/// One of the file's tensors: a parameter, or some of its rows.
-pub(super) struct Piece {
-    pub name: String,
-    pub shape: Vec<usize>,
-    /// `None` for all, in order.
-    pub rows: Option<Vec<Range<usize>>>,
-}
-
 /// The tensors that `parameter` of `model` is in `architecture`.
 pub(super) fn pieces(
     architecture: &Architecture,
@@ -55,13 +48,18 @@ pub(super) fn pieces(
     let Some((_, own)) = LINEARS.iter().find(|(ours, _)| *ours == layer) else {
         let name = RENAMED.iter().find(|(ours, _)| *ours == layer).map_or(layer, |names| names.1);
         let (name, shape) = (format!("{block}{name}{kind}"), parameter.shape.clone());
-        return vec![Piece { name, shape, rows: None }];
+        return vec![Piece { name, shape, rows: None, is_transposed: false }];
     };
     let piece = |(name, parts): &(&str, &[Part])| {
         let rows: Vec<_> = parts.iter().flat_map(|&part| rows(architecture, model, part)).collect();
         let mut shape = parameter.shape.clone();
         shape[0] = rows.iter().map(Range::len).sum();
-        Piece { name: format!("{block}{name}{kind}"), shape, rows: Some(rows) }
+        Piece {
+            name: format!("{block}{name}{kind}"),
+            shape,
+            rows: Some(rows),
+            is_transposed: false,
+        }
     };
     architecture.linears.iter().filter(|(_, parts)| own.contains(&parts[0])).map(piece).collect()
 }
