@@ -8,6 +8,7 @@ server answers those through its chat endpoint, so with the template that the ex
 import argparse
 import csv
 import json
+import math
 import os
 import resource
 import socket
@@ -24,6 +25,7 @@ import tasks
 from command import Neox8
 
 TASKS = {task.__name__: task for task in tasks.UNSEEN}
+STEP_EXAMPLES = 4
 TIMED_STEPS = 12
 STARTUP_SECONDS = 120
 
@@ -113,7 +115,7 @@ def cost(options: argparse.Namespace, task: tasks.Task, folder: Path) -> None:
     peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
     manifest = folder / "run" / (folder / "run/latest").read_text().strip() / "manifest.json"
     last = json.loads(manifest.read_bytes())
-    epochs = json.loads(manifest.with_name("neox_config.json").read_bytes())["train_epochs"]
+    epochs = last["steps"] // math.ceil(last["training_samples"] / STEP_EXAMPLES)
     examples = last["training_samples"] * epochs * last["step"] / last["steps"]
     results = {"neox8": (examples / seconds, peak)}
     short = {"bf16": False, "max_steps": TIMED_STEPS}

@@ -29,8 +29,8 @@ fp16:
   enabled: auto # BF16 for a model that is stored so, whose activations may overflow FP16
   initial_scale_power: 10 # a short run has few steps to spare for finding the scale
 
-train_epochs: 3
-train_batch_size: 8
+train_epochs: auto # three, or up to twenty if few examples would make under 200 steps
+train_batch_size: 4
 pack_impl: auto # a sample is one example, or 256 tokens of plain text
 train_micro_batch_size_per_gpu: auto # the fastest that fits in memory
 checkpoint_activations: auto # only if nothing fits without it

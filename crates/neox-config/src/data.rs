@@ -49,7 +49,9 @@ pub struct Survey {
     pub has_pairs: bool,
     /// Whether none of the training data has labels, so that every token counts.
     pub is_plain_text: bool,
-    /// What `train_epochs` comes to.
+    /// What `train_epochs: auto` comes to, if that is not the usual number.
+    pub epochs: Option<u64>,
+    /// The steps that the epochs come to.
     pub steps: Option<u64>,
     /// The memory of the sample order.
     pub order_bytes: u64,

@@ -190,6 +190,8 @@ pub struct Steps {
 }
 
 impl Steps {
+    /// Those of `train_epochs: auto`, unless the data is small.
+    pub const USUAL_EPOCHS: u64 = 3;
     /// As many batches as hold the held-out data once.
     pub const ALL_BATCHES: u64 = u64::MAX;
 }

@@ -133,7 +133,10 @@ fn seed(keys: &mut Reader) -> Result<u32, Error> {
 }
 
 fn steps(keys: &mut Reader) -> Result<Steps, Error> {
-    let epochs = keys.count("train_epochs")?;
+    let epochs = match keys.word("train_epochs", "auto") {
+        true => Some(keys.config.survey.epochs.unwrap_or(Steps::USUAL_EPOCHS)),
+        false => keys.count("train_epochs")?,
+    };
     let train = match (keys.count("train_iters")?, epochs) {
         (Some(steps), None) => steps,
         (None, Some(_)) => keys.config.survey.steps.unwrap_or(1),

@@ -106,15 +106,15 @@ fn steps_and_epochs_go_by_the_strongest_source() {
 fn the_batch_grows_to_what_its_given_factors_need() {
     let (micro, accumulation) = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps");
     for (set, ranks, expected) in [
-        (String::new(), 1, (1, 8)),
-        (String::new(), 3, (1, 9)),
+        (String::new(), 1, (1, 4)),
+        (String::new(), 3, (1, 6)),
         (String::new(), 16, (1, 16)),
-        (format!("{micro}=2"), 1, (2, 8)),
-        (format!("{micro}=3"), 1, (3, 9)),
+        (format!("{micro}=2"), 1, (2, 4)),
+        (format!("{micro}=3"), 1, (3, 6)),
         (format!("{micro}=8"), 2, (8, 16)),
-        (format!("{accumulation}=4"), 1, (2, 8)),
+        (format!("{accumulation}=2"), 1, (2, 4)),
         (format!("{accumulation}=32"), 1, (1, 32)),
-        (format!("{micro}=2 {accumulation}=2"), 1, (2, 4)),
+        (format!("{micro}=1 {accumulation}=2"), 1, (1, 2)),
         ("train_batch_size=5".to_owned(), 1, (1, 5)),
     ] {
         let config = config("", &set).with_ranks(NonZeroU32::new(ranks).unwrap());

@@ -7,7 +7,7 @@ mod parts;
 
 use std::sync::Arc;
 
-use neox_config::{Config, Fullest, Run, Survey};
+use neox_config::{Config, Fullest, Run, Steps, Survey};
 use neox_data::{MicroBatch, MicroBatches, PromptForm, Sample, Tokenizer};
 use neox_store::{Error, Needs, open_tokenizer};
 
@@ -159,10 +159,24 @@ impl RunData {
             prompt_form,
         };
         let order_bytes = data.orders().map(|batches| batches.samples().bytes()).sum();
+        let survey = Survey { epochs: data.more_epochs(setup), ..survey };
+        setup.take_survey(survey)?;
         let steps = if stream_steps.is_some() { stream_steps } else { data.epoch_steps(setup)? };
         let fullest = data.fullest(&setup.run, steps).filter(|_| purpose != Purpose::Samples);
         setup.take_survey(Survey { steps, order_bytes, fullest, ..survey })?;
         Ok(data)
+    }
+
+    /// What `train_epochs: auto` comes to for few examples. A task takes so many updates to learn,
+    /// however few its examples are.
+    fn more_epochs(&self, Setup { config, run, .. }: &Setup) -> Option<u64> {
+        const ENOUGH_STEPS: u64 = 200;
+        const MOST_EPOCHS: u64 = 20;
+        let has_answers = self.training.corpora().any(|corpus| corpus.has_labels());
+        let applies = has_answers && run.dpo.is_none() && self.train.samples().has_epochs();
+        let needed = || ENOUGH_STEPS.div_ceil(self.train.steps_in(1).max(1));
+        (applies && config.is_auto("train_epochs"))
+            .then(|| needed().clamp(Steps::USUAL_EPOCHS, MOST_EPOCHS))
     }
 
     fn epoch_steps(&self, setup: &Setup) -> Result<Option<u64>, Error> {

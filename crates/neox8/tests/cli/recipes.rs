@@ -45,11 +45,11 @@ impl Project {
 #[test]
 fn a_model_and_data_are_enough_and_a_sorted_files_tail_is_trained_on() {
     let project = project();
-    let notes = project.run(TRAIN).stderr;
+    let notes = project.run(&format!("{TRAIN} --set early_stopping_patience=0")).stderr;
     let next = "next: neox8 generate runs/finetune-1";
-    assert_names(&notes, &["15 steps of 8 examples", "the best checkpoint is", next]);
+    assert_names(&notes, &["180 steps of 4 examples", "the best checkpoint is", next]);
     assert!(!notes.contains("without effect"), "{notes}");
-    assert_eq!(project.validated_steps("runs/finetune-1"), [3, 6, 9, 12, 15]);
+    assert_eq!(project.validated_steps("runs/finetune-1"), [30, 60, 90, 120, 150, 180]);
 
     // A step over the whole training set has the loss of the file's head only if it is that.
     let has_the_tail = |flags: &str| {
@@ -84,10 +84,10 @@ fn five_examples_and_text_for_less_than_a_batch_train() {
     let project = project();
     project.write("five.jsonl", examples(0..5, |_| "a"));
     project.write("short.txt", "one two three four five six seven");
-    for (data, steps) in [("five.jsonl", 3), ("short.txt", 1)] {
+    for (data, steps, note) in [("five.jsonl", 40, "20 epochs"), ("short.txt", 2, "--set train_epochs=")] {
         let notes =
             project.run(&format!("train --from base --data {data} --out run-{steps}")).stderr;
-        assert_names(&notes, &["no validation loss", "--set train_epochs="]);
+        assert_names(&notes, &["no validation loss", note]);
         assert_eq!(project.column(&format!("run-{steps}"), "loss").len(), steps);
     }
 }
@@ -104,7 +104,7 @@ fn the_micro_batch_is_the_fastest_that_fits() {
     project.write("uneven.jsonl", (line(8).repeat(7) + &line(1000)).repeat(10));
     let plan = |data: &str, flags: &str| {
         project.planned(&format!(
-            "--recipe finetune shape.yml --tokenizer bytes --data {data} {flags}"
+            "--recipe finetune shape.yml --tokenizer bytes --set train_batch_size=8 --data {data} {flags}"
         ))
     };
     let micro = |data, flags| plan(data, flags)["micro_batch"].take();
