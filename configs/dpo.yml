@@ -19,7 +19,7 @@ optimizer:
 weight_decay: 0.01
 gradient_clipping: 1.0
 
-lr_times_width: 0.002 # over hidden_size, this is the peak rate, unless optimizer.params.lr is set
+base_lr: 5.0e-6 # the peak rate, which is lowered in proportion for a model wider than 1024
 lr_decay_style: cosine
 warmup: 0.1
 

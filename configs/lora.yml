@@ -20,8 +20,8 @@ optimizer:
 weight_decay: 0.01
 gradient_clipping: 1.0
 
-lr_times_width: 0.5 # over hidden_size, this is the peak rate, unless optimizer.params.lr is set
-text_lr_times_width: 0.1 # the same for plain text, where a high rate undoes what the model knows
+base_lr: 1.0e-3 # the peak rate, which is lowered in proportion for a model wider than 1024
+base_lr_for_text: 3.0e-4 # the same for plain text, where a high rate undoes what the model knows
 lr_decay_style: cosine
 warmup: 0.1
 

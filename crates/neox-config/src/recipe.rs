@@ -20,8 +20,8 @@ pub(crate) const KEY: &str = "recipe";
 /// Keys that say one thing in two ways. Where they come from different places, the weaker goes.
 const RIVALS: [[&str; 2]; 5] = [
     ["train_iters", "train_epochs"],
-    ["optimizer.params.lr", "lr_times_width"],
-    ["optimizer.params.lr", "text_lr_times_width"],
+    ["optimizer.params.lr", "base_lr"],
+    ["optimizer.params.lr", "base_lr_for_text"],
     ["eval_interval", "evals_per_run"],
     ["log_interval", "logs_per_run"],
 ];
@@ -92,7 +92,7 @@ impl Config {
     /// This config for a run that trains by DPO. Its recipe is then `dpo`, unless the user has named
     /// another. That takes `dpo`'s learning rate, since its own would ruin the model.
     pub fn for_dpo(&self) -> Result<Self, Error> {
-        const RATE: &str = "lr_times_width";
+        const RATE: &str = "base_lr";
         /// Adapters learn as much as all weights do at so many times the rate.
         const FOR_ADAPTERS: f64 = 15.0;
         let Some(ours) = self.recipe.clone() else { return Ok(self.clone()) };
@@ -102,7 +102,7 @@ impl Config {
         let mut recipe = if ours.is_implied { Recipe { is_implied: true, ..dpo } } else { ours };
         recipe.keys.insert(RATE.to_owned(), rate.into());
         // Pairs without labels would pass for plain text.
-        recipe.keys.remove("text_lr_times_width");
+        recipe.keys.remove("base_lr_for_text");
         let mut config = self.clone();
         config.lift_recipe();
         config.recipe = Some(recipe);
@@ -200,7 +200,7 @@ impl Config {
                     && !self.is_auto(MICRO)
                     && self.is_set("gradient_accumulation_steps")
             }
-            "text_lr_times_width" => self.is_set("lr_times_width"),
+            "base_lr_for_text" => self.is_set("base_lr"),
             "split_limit" => self.is_set("split"),
             _ => false,
         }

@@ -242,8 +242,8 @@ pub(super) const KEYS: &[(&str, Status)] = &[
     ("clip_grad", Shadows("gradient_clipping", "1")),
 
     // Learning rate
-    ("lr_times_width", Honoured),
-    ("text_lr_times_width", Honoured),
+    ("base_lr", Honoured),
+    ("base_lr_for_text", Honoured),
     ("lr_decay_style", Honoured),
     ("lr_decay_iters", Honoured),
     ("lr_decay_fraction", Honoured),

@@ -6,8 +6,11 @@ use crate::reader::{Bounds, Reader};
 use crate::{Config, Decay, Error, Model, Schedule};
 
 const LR: &str = "optimizer.params.lr";
-const BY_WIDTH: &str = "lr_times_width";
-const FOR_TEXT: &str = "text_lr_times_width";
+/// Adam moves each weight by about the rate, so a layer's output moves in proportion to its width.
+/// Narrower models than this did not bear a higher rate.
+const BASE_WIDTH: f64 = 1024.0;
+const BY_WIDTH: &str = "base_lr";
+const FOR_TEXT: &str = "base_lr_for_text";
 
 impl Config {
     /// The key that gives the peak learning rate.
@@ -27,7 +30,7 @@ pub(super) fn read(
     let chosen = keys.config.rate_key();
     let mut lr = rule.facts().lr;
     for key in [LR, BY_WIDTH, FOR_TEXT] {
-        let divisor = if key == LR { 1.0 } else { model.hidden as f64 };
+        let divisor = if key == LR { 1.0 } else { (model.hidden as f64 / BASE_WIDTH).max(1.0) };
         let number =
             keys.effective_if(key == chosen, |keys| keys.number(key, Bounds::NonNegative))?;
         lr = number.filter(|_| key == chosen).map_or(lr, |number| number / divisor);

@@ -54,8 +54,9 @@ fn only_a_model_without_files_implies_a_recipe() {
 
 #[test]
 fn the_rate_follows_the_width_and_intervals_the_length() {
-    let Run { schedule, steps, .. } = run(&config("", "lr_times_width=0.25"));
-    assert_eq!((schedule.lr, steps.eval_interval, steps.log_interval), (0.0025, 10, 3));
+    let Run { schedule, steps, .. } = run(&config("", "base_lr=0.25"));
+    assert_eq!((schedule.lr, steps.eval_interval, steps.log_interval), (0.25, 10, 3));
+    assert_eq!(run(&config("", "base_lr=0.25 hidden_size=4096")).schedule.lr, 0.0625);
     assert_eq!(steps.eval_batches, Steps::ALL_BATCHES);
     let steps = run(&config("eval_interval: 7", "log_interval=9")).steps;
     assert_eq!((steps.eval_interval, steps.log_interval), (7, 9));
@@ -68,12 +69,9 @@ fn plain_text_has_its_own_rate_unless_another_is_given() {
         config("", set).with_survey(survey).run().unwrap().schedule.lr
     };
     assert!(rate("", true) < rate("", false));
-    assert_eq!(rate("text_lr_times_width=50", true), 0.5);
-    assert_eq!(rate("text_lr_times_width=50", false), rate("", false));
-    assert_eq!(
-        [rate("lr_times_width=25", true), rate("optimizer.params.lr=0.25", true)],
-        [0.25; 2]
-    );
+    assert_eq!(rate("base_lr_for_text=0.5", true), 0.5);
+    assert_eq!(rate("base_lr_for_text=0.5", false), rate("", false));
+    assert_eq!([rate("base_lr=0.25", true), rate("optimizer.params.lr=0.25", true)], [0.25; 2]);
 }
 
 #[test]
@@ -190,7 +188,7 @@ fn dpo_takes_the_place_of_an_implied_recipe_and_divides_data_as_that_does() {
         rate("recipe=lora") == rate("recipe=dpo quantization.lora.rank=4")
             && rate("recipe=lora") > rate("")
     );
-    assert_eq!(rate("recipe=lora lr_times_width=0.25"), 0.0025);
+    assert_eq!(rate("recipe=lora base_lr=0.25"), 0.25);
 
     // The data has been divided by the time that it turns out to be preferences.
     let [usual, dpo] = ["", "recipe=dpo"].map(|set| run(&config("", set)));

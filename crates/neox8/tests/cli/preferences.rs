@@ -134,7 +134,7 @@ fn records_take_the_dpo_recipe_and_a_split_keeps_their_answers_together() {
     let rows = (0..30).map(|n| pair(n).join(",") + "\n");
     project.write("records.csv", format!("prompt,chosen,rejected\n{}", String::from_iter(rows)));
     project.run("train tiny.yml --out base --set train_iters=2");
-    let flags = "--from base --data records.jsonl --set lr_times_width=0.2";
+    let flags = "--from base --data records.jsonl --set base_lr=0.003";
 
     let printed = project.run(&format!("train {flags} --out run"));
     assert_names(&printed.stderr, &["dpo recipe", "by DPO", "scoring 30 pairs"]);

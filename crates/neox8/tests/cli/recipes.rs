@@ -7,10 +7,10 @@ use serde_json::{Value, json};
 use crate::{Project, assert_names};
 
 const FINETUNE: &str = include_str!("../../configs/finetune.yml");
-const TRAIN: &str = "train --from base --data sorted.jsonl --set lr_times_width=0.5";
+const TRAIN: &str = "train --from base --data sorted.jsonl --set base_lr=0.008";
 /// Validates on the wrong labels, so that every step makes the loss worse.
 const OVERFIT: &str = "train --from base --data a.jsonl --valid-data wrong.jsonl --out run \
-    --set lr_times_width=0.5 --set train_iters=40 --set eval_interval=2";
+    --set base_lr=0.008 --set train_iters=40 --set eval_interval=2";
 
 fn examples(numbers: std::ops::Range<u32>, label: impl Fn(u32) -> &'static str) -> String {
     let line = |n| format!("{}\n", json!({ "prompt": format!("{n}?"), "completion": label(n) }));
@@ -84,7 +84,9 @@ fn five_examples_and_text_for_less_than_a_batch_train() {
     let project = project();
     project.write("five.jsonl", examples(0..5, |_| "a"));
     project.write("short.txt", "one two three four five six seven");
-    for (data, steps, note) in [("five.jsonl", 40, "20 epochs"), ("short.txt", 2, "--set train_epochs=")] {
+    for (data, steps, note) in
+        [("five.jsonl", 40, "20 epochs"), ("short.txt", 2, "--set train_epochs=")]
+    {
         let notes =
             project.run(&format!("train --from base --data {data} --out run-{steps}")).stderr;
         assert_names(&notes, &["no validation loss", note]);
