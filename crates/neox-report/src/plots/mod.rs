@@ -17,10 +17,10 @@ pub(crate) struct Section {
 }
 
 pub(crate) fn sections(Report { runs, baselines, .. }: &Report) -> Vec<Section> {
-    let perplexity = training::perplexity(runs);
-    let (beside_loss, perplexity) = match baselines {
-        Some(baselines) => (training::gap(runs, baselines), Some(perplexity)),
-        None => (perplexity, None),
+    let quality = training::quality(runs);
+    let (beside_loss, quality) = match baselines {
+        Some(baselines) => (training::gap(runs, baselines), Some(quality)),
+        None => (quality, None),
     };
     let overview = vec![training::loss(runs), beside_loss, costs::memory(runs), costs::time(runs)];
     let training = [training::loss_scale, training::gradient_norm, training::learning_rate];
@@ -29,7 +29,7 @@ pub(crate) fn sections(Report { runs, baselines, .. }: &Report) -> Vec<Section> 
         Section { title: "Overview", figures: overview },
         Section {
             title: "Training",
-            figures: training.iter().map(|draw| draw(runs)).chain(perplexity).collect(),
+            figures: training.iter().map(|draw| draw(runs)).chain(quality).collect(),
         },
         Section { title: "Precision", figures: precision::figures(runs) },
         Section { title: "Memory and speed", figures: costs.map(|draw| draw(runs)).into() },

@@ -18,6 +18,14 @@ fn validations(run: &Run) -> Vec<Point> {
     run.metrics.validations.iter().copied().filter(|(_, loss)| loss.is_finite()).collect()
 }
 
+fn has_pairs(runs: &[Run]) -> bool {
+    runs.iter().any(|run| run.metrics.steps.first().is_some_and(|row| row.rewards.is_some()))
+}
+
+fn unit(runs: &[Run]) -> &'static str {
+    if has_pairs(runs) { "nats per pair" } else { "nats per token" }
+}
+
 fn log_axis(title: &str) -> Axis {
     axis(title).type_(AxisType::Log).tick_format(",.4~g").n_ticks(4)
 }
@@ -31,12 +39,25 @@ pub(super) fn loss(runs: &[Run]) -> Figure {
         let lost = run.metrics.series(|row| row.loss.is_nan().then_some(top));
         curves.crosses(number, &lost, "no finite loss");
     })
-    .over_steps("Loss", axis("loss (nats per token)"))
+    .over_steps("Loss", axis(&format!("loss ({})", unit(runs))))
     .caption("Training, with its extremes faint. ◆ validation. ★ the best step. ✕ not finite.")
     .advice(NO_STEPS)
 }
 
-pub(super) fn perplexity(runs: &[Run]) -> Figure {
+/// What the loss comes to. That of DPO has no perplexity.
+pub(super) fn quality(runs: &[Run]) -> Figure {
+    if !has_pairs(runs) {
+        return perplexity(runs);
+    }
+    Curves::of(runs, |curves, number, run| {
+        curves.noisy(number, &run.metrics.series(|row| Some(row.rewards?.accuracy)));
+    })
+    .over_steps("Reward accuracy", axis("share of pairs"))
+    .caption("The training pairs whose chosen answer has gained more than the rejected one.")
+    .advice(NO_STEPS)
+}
+
+fn perplexity(runs: &[Run]) -> Figure {
     let exp = |points: Vec<Point>| -> Vec<Point> {
         points.into_iter().map(|(step, loss)| (step, loss.exp())).collect()
     };
@@ -58,7 +79,7 @@ pub(super) fn gap(runs: &[Run], baselines: &[usize]) -> Figure {
             curves.validations(number, &difference(&validations(run), &validations(baseline)));
         }
     })
-    .over_steps("Gap to the baseline", axis("gap (nats per token)"))
+    .over_steps("Gap to the baseline", axis(&format!("gap ({})", unit(runs))))
     .caption("Each variant's loss less the baseline's, step by step. ◆ validation.")
     .advice("Only the baseline has started.")
 }

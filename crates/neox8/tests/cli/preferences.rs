@@ -141,6 +141,9 @@ fn records_take_the_dpo_recipe_and_a_split_keeps_their_answers_together() {
     assert_near(&project.column("run", "loss")[..1], &[LN_2], 1e-4);
     let again = project.run(&format!("train {flags} --out run")).stderr;
     assert!(again.contains("steps are done") && !again.contains("not the recipe's"), "{again}");
+    project.run("report run");
+    let page = String::from_utf8(project.read("run/report.html")).unwrap();
+    assert!(page.contains(">Reward accuracy<") && !page.contains(">Perplexity<"));
     for index in 0..8 {
         let shown = project.run(&format!("samples {flags} --text --index {index}")).stdout;
         let [prompt, chosen, rejected] = pair(shown.split('?').next().unwrap().parse().unwrap());
