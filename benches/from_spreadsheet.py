@@ -46,7 +46,9 @@ def train_trl(model: str, table: Path, out: Path, settings: dict[str, Any]) -> t
     def said(role: str, text: str) -> object:
         return [{"role": role, "content": text}] if tokenizer.chat_template else text
 
-    records = [{"prompt": said("user", q), "completion": said("assistant", a)} for q, a in rows(table)]
+    records = [
+        {"prompt": said("user", q), "completion": said("assistant", a)} for q, a in rows(table)
+    ]
     config = SFTConfig(str(out), use_cpu=True, save_strategy="no", disable_tqdm=True, **settings)
     trainer = SFTTrainer(model, args=config, train_dataset=Dataset.from_list(records))
     trainer.remove_callback(PrinterCallback)
@@ -67,7 +69,11 @@ def llama_answers(model: Path, questions: list[str]) -> list[str]:
     client = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def ask(question: str) -> str:
-        body = {"messages": [{"role": "user", "content": question}], "temperature": 0, "max_tokens": 64}
+        body = {
+            "messages": [{"role": "user", "content": question}],
+            "temperature": 0,
+            "max_tokens": 64,
+        }
         url = f"http://127.0.0.1:{port}/v1/chat/completions"
         with client.open(url, json.dumps(body).encode()) as reply:
             return str(json.load(reply)["choices"][0]["message"]["content"]).strip()

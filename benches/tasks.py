@@ -99,7 +99,10 @@ def commands(random: Random) -> Example:
     forms, call = random.choice(
         [
             ("turn on the {r} {d}|switch the {d} on in the {r}|start the {r} {d}", "on({d}, {r})"),
-            ("turn off the {r} {d}|switch the {d} off in the {r}|stop the {r} {d}", "off({d}, {r})"),
+            (
+                "turn off the {r} {d}|switch the {d} off in the {r}|stop the {r} {d}",
+                "off({d}, {r})",
+            ),
             ("make the {r} {n} degrees|set the {r} to {n}|I want {n} in the {r}", "heat({r}, {n})"),
             ("is the {r} {d} on|check the {d} in the {r}|how is the {r} {d}", "status({d}, {r})"),
         ]

@@ -13,8 +13,8 @@ use crate::progress::note;
 use crate::provenance::Provenance;
 use crate::text::{self, Listing, Record, Source, is_pipe};
 use crate::{
-    Corpus, Error, Fields, HoldOut, Prompter, Question, Result, Side, Split, Style, Tokenizer,
-    cache,
+    Corpus, Error, Fields, HoldOut, PromptForm, Prompter, Question, Result, Side, Split, Style,
+    Tokenizer, cache,
 };
 
 /// A `.bin`/`.idx` pair, or files and folders of text.
@@ -33,7 +33,8 @@ pub struct Inputs {
 
 #[derive(Debug)]
 enum Kind {
-    Pair(PathBuf),
+    /// With the form that its prompts should have.
+    Pair(PathBuf, PromptForm),
     Text(Listing),
 }
 
@@ -41,7 +42,9 @@ impl Inputs {
     /// Finds the files. A line on stderr names those of a folder that are no data.
     pub fn list(paths: &[PathBuf], fields: &Fields) -> Result<Self> {
         let kind = match paths {
-            [prefix] if Pair::is_meant_by(prefix) => Kind::Pair(prefix.clone()),
+            [prefix] if Pair::is_meant_by(prefix) => {
+                Kind::Pair(prefix.clone(), fields.form.clone())
+            }
             _ => {
                 paths.iter().try_for_each(|path| check_text(path))?;
                 Kind::Text(Listing::new(paths, fields)?)
@@ -53,7 +56,7 @@ impl Inputs {
     /// The size of the files that would be tokenised.
     pub fn text_bytes(&self) -> u64 {
         match &self.kind {
-            Kind::Pair(_) => 0,
+            Kind::Pair(..) => 0,
             Kind::Text(listing) => listing.bytes(),
         }
     }
@@ -68,6 +71,14 @@ impl Inputs {
     /// are to take their place.
     pub fn own_labels(self, own_labels: bool) -> Self {
         Self { own_labels, ..self }
+    }
+
+    /// Without the files that their folders have among `others`, or in folders among those.
+    pub fn without(mut self, others: &[PathBuf]) -> Self {
+        if let Kind::Text(listing) = &mut self.kind {
+            listing.leave_out(others);
+        }
+        self
     }
 
     /// How shares divide them. All calls of [`part`](Self::part) must then give the same shares.
@@ -89,7 +100,7 @@ impl Inputs {
         cache_dir: Option<&Path>,
     ) -> Result<Corpus> {
         let listing = match &self.kind {
-            Kind::Pair(prefix) => return self.open_pair(prefix, tokenizer),
+            Kind::Pair(prefix, form) => return self.open_pair(prefix, form, tokenizer),
             Kind::Text(listing) => listing,
         };
         let sources = |listing: &Listing| match split {
@@ -185,10 +196,16 @@ impl Inputs {
         }
     }
 
-    fn open_pair(&self, prefix: &Path, tokenizer: &Tokenizer) -> Result<Corpus> {
+    fn open_pair(&self, prefix: &Path, form: &PromptForm, tokenizer: &Tokenizer) -> Result<Corpus> {
         let mut corpus = Corpus::open_tokens(prefix)?;
         if let Some(provenance) = Provenance::of(&corpus)? {
             provenance.check(corpus.prefix(), tokenizer)?;
+            if provenance.form.as_ref().is_some_and(|found| !form.suits(found)) {
+                let cause = "this pair has its prompts in another form than the model's; preprocess \
+                             the records again with the model's --chat-template and \
+                             --prompt-template, or give those of the pair here";
+                return Err(Error::file(prefix, cause));
+            }
             corpus = corpus.in_form(provenance.form);
         }
         // A chat template ends its turns itself.

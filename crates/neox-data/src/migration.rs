@@ -158,18 +158,16 @@ impl Encoder {
     fn document(&self, example: &Example) -> tokenizers::Result<(Vec<u32>, usize)> {
         let (prompt, text) = match example {
             Example::Text(text) => (None, text),
-            Example::Prompted { system, prompt, completion } => {
-                (Some(Example::joined(system, prompt)), completion)
-            }
+            Example::Prompted { prompt, completion, .. } => (Some(prompt), completion),
             Example::Conversation(_) => return Err("that release read no conversations".into()),
         };
         if text.is_empty() {
             return Ok((Vec::new(), 0));
         }
-        let whole = prompt.clone().unwrap_or_default() + text;
+        let whole = prompt.cloned().unwrap_or_default() + text;
         let (mut ids, mut prompt_len) = (self.encode(&whole, true)?, 0);
         if let Some(prompt) = prompt {
-            let alone = self.encode(&prompt, true)?;
+            let alone = self.encode(prompt, true)?;
             prompt_len = alone.len();
             if !ids.starts_with(&alone) {
                 ids = [alone, self.encode(text, false)?].concat();

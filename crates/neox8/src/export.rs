@@ -98,7 +98,14 @@ pub fn run(args: ExportArgs) -> Result<(), Failure> {
             })
         }
         (None, Some(frozen)) => {
-            let export = AdapterExport { model, frozen, base: base.as_ref(), dtype, card };
+            let export = AdapterExport {
+                model,
+                frozen,
+                base: base.as_ref(),
+                tokenizer: in_form.as_ref(),
+                dtype,
+                card,
+            };
             let whose = base.as_ref().map_or(String::new(), |base| format!(" for {base}"));
             export.write(&args.to, tensor).map(|()| format!("a LoRA adapter{whose}, in {dtype}"))
         }

@@ -98,7 +98,7 @@ fn sets(keys: &mut Reader) -> Result<(Option<DataSets>, Vec<PathBuf>), Error> {
         return Err(keys.missing(TRAIN_PATHS));
     }
     let is_weighted = by_documents || lists[0].iter().any(|set| set.weight != lists[0][0].weight);
-    if is_weighted && keys.config.is_set("train_epochs") {
+    if is_weighted && keys.config.is_set("train_epochs") && !keys.config.is_auto("train_epochs") {
         let key = if by_documents { BY_DOCUMENTS } else { "train_data_weights" };
         let problem =
             "an epoch has each sample once, so weights need `train_iters`, not `train_epochs`";

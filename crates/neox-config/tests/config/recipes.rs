@@ -85,7 +85,7 @@ fn one_key_of_a_block_keeps_the_others() {
 
 #[test]
 fn steps_and_epochs_go_by_the_strongest_source() {
-    let copy = FINETUNE.replace("train_epochs: 3", "train_epochs: 5");
+    let copy = FINETUNE.replace("train_epochs: auto", "train_epochs: 5");
     for (file, set, expected) in [
         ("", "train_iters=500", (500, None)),
         ("train_iters: 7", "", (7, None)),

@@ -11,7 +11,7 @@ use rayon::prelude::*;
 use crate::files::{self, names, with_suffix};
 use crate::progress::byte_bar;
 use crate::prompts::Example;
-use crate::text::{self, Listing, Record, Source};
+use crate::text::{self, CONVERSATIONS, Listing, Record, Source};
 use crate::tokenizer::Encoder;
 use crate::{Error, Fields, Names, PromptForm, Prompter, Result, Split, Style, Tokenizer};
 pub use output::Written;
@@ -51,7 +51,12 @@ impl Preprocess {
     /// tokenised, and what stopped jobs have left in the folder is removed first.
     pub fn run(&self, tokenizer: &Tokenizer) -> Result<Written> {
         let key = match &self.fields.names {
-            Names::Text(name) if self.fields.form.prompt_template.is_none() => name,
+            Names::Text(name)
+                if self.fields.form.prompt_template.is_none()
+                    && !CONVERSATIONS.contains(&&**name) =>
+            {
+                name
+            }
             _ => "text",
         };
         if key.contains(is_separator) {

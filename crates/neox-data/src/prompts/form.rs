@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::tokenizer::{CHAT_TEMPLATE, PROMPT_FORM};
+use crate::tokenizer::PROMPT_FORM;
 use crate::{Result, Tokenizer, read_text};
 
 const PLAIN: &str = include_str!("plain.jinja");
@@ -106,7 +106,19 @@ impl PromptForm {
             Style::Prerendered => false,
         };
         let style = self.style.filter(is_kept);
-        Self { style, chat_template: self.chat_template, ..Self::default() }
+        let Self { chat_template, prompt_template, .. } = self;
+        Self { style, chat_template, prompt_template, ..Self::default() }
+    }
+
+    /// Whether tokens that were made in the form `found` suit a model of this one.
+    pub fn suits(&self, found: &Self) -> bool {
+        let differ = |ours: &Option<String>, theirs: &Option<String>| {
+            ours.as_ref().zip(theirs.as_ref()).is_some_and(|(ours, theirs)| ours != theirs)
+        };
+        let styles = [self.style, found.style];
+        !(styles.contains(&Some(Style::Chat)) && styles.contains(&Some(Style::Joined))
+            || differ(&self.chat_template, &found.chat_template)
+            || differ(&self.prompt_template, &found.prompt_template))
     }
 
     /// What renders conversations, as `tokenizer_config.json` holds it: one template, or several
@@ -115,10 +127,23 @@ impl PromptForm {
         match (self.style, &self.chat_template) {
             (Some(Style::Joined), _) => built_in(JOINED, tokenizer).into(),
             (_, Some(template)) => template.as_str().into(),
-            (_, None) => (tokenizer.conventions().remove(CHAT_TEMPLATE))
+            (_, None) => own_templates(tokenizer)
+                .cloned()
                 .unwrap_or_else(|| built_in(PLAIN, tokenizer).into()),
         }
     }
+}
+
+impl Tokenizer {
+    /// Whether its model comes with a chat template.
+    pub fn has_chat_template(&self) -> bool {
+        own_templates(self).is_some()
+    }
+}
+
+/// The one that an export gets to keep other programs from adding theirs does not count.
+fn own_templates(tokenizer: &Tokenizer) -> Option<&Value> {
+    tokenizer.chat_templates().filter(|it| !it.as_str().is_some_and(|text| text.ends_with(JOINED)))
 }
 
 fn built_in(template: &str, tokenizer: &Tokenizer) -> String {

@@ -124,15 +124,15 @@ impl<'a> Prompter<'a> {
         let pair;
         let conversation = match example {
             Example::Text(text) => return Ok((encoder.encode_example(None, text, ends)?, None)),
-            Example::Prompted { system, prompt, completion } => {
-                if let style @ (Style::Joined | Style::Prerendered) = self.style_of(prompt)? {
-                    let prompt = Example::joined(system, prompt);
+            Example::Prompted { prompt, as_turns, completion } => {
+                let style = self.style_of(prompt, as_turns.is_some())?;
+                let (Style::Chat, Some([system, user])) = (style, as_turns) else {
                     return Ok((
-                        encoder.encode_example(Some(&prompt), completion, ends)?,
+                        encoder.encode_example(Some(prompt), completion, ends)?,
                         Some(style),
                     ));
-                }
-                pair = Conversation::of_pair(system, prompt, completion);
+                };
+                pair = Conversation::of_pair(system, user, completion);
                 &pair
             }
             Example::Conversation(conversation) => conversation,
@@ -149,17 +149,18 @@ impl<'a> Prompter<'a> {
             Example::Text(prompt) => {
                 return Ok(Question { ids: self.prompt(&prompt)?, prompt, answer: None });
             }
-            Example::Prompted { system, prompt, completion }
-                if self.style_of(&prompt)? != Style::Chat =>
-            {
-                let ours = self.form.system.as_ref().filter(|_| system.is_empty());
-                let joined = Example::joined(ours.unwrap_or(&system), &prompt);
-                let ids = self.tokenizer.encode_prompt(&joined)?;
-                let answer = (!completion.is_empty()).then_some(completion);
-                return Ok(Question { prompt, ids, answer });
-            }
-            Example::Prompted { system, prompt, completion } => {
-                Conversation::of_pair(&system, &prompt, &completion)
+            Example::Prompted { prompt, as_turns, completion } => {
+                let style = self.style_of(&prompt, as_turns.is_some())?;
+                let (Style::Chat, Some([system, user])) = (style, &as_turns) else {
+                    let lacks_system = as_turns.is_none_or(|[_, user]| user == prompt);
+                    let system = self.form.system.as_deref().filter(|_| lacks_system);
+                    let ids = self
+                        .tokenizer
+                        .encode_prompt(&Example::joined(system.unwrap_or(""), &prompt))?;
+                    let answer = (!completion.is_empty()).then_some(completion);
+                    return Ok(Question { prompt, ids, answer });
+                };
+                Conversation::of_pair(system, user, &completion)
             }
             Example::Conversation(conversation) => conversation,
         };
@@ -176,10 +177,12 @@ impl<'a> Prompter<'a> {
     }
 
     /// What becomes of a record's `prompt`.
-    fn style_of(&self, prompt: &str) -> Result<Style> {
+    fn style_of(&self, prompt: &str, may_be_turn: bool) -> Result<Style> {
         Ok(match self.form.style {
+            Some(Style::Chat) if !may_be_turn => Style::Prerendered,
             Some(style) => style,
             None if !self.tokenizer.has_chat_template() => Style::Joined,
+            None if !may_be_turn => Style::Prerendered,
             None if self.template()?.has_rendered(prompt) => Style::Prerendered,
             None => Style::Chat,
         })

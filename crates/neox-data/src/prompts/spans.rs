@@ -30,7 +30,8 @@ impl ChatTemplate {
             let answer = answer.ok_or_else(|| {
                 format!("the place of turn {} in its text cannot be found", at + 1)
             })?;
-            if turns[at].calls_tools() && text[answer.body.clone()].trim().is_empty() {
+            let body = text[answer.body.clone()].replacen(turns[at].content().trim(), "", 1);
+            if turns[at].called_tools().any(|name| body.trim().is_empty() || !body.contains(name)) {
                 return Err(format!("it leaves out the tool calls of turn {}", at + 1));
             }
             answers.push(answer);

@@ -6,10 +6,12 @@ use serde_json::{Map, Value};
 pub(crate) enum Example {
     /// All of it is trained on.
     Text(String),
-    /// Only the completion is. `system` may be empty.
+    /// Only the completion is.
     Prompted {
-        system: String,
+        /// As it is joined to the completion.
         prompt: String,
+        /// As a system turn, which may be empty, and a user's. The start of a text has none.
+        as_turns: Option<[String; 2]>,
         completion: String,
     },
     Conversation(Conversation),
@@ -67,8 +69,9 @@ impl Conversation {
 
     /// The places of the turns that are trained on.
     pub(crate) fn answers(&self) -> impl Iterator<Item = usize> {
-        let counts =
-            |turn: &Turn| turn.counts && (!turn.content().is_empty() || turn.calls_tools());
+        let counts = |turn: &Turn| {
+            turn.counts && (!turn.content().is_empty() || turn.called_tools().next().is_some())
+        };
         (0..self.turns.len()).filter(move |&at| counts(&self.turns[at]))
     }
 }
@@ -113,8 +116,10 @@ impl Turn {
         self.text("content")
     }
 
-    pub(crate) fn calls_tools(&self) -> bool {
-        self.fields.get("tool_calls").and_then(Value::as_array).is_some_and(|all| !all.is_empty())
+    /// The name in each of its tool calls, which may be empty.
+    pub(crate) fn called_tools(&self) -> impl Iterator<Item = &str> {
+        let calls = self.fields.get("tool_calls").and_then(Value::as_array).into_iter().flatten();
+        calls.map(|call| call.get("function").unwrap_or(call)["name"].as_str().unwrap_or_default())
     }
 
     fn text(&self, name: &str) -> &str {

@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use super::json::{self, Object};
 use crate::prompts::{Conversation, Turn};
 
+pub(crate) const CONVERSATIONS: [&str; 3] = ["messages", "conversations", "conversation"];
 /// Each role, and its other spellings.
 const ROLES: [(&str, &[&str]); 5] = [
     ("system", &[]),
@@ -18,17 +19,24 @@ const CALL: &str = "function_call";
 /// Models and data sets disagree on the name of a turn's reasoning, so it goes under the first two.
 const REASONING: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 
-/// `value` as a list of turns, if it is one, or the JSON of one, as in a table's cell.
-pub(super) fn listed(value: &Value) -> Option<Vec<Value>> {
-    let is_turn = |turn: &Value| turn.get("role").or(turn.get("from")).is_some();
+/// The field `name` as a list of turns, if it is one, or the JSON of one, as in a table's cell.
+pub(super) fn listed(name: &str, value: &Value) -> Option<Vec<Value>> {
     match value {
         Value::Array(turns) => Some(turns.clone()),
         Value::String(text) if text.trim_start().starts_with('[') => {
             let turns: Vec<Value> = serde_json::from_str(text).ok()?;
-            turns.first().is_some_and(is_turn).then_some(turns)
+            // An answer may be any other JSON.
+            let are_turns = || !turns.is_empty() && turns.iter().all(|it| turn(it.clone()).is_ok());
+            (CONVERSATIONS.contains(&name) || are_turns()).then_some(turns)
         }
         _ => None,
     }
+}
+
+pub(super) fn system_prompt(record: &Object) -> Option<&str> {
+    let texts =
+        ["system", "system_prompt"].into_iter().filter_map(|name| record.get(name)?.as_str());
+    texts.clone().find(|text| !text.is_empty())
 }
 
 /// The turns of the field `name`.
@@ -41,8 +49,7 @@ pub(super) fn turns(name: &str, listed: Vec<Value>) -> Result<Vec<Turn>, String>
 
 /// `turns`, with the system prompt, tools and template arguments that their `record` has.
 pub(super) fn with_extras(mut turns: Vec<Turn>, record: &Object) -> Result<Conversation, String> {
-    let system = ["system", "system_prompt"].iter().find_map(|name| record.get(*name)?.as_str());
-    if let Some(system) = system.filter(|text| !text.is_empty())
+    if let Some(system) = system_prompt(record)
         && turns.first().is_some_and(|first| first.role() != "system")
     {
         turns.insert(0, Turn::system(system));
@@ -90,18 +97,23 @@ fn turn(value: Value) -> Result<Turn, String> {
     let (role, _) = role.ok_or_else(|| {
         format!("is by {speaker:?}, and not by the system, the user, the assistant or a tool")
     })?;
+    // Calls may be JSON inside a string, and OpenAI once had a single one under another name.
+    let calls = match (parsed(&fields, "tool_calls"), parsed(&fields, CALL)) {
+        (Err(cause), _) | (_, Err(cause)) => return Err(format!("is faulty: {cause}")),
+        (Ok(Value::Null), Ok(Value::Null)) => None,
+        (Ok(Value::Null), Ok(call)) => Some(as_calls(call)),
+        (Ok(Value::Array(calls)), _) => Some(calls.into()),
+        (Ok(call), _) => Some(json!([call])),
+    };
+    fields.extend(calls.map(|calls| ("tool_calls".to_owned(), calls)));
     if !has_content && !fields.contains_key("tool_calls") {
         return Err("has no \"content\" or \"value\"".to_owned());
     }
     let mut content = fields.get("content").map_or(Ok(String::new()), text)?;
     if speaker == CALL {
-        let calls = match std::mem::take(&mut content).parse() {
-            Ok(Value::Array(calls)) => calls,
-            Ok(call) => vec![call],
-            Err(error) => return Err(format!("is a {CALL}, but not JSON: {error}")),
-        };
-        let calls = calls.into_iter().map(|call| json!({ "type": "function", "function": call }));
-        fields.insert("tool_calls".into(), calls.collect());
+        let calls = std::mem::take(&mut content).parse();
+        let calls = calls.map_err(|error| format!("is a {CALL}, but not JSON: {error}"))?;
+        fields.insert("tool_calls".into(), as_calls(calls));
     }
     if let Some(reasoning) = REASONING.iter().find_map(|name| fields.get(*name)).cloned() {
         fields.extend(REASONING[..2].iter().map(|&name| (name.to_owned(), reasoning.clone())));
@@ -109,6 +121,12 @@ fn turn(value: Value) -> Result<Turn, String> {
     fields.extend([("role".into(), (*role).into()), ("content".into(), content.into())]);
     let is_weightless = fields.get("weight").and_then(Value::as_f64) == Some(0.0);
     Ok(Turn { fields, counts: *role == Turn::ASSISTANT && !is_weightless })
+}
+
+/// One function's name and arguments, or a list of them, as `tool_calls`.
+fn as_calls(functions: Value) -> Value {
+    let all = if let Value::Array(all) = functions { all } else { vec![functions] };
+    all.into_iter().map(|function| json!({ "type": "function", "function": function })).collect()
 }
 
 fn usual_name(name: &str) -> &str {

@@ -71,12 +71,23 @@ impl Listing {
         Self { inputs: self.inputs.clone(), fields }
     }
 
+    /// A file that was named itself stays, and so does a folder that is itself among `others`.
+    pub(crate) fn leave_out(&mut self, others: &[PathBuf]) {
+        let others: Vec<_> = others.iter().filter_map(|path| path.canonicalize().ok()).collect();
+        let is_among = |path: &Path| {
+            path.canonicalize().is_ok_and(|path| others.iter().any(|other| path.starts_with(other)))
+        };
+        for input in self.inputs.iter_mut().filter(|input| !is_among(&input.path)) {
+            input.files.retain(|(file, _)| !is_among(file));
+        }
+    }
+
     /// Whether the first file holds preferences, and no fields were named to read it otherwise.
     pub(crate) fn has_preferences(&self) -> bool {
         let fields = Fields { side: Some(Side::Chosen), ..self.fields.clone() };
         let first = self.inputs.iter().flat_map(|input| &input.files).next();
-        let source = first.and_then(|(file, _)| Source::inspect(file, &fields).ok());
-        !matches!(fields.names, Names::Prompted { .. })
+        let source = first.and_then(|(file, _)| Source::with_names(file, &fields).ok());
+        fields.names == Names::Usual
             && source.is_some_and(|source| is_preference(&source.first_names))
     }
 

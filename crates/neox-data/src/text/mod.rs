@@ -23,6 +23,7 @@ mod source;
 mod split_names;
 mod table;
 
+pub(crate) use conversation::CONVERSATIONS;
 pub(crate) use decoding::read_to_string;
 pub use decoding::{decode_text, read_text};
 pub use fields::{Fields, Names, Side};

@@ -11,7 +11,7 @@ use super::opened::{Opened, is_pipe};
 use super::record::{Content, Record};
 use super::selection::Selection;
 use super::source::{Format, JSON, Source, extension, extensions, first_marks, format_of};
-use super::{Fields, json_array, json_lines, parquet, plain, table};
+use super::{Fields, Names, json_array, json_lines, parquet, plain, table};
 use crate::prompts::Example;
 use crate::{Error, Result};
 
@@ -21,22 +21,35 @@ const TELLING_LINES: usize = 2;
 impl Source {
     /// Checks the start of the file, so that the last of many does not fail after hours.
     pub(crate) fn inspect(path: &Path, fields: &Fields) -> Result<Self> {
+        let source = Self::with_names(path, fields)?;
+        if !source.first_names.is_empty() && source.format != Format::Table {
+            let progress = ProgressBar::hidden();
+            let first = records(std::slice::from_ref(&source), &progress)?.next().transpose()?;
+            first.map(|record| record.example()).transpose()?;
+        }
+        Ok(source)
+    }
+
+    /// Finds its format and checks its names, but none of its values.
+    pub(super) fn with_names(path: &Path, fields: &Fields) -> Result<Self> {
         let mut source = Self::plain(path)?;
         source.format = match format_of(path)? {
             // A file can be given a name that says so.
             Format::Plain if is_unnamed_pipe(path) && table::is_table(path, fields)? => {
                 Format::Table
             }
+            // Excel saves a table with tabs as `.txt`.
+            Format::Plain
+                if matches!(fields.names, Names::Prompted { .. })
+                    && table::has_header(path, fields)? =>
+            {
+                Format::Table
+            }
             format => format,
         };
         match source.format {
             Format::JsonArray | Format::JsonLines => source.select(fields)?,
-            Format::Parquet => {
-                parquet::select(&mut source, fields)?;
-                let progress = ProgressBar::hidden();
-                let first = parquet::Rows::open(&source, &progress)?.next().transpose()?;
-                first.map(|record| record.example()).transpose()?;
-            }
+            Format::Parquet => parquet::select(&mut source, fields)?,
             Format::Plain => source.check_plain()?,
             Format::Table => table::select(&mut source, fields)?,
         }
@@ -60,7 +73,6 @@ impl Source {
         let object = first.object()?;
         let names: Vec<_> = object.keys().cloned().collect();
         let selection = Selection::new(fields, &names).map_err(|cause| first.error(cause))?;
-        selection.example(object, &names).map_err(|cause| first.error(cause))?;
         (self.selection, self.first_names) = (selection, names);
         Ok(())
     }

@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use super::conversation::CONVERSATIONS;
 use super::json::Object;
 use super::shapes::{
-    COMPLETION, CONVERSATIONS, INSTRUCTION, OTHER_TEXTS, OUTPUTS, PROMPT, PROMPT_PARTS, Pair,
-    Reading, SIDES, TEXT, lacking,
+    COMPLETION, INSTRUCTION, OTHER_TEXTS, OUTPUTS, PROMPT, PROMPT_PARTS, Pair, Reading, SIDES,
+    TEXT, lacking,
 };
 use super::{Fields, Names, Side};
 use crate::prompts::{Example, PromptTemplate};
@@ -33,6 +34,8 @@ enum Shape {
     Usual,
     One(String),
     Pair(Pair),
+    /// It has no completion.
+    Question(Pair),
     /// With the field of its prompt, if it has one.
     Preference(Option<String>, Side),
 }
@@ -91,7 +94,9 @@ impl Selection {
 
     fn refusal(&self, name: &String, seen: &[String], present: &[String]) -> String {
         if self.template.as_ref().is_some_and(|template| template.variables.contains(name)) {
-            format!("the prompt template names the field {name:?}, but there are only {present:?}")
+            format!(
+                "the prompt template names the field {name:?}, but there are only {present:?}; --prompt-template '' turns it off"
+            )
         } else if matches!(self.shape, Shape::Usual) && SIDES.iter().all(|it| has(seen, it)) {
             "these records are preferences, with a chosen and a rejected answer; train on them with \
              --set train_impl=dpo, or take one answer with --fields prompt,chosen"
@@ -108,7 +113,7 @@ impl Selection {
 
     /// The parts of the prompt that are `present`, though the user did not name them.
     pub(super) fn unnamed_parts(&self, present: &[String]) -> Vec<&str> {
-        let Shape::Pair(pair) = &self.shape else { return Vec::new() };
+        let (Shape::Pair(pair) | Shape::Question(pair)) = &self.shape else { return Vec::new() };
         let parts = pair.parts.iter().filter(|part| !pair.named.contains(part));
         parts.map(|part| self.as_spelt(part)).filter(|part| has(present, part)).collect()
     }
@@ -119,7 +124,7 @@ impl Selection {
         let own = match &self.shape {
             Shape::Usual => usual.concat(),
             Shape::One(_) => Vec::new(),
-            Shape::Pair(pair) => vec![&*pair.completion],
+            Shape::Pair(pair) | Shape::Question(pair) => vec![&*pair.completion],
             Shape::Preference(prompt, _) => {
                 PROMPT_PARTS.into_iter().chain(prompt.as_deref()).collect()
             }
@@ -166,6 +171,7 @@ impl Selection {
             Shape::Usual => reading.usual(),
             Shape::One(name) => reading.one(name),
             Shape::Pair(pair) => reading.pair(pair),
+            Shape::Question(pair) => reading.question(pair),
             Shape::Preference(prompt, side) => reading.preference(prompt.as_deref(), *side),
         }
     }
@@ -198,15 +204,18 @@ fn shape(
     let variables = template.map_or(&[][..], |template| &template.variables);
     let fills_template = template.is_some() && variables.iter().all(|name| present.contains(name));
     let templated = |completion: &str| {
-        let pair = Pair { parts: Vec::new(), named: Vec::new(), completion: completion.into() };
+        let pair = Pair {
+            parts: Vec::new(),
+            named: Vec::new(),
+            completion: completion.into(),
+            has_system_turn: false,
+        };
         (Shape::Pair(pair), [variables, &[completion.into()]].concat())
     };
     if let Some(side) = fields.side {
-        let prompt = match names {
-            Names::Usual if fills_template => Some(""),
-            Names::Usual => first_of(&[PROMPT, INSTRUCTION, "question", "input"]),
-            Names::Text(prompt) | Names::Prompted { prompt, .. } => Some(&**prompt),
-        };
+        let usual =
+            first_of(&[PROMPT, INSTRUCTION, "question", "input"]).or(first_of(&CONVERSATIONS));
+        let prompt = if fills_template { Some("") } else { usual };
         let named = prompt.filter(|_| !fills_template).map(|it| Pair::new(it, "", present).named);
         let needed = [named.unwrap_or_default(), owned(&SIDES)].concat();
         return (Shape::Preference(prompt.map(Into::into), side), needed);
@@ -219,10 +228,9 @@ fn shape(
             (Shape::Pair(pair), needed)
         }
         // Of prompts alone, one name is the prompt's.
-        Names::Text(name)
-            if fields.answers_are_optional && has(present, name) && !fills_template =>
-        {
-            (Shape::One(name.clone()), vec![name.clone()])
+        Names::Text(name) if fields.answers_are_optional && !fills_template => {
+            let pair = Pair::new(name, "", present);
+            (Shape::Question(pair.clone()), [pair.named, vec![String::new()]].concat())
         }
         Names::Text(name) if template.is_some() => templated(name),
         Names::Text(name) => (Shape::One(name.clone()), vec![name.clone()]),
@@ -237,6 +245,7 @@ fn shape(
             let needed = match (first_of(&CONVERSATIONS), first_of(&[INSTRUCTION])) {
                 _ if prompt && completion => owned(&[PROMPT, COMPLETION]),
                 _ if text => owned(&[TEXT]),
+                (_, Some(instruction)) if completion => owned(&[instruction, COMPLETION]),
                 (Some(conversation), _) => owned(&[conversation]),
                 (_, Some(instruction)) => {
                     owned(&[instruction, first_of(&OUTPUTS).unwrap_or(OUTPUTS[0])])

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::conversation::{self, listed};
+use super::conversation::{self, CONVERSATIONS, listed};
 use super::json::{self, Object};
 use super::{Names, Side};
 use crate::prompts::{Example, PromptTemplate, Turn};
@@ -10,7 +10,6 @@ use crate::prompts::{Example, PromptTemplate, Turn};
 pub(super) const TEXT: &str = "text";
 pub(super) const PROMPT: &str = "prompt";
 pub(super) const COMPLETION: &str = "completion";
-pub(super) const CONVERSATIONS: [&str; 3] = ["messages", "conversations", "conversation"];
 pub(super) const INSTRUCTION: &str = "instruction";
 /// The completions that go with an instruction, in Alpaca and in Dolly.
 pub(super) const OUTPUTS: [&str; 2] = ["output", "response"];
@@ -45,6 +44,8 @@ pub(super) struct Pair {
     /// Those of them that the user named, which must be there.
     pub named: Vec<String>,
     pub completion: String,
+    /// Whether a record's system prompt is a turn, though no part of the joined prompt.
+    pub has_system_turn: bool,
 }
 
 impl Pair {
@@ -65,7 +66,7 @@ impl Pair {
         } else {
             named.clone()
         };
-        Self { parts, named, completion: completion.to_owned() }
+        Self { parts, named, completion: completion.to_owned(), has_system_turn: prompt == PROMPT }
     }
 
     /// The message for a part of the prompt that the user did not name, and that is no text.
@@ -101,7 +102,9 @@ impl Reading<'_> {
                 self.one(TEXT)
             };
         } else if fills(COMPLETION) {
-            return pair(PROMPT, COMPLETION);
+            let prompt =
+                [PROMPT].into_iter().chain(CONVERSATIONS).chain([INSTRUCTION]).find(|it| fills(it));
+            return pair(prompt.unwrap_or(PROMPT), COMPLETION);
         } else if let Some(name) = CONVERSATIONS.into_iter().find(|name| fills(name)) {
             return match self.one(name)? {
                 Example::Text(_) => {
@@ -135,11 +138,19 @@ impl Reading<'_> {
     /// A text or a conversation.
     pub(super) fn one(&self, name: &str) -> Result<Example, String> {
         match self.object.get(name) {
-            Some(value) if let Some(turns) = listed(value).filter(|_| name != TEXT) => {
+            Some(value) if let Some(turns) = listed(name, value).filter(|_| name != TEXT) => {
                 self.conversation(conversation::turns(name, turns)?)
             }
             Some(value @ (Value::Number(_) | Value::Bool(_))) => Err(no_string(name, value)),
             _ => self.text(name).map(Example::Text),
+        }
+    }
+
+    /// A prompt alone, or a conversation.
+    pub(super) fn question(&self, pair: &Pair) -> Result<Example, String> {
+        match &pair.named[..] {
+            [only] if self.turns(only)?.is_some() => self.one(only),
+            _ => self.pair(pair),
         }
     }
 
@@ -152,9 +163,10 @@ impl Reading<'_> {
         let (system, prompt) =
             if history.is_none() { self.prompt(pair)? } else { Default::default() };
         if history.is_none() && answers.is_none() {
+            let own = conversation::system_prompt(self.object).filter(|_| pair.has_system_turn);
             return Ok(Example::Prompted {
-                system,
-                prompt,
+                prompt: Example::joined(&system, &prompt),
+                as_turns: Some([own.map_or(system, Into::into), prompt]),
                 completion: self.text(&pair.completion)?,
             });
         }
@@ -181,6 +193,16 @@ impl Reading<'_> {
             }
             (Some(prompt), _) => self.pair(&Pair::new(prompt, name, self.first_names)),
             (None, _) => {
+                let may_be_prompt = |(name, value): (&String, &Value)| {
+                    !SIDES.contains(&&**name)
+                        && value.as_str().is_some_and(|it| it.trim().contains(' '))
+                };
+                if let Some((name, _)) = self.object.iter().find(|&field| may_be_prompt(field)) {
+                    return Err(format!(
+                        "there is no field {PROMPT:?}; if {name:?} is the prompt, rename it or give \
+                         --prompt-template '{{{{ {name} }}}}', and if not, remove it"
+                    ));
+                }
                 let (chosen, rejected) = (self.text(SIDES[0])?, self.text(SIDES[1])?);
                 let pairs = chosen.char_indices().zip(rejected.chars());
                 let shared = pairs.take_while(|((_, ours), theirs)| ours == theirs);
@@ -188,7 +210,7 @@ impl Reading<'_> {
                 let cut = cut.ok_or_else(|| lacking(PROMPT, self.object.keys()))?.0.0;
                 let whole = if name == SIDES[0] { chosen } else { rejected };
                 let (prompt, completion) = (whole[..cut].to_owned(), whole[cut..].to_owned());
-                Ok(Example::Prompted { system: String::new(), prompt, completion })
+                Ok(Example::Prompted { prompt, as_turns: None, completion })
             }
         };
         match example(SIDES[1 - side as usize])?.is_empty() {
@@ -238,7 +260,7 @@ impl Reading<'_> {
     }
 
     fn turns(&self, name: &str) -> Result<Option<Vec<Turn>>, String> {
-        let turns = self.object.get(name).and_then(listed);
+        let turns = self.object.get(name).and_then(|value| listed(name, value));
         turns.map(|turns| conversation::turns(name, turns)).transpose()
     }
 

@@ -2,15 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::trained;
 use super::{CHAT_TEMPLATE, Conventions, GENERATION_CONFIG, Tokenizer};
 
 impl Tokenizer {
-    /// Whether its model comes with a chat template.
-    pub fn has_chat_template(&self) -> bool {
-        self.conventions.contains_key(CHAT_TEMPLATE)
+    /// As `tokenizer_config.json` holds them: one, or several by name.
+    pub(crate) fn chat_templates(&self) -> Option<&Value> {
+        self.conventions.get(CHAT_TEMPLATE)
     }
 
     /// The text of each token that has a role, such as `bos_token`. There is always an `eos_token`.

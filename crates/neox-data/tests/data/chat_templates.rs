@@ -164,7 +164,7 @@ fn a_template_that_is_faulty_or_takes_too_much_is_refused() {
 #[test]
 fn tool_calls_that_a_template_would_drop_are_refused() {
     let source = "{% for turn in messages %}{{ turn.content }};{% endfor %}";
-    let mut record = turns(&["a", ""]);
+    let mut record = turns(&["a", "Will it rain?"]);
     record["messages"][1]["tool_calls"] = json!([{ "function": { "name": "rain" } }]);
     let refusal = load(&record, with_template(source), &Tokenizer::bytes());
     assert_refused(refusal, &["tool calls of turn 2", "plain"]);

@@ -1,6 +1,6 @@
 //! The shapes that records come in, and prompts that are built from their fields.
 
-use neox_data::{Corpus, Fields, PromptForm, Result, Side, Style, Tokenizer};
+use neox_data::{Corpus, Fields, Inputs, PromptForm, Result, Side, Style, Tokenizer};
 use serde_json::{Value, json};
 
 use crate::support::{Scratch, assert_refused, documents, fixture, marked};
@@ -67,6 +67,8 @@ fn one_data_set_has_the_same_tokens_in_every_shape() {
         ),
         (json!({ "prompt": whole[..2], "completion": whole[2..] }), ""),
         (json!({ "prompt": whole[..2], "completion": "7" }), ""),
+        (json!({ "messages": whole[..2], "completion": "7" }), ""),
+        (json!({ "system": "S", "prompt": "A\nB", "completion": "7" }), ""),
         (json!({ "system": "S", "instruction": "A", "input": "B", "output": "7" }), ""),
         (json!({ "System": "S", "Instruction": "A", "Context": "B", "Response": "7" }), ""),
         (json!({ "system_prompt": "S", "question": "A\nB", "Class": 7 }), "question,class"),
@@ -120,13 +122,17 @@ fn sharegpts_calls_and_tools_are_those_of_messages() {
         [said("human", "a"), said("function_call", &call.to_string()), said("observation", "b")];
     let calling =
         json!({ "role": "assistant", "tool_calls": [{ "type": "function", "function": call }] });
+    let quoted = json!({ "role": "assistant", "tool_calls": calling["tool_calls"].to_string() });
+    let single = json!({ "role": "assistant", "content": null, "function_call": call });
     let records = [
         json!({ "conversations": sharegpt, "tools": tools.to_string() }),
         json!({ "messages": [turn("user", "a"), calling, turn("tool", "b")], "tools": tools }),
+        json!({ "messages": [turn("user", "a"), quoted, turn("tool", "b")], "tools": tools }),
+        json!({ "messages": [turn("user", "a"), single, turn("tool", "b")], "tools": tools }),
     ];
     let expected = "Tools:\n[{\"name\": \"rain\"}]\n\nUser:\na\n\nAssistant:\n⟦[{\"type\": \"function\", \
                     \"function\": {\"name\": \"rain\", \"arguments\": {}}}]$⟧\n\nTool:\nb\n\n";
-    assert_eq!(shown(&records, &Fields::default()), [expected; 2]);
+    assert_eq!(shown(&records, &Fields::default()), [expected; 4]);
 }
 
 #[test]
@@ -145,7 +151,6 @@ fn a_faulty_conversation_is_refused_by_its_turn() {
         (with(turn("user", "b")), "no turn of the assistant's"),
         (json!({ "messages": "[{'role': 'user'}]" }), "not a list of turns"),
         (json!({ "messages": many }), "limit of 2000"),
-        (json!({ "prompt": "a", "chosen": "b", "rejected": "c" }), "train_impl=dpo"),
     ] {
         assert_refused(load(&[record], &Fields::default()), &["a.json", cause]);
     }
@@ -195,7 +200,35 @@ fn the_sides_of_preferences_line_up() {
     for (side, text, word) in [(Side::Chosen, "b", "bad"), (Side::Rejected, "c", "bold")] {
         let expected = format!("User:\na\n\nAssistant:\n⟦{text}$⟧\n\n");
         assert_eq!(shown(&prompted, &Fields { side: Some(side), ..chatting("") }), [&*expected; 3]);
-        let joined = Fields { side: Some(side), ..Fields::default() };
-        assert_eq!(shown(&implicit, &joined), [format!("a is⟦ {word}$⟧")]);
+        let fields = Fields { side: Some(side), ..chatting("") };
+        assert_eq!(shown(&implicit, &fields), [format!("a is⟦ {word}$⟧")]);
     }
+    let elsewhere = json!({ "query": "Is it?", "chosen": "a is bad", "rejected": "a is bold" });
+    assert_refused(load(&[elsewhere], &Fields::default()), &["\"query\" is the prompt"]);
+    assert_eq!(shown(&implicit, &"chosen".parse().unwrap()), ["a⟦ is bad$⟧"]);
+}
+
+#[test]
+fn an_answer_in_json_is_text_and_a_system_prompt_is_not_joined_unasked() {
+    let answer = r#"[{"from":"Paris","to":"Rome"}]"#;
+    let record = json!({ "system": "S", "prompt": "a", "completion": answer });
+    assert_eq!(shown(&[record], &Fields::default()), [format!("a⟦{answer}$⟧")]);
+}
+
+#[test]
+fn a_table_that_excel_saved_as_text_is_read_by_its_fields() {
+    let corpus = load_file("a.txt", "Q\tA\nx\ty\n", &"q,a".parse().unwrap()).unwrap();
+    assert_eq!(marked(&corpus, &Tokenizer::bytes()), ["x⟦y\0⟧"]);
+}
+
+#[test]
+fn a_field_of_prompts_alone_is_asked_as_it_would_be_beside_its_answers() {
+    let scratch = Scratch::new();
+    let file = [scratch.write("a.json", fixture("alpaca.json"))];
+    let [alone, answered] = ["instruction", "instruction,output"].map(|names| {
+        let inputs = Inputs::list(&file, &Fields { answers_are_optional: true, ..chatting(names) });
+        let questions = inputs.unwrap().questions(&Tokenizer::bytes(), 9).unwrap().unwrap();
+        Vec::from_iter(questions.into_iter().map(|question| question.ids))
+    });
+    assert_eq!((alone.len(), alone), (4, answered));
 }

@@ -3,11 +3,12 @@
 use std::path::Path;
 
 use neox_config::{Adapter, Base, Frozen, Model, Parameter, Projection, Role};
+use neox_data::Tokenizer;
 use serde_json::json;
 
 use super::{CARD, convert, equivalent, folder};
 use crate::families::Names;
-use crate::{Dtype, Error, Result, Tensor, TensorInfo, layout};
+use crate::{Dtype, Error, Result, Tensor, TensorInfo, layout, tokenizer};
 
 /// The adapters of a model that [`Export`](super::Export) can write.
 #[derive(Clone, Copy, Debug)]
@@ -18,6 +19,8 @@ pub struct AdapterExport<'a> {
     pub frozen: &'a Frozen,
     /// The model that they were trained over.
     pub base: Option<&'a Base>,
+    /// Set if it carries the chat template that they were trained with.
+    pub tokenizer: Option<&'a Tokenizer>,
     /// The type to write them in.
     pub dtype: Dtype,
     /// Their model card, in Markdown.
@@ -70,8 +73,11 @@ impl AdapterExport<'_> {
             "target_modules": targets.iter().map(|it| &it.layer.layer).collect::<Vec<_>>(),
             "inference_mode": true,
         });
-        let texts =
-            [("adapter_config.json", format!("{config:#}\n")), (CARD, self.card.to_owned())];
+        let mut texts =
+            vec![("adapter_config.json", format!("{config:#}\n")), (CARD, self.card.to_owned())];
+        if let Some(own) = self.tokenizer {
+            texts.extend(tokenizer::files(own, self.model.max_positions)?);
+        }
         let shards = vec![("adapter_model.safetensors".to_owned(), 0..infos.len())];
         folder::write(to, &texts, (&shards, &infos), |index| {
             let Target { layer, adapter, outputs } = &targets[index / 2];

@@ -100,8 +100,14 @@ fn peft_gives_each_exported_adapter_our_logits() {
             _ => weight(path, shape),
         };
         let to = destination(&scratch).join(format!("{name}_adapter"));
-        let export =
-            AdapterExport { model: &model, frozen, base: None, dtype: Dtype::F32, card: "" };
+        let export = AdapterExport {
+            model: &model,
+            frozen,
+            base: None,
+            tokenizer: None,
+            dtype: Dtype::F32,
+            card: "",
+        };
         export.write(&to, |it| Ok::<_, Error>(fetch(it))).unwrap();
         (name, to, adapted_logits(&model, frozen, fetch))
     });

@@ -15,17 +15,21 @@ pub(crate) fn names(Setup { config, run, .. }: &Setup) -> Result<Names, Error> {
 pub(super) fn fields(setup: &Setup, tokenizer: &Tokenizer) -> Result<Fields, Error> {
     let Setup { config, run, resume, weights, .. } = setup;
     let names = names(setup)?;
+    let asked = |from: PromptForm| {
+        let choice = run.data.chat_template.as_deref().map(Into::into).unwrap_or_default();
+        let form = from.with_chat(&choice, tokenizer).map_err(blame(config, "chat_template"))?;
+        Ok::<_, Error>(form.with_prompt_template(run.data.prompt_template.as_deref()))
+    };
     let Some(checkpoint) = resume else {
         let base = weights.as_ref().map(|base| base.prompt_form(tokenizer).inherited(tokenizer));
-        let choice = run.data.chat_template.as_deref().map(Into::into).unwrap_or_default();
-        let form = base.unwrap_or_default().with_chat(&choice, tokenizer);
-        let form = form.map_err(blame(config, "chat_template"))?;
-        let form = form.with_prompt_template(run.data.prompt_template.as_deref());
-        return Ok(Fields { names, form, ..Fields::default() });
+        return Ok(Fields { names, form: asked(base.unwrap_or_default())?, ..Fields::default() });
     };
+    let form = checkpoint.description().prompt_form(tokenizer);
     let (then, now) = (checkpoint.config()?, config.to_json());
-    let is_changed = |key: &&str| config.is_set(key) && then[key] != now[key];
-    if let Some(key) = ["chat_template", "prompt_template"].into_iter().find(is_changed) {
+    let is_new = |key: &&str| config.is_set(key) && then[key] != now[key];
+    if let Some(key) = ["chat_template", "prompt_template"].into_iter().find(is_new)
+        && asked(form.clone())? != form
+    {
         let problem = format!(
             "{} was trained on prompts in another form; leave this out to resume it, or give \
              another --out",
@@ -33,7 +37,7 @@ pub(super) fn fields(setup: &Setup, tokenizer: &Tokenizer) -> Result<Fields, Err
         );
         return Err(Error::input(config.origin(key), problem));
     }
-    Ok(Fields { names, form: checkpoint.description().prompt_form(tokenizer), ..Fields::default() })
+    Ok(Fields { names, form, ..Fields::default() })
 }
 
 /// What the run records, having `asked` for one form, and `found` these in its training corpora.
@@ -51,7 +55,7 @@ pub(super) fn recorded<'a>(
         return Err(Error::input(config.origin("train_data_paths"), problem));
     }
     let templated = found.iter().find(|form| form.prompt_template.is_some());
-    if asked.prompt_template.is_some() && templated.is_none() {
+    if config.is_set("prompt_template") && asked.prompt_template.is_some() && templated.is_none() {
         let problem = "no record has a prompt for it to build; name the field of the completion \
                        with --fields";
         return Err(Error::input(config.origin("prompt_template"), problem));

@@ -125,7 +125,7 @@ impl RunData {
         let held_out_steps = [(0, &valid), (1, &test)].map(|(at, batches)| {
             held_out[at].as_ref().zip(batches.as_ref()).map_or(0, |it| orders.steps_of(it.0, it.1))
         });
-        let stream_steps = orders.stream_steps(&training);
+        let fixed_steps = orders.steps_for_epochs(&training);
 
         let Run { data, seed, .. } = run;
         let rules = format!(
@@ -159,9 +159,10 @@ impl RunData {
             prompt_form,
         };
         let order_bytes = data.orders().map(|batches| batches.samples().bytes()).sum();
-        let survey = Survey { epochs: data.more_epochs(setup), ..survey };
+        let survey =
+            Survey { epochs: data.more_epochs(setup).filter(|_| fixed_steps.is_none()), ..survey };
         setup.take_survey(survey)?;
-        let steps = if stream_steps.is_some() { stream_steps } else { data.epoch_steps(setup)? };
+        let steps = if fixed_steps.is_some() { fixed_steps } else { data.epoch_steps(setup)? };
         let fullest = data.fullest(&setup.run, steps).filter(|_| purpose != Purpose::Samples);
         setup.take_survey(Survey { steps, order_bytes, fullest, ..survey })?;
         Ok(data)

@@ -2,7 +2,9 @@
 
 use indicatif::HumanCount;
 use neox_config::{Config, Run, Steps};
-use neox_data::{MicroBatches, Misfits, Overlong, Packing, SampleOrder, Samples, Tokenizer};
+use neox_data::{
+    Corpus, MicroBatches, Misfits, Overlong, Packing, SampleOrder, Samples, Tokenizer,
+};
 use neox_store::Error;
 
 use super::parts::{Documents, Part};
@@ -59,7 +61,7 @@ impl<'a> Orders<'a> {
             .as_ref()
             .ok()
             .filter(is_short)
-            .filter(|_| steps.epochs.is_some() && self.stream_steps(part).is_none())
+            .filter(|_| steps.epochs.is_some() && self.steps_for_epochs(part).is_none())
         {
             let problem = format!(
                 "an epoch has {} samples of {} tokens, and a micro batch needs {}; \
@@ -97,9 +99,23 @@ impl<'a> Orders<'a> {
 
     /// With `pack_impl: auto`, the epochs of a stream are ordered as so many steps would be. Each then
     /// has a new order, no micro batch drops a remainder, and a small corpus fills its batch.
-    pub fn stream_steps(self, training: &Part) -> Option<u64> {
-        let Documents::Range(corpus, range) = &training.documents else { return None };
+    /// A blend with weights has no epochs, and likewise takes as many samples as they would have.
+    pub fn steps_for_epochs(self, training: &Part) -> Option<u64> {
         let Run { batch, steps, .. } = self.run;
+        let (corpus, range) = match &training.documents {
+            Documents::Range(corpus, range) => (corpus, range),
+            Documents::Blend(sources) if sources.iter().all(|it| it.1 == sources[0].1) => {
+                return None;
+            }
+            Documents::Blend(_) => {
+                let samples = |corpus: &Corpus| match packing(self.run).makes_examples(corpus) {
+                    true => corpus.documents() as u64,
+                    false => corpus.tokens().div_ceil(batch.seq_length as u64),
+                };
+                let all = steps.epochs?.saturating_mul(training.corpora().map(samples).sum());
+                return Some(all.div_ceil(batch.global() as u64));
+            }
+        };
         let is_stream = packing(self.run) == Packing::Auto && !corpus.has_labels();
         let tokens =
             steps.epochs.filter(|_| is_stream)?.saturating_mul(corpus.tokens_in(range.clone()));
@@ -119,7 +135,7 @@ impl<'a> Orders<'a> {
         let makes_examples = |corpus| packing(self.run).makes_examples(corpus);
         let steps = match (part.is_training(), steps.epochs, steps.eval_batches) {
             (true, None, _) => steps.train,
-            (true, Some(_), _) => self.stream_steps(part)?,
+            (true, Some(_), _) => self.steps_for_epochs(part)?,
             (false, _, Steps::ALL_BATCHES) if part.corpora().all(makes_examples) => return None,
             (false, _, Steps::ALL_BATCHES) => {
                 let tokens =

@@ -149,6 +149,10 @@ impl<'a> Parts<'a> {
     pub fn settle_form(&mut self, training: &Part) -> Result<Option<PromptForm>, Error> {
         let found = training.corpora().filter_map(Corpus::prompt_form);
         let recorded = form::recorded(self.setup, &self.fields.form, found, self.tokenizer)?;
+        let template = recorded.as_ref().and_then(|form| form.prompt_template.as_ref());
+        if let Some(template) = template.filter(|_| self.setup.run.data.prompt_template.is_none()) {
+            self.notes.push(format!("prompts are built as the model's were, as {template:?}"));
+        }
         self.fields.form = recorded.clone().unwrap_or(self.fields.form.clone());
         Ok(recorded)
     }
@@ -227,7 +231,7 @@ impl<'a> Parts<'a> {
         let inputs = self.listed.take().map_or_else(|| self.list(paths, "data_path"), Ok)?;
         let Run { data, .. } = &self.setup.run;
         let hold_out = HoldOut { shuffled: data.shuffles_split, limit: data.split_limit };
-        let inputs = self.listed.insert(inputs.holding_out(hold_out));
+        let inputs = self.listed.insert(inputs.holding_out(hold_out).without(&data.valid_paths));
         let share =
             inputs.has(split, shares).then(|| inputs.part(split, shares, self.tokenizer, None));
         share.transpose().map_err(blame(&self.setup.config, "data_path"))

@@ -88,6 +88,11 @@ fn a_run_resumes_scores_and_exports_in_the_form_that_it_began_in() {
     fs::rename(project.path("own.jinja"), project.path("moved.jinja")).unwrap();
     let other = project.error(&format!("{train} --out run --set chat_template=none"), 2);
     assert_names(&other, &["chat_template", "another form"]);
+    project.run(&format!(
+        "{} --out run --set exit_interval=3",
+        train.split(" --prompt").next().unwrap()
+    ));
+    fs::copy(project.path("moved.jinja"), project.path("own.jinja")).unwrap();
     project.run(&format!("{train} --out run"));
     assert!(project.tensors("run") == project.tensors("whole"));
 
@@ -102,7 +107,7 @@ fn a_run_resumes_scores_and_exports_in_the_form_that_it_began_in() {
     }
     let config: Value = serde_json::from_slice(&project.read("hf/tokenizer_config.json")).unwrap();
     assert_eq!(config["chat_template"], TEMPLATE.replace('<', "["));
-    assert_eq!(project.sample_text(&format!("--from hf {DATA}")), "[u>hi[a>⟦yo$⟧");
+    assert_eq!(project.sample_text(&format!("--from hf {DATA}")), "[u>Q:hi[a>⟦yo$⟧");
 }
 
 #[test]
@@ -114,6 +119,9 @@ fn the_export_of_a_run_on_bare_prompts_has_a_template_that_leaves_them_bare() {
     project.write("exported.jinja", config["chat_template"].as_str().unwrap());
     let through_it = format!("--from base {DATA} --chat-template exported.jinja");
     assert_eq!(project.sample_text(&through_it), "hi⟦yo$⟧");
+    let turns = ["user", "assistant"].map(|role| json!({ "role": role, "content": "a" }));
+    project.write("m.jsonl", json!({ "messages": turns }).to_string());
+    assert_eq!(project.sample_text("--from hf --data m.jsonl"), "User:\na\n\nAssistant:\n⟦a$⟧");
 }
 
 #[test]
@@ -123,6 +131,22 @@ fn tokens_from_preprocess_bring_their_form_to_a_run() {
     project.run(&format!("preprocess {input} --output-prefix qa"));
     project.run("train tune.yml --from base --data qa_text_document --out run");
     assert_eq!(project.loss("run --data qa.csv"), project.loss("run --data qa_text_document"));
+    project.run("preprocess --input qa.csv --fields q,a --tokenizer bytes --output-prefix bare");
+    for command in ["eval run", "samples tune.yml --from run"] {
+        let refusal = project.error(&format!("{command} --data bare_text_document"), 2);
+        assert_names(&refusal, &["bare_text_document", "another form"]);
+    }
+}
+
+#[test]
+fn adapters_are_exported_with_their_template() {
+    let project = project();
+    let lora =
+        "--chat-template plain --set quantization.lora.rank=2 --set quantization.lora.base=float";
+    project.run(&format!("train tune.yml --from base {DATA} {lora} --out run"));
+    project.run("export run --adapter --to adapter");
+    let config = String::from_utf8(project.read("adapter/tokenizer_config.json")).unwrap();
+    assert_names(&config, &["chat_template", "Assistant:"]);
 }
 
 #[test]

@@ -95,6 +95,27 @@ fn five_examples_and_text_for_less_than_a_batch_train() {
 }
 
 #[test]
+fn a_blend_with_weights_takes_as_many_samples_as_its_epochs_would() {
+    let project = project();
+    project.write(
+        "blend.yml",
+        "{train_data_paths: [a.jsonl, wrong.jsonl], train_data_weights: [3, 1]}",
+    );
+    project.run("train blend.yml --recipe finetune --from base --out run");
+    assert_eq!(project.column("run", "loss").len(), 3 * 16 / 4);
+}
+
+#[test]
+fn validation_data_inside_a_folder_of_training_data_is_not_trained_on() {
+    let project = project();
+    fs::create_dir(project.path("set")).unwrap();
+    project.write("set/a.jsonl", examples(0..8, |_| "a"));
+    project.write("set/check.jsonl", examples(8..12, |_| "a"));
+    let train = "train --from base --data set --valid-data set/check.jsonl --set train_iters=1";
+    assert_names(&project.run(train).stderr, &["in 8 documents"]);
+}
+
+#[test]
 fn the_micro_batch_is_the_fastest_that_fits() {
     let project = Project::new();
     let shape =
@@ -123,7 +144,8 @@ fn the_micro_batch_is_the_fastest_that_fits() {
 #[test]
 fn a_run_resumes_exactly_with_other_memory() {
     let project = project();
-    let train = "train --from base --data corpus.jsonl --set train_iters=6";
+    let train =
+        "train --from base --data corpus.jsonl --set train_iters=6 --set train_batch_size=8";
     let plan = train.strip_prefix("train").unwrap();
     let roomy = project.planned(plan);
     let memory = format!("--memory {}", roomy["peak_bytes"].as_u64().unwrap() + (1 << 20));

@@ -29,6 +29,11 @@ pub(super) fn is_table(path: &Path, fields: &Fields) -> Result<bool> {
     Ok(Start::read(path, fields)?.is_tabular())
 }
 
+/// Whether some row near its start names the `fields`.
+pub(super) fn has_header(path: &Path, fields: &Fields) -> Result<bool> {
+    Ok(Start::read(path, fields)?.header().is_ok())
+}
+
 /// Sets what `fields` means in this file, by its header, and checks its first rows.
 pub(super) fn select(source: &mut Source, fields: &Fields) -> Result<()> {
     let path = &source.path;
