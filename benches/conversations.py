@@ -1,4 +1,4 @@
-"""Tokenises ever more conversations, and prints the time and the peak memory as a Markdown table."""
+"""Tokenises ever more conversations, and prints the time and peak memory as a Markdown table."""
 
 import argparse
 import json

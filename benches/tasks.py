@@ -74,8 +74,9 @@ def tickets(random: Random) -> Example:
     troubles = {
         "billing": "I was charged twice|my invoice shows the wrong amount|the refund has not come|"
         "my card was declined at renewal|there is a fee that I never agreed to|I need a receipt",
-        "shipping": "my parcel has not arrived|the tracking page has not moved|the box came crushed|"
-        "it was delivered next door|the courier left no note|half of the order is missing",
+        "shipping": "my parcel has not arrived|the tracking page has not moved|"
+        "the box came crushed|it was delivered next door|the courier left no note|"
+        "half of the order is missing",
         "account": "I cannot log in|the reset link has expired|I want to change my email|"
         "my profile is locked|the two-step code never comes|please delete my profile",
         "technical": "the app crashes at start|the page stays blank|sync fails with an error|"

@@ -39,7 +39,7 @@ pub(super) fn loss(runs: &[Run]) -> Figure {
         let lost = run.metrics.series(|row| row.loss.is_nan().then_some(top));
         curves.crosses(number, &lost, "no finite loss");
     })
-    .over_steps("Loss", axis(&format!("loss ({})", unit(runs))))
+    .over_steps("Loss", axis(format!("loss ({})", unit(runs))))
     .caption("Training, with its extremes faint. ◆ validation. ★ the best step. ✕ not finite.")
     .advice(NO_STEPS)
 }
@@ -79,7 +79,7 @@ pub(super) fn gap(runs: &[Run], baselines: &[usize]) -> Figure {
             curves.validations(number, &difference(&validations(run), &validations(baseline)));
         }
     })
-    .over_steps("Gap to the baseline", axis(&format!("gap ({})", unit(runs))))
+    .over_steps("Gap to the baseline", axis(format!("gap ({})", unit(runs))))
     .caption("Each variant's loss less the baseline's, step by step. ◆ validation.")
     .advice("Only the baseline has started.")
 }
