@@ -90,6 +90,11 @@ fn runs_of_version_2_resume_as_they_went_on() {
     for (name, flags) in [
         ("gemma3", ""),
         ("qwen2", "--set quantization.lora.rank=2 --set quantization.lora.base=float"),
+        (
+            "pairs",
+            "--recipe dpo --data pairs.jsonl --chat-template plain --prompt-template {{q}}? \
+             --set seq_length=null --set train_batch_size=2 --set split=1",
+        ),
     ] {
         let notes =
             project.run(&format!("train v2.yml --from {name}-base --out {name} {flags}")).stderr;
