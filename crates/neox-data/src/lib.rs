@@ -51,7 +51,7 @@ pub use inputs::Inputs;
 pub use migration::earlier_corpora;
 pub use preprocess::{Preprocess, Written};
 pub use printable::printable;
-pub use prompts::{ChatChoice, PromptForm, Prompter, Question, Style, Turn};
+pub use prompts::{PromptForm, Prompter, Question, Style, Turn};
 pub use sample::{MicroBatch, Sample};
 pub use samples::{
     MicroBatches, Misfits, Overlong, Packing, SampleOrder, Samples, weights_by_documents,

@@ -29,8 +29,7 @@ impl FormArgs {
             self.fields.as_deref().map(str::parse).transpose().map_err(blame("--fields"))?;
         let choice = self.chat_template.as_ref().map(|it| expand_home(it.as_ref())).transpose();
         let choice = choice.map_err(blame("--chat-template"))?;
-        let form =
-            form.with_chat(&choice.as_deref().map(Into::into).unwrap_or_default(), tokenizer);
+        let form = form.with_chat(choice.as_deref(), tokenizer);
         let form = form.map_err(blame("--chat-template"))?;
         let form = form.with_prompt_template(self.prompt_template.as_deref());
         Ok(Fields { names: names.unwrap_or_default(), form, ..Fields::default() })

@@ -1,6 +1,6 @@
 //! The form in which a model is prompted.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -48,31 +48,6 @@ pub enum Style {
     Prerendered,
 }
 
-/// A value of `--chat-template`.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub enum ChatChoice {
-    /// The model's own form.
-    #[default]
-    Auto,
-    /// [`Style::Joined`].
-    None,
-    /// The built-in template.
-    Plain,
-    /// The template in this file.
-    File(PathBuf),
-}
-
-impl From<&Path> for ChatChoice {
-    fn from(value: &Path) -> Self {
-        match &*value.to_string_lossy().to_lowercase() {
-            "auto" => Self::Auto,
-            "none" => Self::None,
-            "plain" => Self::Plain,
-            _ => Self::File(value.into()),
-        }
-    }
-}
-
 impl PromptForm {
     /// The form that an export of neox8's has on record, or else the default.
     pub fn of_export(tokenizer: &Tokenizer) -> Self {
@@ -80,13 +55,14 @@ impl PromptForm {
         recorded.and_then(|form| serde_json::from_value(form).ok()).unwrap_or_default()
     }
 
-    /// This form, with the user's `choice` of a chat template.
-    pub fn with_chat(self, choice: &ChatChoice, tokenizer: &Tokenizer) -> Result<Self> {
-        let (style, chat_template) = match choice {
-            ChatChoice::Auto => return Ok(self),
-            ChatChoice::None => (Style::Joined, None),
-            ChatChoice::Plain => (Style::Chat, Some(built_in(PLAIN, tokenizer))),
-            ChatChoice::File(path) => (Style::Chat, Some(read_text(path)?)),
+    /// This form, with the user's `choice` of a chat template: `auto`, `none`, `plain` or a file.
+    pub fn with_chat(self, choice: Option<&Path>, tokenizer: &Tokenizer) -> Result<Self> {
+        let Some(choice) = choice else { return Ok(self) };
+        let (style, chat_template) = match &*choice.to_string_lossy().to_lowercase() {
+            "auto" => return Ok(self),
+            "none" => (Style::Joined, None),
+            "plain" => (Style::Chat, Some(built_in(PLAIN, tokenizer))),
+            _ => (Style::Chat, Some(read_text(choice)?)),
         };
         Ok(Self { style: Some(style), chat_template, ..self })
     }

@@ -9,7 +9,7 @@ mod python_json;
 mod spans;
 mod turns;
 
-pub use form::{ChatChoice, PromptForm, Style};
+pub use form::{PromptForm, Style};
 pub(crate) use prompt_template::PromptTemplate;
 pub use prompter::{Prompter, Question};
 pub use turns::Turn;

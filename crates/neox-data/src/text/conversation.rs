@@ -6,6 +6,7 @@ use super::json::{self, Object};
 use crate::prompts::{Conversation, Turn};
 
 pub(crate) const CONVERSATIONS: [&str; 3] = ["messages", "conversations", "conversation"];
+pub(super) const SYSTEM_PROMPTS: [&str; 2] = ["system", "system_prompt"];
 /// Each role, and its other spellings.
 const ROLES: [(&str, &[&str]); 5] = [
     ("system", &[]),
@@ -34,9 +35,7 @@ pub(super) fn listed(name: &str, value: &Value) -> Option<Vec<Value>> {
 }
 
 pub(super) fn system_prompt(record: &Object) -> Option<&str> {
-    let texts =
-        ["system", "system_prompt"].into_iter().filter_map(|name| record.get(name)?.as_str());
-    texts.clone().find(|text| !text.is_empty())
+    SYSTEM_PROMPTS.iter().filter_map(|&name| record.get(name)?.as_str()).find(|it| !it.is_empty())
 }
 
 /// The turns of the field `name`.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::conversation::CONVERSATIONS;
+use super::conversation::{CONVERSATIONS, SYSTEM_PROMPTS};
 use super::json::Object;
 use super::shapes::{
     COMPLETION, INSTRUCTION, OTHER_TEXTS, OUTPUTS, PROMPT, PROMPT_PARTS, Pair, Reading, SIDES,
@@ -12,7 +12,7 @@ use super::{Fields, Names, Side};
 use crate::prompts::{Example, PromptTemplate};
 
 /// What a conversation may have beside its turns.
-const EXTRAS: [&str; 4] = ["system", "system_prompt", "tools", "chat_template_kwargs"];
+const EXTRAS: [&str; 4] = [SYSTEM_PROMPTS[0], SYSTEM_PROMPTS[1], "tools", "chat_template_kwargs"];
 /// Where a prompt template's answer is looked for, if the user names none.
 const ANSWERS: [&str; 5] = [COMPLETION, OUTPUTS[0], OUTPUTS[1], "answer", "label"];
 

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::conversation::{self, CONVERSATIONS, listed};
+use super::conversation::{self, CONVERSATIONS, SYSTEM_PROMPTS, listed};
 use super::json::{self, Object};
 use super::{Names, Side};
 use crate::prompts::{Example, PromptTemplate, Turn};
@@ -16,8 +16,8 @@ pub(super) const OUTPUTS: [&str; 2] = ["output", "response"];
 pub(super) const SIDES: [&str; 2] = ["chosen", "rejected"];
 /// The fields over which instruction sets spread one prompt, in the order that they are read in.
 pub(super) const PROMPT_PARTS: [&str; 10] = [
-    "system",
-    "system_prompt",
+    SYSTEM_PROMPTS[0],
+    SYSTEM_PROMPTS[1],
     "history",
     INSTRUCTION,
     "context",
@@ -240,7 +240,7 @@ impl Reading<'_> {
                 }
                 _ => continue,
             };
-            let is_system = PROMPT_PARTS[..2].iter().any(|part| part.eq_ignore_ascii_case(name));
+            let is_system = SYSTEM_PROMPTS.iter().any(|part| part.eq_ignore_ascii_case(name));
             let into = if is_system && rest.is_empty() { &mut system } else { &mut rest };
             into.extend((!text.is_empty()).then_some(text));
         }

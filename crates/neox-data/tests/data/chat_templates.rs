@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use neox_data::{
-    ChatChoice, Corpus, Fields, Inputs, PromptForm, Prompter, Result, Split, Style, Tokenizer, Turn,
+    Corpus, Fields, Inputs, PromptForm, Prompter, Result, Split, Style, Tokenizer, Turn,
 };
 use serde_json::{Value, json};
 
@@ -47,7 +47,7 @@ fn cases() -> impl Iterator<Item = (Value, PromptForm, Tokenizer)> {
     lines.into_iter::<Value>().map(Result::unwrap).map(|case| {
         let tokenizer = tokenizer(case["tokenizer"].as_str().unwrap());
         let file = path(&format!("{}.jinja", case["template"].as_str().unwrap()));
-        let form = PromptForm::default().with_chat(&ChatChoice::File(file), &tokenizer).unwrap();
+        let form = PromptForm::default().with_chat(Some(&file), &tokenizer).unwrap();
         (case, form, tokenizer)
     })
 }

@@ -16,8 +16,8 @@ pub(super) fn fields(setup: &Setup, tokenizer: &Tokenizer) -> Result<Fields, Err
     let Setup { config, run, resume, weights, .. } = setup;
     let names = names(setup)?;
     let asked = |from: PromptForm| {
-        let choice = run.data.chat_template.as_deref().map(Into::into).unwrap_or_default();
-        let form = from.with_chat(&choice, tokenizer).map_err(blame(config, "chat_template"))?;
+        let choice = run.data.chat_template.as_deref();
+        let form = from.with_chat(choice, tokenizer).map_err(blame(config, "chat_template"))?;
         Ok::<_, Error>(form.with_prompt_template(run.data.prompt_template.as_deref()))
     };
     let Some(checkpoint) = resume else {
