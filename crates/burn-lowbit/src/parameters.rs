@@ -8,6 +8,10 @@ use std::collections::HashMap;
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
 use burn::tensor::Tensor;
 
+/// The container of a [`Weight`](crate::nn::Weight)'s codes. Their scales are no parameters, and these
+/// walks pass over them.
+pub(crate) const CODES: &str = "Struct:Weight";
+
 /// Looks at each float parameter, for [`visit_parameters`].
 pub trait ParameterVisitor {
     /// Called once for each place where a parameter stands.
@@ -22,44 +26,51 @@ pub trait ParameterMapper {
 
 /// Shows `visitor` the float parameters of `module`, in the order of their fields.
 pub fn visit_parameters(module: &impl Module, visitor: &mut impl ParameterVisitor) {
-    module.visit(&mut WithPath { path: Vec::new(), inner: visitor });
+    module.visit(&mut WithPath { path: Vec::new(), in_codes: false, inner: visitor });
 }
 
 /// Passes the float parameters of `module` through `mapper`, in the order of their fields.
 pub fn map_parameters<M: Module>(module: M, mapper: &mut impl ParameterMapper) -> M {
-    module.map(&mut WithPath { path: Vec::new(), inner: mapper })
+    module.map(&mut WithPath { path: Vec::new(), in_codes: false, inner: mapper })
 }
 
 struct WithPath<'a, T> {
     path: Vec<String>,
+    in_codes: bool,
     inner: &'a mut T,
 }
 
 impl<T: ParameterVisitor> ModuleVisitor for WithPath<'_, T> {
-    fn enter_module(&mut self, name: &str, _container: &str) {
+    fn enter_module(&mut self, name: &str, container: &str) {
         self.path.push(name.to_owned());
+        self.in_codes |= container == CODES;
     }
 
-    fn exit_module(&mut self, _name: &str, _container: &str) {
+    fn exit_module(&mut self, _name: &str, container: &str) {
         self.path.pop();
+        self.in_codes &= container != CODES;
     }
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        self.inner.visit(&self.path.join("."), param);
+        if !self.in_codes {
+            self.inner.visit(&self.path.join("."), param);
+        }
     }
 }
 
 impl<T: ParameterMapper> ModuleMapper for WithPath<'_, T> {
-    fn enter_module(&mut self, name: &str, _container: &str) {
+    fn enter_module(&mut self, name: &str, container: &str) {
         self.path.push(name.to_owned());
+        self.in_codes |= container == CODES;
     }
 
-    fn exit_module(&mut self, _name: &str, _container: &str) {
+    fn exit_module(&mut self, _name: &str, container: &str) {
         self.path.pop();
+        self.in_codes &= container != CODES;
     }
 
     fn map_float<const D: usize>(&mut self, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        self.inner.map(&self.path.join("."), param)
+        if self.in_codes { param } else { self.inner.map(&self.path.join("."), param) }
     }
 }
 

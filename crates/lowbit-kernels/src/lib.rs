@@ -41,6 +41,7 @@ mod linear;
 mod loss_head;
 mod matmul;
 mod norm;
+mod operand;
 mod optimizer;
 #[cfg(all(test, feature = "cuda"))]
 mod ptx;
@@ -71,6 +72,7 @@ pub use linear::{Arithmetic, LinearProduct, linear, mixed_linear};
 pub use loss_head::{Chunks, Pairs, linear_cross_entropy, linear_preference_loss};
 pub use matmul::{matmul, matmul_accumulate};
 pub use norm::{Norm, Standard, normalize};
+pub use operand::{Coded, Operand};
 pub use optimizer::{
     Fp16Range, Gate, Grain, Layout, ParameterState, Rounding, Sample, Sampler, StateTensor, Step,
     VectorUpdate,

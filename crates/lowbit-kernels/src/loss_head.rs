@@ -10,8 +10,9 @@ use crate::cross_entropy::{Softmax, cross_entropy, summarize};
 use crate::elementwise::scale;
 use crate::embedding::sums_by_id;
 use crate::host::ranges;
+use crate::operand::{Operand, add_product};
 use crate::soft_cap::{soft_cap, soft_cap_gradient};
-use crate::{Ranks, column_sums, matmul, matmul_accumulate};
+use crate::{Ranks, column_sums, matmul};
 
 /// Unscaled, the logits' gradient would round to zero in FP16. But softmax − one-hot lies in [−1, 1],
 /// so this gain cannot overflow, and it keeps probabilities down to 2e-12. The true factor, with the
@@ -39,14 +40,15 @@ pub enum Chunks {
 /// Each gets the whole loss, and the part of the gradient of `x` that its own classes give.
 pub fn linear_cross_entropy(
     x: Tensor<2>,
-    weight: Tensor<2>,
+    weight: impl Into<Operand>,
     targets: Tensor<1, Int>,
     chunks: Chunks,
     cap: Option<f32>,
     ranks: Option<&dyn Ranks>,
 ) -> Tensor<1> {
     let (tokens, Chunks::Tokens(chunk) | Chunks::Classes(chunk)) = (x.dims()[0], chunks);
-    let inputs = [x.clone().into_dispatch(), weight.clone().into_dispatch()];
+    let weight = weight.into();
+    let inputs = [x.clone().into_dispatch(), weight.input()];
     let head = Head::new(x, weight, targets, cap, ranks);
     let has_gradients = head.for_x || head.for_weight;
     let (losses, gradients) = match chunks {
@@ -83,7 +85,7 @@ pub struct Pairs {
 /// in the gradient is not known until both answers of its pair have been summed.
 pub fn linear_preference_loss(
     x: Tensor<2>,
-    weight: Tensor<2>,
+    weight: impl Into<Operand>,
     targets: Tensor<1, Int>,
     Pairs { answers, reference, beta }: Pairs,
     chunk: usize,
@@ -93,7 +95,8 @@ pub fn linear_preference_loss(
     let (answers, pairs) = (answers.inner().cast(IntDType::I32), reference.dims()[0] / 2);
     assert_eq!(answers.dims(), targets.dims(), "each token is of one answer");
     assert!(pairs > 0 && reference.dims() == [2 * pairs], "answers come in pairs");
-    let inputs = [x.clone().into_dispatch(), weight.clone().into_dispatch()];
+    let weight = weight.into();
+    let inputs = [x.clone().into_dispatch(), weight.input()];
     let head = Head::new(x, weight, targets, cap, ranks);
     let softmax = head.softmax(chunk, ranks);
     let nats = sums_by_id(softmax.losses.clone(), answers.clone(), 2 * pairs);
@@ -123,7 +126,7 @@ type Gradients = Box<dyn FnOnce(Tensor<1>) -> [Option<Tensor<2>>; 2] + Send>;
 
 struct Head {
     x: Tensor<2>,
-    weight: Tensor<2>,
+    weight: Operand,
     targets: Tensor<1, Int>,
     cap: Option<f32>,
     /// That of the weight's first row.
@@ -135,7 +138,7 @@ struct Head {
 impl Head {
     fn new(
         x: Tensor<2>,
-        weight: Tensor<2>,
+        weight: Operand,
         targets: Tensor<1, Int>,
         cap: Option<f32>,
         ranks: Option<&dyn Ranks>,
@@ -144,7 +147,7 @@ impl Head {
         assert!(x.dims()[0] > 0, "a mean needs at least one token");
         Self {
             for_x: is_tracked(&x),
-            for_weight: is_tracked(&weight),
+            for_weight: weight.is_tracked(),
             first_class: ranks.map_or(0, |ranks| ranks.rank() * weight.dims()[0]),
             x: x.inner(),
             weight: weight.inner(),
@@ -172,7 +175,7 @@ impl Head {
             let grad = soft_cap_gradient(grad, logits, self.cap);
             losses.push(loss);
             if for_x {
-                grad_x.push(matmul(grad.clone(), self.weight.clone(), DType::F32));
+                grad_x.push(self.weight.pull_back(grad.clone(), DType::F32));
             }
             if self.for_weight {
                 grad_weight = Some(add_product(grad_weight, grad.transpose(), x));
@@ -189,7 +192,7 @@ impl Head {
     fn softmax(&self, chunk: usize, ranks: Option<&dyn Ranks>) -> Softmax {
         let [classes, _] = self.weight.dims();
         let summary = |run: Range<usize>| {
-            let logits = self.logits(&self.x, &rows(&self.weight, &run));
+            let logits = self.logits(&self.x, &self.weight.rows(&run));
             summarize(logits, self.targets.clone(), self.first_class + run.start)
         };
         let own = Tensor::cat(ranges(classes, chunk).map(summary).collect(), 0);
@@ -202,16 +205,16 @@ impl Head {
         let ([classes, _], dtype) = (self.weight.dims(), self.x.dtype());
         Box::new(move |factor: Tensor<1>| {
             // Only as room to fill: Flex would copy its own zeros.
-            let room = || scale(self.weight.clone(), factor.clone(), dtype);
+            let room = || scale(self.weight.to_floats(), factor.clone(), dtype);
             let (mut grad_x, mut grad_weight) = (None, self.for_weight.then(room));
             for run in ranges(classes, chunk) {
-                let weight = rows(&self.weight, &run);
+                let weight = self.weight.rows(&run);
                 let logits = self.logits(&self.x, &weight);
                 let grad =
                     softmax.gradient(logits.clone(), self.first_class + run.start, &gains, dtype);
                 let grad = soft_cap_gradient(grad, logits, self.cap);
                 if self.for_x {
-                    grad_x = Some(add_product(grad_x, grad.clone(), weight));
+                    grad_x = Some(weight.add_pulled_back(grad_x, grad.clone()));
                 }
                 grad_weight = grad_weight.map(|whole| {
                     let sums = matmul(grad.transpose(), self.x.clone(), DType::F32);
@@ -226,18 +229,11 @@ impl Head {
         Tensor::full([tokens], GAIN, (&self.x.device(), DType::F32))
     }
 
-    fn logits(&self, x: &Tensor<2>, weight: &Tensor<2>) -> Tensor<2> {
-        soft_cap(matmul(x.clone(), weight.clone().transpose(), DType::F32), self.cap)
+    fn logits(&self, x: &Tensor<2>, weight: &Operand) -> Tensor<2> {
+        soft_cap(weight.project(x.clone(), DType::F32), self.cap)
     }
 }
 
 fn rows<const D: usize, K: Basic>(tensor: &Tensor<D, K>, run: &Range<usize>) -> Tensor<D, K> {
     tensor.clone().narrow(0, run.start, run.len())
-}
-
-fn add_product(sums: Option<Tensor<2>>, lhs: Tensor<2>, rhs: Tensor<2>) -> Tensor<2> {
-    match sums {
-        Some(sums) => matmul_accumulate(sums, lhs, rhs),
-        None => matmul(lhs, rhs, DType::F32),
-    }
 }

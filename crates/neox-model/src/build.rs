@@ -5,12 +5,12 @@ use std::collections::HashMap;
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use burn::module::Param;
+use burn::module::{Module, Param};
 use burn::tensor::{DType, Device, Tensor, TensorData};
 use burn_lowbit::Int8Matrix;
 use burn_lowbit::nn::{
-    AttentionConfig, Embedding, FrozenWeight, Int8, Linear, Lora, LossHead, Norm, RandomKey,
-    Residual, SplitLora, Standard,
+    AttentionConfig, Coded, Embedding, Int8, Linear, Lora, LossHead, Norm, RandomKey, Residual,
+    SplitLora, Standard, Weight,
 };
 use burn_lowbit::parallel::{Alone, Ranks, TensorGroup, take_shard};
 use neox_config::{Adapter, Frozen, Model, Parameter, Positions, Role};
@@ -26,6 +26,8 @@ pub struct GptNeoxConfig<'a> {
     pub model: &'a Model,
     /// The rows of the token table.
     pub vocab: usize,
+    /// What a layer computes in if its matrix is stored as codes.
+    pub dtype: DType,
     /// If set, only adapters are trained, and the blocks' matrices are stored as this says.
     pub frozen: Option<&'a Frozen>,
     /// How the blocks' linear layers take their products.
@@ -37,7 +39,14 @@ pub struct GptNeoxConfig<'a> {
 impl<'a> GptNeoxConfig<'a> {
     /// All of the model, in floats.
     pub fn new(model: &'a Model, vocab: usize) -> Self {
-        Self { model, vocab, frozen: None, int8: None, tensor_group: Arc::new(Alone) }
+        Self {
+            model,
+            vocab,
+            dtype: DType::F32,
+            frozen: None,
+            int8: None,
+            tensor_group: Arc::new(Alone),
+        }
     }
 
     /// A fresh FP32 model. Its shards make up the model that one process would draw.
@@ -68,7 +77,8 @@ impl<'a> GptNeoxConfig<'a> {
         let layers = (0..model.layers).map(|it| builder.block(it)).collect::<Result<_, _>>()?;
         builder.list(model.layers + 1);
         let final_layer_norm = builder.norm("final_layer_norm")?.feeding(&builder.group);
-        let head = builder.param("embed_out.weight")?;
+        let head = builder.listed.remove("embed_out.weight");
+        let head = head.map(|head| builder.fetch_weight(&head)).transpose()?;
         Ok(GptNeox {
             embed_in,
             embed_positions,
@@ -153,7 +163,7 @@ impl<E, F: FnMut(&Parameter) -> Result<TensorData, E>> Builder<'_, F> {
 
     fn embedding(&mut self, layer: &str) -> Result<Option<Embedding>, E> {
         let Some(table) = self.listed.remove(&format!("{layer}.weight")) else { return Ok(None) };
-        let weight = self.fetch_param(&table)?;
+        let weight = self.fetch_weight(&table)?;
         let gain = self.param(&format!("{layer}.norm.weight"))?;
         let bias = self.param(&format!("{layer}.norm.bias"))?;
         let norm = Norm::new(Standard::Variance, Model::STABLE_EPSILON, gain, bias);
@@ -171,13 +181,10 @@ impl<E, F: FnMut(&Parameter) -> Result<TensorData, E>> Builder<'_, F> {
     fn linear(&mut self, layer: &str) -> Result<Linear, E> {
         let matrix = self.listed.remove(&format!("{layer}.weight")).expect("a layer has a weight");
         let (bias, frozen) = (self.param(&format!("{layer}.bias"))?, self.config.frozen);
-        let mut linear = match frozen.filter(|frozen| frozen.quantizes(&matrix)) {
-            Some(frozen) => {
-                let weight = FrozenWeight::new(self.fetch_int8(&matrix)?, frozen.outlier_threshold);
-                Linear::from_frozen(weight, bias)
-            }
-            None => Linear::new(self.fetch_param(&matrix)?, bias),
-        };
+        let mut linear = Linear::new(self.fetch_weight(&matrix)?, bias);
+        if let Some(frozen) = frozen.filter(|frozen| frozen.quantizes(&matrix)) {
+            linear = linear.frozen(frozen.outlier_threshold);
+        }
         if let Some(frozen) = frozen {
             (linear.lora, linear.split_lora) =
                 adapters(frozen, &matrix, |it| self.fetch_param(it))?;
@@ -193,18 +200,29 @@ impl<E, F: FnMut(&Parameter) -> Result<TensorData, E>> Builder<'_, F> {
         &mut self,
         parameter: &Parameter,
     ) -> Result<Param<Tensor<D>>, E> {
-        let value = tensor(self.fetch_shard(parameter)?, self.device);
-        let is_trained = self.config.frozen.is_none() || parameter.role == Role::Adapter;
-        Ok(Param::from_tensor(value).set_require_grad(is_trained))
+        self.fetch_shard(parameter).map(|data| self.floats(parameter, data))
     }
 
-    fn fetch_int8(&mut self, matrix: &Parameter) -> Result<Int8Matrix, E> {
+    fn floats<const D: usize>(&self, parameter: &Parameter, data: TensorData) -> Param<Tensor<D>> {
+        Param::from_tensor(tensor(data, self.device)).set_require_grad(self.is_trained(parameter))
+    }
+
+    fn is_trained(&self, parameter: &Parameter) -> bool {
+        self.config.frozen.is_none() || parameter.role == Role::Adapter
+    }
+
+    fn fetch_weight(&mut self, matrix: &Parameter) -> Result<Weight, E> {
         let data = self.fetch_shard(matrix)?;
-        if data.dtype() != DType::I8 {
-            return Ok(Int8Matrix::quantize(tensor(data, self.device)));
-        }
-        let scales = tensor(self.fetch_shard(&matrix.scales())?, self.device);
-        Ok(Int8Matrix::from_codes(data.as_slice().expect("it is I8"), scales))
+        let codes = if data.dtype() == DType::I8 {
+            let scales = tensor(self.fetch_shard(&matrix.scales())?, self.device);
+            Int8Matrix::from_codes(data.as_slice().expect("it is I8"), scales)
+        } else if self.config.frozen.is_some_and(|frozen| frozen.quantizes(matrix)) {
+            Int8Matrix::quantize(tensor(data, self.device))
+        } else {
+            return Ok(self.floats(matrix, data).into());
+        };
+        let weight = Weight::from_codes(Coded::Int8(codes), self.config.dtype, self.device);
+        Ok(weight.set_require_grad(self.is_trained(matrix)))
     }
 
     /// It is cut before it goes to the device.

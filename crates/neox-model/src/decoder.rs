@@ -75,7 +75,7 @@ impl Decoder {
     /// The bytes of the keys and values of a text of so many `positions`.
     pub fn cache_bytes(&self, positions: usize) -> usize {
         let per_page: usize = self.caches.iter().map(KeyValueCache::page_elements).sum();
-        let size = self.model.head().projection.weight.val().dtype().size();
+        let size = self.model.head().projection.weight.param().dtype().size();
         positions.div_ceil(Pieces::PAGE).saturating_mul(per_page * size)
     }
 

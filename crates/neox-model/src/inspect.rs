@@ -2,45 +2,44 @@
 
 use std::cell::OnceCell;
 
-use burn::module::{Module, Param};
-use burn::tensor::Tensor;
-use burn_lowbit::Int8Matrix;
-use burn_lowbit::nn::RandomKey;
-use burn_lowbit::parameters::{ParameterVisitor, visit_parameters};
+use burn::module::{Module, ModuleVisitor, Param};
+use burn::tensor::{Int, Tensor};
+use burn_lowbit::nn::{Coded, Linear, RandomKey};
+use neox_config::Parameter;
 
 use crate::block::Block;
 use crate::context::Context;
 use crate::{GptNeox, TokenBatch};
 
 impl GptNeox {
-    /// Each weight that is frozen in INT8, by the path that it has in floats.
-    pub fn int8_weights(&self) -> impl Iterator<Item = (String, Int8Matrix)> {
-        self.layers.iter().flat_map(|Block { attention, mlp, number, .. }| {
-            let linears = [
-                &attention.query_key_value,
-                &attention.dense,
-                &mlp.dense_h_to_4h,
-                &mlp.dense_4h_to_h,
-            ];
-            let matrices = self.config.matrices(*number).zip(linears);
-            matrices.filter_map(|(matrix, linear)| Some((matrix.path, linear.int8_weight()?)))
-        })
+    /// Each matrix that is stored as codes, with its entry in the list of parameters. At its path the
+    /// module has only a stand-in.
+    pub fn coded_weights(&self) -> impl Iterator<Item = (Parameter, Coded)> {
+        let tables = [&self.embed_in].into_iter().chain(&self.embed_positions).map(|it| &it.weight);
+        let linears = self.layers.iter().flat_map(|Block { attention, mlp, .. }| {
+            [&attention.query_key_value, &attention.dense, &mlp.dense_h_to_4h, &mlp.dense_4h_to_h]
+        });
+        let head = self.embed_out.iter().map(|it| &it.weight);
+        let weights = tables.chain(linears.map(Linear::weight)).chain(head);
+        let listed = self.config.parameters(self.vocab).filter(|it| it.shape.len() == 2);
+        listed.zip(weights).filter_map(|(parameter, weight)| Some((parameter, weight.codes()?)))
     }
 
-    /// The bytes of all its parameters: trained, frozen and INT8.
+    /// The bytes of all its parameters: trained, frozen and coded.
     pub fn weight_bytes(&self) -> usize {
-        struct Floats(usize);
+        struct Bytes(usize);
+        impl ModuleVisitor for Bytes {
+            fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+                self.0 += param.shape().num_elements() * param.dtype().size();
+            }
 
-        impl ParameterVisitor for Floats {
-            fn visit<const D: usize>(&mut self, _: &str, param: &Param<Tensor<D>>) {
+            fn visit_int<const D: usize>(&mut self, param: &Param<Tensor<D, Int>>) {
                 self.0 += param.shape().num_elements() * param.dtype().size();
             }
         }
-
-        let mut floats = Floats(0);
-        visit_parameters(self, &mut floats);
-        let words = self.int8_weights().map(|(_, matrix)| matrix.words().shape().num_elements());
-        floats.0 + size_of::<i32>() * words.sum::<usize>()
+        let mut bytes = Bytes(0);
+        self.visit(&mut bytes);
+        bytes.0
     }
 
     /// The first layer whose output for `batch` is not finite, named as its parameters' paths

@@ -97,7 +97,7 @@ impl GptNeox {
     }
 
     pub(crate) fn device(&self) -> Device {
-        self.embed_in.weight.lazy_device()
+        self.embed_in.weight.param().lazy_device()
     }
 
     /// Samples that are one sequence each, of `length` tokens from position `first` on.

@@ -47,7 +47,11 @@ impl State {
         if let Some(frozen) = &run.frozen {
             for parameter in std::mem::take(&mut trained) {
                 let bytes = match frozen.quantizes(&parameter) {
-                    true => Int8Matrix::bytes([parameter.shape[0], parameter.shape[1]]),
+                    true => {
+                        let (rows, columns) = (parameter.shape[0], parameter.shape[1]);
+                        Int8Matrix::bytes([rows, columns])
+                            + columns * settings.precision.dtype().size()
+                    }
                     false => parameter.elements() * settings.precision.dtype().size(),
                 };
                 state.weights += Blocks::one(bytes as f64).times(state.copies(parameter.stage));

@@ -62,6 +62,7 @@ impl Trainer {
         let config = GptNeoxConfig {
             model: &run.model,
             vocab,
+            dtype: optimizer::precision(run).dtype(),
             frozen: run.frozen.as_ref(),
             int8,
             tensor_group,

@@ -106,7 +106,7 @@ impl Placement {
             note(format_args!("running on {choice} in {dtype}"));
             return Ok((model, device));
         }
-        let shapes: Vec<_> = model.int8_weights().map(|(_, matrix)| matrix.dims()).collect();
+        let shapes: Vec<_> = model.coded_weights().map(|(_, matrix)| matrix.dims()).collect();
         let bytes: usize = shapes.iter().copied().map(Int8Matrix::bytes).sum();
         let floats: usize =
             shapes.iter().map(|[rows, columns]| rows * columns * dtype.size()).sum();

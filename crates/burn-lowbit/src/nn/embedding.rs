@@ -1,11 +1,11 @@
 //! A table with a row for each token or position.
 
 use burn::config::Config;
-use burn::module::{Module, Param};
+use burn::module::Module;
 use burn::nn::Initializer;
 use burn::tensor::{Device, Int, Tensor};
 
-use super::Norm;
+use super::{Norm, Weight};
 use crate::parallel::TensorGroup;
 
 /// The shape of an [`Embedding`].
@@ -26,7 +26,7 @@ impl EmbeddingConfig {
     pub fn init(&self, device: &Device) -> Embedding {
         let Self { n_embedding: rows, d_model: width, ref initializer } = *self;
         let weight = initializer.init_with([rows, width], Some(width), Some(rows), device);
-        Embedding { weight, norm: None, group: TensorGroup::default() }
+        Embedding { weight: weight.into(), norm: None, group: TensorGroup::default() }
     }
 }
 
@@ -34,7 +34,7 @@ impl EmbeddingConfig {
 #[derive(Module, Debug)]
 pub struct Embedding {
     /// `[n_embedding, d_model]`.
-    pub weight: Param<Tensor<2>>,
+    pub weight: Weight,
     /// Applied to each row that is looked up.
     pub norm: Option<Norm>,
     /// The ranks that each have an equal run of the rows.
@@ -49,13 +49,13 @@ impl Embedding {
         self.rows(ids.reshape([batch * positions])).reshape([
             batch,
             positions,
-            self.weight.dims()[1],
+            self.weight.param().dims()[1],
         ])
     }
 
     /// The row of each of `ids`.
     pub fn rows(&self, ids: Tensor<1, Int>) -> Tensor<2> {
-        let rows = self.group.look_up(self.weight.val(), ids);
+        let rows = self.group.look_up(self.weight.operand(), ids);
         self.norm.iter().fold(rows, |rows, norm| norm.forward(rows))
     }
 }

@@ -4,10 +4,10 @@ use burn::config::Config;
 use burn::module::{Module, Param};
 use burn::nn::Initializer;
 use burn::tensor::{Device, Tensor};
-use lowbit_kernels::{Int8Matrix, linear};
+use lowbit_kernels::{frozen_linear, linear};
 
 use super::rows::over_rows;
-use super::{FrozenWeight, Int8, Lora, SplitLora};
+use super::{Int8, Lora, SplitLora, Weight};
 use crate::parallel::TensorGroup;
 
 /// The shape of a [`Linear`].
@@ -41,47 +41,53 @@ impl LinearConfig {
 /// `Linear` holds its transpose.
 #[derive(Module, Debug)]
 pub struct Linear {
-    /// There is either this or `frozen`.
-    weight: Option<Param<Tensor<2>>>,
+    weight: Weight,
     bias: Option<Param<Tensor<1>>>,
-    frozen: Option<FrozenWeight>,
     /// Its output is added to the layer's.
     pub lora: Option<Lora>,
     /// The same, for adapters over parts of the layer.
     pub split_lora: Option<SplitLora>,
     #[module(skip)]
-    int8: Option<Int8>,
+    products: Products,
     #[module(skip)]
     group: TensorGroup,
 }
 
+#[derive(Clone, Debug, Default)]
+enum Products {
+    #[default]
+    Float,
+    Int8(Int8),
+    /// Those of LLM.int8(), with its threshold for outliers.
+    LlmInt8(Option<f32>),
+}
+
 impl Linear {
-    /// From its parameters.
-    pub fn new(weight: Param<Tensor<2>>, bias: Option<Param<Tensor<1>>>) -> Self {
-        let (frozen, lora, split_lora, int8, group) = Default::default();
-        Self { weight: Some(weight), bias, frozen, lora, split_lora, int8, group }
+    /// From its parameters. It multiplies in floats, however its weight is stored.
+    pub fn new(weight: impl Into<Weight>, bias: Option<Param<Tensor<1>>>) -> Self {
+        let (lora, split_lora, products, group) = Default::default();
+        Self { weight: weight.into(), bias, lora, split_lora, products, group }
     }
 
-    /// From a weight that is INT8 already.
-    pub fn from_frozen(weight: FrozenWeight, bias: Option<Param<Tensor<1>>>) -> Self {
-        let (lora, split_lora, int8, group) = Default::default();
-        Self { weight: None, bias, frozen: Some(weight), lora, split_lora, int8, group }
-    }
-
-    /// Stores its weight in INT8, and trains neither that nor the bias; see [`FrozenWeight::new`].
+    /// Stores its weight in INT8 and multiplies as a [`FrozenWeight`](super::FrozenWeight) does. Neither
+    /// that nor the bias is trained.
     #[must_use]
-    pub fn frozen(mut self, outlier_threshold: Option<f64>) -> Self {
-        if let Some(weight) = self.weight.take() {
-            let matrix = Int8Matrix::quantize(weight.into_value());
-            self.frozen = Some(FrozenWeight::new(matrix, outlier_threshold));
+    pub fn frozen(self, outlier_threshold: Option<f64>) -> Self {
+        Self {
+            weight: self.weight.frozen_in_int8(),
+            bias: self.bias.map(|bias| bias.set_require_grad(false)),
+            products: Products::LlmInt8(outlier_threshold.map(|it| it as f32)),
+            ..self
         }
-        Self { bias: self.bias.map(|bias| bias.set_require_grad(false)), ..self }
     }
 
-    /// Takes its products as `int8` says of the layer at `path`.
+    /// Takes its products as `int8` says of the layer at `path`, unless it is [frozen](Self::frozen).
     #[must_use]
     pub fn with_int8(self, int8: &Int8, path: &str) -> Self {
-        Self { int8: self.weight.as_ref().and_then(|it| int8.for_layer(path, it.id)), ..self }
+        match (&self.products, int8.for_layer(path, self.weight.param().id)) {
+            (Products::LlmInt8(_), _) => self,
+            (_, int8) => Self { products: int8.map_or(Products::Float, Products::Int8), ..self },
+        }
     }
 
     /// For a layer of whose inputs each rank of `group` has a shard. Its output is then one term of a
@@ -91,9 +97,9 @@ impl Linear {
         Self { group: group.clone(), ..self }
     }
 
-    /// Its codes and scales, if it is frozen.
-    pub fn int8_weight(&self) -> Option<Int8Matrix> {
-        self.frozen.as_ref().map(FrozenWeight::matrix)
+    /// Its matrix.
+    pub fn weight(&self) -> &Weight {
+        &self.weight
     }
 
     /// Maps `[.., d_input]` to `[.., d_output]`.
@@ -110,10 +116,13 @@ impl Linear {
         map_bias: impl FnOnce(Tensor<1>) -> Tensor<1>,
     ) -> Tensor<2> {
         let bias = self.bias.as_ref().map(Param::val).map(map_bias);
-        let base = |x| match (&self.weight, &self.int8) {
-            (Some(weight), None) => linear(x, weight.val(), bias),
-            (Some(weight), Some(int8)) => int8.forward(weight.id, x, weight.val(), bias),
-            (None, _) => self.frozen.as_ref().expect("a layer has a weight").forward(x, bias),
+        let weight = &self.weight;
+        let base = |x| match &self.products {
+            Products::Float => linear(x, weight.operand(), bias),
+            Products::Int8(int8) => int8.forward(weight.param().id, x, weight.operand(), bias),
+            &Products::LlmInt8(threshold) => {
+                frozen_linear(x, &weight.int8().expect("it was frozen so"), bias, threshold)
+            }
         };
         let adapted = |x| match &self.lora {
             Some(lora) => lora.forward(x, base),

@@ -1,14 +1,14 @@
 //! The output projection together with its loss.
 
 use burn::config::Config;
-use burn::module::{Module, Param};
+use burn::module::Module;
 use burn::tensor::{DType, Device, Int, Tensor};
 use lowbit_kernels::{
-    Chunks, Pairs, is_gpu, linear_cross_entropy, linear_preference_loss, matmul, soft_cap,
+    Chunks, Pairs, is_gpu, linear_cross_entropy, linear_preference_loss, soft_cap,
 };
 
 use super::rows::{as_rows, over_rows};
-use super::{Embedding, EmbeddingConfig};
+use super::{Embedding, EmbeddingConfig, Weight};
 use crate::parallel::TensorGroup;
 
 /// The loss holds about this many logits at once: 512 tokens at GPT-2's vocabulary. Fewer would cost
@@ -39,7 +39,7 @@ impl LossHeadConfig {
 #[derive(Module, Debug)]
 pub struct LossHead {
     /// `[n_classes, d_model]`.
-    pub weight: Param<Tensor<2>>,
+    pub weight: Weight,
     /// The ranks that each have an equal run of the classes.
     #[module(skip)]
     pub group: TensorGroup,
@@ -49,7 +49,7 @@ pub struct LossHead {
 
 impl LossHead {
     /// From its weight, of which each rank of `group` has an equal run of rows.
-    pub fn new(weight: Param<Tensor<2>>, group: &TensorGroup) -> Self {
+    pub fn new(weight: Weight, group: &TensorGroup) -> Self {
         Self { weight, group: group.clone(), cap: None }
     }
 
@@ -99,9 +99,13 @@ impl LossHead {
         input: Tensor<D>,
         targets: Tensor<E, Int>,
     ) -> Tensor<1> {
-        let (x, weight, targets) = (as_rows(input), self.weight.val(), targets.reshape([-1]));
-        let chunks =
-            Self::chunks(x.dims()[0], weight.dims(), is_gpu(&x.device()), weight.is_require_grad());
+        let (x, weight, targets) = (as_rows(input), self.weight.operand(), targets.reshape([-1]));
+        let chunks = Self::chunks(
+            x.dims()[0],
+            weight.dims(),
+            is_gpu(&x.device()),
+            self.weight.param().is_require_grad(),
+        );
         linear_cross_entropy(x, weight, targets, chunks, self.cap, self.group.0.as_deref())
     }
 
@@ -118,14 +122,14 @@ impl LossHead {
     ) -> (Tensor<1>, Tensor<1>) {
         let ([tokens, d_model], ranks) = (input.dims(), self.group.0.as_deref());
         let chunk = Self::classes_per_chunk(tokens, d_model, is_gpu(&input.device()));
-        linear_preference_loss(input, self.weight.val(), targets, pairs, chunk, self.cap, ranks)
+        linear_preference_loss(input, self.weight.operand(), targets, pairs, chunk, self.cap, ranks)
     }
 
     /// Maps `[.., d_model]` to FP32 `[.., n_classes]`. Not differentiable.
     pub fn logits<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
-        let weight = self.weight.val().transpose();
+        let weight = self.weight.operand();
         over_rows(input, |x| {
-            self.group.join_columns(soft_cap(matmul(x, weight, DType::F32), self.cap))
+            self.group.join_columns(soft_cap(weight.project(x, DType::F32), self.cap))
         })
     }
 }

@@ -18,7 +18,7 @@
 //! let x = Residual::default().forward(x, |x| attention.forward(norm.forward(x), &sequences, None));
 //! let targets = Tensor::<2, Int>::from_data([[2, 999, 7]], &device);
 //! let gradients = LossHead::tied(&embedding).loss(x, targets).backward();
-//! assert!(embedding.weight.grad(&gradients).is_some());
+//! assert!(embedding.weight.param().grad(&gradients).is_some());
 //! ```
 
 mod attention;
@@ -32,6 +32,7 @@ mod residual;
 mod rows;
 mod sequences;
 mod stable_embedding;
+mod weight;
 
 pub use attention::{Attention, AttentionConfig};
 pub use embedding::{Embedding, EmbeddingConfig};
@@ -41,11 +42,12 @@ pub use linear::{Linear, LinearConfig};
 pub use lora::{Lora, LoraConfig, SplitLora};
 pub use loss_head::{LossHead, LossHeadConfig};
 pub use lowbit_kernels::{
-    Activation, Boundaries, Chunks, Dropout, KeyValueCache, Pairs, Piece, Pieces, RandomKey,
-    RotaryTable, Standard, activate, add, dropout, gate,
+    Activation, Boundaries, Chunks, Coded, Dropout, KeyValueCache, Operand, Pairs, Piece, Pieces,
+    RandomKey, RotaryTable, Standard, activate, add, dropout, gate,
 };
 pub use norm::{Norm, NormConfig};
 pub use residual::Residual;
 pub use sequences::Sequences;
 pub(crate) use stable_embedding::CONTAINER as STABLE_CONTAINER;
 pub use stable_embedding::{StableEmbedding, StableEmbeddingConfig};
+pub use weight::Weight;

@@ -14,7 +14,7 @@ use super::{Group, Lowbit, LowbitConfig, Precision};
 use crate::Error;
 use crate::nn::{FROZEN_CONTAINER, STABLE_CONTAINER};
 use crate::parallel::{Parallel, Shard, suit_shards};
-use crate::parameters::{ParameterMapper, map_once, replace_value};
+use crate::parameters::{CODES, ParameterMapper, map_once, replace_value};
 
 impl LowbitConfig {
     /// Converts `module` to the chosen precision, and makes the optimizer for it.
@@ -205,6 +205,9 @@ impl ModuleVisitor for Census {
     }
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        if self.levels.iter().any(|(_, container)| container == CODES) {
+            return;
+        }
         let container = self.levels.last().map_or("", |(_, container)| container);
         let index = *self.indices.entry(param.id).or_insert(self.found.len());
         if index == self.found.len() {

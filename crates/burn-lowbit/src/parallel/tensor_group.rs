@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use burn::tensor::{Int, Tensor};
-use lowbit_kernels::{Ranks, embedding, linear_map};
+use lowbit_kernels::{Operand, Ranks, embedding, linear_map};
 
 /// The ranks that share a model, as in Shoeybi et al.'s Megatron-LM. The default is a process alone.
 ///
@@ -49,7 +49,7 @@ impl TensorGroup {
     }
 
     /// The rows of a table of which this rank has an equal run.
-    pub(crate) fn look_up(&self, table: Tensor<2>, ids: Tensor<1, Int>) -> Tensor<2> {
+    pub(crate) fn look_up(&self, table: Operand, ids: Tensor<1, Int>) -> Tensor<2> {
         let Some(ranks) = &self.0 else { return embedding(table, ids) };
         let ([rows, width], [tokens]) = (table.dims(), ids.dims());
         let is_foreign = ids.clone().div_scalar(rows as i32).not_equal_elem(ranks.rank() as i32);

@@ -8,6 +8,7 @@ use burn::backend::tensor::{FloatTensor, IntTensor};
 use burn::backend::{Backend, Dispatch, backend_extension};
 use burn::tensor::{Int, IntDType, Shape, Tensor};
 
+use crate::Operand;
 use crate::autodiff::{raw, with_backward};
 
 #[backend_extension(Flex, Cube: cfg(feature = "cubecl"), Fusion: cfg(feature = "cubecl"))]
@@ -21,10 +22,10 @@ trait EmbeddingKernels: Backend {
 ///
 /// Burn's own embedding adds up a token's gradients in the table's type. In FP16 a frequent
 /// token's sum soon grows too coarse to take another term.
-pub fn embedding(table: Tensor<2>, ids: Tensor<1, Int>) -> Tensor<2> {
-    let (shape, ids) = (table.shape(), ids.inner().cast(IntDType::I32));
-    let output = table.clone().inner().select(0, ids.clone());
-    with_backward(output, [table.into_dispatch()], |grad| {
+pub fn embedding(table: impl Into<Operand>, ids: Tensor<1, Int>) -> Tensor<2> {
+    let (table, ids) = (table.into(), ids.inner().cast(IntDType::I32));
+    let (shape, input) = (table.dims().into(), table.input());
+    with_backward(table.inner().select(ids.clone()), [input], |grad| {
         [Dispatch::sum_by_id(raw(grad), raw(ids), shape)]
     })
 }

@@ -106,7 +106,12 @@ impl Int8Matrix {
         Tensor::from_dispatch(Dispatch::decode_columns(words, scales, raw(columns), dtype))
     }
 
-    pub(super) fn rows(&self, first: usize, count: usize) -> Self {
+    pub(crate) fn select(&self, rows: Tensor<1, Int>) -> Self {
+        let words = self.words().select(0, rows.clone());
+        Self { words, scales: self.scales().select(0, rows), ..*self }
+    }
+
+    pub(crate) fn rows(&self, first: usize, count: usize) -> Self {
         let words = self.words().narrow(0, first, count);
         Self { words, scales: self.scales().narrow(0, first, count), ..*self }
     }

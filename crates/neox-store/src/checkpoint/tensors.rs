@@ -33,9 +33,12 @@ pub(crate) fn precision(dtype: Dtype) -> Option<Precision> {
         .find(|precision| file_type(precision.dtype()) == dtype)
 }
 
+pub(crate) fn burn_type(dtype: Dtype) -> DType {
+    TYPES.iter().find(|(_, theirs)| *theirs == dtype).expect("all are listed").0
+}
+
 pub(crate) fn to_burn(Tensor { dtype, shape, bytes }: Tensor) -> TensorData {
-    let (dtype, _) = TYPES.iter().find(|(_, theirs)| *theirs == dtype).expect("all are listed");
-    TensorData::from_bytes_vec(bytes, shape, *dtype)
+    TensorData::from_bytes_vec(bytes, shape, burn_type(dtype))
 }
 
 /// A tensor that stays on its device until the writer gets to it.

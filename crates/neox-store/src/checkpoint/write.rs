@@ -1,12 +1,13 @@
 //! The files of one checkpoint.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 use std::{fs, io};
 
 use burn::module::Param;
 use burn::tensor::Tensor;
+use burn_lowbit::nn::Coded;
 use burn_lowbit::optim::Header;
 use burn_lowbit::parameters::{ParameterVisitor, visit_parameters};
 use burn_lowbit::{Lowbit, Parallel};
@@ -109,16 +110,24 @@ pub(super) fn amend(folder: &Path, change: impl FnOnce(&mut Manifest) -> bool) -
 
 /// The weights and the optimizer's state, as one process would hold them.
 pub(super) fn tensor_files(model: &GptNeox, optimizer: &Lowbit) -> [TensorFile; 2] {
-    let codes = model.int8_weights().map(|(name, codes)| Deferred::codes(name, codes));
-    let mut weights = Weights(codes.collect(), optimizer.parallel());
+    let mut weights = Weights(Vec::new(), optimizer.parallel(), HashSet::new());
+    for (parameter, Coded::Int8(matrix)) in model.coded_weights() {
+        weights.0.push(Deferred::floats(parameter.scales().path, matrix.scales()));
+        weights.0.push(Deferred::codes(parameter.path.clone(), matrix));
+        weights.2.insert(parameter.path);
+    }
     visit_parameters(model, &mut weights);
     [weights.0, optimizer.whole_state().map(Deferred::state).collect()].map(TensorFile::new)
 }
 
-struct Weights<'a>(Vec<Deferred>, &'a Parallel);
+/// The last has the paths of matrices that are stored as codes.
+struct Weights<'a>(Vec<Deferred>, &'a Parallel, HashSet<String>);
 
 impl ParameterVisitor for Weights<'_> {
     fn visit<const D: usize>(&mut self, path: &str, param: &Param<Tensor<D>>) {
+        if self.2.contains(path) {
+            return;
+        }
         let (name, Parallel { splits, tensor_group, .. }) = (path.to_owned(), self.1);
         self.0.push(match splits.get(path).filter(|_| tensor_group.size() > 1) {
             Some(split) => {

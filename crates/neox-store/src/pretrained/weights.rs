@@ -25,10 +25,11 @@ impl Pretrained {
     /// The type that the weights are stored in; for a checkpoint, the precision of its run.
     pub fn dtype(&self) -> Result<Dtype, Error> {
         match &self.source {
-            Source::Checkpoint(checkpoint, weights) => {
-                let dtype = once(weights, || checkpoint.weights())?.dtype("embed_in.weight");
-                dtype.ok_or_else(|| Error::model(&checkpoint.folder, "it has no token table"))
-            }
+            Source::Checkpoint(checkpoint, _) => Ok(match checkpoint.description() {
+                description if description.is_fp16() => Dtype::F16,
+                description if description.is_bf16() => Dtype::BF16,
+                _ => Dtype::F32,
+            }),
             Source::Hf(model, weights) => Ok(once(weights, || Ok(model.weights()?))?.dtype()),
         }
     }
@@ -52,12 +53,12 @@ impl Pretrained {
     /// have their adapters merged in.
     pub fn tensor(&self, parameter: &Parameter, dtype: Dtype) -> Result<Tensor, Error> {
         let stored = self.stored(parameter)?;
-        let Some(frozen) = self.frozen().filter(|_| parameter.role == Role::Matrix) else {
+        let frozen = self.frozen().filter(|_| parameter.role == Role::Matrix);
+        let (is_int8, device) = (stored.dtype == Dtype::I8, Device::flex());
+        if frozen.is_none() && !is_int8 {
             return Ok(stored);
-        };
-        let device = Device::flex();
+        }
         let floats = |it: &Parameter| self.stored(it).map(|it| to_burn(it.cast(Dtype::F32)));
-        let is_int8 = stored.dtype == Dtype::I8;
         let weight = if is_int8 {
             let scales = burn::Tensor::from_data(floats(&parameter.scales())?, &device);
             let codes = to_burn(stored);
@@ -66,8 +67,9 @@ impl Pretrained {
         } else {
             burn::Tensor::from_data(to_burn(stored.cast(Dtype::F32)), &device)
         };
+        let fetch = |it: &Parameter| floats(it).map(|it| Param::from_data(it, &device));
         let (whole, split) =
-            adapters(frozen, parameter, |it| floats(it).map(|it| Param::from_data(it, &device)))?;
+            frozen.map_or(Ok((None, None)), |it| adapters(it, parameter, fetch))?;
         let weight = whole.iter().fold(weight, |weight, lora| lora.merged_into(weight));
         let weight = split.iter().fold(weight, |weight, lora| lora.merged_into(weight));
         let bytes = weight.into_data().as_bytes().to_vec();
@@ -123,6 +125,7 @@ impl Pretrained {
             return Err(self.refuse(format!("an INT8 layer takes at most {MAX_INT8_DEPTH} inputs")));
         }
         let mut initializer = new_adapters.map(Initializer::new);
+        let config = GptNeoxConfig { dtype: tensors::burn_type(dtype), ..config.clone() };
         config.load(device, |parameter| {
             let tensor = match &mut initializer {
                 Some(it) if parameter.role == Role::Adapter => return Ok(it.draw(parameter)),

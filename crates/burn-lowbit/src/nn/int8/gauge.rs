@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use burn::module::ParamId;
 use burn::tensor::{DType, Int, Tensor};
-use lowbit_kernels::{LinearProduct, SquareSums, int8_matmul, matmul};
+use lowbit_kernels::{Arithmetic, LinearProduct, Operand, SquareSums};
 
 use crate::Error;
 
@@ -31,8 +31,8 @@ impl Gauge {
         *self.lock() = on.then(Squares::new);
     }
 
-    /// Measures `lhs × rhs`, if it is on and this is the layer's first such product since.
-    pub fn measure(&self, id: ParamId, product: LinearProduct, lhs: &Tensor<2>, rhs: &Tensor<2>) {
+    /// Measures a product, if it is on and this is the layer's first such product since.
+    pub fn measure(&self, id: ParamId, product: LinearProduct, lhs: &Tensor<2>, rhs: &Operand) {
         let Some(squares) = &mut *self.lock() else { return };
         squares.entry((id, product)).or_insert_with(|| {
             let count = lhs.dims()[0];
@@ -40,9 +40,10 @@ impl Gauge {
                 (0..count).step_by(count.div_ceil(ROWS)).map(|row| row as i32).collect();
             let rows = Tensor::<1, Int>::from_data(&rows[..], (&lhs.device(), DType::I32));
             let sample = lhs.clone().select(0, rows);
-            let exact = matmul(sample.clone(), rhs.clone(), DType::F32);
+            let take = |arithmetic| product.take(arithmetic, sample.clone(), rhs, None, DType::F32);
+            let exact = take(Arithmetic::Float);
             let mut sums = SquareSums::default();
-            sums.push(int8_matmul(sample, rhs.clone(), None, DType::F32) - exact.clone());
+            sums.push(take(Arithmetic::Int8) - exact.clone());
             sums.push(exact);
             sums.finish().expect("it has two tensors")
         });

@@ -9,7 +9,7 @@ use burn::config::Config;
 use burn::module::{Module, Param, ParamGroup, ParamId};
 use burn::nn::Linear;
 use burn::tensor::Tensor;
-use lowbit_kernels::{Arithmetic, LinearProduct, linear, mixed_linear};
+use lowbit_kernels::{Arithmetic, LinearProduct, Operand, linear, mixed_linear};
 
 use super::rows::over_rows;
 pub(crate) use frozen::CONTAINER as FROZEN_CONTAINER;
@@ -104,7 +104,7 @@ impl Int8 {
         &self,
         id: ParamId,
         x: Tensor<2>,
-        weight: Tensor<2>,
+        weight: impl Into<Operand>,
         bias: Option<Tensor<1>>,
     ) -> Tensor<2> {
         let Self { config, gauge } = self.clone();
