@@ -1,13 +1,15 @@
-//! Parity with bitsandbytes, from `fixtures/make_bitsandbytes.py`.
+//! Parity with bitsandbytes, from `fixtures/make_bitsandbytes.py` and `fixtures/make_nf4.py`.
 
 use burn::tensor::DType;
-use burn_lowbit::{AdamWConfig, DynamicMap, LowbitConfig, StateFormat, quantize};
+use burn_lowbit::{
+    AdamWConfig, DynamicMap, LowbitConfig, NF4_LEVELS, Nf4Matrix, StateFormat, quantize,
+};
 
 use crate::blockwise::codes;
 use crate::rules::trajectory;
 use crate::support::*;
 
-on_every_backend!(quantize_gives_its_codes, adam_follows_its_steps);
+on_every_backend!(quantize_gives_its_codes, nf4_gives_its_codes, adam_follows_its_steps);
 
 #[test]
 fn both_maps_are_equal_bit_for_bit() {
@@ -35,6 +37,29 @@ fn quantize_gives_its_codes(target: &Target) {
             (DynamicMap::Signed.values()[usize::from(code)] - start[i] / scales[i / 256]).abs()
         };
         assert!((0.0..=2.0 / 65535.0).contains(&(miss(theirs) - miss(ours))), "element {i}");
+    }
+}
+
+fn nf4_gives_its_codes(target: &Target) {
+    let fixture = fixture("nf4");
+    assert_eq!(NF4_LEVELS[..], floats(&fixture["levels"]));
+    for (name, shape) in [("ragged", [129, 131]), ("ties", [2, 64])] {
+        let theirs = |part: &str| &fixture[&format!("{name}_{part}")];
+        let x = floats(&fixture[name]);
+        let matrix = Nf4Matrix::quantize(tensor(&x, shape, DType::F32, &target.device));
+        assert!(matrix.packed() == theirs("packed").as_bytes(), "the codes of {name}");
+        // The offset is a mean, whose last bits follow the order of its sum.
+        let (offset, peaks) = (floats(theirs("offset")), floats(theirs("scale_peaks")));
+        assert_close(&values(&matrix.offset()), &offset, 1e-6, name);
+        assert_close(&values(&matrix.scales().scales), &peaks, 1e-6, name);
+        let pairs = codes(&matrix.scales()).into_iter().zip(theirs("scale_codes").iter::<u8>());
+        for (block, (ours, theirs)) in pairs.enumerate() {
+            let peak = x.iter().skip(64 * block).take(64).fold(0.0, |peak, x| x.abs().max(peak));
+            let share = (peak - offset[0]) / peaks[block / 256];
+            // As in `quantize_gives_its_codes`.
+            let miss = |code: u8| (DynamicMap::Signed.values()[usize::from(code)] - share).abs();
+            assert!((0.0..=2.0 / 65535.0).contains(&(miss(theirs) - miss(ours))), "block {block}");
+        }
     }
 }
 

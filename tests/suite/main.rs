@@ -6,6 +6,7 @@ mod support;
 mod attention;
 mod bitsandbytes;
 mod blockwise;
+mod coded;
 mod decoding;
 mod families;
 mod host;

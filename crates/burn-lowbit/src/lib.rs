@@ -51,7 +51,8 @@ pub mod pass;
 
 pub use error::{Error, Failed};
 pub use lowbit_kernels::{
-    DynamicMap, Int8Matrix, Quantized, dequantize, int8_matmul, quantize, slow_int8,
+    DynamicMap, Int8Matrix, NF4_LEVELS, Nf4Matrix, Quantized, dequantize, int8_matmul, quantize,
+    slow_int8,
 };
 #[doc(no_inline)]
 pub use monitor::{MonitorConfig, Symptom, Warning};

@@ -4,9 +4,13 @@
 //! first. CUDA pads the rows of new tensors, so indexing any other buffer directly would be wrong
 //! there and nowhere else.
 
+use std::collections::HashMap;
+use std::sync::{LazyLock, Mutex, PoisonError};
+
 use burn::backend::cubecl::dtype_to_storage_type;
 use burn::backend::{DispatchDevice, TensorMetadata};
 use burn::tensor::{DType, Device, Shape};
+use burn_cubecl::CubeDevice;
 use burn_cubecl::kernel::into_contiguous;
 use burn_cubecl::ops::numeric::empty_device_contiguous_dtype;
 pub use burn_cubecl::{CubeBackend, tensor::CubeTensor};
@@ -131,6 +135,23 @@ pub fn empty(neighbour: &CubeTensor, shape: impl Into<Shape>, dtype: DType) -> C
 
 pub fn empty_like(tensor: &CubeTensor, dtype: DType) -> CubeTensor {
     empty(tensor, tensor.shape(), dtype)
+}
+
+/// The table that is called `name`, whose `words` are uploaded once for each device.
+pub fn constant(
+    name: &'static str,
+    words: impl FnOnce() -> Vec<u32>,
+    neighbour: &CubeTensor,
+) -> CubeTensor {
+    static TABLES: LazyLock<Mutex<HashMap<(&str, CubeDevice), CubeTensor>>> =
+        LazyLock::new(Mutex::default);
+    let upload = || {
+        let (client, device, words) = (neighbour.client.clone(), neighbour.device.clone(), words());
+        let handle = client.create_from_slice(bytemuck::cast_slice(&words));
+        CubeTensor::new_contiguous(client, device, [words.len()].into(), handle, DType::U32)
+    };
+    let mut tables = TABLES.lock().unwrap_or_else(PoisonError::into_inner);
+    tables.entry((name, neighbour.device.clone())).or_insert_with(upload).clone()
 }
 
 /// The tensor itself if a kernel may overwrite it, or else a copy.

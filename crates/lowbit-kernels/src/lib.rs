@@ -7,6 +7,7 @@
 //! are composed once from those kernels, with hand-written backward passes.
 //!
 //! [`int8_matmul`] multiplies through 8-bit codes, and [`frozen_linear`] by an [`Int8Matrix`].
+//! An [`Operand`] may be such a matrix or an [`Nf4Matrix`], which products of floats decode as they go.
 //!
 //! [`Gate::step`] is the fused update of one parameter, for any of [`lowbit_spec`]'s rules and
 //! formats. A [`Sampler`] finds what such an update loses to rounding.
@@ -21,6 +22,7 @@ mod attention;
 mod autodiff;
 mod backward;
 mod blockwise;
+mod coded;
 mod collective;
 mod cross_entropy;
 #[cfg(feature = "cubecl")]
@@ -40,6 +42,7 @@ mod invariance;
 mod linear;
 mod loss_head;
 mod matmul;
+mod nf4;
 mod norm;
 mod operand;
 mod optimizer;
@@ -62,6 +65,7 @@ pub use attention::{
 };
 pub use backward::backward_from;
 pub use blockwise::{BLOCK_SIZE, DynamicMap, Quantized, dequantize, quantize};
+pub use coded::{Coded, rows_per_band};
 pub use collective::{Alone, Collective, Pending, Ranks, linear_map, over_nccl};
 pub use elementwise::{accumulate, add, convert, dropout, padded, residual};
 pub use embedding::embedding;
@@ -71,8 +75,9 @@ pub use invariance::batch_invariant;
 pub use linear::{Arithmetic, LinearProduct, linear, mixed_linear};
 pub use loss_head::{Chunks, Pairs, linear_cross_entropy, linear_preference_loss};
 pub use matmul::{matmul, matmul_accumulate};
+pub use nf4::{NF4_LEVELS, Nf4Matrix};
 pub use norm::{Norm, Standard, normalize};
-pub use operand::{Coded, Operand};
+pub use operand::Operand;
 pub use optimizer::{
     Fp16Range, Gate, Grain, Layout, ParameterState, Rounding, Sample, Sampler, StateTensor, Step,
     VectorUpdate,

@@ -10,9 +10,9 @@ use crate::cross_entropy::{Softmax, cross_entropy, summarize};
 use crate::elementwise::scale;
 use crate::embedding::sums_by_id;
 use crate::host::ranges;
-use crate::operand::{Operand, add_product};
+use crate::matmul::add_product;
 use crate::soft_cap::{soft_cap, soft_cap_gradient};
-use crate::{Ranks, column_sums, matmul};
+use crate::{Operand, Ranks, column_sums, matmul};
 
 /// Unscaled, the logits' gradient would round to zero in FP16. But softmax − one-hot lies in [−1, 1],
 /// so this gain cannot overflow, and it keeps probabilities down to 2e-12. The true factor, with the

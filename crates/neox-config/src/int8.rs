@@ -1,4 +1,4 @@
-//! Which layers compute in INT8, which keep their weights in it, and which get adapters.
+//! Which layers compute in INT8, which have frozen weights and in what form, and which get adapters.
 
 use serde::{Deserialize, Serialize};
 
@@ -88,6 +88,8 @@ pub enum Storage {
     /// Codes, with a scale for each row.
     #[default]
     Int8,
+    /// QLoRA's 4-bit codes. The token table and the head are then in INT8.
+    Nf4,
     /// The run's precision.
     Float,
 }
@@ -96,6 +98,15 @@ impl Storage {
     /// Whether it is [`Int8`](Self::Int8).
     pub fn is_int8(&self) -> bool {
         *self == Self::Int8
+    }
+
+    /// What a message calls it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Int8 => "INT8",
+            Self::Nf4 => "NF4",
+            Self::Float => "floats",
+        }
     }
 }
 
@@ -140,9 +151,14 @@ pub struct Adapter {
 }
 
 impl Frozen {
-    /// Whether `parameter` is stored in INT8.
-    pub fn quantizes(&self, parameter: &Parameter) -> bool {
-        self.base.is_int8() && parameter.role == Role::Matrix && !self.skip.has(parameter)
+    /// How `parameter` is stored.
+    pub fn storage_of(&self, parameter: &Parameter) -> Storage {
+        let is_by_token = parameter.role == Role::Head || parameter.path == "embed_in.weight";
+        match parameter.role {
+            Role::Matrix if !self.skip.has(parameter) => self.base,
+            _ if is_by_token && self.base == Storage::Nf4 => Storage::Int8,
+            _ => Storage::Float,
+        }
     }
 
     /// The adapters over `parameter`. Each layer of the model's family has its own, as in peft.

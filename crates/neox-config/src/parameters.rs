@@ -60,8 +60,10 @@ pub enum Role {
     Bias,
     /// One of the two matrices of a LoRA adapter.
     Adapter,
-    /// The FP32 scale of each row of a matrix that is frozen in INT8.
+    /// FP32 factors of a matrix that is stored as codes.
     Scales,
+    /// Such factors, where they are bytes themselves.
+    ScaleCodes,
 }
 
 /// The values of a [`Parameter`] before training.
@@ -89,6 +91,18 @@ impl Parameter {
     /// The scales that go with it, if it is frozen in INT8.
     pub fn scales(&self) -> Self {
         self.beside("frozen.scales", vec![self.shape[0]], Role::Scales, Fill::Constant(1.0))
+    }
+
+    /// Those if it is frozen in NF4: a code for the scale of each 64 elements, the largest of each 256
+    /// scales, and the offset of all.
+    pub fn nf4_scales(&self) -> [Self; 3] {
+        let blocks = self.elements().div_ceil(64);
+        [
+            ("frozen.scale_codes", blocks, Role::ScaleCodes),
+            ("frozen.scale_peaks", blocks.div_ceil(256), Role::Scales),
+            ("frozen.scale_offset", 1, Role::Scales),
+        ]
+        .map(|(name, len, role)| self.beside(name, vec![len], role, Fill::Constant(0.0)))
     }
 
     /// A parameter called `name` in the same layer.

@@ -11,6 +11,7 @@ use crate::{Config, Error, keys, yaml};
 const RECIPES: &[(&str, &str)] = &[
     ("finetune", include_str!("../configs/finetune.yml")),
     ("lora", include_str!("../configs/lora.yml")),
+    ("qlora", include_str!("../configs/qlora.yml")),
     ("dpo", include_str!("../configs/dpo.yml")),
 ];
 

@@ -85,7 +85,7 @@ impl Run {
         };
         match (&self.int8, &self.frozen) {
             (Some(_), _) => floats + ", INT8",
-            (_, Some(_)) => floats + ", LoRA on INT8",
+            (_, Some(frozen)) => format!("{floats}, LoRA on {}", frozen.base.name()),
             _ => floats,
         }
     }

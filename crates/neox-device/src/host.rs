@@ -32,11 +32,11 @@ pub fn host_free_bytes() -> u64 {
 pub fn check_model_fits(
     model: &Model,
     vocab: usize,
-    size: usize,
+    size: f64,
     on_host: bool,
 ) -> Result<(), String> {
     let weights = if on_host {
-        ("parameters", model.parameter_count(vocab) as f64 * size as f64)
+        ("parameters", model.parameter_count(vocab) as f64 * size)
     } else {
         let rows = model.first_mlp_width().max(model.qkv_width()).max(vocab);
         ("one matrix", 4.0 * model.hidden as f64 * rows as f64)

@@ -19,7 +19,7 @@ pub enum Dtype {
     F16,
     /// The upper half of an FP32 number.
     BF16,
-    /// The codes of 8-bit optimizer state; never a weight.
+    /// The codes of optimizer state, or of a weight that is frozen in NF4.
     U8,
     /// The codes of a weight that is frozen in INT8, which mean nothing without their scales.
     I8,

@@ -1,5 +1,5 @@
 //! Builds the modules from the list of parameters. Here alone does the model meet tensor parallelism
-//! and INT8.
+//! and weights that are stored as codes.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
@@ -7,15 +7,16 @@ use std::sync::Arc;
 
 use burn::module::{Module, Param};
 use burn::tensor::{DType, Device, Tensor, TensorData};
-use burn_lowbit::Int8Matrix;
 use burn_lowbit::nn::{
     AttentionConfig, Coded, Embedding, Int8, Linear, Lora, LossHead, Norm, RandomKey, Residual,
     SplitLora, Standard, Weight,
 };
 use burn_lowbit::parallel::{Alone, Ranks, TensorGroup, take_shard};
-use neox_config::{Adapter, Frozen, Model, Parameter, Positions, Role};
+use burn_lowbit::{Int8Matrix, Nf4Matrix};
+use neox_config::{Adapter, Frozen, Model, Parameter, Positions, Role, Storage};
 
 use crate::block::{Block, Mlp};
+use crate::codes::{stored_codes, tensor};
 use crate::positions::RotaryTables;
 use crate::{GptNeox, Initializer};
 
@@ -58,8 +59,8 @@ impl<'a> GptNeoxConfig<'a> {
 
     /// A model whose parameters `fetch` gives, whole and one at a time. They keep their types.
     ///
-    /// A matrix that is to be INT8 is quantised as it arrives. If it is `I8` already, `fetch` is asked
-    /// for its [scales](Parameter::scales) next.
+    /// A matrix that is to be stored as codes is quantised as it arrives, unless it
+    /// [comes so](stored_codes).
     ///
     /// # Panics
     /// If `fetch` gives another shape than it was asked for, or the ranks cannot share the model.
@@ -70,7 +71,8 @@ impl<'a> GptNeoxConfig<'a> {
     ) -> Result<GptNeox, E> {
         let (model, group) = (self.model, TensorGroup::new(&self.tensor_group));
         let listed = HashMap::new();
-        let mut builder = Builder { config: self, group, device, fetch, listed };
+        let mut builder =
+            Builder { config: self, group, device, fetch, listed, errors: Vec::new() };
         builder.list(0);
         let embed_in = builder.embedding("embed_in")?.expect("every model has it");
         let embed_positions = builder.embedding("embed_positions")?;
@@ -89,6 +91,7 @@ impl<'a> GptNeoxConfig<'a> {
             rotary: RotaryTables::default(),
             sinusoids: (model.positions == Positions::Sinusoidal).then(|| sinusoids(model, device)),
             vocab: self.vocab,
+            frozen_errors: builder.errors.into(),
         })
     }
 }
@@ -101,6 +104,7 @@ struct Builder<'a, F> {
     fetch: F,
     /// Those of the stage under way that no layer has taken yet.
     listed: HashMap<String, Parameter>,
+    errors: Vec<(String, f64)>,
 }
 
 impl<E, F: FnMut(&Parameter) -> Result<TensorData, E>> Builder<'_, F> {
@@ -182,7 +186,7 @@ impl<E, F: FnMut(&Parameter) -> Result<TensorData, E>> Builder<'_, F> {
         let matrix = self.listed.remove(&format!("{layer}.weight")).expect("a layer has a weight");
         let (bias, frozen) = (self.param(&format!("{layer}.bias"))?, self.config.frozen);
         let mut linear = Linear::new(self.fetch_weight(&matrix)?, bias);
-        if let Some(frozen) = frozen.filter(|frozen| frozen.quantizes(&matrix)) {
+        if let Some(frozen) = frozen.filter(|frozen| frozen.storage_of(&matrix).is_int8()) {
             linear = linear.frozen(frozen.outlier_threshold);
         }
         if let Some(frozen) = frozen {
@@ -211,24 +215,37 @@ impl<E, F: FnMut(&Parameter) -> Result<TensorData, E>> Builder<'_, F> {
         self.config.frozen.is_none() || parameter.role == Role::Adapter
     }
 
+    fn storage_of(&self, parameter: &Parameter) -> Storage {
+        self.config.frozen.map_or(Storage::Float, |frozen| frozen.storage_of(parameter))
+    }
+
     fn fetch_weight(&mut self, matrix: &Parameter) -> Result<Weight, E> {
-        let data = self.fetch_shard(matrix)?;
-        let codes = if data.dtype() == DType::I8 {
-            let scales = tensor(self.fetch_shard(&matrix.scales())?, self.device);
-            Int8Matrix::from_codes(data.as_slice().expect("it is I8"), scales)
-        } else if self.config.frozen.is_some_and(|frozen| frozen.quantizes(matrix)) {
-            Int8Matrix::quantize(tensor(data, self.device))
-        } else {
-            return Ok(self.floats(matrix, data).into());
+        let (data, device) = (self.fetch_shard(matrix)?, self.device);
+        let stored = stored_codes(matrix, &data, device, |it| self.fetch_shard(it))?;
+        let codes = match (stored, self.storage_of(matrix)) {
+            (Some(codes), _) => codes,
+            (None, Storage::Float) => return Ok(self.floats(matrix, data).into()),
+            (None, storage) => self.freeze(matrix, tensor(data, device), storage),
         };
-        let weight = Weight::from_codes(Coded::Int8(codes), self.config.dtype, self.device);
+        let weight = Weight::from_codes(codes, self.config.dtype, device);
         Ok(weight.set_require_grad(self.is_trained(matrix)))
+    }
+
+    /// This is the only time that the error can be measured: the floats are not kept.
+    fn freeze(&mut self, matrix: &Parameter, floats: Tensor<2>, storage: Storage) -> Coded {
+        let codes = match storage {
+            Storage::Nf4 => Coded::Nf4(Nf4Matrix::quantize(floats.clone())),
+            _ => Coded::Int8(Int8Matrix::quantize(floats.clone())),
+        };
+        self.errors.extend(codes.error_against(floats).map(|error| (matrix.path.clone(), error)));
+        codes
     }
 
     /// It is cut before it goes to the device.
     fn fetch_shard(&mut self, parameter: &Parameter) -> Result<TensorData, E> {
         let whole = (self.fetch)(parameter)?;
-        assert_eq!(whole.shape().to_vec(), parameter.shape, "the shape of `{}`", parameter.path);
+        let fits = whole.dtype() == DType::U8 || whole.shape().to_vec() == parameter.shape;
+        assert!(fits, "`{}` has the shape {:?}", parameter.path, whole.shape());
         Ok(match parameter.split.as_ref().filter(|_| self.group.size() > 1) {
             Some(split) => take_shard(&whole, split, &*self.config.tensor_group),
             None => whole,
@@ -250,12 +267,6 @@ pub fn adapters<E>(
         parts.push((lora, part.rows.into_iter().flatten().collect()));
     }
     Ok((None, (!parts.is_empty()).then(|| SplitLora::new(parts, matrix.shape[0]))))
-}
-
-/// `data` on `device`, in its own type and not the device's default.
-fn tensor<const D: usize>(data: TensorData, device: &Device) -> Tensor<D> {
-    let dtype = data.dtype();
-    Tensor::from_data(data, (device, dtype))
 }
 
 fn standard(model: &Model) -> Standard {

@@ -25,6 +25,12 @@ impl GptNeox {
         listed.zip(weights).filter_map(|(parameter, weight)| Some((parameter, weight.codes()?)))
     }
 
+    /// The path and the [relative error](Coded::error_against) of each matrix that was frozen from floats
+    /// as this model was built.
+    pub fn frozen_errors(&self) -> &[(String, f64)] {
+        &self.frozen_errors
+    }
+
     /// The bytes of all its parameters: trained, frozen and coded.
     pub fn weight_bytes(&self) -> usize {
         struct Bytes(usize);

@@ -5,6 +5,7 @@
 
 mod block;
 mod build;
+mod codes;
 mod context;
 mod decoder;
 mod ends;
@@ -18,6 +19,7 @@ mod tokens;
 
 pub use build::{GptNeoxConfig, adapters};
 pub use burn_lowbit::nn::RandomKey;
+pub use codes::stored_codes;
 pub use decoder::{Decoder, TextId};
 pub use ends::Scored;
 pub use init::Initializer;

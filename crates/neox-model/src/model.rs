@@ -1,5 +1,7 @@
 //! The whole network, and its forward pass.
 
+use std::sync::Arc;
+
 use burn::module::Module;
 use burn::tensor::{DType, Device, Int, Tensor};
 use burn_lowbit::nn::{Embedding, LossHead, Norm, Pieces, RandomKey, Sequences};
@@ -27,6 +29,8 @@ pub struct GptNeox {
     #[module(skip)]
     pub(crate) sinusoids: Option<Tensor<2>>,
     pub(crate) vocab: usize,
+    #[module(skip)]
+    pub(crate) frozen_errors: Arc<[(String, f64)]>,
 }
 
 impl GptNeox {

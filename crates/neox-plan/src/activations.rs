@@ -1,8 +1,8 @@
 //! What the kernels of each stage hold for one micro batch.
 
 use burn_lowbit::nn::{Chunks, LossHead};
-use lowbit_kernels::{AttentionTiles, is_fusable_head};
-use neox_config::{Fullest, Model, Parameter, Run};
+use lowbit_kernels::{AttentionTiles, is_fusable_head, rows_per_band};
+use neox_config::{Fullest, Model, Parameter, Run, Storage};
 use neox_device::DeviceChoice;
 use neox_model::optimizer;
 
@@ -133,8 +133,8 @@ impl<'a> Activations<'a> {
         // Going backward, it is in the MLP, in attention, or at the end.
         let [first, second] = [widest, intermediate]
             .map(|rows| matrix(rows, hidden, self.element).when(!self.is_frozen()));
-        // A frozen layer sums its input's gradient in FP32.
-        let widened = matrix(self.tokens, intermediate, FP32).when(self.is_frozen_in_int8());
+        let is_coded = self.run.frozen.as_ref().is_some_and(|it| it.base != Storage::Float);
+        let widened = self.banded(self.tokens, [hidden, intermediate]).when(is_coded);
         let in_mlp = graph + self.rows(widest) + second + widened + self.codes();
         // Tiles' gradients are joined into a copy.
         let of_qkv = qkv + qkv.when(self.attention() == Attention::Tiled);
@@ -182,7 +182,11 @@ impl<'a> Activations<'a> {
     /// The loss takes its gradients as it goes forward.
     fn head_by_tokens(&self, chunk: usize) -> Costs {
         let Self { counted, vocab, element, model: Model { hidden, .. }, .. } = *self;
-        let logits = |tokens| matrix(tokens, vocab, FP32) + matrix(tokens, vocab, element);
+        let is_coded = self.run.frozen.as_ref().is_some_and(|it| it.base == Storage::Nf4);
+        let logits = |tokens| {
+            let banded = self.banded(tokens, [vocab, hidden]).when(is_coded);
+            matrix(tokens, vocab, FP32) + matrix(tokens, vocab, element) + banded
+        };
         let table_sums = matrix(vocab, hidden, FP32).when(!self.is_frozen());
         let (input, input_sums) = (matrix(counted, hidden, element), matrix(chunk, hidden, FP32));
         // The sums of the table's gradient begin after the first chunk's logits have gone.
@@ -225,6 +229,14 @@ impl<'a> Activations<'a> {
 
     fn is_frozen_in_int8(&self) -> bool {
         self.run.frozen.as_ref().is_some_and(|frozen| frozen.base.is_int8())
+    }
+
+    /// What the input's gradient takes over a `weight` that is stored as codes. CubeCL decodes a band of
+    /// it at a time, and sums in FP32.
+    fn banded(&self, tokens: usize, weight: [usize; 2]) -> Blocks {
+        let rows = rows_per_band(weight, !self.device.uses_host_memory());
+        let band = matrix(rows, weight[1], self.element);
+        (band + matrix(tokens, weight[1], FP32)).when(self.device != DeviceChoice::Cpu)
     }
 
     /// The codes of both operands of the widest INT8 product.

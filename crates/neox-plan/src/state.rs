@@ -2,8 +2,8 @@
 
 use burn_lowbit::optim::Layout;
 use burn_lowbit::parallel::suit_shards;
-use burn_lowbit::{Error, Int8Matrix};
-use neox_config::{Model, Parallel, Run};
+use burn_lowbit::{Error, Int8Matrix, Nf4Matrix};
+use neox_config::{Model, Parallel, Run, Storage};
 use neox_model::optimizer;
 
 use crate::blocks::Blocks;
@@ -20,6 +20,8 @@ pub(crate) struct State {
     pub moments: Blocks,
     /// The largest tensor of state that the last parameter has.
     pub last_state: Blocks,
+    /// The floats of a matrix that is being frozen, less the weights that are loaded after it.
+    pub freezing: Blocks,
     /// By stage.
     pub gradients: Vec<Gradients>,
     /// How many of the model's blocks each one here stands for.
@@ -46,15 +48,19 @@ impl State {
         let settings = optimizer::config(run, &trained);
         if let Some(frozen) = &run.frozen {
             for parameter in std::mem::take(&mut trained) {
-                let bytes = match frozen.quantizes(&parameter) {
-                    true => {
-                        let (rows, columns) = (parameter.shape[0], parameter.shape[1]);
-                        Int8Matrix::bytes([rows, columns])
-                            + columns * settings.precision.dtype().size()
-                    }
-                    false => parameter.elements() * settings.precision.dtype().size(),
+                let (element, shape) = (settings.precision.dtype().size(), &parameter.shape);
+                let floats = parameter.elements() * element;
+                let codes = match frozen.storage_of(&parameter) {
+                    Storage::Int8 => Some(Int8Matrix::bytes([shape[0], shape[1]])),
+                    Storage::Nf4 => Some(Nf4Matrix::bytes([shape[0], shape[1]])),
+                    Storage::Float => None,
                 };
-                state.weights += Blocks::one(bytes as f64).times(state.copies(parameter.stage));
+                // One row of floats stands in for codes.
+                let bytes = codes.map_or(floats, |codes| codes + shape[1] * element);
+                let held = Blocks::one(bytes as f64).times(state.copies(parameter.stage));
+                state.weights += held;
+                let earlier = Blocks::one((state.freezing.used - held.used).max(0.0));
+                state.freezing = earlier.or(Blocks::one(floats as f64).when(codes.is_some()));
                 trained.extend(frozen.trained(&parameter));
             }
         }

@@ -129,7 +129,8 @@ impl Step<'_> {
     fn loading(&self) -> Blocks {
         let shards = self.run.parallel.shards;
         let whole = Blocks::one(self.state.widened().largest * shards as f64);
-        self.state.last_state.when(self.device == DeviceChoice::Cpu).or(whole.when(shards > 1))
+        let zeros = self.state.last_state.when(self.device == DeviceChoice::Cpu);
+        zeros.or(whole.when(shards > 1)).or(self.state.freezing)
     }
 
     /// A replica copies out its shard of a weight, and gathers the whole anew.

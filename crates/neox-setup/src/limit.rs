@@ -84,7 +84,7 @@ pub(crate) fn check_fits(
         None => note += &format!("; {choice} does not say how much it has"),
     }
     if !on_host {
-        check_model_fits(&run.model, vocab, size_of::<f32>(), false)
+        check_model_fits(&run.model, vocab, size_of::<f32>() as f64, false)
             .map_err(blame(config, plan.heaviest_key))?;
     } else if let Some(free) = Some(host_free_bytes()).filter(|it| (1..peak).contains(it)) {
         // Other programs may yet let go of theirs, so this is no ground for a refusal.

@@ -2,7 +2,7 @@
 
 use burn::tensor::Device;
 use indicatif::HumanCount;
-use neox_config::{Config, Dpo, Packing, Precision, Run};
+use neox_config::{Config, Dpo, Packing, Precision, Run, Storage};
 use neox_device::DeviceChoice;
 use neox_metrics::{Alternative, RunFile};
 use neox_model::optimizer;
@@ -151,7 +151,10 @@ impl Prepared {
             HumanCount(model.parameter_count(self.description.vocab) as u64).to_string();
         if let Some(frozen) = frozen {
             let adapters = model.parameters(0).flat_map(|it| frozen.trained(&it));
-            let stored = if frozen.base.is_int8() { ", the blocks' matrices in INT8" } else { "" };
+            let stored = match frozen.base {
+                Storage::Float => String::new(),
+                base => format!(", the blocks' matrices in {}", base.name()),
+            };
             parameters = format!(
                 "LoRA over {parameters} frozen parameters{stored}: {}",
                 HumanCount(adapters.map(|it| it.elements() as u64).sum())

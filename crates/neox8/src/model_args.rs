@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use burn::tensor::Device;
-use burn_lowbit::Int8Matrix;
+use burn_lowbit::nn::Coded;
 use clap::Args;
 use clap::builder::{
     NonEmptyStringValueParser, PossibleValue, PossibleValuesParser, TypedValueParser,
@@ -57,24 +57,25 @@ pub fn precisions<T: Copy + Send + Sync + 'static>(
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Format {
     Float(Dtype),
-    Int8,
+    Codes(Storage),
 }
 
 fn formats() -> impl TypedValueParser<Value = Format> {
-    precisions([Dtype::F32, Dtype::F16, Dtype::BF16].map(Format::Float), &[("int8", Format::Int8)])
+    let codes = [("int8", Format::Codes(Storage::Int8)), ("nf4", Format::Codes(Storage::Nf4))];
+    precisions([Dtype::F32, Dtype::F16, Dtype::BF16].map(Format::Float), &codes)
 }
 
 #[derive(Args)]
 pub struct Placement {
-    /// The type of weights and activations. With int8, that is the blocks' matrices, and the rest
-    /// has 16 bits [default: fp32 on the CPU; on a GPU, that of the stored weights].
+    /// The type of weights and activations. With int8 or nf4, that is the blocks' matrices, and the rest
+    /// has 16 bits, but nf4 puts the token table and the head in int8 [default: fp32 on the CPU; on a GPU, that of the stored weights].
     #[arg(long, value_name = "P", ignore_case = true, value_parser = formats())]
     precision: Option<Format>,
     /// With int8: multiply an activation as a float if it reaches this magnitude; 0 for
     /// never [default: 6, or that of a LoRA run].
     #[arg(long, value_name = "X", value_parser = non_negative)]
     outlier_threshold: Option<f64>,
-    /// With int8: leave out the layers whose path contains this, such as `layers.0.`. Repeatable.
+    /// With int8 or nf4: leave out the layers whose path contains this, such as `layers.0.`. Repeatable.
     #[arg(long, value_name = "TEXT", value_parser = NonEmptyStringValueParser::new())]
     int8_skip: Vec<String>,
     #[arg(long, default_value_t, help = DeviceChoice::NAMES)]
@@ -88,54 +89,65 @@ impl Placement {
         let wanted = match self.precision {
             Some(Format::Float(dtype)) => dtype,
             // Activations of a model that was trained in BF16 may not fit FP16.
-            Some(Format::Int8) if pretrained.may_overflow_fp16()? => Dtype::BF16,
-            Some(Format::Int8) => Dtype::F16,
+            Some(Format::Codes(_)) if pretrained.may_overflow_fp16()? => Dtype::BF16,
+            Some(Format::Codes(_)) => Dtype::F16,
             // A CPU computes in FP32 whatever the weights are, so there the exact answer is cheap.
             None if choice == DeviceChoice::Cpu => Dtype::F32,
             None => pretrained.dtype()?,
         };
         // FP32 holds all that a narrower type does, so it stands in for one that was not named.
-        let is_named = self.precision.is_some_and(|format| format != Format::Int8);
+        let is_named = matches!(self.precision, Some(Format::Float(_)));
         let dtype = if is_named || computes_in(&device, wanted) { wanted } else { Dtype::F32 };
         pretrained.attention_note(choice, &device, dtype).into_iter().for_each(note);
-        pretrained.check_device(dtype, if frozen.is_some() { 1 } else { dtype.size() }, &device)?;
+        let element = match frozen.as_ref().map(|frozen| frozen.base) {
+            Some(Storage::Int8) => 1.0,
+            Some(Storage::Nf4) => 0.5,
+            _ => dtype.size() as f64,
+        };
+        pretrained.check_device(dtype, element, &device)?;
         let config = GptNeoxConfig::new(pretrained.model(), pretrained.vocab());
         let config = GptNeoxConfig { frozen: frozen.as_ref(), ..config };
         let model = pretrained.load(&config, None, dtype, &device)?;
-        if frozen.is_none() {
+        let Some(Frozen { base, .. }) = frozen else {
             note(format_args!("running on {choice} in {dtype}"));
             return Ok((model, device));
-        }
-        let shapes: Vec<_> = model.coded_weights().map(|(_, matrix)| matrix.dims()).collect();
-        let bytes: usize = shapes.iter().copied().map(Int8Matrix::bytes).sum();
-        let floats: usize =
-            shapes.iter().map(|[rows, columns]| rows * columns * dtype.size()).sum();
+        };
+        let (matrices, codes): (Vec<_>, Vec<_>) = model.coded_weights().unzip();
+        let bytes: usize = codes.iter().map(Coded::bytes).sum();
+        let floats: usize = matrices.iter().map(|it| it.elements() * dtype.size()).sum();
         note(format_args!(
-            "running on {choice} in {dtype}, with {} matrices in int8: {} in place of {}",
-            shapes.len(),
+            "running on {choice} in {dtype}, with {} matrices in {}: {} in place of {}",
+            matrices.len(),
+            if base.is_int8() { "int8" } else { "nf4 and int8" },
             HumanBytes(bytes as u64),
             HumanBytes(floats as u64),
         ));
-        choice.int8_note(&device).into_iter().for_each(note);
+        choice.int8_note(&device).into_iter().filter(|_| base.is_int8()).for_each(note);
         Ok((model, device))
     }
 
     fn frozen(&self, pretrained: &Pretrained) -> Result<Option<Frozen>, Failure> {
         let refuse = |problem: &str| Err(Failure::BadInput(problem.to_owned()));
         let skips = !self.int8_skip.is_empty();
-        if self.precision != Some(Format::Int8) {
-            return match skips || self.outlier_threshold.is_some() {
-                true => refuse("--int8-skip and --outlier-threshold need --precision int8"),
-                false => Ok(None),
-            };
+        if self.outlier_threshold.is_some() && self.precision != Some(Format::Codes(Storage::Int8))
+        {
+            return refuse("--outlier-threshold needs --precision int8");
         }
+        let base = match self.precision {
+            Some(Format::Codes(base)) => base,
+            _ if skips => return refuse("--int8-skip needs --precision int8 or nf4"),
+            _ => return Ok(None),
+        };
         let mut frozen = match pretrained.frozen() {
-            Some(own) if skips && own.base.is_int8() => {
-                return refuse("--int8-skip: a LoRA run has its layers in INT8 already");
+            Some(own) if skips && own.base != Storage::Float => {
+                let form = own.base.name();
+                return refuse(&format!(
+                    "--int8-skip: a LoRA run has its layers in {form} already"
+                ));
             }
             own => own.cloned().unwrap_or_default(),
         };
-        frozen.base = Storage::Int8;
+        frozen.base = base;
         frozen.skip.0.extend(self.int8_skip.iter().cloned());
         if let Err(problem) = frozen.skip.check(pretrained.model()) {
             return refuse(&format!("--int8-skip: {problem}"));

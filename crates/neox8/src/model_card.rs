@@ -89,8 +89,7 @@ fn settings(checkpoint: &Checkpoint) -> Result<Vec<(&'static str, String)>, Fail
     }
     if let Some((frozen, lora)) = frozen.as_ref().and_then(|it| Some((it, it.lora.as_ref()?))) {
         let targets: Vec<_> = lora.targets.0.iter().map(|text| code(text)).collect();
-        let (rank, alpha, base) =
-            (lora.rank, lora.alpha, if frozen.base.is_int8() { "INT8" } else { "floats" });
+        let (rank, alpha, base) = (lora.rank, lora.alpha, frozen.base.name());
         rows.push((
             "LoRA",
             format!(

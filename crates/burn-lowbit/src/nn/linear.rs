@@ -1,4 +1,4 @@
-//! A linear layer: in floats, with INT8 products, or frozen in INT8, and with an optional adapter.
+//! A linear layer: in floats, with INT8 products, or frozen in INT8 or NF4, and with an optional adapter.
 
 use burn::config::Config;
 use burn::module::{Module, Param};
@@ -77,6 +77,18 @@ impl Linear {
             weight: self.weight.frozen_in_int8(),
             bias: self.bias.map(|bias| bias.set_require_grad(false)),
             products: Products::LlmInt8(outlier_threshold.map(|it| it as f32)),
+            ..self
+        }
+    }
+
+    /// Stores its weight in NF4, as in QLoRA, and multiplies in floats. Neither that nor the bias is
+    /// trained.
+    #[must_use]
+    pub fn frozen_in_nf4(self) -> Self {
+        Self {
+            weight: self.weight.frozen_in_nf4(),
+            bias: self.bias.map(|bias| bias.set_require_grad(false)),
+            products: Products::Float,
             ..self
         }
     }

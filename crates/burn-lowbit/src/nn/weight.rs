@@ -5,7 +5,7 @@ use burn::module::{
     Param, ParamId,
 };
 use burn::tensor::{DType, Device, Int, Tensor};
-use lowbit_kernels::{Coded, Int8Matrix, Operand};
+use lowbit_kernels::{Coded, DynamicMap, Int8Matrix, Nf4Matrix, Operand, Quantized};
 
 use crate::parameters::CODES;
 
@@ -16,12 +16,14 @@ use crate::parameters::CODES;
 #[derive(Clone, Debug)]
 pub struct Weight {
     values: Param<Tensor<2>>,
-    codes: Option<Codes>,
+    /// Boxed, as every pass clones the layers.
+    codes: Option<Box<Codes>>,
 }
 
 #[derive(Module, Debug)]
 enum Codes {
     Int8(Int8Codes),
+    Nf4(Nf4Codes),
 }
 
 #[derive(Module, Debug)]
@@ -30,12 +32,32 @@ struct Int8Codes {
     scales: Param<Tensor<1>>,
 }
 
+#[derive(Module, Debug)]
+struct Nf4Codes {
+    words: Param<Tensor<1, Int>>,
+    scale_codes: Param<Tensor<1, Int>>,
+    scale_peaks: Param<Tensor<1>>,
+    offset: Param<Tensor<1>>,
+    rows: usize,
+}
+
 impl From<Coded> for Codes {
-    fn from(Coded::Int8(matrix): Coded) -> Self {
-        Self::Int8(Int8Codes {
-            words: Param::initialized(ParamId::new(), matrix.words()),
-            scales: Param::initialized(ParamId::new(), matrix.scales()).set_require_grad(false),
-        })
+    fn from(codes: Coded) -> Self {
+        let frozen =
+            |values: Tensor<1>| Param::initialized(ParamId::new(), values).set_require_grad(false);
+        match codes {
+            Coded::Int8(matrix) => Self::Int8(Int8Codes {
+                words: Param::initialized(ParamId::new(), matrix.words()),
+                scales: frozen(matrix.scales()),
+            }),
+            Coded::Nf4(matrix) => Self::Nf4(Nf4Codes {
+                words: Param::initialized(ParamId::new(), matrix.words()),
+                scale_codes: Param::initialized(ParamId::new(), matrix.scales().codes),
+                scale_peaks: frozen(matrix.scales().scales),
+                offset: frozen(matrix.offset()),
+                rows: matrix.dims()[0],
+            }),
+        }
     }
 }
 
@@ -50,7 +72,7 @@ impl Weight {
     pub fn from_codes(codes: Coded, dtype: DType, device: &Device) -> Self {
         let stand_in = Tensor::zeros([1, codes.dims()[1]], (device, dtype));
         let values = Param::from_tensor(stand_in).set_require_grad(false);
-        Self { values, codes: Some(codes.into()) }
+        Self { values, codes: Some(Box::new(codes.into())) }
     }
 
     /// The same matrix frozen in INT8, with a scale for each row.
@@ -61,6 +83,16 @@ impl Weight {
         Self::from_codes(Coded::Int8(matrix), self.values.dtype(), &self.values.lazy_device())
     }
 
+    /// The same matrix frozen in NF4, as in QLoRA.
+    #[must_use]
+    pub fn frozen_in_nf4(self) -> Self {
+        let matrix = match self.codes() {
+            Some(Coded::Nf4(matrix)) => matrix,
+            _ => Nf4Matrix::quantize(self.operand().to_floats()),
+        };
+        Self::from_codes(Coded::Nf4(matrix), self.values.dtype(), &self.values.lazy_device())
+    }
+
     /// The parameter at its path: its values, or what stands in for its codes.
     pub fn param(&self) -> &Param<Tensor<2>> {
         &self.values
@@ -69,14 +101,26 @@ impl Weight {
     /// Its codes, without a copy, unless it is in floats.
     pub fn codes(&self) -> Option<Coded> {
         let columns = self.values.lazy_shape()[1];
-        self.codes.as_ref().map(|Codes::Int8(Int8Codes { words, scales })| {
-            Coded::Int8(Int8Matrix::from_words(words.val(), scales.val(), columns))
+        self.codes.as_deref().map(|codes| match codes {
+            Codes::Int8(Int8Codes { words, scales }) => {
+                Coded::Int8(Int8Matrix::from_words(words.val(), scales.val(), columns))
+            }
+            Codes::Nf4(Nf4Codes { words, scale_codes, scale_peaks, offset, rows }) => {
+                let (codes, scales) = (scale_codes.val(), scale_peaks.val());
+                let scales = Quantized { codes, scales, map: DynamicMap::Signed };
+                Coded::Nf4(Nf4Matrix::from_words(
+                    words.val(),
+                    scales,
+                    offset.val(),
+                    [*rows, columns],
+                ))
+            }
         })
     }
 
     /// Those codes, if they are INT8.
     pub fn int8(&self) -> Option<Int8Matrix> {
-        self.codes().map(|Coded::Int8(matrix)| matrix)
+        if let Some(Coded::Int8(matrix)) = self.codes() { Some(matrix) } else { None }
     }
 
     /// The matrix as the kernels take it.
@@ -95,11 +139,13 @@ impl Module for Weight {
     }
 
     fn fork(self, device: &Device) -> Self {
-        Self { values: self.values.fork(device), codes: self.codes.fork(device) }
+        let codes = self.codes.map(|codes| Box::new(codes.fork(device)));
+        Self { values: self.values.fork(device), codes }
     }
 
     fn to_device(self, device: &Device) -> Self {
-        Self { values: self.values.to_device(device), codes: self.codes.to_device(device) }
+        let codes = self.codes.map(|codes| Box::new(codes.to_device(device)));
+        Self { values: self.values.to_device(device), codes }
     }
 
     fn train(self) -> Self {
@@ -117,14 +163,14 @@ impl Module for Weight {
     fn visit<V: ModuleVisitor>(&self, visitor: &mut V) {
         self.values.visit(visitor);
         visitor.enter_module("codes", CODES);
-        self.codes.visit(visitor);
+        self.codes.iter().for_each(|codes| codes.visit(visitor));
         visitor.exit_module("codes", CODES);
     }
 
     fn map<M: ModuleMapper>(self, mapper: &mut M) -> Self {
         let values = Module::map(self.values, mapper);
         mapper.enter_module("codes", CODES);
-        let codes = Module::map(self.codes, mapper);
+        let codes = self.codes.map(|codes| Box::new(codes.map(mapper)));
         mapper.exit_module("codes", CODES);
         Self { values, codes }
     }
@@ -132,7 +178,7 @@ impl Module for Weight {
 
 impl ModuleDisplayDefault for Weight {
     fn content(&self, content: Content) -> Option<Content> {
-        match &self.codes {
+        match self.codes.as_deref() {
             None => self.values.content(content),
             Some(codes) => content.add_single(codes).optional(),
         }

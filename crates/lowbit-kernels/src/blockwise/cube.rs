@@ -1,10 +1,6 @@
 //! A warp takes one block, and each of its units every `warp`-th element of that block.
 
-use std::collections::HashMap;
-use std::sync::{LazyLock, Mutex, PoisonError};
-
 use burn::tensor::DType;
-use burn_cubecl::CubeDevice;
 
 use super::map::{LARGEST, MAGNITUDE, SMALLEST};
 use super::{BLOCK_SIZE, BlockwiseKernels, DynamicMap};
@@ -13,20 +9,11 @@ use crate::cube::*;
 /// Where the ranks start in a table.
 const RANKS: usize = 256;
 
-/// A map's values as bits, then its ranks; uploaded once per device.
+/// A map's values as bits, then its ranks.
 pub fn table(map: DynamicMap, neighbour: &CubeTensor) -> CubeTensor {
-    static TABLES: LazyLock<Mutex<HashMap<(DynamicMap, CubeDevice), CubeTensor>>> =
-        LazyLock::new(Mutex::default);
-    let upload = || {
-        let codec = map.codec();
-        let words: Vec<u32> =
-            codec.values.map(f32::to_bits).into_iter().chain(codec.ranks).collect();
-        let (client, device) = (neighbour.client.clone(), neighbour.device.clone());
-        let handle = client.create_from_slice(bytemuck::cast_slice(&words));
-        CubeTensor::new_contiguous(client, device, [words.len()].into(), handle, DType::U32)
-    };
-    let mut tables = TABLES.lock().unwrap_or_else(PoisonError::into_inner);
-    tables.entry((map, neighbour.device.clone())).or_insert_with(upload).clone()
+    let name = if map == DynamicMap::Signed { "signed map" } else { "unsigned map" };
+    let words = || map.values().map(f32::to_bits).into_iter().chain(map.codec().ranks).collect();
+    constant(name, words, neighbour)
 }
 
 /// Where element `slot` of this unit's share lies in the tensor.

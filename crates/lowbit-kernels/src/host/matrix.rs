@@ -1,4 +1,4 @@
-//! Rectangles of FP32, FP16 or BF16 values inside a buffer.
+//! Rectangles of FP32, FP16 or BF16 values, or of codes, inside a buffer.
 
 use std::marker::PhantomData;
 use std::ops::Range;
@@ -6,13 +6,14 @@ use std::ops::Range;
 use burn::tensor::DType;
 use burn_flex::FlexTensor;
 
+use super::elements::{Decoder, Elements};
 use super::prefetch::{Lines, Prefetch};
 use super::{Floats, FloatsMut, ranges};
 
 /// A matrix whose rows or whose columns are dense.
 #[derive(Clone, Copy)]
 pub struct Matrix<'a> {
-    pub(super) data: Floats<'a>,
+    pub(super) data: Elements<'a>,
     pub(super) offset: usize,
     pub(super) strides: [usize; 2],
     shape: [usize; 2],
@@ -21,7 +22,13 @@ pub struct Matrix<'a> {
 impl<'a> Matrix<'a> {
     /// All of `data`, in rows of `columns`.
     pub fn new(data: Floats<'a>, columns: usize) -> Self {
-        Self { data, offset: 0, strides: [columns, 1], shape: [data.len() / columns, columns] }
+        let shape = [data.len() / columns, columns];
+        Self { data: Elements::Floats(data), offset: 0, strides: [columns, 1], shape }
+    }
+
+    /// Rows that start `pitch` codes apart. It can be the right operand of a product.
+    pub fn of_codes(codes: &'a dyn Decoder, shape: [usize; 2], pitch: usize) -> Self {
+        Self { data: Elements::Codes(codes), offset: 0, strides: [pitch, 1], shape }
     }
 
     /// One matrix of a tensor, whose leading dimensions count as one. No stride may be negative,
@@ -36,7 +43,7 @@ impl<'a> Matrix<'a> {
             rest /= shape[axis];
         }
         Self {
-            data: Floats::storage(tensor),
+            data: Elements::Floats(Floats::storage(tensor)),
             offset,
             strides: axes.map(|axis| strides[axis] as usize),
             shape: axes.map(|axis| shape[axis]),
@@ -78,20 +85,20 @@ impl<'a> Matrix<'a> {
         self.data.widen(self.offset + row * self.strides[0], out);
     }
 
-    /// Such a row as it is stored.
+    /// Such a row of floats as it is stored.
     #[inline]
     pub fn row_bytes(&self, row: usize) -> &'a [u8] {
         assert!(row < self.shape[0] && self.has_dense_rows());
-        let size = self.data.dtype().size();
+        let size = self.data.size(1);
         &self.data.bytes()[(self.offset + row * self.strides[0]) * size..][..self.shape[1] * size]
     }
 
     /// The cache lines of its dense rows.
     #[inline]
     pub(super) fn lines(self) -> Lines {
-        let size = self.data.dtype().size();
-        let first = self.data.bytes().as_ptr().wrapping_add(self.offset * size);
-        Lines::new(first, self.shape[1] * size, self.strides[0] * size, self.shape[0])
+        let Self { data, offset, strides: [pitch, _], shape: [runs, length] } = self;
+        let first = data.bytes().as_ptr().wrapping_add(data.size(offset));
+        Lines::new(first, data.size(length), data.size(pitch), runs)
     }
 
     /// Asks the cache for such a row, which need not exist.
@@ -104,9 +111,8 @@ impl<'a> Matrix<'a> {
     pub(super) fn prefetch(self, turns: usize) -> Prefetch {
         let Self { data, offset, strides: [pitch, _], shape: [runs, length] } =
             if self.has_dense_rows() { self } else { self.transposed() };
-        let size = data.dtype().size();
-        let first = data.bytes().as_ptr().wrapping_add(offset * size);
-        Prefetch::new(first, length * size, pitch * size, runs, turns)
+        let first = data.bytes().as_ptr().wrapping_add(data.size(offset));
+        Prefetch::new(first, data.size(length), data.size(pitch), runs, turns)
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod aligned;
 pub mod cpu;
+mod elements;
 mod empty;
 mod floats;
 pub mod integer;
@@ -16,6 +17,7 @@ use std::ops::Range;
 use burn_flex::FlexTensor;
 
 pub use aligned::Aligned;
+pub use elements::Decoder;
 pub use empty::{empty, empty_like, zeros};
 pub use floats::{Float, Floats, FloatsMut, to_vec};
 pub use matrix::{Matrix, MatrixMut};

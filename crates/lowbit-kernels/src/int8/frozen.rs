@@ -6,13 +6,7 @@ use burn::tensor::{DType, Tensor};
 use super::host::picked;
 use super::{Int8Kernels, Int8Matrix};
 use crate::autodiff::{is_tracked, raw, with_partial_backward};
-use crate::host::ranges;
-use crate::{column_sums, convert, matmul, matmul_accumulate};
-
-/// The backward pass decodes a quarter of the weight at a time, but no fewer rows than make a
-/// product worth its pass over the sums.
-const BANDS: usize = 4;
-const LEAST_BAND: usize = 256;
+use crate::{Coded, column_sums, convert, matmul};
 
 /// x · weightᵀ + bias, for `x` of `[rows, in]` and `weight` of `[out, in]`.
 ///
@@ -47,10 +41,10 @@ pub fn frozen_linear(
 
     let wanted = [is_tracked(&x), bias.as_ref().is_some_and(is_tracked)];
     let bias = bias.map_or_else(|| raw(output.clone()), Tensor::into_dispatch);
-    let weight = weight.clone();
+    let weight = Coded::Int8(weight.clone());
     with_partial_backward(output, [x.into_dispatch(), bias], move |grad| {
         [
-            wanted[0].then(|| raw(input_gradient(grad.clone(), &weight))),
+            wanted[0].then(|| raw(weight.pull_back(None, grad.clone(), dtype))),
             wanted[1].then(|| raw(column_sums(grad, dtype))),
         ]
     })
@@ -75,19 +69,4 @@ fn outlier_product(
     // In FP32, as the codes' kernel compares them: a rounded threshold would count a value twice.
     let is_coded = convert(picked.clone(), DType::F32).abs().lower_elem(threshold);
     matmul(picked.mask_fill(is_coded, 0.0), weight.decode(columns, dtype).transpose(), DType::F32)
-}
-
-fn input_gradient(grad: Tensor<2>, weight: &Int8Matrix) -> Tensor<2> {
-    let ([outputs, inputs], dtype) = (weight.dims(), grad.dtype());
-    let columns = weight.indices(0..inputs);
-    let bands = ranges(outputs, outputs.div_ceil(BANDS).max(LEAST_BAND));
-    let total = bands.fold(None, |total, band| {
-        let lhs = grad.clone().narrow(1, band.start, band.len());
-        let rhs = weight.rows(band.start, band.len()).decode(columns.clone(), dtype);
-        Some(match total {
-            None => matmul(lhs, rhs, DType::F32),
-            Some(total) => matmul_accumulate(total, lhs, rhs),
-        })
-    });
-    convert(total.expect("a weight has rows"), dtype)
 }

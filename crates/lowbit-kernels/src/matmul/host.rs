@@ -46,16 +46,21 @@ fn multiply(mut output: FlexTensor, lhs: FlexTensor, rhs: FlexTensor, start: Sta
     }
     let (lhs, rhs) = (with_dense_runs(lhs), with_dense_runs(rhs));
     let matrices = FloatsMut::of(&mut output).chunks(stored_rows * columns).enumerate();
-    let mut products: Vec<_> = matrices
-        .map(|(index, matrix)| Product {
-            lhs: Matrix::in_batch(&lhs, index),
-            rhs: Matrix::in_batch(&rhs, index),
-            start,
-            output: MatrixMut::new(matrix, columns).take_rows(rows),
-        })
-        .collect();
+    let products = matrices.map(|(index, matrix)| Product {
+        lhs: Matrix::in_batch(&lhs, index),
+        rhs: Matrix::in_batch(&rhs, index),
+        start,
+        output: MatrixMut::new(matrix, columns).take_rows(rows),
+    });
+    run(products.collect());
+    output
+}
+
+/// Runs products of one shape, which is not empty, in the way that suits it.
+pub fn run(mut products: Vec<Product>) {
+    let ([rows, columns], [_, depth]) = (products[0].output.shape(), products[0].lhs.shape());
     // By the shape alone: the segments change the order of the sums.
-    let segments = (row_length(&lhs) / SEGMENT).min(PARTIAL_SUMS / (rows * columns));
+    let segments = (depth / SEGMENT).min(PARTIAL_SUMS / (rows * columns));
     if rows == 1 {
         Product::run_as_vectors(products);
     } else if products.len() == 1 && segments > 1 {
@@ -63,7 +68,6 @@ fn multiply(mut output: FlexTensor, lhs: FlexTensor, rhs: FlexTensor, start: Sta
     } else {
         Product::run_on_all_cores(products);
     }
-    output
 }
 
 /// A long sum with a small output, such as the loss head's input gradient in a narrow model, has

@@ -4,7 +4,7 @@
 mod cube;
 #[cfg(feature = "cuda")]
 mod cublas;
-mod host;
+pub(crate) mod host;
 mod invariant;
 #[cfg(feature = "cuda")]
 mod strided;
@@ -87,4 +87,12 @@ pub fn matmul_accumulate<const D: usize>(
     fitted[D - 2] = fitted[D - 2].max(total.dims()[D - 2]);
     assert_eq!(total.shape(), fitted, "the product does not fit the total");
     Tensor::from_dispatch(Dispatch::add_product(raw(total), raw(lhs), raw(rhs)))
+}
+
+/// `lhs × rhs` in FP32, added to any `sums`.
+pub(crate) fn add_product(sums: Option<Tensor<2>>, lhs: Tensor<2>, rhs: Tensor<2>) -> Tensor<2> {
+    match sums {
+        Some(sums) => matmul_accumulate(sums, lhs, rhs),
+        None => matmul(lhs, rhs, DType::F32),
+    }
 }

@@ -9,6 +9,8 @@ const RANK: &str = "quantization.lora.rank";
 const BASE: &str = "quantization.lora.base";
 const SKIP: &str = "quantization.int8.skip";
 const FORMATS: &[(&str, bool)] = &[("int8", true), ("float", false)];
+const BASES: &[(&str, Storage)] =
+    &[("int8", Storage::Int8), ("nf4", Storage::Nf4), ("float", Storage::Float)];
 
 /// At most one of the two.
 pub(super) fn read(
@@ -24,8 +26,8 @@ pub(super) fn read(
         );
         return Err(keys.error(MATMUL, problem));
     }
-    let base = keys.choice(BASE, &[("int8", Storage::Int8), ("float", Storage::Float)])?;
-    let skips = is_int8 || rank.is_some() && base.unwrap_or_default().is_int8();
+    let base = keys.choice(BASE, BASES)?;
+    let skips = is_int8 || rank.is_some() && base != Some(Storage::Float);
     let skip = keys.effective_if(skips, |keys| layers(keys, SKIP, model))?.unwrap_or_default();
     let matmul = keys.effective_if(is_int8, |keys| matmul(keys, skip.clone()))?;
     let frozen = keys.effective_if(rank.is_some(), |keys| frozen(keys, model, skip, base, rank))?;

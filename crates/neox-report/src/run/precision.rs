@@ -17,7 +17,7 @@ pub(crate) struct Reading {
     pub applies: &'static str,
 }
 
-pub(crate) const READINGS: [Reading; 7] = [
+pub(crate) const READINGS: [Reading; 8] = [
     Reading {
         value: |tensor| tensor.update_error,
         title: "Quantisation error of the update",
@@ -65,6 +65,12 @@ pub(crate) const READINGS: [Reading; 7] = [
         axis: "relative error (%)",
         applies: "INT8 products",
     },
+    Reading {
+        value: |tensor| tensor.frozen_weight_error,
+        title: "Quantisation error of the frozen weights",
+        axis: "relative error (%)",
+        applies: "LoRA on INT8 or NF4",
+    },
 ];
 
 #[derive(Deserialize)]
@@ -88,6 +94,7 @@ struct Tensor {
     int8_output_error: Option<f64>,
     int8_input_gradient_error: Option<f64>,
     int8_weight_gradient_error: Option<f64>,
+    frozen_weight_error: Option<f64>,
 }
 
 #[derive(Default)]

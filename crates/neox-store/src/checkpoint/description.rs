@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Not;
 
-use neox_config::{Base, Batch, Dpo, Frozen, Lora, Model, Schedule, StateFormat};
+use neox_config::{Base, Batch, Dpo, Frozen, Lora, Model, Schedule, StateFormat, Storage};
 use neox_data::{PromptForm, Style, Tokenizer};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -108,6 +108,9 @@ impl Description {
     /// The oldest that can say all of it. A release that knows only version 1 would pass over the
     /// fields of version 2, and compute another function.
     pub(super) fn format_version(&self) -> u32 {
+        if self.frozen.as_ref().is_some_and(|frozen| frozen.base == Storage::Nf4) {
+            return 3;
+        }
         let has_float_base = self.frozen.as_ref().is_some_and(|frozen| !frozen.base.is_int8());
         let has_template = self
             .prompt_form

@@ -8,9 +8,11 @@ use std::sync::Arc;
 use burn::backend::Flex;
 use burn::backend::tensor::FloatTensor;
 use burn::tensor::{DType, TensorData};
+use burn_lowbit::nn::Coded;
 use burn_lowbit::optim::{StateTensor, WholeState};
 use burn_lowbit::parallel::join_shards;
-use burn_lowbit::{Int8Matrix, Precision, Ranks, Split};
+use burn_lowbit::{Precision, Ranks, Split};
+use neox_config::Parameter;
 use neox_hf::{Dtype, Tensor, TensorInfo, write_safetensors};
 
 const TYPES: [(DType, Dtype); 5] = [
@@ -73,10 +75,41 @@ impl Deferred {
         Self { info: TensorInfo { name, dtype, shape }, fetch: Box::new(fetch), is_shared: true }
     }
 
-    pub fn codes(name: String, matrix: Int8Matrix) -> Self {
-        let info = TensorInfo { name, dtype: Dtype::I8, shape: matrix.dims().into() };
-        let fetch = move || Some(Bytes::Copied(TensorData::new(matrix.codes(), matrix.dims())));
-        Self { info, fetch: Box::new(fetch), is_shared: false }
+    /// The codes of `matrix`, and their scales.
+    pub fn coded(matrix: &Parameter, codes: Coded) -> Vec<Self> {
+        let (name, dims) = (matrix.path.clone(), codes.dims());
+        match codes {
+            Coded::Int8(codes) => vec![
+                Self::floats(matrix.scales().path, codes.scales()),
+                Self::copied(name, Dtype::I8, dims.into(), move || {
+                    TensorData::new(codes.codes(), dims)
+                }),
+            ],
+            Coded::Nf4(codes) => {
+                let ([bytes, peaks, offset], scales) = (matrix.nf4_scales(), codes.scales());
+                let len = matrix.elements().div_ceil(2);
+                vec![
+                    Self::floats(peaks.path, scales.scales),
+                    Self::floats(offset.path, codes.offset()),
+                    Self::copied(bytes.path, Dtype::U8, bytes.shape, move || {
+                        scales.codes.to_data()
+                    }),
+                    Self::copied(name, Dtype::U8, vec![len], move || {
+                        TensorData::new(codes.packed(), [len])
+                    }),
+                ]
+            }
+        }
+    }
+
+    fn copied(
+        name: String,
+        dtype: Dtype,
+        shape: Vec<usize>,
+        copy: impl Fn() -> TensorData + 'static,
+    ) -> Self {
+        let fetch = Box::new(move || Some(Bytes::Copied(copy())));
+        Self { info: TensorInfo { name, dtype, shape }, fetch, is_shared: false }
     }
 
     pub fn state(state: WholeState) -> Self {

@@ -7,7 +7,6 @@ use std::{fs, io};
 
 use burn::module::Param;
 use burn::tensor::Tensor;
-use burn_lowbit::nn::Coded;
 use burn_lowbit::optim::Header;
 use burn_lowbit::parameters::{ParameterVisitor, visit_parameters};
 use burn_lowbit::{Lowbit, Parallel};
@@ -111,9 +110,8 @@ pub(super) fn amend(folder: &Path, change: impl FnOnce(&mut Manifest) -> bool) -
 /// The weights and the optimizer's state, as one process would hold them.
 pub(super) fn tensor_files(model: &GptNeox, optimizer: &Lowbit) -> [TensorFile; 2] {
     let mut weights = Weights(Vec::new(), optimizer.parallel(), HashSet::new());
-    for (parameter, Coded::Int8(matrix)) in model.coded_weights() {
-        weights.0.push(Deferred::floats(parameter.scales().path, matrix.scales()));
-        weights.0.push(Deferred::codes(parameter.path.clone(), matrix));
+    for (parameter, codes) in model.coded_weights() {
+        weights.0.extend(Deferred::coded(&parameter, codes));
         weights.2.insert(parameter.path);
     }
     visit_parameters(model, &mut weights);

@@ -4,13 +4,12 @@ use std::cell::OnceCell;
 use std::path::Path;
 
 use burn::module::Param;
-use burn::tensor::{DType, Device};
-use burn_lowbit::Int8Matrix;
+use burn::tensor::{DType, Device, TensorData};
 use lowbit_kernels::MAX_INT8_DEPTH;
-use neox_config::{Parameter, Role};
+use neox_config::{Parameter, Role, Storage};
 use neox_device::{DeviceChoice, check_model_fits};
 use neox_hf::{Dtype, Tensor};
-use neox_model::{GptNeox, GptNeoxConfig, Initializer, RandomKey, adapters};
+use neox_model::{GptNeox, GptNeoxConfig, Initializer, RandomKey, adapters, stored_codes};
 
 use super::{Pretrained, Source};
 use crate::Error;
@@ -54,27 +53,19 @@ impl Pretrained {
     pub fn tensor(&self, parameter: &Parameter, dtype: Dtype) -> Result<Tensor, Error> {
         let stored = self.stored(parameter)?;
         let frozen = self.frozen().filter(|_| parameter.role == Role::Matrix);
-        let (is_int8, device) = (stored.dtype == Dtype::I8, Device::flex());
-        if frozen.is_none() && !is_int8 {
+        let (has_codes, device) = (!stored.dtype.is_float(), Device::flex());
+        if frozen.is_none() && !has_codes {
             return Ok(stored);
         }
         let floats = |it: &Parameter| self.stored(it).map(|it| to_burn(it.cast(Dtype::F32)));
-        let weight = if is_int8 {
-            let scales = burn::Tensor::from_data(floats(&parameter.scales())?, &device);
-            let codes = to_burn(stored);
-            Int8Matrix::from_codes(codes.as_slice().expect("it is I8"), scales)
-                .dequantize(DType::F32)
-        } else {
-            burn::Tensor::from_data(to_burn(stored.cast(Dtype::F32)), &device)
-        };
+        let weight = self.decoded(parameter, stored)?;
         let fetch = |it: &Parameter| floats(it).map(|it| Param::from_data(it, &device));
         let (whole, split) =
             frozen.map_or(Ok((None, None)), |it| adapters(it, parameter, fetch))?;
         let weight = whole.iter().fold(weight, |weight, lora| lora.merged_into(weight));
         let weight = split.iter().fold(weight, |weight, lora| lora.merged_into(weight));
-        let bytes = weight.into_data().as_bytes().to_vec();
-        let merged = Tensor { dtype: Dtype::F32, shape: parameter.shape.clone(), bytes };
-        if is_int8 || whole.is_none() && split.is_none() {
+        let merged = from_burn(weight);
+        if has_codes || whole.is_none() && split.is_none() {
             return Ok(merged);
         }
         // Its floats lay on a 16-bit grid, and rounding to the nearest would put most of them back: that
@@ -82,6 +73,20 @@ impl Pretrained {
         let key =
             parameter.path.bytes().fold(RandomKey::new(0), |key, byte| key.child(byte.into()));
         Ok(merged.cast_unbiased(dtype, |place| (key.bits(place) >> 40) as f32 / (1 << 24) as f32))
+    }
+
+    /// The values of a matrix that has been read, in FP32 on the host.
+    fn decoded(&self, matrix: &Parameter, stored: Tensor) -> Result<burn::Tensor<2>, Error> {
+        let (data, device) = (cast(matrix, stored, Dtype::F32), Device::flex());
+        let fetch = |it: &Parameter| self.stored(it).map(|tensor| cast(it, tensor, Dtype::F32));
+        Ok(match stored_codes(matrix, &data, &device, fetch)? {
+            Some(codes) => codes.dequantize(DType::F32),
+            None => burn::Tensor::from_data(data, &device),
+        })
+    }
+
+    fn storage_of(&self, parameter: &Parameter) -> Storage {
+        self.frozen().map_or(Storage::Float, |frozen| frozen.storage_of(parameter))
     }
 
     fn stored(
@@ -94,11 +99,17 @@ impl Pretrained {
                 .map_err(|error| Error::model(&checkpoint.folder, error))?,
             Source::Hf(model, weights) => once(weights, || Ok(model.weights()?))?.read(name)?,
         };
-        let has_codes = self.frozen().is_some_and(|frozen| frozen.quantizes(parameter));
-        let fits = if has_codes { tensor.dtype == Dtype::I8 } else { tensor.dtype.is_float() };
-        if tensor.shape != *shape || !fits {
-            let (Tensor { dtype, shape: found, .. }, kind) =
-                (tensor, if has_codes { "int8" } else { "floats" });
+        let (codes, shape) = match self.storage_of(parameter) {
+            Storage::Int8 => (Some(Dtype::I8), shape.clone()),
+            Storage::Nf4 => (Some(Dtype::U8), vec![parameter.elements().div_ceil(2)]),
+            Storage::Float => {
+                ((parameter.role == Role::ScaleCodes).then_some(Dtype::U8), shape.clone())
+            }
+        };
+        if tensor.shape != shape || codes.map_or(!tensor.dtype.is_float(), |it| it != tensor.dtype)
+        {
+            let Tensor { dtype, shape: found, .. } = tensor;
+            let kind = codes.map_or("floats".to_owned(), |dtype| dtype.to_string());
             return Err(self.refuse(format!(
                 "tensor `{name}` is {dtype} {found:?}, and not {kind} {shape:?}"
             )));
@@ -127,16 +138,17 @@ impl Pretrained {
         let mut initializer = new_adapters.map(Initializer::new);
         let config = GptNeoxConfig { dtype: tensors::burn_type(dtype), ..config.clone() };
         config.load(device, |parameter| {
-            let tensor = match &mut initializer {
-                Some(it) if parameter.role == Role::Adapter => return Ok(it.draw(parameter)),
-                None if config.frozen.is_some() => self.stored(parameter)?,
+            let wanted = config.frozen.map(|frozen| frozen.storage_of(parameter));
+            let tensor = match (&mut initializer, wanted) {
+                (Some(it), _) if parameter.role == Role::Adapter => return Ok(it.draw(parameter)),
+                (None, Some(wanted)) => match (self.storage_of(parameter), self.stored(parameter)?)
+                {
+                    (own, stored) if own == wanted || own == Storage::Float => stored,
+                    (_, stored) => from_burn(self.decoded(parameter, stored)?),
+                },
                 _ => self.tensor(parameter, dtype)?,
             };
-            Ok(to_burn(match tensor.dtype {
-                Dtype::I8 => tensor,
-                _ if parameter.role == Role::Scales => tensor.cast(Dtype::F32),
-                _ => tensor.cast(dtype),
-            }))
+            Ok(cast(parameter, tensor, dtype))
         })
     }
 
@@ -151,7 +163,7 @@ impl Pretrained {
     }
 
     /// Refuses a `device` that cannot compute in `dtype`, or hold weights of `element` bytes.
-    pub fn check_device(&self, dtype: Dtype, element: usize, device: &Device) -> Result<(), Error> {
+    pub fn check_device(&self, dtype: Dtype, element: f64, device: &Device) -> Result<(), Error> {
         if !computes_in(device, dtype) {
             return Err(self.refuse(format!("this device cannot compute in {dtype}")));
         }
@@ -162,6 +174,17 @@ impl Pretrained {
     fn refuse(&self, problem: String) -> Error {
         Error::model(Path::new(&self.name), problem)
     }
+}
+
+/// Codes stay as they are, and their scales are FP32.
+fn cast(parameter: &Parameter, tensor: Tensor, dtype: Dtype) -> TensorData {
+    let dtype = if parameter.role == Role::Scales { Dtype::F32 } else { dtype };
+    to_burn(if tensor.dtype.is_float() { tensor.cast(dtype) } else { tensor })
+}
+
+fn from_burn(floats: burn::Tensor<2>) -> Tensor {
+    let shape = floats.dims().into();
+    Tensor { dtype: Dtype::F32, shape, bytes: floats.into_data().as_bytes().to_vec() }
 }
 
 fn once<T>(cell: &OnceCell<T>, make: impl FnOnce() -> Result<T, Error>) -> Result<&T, Error> {

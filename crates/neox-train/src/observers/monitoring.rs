@@ -15,16 +15,20 @@ use crate::session::Session;
 
 /// Below this loss a model has learnt its batch by heart, and its gradients vanish in any precision.
 const LEARNT: f64 = 1e-3;
+const FROZEN_ERROR: &str = "frozen_weight_error";
 
 pub(crate) struct Monitoring;
 
 impl Observer for Monitoring {
-    fn after_step(&mut self, session: &mut Session, _: &Model, taken: &Taken) -> Outcome {
+    fn after_step(&mut self, session: &mut Session, model: &Model, taken: &Taken) -> Outcome {
         let (step, report, run) = (taken.step.number, &taken.report, &session.run);
         let word = |warning: &Warning| format!("{}; {}", warning.finding(), advice(run, warning));
         let matters = |it: &&Warning| !(it.symptom == Symptom::Underflow && report.loss < LEARNT);
         let warnings: Vec<_> = report.warnings.iter().filter(matters).map(word).collect();
-        session.groups.agree(record(&mut session.logs, step, report, &warnings))?;
+        // These never change, so only the first reading has them.
+        let is_first = report.reading.as_ref().is_some_and(|reading| reading.update == 1);
+        let frozen = if is_first { model.trainer().model.frozen_errors().to_vec() } else { vec![] };
+        session.groups.agree(record(&mut session.logs, step, report, &frozen, &warnings))?;
         warnings.iter().for_each(|text| session.note(format!("warning: at step {step}, {text}")));
         Ok(())
     }
@@ -35,12 +39,14 @@ fn record(
     logs: &mut Logs,
     step: u64,
     report: &StepReport,
+    frozen_errors: &[(String, f64)],
     warnings: &[String],
 ) -> Result<(), WriteError> {
     let reading = report.reading.as_ref();
     if let Some((board, reading)) = logs.board.as_mut().zip(reading) {
         let mut worst = BTreeMap::new();
-        for (name, value) in reading.tensors.iter().flat_map(TensorReading::figures) {
+        let frozen = frozen_errors.iter().map(|&(_, error)| (FROZEN_ERROR, error));
+        for (name, value) in reading.tensors.iter().flat_map(TensorReading::figures).chain(frozen) {
             let most: &mut f64 = worst.entry(format!("precision/{name}")).or_default();
             *most = most.max(value);
         }
@@ -50,7 +56,9 @@ fn record(
     else {
         return Ok(());
     };
-    let mut tensors = json!(reading.map_or(&[][..], |reading| &reading.tensors));
+    let trained = reading.iter().flat_map(|reading| &reading.tensors).map(|it| json!(it));
+    let frozen = frozen_errors.iter().map(|(name, it)| json!({ "name": name, FROZEN_ERROR: it }));
+    let mut tensors = trained.chain(frozen).collect();
     shorten(&mut tensors);
     rows.append(&json!({
         "step": step,

@@ -91,6 +91,22 @@ impl Cpu for Avx2 {
     }
 
     #[inline(always)]
+    fn look_up_nibbles(self, table: &[f32; 16], bytes: [u8; 4]) -> Eight<f32> {
+        let [low, high]: [__m256; 2] = cast(*table);
+        // SAFETY: `self` proves AVX2.
+        cast(unsafe {
+            let word = _mm256_set1_epi32(i32::from_le_bytes(bytes));
+            let codes = _mm256_srlv_epi32(word, cast([4, 0, 12, 8, 20, 16, 28, 24]));
+            // A permutation goes by the low three bits, and a blend by the sign.
+            _mm256_blendv_ps(
+                _mm256_permutevar8x32_ps(low, codes),
+                _mm256_permutevar8x32_ps(high, codes),
+                _mm256_castsi256_ps(_mm256_slli_epi32::<28>(codes)),
+            )
+        })
+    }
+
+    #[inline(always)]
     fn pack_signed(self, codes: &[i32; 32]) -> [u8; 32] {
         let [low, high] = self.halve(codes);
         // SAFETY: `self` proves AVX2.

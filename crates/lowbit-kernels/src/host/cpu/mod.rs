@@ -53,6 +53,13 @@ mod tests {
                 let codes = codes.map(|code| code - 128);
                 assert_eq!(cpu.pack_signed(&codes), Portable.pack_signed(&codes));
             }
+            let table = from_fn(|i| i as f32);
+            for bytes in (0..=u8::MAX).map(|byte| from_fn(|i| byte.wrapping_mul(2 * i as u8 + 1))) {
+                assert_eq!(
+                    cpu.look_up_nibbles(&table, bytes),
+                    Portable.look_up_nibbles(&table, bytes)
+                );
+            }
             let rows = from_fn(|row| from_fn(|column| (8 * row + column) as f32));
             assert_eq!(cpu.transpose(rows), Portable.transpose(rows));
         }

@@ -47,6 +47,12 @@ pub trait Cpu: Copy {
         codes.map(|code| code as u8)
     }
 
+    /// The entries of `table` that the halves of `bytes` name, the high half of each first.
+    #[inline(always)]
+    fn look_up_nibbles(self, table: &[f32; 16], bytes: [u8; 4]) -> Eight<f32> {
+        from_fn(|i| table[usize::from(bytes[i / 2] >> (4 - i % 2 * 4) & 0xf)])
+    }
+
     #[inline(always)]
     fn widen<const N: usize>(self, halves: &[f16; N]) -> [f32; N] {
         const { assert!(N.is_multiple_of(8)) };

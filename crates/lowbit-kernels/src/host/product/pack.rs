@@ -10,7 +10,7 @@ use burn::tensor::DType;
 use bytemuck::cast_slice;
 use half::{bf16, f16};
 
-use super::{DEPTH, PITCH};
+use super::{BLOCK_COLUMNS, DEPTH, PITCH};
 use crate::host::cpu::{self, Cpu, Eight, Kernel};
 use crate::host::floats::unsupported;
 use crate::host::{CACHE_LINE, Float, Matrix, prefetch};
@@ -33,10 +33,11 @@ struct Pack<'a, const WIDTH: usize> {
 impl<const WIDTH: usize> Kernel for Pack<'_, WIDTH> {
     fn run(self, cpu: impl Cpu) {
         match self.block.data.dtype() {
-            DType::F32 => self.run_on::<f32>(cpu),
-            DType::F16 => self.run_on::<f16>(cpu),
-            DType::BF16 => self.run_on::<bf16>(cpu),
-            other => unsupported(other),
+            Some(DType::F32) => self.run_on::<f32>(cpu),
+            Some(DType::F16) => self.run_on::<f16>(cpu),
+            Some(DType::BF16) => self.run_on::<bf16>(cpu),
+            Some(other) => unsupported(other),
+            None => self.run_on_codes(cpu),
         }
     }
 }
@@ -55,6 +56,35 @@ impl<const WIDTH: usize> Pack<'_, WIDTH> {
                     copy_lanes(cpu, data, shape, lane_stride, out);
                 } else {
                     turn_lanes::<E, WIDTH>(cpu, data, shape, lane_stride, out);
+                }
+            },
+        );
+    }
+
+    /// Eight lanes, or one step, are decoded at a time, and packed from the L1 cache.
+    fn run_on_codes(self, cpu: impl Cpu) {
+        assert!(WIDTH >= 8, "only a right operand has codes");
+        let Self { block, out } = self;
+        let [lanes, steps] = block.shape();
+        cpu.run(
+            #[inline(always)]
+            move || {
+                if block.has_dense_rows() {
+                    let mut room = [[0.0; DEPTH]; 8];
+                    for first in (0..lanes).step_by(8) {
+                        for (lane, run) in (first..lanes).zip(&mut room) {
+                            block.widen_row(lane, &mut run[..steps]);
+                        }
+                        let runs = room.each_ref().map(|run| &run[..steps]);
+                        turn_eight::<f32, WIDTH>(cpu, runs, first, out);
+                    }
+                } else {
+                    let out = &mut out[..lanes.next_multiple_of(WIDTH) * PITCH];
+                    let mut run = [0.0; BLOCK_COLUMNS];
+                    for step in 0..steps {
+                        block.transposed().widen_row(step, &mut run[..lanes]);
+                        deal_step::<f32, WIDTH>(cpu, &run, step, out);
+                    }
                 }
             },
         );
@@ -90,33 +120,48 @@ fn turn_lanes<E: Float, const WIDTH: usize>(
     stride: usize,
     out: &mut [f32],
 ) {
-    let panels = out.as_chunks_mut::<WIDTH>().0.as_chunks_mut::<PITCH>().0;
     for first in (0..lanes).step_by(8) {
-        let mut runs: Eight<(&[Eight<E>], &[E])> = Default::default();
+        let mut runs: Eight<&[E]> = Default::default();
         for (lane, run) in (first..).zip(&mut runs) {
-            *run = data[lane.min(lanes - 1) * stride..][..steps].as_chunks();
+            *run = &data[lane.min(lanes - 1) * stride..][..steps];
         }
-        let squares = panels[first / WIDTH].as_chunks_mut::<8>().0;
-        for (index, out) in squares[..steps.div_ceil(8)].iter_mut().enumerate() {
-            let mut square = [[0.0; 8]; 8];
-            if index < steps / 8 {
-                for (row, (whole, _)) in square.iter_mut().zip(runs) {
-                    *row = E::widen(cpu, &whole[index]);
-                }
-            } else {
-                for (row, (_, tail)) in square.iter_mut().zip(runs) {
-                    *row = E::widen(cpu, &padded(tail));
-                }
+        turn_eight::<E, WIDTH>(cpu, runs, first, out);
+    }
+}
+
+/// Does so for the lanes from `first` on, which have one length.
+#[inline(always)]
+fn turn_eight<E: Float, const WIDTH: usize>(
+    cpu: impl Cpu,
+    lanes: Eight<&[E]>,
+    first: usize,
+    out: &mut [f32],
+) {
+    let steps = lanes[0].len();
+    let mut runs: Eight<(&[Eight<E>], &[E])> = Default::default();
+    for (lane, run) in lanes.into_iter().zip(&mut runs) {
+        *run = lane[..steps].as_chunks();
+    }
+    let panels = out.as_chunks_mut::<WIDTH>().0.as_chunks_mut::<PITCH>().0;
+    let squares = panels[first / WIDTH].as_chunks_mut::<8>().0;
+    for (index, out) in squares[..steps.div_ceil(8)].iter_mut().enumerate() {
+        let mut square = [[0.0; 8]; 8];
+        if index < steps / 8 {
+            for (row, (whole, _)) in square.iter_mut().zip(runs) {
+                *row = E::widen(cpu, &whole[index]);
             }
-            for (out, values) in out.iter_mut().zip(cpu.transpose(square)) {
-                out.as_chunks_mut().0[first % WIDTH / 8] = values;
+        } else {
+            for (row, (_, tail)) in square.iter_mut().zip(runs) {
+                *row = E::widen(cpu, &padded(tail));
             }
+        }
+        for (out, values) in out.iter_mut().zip(cpu.transpose(square)) {
+            out.as_chunks_mut().0[first % WIDTH / 8] = values;
         }
     }
 }
 
-/// Deals each dense step out to the panels. In a panel narrower than 8, a step spills into the
-/// next one, which is stored after it.
+/// Deals each dense step out to the panels.
 #[inline(always)]
 fn deal_steps<E: Float, const WIDTH: usize>(
     cpu: impl Cpu,
@@ -125,7 +170,6 @@ fn deal_steps<E: Float, const WIDTH: usize>(
     stride: usize,
     out: &mut [f32],
 ) {
-    let moved = WIDTH.next_multiple_of(8);
     let out = &mut out[..lanes.next_multiple_of(WIDTH) * PITCH];
     for step in 0..steps.min(DEPTH) {
         let run = &data[step * stride..];
@@ -134,16 +178,23 @@ fn deal_steps<E: Float, const WIDTH: usize>(
         for line in (0..lanes * size_of::<E>() + CACHE_LINE - 1).step_by(CACHE_LINE) {
             prefetch(ahead.wrapping_add(line));
         }
-        for (index, panel) in out.chunks_exact_mut(WIDTH * PITCH).enumerate() {
-            let out = panel[step * WIDTH..][..moved].as_chunks_mut().0;
-            if let Some(values) = run.get(index * WIDTH..index * WIDTH + moved) {
-                for (out, eight) in out.iter_mut().zip(values.as_chunks().0) {
-                    *out = E::widen(cpu, eight);
-                }
-            } else {
-                for (out, values) in out.iter_mut().zip(run[index * WIDTH..].chunks(8)) {
-                    *out = E::widen(cpu, &padded(values));
-                }
+        deal_step::<E, WIDTH>(cpu, run, step, out);
+    }
+}
+
+/// In a panel narrower than 8, a step spills into the next one, which is stored after it.
+#[inline(always)]
+fn deal_step<E: Float, const WIDTH: usize>(cpu: impl Cpu, run: &[E], step: usize, out: &mut [f32]) {
+    let moved = WIDTH.next_multiple_of(8);
+    for (index, panel) in out.chunks_exact_mut(WIDTH * PITCH).enumerate() {
+        let out = panel[step * WIDTH..][..moved].as_chunks_mut().0;
+        if let Some(values) = run.get(index * WIDTH..index * WIDTH + moved) {
+            for (out, eight) in out.iter_mut().zip(values.as_chunks().0) {
+                *out = E::widen(cpu, eight);
+            }
+        } else {
+            for (out, values) in out.iter_mut().zip(run[index * WIDTH..].chunks(8)) {
+                *out = E::widen(cpu, &padded(values));
             }
         }
     }

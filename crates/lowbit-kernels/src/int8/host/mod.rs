@@ -1,5 +1,6 @@
 //! Threads take tiles of the output, and rescale each row of sums as it leaves the registers.
 
+mod decoder;
 mod encode;
 pub mod picked;
 

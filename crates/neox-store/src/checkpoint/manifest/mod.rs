@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::Description;
 use super::names::{CONFIG, MANIFEST, MODEL, is_plain_name};
 
-const NEWEST_VERSION: u64 = 2;
+const NEWEST_VERSION: u64 = 3;
 /// A model of a thousand layers has a manifest of 3 MB.
 const MOST_BYTES: u64 = 64 << 20;
 /// What stands before the last value of every version's manifest: the CRC-32 of all before it.

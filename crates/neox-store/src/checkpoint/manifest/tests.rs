@@ -35,7 +35,7 @@ fn a_manifest_is_written_as_it_was_read() {
 fn a_whole_manifest_that_makes_no_sense_is_not_taken_for_damage() {
     let checksum = json!({"bytes": 0, "crc32": 0});
     let cases = [
-        ("/format_version", json!(3), "version is 3"),
+        ("/format_version", json!(4), "version is 4"),
         ("/files", json!({"../latest": checksum}), "\"../latest\""),
         ("/files", json!({}), MODEL),
         ("/vocab", json!(0), "`vocab`"),

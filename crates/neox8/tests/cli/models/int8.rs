@@ -6,17 +6,17 @@ use serde_json::{Value, json};
 use crate::{Project, assert_names, assert_near};
 
 const INT8: &str = "--set quantization.matmul=int8";
-const LORA: &str = "train tiny.yml --from base --data other.txt --set split=1,0,0 \
+pub const LORA: &str = "train tiny.yml --from base --data other.txt --set split=1,0,0 \
                     --set eval_iters=0 --set quantization.lora.rank=4";
 const QKV: &str = "layers.1.attention.query_key_value";
 
 impl Project {
-    fn last_weights(&self, run: &str) -> Vec<u8> {
+    pub(super) fn last_weights(&self, run: &str) -> Vec<u8> {
         self.read(&format!("{run}/global_step20/model.safetensors"))
     }
 
     /// With a trained model in `base`, and text that it has not seen in `other.txt`.
-    fn with_base(settings: &str) -> Self {
+    pub(super) fn with_base(settings: &str) -> Self {
         let project = Self::new();
         project.run(&format!("train tiny.yml --out base {settings}"));
         project
@@ -24,7 +24,7 @@ impl Project {
         project
     }
 
-    fn loss_on_other(&self, model: &str) -> f64 {
+    pub(super) fn loss_on_other(&self, model: &str) -> f64 {
         self.score(&format!("{model} --data other.txt --max-samples 20"))["loss"].as_f64().unwrap()
     }
 }

@@ -8,6 +8,7 @@ mod generation;
 mod gguf;
 mod hub;
 mod int8;
+mod nf4;
 mod published;
 mod tokens;
 

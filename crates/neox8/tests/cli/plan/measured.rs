@@ -54,6 +54,7 @@ fn the_plan_is_what_the_allocator_counts_in_every_category_and_phase() {
         "quantization.matmul=int8",
         "quantization.matmul=int8 checkpoint_activations=true",
         "finetune=true load=base quantization.lora.rank=4",
+        "finetune=true load=base quantization.lora.rank=4 quantization.lora.base=nf4",
         // With fewer samples, the 100 KB of the stages' own structs would be a twentieth of this step.
         "finetune=true load=base quantization.lora.rank=16 checkpoint_activations=true train_micro_batch_size_per_gpu=16",
         "finetune=true load=base quantization.lora.rank=4 quantization.lora.targets=query quantization.int8.skip=layers.0.",

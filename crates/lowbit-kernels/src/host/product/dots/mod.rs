@@ -36,7 +36,7 @@ impl Product<'_> {
     pub fn run_as_dots(self) {
         #[cfg(target_arch = "x86_64")]
         if let Some(lanes) = x86::Avx512::detect() {
-            return match lanes.for_pairs_of(self.lhs.data.dtype()) {
+            return match self.rhs.data.dtype().and_then(|dtype| lanes.for_pairs_of(dtype)) {
                 Some(pairs) => run(pairs, self),
                 None => run(lanes, self),
             };
@@ -195,7 +195,7 @@ type Panel<'a, L> = [&'a [Unaligned<<L as Lanes>::Vector>]; COLUMNS];
 #[inline(always)]
 fn panel_of<'a, L: Lanes>(source: Matrix<'a>, room: &'a mut [f32]) -> Panel<'a, L> {
     let [count, terms] = source.shape();
-    if source.data.dtype() == L::DTYPE && terms.is_multiple_of(L::TERMS) {
+    if source.data.dtype() == Some(L::DTYPE) && terms.is_multiple_of(L::TERMS) {
         return from_fn(|column| cast_slice(source.row_bytes(column.min(count - 1))));
     }
     let (runs, words) = (room.as_chunks_mut::<PITCH>().0, terms.div_ceil(L::TERMS) * L::WORDS);
