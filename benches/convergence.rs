@@ -1,6 +1,8 @@
 //! Trains a small model on WikiText-2 in each format, from three seeds, and compares the final
 //! validation losses with that of FP32 and 32-bit Adam.
 
+mod muon;
+
 use std::cmp::Reverse;
 
 use burn::module::Module;
@@ -46,6 +48,9 @@ struct Args {
     /// Compare INT8 products with FP16's, and not the formats of weights and state.
     #[arg(long)]
     int8: bool,
+    /// Compare Muon with AdamW, each at its best learning rate.
+    #[arg(long)]
+    muon: bool,
     /// Cargo passes this.
     #[arg(long, hide = true)]
     bench: bool,
@@ -98,8 +103,12 @@ fn setups(int8: bool) -> (&'static str, Vec<(String, String)>) {
 }
 
 fn main() -> Result {
-    let (columns, setups) = setups(Args::parse().int8);
+    let args = Args::parse();
+    let (columns, setups) = setups(args.int8);
     let [train, valid] = shrink_vocabulary([wikitext("test")?, wikitext("valid")?]);
+    if args.muon {
+        return muon::sweep(|run| final_loss(run, &train, &valid));
+    }
     println!("| {columns} | Loss by seed | Mean against the first | Worst seed |");
     println!("{}|", "|---".repeat(columns.split('|').count() + 3));
     let mut reference = None;

@@ -138,6 +138,7 @@ fn main() -> Result {
             let grad = Tensor::from_data(TensorData::new(grad, shape), &device);
             for (beta_2, followers) in &mut studies {
                 let step = Step {
+                    fused_rows: None,
                     rule: AdamWConfig::new().with_beta_2(*beta_2).with_weight_decay(0.0).into(),
                     lr: 1.0,
                     gradient_factor: 1.0,

@@ -19,6 +19,7 @@ mod mixed_precision;
 mod model;
 mod modules;
 mod monitor;
+mod muon;
 mod optimizer;
 mod packing;
 mod parallel;

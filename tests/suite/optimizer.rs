@@ -84,7 +84,7 @@ impl Setup {
         let (len, dtype) = (weight.shape().num_elements(), weight.dtype());
         let layout = Layout { len, dtype, moments: rule.moments(), state, block_size, weights };
         let key = RandomKey::new(7);
-        let step = Step { rule, lr, gradient_factor: 1.0, count: 0, key };
+        let step = Step { rule, lr, gradient_factor: 1.0, count: 0, key, fused_rows: None };
         Subject { state: ParameterState::new(layout, &weight), weight, step }
     }
 }

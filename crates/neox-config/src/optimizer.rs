@@ -24,6 +24,13 @@ pub struct Optimizer {
     pub fp32_gradients: bool,
 }
 
+impl Optimizer {
+    /// Its rule and those of its groups.
+    pub fn rules(&self) -> impl Iterator<Item = RuleConfig> {
+        self.groups.iter().filter_map(|group| group.rule).chain([self.rule])
+    }
+}
+
 /// Settings for the parameters whose path contains any of some texts. At least one is set.
 #[derive(Clone, Debug, PartialEq)]
 pub struct ParameterGroup {

@@ -27,6 +27,8 @@ pub struct Parameter {
     /// For a linear layer's weight or bias, the layers that the model's [family](Model::family) has
     /// in its place.
     pub projections: Vec<Projection>,
+    /// For a matrix that is several in one, how many rows each has in turn. Heads may repeat the turns.
+    pub fused_rows: Option<[usize; 3]>,
 }
 
 /// A linear layer as a published family has it: some of the outputs of one of ours.
@@ -108,7 +110,7 @@ impl Parameter {
     /// A parameter called `name` in the same layer.
     pub(crate) fn beside(&self, name: &str, shape: Vec<usize>, role: Role, fill: Fill) -> Self {
         let (path, projections) = (format!("{}.{name}", self.layer()), Vec::new());
-        Self { path, shape, role, fill, split: None, projections, ..*self }
+        Self { path, shape, role, fill, split: None, projections, fused_rows: None, ..*self }
     }
 }
 
@@ -234,6 +236,17 @@ impl Model {
         firsts.into_iter().map(|first| first..first + length).collect()
     }
 
+    /// The lengths of those runs of rows, for the layer that begins with `first`, if it has several parts.
+    fn fused_rows(&self, first: Part) -> Option<[usize; 3]> {
+        let (size, keys) = (self.head_size(), self.kv_heads * self.head_size());
+        match first {
+            Part::Queries if self.kv_heads == self.heads => Some([size; 3]),
+            Part::Queries => Some([self.attention_width(), keys, keys]),
+            Part::Up if self.gated => Some([self.intermediate, self.intermediate, 0]),
+            _ => None,
+        }
+    }
+
     /// The family's layers in block number `block` that have any of these `parts`.
     fn projections(&self, block: usize, parts: &[Part]) -> Vec<Projection> {
         let Some(family) = &self.family else { return Vec::new() };
@@ -259,8 +272,18 @@ impl List<'_> {
     fn add(&mut self, path: &str, shape: &[usize], role: Role, fill: Fill, split: Option<Split>) {
         let (path, shape, stage, is_stable) =
             (path.into(), shape.into(), self.stage, self.is_stable);
-        let projections = Vec::new();
-        self.all.push(Parameter { path, shape, role, stage, split, fill, is_stable, projections });
+        let (projections, fused_rows) = (Vec::new(), None);
+        self.all.push(Parameter {
+            path,
+            shape,
+            role,
+            stage,
+            split,
+            fill,
+            is_stable,
+            projections,
+            fused_rows,
+        });
     }
 
     fn embedding(
@@ -296,6 +319,7 @@ impl List<'_> {
         shape[split.axis] = split.segments.iter().sum();
         let path = format!("{layer}.weight");
         self.add(&path, &shape, Role::Matrix, Fill::Random(init), Some(split.clone()));
+        self.all[first].fused_rows = self.model.fused_rows(parts[0]);
         if has_bias {
             self.bias(layer, shape[0], (split.axis == 0).then_some(split));
         }

@@ -80,7 +80,7 @@ impl Run {
         // GPT-NeoX's Adam is AdamW.
         let rule = rule.name().replace("AdamW", "Adam");
         let floats = match self.precision {
-            Precision::Fp32 if state == StateFormat::Float32 => "FP32".to_owned(),
+            Precision::Fp32 if state == StateFormat::Float32 && rule != "Muon" => "FP32".to_owned(),
             precision => format!("{}, {}-bit {rule}", precision.name(), state.bits()),
         };
         match (&self.int8, &self.frozen) {

@@ -1,5 +1,6 @@
 //! How a run trains the model's parameters, in burn-lowbit's terms.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use burn::module::ParamGroup;
@@ -40,6 +41,18 @@ pub fn config(run: &Run, parameters: &[Parameter]) -> LowbitConfig {
         let paths: Vec<_> = parameters.iter().filter(is_in).map(|it| &it.path).collect();
         (!paths.is_empty()).then(|| Group::new(ParamGroup::from_paths(paths)))
     };
+    if settings.rule.needs_whole_matrix() {
+        let (others, rule) =
+            (those(|it| it.role != Role::Matrix), settings.rule.for_non_matrices());
+        config.groups.extend(others.map(|group| group.with_rule(Some(rule))));
+    }
+    let has_muon = settings.rules().any(|rule| rule.needs_whole_matrix());
+    let fused = parameters.iter().filter_map(|it| it.fused_rows).filter(|_| has_muon);
+    for runs in BTreeSet::from_iter(fused) {
+        let alike = parameters.iter().filter(|it| it.fused_rows == Some(runs));
+        let paths = ParamGroup::from_paths(alike.map(|it| &it.path).collect());
+        config.groups.push(Group::new(paths).with_fused_rows(Some(runs)));
+    }
     let undecayed = those(|it| matches!(it.role, Role::Gain | Role::Bias));
     config.groups.extend(undecayed.map(|group| group.with_weight_decay(Some(0.0))));
     let stable = those(|it| it.is_stable);

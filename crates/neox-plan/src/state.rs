@@ -3,7 +3,7 @@
 use burn_lowbit::optim::Layout;
 use burn_lowbit::parallel::suit_shards;
 use burn_lowbit::{Error, Int8Matrix, Nf4Matrix};
-use neox_config::{Model, Parallel, Run, Storage};
+use neox_config::{Model, Parallel, Parameter, RuleConfig, Run, Storage};
 use neox_model::optimizer;
 
 use crate::blocks::Blocks;
@@ -22,6 +22,8 @@ pub(crate) struct State {
     pub last_state: Blocks,
     /// The floats of a matrix that is being frozen, less the weights that are loaded after it.
     pub freezing: Blocks,
+    /// The most that one parameter's update holds beyond the gradients that earlier ones have freed.
+    pub updating: Blocks,
     /// By stage.
     pub gradients: Vec<Gradients>,
     /// How many of the model's blocks each one here stands for.
@@ -65,8 +67,15 @@ impl State {
             }
         }
         let Parallel { replicas, shards, most_shards, .. } = run.parallel;
+        let mut freed = 0.0;
         for parameter in trained {
-            let mut layout = settings.layout_of(&parameter.path, parameter.elements())?;
+            let settled = settings.settings_of(&parameter.path, &parameter.shape)?;
+            let mut layout = settled.layout;
+            if let RuleConfig::Muon(_) = settled.rule {
+                let beyond = orthogonalizing(&parameter, layout).used - freed;
+                state.updating = state.updating.or(Blocks::one(beyond.max(0.0)));
+            }
+            freed += layout.len as f64 * layout.dtype.size() as f64;
             if let Some(split) = &parameter.split {
                 let suited = suit_shards(layout, split, &parameter.shape, most_shards);
                 layout = Layout { len: layout.len / shards, ..suited };
@@ -74,7 +83,7 @@ impl State {
             let (len, size, copies) =
                 (layout.len, layout.dtype.size(), state.copies(parameter.stage));
             let own = optimizer::sharding(run).shard_len(len, replicas, settings.block_size);
-            layout.len = own.unwrap_or(len);
+            layout.len = own.filter(|_| !settled.needs_whole_matrix()).unwrap_or(len);
             let gradients = &mut state.gradients[parameter.stage];
             for (index, size) in [size, size_of::<f32>()].into_iter().enumerate() {
                 gradients.whole[index] += Blocks::one(len as f64 * size as f64);
@@ -111,4 +120,24 @@ impl State {
     pub fn widened(&self) -> Blocks {
         self.total(|gradients| gradients.whole[1])
     }
+}
+
+/// Muon holds the momentum in FP32, and for the matrix that it is at, two iterates and two squares.
+/// Those that are fused with it wait, and are then joined.
+fn orthogonalizing(parameter: &Parameter, layout: Layout) -> Blocks {
+    let (rows, columns) = (parameter.shape[0], layout.len / parameter.shape[0]);
+    let runs = parameter.fused_rows.unwrap_or([rows, 0, 0]);
+    let narrow = |rows: usize, columns: usize| {
+        Blocks::one(rows as f64 * columns as f64 * layout.dtype.size() as f64)
+    };
+    let wide = Blocks::one(layout.len as f64 * 4.0);
+    let (mut most, mut done) = (wide * 2, Blocks::NONE);
+    for own in runs.map(|run| rows / runs.iter().sum::<usize>() * run) {
+        let side = own.min(columns);
+        let iterating = (narrow(own, columns) * 2 + narrow(side, side))
+            .or(narrow(own, columns) + narrow(side, side) * 3);
+        most = most.or(wide.when(own < rows) + done + iterating);
+        done += narrow(own, columns);
+    }
+    most
 }

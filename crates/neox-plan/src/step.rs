@@ -136,7 +136,7 @@ impl Step<'_> {
     /// A replica copies out its shard of a weight, and gathers the whole anew.
     fn updating(&self) -> Blocks {
         let shard = Blocks::one(self.state.weights.largest / self.run.parallel.replicas as f64);
-        (shard * 3).when(self.divides_state())
+        (shard * 3).when(self.divides_state()).or(self.state.updating)
     }
 
     pub fn divides_state(&self) -> bool {

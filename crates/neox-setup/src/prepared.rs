@@ -2,7 +2,7 @@
 
 use burn::tensor::Device;
 use indicatif::HumanCount;
-use neox_config::{Config, Dpo, Packing, Precision, Run, Storage};
+use neox_config::{Config, Dpo, Packing, Precision, RuleConfig, Run, Storage};
 use neox_device::DeviceChoice;
 use neox_metrics::{Alternative, RunFile};
 use neox_model::optimizer;
@@ -87,6 +87,7 @@ impl Prepared {
 
         let mut notes = [&*setup.notes, &setup.run.notes, &data.notes].concat();
         notes.splice(..0, recipe_notes(&setup));
+        notes.extend(muon_warning(&setup));
         let head_size = setup.run.model.head_size();
         notes.extend(choice.attention_note(&device, settings.precision.dtype(), head_size));
         if setup.run.int8.is_some() || setup.run.frozen.as_ref().is_some_and(|it| it.base.is_int8())
@@ -211,4 +212,17 @@ fn recipe_notes(Setup { config, run, resume, .. }: &Setup) -> Vec<String> {
         ));
     }
     notes
+}
+
+/// A published model does not say what trained it, and that is nearly always Adam.
+fn muon_warning(Setup { run, weights, resume, .. }: &Setup) -> Option<String> {
+    let (base, rule) = (weights.as_ref().filter(|_| resume.is_none())?, run.optimizer.rule);
+    let is_used_to_it = base.checkpoint().is_some_and(|it| it.rule() == rule.name());
+    (matches!(rule, RuleConfig::Muon(_)) && !is_used_to_it).then(|| {
+        format!(
+            "warning: Muon is for training from scratch, and fine-tunes worse than Adam unless it \
+             has trained {} too",
+            base.name()
+        )
+    })
 }

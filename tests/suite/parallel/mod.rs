@@ -273,6 +273,30 @@ fn sharding_changes_no_bit_of_bitsandbytes_state() {
 }
 
 #[test]
+fn muons_matrices_stay_whole_under_zero_and_cannot_be_split() {
+    let config = LowbitConfig::new(MuonConfig::new()).with_state(StateFormat::Float32);
+    let config = config.with_block_size(32);
+    let setup = Setup { model: four_heads(), config, device: &Device::flex(), from: None };
+    let [whole, sharded] = [Sharding::None, Sharding::State].map(|it| setup.train([2, 1], it, 2).1);
+    assert!(sharded == whole);
+    let held = on_grid([2, 1], |replicas, shards| {
+        let rank = setup.rank(replicas, shards, Sharding::Gradients).step(&mut Vec::new());
+        ["embed_in.weight", "layers.0.attention.dense.weight"]
+            .map(|it| rank.optimizer.copies(it).gradient)
+    });
+    assert_eq!(held, [[1, 2]; 2]);
+
+    on_grid([1, 2], |_, tensor_group| {
+        let mut parallel = Parallel::default();
+        (parallel.tensor_group, parallel.most_shards) = (tensor_group, 2);
+        parallel.splits.insert("weight".to_owned(), Split { axis: 0, segments: vec![16] });
+        let model = burn::nn::LinearConfig::new(8, 4).init(&Device::flex().autodiff());
+        let error = setup.config.init_parallel(model, parallel).unwrap_err().to_string();
+        assert!(error.contains("needs the whole matrix"), "{error}");
+    });
+}
+
+#[test]
 fn each_of_two_replicas_holds_half_the_state() {
     let config = LowbitConfig::new(AdamWConfig::new()).with_precision(Precision::Fp16);
     let model = Model { hidden: 256, intermediate: 1024, ..four_heads() };

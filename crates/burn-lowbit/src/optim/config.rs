@@ -167,27 +167,29 @@ impl LowbitConfig {
         Ok(())
     }
 
-    /// The formats and sizes that [`init`](Self::init) would give a parameter of `len` elements at
-    /// `path`, found without a module. Groups that choose by id, the 32-bit state of a
-    /// [`StableEmbedding`](crate::StableEmbedding) and layers with running statistics do not show here.
+    /// The rule, formats and sizes that [`init`](Self::init) would give a parameter of this `shape` at
+    /// `path`, found without a module. Groups that choose by id, what is particular to embeddings, and
+    /// layers with running statistics do not show here.
     ///
     /// # Errors
     /// If the state format that its groups give it is too coarse for its rule.
-    pub fn layout_of(&self, path: &str, len: usize) -> Result<Layout, Error> {
+    pub fn settings_of(&self, path: &str, shape: &[usize]) -> Result<Settled, Error> {
         let id = ParamId::new();
         let is_in = |group: &Group| group.parameters.matches(&id, Some(path));
-        Ok(self.settle(len, self.precision, self.state, is_in)?.layout)
+        self.settle(shape, self.rule, self.precision, self.state, is_in)
     }
 
-    /// A parameter's settings, once its groups have had their say.
+    /// The rule, the precision and the state format are those that hold if no group has others.
     pub(super) fn settle(
         &self,
-        len: usize,
+        shape: &[usize],
+        mut rule: RuleConfig,
         mut precision: Precision,
         mut state: StateFormat,
         is_in: impl Fn(&Group) -> bool,
     ) -> Result<Settled, Error> {
-        let (mut rule, mut weights, mut decay, mut lr_scale) = (self.rule, self.weights, None, 1.0);
+        let (mut weights, mut decay, mut lr_scale) = (self.weights, None, 1.0);
+        let (len, mut fused_rows) = (shape.iter().product(), None);
         for group in self.groups.iter().filter(|group| is_in(group)) {
             rule = group.rule.unwrap_or(rule);
             decay = group.weight_decay.or(decay);
@@ -195,6 +197,10 @@ impl LowbitConfig {
             precision = group.precision.unwrap_or(precision);
             weights = group.weights.unwrap_or(weights);
             state = group.state.unwrap_or(state);
+            fused_rows = group.fused_rows.or(fused_rows);
+        }
+        if shape.len() < 2 {
+            rule = rule.for_non_matrices();
         }
         rule.set("weight_decay", decay.unwrap_or(rule.weight_decay()));
         check_suits(state, rule)?;
@@ -207,7 +213,7 @@ impl LowbitConfig {
         }
         let block_size = if state == StateFormat::Float32 { BLOCK_SIZE } else { self.block_size };
         let layout = Layout { len, dtype, moments, state, block_size, weights };
-        Ok(Settled { layout, rule, lr_scale })
+        Ok(Settled { layout, rule, lr_scale, fused_rows })
     }
 
     /// Adds to [`groups`](Self::groups).
@@ -224,12 +230,26 @@ fn check_suits(state: StateFormat, rule: RuleConfig) -> Result<(), Error> {
     state.suits(rule.moments()).then_some(()).ok_or_else(refusal)
 }
 
-/// One parameter's settings.
-pub(super) struct Settled {
+/// One parameter's settings, once its groups have had their say.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Settled {
+    /// Its formats and sizes.
     pub layout: Layout,
     /// With the parameter's weight decay.
     pub rule: RuleConfig,
+    /// Multiplies the learning rate.
     pub lr_scale: f64,
+    /// See [`Group::fused_rows`].
+    pub fused_rows: Option<[usize; 3]>,
+}
+
+impl Settled {
+    /// Whether its update takes the whole matrix at once. ZeRO then leaves it unsharded, and it cannot be
+    /// split.
+    pub fn needs_whole_matrix(&self) -> bool {
+        self.rule.needs_whole_matrix()
+    }
 }
 
 /// Settings for some of a module's parameters. What is unset stays as it was.
@@ -254,4 +274,8 @@ pub struct Group {
     pub precision: Option<Precision>,
     /// Replaces [`LowbitConfig::weights`].
     pub weights: Option<WeightFormat>,
+    /// For weights that are two or three matrices in one, such as a layer's queries, keys and values: how
+    /// many rows each has in turn, and 0 for a third that is absent. The turns may repeat, as they do
+    /// head by head. Muon orthogonalises each matrix alone, and other rules take no notice.
+    pub fused_rows: Option<[usize; 3]>,
 }

@@ -103,15 +103,26 @@ impl LowbitConfig {
         }
         let state = if found.is_stable_embedding { StateFormat::Float32 } else { self.state };
         let (split, shards) = (parallel.splits.get(path), parallel.tensor_group.size());
-        let whole_len = if split.is_some() { len * shards } else { len };
-        let shard = parallel.shard(len, self.block_size);
-        let settle = |precision| self.settle(whole_len, precision, state, |it| found.is_in(it));
+        let whole = split.map_or(found.shape.clone(), |split| split.shard_shape(&found.shape, 1));
+        let is_table = found.container.contains("Embedding") || path.contains("embed");
+        let rule = if is_table { self.rule.for_non_matrices() } else { self.rule };
+        let settle = |precision| self.settle(&whole, rule, precision, state, |it| found.is_in(it));
+        let settled @ Settled { rule, lr_scale, fused_rows, .. } = settle(self.precision)?;
+        let needs_whole_matrix = settled.needs_whole_matrix();
+        if needs_whole_matrix && split.is_some() && shards > 1 {
+            let problem = "is split among ranks, and its update needs the whole matrix";
+            return Err(Error::parameter(path, problem));
+        }
+        if let Some(runs) = fused_rows.filter(|&runs| !fits_rows(runs, whole[0])) {
+            let problem = format!("has {} rows, which are no whole turns of {runs:?}", whole[0]);
+            return Err(Error::parameter(path, problem));
+        }
+        let shard = parallel.shard(len, self.block_size).filter(|_| !needs_whole_matrix);
         let own = |whole: Layout| {
             let suited = split.map(|it| suit_shards(whole, it, &found.shape, parallel.most_shards));
             Layout { len: shard.map_or(len, Shard::len), ..suited.unwrap_or(whole) }
         };
-        let Settled { layout: converted, rule, lr_scale } = settle(self.precision)?;
-        let converted = own(converted);
+        let converted = own(settled.layout);
         // Statistics that were loaded in 16 bits have state to match, and a model that expects them.
         let stays_wide = is_among_statistics && found.dtype != converted.dtype;
         let layout = if stays_wide { own(settle(Precision::Fp32)?.layout) } else { converted };
@@ -132,15 +143,22 @@ impl LowbitConfig {
             narrowed: Some(converted).filter(|converted| converted.dtype != layout.dtype),
             split: split.filter(|_| shards > 1).cloned(),
             shard,
-            is_table: found.container.contains("Embedding") || path.contains("embed"),
+            kept_whole: needs_whole_matrix.then_some(found.id),
+            is_table,
             device: found.device.clone(),
             rule,
             lr_scale,
+            fused_rows,
             key: path.bytes().fold(RandomKey::new(self.seed), |key, byte| key.child(byte.into())),
             updates: 0,
             state: None,
         }))
     }
+}
+
+fn fits_rows(runs: [usize; 3], rows: usize) -> bool {
+    let turn = runs.into_iter().fold(0, usize::saturating_add);
+    turn > 0 && rows.is_multiple_of(turn)
 }
 
 fn check_splits(parallel: &Parallel, found: &[Found]) -> Result<(), Error> {

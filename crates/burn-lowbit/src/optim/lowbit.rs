@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use burn::module::ParamId;
 use burn::tensor::Device;
 use lowbit_kernels::{Layout, ParameterState, RandomKey, Step};
 use lowbit_spec::LossScaler;
@@ -42,12 +43,16 @@ pub(super) struct Slot {
     pub split: Option<Split>,
     /// Set if other replicas update other elements.
     pub shard: Option<Shard>,
+    /// Its id, if its update [needs the whole matrix](super::Settled::needs_whole_matrix). A part of the
+    /// module, whose paths are not the whole's, sends its gradient by that.
+    pub kept_whole: Option<ParamId>,
     /// Whether it is an embedding, whose unused rows have a gradient of zero.
     pub is_table: bool,
     pub device: Device,
     /// With its weight decay.
     pub rule: RuleConfig,
     pub lr_scale: f64,
+    pub fused_rows: Option<[usize; 3]>,
     pub key: RandomKey,
     pub updates: u64,
     /// A frozen parameter has none, until it is unfrozen and gets a gradient.
@@ -56,8 +61,8 @@ pub(super) struct Slot {
 
 impl Slot {
     pub fn next_step(&self, lr: f64, gradient_factor: f64) -> Step {
-        let Self { rule, lr_scale, key, updates, .. } = *self;
-        Step { rule, lr: lr * lr_scale, gradient_factor, count: updates + 1, key }
+        let Self { rule, lr_scale, key, updates, fused_rows, .. } = *self;
+        Step { rule, lr: lr * lr_scale, gradient_factor, count: updates + 1, key, fused_rows }
     }
 }
 
@@ -96,7 +101,8 @@ impl Lowbit {
         // A lone gradient gains nothing from being widened.
         let is_lone = micro_batches <= 1 && self.parallel.replicas.size() == 1;
         let widen = self.config.fp32_gradients && !is_lone;
-        let reduction = Reduction::new(&self.parallel, self.config.block_size);
+        let kept_whole = self.slots.values().filter_map(|slot| slot.kept_whole);
+        let reduction = Reduction::new(&self.parallel, self.config.block_size, kept_whole);
         GradientSums::new(self.scaler.scale(), micro_batches.max(1), widen, reduction)
     }
 

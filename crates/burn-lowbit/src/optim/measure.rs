@@ -143,6 +143,9 @@ impl Measure<'_> {
             Some(shard) => grad.shape().num_elements() == shard.each,
             None => grad.shape() == param.shape(),
         };
+        if !fits && slot.kept_whole.is_some_and(|id| id != param.id) {
+            return refuse("has another id than at `init`; load its weights before that".into());
+        }
         if !fits || !WeightFormat::Master.suits(grad.dtype()) {
             return refuse(format!("has a gradient of {}", describe(grad.dtype(), &grad.dims())));
         }

@@ -20,7 +20,7 @@ mod step;
 mod watch;
 mod whole;
 
-pub use config::{Group, LowbitConfig, Precision};
+pub use config::{Group, LowbitConfig, Precision, Settled};
 pub use gradients::GradientSums;
 #[cfg(feature = "train")]
 pub use learner::{LossStep, LowbitModel};

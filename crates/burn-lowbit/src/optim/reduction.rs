@@ -14,6 +14,8 @@ pub(super) struct Reduction {
     sharding: Sharding,
     pub replicas: usize,
     block_size: usize,
+    /// The parameters that are not sharded, however long they are.
+    kept_whole: HashSet<ParamId>,
     whole: Buckets,
     sharded: Buckets,
     /// Each gradient that has come back: all of it, or this replica's shard.
@@ -22,7 +24,11 @@ pub(super) struct Reduction {
 
 impl Reduction {
     /// `None` for a replica that is the only one.
-    pub fn new(parallel: &Parallel, block_size: usize) -> Option<Self> {
+    pub fn new(
+        parallel: &Parallel,
+        block_size: usize,
+        kept_whole: impl Iterator<Item = ParamId>,
+    ) -> Option<Self> {
         let (sharding, replicas) = (parallel.sharding, parallel.replicas.size());
         let [whole, sharded] = [Collective::Sum, Collective::SumPart]
             .map(|operation| Buckets::new(parallel, operation));
@@ -30,6 +36,7 @@ impl Reduction {
             sharding,
             replicas,
             block_size,
+            kept_whole: kept_whole.collect(),
             whole,
             sharded,
             done: HashMap::new(),
@@ -75,9 +82,11 @@ struct Sender<'a> {
 
 impl ModuleVisitor for Sender<'_> {
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        let Reduction { sharding, replicas, block_size, whole, sharded, .. } = self.reduction;
+        let Reduction { sharding, replicas, block_size, kept_whole, whole, sharded, .. } =
+            self.reduction;
         let len = param.shape().num_elements();
         let each = sharding.shard_len(len, *replicas, *block_size);
+        let each = each.filter(|_| !kept_whole.contains(&param.id));
         let is_due = self.is_last || each.is_some() && *sharding == Sharding::Gradients;
         if is_due
             && len > 0

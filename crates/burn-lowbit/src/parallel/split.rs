@@ -48,7 +48,8 @@ mod tests {
 
     #[test]
     fn blocks_shrink_until_none_is_cut() {
-        let layout = LowbitConfig::new(AdamWConfig::new()).layout_of("", 768 * 768).unwrap();
+        let layout =
+            LowbitConfig::new(AdamWConfig::new()).settings_of("", &[768, 768]).unwrap().layout;
         let suited = |axis, shards| {
             let split = Split { axis, segments: vec![768] };
             let suited = suit_shards(layout, &split, &[768, 768], shards);

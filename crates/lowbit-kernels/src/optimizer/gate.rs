@@ -4,9 +4,10 @@
 //! Every update goes through a gate, which hands it to the host's kernel or to the device's.
 
 use burn::backend::{DispatchTensor, Flex};
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Tensor};
+use lowbit_spec::rules::{MuonConfig, RuleConfig};
 
-use super::{Layout, Member, ParameterState, StateTensor, Step, host};
+use super::{Layout, Member, ParameterState, StateTensor, Step, host, muon};
 use crate::autodiff::{dispatched, primitive};
 
 /// Multiplies the gradients of the updates that go through it, or holds all of those back. The
@@ -56,6 +57,9 @@ impl Gate {
         state: ParameterState,
         step: &Step,
     ) -> (Tensor<D>, ParameterState) {
+        if let RuleConfig::Muon(rule) = step.rule {
+            return self.muon_step(rule, weight, grad, state, step);
+        }
         #[cfg(feature = "cubecl")]
         if crate::cube::client_of(&weight.device()).is_some() {
             let members = vec![Member::new(weight, grad, state, step)];
@@ -64,6 +68,30 @@ impl Gate {
         assert!(self.factor.is_none(), "no gate is made on the host");
         let done = host::update(Member::new(weight, grad, state, step).map(primitive::<Flex, _>));
         updated(done.update.layout, &mut done.written().cloned().map(dispatched::<Flex, _>))
+    }
+
+    /// A shut gate leaves the momentum's output at zero, so the products never see what overflowed.
+    fn muon_step<const D: usize>(
+        &self,
+        rule: MuonConfig,
+        weight: Tensor<D>,
+        grad: Tensor<D>,
+        state: ParameterState,
+        step: &Step,
+    ) -> (Tensor<D>, ParameterState) {
+        let (layout, shape) = (*state.layout(), grad.dims());
+        // The products are as narrow as those of the model.
+        let dtype = if weight.dtype() == DType::F32 { grad.dtype() } else { weight.dtype() };
+        let [first, second] = muon::halves(rule, state, step);
+        let zeros = Tensor::zeros(shape, (&weight.device().inner(), DType::F32));
+        let (momentum, moments) = self.step(zeros, grad, first.state, &first.step);
+        let momentum = momentum.reshape([shape[0], layout.len / shape[0]]);
+        let direction = muon::direction(rule, momentum, step.fused_rows, dtype).reshape(shape);
+        // This gate is as open as the other, and multiplies by nothing.
+        let gate = Self { factor: self.factor.clone().map(Tensor::sign) };
+        let (weight, remainder) = gate.step(weight, direction, second.state, &second.step);
+        let tensors = remainder.into_tensors().chain(moments.into_tensors());
+        (weight, ParameterState::from_tensors(layout, tensors))
     }
 
     /// Has Fusion run `work` on `members` as one operation. That goes by hand, since

@@ -8,6 +8,7 @@ mod formats;
 mod gate;
 mod host;
 mod layout;
+mod muon;
 mod sample;
 #[cfg(feature = "cubecl")]
 mod shared;
@@ -38,6 +39,9 @@ pub struct Step {
     pub count: u64,
     /// Keys stochastic rounding. Use one key for all the updates of a parameter.
     pub key: RandomKey,
+    /// For a weight that is two or three matrices in one, how many rows each has in turn; the turns may
+    /// repeat. Only Muon tells them apart.
+    pub fused_rows: Option<[usize; 3]>,
 }
 
 impl Step {

@@ -130,6 +130,10 @@ impl ParameterState {
         self.layout.parts().map(|(part, _)| part.name()).zip(&self.tensors)
     }
 
+    pub(super) fn into_tensors(self) -> impl Iterator<Item = StateTensor> {
+        self.tensors.into_iter()
+    }
+
     /// Whether an update can overwrite every tensor, with no copy.
     pub fn is_unshared(&self) -> bool {
         self.tensors.iter().all(|tensor| match tensor {

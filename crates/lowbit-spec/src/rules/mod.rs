@@ -117,7 +117,7 @@ macro_rules! rules {
 rules! {
     adam: AdamW(AdamWConfig), Adam(AdamConfig);
     lion: Lion(LionConfig);
-    sgd: Sgd(SgdConfig);
+    sgd: Sgd(SgdConfig), Muon(MuonConfig);
     mean_square: RmsProp(RmsPropConfig), AdaGrad(AdaGradConfig);
     ademamix: AdEMAMix(AdEMAMixConfig);
 }
@@ -139,6 +139,16 @@ impl RuleConfig {
     /// The moments that it keeps.
     pub fn moments(&self) -> Moments {
         if self.parts().0.has_state() { self.formula().moments() } else { Moments::NONE }
+    }
+
+    /// Whether an element's update depends on all the others of its matrix.
+    pub fn needs_whole_matrix(&self) -> bool {
+        matches!(self, Self::Muon(_))
+    }
+
+    /// The rule for vectors, tables and output layers. Only Muon leaves those to another.
+    pub fn for_non_matrices(self) -> Self {
+        if let Self::Muon(muon) = self { muon.adam_w().into() } else { self }
     }
 
     /// Its weight decay.

@@ -188,6 +188,8 @@ pub(super) const KEYS: &[(&str, Status)] = &[
     ("optimizer.params.eps", Honoured),
     ("optimizer.params.momentum", Honoured),
     ("optimizer.params.nesterov", Honoured),
+    ("optimizer.params.ns_steps", Honoured),
+    ("optimizer.params.match_rms_adamw", Honoured),
     ("optimizer.params.alpha", Honoured),
     ("optimizer.params.t_alpha", Honoured),
     ("optimizer.params.t_beta3", Honoured),

@@ -20,7 +20,7 @@ use std::path::PathBuf;
 
 use crate::keys::namesakes;
 use crate::reader::Reader;
-use crate::{Config, Error, Model, Run, Start, Steps, Tokenizer};
+use crate::{Config, Error, Model, RuleConfig, Run, Start, Steps, Tokenizer};
 use parallel::Parallelism;
 
 fn reader(config: &Config) -> Result<Reader<'_>, Error> {
@@ -47,6 +47,10 @@ impl Config {
         let fp32_gradients = precision::fp32_gradients(keys, precision, parallelism.zero_stage)?;
         let optimizer = optimizer::read(keys, precision, fp32_gradients)?;
         let (int8, frozen) = int8::read(keys, &model)?;
+        if frozen.is_some() && matches!(optimizer.rule, RuleConfig::Muon(_)) {
+            let problem = "Muon trains the blocks' matrices, and LoRA freezes those; use Adam";
+            return Err(keys.error(rule::chooser(keys), problem));
+        }
         let dpo = dpo::read(keys, &model, &mut notes)?;
         let schedule = schedule::read(keys, optimizer.rule, &model, steps.train)?;
         let start = start::read(keys)?;
@@ -63,8 +67,8 @@ impl Config {
         let recompute_layers = recompute_layers(keys)?;
         batch::check_token_counts(keys, &batch, &steps)?;
 
-        let parallel =
-            parallelism.lay_out(keys, (&model, frozen.is_some()), &mut batch, &mut notes)?;
+        let unsplit = parallel::why_unsplit(&optimizer, frozen.is_some());
+        let parallel = parallelism.lay_out(keys, (&model, unsplit), &mut batch, &mut notes)?;
 
         // Last, so that a config can be checked whole before there is data for it.
         let data = data::read(keys)?;

@@ -1,7 +1,7 @@
 //! From the cluster that a config was written for to the ranks that there are.
 
 use crate::reader::{MAX_SIZE, Reader};
-use crate::{Batch, Error, Model, Parallel};
+use crate::{Batch, Error, Model, Optimizer, Parallel};
 
 /// What a config asks for. Each width is at least 1.
 pub(super) struct Parallelism {
@@ -40,11 +40,11 @@ impl Parallelism {
     pub(super) fn lay_out(
         &self,
         keys: &mut Reader,
-        (model, is_frozen): (&Model, bool),
+        (model, unsplit): (&Model, Option<&str>),
         batch: &mut Batch,
         notes: &mut Vec<String>,
     ) -> Result<Parallel, Error> {
-        let (most_shards, limit) = self.most_shards(model, is_frozen);
+        let (most_shards, limit) = self.most_shards(model, unsplit);
         let shards = gcd(most_shards, self.started as usize);
         let replicas = self.started as usize / shards;
         let is_shared = self.started > 1;
@@ -70,7 +70,7 @@ impl Parallelism {
     }
 
     /// With what keeps it under `model_parallel_size`, if anything does.
-    fn most_shards(&self, model: &Model, is_frozen: bool) -> (usize, Option<String>) {
+    fn most_shards(&self, model: &Model, unsplit: Option<&str>) -> (usize, Option<String>) {
         let extents = [
             (model.heads, "heads"),
             (model.kv_heads, "heads of keys"),
@@ -78,8 +78,8 @@ impl Parallelism {
             (model.vocab_multiple, "embedding rows"),
         ];
         let asked = self.model as usize;
-        if is_frozen {
-            (1, Some("a model under LoRA is not split".to_owned()))
+        if let Some(why) = unsplit {
+            (1, Some(why.to_owned()))
         } else if model.qk_norm {
             (1, Some("`use_qk_layernorm` takes all heads together".to_owned()))
         } else {
@@ -142,6 +142,14 @@ impl Parallelism {
             )
         }))
     }
+}
+
+/// What keeps a model from being split, however its sizes divide.
+pub(super) fn why_unsplit(optimizer: &Optimizer, is_frozen: bool) -> Option<&'static str> {
+    if is_frozen {
+        return Some("a model under LoRA is not split");
+    }
+    optimizer.rules().any(|rule| rule.needs_whole_matrix()).then_some("Muon takes whole matrices")
 }
 
 fn gcd(a: usize, b: usize) -> usize {

@@ -27,9 +27,9 @@ const RENAMED: [(&str, &str); 6] = [
 
 /// Parameters that are accepted at one value, and the rules that have them.
 const FIXED: [(&str, &[&str]); 4] = [
-    ("bias_correction", &["Adam", "AdamW"]),
-    ("amsgrad", &["Adam", "AdamW"]),
-    ("adam_w_mode", &["AdamW"]),
+    ("bias_correction", &["Adam", "AdamW", "Muon"]),
+    ("amsgrad", &["Adam", "AdamW", "Muon"]),
+    ("adam_w_mode", &["AdamW", "Muon"]),
     ("dampening", &["SGD"]),
 ];
 
@@ -66,6 +66,9 @@ pub(super) fn read(keys: &mut Reader) -> Result<RuleConfig, Error> {
         RuleConfig::Sgd(sgd) if sgd.nesterov && is_zero("momentum") => {
             Err(keys.error("optimizer.params.nesterov", format!("needs `{MOMENTUM}` above 0")))
         }
+        RuleConfig::Muon(muon) if muon.ns_steps >= 100 => {
+            Err(keys.error("optimizer.params.ns_steps", "must be below 100"))
+        }
         // The warm-up divides by the logarithms of both.
         RuleConfig::AdEMAMix(it)
             if it.beta_3_warmup > 0 && (is_zero("beta_1") || is_zero("beta_3")) =>
@@ -78,6 +81,11 @@ pub(super) fn read(keys: &mut Reader) -> Result<RuleConfig, Error> {
     }
 }
 
+/// The key that has chosen the rule.
+pub(super) fn chooser(keys: &Reader) -> &'static str {
+    if keys.config.is_set(OVERRIDE) { OVERRIDE } else { TYPE }
+}
+
 fn key_of(setting: &str) -> Option<String> {
     let name = RENAMED.iter().find(|(ours, _)| *ours == setting).map_or(setting, |it| it.1);
     (name != "weight_decay").then(|| format!("optimizer.params.{name}"))
@@ -88,7 +96,7 @@ fn upstream_rule(keys: &mut Reader) -> Result<RuleConfig, Error> {
         return Ok(AdamWConfig::new().into());
     };
     let mut upstream = names();
-    upstream.retain(|(name, _)| matches!(*name, "adam" | "lion" | "sgd"));
+    upstream.retain(|(name, _)| matches!(*name, "adam" | "lion" | "sgd" | "muon"));
     upstream.insert(1, ("cpu_adam", AdamWConfig::new().into()));
     choose(name, &upstream).map_err(|unsupported| {
         let problem = match choose(name, &names()) {
@@ -117,14 +125,13 @@ fn check_parameters(
             continue;
         }
         if !parameters(upstream).contains(&key) {
-            let chooser = if keys.config.is_set(OVERRIDE) { OVERRIDE } else { TYPE };
             // Upstream's Adam decays weights apart from the gradient.
             let title = match rule {
                 RuleConfig::AdamW(_) => "Adam",
                 RuleConfig::Adam(_) => "Adam with an L2 penalty",
                 other => other.name(),
             };
-            let origin = keys.config.origin(chooser);
+            let origin = keys.config.origin(chooser(keys));
             return Err(keys.error(&key, format!("is not a parameter of {title}, from {origin}")));
         }
         keys.report_idle(&key);

@@ -20,6 +20,7 @@ fn each_rule_has_the_defaults_of_pytorch_and_bitsandbytes() {
         ("rmsprop", "RMSprop 0.99 1e-8 0.1", 1e-2),
         ("adagrad", "Adagrad 1e-10 0.1", 1e-2),
         ("ademamix", "AdEMAMix 0.9 0.999 0.9999 5.0 0.0 0.0 1e-8 0.1", 1e-3),
+        ("muon", "Muon 0.95 1.0 5.0 1.0 0.9 0.999 1e-8 0.1", 1e-3),
     ] {
         let run = run_with(&format!("optimizer=null quantization.optimizer={name}"));
         assert_eq!((&*described(run.optimizer.rule), run.schedule.lr), (rule, lr), "{name}");
@@ -34,6 +35,11 @@ fn every_hyperparameter_reaches_its_rule() {
         ("lion", "betas=[0.5,0.6]", "Lion 0.5 0.6"),
         ("sgd", "momentum=0.5 nesterov=true", "SGD 0.5 1.0"),
         ("sgd", "momentum=0 dampening=0", "SGD 0.0 0.0"),
+        (
+            "muon",
+            "momentum=0.5 nesterov=false ns_steps=3 match_rms_adamw=false betas=[0.6,0.7] eps=0.25",
+            "Muon 0.5 0.0 3.0 0.0 0.6 0.7 0.25",
+        ),
         ("rmsprop", "alpha=0.5 eps=0.25", "RMSprop 0.5 0.25"),
         ("adagrad", "eps=0.25", "Adagrad 0.25"),
         (
@@ -69,7 +75,7 @@ fn a_groups_rule_has_its_own_defaults_and_the_runs_weight_decay() {
 
 #[test]
 fn upstreams_names_mean_the_same_in_both_keys() {
-    for name in ["Adam", "LION", "sgd"] {
+    for name in ["Adam", "LION", "sgd", "Muon"] {
         let ours = run_with(&format!("optimizer.type=null quantization.optimizer={name}"));
         assert_eq!(run_with(&format!("optimizer.type={name}")), ours, "{name}");
     }
@@ -84,7 +90,7 @@ fn other_types_point_to_our_key() {
         assert_error(with_type(name), &parts);
     }
     for name in ["OneBitAdam", "sm3"] {
-        assert_error(with_type(name), &[name, "not supported", "adam, lion or sgd"]);
+        assert_error(with_type(name), &[name, "not supported", "adam, lion, sgd or muon"]);
     }
 }
 
@@ -127,4 +133,12 @@ fn an_override_keeps_shared_parameters_and_reports_the_rest() {
         assert_eq!((&*described(run.optimizer.rule), run.schedule.lr), (rule, 0.01), "{set}");
         assert_eq!(idle_keys(&set), format!("optimizer.type, optimizer.params.{idle}"));
     }
+}
+
+#[test]
+fn muon_refuses_adapters_and_endless_iterations() {
+    let with = |set: &str| resolve("", &flags(&format!("optimizer.type=Muon {set}")));
+    assert_error(with("quantization.lora.rank=8"), &["--set optimizer.type: ", "LoRA freezes"]);
+    assert_error(with("optimizer.params.ns_steps=100"), &["ns_steps: must be below 100"]);
+    assert_error(with("optimizer.params.ns_steps=0"), &["optimizer.params.ns_steps"]);
 }

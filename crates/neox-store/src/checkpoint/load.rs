@@ -123,6 +123,11 @@ impl Checkpoint {
         Safetensors::open(&path).map_err(|error| Error::model(&path, error))
     }
 
+    /// The [name](neox_config::RuleConfig::name) of the update rule that trained it.
+    pub fn rule(&self) -> &str {
+        &self.manifest.optimizer.rule
+    }
+
     /// Whether it has kept the optimizer's state.
     pub fn has_optimizer(&self) -> bool {
         self.manifest.files.contains_key(OPTIMIZER)

@@ -21,6 +21,7 @@ fn every_optimizer_learns_in_its_own_way_and_resumes_exactly() {
         ("8-bit RMSprop", "quantization.optimizer=rmsprop optimizer.params.lr=1e-3"),
         ("8-bit Adagrad", "quantization.optimizer=adagrad quantization.state=8bit-bnb"),
         ("8-bit AdEMAMix", "quantization.optimizer=ademamix quantization.block_size=64"),
+        ("8-bit Muon", "optimizer.type=Muon activation=swiglu"),
     ];
     let mut seen = Vec::new();
     for (index, (name, settings)) in optimizers.into_iter().enumerate() {
@@ -66,6 +67,24 @@ fn formats_and_groups_reach_each_parameter() {
         assert_eq!([&parameters[path]["state"], &parameters[path]["weights"]], [state, weights]);
     }
     assert_eq!(parameters[expected[0].0]["block_size"], 128);
+}
+
+#[test]
+fn muon_takes_the_blocks_matrices_and_warns_of_a_model_that_adam_trained() {
+    let project = Project::new();
+    let train = format!("train tiny.yml {SHORT} --set no_weight_tying=true");
+    project.run(&format!("{train} --out adam"));
+    for (base, run, warns) in [("adam", "muon", true), ("muon", "again", false)] {
+        let line = format!("{train} --from {base} --out {run} --set optimizer.type=Muon");
+        let stderr = project.run(&line).stderr;
+        assert_eq!(stderr.contains("Muon is for training from scratch"), warns, "{stderr}");
+    }
+    let header = manifest(&project, "muon")["optimizer"].take();
+    assert_eq!(header["rule"], "Muon");
+    for (path, saved) in header["parameters"].as_object().unwrap() {
+        let is_matrix = path.starts_with("layers.") && saved["shape"][1].is_number();
+        assert_eq!(saved["rule"].as_str(), (!is_matrix).then_some("AdamW"), "{path}");
+    }
 }
 
 #[test]

@@ -18,8 +18,8 @@ pub use rounding::Rounding;
 /// Takes a [`Sample`] of each of many parameters, for one read of their device.
 #[derive(Debug, Default)]
 pub struct Sampler {
-    /// Of the samples, not of their parameters.
-    layouts: Vec<Layout>,
+    /// Of the samples, not of their parameters; each with its parameter's columns.
+    layouts: Vec<(Layout, usize)>,
     /// For each sample in turn: its weight, its gradient, and the parts of its state.
     excerpts: Vec<Excerpt>,
 }
@@ -28,6 +28,8 @@ pub struct Sampler {
 #[derive(Clone, Debug)]
 pub struct Sample {
     layout: Layout,
+    /// Those of the whole parameter.
+    columns: usize,
     weight: Vec<f32>,
     grad: Vec<f32>,
     /// Bytes are widened too. A part that the layout lacks is empty.
@@ -62,6 +64,7 @@ impl Sampler {
             Picks { planes, pitch, blocks, run, count, first, stride }
         };
 
+        let columns = whole.len / grad.dims()[0];
         for tensor in [weight, grad] {
             let (device, picks) = (tensor.device().inner(), picks(1, whole.len, layout.len));
             self.excerpts.push(Excerpt { tensor: raw(tensor), device, picks });
@@ -72,7 +75,7 @@ impl Sampler {
             let (device, picks) = (tensor.device(), picks(planes, whole.len_of(part), len));
             self.excerpts.push(Excerpt { tensor: tensor.clone().into_raw(), device, picks });
         }
-        self.layouts.push(layout);
+        self.layouts.push((layout, columns));
     }
 
     /// The samples, in their order. Nothing refers to the parameters' tensors afterwards.
@@ -82,8 +85,9 @@ impl Sampler {
     pub fn read(self) -> Result<Vec<Sample>, String> {
         let mut values = excerpt::read(&self.excerpts)?.into_iter();
         let mut next = || values.next().expect("each excerpt is read");
-        let sample = |layout: Layout| Sample {
+        let sample = |(layout, columns): (Layout, usize)| Sample {
             layout,
+            columns,
             weight: next(),
             grad: next(),
             parts: layout.map_parts(|_, _| next()).map(Option::unwrap_or_default),

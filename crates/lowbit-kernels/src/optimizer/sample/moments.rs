@@ -1,11 +1,12 @@
 //! A sample's moments: decoded, and advanced by the kernel itself.
 
 use burn::tensor::{DType, Device, Tensor, TensorData};
+use lowbit_spec::rules::RuleConfig;
 use lowbit_spec::{StateFormat, WeightFormat};
 
 use super::Sample;
 use crate::optimizer::layout::{Moment, Part, holds_ratios, scales_per_block};
-use crate::optimizer::{Gate, Layout, ParameterState, StateTensor, Step, formats};
+use crate::optimizer::{Gate, Layout, ParameterState, StateTensor, Step, formats, muon};
 
 /// The first, slow and second moment of each element. One that the rule lacks is zeros.
 pub type Decoded = [Vec<f32>; 3];
@@ -38,6 +39,11 @@ impl Sample {
         );
         let grad = Tensor::<1>::from_data(grads, (&device, DType::F32));
         let step = Step { gradient_factor: 1.0, ..*step };
+        // Only the moments are wanted, and a sample is no matrix.
+        let step = match step.rule {
+            RuleConfig::Muon(rule) => Step { rule: muon::summing(rule), ..step },
+            _ => step,
+        };
         let (_, state) = Gate::default().step(grad.zeros_like(), grad, state, &step);
         let parts: Vec<_> = state.tensors().map(|(_, tensor)| tensor.to_data()).collect();
         let scales = parts[1].as_slice().expect("scales are FP32");

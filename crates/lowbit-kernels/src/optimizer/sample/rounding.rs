@@ -1,7 +1,7 @@
 //! What one update of a sample loses to the formats of its state and weight.
 
 use burn::tensor::DType;
-use lowbit_spec::rules::{Factors, descend};
+use lowbit_spec::rules::{Factors, RuleConfig, descend};
 use lowbit_spec::{StateFormat, WeightFormat};
 
 use super::Sample;
@@ -46,7 +46,11 @@ impl Sample {
                     *grad = k.l2.mul_add(weight, *grad * k.gradient);
                 }
                 let mut exact = self.moments(k.last_epsilon);
-                let directions = advance(step, &grads, &mut exact);
+                let mut directions = advance(step, &grads, &mut exact);
+                if let RuleConfig::Muon(muon) = step.rule {
+                    // A sample cannot be orthogonalised, but its size afterwards is known.
+                    resize(&mut directions, muon.update_rms(self.columns));
+                }
                 let losses = self.losses(&k, &weights, &directions);
                 if self.layout.state == StateFormat::Float32 {
                     return losses;
@@ -121,6 +125,13 @@ fn advance(step: &Step, grads: &[f32], [firsts, slows, seconds]: &mut Decoded) -
         }
     }
     directions
+}
+
+/// Gives `values` this root mean square, unless all are zero.
+fn resize(values: &mut [f32], rms: f64) {
+    let squares: f64 = values.iter().map(|&x| f64::from(x).powi(2)).sum();
+    let factor = if squares > 0.0 { rms * (values.len() as f64 / squares).sqrt() } else { 0.0 };
+    values.iter_mut().for_each(|x| *x = (f64::from(*x) * factor) as f32);
 }
 
 /// `None` unless the norm of `exact` is above `least`.
