@@ -3,6 +3,7 @@
 use neox_config::{Config, Precision};
 use neox_device::DeviceChoice;
 use neox_metrics::check_writable;
+use neox_model::optimizer;
 use neox_store::{Error, Locks, Room, count_checkpoints, foreign};
 
 use crate::Setup;
@@ -88,7 +89,12 @@ pub(super) fn check_room(
     let mut alone = run.clone();
     (alone.parallel.replicas, alone.parallel.shards) = (1, 1);
     let memory = setup.plan(&alone, vocab, DeviceChoice::Cpu)?.memory;
-    let room = Room::new(save, memory.weights + memory.master + memory.optimizer);
+    let frozen = run.frozen.as_ref().map_or(0, |frozen| {
+        let adapters = run.model.parameters(vocab).flat_map(|it| frozen.trained(&it));
+        let elements: usize = adapters.map(|it| it.elements()).sum();
+        memory.weights.saturating_sub((elements * optimizer::precision(run).dtype().size()) as u64)
+    });
+    let room = Room::new(save, memory.weights + memory.master + memory.optimizer, frozen);
     if let Some(shortage) = room.shortage(1) {
         return Err(Error::input(config.origin("save"), shortage));
     }

@@ -108,16 +108,15 @@ impl Description {
     /// The oldest that can say all of it. A release that knows only version 1 would pass over the
     /// fields of version 2, and compute another function.
     pub(super) fn format_version(&self) -> u32 {
-        if self.frozen.as_ref().is_some_and(|frozen| frozen.base == Storage::Nf4) {
+        if self.frozen.is_some() {
             return 3;
         }
-        let has_float_base = self.frozen.as_ref().is_some_and(|frozen| !frozen.base.is_int8());
         let has_template = self
             .prompt_form
             .as_ref()
             .is_some_and(|form| form.style == Some(Style::Chat) || form.prompt_template.is_some());
         let is_published = self.model.family.is_some() || self.model.rope_scaling.is_some();
-        1 + u32::from(is_published || has_float_base || has_template || self.dpo.is_some())
+        1 + u32::from(is_published || has_template || self.dpo.is_some())
     }
 
     /// Whether its weights are FP16.

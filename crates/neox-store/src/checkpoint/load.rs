@@ -1,14 +1,14 @@
 //! Reads one checkpoint, and verifies each of its files before it is used.
 
-use std::fs;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use burn_lowbit::Lowbit;
 use neox_config::Tokenizer;
-use neox_hf::Safetensors;
+use neox_hf::{Safetensors, Tensor};
 
-use super::manifest::{Flaw, Manifest};
-use super::names::{CONFIG, MANIFEST, MODEL, OPTIMIZER, REFERENCE, TOKENIZER};
+use super::manifest::{Checksum, Flaw, Manifest};
+use super::names::{CONFIG, FROZEN, MANIFEST, MODEL, OPTIMIZER, REFERENCE, TOKENIZER};
 use super::{Description, Position, Reference, tensors};
 use crate::Error;
 
@@ -118,9 +118,18 @@ impl Checkpoint {
         Ok(Some(Reference::from_bytes(&bytes)))
     }
 
-    pub(crate) fn weights(&self) -> Result<Safetensors, Error> {
-        let path = self.file(MODEL)?;
-        Safetensors::open(&path).map_err(|error| Error::model(&path, error))
+    pub(crate) fn weights(&self) -> Result<WeightFiles, Error> {
+        let open = |name| {
+            let path = self.file(name)?;
+            Safetensors::open(&path).map_err(|error| Error::model(&path, error))
+        };
+        let frozen = self.frozen_checksum().map(|_| open(FROZEN)).transpose()?;
+        Ok(WeightFiles { model: open(MODEL)?, frozen })
+    }
+
+    /// Before version 3, a frozen model is in one file with its adapters.
+    pub(super) fn frozen_checksum(&self) -> Option<Checksum> {
+        self.manifest.files.get(FROZEN).cloned()
     }
 
     /// The [name](neox_config::RuleConfig::name) of the update rule that trained it.
@@ -163,6 +172,19 @@ impl Checkpoint {
             return Err(BadFile { path, flaw });
         }
         Ok(path)
+    }
+}
+
+/// A checkpoint's weights.
+pub(crate) struct WeightFiles {
+    model: Safetensors,
+    frozen: Option<Safetensors>,
+}
+
+impl WeightFiles {
+    pub fn read(&self, name: &str) -> io::Result<Tensor> {
+        let frozen = self.frozen.as_ref().filter(|file| file.dtype(name).is_some());
+        frozen.unwrap_or(&self.model).read(name)
     }
 }
 

@@ -14,12 +14,14 @@ mod prune;
 mod publish;
 mod reference;
 mod save;
+mod shared;
 mod survey;
 pub(crate) mod tensors;
 mod write;
 
 pub use description::{Description, Migrated};
 pub use disk::Room;
+pub(crate) use load::WeightFiles;
 pub use load::{Checkpoint, Needs};
 pub use manifest::{Lowest, Position, Retention, Spike, check_manifest};
 pub use names::count_checkpoints;

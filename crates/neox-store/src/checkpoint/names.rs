@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 pub(crate) const LATEST: &str = "latest";
 pub(super) const MANIFEST: &str = "manifest.json";
 pub(super) const MODEL: &str = "model.safetensors";
+/// In a LoRA run, all weights but the adapters.
+pub(super) const FROZEN: &str = "frozen.safetensors";
 pub(super) const OPTIMIZER: &str = "optimizer.safetensors";
 pub(super) const CONFIG: &str = "neox_config.json";
 pub(super) const TOKENIZER: &str = "tokenizer.json";

@@ -84,6 +84,9 @@ impl Saver {
     /// Takes note that the run goes on from `checkpoint`.
     pub fn go_on_from(&mut self, checkpoint: &Checkpoint) {
         self.newest = checkpoint.is_in(&self.root).then_some(checkpoint.position().step);
+        // A run in another folder gets its own copy, so that no harm to one reaches the other.
+        let frozen = checkpoint.frozen_checksum().filter(|_| self.newest.is_some());
+        self.writer.frozen.source = frozen.map(|it| (checkpoint.folder.clone(), it));
         self.with_optimizer =
             Vec::from_iter(self.newest.filter(|_| !self.settings.keeps_optimizer));
         self.read_ledger();
@@ -123,7 +126,11 @@ impl Saver {
                 .and_then(|()| {
                     self.writer.write(&draft, &mut files, optimizer.header(), position, retention)
                 })
-                .and_then(|()| publish(&self.root, step, self.ledger.take_overtaken(step)));
+                .and_then(|frozen| {
+                    publish(&self.root, step, self.ledger.take_overtaken(step))?;
+                    self.writer.frozen.source = frozen.map(|it| (self.folder(step), it));
+                    Ok(())
+                });
         }
         if saved.is_err() {
             // On a full disk, the draft is what filled it. The first error is the one to report.
@@ -137,6 +144,11 @@ impl Saver {
         self.with_optimizer.extend((!self.settings.keeps_optimizer).then_some(step));
         (self.newest, self.unpruned) = (Some(step), true);
         Ok(self.folder(step))
+    }
+
+    /// Lines for the user, on the saves since it was last asked.
+    pub fn take_notes(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.writer.frozen.notes)
     }
 
     /// Has the checkpoint of `step`, which is the newest, stay at least as long as `retention` says.

@@ -1,6 +1,7 @@
 //! Between the tensors of a file and Burn's.
 
 use std::cmp::Reverse;
+use std::collections::HashSet;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
@@ -146,8 +147,21 @@ impl TensorFile {
         Self(tensors.into_iter())
     }
 
+    /// Those that are yet to be written.
+    pub fn infos(&self) -> impl Iterator<Item = &TensorInfo> {
+        self.0.as_slice().iter().map(|tensor| &tensor.info)
+    }
+
+    /// Moves those whose names are not `kept` to a file of their own.
+    pub fn split_off(&mut self, kept: &HashSet<String>) -> Self {
+        let (own, others): (Vec<_>, _) =
+            self.0.by_ref().partition(|it| kept.contains(&it.info.name));
+        self.0 = own.into_iter();
+        Self(others.into_iter())
+    }
+
     pub fn write(&mut self, path: &Path) -> io::Result<()> {
-        let infos: Vec<_> = self.0.as_slice().iter().map(|tensor| tensor.info.clone()).collect();
+        let infos: Vec<_> = self.infos().cloned().collect();
         write_safetensors(path, &infos, |index| {
             let next = self.0.next().filter(|next| next.info == infos[index]);
             Ok((next.expect("they are written in order").fetch)().expect("the leader writes"))

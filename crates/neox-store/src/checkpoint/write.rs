@@ -15,7 +15,8 @@ use neox_model::GptNeox;
 
 use super::disk::{remove_if_present, sync_file, sync_folder, unless_gone};
 use super::manifest::{Checksum, Flaw, Manifest};
-use super::names::{CONFIG, MANIFEST, MODEL, OPTIMIZER, REFERENCE, TOKENIZER};
+use super::names::{CONFIG, FROZEN, MANIFEST, MODEL, OPTIMIZER, REFERENCE, TOKENIZER};
+use super::shared::SharedFile;
 use super::tensors::{Deferred, TensorFile};
 use super::{Description, Position, Reference, Retention};
 
@@ -25,6 +26,7 @@ const MANIFEST_DRAFT: &str = ".manifest.partial";
 /// What is the same in every checkpoint of a run.
 pub(super) struct Writer {
     pub description: Description,
+    pub frozen: SharedFile,
     texts: Vec<(&'static str, String)>,
     reference: Option<Arc<Reference>>,
 }
@@ -41,20 +43,28 @@ impl Writer {
         if let Some(json) = tokenizer.to_json() {
             texts.extend([(TOKENIZER, json), (CONVENTION_FILES[0], format!("{conventions:#}\n"))]);
         }
-        Self { description, texts, reference }
+        Self { description, frozen: SharedFile::default(), texts, reference }
     }
 
-    /// Writes a whole checkpoint to the folder `draft`, and syncs it.
+    /// Writes a whole checkpoint to the folder `draft`, and syncs it. Returns the checksum of any
+    /// frozen model.
     pub fn write(
-        &self,
+        &mut self,
         draft: &Path,
         [weights, state]: &mut [TensorFile; 2],
         optimizer: Header,
         position: &Position,
         retention: Retention,
-    ) -> io::Result<()> {
+    ) -> io::Result<Option<Checksum>> {
         remove_if_present(draft)?;
         fs::create_dir(draft)?;
+        let (mut files, mut frozen) = (BTreeMap::new(), None);
+        if self.description.frozen.is_some() {
+            let trained = optimizer.parameters.iter().filter(|(_, state)| state.is_some());
+            let mut rest = weights.split_off(&trained.map(|(path, _)| path.clone()).collect());
+            let checksum = frozen.insert(self.frozen.place(draft, &mut rest)?);
+            files.insert(FROZEN.to_owned(), checksum.clone());
+        }
         weights.write(&draft.join(MODEL))?;
         state.write(&draft.join(OPTIMIZER))?;
         let mut names = vec![MODEL, OPTIMIZER];
@@ -67,7 +77,6 @@ impl Writer {
             names.push(REFERENCE);
         }
 
-        let mut files = BTreeMap::new();
         for name in names {
             sync_file(&draft.join(name))?;
             files.insert(name.to_owned(), Checksum::of(&draft.join(name))?);
@@ -83,7 +92,7 @@ impl Writer {
         };
         fs::write(draft.join(MANIFEST), manifest.to_bytes()?)?;
         sync_file(&draft.join(MANIFEST))?;
-        sync_folder(draft)
+        sync_folder(draft).map(|()| frozen)
     }
 }
 

@@ -10,10 +10,10 @@ use std::path::{Component, Path};
 
 use neox_config::{Base, Config, Frozen, Model, Positions};
 use neox_data::{CONVENTION_FILES, Conventions, Hub, PromptForm, Tokenizer};
-use neox_hf::{HfModel, Safetensors};
+use neox_hf::HfModel;
 
 use crate::Error;
-use crate::checkpoint::{Checkpoint, Needs};
+use crate::checkpoint::{Checkpoint, Needs, WeightFiles};
 
 /// A run folder, one checkpoint, a Hugging Face folder or a model on the hub.
 ///
@@ -25,7 +25,7 @@ pub struct Pretrained {
 }
 
 enum Source {
-    Checkpoint(Box<Checkpoint>, OnceCell<Safetensors>),
+    Checkpoint(Box<Checkpoint>, OnceCell<Box<WeightFiles>>),
     Hf(Box<HfModel>, OnceCell<neox_hf::Weights>),
 }
 

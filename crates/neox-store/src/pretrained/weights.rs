@@ -94,9 +94,11 @@ impl Pretrained {
         parameter @ Parameter { path: name, shape, .. }: &Parameter,
     ) -> Result<Tensor, Error> {
         let tensor = match &self.source {
-            Source::Checkpoint(checkpoint, weights) => once(weights, || checkpoint.weights())?
-                .read(name)
-                .map_err(|error| Error::model(&checkpoint.folder, error))?,
+            Source::Checkpoint(checkpoint, weights) => {
+                once(weights, || checkpoint.weights().map(Box::new))?
+                    .read(name)
+                    .map_err(|error| Error::model(&checkpoint.folder, error))?
+            }
             Source::Hf(model, weights) => once(weights, || Ok(model.weights()?))?.read(name)?,
         };
         let (codes, shape) = match self.storage_of(parameter) {

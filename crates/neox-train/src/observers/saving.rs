@@ -167,6 +167,7 @@ impl Saving {
         let (trainer, started) = (model.trainer(), Instant::now());
         let saved = groups.agree(saver.save(&trainer.model, &trainer.optimizer, at, retention));
         release();
+        saver.take_notes().into_iter().for_each(|note| session.note(note));
         self.has_failed = saved.is_err();
         let folder = saved?;
         self.last = (Instant::now(), started.elapsed());

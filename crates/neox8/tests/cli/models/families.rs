@@ -83,7 +83,7 @@ fn lora_goes_by_the_familys_names_over_either_base() {
     project.run(&format!("{train} --out int8 --set quantization.int8.skip=o_proj"));
     let is_float = |run: &str, layer: &str| {
         let file =
-            Safetensors::open(&project.path(&format!("{run}/global_step6/model.safetensors")))
+            Safetensors::open(&project.path(&format!("{run}/global_step6/frozen.safetensors")))
                 .unwrap();
         file.dtype(&format!("layers.1.attention.{layer}.weight")).unwrap().is_float()
     };

@@ -105,22 +105,16 @@ fn lora_trains_only_its_adapters_and_resumes_exactly() {
     let project = Project::with_base("");
     let summary = project.run(&format!("{LORA} --out run --set extra_save_iters=[0]")).stderr;
     assert_names(&summary, &["LoRA over", "INT8: 5,120 parameters"]);
-    let open = |step| {
-        Safetensors::open(&project.path(&format!("run/global_step{step}/model.safetensors")))
-    };
-    let [first, last] = [0, 20].map(|step| open(step).unwrap());
-    assert_eq!(last.dtype(&format!("{QKV}.weight")), Some(Dtype::I8));
-    for (part, changes) in [
-        ("weight", false),
-        ("frozen.scales", false),
-        ("bias", false),
-        ("lora.a", true),
-        ("lora.b", true),
-    ] {
-        let name = format!("{QKV}.{part}");
-        assert_eq!(first.read(&name).unwrap() != last.read(&name).unwrap(), changes, "{name}");
+    let open = |path: &str| Safetensors::open(&project.path(&format!("run/{path}.safetensors")));
+    let [first, last, frozen] =
+        ["global_step0/model", "global_step20/model", "global_step20/frozen"]
+            .map(|it| open(it).unwrap());
+    assert_eq!(frozen.dtype(&format!("{QKV}.weight")), Some(Dtype::I8));
+    assert_eq!(last.names().len(), 16);
+    for name in last.names() {
+        let has_changed = first.read(&name).unwrap() != last.read(&name).unwrap();
+        assert!(name.contains(".lora.") && has_changed, "{name}");
     }
-    assert!(first.read("embed_in.weight").unwrap() == last.read("embed_in.weight").unwrap());
 
     let [base, untrained] = ["base", "run --step 0"]
         .map(|model| project.loss_on_other(&format!("{model} --precision int8")));

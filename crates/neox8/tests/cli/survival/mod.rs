@@ -11,6 +11,8 @@ mod folders;
 pub mod format;
 #[cfg(unix)]
 mod kills;
+#[cfg(unix)]
+mod links;
 mod retention;
 #[cfg(unix)]
 mod signals;
