@@ -20,7 +20,7 @@ use std::path::PathBuf;
 
 use crate::keys::namesakes;
 use crate::reader::Reader;
-use crate::{Config, Error, Model, RuleConfig, Run, Start, Steps, Tokenizer};
+use crate::{Config, Error, Model, RuleConfig, Run, Start, Steps, Storage, Tokenizer};
 use parallel::Parallelism;
 
 fn reader(config: &Config) -> Result<Reader<'_>, Error> {
@@ -50,6 +50,9 @@ impl Config {
         if frozen.is_some() && matches!(optimizer.rule, RuleConfig::Muon(_)) {
             let problem = "Muon trains the blocks' matrices, and LoRA freezes those; use Adam";
             return Err(keys.error(rule::chooser(keys), problem));
+        }
+        if frozen.as_ref().is_some_and(|frozen| frozen.base == Storage::Nf4) {
+            notes.push(format!("{}; prefer LoRA over INT8 if that fits", Storage::NF4_COST));
         }
         let dpo = dpo::read(keys, &model, &mut notes)?;
         let schedule = schedule::read(keys, optimizer.rule, &model, steps.train)?;

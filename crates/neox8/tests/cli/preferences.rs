@@ -80,13 +80,16 @@ fn micro_batches_and_recomputation_change_no_maths() {
 }
 
 #[test]
-fn lora_over_an_int8_base_starts_at_ln_2_and_no_reference_does_not() {
+fn lora_over_a_quantised_base_starts_at_ln_2_and_no_reference_does_not() {
     let project = Project::with_pairs();
     project.run("train tiny.yml --out base --set train_iters=2");
     let lora = "--set quantization.lora.rank=4 --set optimizer.params.lr=1e-2";
-    project.run(&format!("{DPO} --from base --out lora {lora}"));
-    assert_near(&project.column("lora", "loss")[..1], &[LN_2], 1e-4);
-    assert!(project.column("lora", "valid_loss")[1] < 0.5);
+    for form in ["int8", "nf4"] {
+        let base = format!("--from base --set quantization.lora.base={form}");
+        project.run(&format!("{DPO} {base} --out {form} {lora}"));
+        assert_near(&project.column(form, "loss")[..1], &[LN_2], 1e-4);
+        assert!(project.column(form, "valid_loss")[1] < 0.5);
+    }
 
     project.run(&format!("{DPO} --from base --out free --set dpo_reference_free=true"));
     assert!((project.column("free", "loss")[0] - LN_2).abs() > 0.1);

@@ -131,6 +131,20 @@ fn dpo_follows_the_cpu() {
 
 #[test]
 #[ignore = "needs the simulated device"]
+fn lora_over_nf4_follows_the_cpu() {
+    let machine = Machine::new("a100");
+    let train = "train tiny.yml --set train_iters=3";
+    machine.project.run(&format!("{train} --out base"));
+    let train = format!(
+        "{train} --from base --set quantization.lora.rank=8 --set quantization.lora.base=nf4"
+    );
+    machine.project.run(&format!("{train} --out cpu"));
+    finish(&mut machine.command(&format!("{train} --device cuda --out card")), 0);
+    machine.assert_follows("card", "cpu");
+}
+
+#[test]
+#[ignore = "needs the simulated device"]
 fn the_shrunk_125m_on_a_t4() {
     trains_resumes_evaluates_and_generates("t4");
 }
