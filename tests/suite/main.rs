@@ -11,6 +11,7 @@ mod decoding;
 mod families;
 mod host;
 mod huge;
+mod in_backward;
 mod int8;
 mod kernels;
 mod layers;

@@ -76,6 +76,10 @@ fn tasks(micro_batches: usize, recompute: Option<usize>) -> Vec<Task> {
     Schedule { stages: STAGES, micro_batches, recompute }.tasks().collect()
 }
 
+fn by_stage(recompute: Option<usize>) -> Vec<Task> {
+    Schedule { stages: STAGES, micro_batches: 2, recompute }.tasks_by_stage().collect()
+}
+
 #[test]
 fn a_group_keeps_its_first_input_and_is_recomputed_just_before_it_goes_backward() {
     let letter = |Task { stage, action, .. }| match action {
@@ -85,10 +89,13 @@ fn a_group_keeps_its_first_input_and_is_recomputed_just_before_it_goes_backward(
         Action::Recompute => format!("R{stage}"),
         Action::Backward => format!("B{stage}"),
     };
-    let order =
-        |recompute| tasks(1, recompute).into_iter().map(letter).collect::<Vec<_>>().join(" ");
-    assert_eq!(order(None), "F0 F1 F2 F3 F4 B4 B3 B2 B1 B0");
-    assert_eq!(order(Some(2)), "F0 i1 n2 i3 F4 B4 R3 B3 R1 R2 B2 B1 B0");
+    let order = |tasks: Vec<_>| tasks.into_iter().map(letter).collect::<Vec<_>>().join(" ");
+    assert_eq!(order(tasks(1, None)), "F0 F1 F2 F3 F4 B4 B3 B2 B1 B0");
+    assert_eq!(order(tasks(1, Some(2))), "F0 i1 n2 i3 F4 B4 R3 B3 R1 R2 B2 B1 B0");
+    assert_eq!(
+        order(by_stage(Some(2))),
+        "F0 i1 n2 i3 F4 B4 F0 i1 n2 i3 F4 B4 R3 B3 R3 B3 R1 R2 B2 B1 R1 R2 B2 B1 B0 B0"
+    );
 }
 
 #[test]
@@ -97,13 +104,8 @@ fn every_order_of_tasks_gives_the_gradients_of_one_graph() {
     let mut sums = optimizer.begin_step(2);
     (0..2).for_each(|micro_batch| sums.backward(&whole, loss(&whole, micro_batch)));
 
-    // As an update during the backward pass needs: each stage takes all micro batches in turn.
-    let (one, mut by_stage) = (tasks(1, Some(1)), Vec::new());
-    for task in one {
-        by_stage.extend([0, 1].map(|micro_batch| Task { micro_batch, ..task }));
-    }
-    for order in [tasks(2, None), tasks(2, Some(1)), tasks(2, Some(2)), tasks(2, Some(9)), by_stage]
-    {
+    let choices = [None, Some(1), Some(2), Some(9)];
+    for order in choices.into_iter().flat_map(|it| [tasks(2, it), by_stage(it)]) {
         assert!(gradients(order, &mut Resident) == numbers(&whole, Some(&sums)));
     }
 }
@@ -117,15 +119,25 @@ fn a_sink_can_update_each_stage_as_soon_as_it_has_gone_backward() {
             loss
         }
 
-        fn take(&mut self, stage: M, gradients: &mut Gradients, _: &HashSet<ParamId>) -> M {
-            let own = GradientsParams::from_module(gradients, &stage);
-            SgdConfig::new().init().step(0.5, stage, own)
+        fn take(
+            &mut self,
+            _: Task,
+            stage: M,
+            gradients: &mut Gradients,
+            _: &HashSet<ParamId>,
+        ) -> M {
+            descend(stage, gradients)
         }
+    }
+
+    fn descend<M: Module>(module: M, gradients: &mut Gradients) -> M {
+        let own = GradientsParams::from_module(gradients, &module);
+        SgdConfig::new().init().step(0.5, module, own)
     }
 
     let whole = chain();
     let mut gradients = loss(&whole, 0).backward();
-    let expected = numbers(&Descend.take(whole, &mut gradients, &HashSet::new()), None);
+    let expected = numbers(&descend(whole, &mut gradients), None);
     let updated = pass::run(chain(), tasks(1, Some(2)), batch, &mut Descend, &mut Resident);
     assert!(numbers(&updated, None) == expected && expected != numbers(&chain(), None));
 }

@@ -3,7 +3,8 @@
 //! - [`optim`]: one optimizer for a whole module. With 8-bit AdamW in FP16, weights, gradients and
 //!   state take 7 bytes a parameter in place of 16.
 //! - [`nn`]: the layers of a transformer, over fused kernels, with INT8 products and LoRA.
-//! - [`pass`]: runs a model backward a stage at a time, with activation checkpointing.
+//! - [`pass`]: runs a model backward a stage at a time, with activation checkpointing, and can
+//!   update each stage at once.
 //! - [`parallel`]: data parallelism with ZeRO, and tensor parallelism.
 //! - [`monitor`]: measures what low precision costs, and says which setting to change.
 //!

@@ -114,3 +114,34 @@ impl<T: ParameterMapper> ParameterMapper for Once<'_, T> {
         param
     }
 }
+
+/// Where each float parameter first stands in a module. A stage of it has other paths, but the same ids.
+#[derive(Debug, Default)]
+pub(crate) struct Paths {
+    by_id: HashMap<ParamId, String>,
+    places: HashMap<String, usize>,
+}
+
+impl Paths {
+    pub fn of(module: &impl Module) -> Self {
+        let mut paths = Self::default();
+        visit_parameters(module, &mut paths);
+        paths
+    }
+
+    pub fn get(&self, id: ParamId) -> Option<&str> {
+        self.by_id.get(&id).map(String::as_str)
+    }
+
+    /// A key that sorts them in the order of the module's fields.
+    pub fn place(&self, path: &str) -> usize {
+        self.places[path]
+    }
+}
+
+impl ParameterVisitor for Paths {
+    fn visit<const D: usize>(&mut self, path: &str, param: &Param<Tensor<D>>) {
+        self.places.insert(path.to_owned(), self.places.len());
+        self.by_id.entry(param.id).or_insert_with(|| path.to_owned());
+    }
+}

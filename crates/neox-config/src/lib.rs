@@ -61,7 +61,7 @@ pub use int8::{Adapter, Frozen, Int8Matmul, Layers, Lora, Storage};
 pub use lowbit_spec::rules::RuleConfig;
 pub use lowbit_spec::{Activation, LossScalerConfig, MonitorConfig, StateFormat, WeightFormat};
 pub use model::{Init, Model, Norm, Positions};
-pub use optimizer::{Optimizer, ParameterGroup};
+pub use optimizer::{Optimizer, ParameterGroup, Update};
 pub use parallel::Parallel;
 pub use parameters::{Fill, Parameter, Projection, Role};
 pub use paths::expand_home;

@@ -22,6 +22,18 @@ pub struct Optimizer {
     pub groups: Vec<ParameterGroup>,
     /// Whether micro batches' gradients are summed in FP32; if not, in the model's 16 bits.
     pub fp32_gradients: bool,
+    /// When the weights are updated.
+    pub update: Update,
+}
+
+/// When a step updates the weights.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Update {
+    /// All at once, when all gradients are known.
+    #[default]
+    AfterBackward,
+    /// A stage at a time, so that the gradients of the whole model are never held.
+    InBackward,
 }
 
 impl Optimizer {

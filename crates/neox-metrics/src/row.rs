@@ -36,9 +36,12 @@ pub struct StepRow {
     pub loss_scale: f64,
     /// Before clipping; `None` on a skipped step.
     pub grad_norm: Option<f64>,
-    /// Whether a gradient overflowed, so that nothing was updated.
+    /// Whether a gradient overflowed, so that the step does not count as an update.
     #[serde(default)]
     pub skipped: bool,
+    /// The tensors that a skipped step had updated by then, which it can only in the backward pass.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub updated_before_skip: usize,
     /// For this step alone.
     #[serde(default = "nan", deserialize_with = "number")]
     pub tokens_per_s: f64,
@@ -136,6 +139,10 @@ impl fmt::Display for HeldOut {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(if *self == Self::Test { "test" } else { "validation" })
     }
+}
+
+fn is_zero(count: &usize) -> bool {
+    *count == 0
 }
 
 fn nan() -> f64 {

@@ -24,4 +24,5 @@ pub use decoder::{Decoder, TextId};
 pub use ends::Scored;
 pub use init::Initializer;
 pub use model::GptNeox;
+pub use stages::Stage;
 pub use tokens::TokenBatch;

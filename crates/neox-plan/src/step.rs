@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use burn_lowbit::pass::{Action, Keep, Schedule, Task};
-use neox_config::{Parallel, Run};
+use neox_config::{Parallel, Run, Update};
 use neox_device::DeviceChoice;
 use neox_metrics::Phase;
 use neox_model::optimizer;
@@ -42,7 +42,10 @@ impl Step<'_> {
     pub fn phases(&self) -> BTreeMap<Phase, Blocks> {
         let mut phases = self.pass();
         phases.insert(Phase::Loading, self.loading());
-        phases.insert(Phase::Optimizer, self.sums() + self.parameter_figures().or(self.updating()));
+        if !self.updates_in_backward() {
+            let figures = self.parameter_figures(self.state.widened());
+            phases.insert(Phase::Optimizer, self.sums() + figures.or(self.updating()));
+        }
         phases
     }
 
@@ -50,15 +53,31 @@ impl Step<'_> {
         let Self { run, state, .. } = *self;
         let activations = Activations::new(run, self.vocab, self.device);
         let (stream, stages) = (activations.stream(), state.gradients.len());
-        // Every micro batch after the first holds the same.
-        let schedule =
-            Schedule { stages, micro_batches: run.own_micro_batches().min(2), ..schedule(run) };
+        let (in_backward, all) = (self.updates_in_backward(), run.own_micro_batches());
+        // The first, the second and the last micro batch are the fullest.
+        let micro_batches = all.min(3);
+        let schedule = Schedule { stages, micro_batches, ..schedule(run) };
+        let tasks: Vec<_> = if in_backward {
+            schedule.tasks_by_stage().collect()
+        } else {
+            schedule.tasks().collect()
+        };
         let costs = activations.of_stages(&state.gradients);
-        let (mut kept, mut sums) = (vec![Blocks::NONE; stages], vec![Blocks::NONE; stages]);
-        let mut phases = BTreeMap::new();
-        for task @ Task { stage, action, .. } in schedule.tasks() {
-            kept[stage] = Blocks::NONE;
-            let others = |sums: &[Blocks]| kept.iter().chain(sums).copied().sum::<Blocks>();
+        // For each micro batch, what each stage keeps, and last the gradient that is on its way back.
+        let mut kept = vec![vec![Blocks::NONE; stages + 1]; micro_batches];
+        let mut sums = vec![Blocks::NONE; stages];
+        let mut phases = BTreeMap::<_, Blocks>::new();
+        let mut raise = |phase, peak| {
+            let fullest = phases.entry(phase).or_default();
+            *fullest = fullest.or(peak);
+        };
+        for task @ Task { micro_batch, stage, action } in tasks {
+            (kept[micro_batch][stage], kept[micro_batch][stages]) = (Blocks::NONE, Blocks::NONE);
+            let mut each: Vec<Blocks> = kept.iter().map(|it| it.iter().copied().sum()).collect();
+            let own = each.remove(micro_batch);
+            let left_out = each.last().map_or(Blocks::NONE, |&like| like * (all - micro_batches));
+            let waiting = own + left_out + each.into_iter().sum();
+            let others = |sums: &[Blocks]| waiting + sums.iter().copied().sum();
             let (costs, held) = (&costs[stage], others(&sums));
             let (peak, keeps) = match action {
                 Action::Forward(Keep::Graph) => {
@@ -72,27 +91,42 @@ impl Step<'_> {
                     (held + self.under_way() + stream + costs.with_graph, costs.graph)
                 }
                 Action::Backward => {
+                    let gradients = &state.gradients[stage];
                     // A tied head's gradient waits, whole, for that of the embedding.
                     let is_tied = run.model.tied_head && stage + 1 == stages;
-                    let waiting = activations.table_gradient().when(is_tied);
-                    sums[0] = sums[0].or(waiting);
-                    sums[stage] = self.sum_of(&state.gradients[stage]).times(state.copies(stage));
-                    let fresh =
-                        state.gradients[stage].whole[0].when(self.widens() || self.keeps_shards());
+                    let table = activations.table_gradient().when(is_tied);
+                    sums[0] = sums[0].or(table * (1 + usize::from(self.widens())));
+                    let copies = if in_backward { 1.0 } else { state.copies(stage) };
+                    sums[stage] = self.sum_of(gradients).times(copies);
+                    let fresh = gradients.whole[0].when(self.widens() || self.keeps_shards());
                     let peak = (held + costs.backward).or(others(&sums) + fresh + stream);
-                    (peak + self.under_way().when(stage + 1 < stages), Blocks::NONE)
+                    kept[micro_batch][stages] = stream.when(stage > 0);
+                    if in_backward && micro_batch + 1 == micro_batches {
+                        let passing =
+                            self.parameter_figures(gradients.whole[1]).or(self.updating());
+                        raise(Phase::Optimizer, others(&sums) + stream.when(stage > 0) + passing);
+                        sums[stage] = Blocks::NONE;
+                    }
+                    (peak + self.under_way().when(stage + 1 < stages || in_backward), Blocks::NONE)
                 }
             };
-            kept[stage] = keeps;
-            let fullest: &mut Blocks = phases.entry(phase_of(task, schedule)).or_default();
-            *fullest = fullest.or(peak);
+            kept[micro_batch][stage] = keeps;
+            raise(phase_of(task, schedule), peak);
         }
         phases
     }
 
-    /// The gradients of a whole step.
+    fn updates_in_backward(&self) -> bool {
+        self.run.optimizer.update == Update::InBackward
+    }
+
+    /// The most gradients that one update takes: those of a whole step, or of a stage.
     pub fn sums(&self) -> Blocks {
-        self.state.total(|gradients| self.sum_of(gradients))
+        let each = self.state.gradients.iter().map(|gradients| self.sum_of(gradients));
+        match self.updates_in_backward() {
+            true => each.fold(Blocks::NONE, Blocks::or),
+            false => self.state.total(|gradients| self.sum_of(gradients)),
+        }
     }
 
     fn sum_of(&self, gradients: &Gradients) -> Blocks {
@@ -117,7 +151,11 @@ impl Step<'_> {
         let (replicas, state) = (self.run.parallel.replicas, self.state);
         let element = optimizer::precision(self.run).dtype().size();
         let wanted = (optimizer::bucket_len(self.run) * element) as f64;
-        let all = state.total(|gradients| gradients.whole[0]).when(replicas > 1);
+        let all = match self.updates_in_backward() {
+            true => state.gradients.iter().map(|it| it.whole[0]).fold(Blocks::NONE, Blocks::or),
+            false => state.total(|gradients| gradients.whole[0]),
+        };
+        let all = all.when(replicas > 1);
         let bucket = all.used.min(wanted + state.gradients[1].whole[0].largest);
         let travelling = |bytes| Blocks::one(bytes) * 2 + Blocks::one(bytes / replicas as f64);
         travelling(bucket).when(self.keeps_shards())
@@ -155,11 +193,11 @@ impl Step<'_> {
         in_replica.or(in_model.when(shards > 1)).when(gathers && self.device.uses_host_memory())
     }
 
-    /// TensorBoard's figures for a parameter take two FP32 copies of it.
-    fn parameter_figures(&self) -> Blocks {
+    /// TensorBoard's figures take two FP32 copies of each of the parameters that are so `widened`.
+    fn parameter_figures(&self, widened: Blocks) -> Blocks {
         let wanted = self.run.tensorboard.as_ref().is_some_and(|board| {
             board.gradient_norms || board.gradient_zeros || board.parameter_norms
         });
-        (Blocks::one(self.state.widened().largest) * 2).when(wanted)
+        (Blocks::one(widened.largest) * 2).when(wanted)
     }
 }

@@ -6,6 +6,8 @@
 
 mod diagnosis;
 mod error;
+mod figures;
+mod in_backward;
 mod job;
 mod learner;
 mod loader;

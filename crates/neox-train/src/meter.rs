@@ -39,8 +39,10 @@ pub(crate) struct Meter {
     steps: u64,
     /// The phase under way, with the bytes in use when it began.
     open: Option<(Phase, u64)>,
-    /// In use before the last update, and after it. The difference is the gradients.
-    around_update: (u64, u64),
+    /// The most that an update of this step has freed, which is its gradients.
+    freed: u64,
+    /// In use after the last update.
+    at_rest: u64,
     of_step: PhasePeaks,
     of_run: PhasePeaks,
     fullest: Option<MemoryUse>,
@@ -58,7 +60,8 @@ impl Meter {
             profiling,
             steps: 0,
             open: None,
-            around_update: (0, 0),
+            freed: 0,
+            at_rest: 0,
             of_step: PhasePeaks::default(),
             of_run: PhasePeaks::default(),
             fullest: None,
@@ -77,6 +80,7 @@ impl Meter {
 
     pub fn begin_step(&mut self) {
         self.steps += 1;
+        self.freed = 0;
         self.of_step = PhasePeaks::default();
     }
 
@@ -92,7 +96,7 @@ impl Meter {
                 peaks.raise(phase, peak.max(before));
             }
             if phase == Phase::Optimizer {
-                self.around_update = (before, now);
+                (self.freed, self.at_rest) = (self.freed.max(before.saturating_sub(now)), now);
             }
         }
         self.open = next.map(|phase| (phase, now));
@@ -104,14 +108,13 @@ impl Meter {
             return;
         }
         let state = trainer.optimizer.footprint();
-        let (with_gradients, at_rest) = self.around_update;
         let peak = self.of_step.highest();
         let memory = MemoryUse {
             weights: trainer.model.weight_bytes() as u64,
             master: state.remainders as u64,
-            gradients: with_gradients.saturating_sub(at_rest),
+            gradients: self.freed,
             optimizer: state.moments as u64,
-            activations: peak.saturating_sub(with_gradients),
+            activations: peak.saturating_sub(self.at_rest + self.freed),
             other: 0,
         };
         if self.fullest.is_none_or(|fullest| fullest.tensors() < memory.tensors()) {

@@ -5,7 +5,7 @@ use burn_lowbit::optim::GradientSums;
 use burn_lowbit::pass::{Schedule, Task};
 use burn_lowbit::{Lowbit, StepReport};
 use lowbit_ranks::World;
-use neox_config::Run;
+use neox_config::{Run, Update};
 use neox_device::DeviceChoice;
 use neox_hf::Dtype;
 use neox_metrics::Phase;
@@ -38,8 +38,9 @@ pub struct Trainer {
     pub model: GptNeox,
     /// Its moments, its loss scale, and the digits that its weights lack.
     pub optimizer: Lowbit,
-    dropout: RandomKey,
+    pub(crate) dropout: RandomKey,
     pub(crate) schedule: Schedule,
+    pub(crate) update: Update,
 }
 
 impl Trainer {
@@ -101,6 +102,7 @@ impl Trainer {
             optimizer,
             dropout: seed.child(DROPOUT),
             schedule: neox_plan::schedule(run),
+            update: run.optimizer.update,
         })
     }
 

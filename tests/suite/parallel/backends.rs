@@ -106,7 +106,7 @@ fn a_model_trains_over_nccl_as_a_whole_one_on_cuda() {
             [replicas, shards].map(|host| lowbit_kernels::over_nccl(host, device, false).unwrap());
         let (rank, mut figures) =
             (setup(device).rank(replicas, shards, Sharding::Gradients), vec![]);
-        rank.step(&mut figures).step(&mut figures);
+        (0..2).fold(rank, |rank, _| super::noted(rank.step(), &mut figures));
         assert_close(&figures, &expected, 2e-3, "losses and gradient norms");
     });
 }

@@ -78,10 +78,20 @@ impl Setup<'_> {
 
     /// Each step's loss and gradient norm, and the end. Every rank must have the same bits.
     fn train(&self, grid: [usize; 2], sharding: Sharding, steps: u64) -> (Vec<f32>, Saved) {
+        self.train_by(Rank::step, grid, sharding, steps)
+    }
+
+    fn train_by(
+        &self,
+        step: fn(Rank) -> (Rank, StepReport),
+        grid: [usize; 2],
+        sharding: Sharding,
+        steps: u64,
+    ) -> (Vec<f32>, Saved) {
         let mut ends = on_grid(grid, |replicas, shards| {
             let (mut rank, mut figures) = (self.rank(replicas, shards, sharding), Vec::new());
             for _ in 0..steps {
-                rank = rank.step(&mut figures);
+                rank = noted(step(rank), &mut figures);
             }
             (figures, rank.saved())
         });
@@ -96,23 +106,45 @@ impl Setup<'_> {
     }
 }
 
+/// Adds the loss and the gradient norm of a step, which must have been applied in place, to `figures`.
+fn noted((rank, report): (Rank, StepReport), figures: &mut Vec<f32>) -> Rank {
+    let StepOutcome::Applied { gradient_norm, copied: 0 } = report.outcome else {
+        panic!("{:?}", report.outcome);
+    };
+    figures.extend([report.loss as f32, gradient_norm as f32]);
+    rank
+}
+
 impl Rank {
-    fn step(mut self, figures: &mut Vec<f32>) -> Self {
-        let replicas = self.optimizer.parallel().replicas.clone();
-        let mut sums = self.optimizer.begin_step(MICRO_BATCHES / replicas.size());
-        for index in (replicas.rank()..MICRO_BATCHES).step_by(replicas.size()) {
+    fn micro_batches(&self) -> Vec<(TokenBatch, RandomKey)> {
+        let replicas = &self.optimizer.parallel().replicas;
+        let batch = |index| {
             let key = RandomKey::new(self.optimizer.updates()).child(index as u64);
             let tokens: Vec<_> = (0..18).map(|i| key.bits(i) as u32 % VOCAB as u32).collect();
-            let batch = TokenBatch::new(&tokens, 8, &self.device);
-            accumulate(&self.model, &batch, key, Some(1).filter(|_| index % 3 == 0), &mut sums);
-        }
-        let report;
-        (self.model, report) = self.optimizer.step(0.05, self.model, sums).unwrap();
-        let StepOutcome::Applied { gradient_norm, copied: 0 } = report.outcome else {
-            panic!("{:?}", report.outcome);
+            (TokenBatch::new(&tokens, 8, &self.device), key)
         };
-        figures.extend([report.loss as f32, gradient_norm as f32]);
-        self
+        (replicas.rank()..MICRO_BATCHES).step_by(replicas.size()).map(batch).collect()
+    }
+
+    fn step(mut self) -> (Self, StepReport) {
+        let batches = self.micro_batches();
+        let mut sums = self.optimizer.begin_step(batches.len());
+        for (index, (batch, key)) in batches.iter().enumerate() {
+            accumulate(&self.model, batch, *key, Some(1).filter(|_| index % 3 == 0), &mut sums);
+        }
+        let (model, report) = self.optimizer.step(0.05, self.model, sums).unwrap();
+        (Self { model, ..self }, report)
+    }
+
+    fn step_in_backward(mut self) -> (Self, StepReport) {
+        let (batches, stages) = (self.micro_batches(), self.model.config().stages());
+        let schedule = pass::Schedule { stages, micro_batches: batches.len(), recompute: Some(2) };
+        let sums = self.optimizer.begin_step(batches.len());
+        let mut sink = self.optimizer.step_in_backward(0.05, &self.model, sums);
+        let (model, _) =
+            self.model.run_updating_pass(schedule.tasks_by_stage(), &batches, &mut sink);
+        let (model, report) = sink.finish(model).unwrap();
+        (Self { model, ..self }, report)
     }
 
     fn saved(&self) -> Saved {
@@ -158,11 +190,15 @@ fn assert_follows(setup: &Setup, layouts: &[([usize; 2], Sharding)]) {
         let what = format!("{grid:?} {sharding:?}");
         assert_close(&ours, &figures, 1e-6, &what);
         assert_eq!(saved.header, whole.header);
-        for (name, tensor) in whole.weights.iter().chain(&whole.state) {
-            let ours = saved.weights.get(name).unwrap_or_else(|| &saved.state[name]);
-            assert_eq!(ours.shape(), tensor.shape(), "{name}");
-            assert_close(&floats(ours), &floats(tensor), 5e-6, &format!("{name} on {what}"));
-        }
+        assert_same_tensors(&saved, &whole, &what);
+    }
+}
+
+fn assert_same_tensors(saved: &Saved, whole: &Saved, what: &str) {
+    for (name, tensor) in whole.weights.iter().chain(&whole.state) {
+        let ours = saved.weights.get(name).unwrap_or_else(|| &saved.state[name]);
+        assert_eq!(ours.shape(), tensor.shape(), "{name}");
+        assert_close(&floats(ours), &floats(tensor), 5e-6, &format!("{name} on {what}"));
     }
 }
 
@@ -178,6 +214,23 @@ fn every_stage_follows_one_process_on_an_uneven_number_of_replicas() {
     let setup = Setup { model, config: sgd(), device: &Device::flex(), from: None };
     let stages = [Sharding::None, Sharding::State, Sharding::Gradients];
     assert_follows(&setup, &stages.map(|stage| ([3, 1], stage)));
+}
+
+#[test]
+fn every_layout_clips_late_and_updates_in_the_backward_pass_as_one_process_does() {
+    let (model, config) =
+        (Model { tied_head: true, ..four_heads() }, sgd().with_clip_norm(Some(0.1)));
+    let setup = Setup { model, config, device: &Device::flex(), from: None };
+    let train = |grid, sharding| setup.train_by(Rank::step_in_backward, grid, sharding, 2);
+    let (figures, whole) = train([1, 1], Sharding::None);
+    assert!(figures[1] > 0.1, "nothing is clipped");
+    for (grid, sharding) in
+        [([3, 1], Sharding::None), ([3, 1], Sharding::State), ([2, 2], Sharding::Gradients)]
+    {
+        let (ours, saved) = train(grid, sharding);
+        assert_close(&ours, &figures, 1e-6, &format!("{grid:?} {sharding:?}"));
+        assert_same_tensors(&saved, &whole, &format!("{grid:?} {sharding:?}"));
+    }
 }
 
 #[test]

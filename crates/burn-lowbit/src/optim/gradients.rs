@@ -8,7 +8,18 @@ use burn::tensor::{DType, Gradients, Tensor};
 use lowbit_kernels::{accumulate, convert};
 
 use super::reduction::Reduction;
-use crate::pass::Sink;
+use crate::parameters::Paths;
+use crate::pass::{Sink, Task};
+
+/// Looks at gradients before they are applied. `()` looks at none.
+pub trait GradientVisitor {
+    /// Called once for a parameter, with its first path. [`GradientSums::unscaled`] gives its gradient.
+    fn visit<const D: usize>(&mut self, path: &str, param: &Param<Tensor<D>>, sums: &GradientSums);
+}
+
+impl GradientVisitor for () {
+    fn visit<const D: usize>(&mut self, _: &str, _: &Param<Tensor<D>>, _: &GradientSums) {}
+}
 
 /// The loss-scaled gradients of one step; made by [`begin_step`](crate::Lowbit::begin_step).
 #[derive(Debug)]
@@ -83,11 +94,19 @@ impl GradientSums {
     /// Says that this micro batch adds no more to the gradients of `module`, which may be a part of
     /// the whole. Those that are due set off to the other replicas, and this does not wait for them.
     pub fn send(&mut self, module: &impl Module) {
-        self.send_all_but(module, &HashSet::new());
+        self.send_all_but(module, &HashSet::new(), self.has_all_losses());
     }
 
-    fn send_all_but(&mut self, module: &impl Module, held: &HashSet<ParamId>) {
-        let is_last = self.losses.len() >= self.micro_batches;
+    fn has_all_losses(&self) -> bool {
+        self.losses.len() >= self.micro_batches
+    }
+
+    pub(super) fn send_all_but(
+        &mut self,
+        module: &impl Module,
+        held: &HashSet<ParamId>,
+        is_last: bool,
+    ) {
         if let Some(reduction) = &mut self.reduction {
             reduction.send(module, &mut self.sums, is_last, held);
         }
@@ -95,10 +114,40 @@ impl GradientSums {
 
     /// Sends what is left, and waits for the sums over the replicas. A step begins with this.
     pub fn finish(&mut self, module: &impl Module) {
-        if let Some(mut reduction) = self.reduction.take() {
-            reduction.send(module, &mut self.sums, true, &HashSet::new());
-            reduction.receive(module, &mut self.sums);
+        self.reduce(module, &HashSet::new());
+        self.reduction = None;
+    }
+
+    fn reduce(&mut self, module: &impl Module, held: &HashSet<ParamId>) {
+        if let Some(reduction) = &mut self.reduction {
+            reduction.send(module, &mut self.sums, true, held);
+            reduction.receive(module, &mut self.sums, held);
         }
+    }
+
+    /// Moves the gradients of `part` into [finished](Self::finish) sums of their own, but for those
+    /// that are `held` because more will be added to them.
+    #[must_use]
+    pub fn split_off(&mut self, part: &impl Module, held: &HashSet<ParamId>) -> Self {
+        self.reduce(part, held);
+        let mut own = Self::new(self.loss_scale, self.micro_batches, self.widen, None);
+        own.losses.clone_from(&self.losses);
+        part.visit(&mut Move { from: &mut self.sums, to: &mut own.sums, held });
+        own
+    }
+
+    /// Shows `visitor` each parameter of `module` that has a gradient.
+    pub fn visit(&self, module: &impl Module, visitor: &mut impl GradientVisitor) {
+        self.visit_part(module, &Paths::of(module), visitor);
+    }
+
+    pub(super) fn visit_part(
+        &self,
+        part: &impl Module,
+        paths: &Paths,
+        visitor: &mut impl GradientVisitor,
+    ) {
+        part.visit(&mut Show { sums: self, paths, seen: HashSet::new(), visitor });
     }
 
     /// A parameter's gradient so far, as an FP32 copy without the loss scale. Among replicas, call
@@ -115,9 +164,15 @@ impl<S: Module> Sink<S> for GradientSums {
         self.scale_loss(loss)
     }
 
-    fn take(&mut self, stage: S, gradients: &mut Gradients, shared: &HashSet<ParamId>) -> S {
+    fn take(
+        &mut self,
+        _: Task,
+        stage: S,
+        gradients: &mut Gradients,
+        shared: &HashSet<ParamId>,
+    ) -> S {
         self.collect(&stage, gradients);
-        self.send_all_but(&stage, shared);
+        self.send_all_but(&stage, shared, self.has_all_losses());
         stage
     }
 }
@@ -133,6 +188,40 @@ impl ModuleVisitor for Collect<'_> {
             && let Some(grad) = param.grad_remove(self.gradients)
         {
             self.sums.add(param, grad);
+        }
+    }
+}
+
+struct Move<'a> {
+    from: &'a mut GradientsParams,
+    to: &'a mut GradientsParams,
+    held: &'a HashSet<ParamId>,
+}
+
+impl ModuleVisitor for Move<'_> {
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        if !self.held.contains(&param.id)
+            && let Some(sum) = self.from.remove::<D>(param.id)
+        {
+            self.to.register(param.id, sum);
+        }
+    }
+}
+
+struct Show<'a, V> {
+    sums: &'a GradientSums,
+    paths: &'a Paths,
+    seen: HashSet<ParamId>,
+    visitor: &'a mut V,
+}
+
+impl<V: GradientVisitor> ModuleVisitor for Show<'_, V> {
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        if let Some(path) = self.paths.get(param.id)
+            && self.sums.sums.get::<D>(param.id).is_some()
+            && self.seen.insert(param.id)
+        {
+            self.visitor.visit(path, param, self.sums);
         }
     }
 }

@@ -82,7 +82,16 @@ impl LowbitConfig {
         let (config, monitor) = (self.clone(), Default::default());
         Ok((
             module,
-            Lowbit { config, scaler, slots, updates: 0, skips_in_a_row: 0, monitor, parallel },
+            Lowbit {
+                config,
+                scaler,
+                slots,
+                updates: 0,
+                skips_in_a_row: 0,
+                last_norm: None,
+                monitor,
+                parallel,
+            },
         ))
     }
 

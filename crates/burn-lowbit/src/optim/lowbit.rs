@@ -26,6 +26,8 @@ pub struct Lowbit {
     pub(super) slots: BTreeMap<String, Slot>,
     pub(super) updates: u64,
     pub(super) skips_in_a_row: u32,
+    /// The gradient norm of the last whole step, if that was taken in the backward pass.
+    pub(super) last_norm: Option<f64>,
     pub(super) monitor: MonitorState,
     pub(super) parallel: Parallel,
 }
@@ -60,6 +62,15 @@ pub(super) struct Slot {
 }
 
 impl Slot {
+    /// Its weight's shape, with the shards of other ranks.
+    pub fn whole_shape(&self) -> Vec<usize> {
+        self.split.as_ref().map_or_else(|| self.shape.clone(), |it| it.shard_shape(&self.shape, 1))
+    }
+
+    pub fn whole_len(&self) -> usize {
+        self.whole_shape().iter().product()
+    }
+
     pub fn next_step(&self, lr: f64, gradient_factor: f64) -> Step {
         let Self { rule, lr_scale, key, updates, fused_rows, .. } = *self;
         Step { rule, lr: lr * lr_scale, gradient_factor, count: updates + 1, key, fused_rows }
@@ -154,6 +165,11 @@ impl Lowbit {
         let weight = in_replica * self.parallel.replicas.size();
         let gradient = if slot.is_some_and(|it| it.shard.is_some()) { in_replica } else { weight };
         Copies { weight, gradient }
+    }
+
+    /// How many elements the parameter at `path` has, with the shards of other ranks.
+    pub fn elements(&self, path: &str) -> Option<usize> {
+        self.slots.get(path).map(Slot::whole_len)
     }
 
     /// The sizes of the weights and of their state.

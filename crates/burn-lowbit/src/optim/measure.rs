@@ -11,15 +11,26 @@ use lowbit_spec::{Bounds, WeightFormat};
 
 use super::{GradientSums, Lowbit};
 use crate::Error;
-use crate::parameters::{ParameterVisitor, visit_parameters};
+use crate::parameters::{ParameterVisitor, Paths, visit_parameters};
 
-/// The pass, queued and not yet waited for.
+/// The pass over the parts of a module so far, queued and not yet waited for.
 pub(super) struct Measurement {
-    paths: Vec<String>,
-    /// A sum of squares for each path, the gate's factor if there is one, and the losses.
-    values: Tensor<1>,
-    /// Set if one device has all that the verdict depends on.
+    pub loss_scale: f64,
+    /// Clipping takes the norm to be at least this.
+    least_norm: f64,
+    pub paths: Vec<String>,
+    /// A sum of squares for each path.
+    squares: Option<Tensor<1>>,
+    pub losses: Vec<Tensor<1>>,
+    /// Set if one device has the last part, and all that the verdict depends on.
     pub gate: Option<Gate>,
+}
+
+impl Measurement {
+    pub fn new(loss_scale: f64, least_norm: f64) -> Self {
+        let (paths, losses) = Default::default();
+        Self { loss_scale, least_norm, paths, squares: None, losses, gate: None }
+    }
 }
 
 /// What the pass found.
@@ -32,18 +43,27 @@ pub(super) struct Verdict {
     pub gradient_factor: f64,
 }
 
+impl Verdict {
+    /// The place in `squares` of the first that is not finite.
+    pub fn overflow(&self) -> Option<usize> {
+        self.squares.iter().position(|(_, sum)| !sum.is_finite())
+    }
+}
+
 impl Lowbit {
     fn ranks(&self) -> usize {
         self.parallel.replicas.size() * self.parallel.tensor_group.size()
     }
 
-    /// Checks all that could stop the update halfway.
+    /// Adds `module` to the `measurement`, and checks all that could stop its update halfway.
     pub(super) fn measure(
         &self,
+        measurement: &mut Measurement,
         lr: &ModuleLearningRate,
+        known: &Paths,
         module: &impl Module,
         GradientSums { sums, losses, micro_batches, loss_scale, .. }: &GradientSums,
-    ) -> Result<Measurement, Error> {
+    ) -> Result<(), Error> {
         if ![0, *micro_batches].contains(&losses.len()) {
             let had = losses.len();
             let problem = format!("a step of {micro_batches} micro batches was given {had}");
@@ -52,6 +72,7 @@ impl Lowbit {
         let mut measure = Measure {
             optimizer: self,
             lr,
+            known,
             sums,
             seen: HashSet::new(),
             paths: Vec::new(),
@@ -63,28 +84,35 @@ impl Lowbit {
             return Err(Error::Misuse("some gradients are for another module's parameters".into()));
         }
         let paths = measure.paths.into_iter().collect::<Result<Vec<_>, _>>()?;
-        let squares = measure.squares.finish().ok_or(Error::NoGradients)?;
+        let Some(own) = measure.squares.finish() else { return Ok(()) };
+        let squares = match measurement.squares.take() {
+            Some(earlier) => {
+                let own = own.to_device(&earlier.device());
+                Tensor::cat(vec![earlier, own], 0)
+            }
+            None => own,
+        };
         let device = squares.device();
         let is_all_here = self.ranks() == 1 && measure.devices.iter().all(|it| *it == device);
         let gate =
-            is_all_here.then(|| Gate::new(&squares, *loss_scale, self.config.clip_norm)).flatten();
-        let values =
-            [&squares].into_iter().chain(gate.as_ref().and_then(Gate::factor)).chain(losses);
-        let values = Tensor::cat(values.map(|value| value.clone().to_device(&device)).collect(), 0);
-        if gate.is_some() {
+            || Gate::new(&squares, *loss_scale, self.config.clip_norm, measurement.least_norm);
+        measurement.gate = is_all_here.then(gate).flatten();
+        measurement.paths.extend(paths);
+        (measurement.squares, measurement.losses) = (Some(squares), losses.clone());
+        if measurement.gate.is_some() {
             // Or Fusion may still hold work, and would search it anew with each step's updates.
             device.flush().map_err(Error::device)?;
         }
-        Ok(Measurement { paths, values, gate })
+        Ok(())
     }
 
     /// Waits for the device and for the other processes. Each gets the same bits.
-    pub(super) fn judge(
-        &self,
-        measurement: Measurement,
-        loss_scale: f64,
-    ) -> Result<Verdict, Error> {
-        let Measurement { paths, values, gate } = measurement;
+    pub(super) fn judge(&self, measurement: &Measurement) -> Result<Verdict, Error> {
+        let &Measurement { loss_scale, least_norm, ref paths, ref gate, .. } = measurement;
+        let squares = measurement.squares.as_ref().ok_or(Error::NoGradients)?;
+        let (device, factor) = (squares.device(), gate.as_ref().and_then(Gate::factor));
+        let values = [squares].into_iter().chain(factor).chain(&measurement.losses);
+        let values = Tensor::cat(values.map(|value| value.clone().to_device(&device)).collect(), 0);
         let values: Vec<f64> = values.try_into_vec_as().map_err(Error::device)?;
         let (own, rest) = values.split_at(paths.len());
         let (gate_factor, losses) = rest.split_at(usize::from(gate.is_some()));
@@ -96,13 +124,13 @@ impl Lowbit {
             self.parallel.sum_numbers(&Vec::from_iter(shares.chain([loss / self.ranks() as f64])));
         let loss = sums.pop().expect("it was sent last");
         let gradient_norm = sums.iter().sum::<f64>().sqrt() / loss_scale;
-        let excess = |bound: f64| ((gradient_norm + 1e-6) / bound).max(1.0);
+        let excess = |bound: f64| ((gradient_norm.max(least_norm) + 1e-6) / bound).max(1.0);
         let factor = 1.0 / (loss_scale * self.config.clip_norm.map_or(1.0, excess));
         // The gate's own bits, so that a step is the same whether it goes through the gate or not.
         let gradient_factor = gate_factor.first().copied().unwrap_or(factor);
         Ok(Verdict {
             loss,
-            squares: paths.into_iter().zip(sums).collect(),
+            squares: paths.iter().cloned().zip(sums).collect(),
             gradient_norm,
             gradient_factor,
         })
@@ -112,6 +140,7 @@ impl Lowbit {
 struct Measure<'a> {
     optimizer: &'a Lowbit,
     lr: &'a ModuleLearningRate,
+    known: &'a Paths,
     sums: &'a GradientsParams,
     seen: HashSet<ParamId>,
     paths: Vec<Result<String, Error>>,
@@ -154,8 +183,9 @@ impl Measure<'_> {
 }
 
 impl ParameterVisitor for Measure<'_> {
-    fn visit<const D: usize>(&mut self, path: &str, param: &Param<Tensor<D>>) {
+    fn visit<const D: usize>(&mut self, _: &str, param: &Param<Tensor<D>>) {
         if let Some(grad) = self.sums.get::<D>(param.id)
+            && let Some(path) = self.known.get(param.id)
             && self.seen.insert(param.id)
             && param.shape().num_elements() > 0
         {

@@ -8,26 +8,31 @@
 mod config;
 mod file;
 mod gradients;
+mod in_backward;
 mod init;
 #[cfg(feature = "train")]
 mod learner;
 mod lowbit;
 mod measure;
+mod progress;
 mod reduction;
+mod report;
 mod saved;
 mod statistics;
 mod step;
+mod ties;
 mod watch;
 mod whole;
 
 pub use config::{Group, LowbitConfig, Precision, Settled};
-pub use gradients::GradientSums;
+pub use gradients::{GradientSums, GradientVisitor};
+pub use in_backward::InBackward;
 #[cfg(feature = "train")]
 pub use learner::{LossStep, LowbitModel};
 pub use lowbit::{Copies, Footprint, Lowbit};
 pub use lowbit_kernels::{Layout, StateTensor};
 pub use lowbit_spec::rules::{RuleConfig, configs::*};
 pub use lowbit_spec::{LossScaler, LossScalerConfig, LossScalerState, StateFormat, WeightFormat};
+pub use report::{StepOutcome, StepReport};
 pub use saved::{Header, SavedParameter};
-pub use step::{StepOutcome, StepReport};
 pub use whole::WholeState;

@@ -54,12 +54,17 @@ impl Reduction {
         module.visit(&mut Sender { reduction: self, sums, is_last, held });
     }
 
-    /// Waits for all that was sent, and moves it back to `sums`. A shard has one row there.
-    pub fn receive(mut self, module: &impl Module, sums: &mut GradientsParams) {
+    /// Waits for all that was sent, and moves what is not `held` back to `sums`. A shard has one row there.
+    pub fn receive(
+        &mut self,
+        module: &impl Module,
+        sums: &mut GradientsParams,
+        held: &HashSet<ParamId>,
+    ) {
         self.sharded.flush();
         let results = [self.whole.finish(), self.sharded.finish()];
         results.into_iter().for_each(|results| self.add(results));
-        module.visit(&mut Receiver { done: self.done, sums });
+        module.visit(&mut Receiver { done: &mut self.done, sums, held });
     }
 
     fn add(&mut self, results: Vec<(ParamId, Tensor<1>)>) {
@@ -103,13 +108,16 @@ impl ModuleVisitor for Sender<'_> {
 }
 
 struct Receiver<'a> {
-    done: HashMap<ParamId, Tensor<1>>,
+    done: &'a mut HashMap<ParamId, Tensor<1>>,
     sums: &'a mut GradientsParams,
+    held: &'a HashSet<ParamId>,
 }
 
 impl ModuleVisitor for Receiver<'_> {
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        if let Some(sum) = self.done.remove(&param.id) {
+        if !self.held.contains(&param.id)
+            && let Some(sum) = self.done.remove(&param.id)
+        {
             let (len, mut dims) = (sum.dims()[0], param.dims());
             if len != dims.iter().product::<usize>() {
                 dims = std::array::from_fn(|axis| if axis + 1 == D { len } else { 1 });

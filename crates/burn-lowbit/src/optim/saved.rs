@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use burn::tensor::{DType, TensorData};
 use lowbit_kernels::{Layout, ParameterState, StateTensor};
-use lowbit_spec::{LossScalerState, StateFormat, WeightFormat};
+use lowbit_spec::{Bounds, LossScalerState, StateFormat, WeightFormat};
 use serde::{Deserialize, Serialize};
 
 use super::lowbit::{Lowbit, Slot};
@@ -29,6 +29,9 @@ pub struct Header {
     pub updates: u64,
     /// The loss scaler.
     pub scaler: LossScalerState,
+    /// The gradient norm that the next step [in the backward pass](super::InBackward) clips by.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_norm: Option<f64>,
     /// What monitoring remembers, if it is on.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub monitor: Option<MonitorState>,
@@ -122,6 +125,7 @@ impl Lowbit {
             moments: self.config.rule.moments().count(),
             updates: self.updates,
             scaler: self.scaler.state(),
+            last_norm: self.last_norm,
             monitor: self.config.monitor.map(|_| self.monitor.clone()),
             parameters: self.slots.iter().map(describe).collect(),
         }
@@ -162,7 +166,7 @@ impl Lowbit {
         }
         self.check_header(header)?;
         self.scaler.restore(header.scaler)?;
-        (self.updates, self.skips_in_a_row) = (header.updates, 0);
+        (self.updates, self.skips_in_a_row, self.last_norm) = (header.updates, 0, header.last_norm);
         self.monitor = header.monitor.clone().unwrap_or_default();
         // Someone has acted on the loss scale, and will want to know if that was not enough.
         if self.scaler.scale() != header.scaler.scale {
@@ -182,6 +186,7 @@ impl Lowbit {
 
     fn check_header(&self, header: &Header) -> Result<(), Error> {
         check_version(header.version)?;
+        header.last_norm.iter().try_for_each(|&it| Bounds::NonNegative.check("last_norm", it))?;
         differ(HEADER, "the rule", &header.rule, self.config.rule.name())?;
         differ(
             HEADER,

@@ -1,4 +1,4 @@
-//! A step: once the gradients are measured, it updates or skips.
+//! A step's second pass, which updates the parameters that have gradients.
 
 use std::collections::HashMap;
 
@@ -8,122 +8,17 @@ use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::tensor::Tensor;
 use lowbit_kernels::{Collective, Gate, ParameterState, VectorUpdate, padded};
 
-use super::measure::Verdict;
 use super::{GradientSums, Lowbit};
-use crate::error::{Error, Failed};
-use crate::monitor::{Reading, Warning};
 use crate::parallel::Buckets;
-use crate::parameters::{ParameterMapper, map_once, replace_value};
-
-/// What one call of [`Lowbit::step`] saw and did.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct StepReport {
-    /// The mean of the micro batches' losses, on all replicas; NaN if none was noted.
-    pub loss: f64,
-    /// The scale that the step's gradients carried.
-    pub loss_scale: f64,
-    /// Whether the weights moved.
-    pub outcome: StepOutcome,
-    /// What low precision cost, if the [monitor](crate::LowbitConfig::monitor) read this step.
-    pub reading: Option<Reading>,
-    /// What it has found wrong for the first time.
-    pub warnings: Vec<Warning>,
-}
-
-/// Whether a step moved the weights.
-#[derive(Clone, Debug, PartialEq)]
-pub enum StepOutcome {
-    /// It did.
-    Applied {
-        /// The L2 norm of all gradients, without the loss scale and before clipping.
-        gradient_norm: f64,
-        /// Parameters whose weight or state had to be copied first, because a clone of the
-        /// module or the optimizer still refers to it.
-        copied: usize,
-    },
-    /// A gradient was not finite. No weight, moment or update count changed.
-    Skipped {
-        /// The path of the first such parameter.
-        parameter: String,
-    },
-}
+use crate::parameters::{ParameterMapper, Paths, map_once, replace_value};
 
 impl Lowbit {
-    /// Updates `module` in place, unless a gradient is not finite, and moves the loss scale.
-    ///
-    /// `lr` is a number, or what one of Burn's schedulers returns. A parameter with no gradient is
-    /// left alone, and does not decay.
-    ///
-    /// # Errors
-    /// If the module or the gradients are not this optimizer's, or training has diverged. No weight
-    /// or moment has changed then, and the module comes back with the error. Also if the device fails.
-    pub fn step<M: Module>(
-        &mut self,
-        lr: impl Into<ModuleLearningRate>,
-        module: M,
-        mut gradients: GradientSums,
-    ) -> Result<(M, StepReport), Failed<M>> {
-        let (lr, loss_scale) = (lr.into(), gradients.loss_scale);
-        gradients.finish(&module);
-        let measurement = match self.measure(&lr, &module, &gradients) {
-            Ok(measurement) => measurement,
-            Err(error) => return Err(Failed::new(error, module)),
-        };
-        // Behind a gate, the updates need not wait for the verdict. A reading must come before them.
-        let mut before = Vec::new();
-        let (module, copied) = match measurement.gate.as_ref().filter(|_| !self.is_reading_due()) {
-            Some(gate) => {
-                before.extend(self.slots.values().map(|it| (it.updates, it.state.is_some())));
-                let (module, copied) = self.update(module, &mut gradients, &lr, 1.0, gate);
-                (module, Some(copied))
-            }
-            None => (module, None),
-        };
-        let verdict = match self.judge(measurement, loss_scale) {
-            Ok(verdict) => verdict,
-            Err(error) => return Err(Failed::new(error, module)),
-        };
-        let Verdict { loss, gradient_norm, gradient_factor, .. } = verdict;
-        let report = |outcome, reading, warnings| StepReport {
-            loss,
-            loss_scale,
-            outcome,
-            reading,
-            warnings,
-        };
-
-        let overflow = verdict.squares.iter().find(|(_, sum)| !sum.is_finite());
-        self.scaler.update(overflow.is_some());
-        if let Some((path, _)) = overflow {
-            for (slot, (updates, had_state)) in self.slots.values_mut().zip(before) {
-                (slot.updates, slot.state) = (updates, slot.state.take().filter(|_| had_state));
-            }
-            let (parameter, skips) = (path.clone(), self.skips_in_a_row.saturating_add(1));
-            self.skips_in_a_row = skips;
-            if self.config.max_skips.is_some_and(|most| skips > most) {
-                return Err(Failed::new(Error::Diverged { parameter, skips }, module));
-            }
-            let warnings = self.watch_skip(path, &gradients, loss).into_iter().collect();
-            return Ok((module, report(StepOutcome::Skipped { parameter }, None, warnings)));
-        }
-
-        let (reading, warnings) = match self.watch_update(&module, &gradients, &lr, &verdict) {
-            Ok(found) => found,
-            Err(error) => return Err(Failed::new(error, module)),
-        };
-        let (module, copied) = match copied {
-            Some(copied) => (module, copied),
-            None => self.update(module, &mut gradients, &lr, gradient_factor, &Gate::default()),
-        };
-        (self.updates, self.skips_in_a_row) = (self.updates.saturating_add(1), 0);
-        Ok((module, report(StepOutcome::Applied { gradient_norm, copied }, reading, warnings)))
-    }
-
-    /// The second pass. Also returns how many parameters had to be copied.
-    fn update<M: Module>(
+    /// Also returns how many parameters had to be copied. `module` may be a part of the one that
+    /// has the `paths`.
+    pub(super) fn update<M: Module>(
         &mut self,
         module: M,
+        paths: &Paths,
         gradients: &mut GradientSums,
         lr: &ModuleLearningRate,
         gradient_factor: f64,
@@ -135,6 +30,7 @@ impl Lowbit {
             shards: Buckets::new(&self.parallel, Collective::Gather),
             put_back: PutBack::default(),
             optimizer: self,
+            paths,
             sums: &mut gradients.sums,
             lr,
             copied: 0,
@@ -155,6 +51,7 @@ impl Lowbit {
 
 struct Update<'a> {
     optimizer: &'a mut Lowbit,
+    paths: &'a Paths,
     sums: &'a mut GradientsParams,
     lr: &'a ModuleLearningRate,
     gradient_factor: f64,
@@ -170,6 +67,7 @@ struct Update<'a> {
 
 impl ParameterMapper for Update<'_> {
     fn map<const D: usize>(&mut self, path: &str, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
+        let path = self.paths.get(param.id).unwrap_or(path);
         let slot = self.optimizer.slots.get_mut(path).filter(|slot| slot.layout.len > 0);
         let (Some(grad), Some(slot)) = (self.sums.remove::<D>(param.id), slot) else {
             return param;

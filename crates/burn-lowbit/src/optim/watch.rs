@@ -1,7 +1,7 @@
 //! Monitoring's part in a step. It only reads, and holds no tensor once it is done.
 
 use std::collections::HashMap;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use burn::module::{Module, Param, ParamId};
 use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
@@ -13,7 +13,10 @@ use super::lowbit::{Lowbit, Slot};
 use super::measure::Verdict;
 use crate::Error;
 use crate::monitor::{MonitorConfig, Observed, Reading, Scaling, Warning};
-use crate::parameters::{ParameterVisitor, visit_parameters};
+use crate::parameters::{ParameterVisitor, Paths, visit_parameters};
+
+/// What a reading has found of a parameter, but for its INT8 products, which go by its id.
+pub(super) type Sampled = (ParamId, Observed);
 
 impl Lowbit {
     /// Whether the monitor will read the next update.
@@ -27,13 +30,13 @@ impl Lowbit {
         self.config.watched_int8.iter().for_each(|int8| int8.gauge.switch(is_due));
     }
 
-    /// Takes note of the update that is about to be made, and reads it if that is due.
+    /// Takes note of an update, and makes a reading of what was `sampled` if that is due.
     pub(super) fn watch_update(
         &mut self,
-        module: &impl Module,
-        gradients: &GradientSums,
+        (sampled, sampling): (Vec<Sampled>, Duration),
         lr: &ModuleLearningRate,
-        verdict: &Verdict,
+        loss: f64,
+        loss_scale: f64,
     ) -> Result<(Option<Reading>, Vec<Warning>), Error> {
         let Some(config) = self.config.monitor else {
             return Ok((None, Vec::new()));
@@ -41,11 +44,11 @@ impl Lowbit {
         let (update, mut found) = (self.updates.saturating_add(1), (None, Vec::new()));
         if config.is_due(update) {
             let started = Instant::now();
-            let observed = self.observe(config, module, gradients, lr, verdict)?;
-            let tensors = Observed::readings(&observed, verdict.loss);
-            let scaling = self.scaling(gradients);
+            let observed = self.with_int8_errors(sampled)?;
+            let tensors = Observed::readings(&observed, loss);
+            let scaling = self.scaling(loss_scale);
             let warnings = self.monitor.review(&config, (&observed, &tensors), scaling, lr.base());
-            let (skipped, elapsed) = (self.monitor.take_skipped(), started.elapsed());
+            let (skipped, elapsed) = (self.monitor.take_skipped(), sampling + started.elapsed());
             found = (Some(Reading { update, skipped, tensors, elapsed }), warnings);
         }
         self.monitor.note_update(lr.base());
@@ -56,30 +59,45 @@ impl Lowbit {
     pub(super) fn watch_skip(
         &mut self,
         path: &str,
-        gradients: &GradientSums,
-        loss: f64,
+        loss_scale: f64,
+        forward_was_sound: bool,
     ) -> Option<Warning> {
         let config = self.config.monitor?;
-        let forward_was_sound = loss.is_finite() || gradients.losses.is_empty();
         let scale_may_be_cause = forward_was_sound && self.slots[path].layout.dtype == DType::F16;
-        let scaling = scale_may_be_cause.then(|| self.scaling(gradients));
+        let scaling = scale_may_be_cause.then(|| self.scaling(loss_scale));
         self.monitor.note_skip(&config, path, scaling, self.updates)
     }
 
-    fn scaling(&self, gradients: &GradientSums) -> Scaling {
-        Scaling { config: self.scaler.config(), scale: gradients.loss_scale }
+    fn scaling(&self, scale: f64) -> Scaling {
+        Scaling { config: self.scaler.config(), scale }
     }
 
-    fn observe(
+    fn with_int8_errors(&self, sampled: Vec<Sampled>) -> Result<Vec<Observed>, Error> {
+        let errors = self.config.watched_int8.as_ref().map(|int8| int8.gauge.read()).transpose()?;
+        let products =
+            [LinearProduct::Output, LinearProduct::InputGradient, LinearProduct::WeightGradient];
+        let complete = |(id, observed): Sampled| {
+            let int8_errors = products.map(|it| errors.as_ref()?.get(&(id, it)).copied());
+            Observed { int8_errors, ..observed }
+        };
+        Ok(sampled.into_iter().map(complete).collect())
+    }
+
+    /// If a reading is due, tries the update that `module` is about to get on a sample of each parameter.
+    pub(super) fn sample(
         &self,
-        config: MonitorConfig,
         module: &impl Module,
+        paths: &Paths,
         gradients: &GradientSums,
         lr: &ModuleLearningRate,
         verdict: &Verdict,
-    ) -> Result<Vec<Observed>, Error> {
+    ) -> Result<Vec<Sampled>, Error> {
+        let Some(config) = self.config.monitor.filter(|_| self.is_reading_due()) else {
+            return Ok(Vec::new());
+        };
         let mut take = Take {
             optimizer: self,
+            paths,
             config,
             gradients,
             lr,
@@ -90,16 +108,23 @@ impl Lowbit {
         };
         visit_parameters(module, &mut take);
         let samples = take.sampler.read().map_err(Error::Device)?;
-        let errors = self.config.watched_int8.as_ref().map(|int8| int8.gauge.read()).transpose()?;
-        let products =
-            [LinearProduct::Output, LinearProduct::InputGradient, LinearProduct::WeightGradient];
         let observed =
             take.taken.into_iter().zip(samples).map(|((path, id, squares, step), sample)| {
-                let int8_errors = products.map(|it| errors.as_ref()?.get(&(id, it)).copied());
                 let Slot { layout, is_table, .. } = self.slots[&path];
                 let (range, rounding) = (sample.fp16_range(), sample.rounding(&step));
                 let rms = (squares / self.slots[&path].whole_len() as f64).sqrt();
-                Observed { path, layout, is_table, rms, range, rounding, int8_errors }
+                (
+                    id,
+                    Observed {
+                        path,
+                        layout,
+                        is_table,
+                        rms,
+                        range,
+                        rounding,
+                        int8_errors: [None; 3],
+                    },
+                )
             });
         Ok(observed.collect())
     }
@@ -107,6 +132,7 @@ impl Lowbit {
 
 struct Take<'a> {
     optimizer: &'a Lowbit,
+    paths: &'a Paths,
     config: MonitorConfig,
     gradients: &'a GradientSums,
     lr: &'a ModuleLearningRate,
@@ -119,7 +145,7 @@ struct Take<'a> {
 
 impl ParameterVisitor for Take<'_> {
     fn visit<const D: usize>(&mut self, path: &str, param: &Param<Tensor<D>>) {
-        let slots = &self.optimizer.slots;
+        let (slots, path) = (&self.optimizer.slots, self.paths.get(param.id).unwrap_or(path));
         if let Some(squares) = self.squares.remove(path)
             && let Some(grad) = self.gradients.sums.get::<D>(param.id)
             && let Some(state) = &slots[path].state

@@ -90,15 +90,6 @@ impl Pieces {
 }
 
 impl Slot {
-    /// Its weight's shape, with the shards of other ranks.
-    pub(super) fn whole_shape(&self) -> Vec<usize> {
-        self.split.as_ref().map_or_else(|| self.shape.clone(), |it| it.shard_shape(&self.shape, 1))
-    }
-
-    pub(super) fn whole_len(&self) -> usize {
-        self.whole_shape().iter().product()
-    }
-
     /// For the state's tensor number `index`.
     fn pieces(&self, parallel: &Parallel, index: usize) -> Pieces {
         let bytes = [self.layout.len, self.shape.iter().product(), self.whole_len()].map(|len| {

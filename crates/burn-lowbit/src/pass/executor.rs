@@ -21,14 +21,21 @@ pub trait Stage<const D: usize>: Module {
     fn forward(&self, input: Option<Tensor<D>>, batch: &Self::Batch) -> Tensor<D>;
 }
 
-/// Where gradients go. [`GradientSums`](crate::optim::GradientSums) is the optimizer's.
+/// Where gradients go. The optimizer has two: [`GradientSums`](crate::optim::GradientSums) keeps them
+/// for a step, and [`InBackward`](crate::optim::InBackward) applies them at once.
 pub trait Sink<S> {
     /// What to backpropagate in place of a micro batch's loss.
     fn seed(&mut self, loss: Tensor<1>) -> Tensor<1>;
 
-    /// Takes what a micro batch adds to the gradients of `stage`, and returns the stage, which it may
+    /// Takes what a `task` adds to the gradients of `stage`, and returns the stage, which it may
     /// have updated. An earlier stage has the `shared` parameters too, and is yet to add to theirs.
-    fn take(&mut self, stage: S, gradients: &mut Gradients, shared: &HashSet<ParamId>) -> S;
+    fn take(
+        &mut self,
+        task: Task,
+        stage: S,
+        gradients: &mut Gradients,
+        shared: &HashSet<ParamId>,
+    ) -> S;
 }
 
 /// Where a stage's weights are between its tasks. A graph holds on to the weights that made it.
@@ -78,7 +85,7 @@ pub fn run<const D: usize, S: Stage<D>>(
             Action::Recompute => flight.forward(index, &stage, Keep::Graph),
             Action::Backward => {
                 if let Some(mut gradients) = flight.backward(index, |loss| sink.seed(loss)) {
-                    stage = sink.take(stage, &mut gradients, &shared[index]);
+                    stage = sink.take(task, stage, &mut gradients, &shared[index]);
                 }
                 if index == 0 {
                     under_way.remove(&micro_batch);

@@ -40,6 +40,12 @@
 //! let batch = |_| Tensor::ones([8, 64], &device);
 //! let model = pass::run(model, schedule.tasks(), batch, &mut gradients, &mut Resident);
 //! let (model, report) = optimizer.step(1e-3, model, gradients)?;
+//!
+//! // The next step updates each layer as soon as it has gone backward, and so keeps no gradients.
+//! let gradients = optimizer.begin_step(2);
+//! let mut step = optimizer.step_in_backward(1e-3, &model, gradients);
+//! let model = pass::run(model, schedule.tasks_by_stage(), batch, &mut step, &mut Resident);
+//! let (model, report) = step.finish(model)?;
 //! # Ok::<(), burn_lowbit::Error>(())
 //! ```
 

@@ -34,7 +34,7 @@ pub enum Keep {
     Nothing,
 }
 
-/// Takes one micro batch at a time forward through all stages, and then backward.
+/// Takes micro batches forward through all stages, and then backward.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Schedule {
     /// How many the model has.
@@ -47,10 +47,39 @@ pub struct Schedule {
 }
 
 impl Schedule {
-    /// Its tasks, in their order.
+    /// Its tasks, a micro batch at a time. That holds the fewest activations, and all gradients.
     pub fn tasks(self) -> impl Iterator<Item = Task> {
         (0..self.micro_batches).flat_map(move |micro_batch| {
             self.pass().into_iter().map(move |(stage, action)| Task { micro_batch, stage, action })
+        })
+    }
+
+    /// The same tasks in the order that an [update in the backward pass](crate::optim::InBackward)
+    /// needs. Each micro batch goes as far as its loss, and back through the last stage. Then each other
+    /// stage, or group that is recomputed, goes backward through all micro batches. That holds one
+    /// stage's gradients, and what all micro batches keep going forward.
+    pub fn tasks_by_stage(self) -> impl Iterator<Item = Task> {
+        let (mut legs, mut graphs) = (vec![Vec::new()], 0usize);
+        for (stage, action) in self.pass() {
+            legs.last_mut().expect("it starts with one").push((stage, action));
+            match action {
+                Action::Forward(_) => {}
+                Action::Recompute => graphs += 1,
+                Action::Backward if graphs > 1 => graphs -= 1,
+                Action::Backward => {
+                    graphs = 0;
+                    legs.push(Vec::new());
+                }
+            }
+        }
+        legs.into_iter().flat_map(move |leg| {
+            (0..self.micro_batches).flat_map(move |micro_batch| {
+                leg.clone().into_iter().map(move |(stage, action)| Task {
+                    micro_batch,
+                    stage,
+                    action,
+                })
+            })
         })
     }
 

@@ -19,15 +19,22 @@ pub struct Gate {
 
 impl Gate {
     /// The gate that undoes `loss_scale` and clips to `clip_norm`, given each gradient's FP32 sum of
-    /// `squares`. It is shut if any of those is not finite. `None` on the host, which has no queue.
-    pub fn new(squares: &Tensor<1>, loss_scale: f64, clip_norm: Option<f64>) -> Option<Self> {
+    /// `squares`. It takes their norm to be at least `least_norm`, and is shut if any of them is not
+    /// finite. `None` on the host, which has no queue.
+    pub fn new(
+        squares: &Tensor<1>,
+        loss_scale: f64,
+        clip_norm: Option<f64>,
+        least_norm: f64,
+    ) -> Option<Self> {
         #[cfg(feature = "cubecl")]
         if crate::cube::client_of(&squares.device()).is_some() {
             let bound = clip_norm.map_or(f32::MAX, |it| (it as f32).min(f32::MAX));
-            let factor = super::cube::gate::factor(squares, loss_scale as f32, bound);
+            let least = (least_norm as f32).min(f32::MAX);
+            let factor = super::cube::gate::factor(squares, loss_scale as f32, bound, least);
             return Some(Self { factor: Some(factor) });
         }
-        let _ = (squares, loss_scale, clip_norm);
+        let _ = (squares, loss_scale, clip_norm, least_norm);
         None
     }
 

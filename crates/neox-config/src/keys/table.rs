@@ -214,6 +214,7 @@ pub(super) const KEYS: &[(&str, Status)] = &[
     ("quantization.weights", Honoured),
     ("quantization.groups", Honoured),
     ("quantization.stable_embedding", Honoured),
+    ("quantization.update", Honoured),
     ("quantization.matmul", Honoured),
     ("quantization.int8", Block),
     ("quantization.int8.output", Honoured),

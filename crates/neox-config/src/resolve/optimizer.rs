@@ -3,7 +3,10 @@
 use super::precision::weight_format;
 use super::{groups, rule};
 use crate::reader::{Bounds, Reader, as_whole};
-use crate::{Error, Optimizer, Precision, StateFormat, WeightFormat};
+use crate::{Error, Optimizer, Precision, StateFormat, Update, WeightFormat};
+
+const UPDATES: &[(&str, Update)] =
+    &[("after_backward", Update::AfterBackward), ("in_backward", Update::InBackward)];
 
 pub(super) fn read(
     keys: &mut Reader,
@@ -25,6 +28,7 @@ pub(super) fn read(
         weights: weights(keys, precision)?,
         groups,
         fp32_gradients,
+        update: keys.choice("quantization.update", UPDATES)?.unwrap_or_default(),
     })
 }
 

@@ -4,7 +4,7 @@ use lowbit_spec::rules::AdamWConfig;
 use neox_config::{
     Activation, Batch, Checkpoints, Data, DataSets, Decay, Init, LossScalerConfig, Model,
     Optimizer, Packing, Positions, Precision, Run, Schedule, ScheduleChange, Start, StateFormat,
-    Steps, Tokenizer, WeightFormat,
+    Steps, Tokenizer, Update, WeightFormat,
 };
 
 use crate::{flags, idle_keys, load, resolve, run_with};
@@ -56,6 +56,7 @@ fn defaults_are_upstreams() {
             weights: WeightFormat::Master,
             groups: vec![],
             fp32_gradients: true,
+            update: Update::AfterBackward,
         },
         schedule: Schedule {
             lr: 0.01,

@@ -12,10 +12,11 @@ use burn::train::metric::Adaptor;
 use burn::train::{InferenceStep, ItemLazy, TrainOutput, TrainStep};
 use burn_lowbit::StepReport;
 use burn_lowbit::optim::GradientSums;
-use neox_config::Schedule;
+use neox_config::{Schedule, Update};
 use neox_metrics::{Phase, StepRow};
 use neox_model::Scored;
 
+use crate::figures::Figures;
 use crate::loader::Step;
 use crate::profiler::Profiler;
 use crate::{Error, Trainer};
@@ -35,6 +36,8 @@ struct Shared {
     trainer: Mutex<Option<Trainer>>,
     /// From a step's pass to its update. Burn's own gradients have no loss scale and no shards.
     gradients: Mutex<Option<GradientSums>>,
+    /// Those of the step under way, if TensorBoard is on.
+    figures: Mutex<Option<Figures>>,
     /// Those of the last pass's pairs, which stay on the device until the update has waited for it.
     rewards: Mutex<Vec<Tensor<1>>>,
     /// That of the last update, which Burn gives no way to return.
@@ -58,10 +61,18 @@ impl Model {
     pub fn new(trainer: Trainer, profiler: Profiler, rates: Schedule) -> Self {
         let marker = Tensor::empty([1], &trainer.model.devices()[0]);
         let (trainer, profiler) = (Mutex::new(Some(trainer)), Mutex::new(profiler));
-        let (gradients, rewards, report) = Default::default();
+        let (gradients, figures, rewards, report) = Default::default();
         Self {
             marker,
-            shared: Arc::new(Shared { trainer, gradients, rewards, report, profiler, rates }),
+            shared: Arc::new(Shared {
+                trainer,
+                gradients,
+                figures,
+                rewards,
+                report,
+                profiler,
+                rates,
+            }),
         }
     }
 
@@ -83,8 +94,8 @@ impl Model {
         lock(&self.shared.trainer)
     }
 
-    pub fn gradients(&self) -> MutexGuard<'_, Option<GradientSums>> {
-        lock(&self.shared.gradients)
+    pub fn figures(&self) -> MutexGuard<'_, Option<Figures>> {
+        lock(&self.shared.figures)
     }
 
     pub fn profiler(&self) -> MutexGuard<'_, Profiler> {
@@ -97,6 +108,18 @@ impl Model {
 
     pub fn take_report(&self) -> Result<StepReport, Error> {
         lock(&self.shared.report).take().expect("there has been an update")
+    }
+
+    fn take_trainer(&self) -> Trainer {
+        self.slot().take().expect("the run has not failed")
+    }
+
+    fn put_back(&self, updated: Result<(Trainer, StepReport), Error>) {
+        let report = updated.map(|(trainer, report)| {
+            *self.slot() = Some(trainer);
+            report
+        });
+        *lock(&self.shared.report) = Some(report);
     }
 
     /// That of the next update.
@@ -116,22 +139,40 @@ impl TrainStep for Model {
     type Output = Stepped;
 
     fn step(&self, Step { number, micro_batches }: Step) -> TrainOutput<Stepped> {
-        let enter = |phase| self.profiler().enter(phase);
-        let (gradients, rewards) = self.trainer().pass(number, &micro_batches, enter);
-        (*self.gradients(), *lock(&self.shared.rewards)) = (Some(gradients), rewards);
-        enter(Phase::Optimizer);
-        let item = Stepped(StepRow { step: number, lr: self.rate(), ..StepRow::default() });
+        let lr = self.rate();
+        let update = self.trainer().update;
+        let (enter, mut figures) = (|phase| self.profiler().enter(phase), self.figures());
+        let rewards = match update {
+            Update::AfterBackward => {
+                let trainer = self.trainer();
+                let (mut gradients, rewards) = trainer.pass(number, &micro_batches, enter);
+                enter(Phase::Optimizer);
+                if let Some(figures) = &mut *figures {
+                    gradients.finish(&trainer.model);
+                    gradients.visit(&trainer.model, figures);
+                }
+                *lock(&self.shared.gradients) = Some(gradients);
+                rewards
+            }
+            Update::InBackward => {
+                let (trainer, figures) = (self.take_trainer(), figures.as_mut());
+                let (updated, rewards) =
+                    trainer.step_in_backward(number, lr, &micro_batches, figures, enter);
+                self.put_back(updated);
+                rewards
+            }
+        };
+        *lock(&self.shared.rewards) = rewards;
+        let item = Stepped(StepRow { step: number, lr, ..StepRow::default() });
         TrainOutput { grads: GradientsParams::new(), item }
     }
 
+    /// A step in the backward pass has left nothing to do.
     fn optimize(self, _: &mut ModuleOptimizer, _: ModuleLearningRate, _: GradientsParams) -> Self {
-        let (lr, gradients) = (self.rate(), self.gradients().take().expect("a pass comes first"));
-        let trainer = self.slot().take().expect("the run has not failed");
-        let report = trainer.update(lr, gradients).map(|(trainer, report)| {
-            *self.slot() = Some(trainer);
-            report
-        });
-        *lock(&self.shared.report) = Some(report);
+        if let Some(gradients) = lock(&self.shared.gradients).take() {
+            let lr = self.rate();
+            self.put_back(self.take_trainer().update(lr, gradients));
+        }
         self
     }
 }

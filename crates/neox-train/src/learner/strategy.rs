@@ -120,7 +120,6 @@ impl Training {
         let tokens = self.session.groups.replicas.sum_numbers(&[inputs.sum()])[0];
         self.tell(|observer, session| observer.before_step(session, model, &step))?;
         let output = learner.train_step(step.clone());
-        self.tell(|observer, session| observer.before_update(session, model))?;
         learner.optimizer_step(output.grads);
         let report = model.take_report()?;
         let rewards = self.session.mean_rewards(model.take_rewards())?;
@@ -145,6 +144,7 @@ impl Training {
             loss_scale: report.loss_scale,
             grad_norm,
             skipped: grad_norm.is_none(),
+            updated_before_skip: report.updated_before_skip,
             tokens_per_s: tokens / elapsed.as_secs_f64(),
             elapsed,
             next_lr: model.rate(),

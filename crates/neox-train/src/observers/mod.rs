@@ -35,11 +35,6 @@ pub(crate) trait Observer: Send {
         Ok(())
     }
 
-    /// The model has its gradients.
-    fn before_update(&mut self, session: &mut Session, model: &Model) -> Outcome {
-        Ok(())
-    }
-
     fn after_step(&mut self, session: &mut Session, model: &Model, taken: &Taken) -> Outcome {
         Ok(())
     }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use burn_lowbit::StepOutcome;
 use burn_lowbit::optim::GradientSums;
-use neox_data::MicroBatches;
+use neox_data::{MicroBatches, counted};
 use neox_metrics::HeldOut;
 use neox_store::{Position, Spike};
 
@@ -68,7 +68,13 @@ impl Observer for Watchdog {
         let ends_here = step >= session.run.steps.train || session.exits_at(step);
         let is_hopeless = is_at_floor || skipped >= session.run.divergence.max_skips;
         if !(is_hopeless || ends_here && !loss.is_finite()) {
-            session.note(format!("step {step} skipped: {overflow} at loss scale {loss_scale}"));
+            let skipped = match taken.report.updated_before_skip {
+                0 => "skipped".to_owned(),
+                updated => {
+                    format!("skipped in part, after updating {}", counted(updated as u64, "tensor"))
+                }
+            };
+            session.note(format!("step {step} {skipped}: {overflow} at loss scale {loss_scale}"));
             return Ok(());
         }
         // With no fault found, its squares overflow only with the loss scale, or the device gave other bits.

@@ -10,6 +10,7 @@ mod errors;
 mod escapes;
 mod examples;
 mod finetune;
+mod in_backward;
 mod models;
 mod older_configs;
 mod optimizers;

@@ -3,7 +3,7 @@ use std::fs;
 use crate::{Project, assert_names, finish};
 
 /// A scale that overflows at first and doubles often, so that the scaler's state matters.
-const RESTLESS: &str = "--set fp16.initial_scale_power=18 --set fp16.loss_scale_window=3";
+pub const RESTLESS: &str = "--set fp16.initial_scale_power=18 --set fp16.loss_scale_window=3";
 
 #[test]
 fn ten_steps_and_ten_more_equal_twenty_bit_for_bit() {

@@ -120,6 +120,22 @@ fn trains_resumes_evaluates_and_generates(card: &'static str) {
 
 #[test]
 #[ignore = "needs the simulated device"]
+fn updating_in_the_backward_pass_follows_the_cpu_and_waits_no_more_often() {
+    let machine = Machine::new("a100");
+    let train = "train tiny.yml --set train_iters=3 --set eval_iters=0 --set gradient_clipping=0.1 \
+                 --set quantization.monitor.interval=0";
+    let late = format!("{train} --set quantization.update=in_backward");
+    machine.project.run(&format!("{late} --out cpu"));
+    let [default, ours] = [(train, "default"), (&late, "card")].map(|(train, run)| {
+        finish(&mut machine.command(&format!("{train} --device cuda --out {run}")), 0);
+        machine.take_counts()[0]["host_waits"].as_u64().unwrap()
+    });
+    machine.assert_follows("card", "cpu");
+    assert!(ours <= default, "{ours} waits, and {default} in the default step");
+}
+
+#[test]
+#[ignore = "needs the simulated device"]
 fn dpo_follows_the_cpu() {
     let machine = Machine::new("a100");
     machine.project.write_sides(0..13);

@@ -40,7 +40,7 @@ fn field(mut message: &[u8], number: u64) -> Vec<Vec<u8>> {
 type Curves = BTreeMap<String, Vec<(u64, f32)>>;
 
 /// What TensorBoard would show: the start of a session drops the steps from its own on.
-fn curves(project: &Project, run: &str) -> Curves {
+pub fn curves(project: &Project, run: &str) -> Curves {
     let names = project.path(run).read_dir().unwrap().map(|entry| entry.unwrap().file_name());
     let mut names: Vec<_> = names.map(|name| name.into_string().unwrap()).collect();
     names.sort();

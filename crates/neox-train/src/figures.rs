@@ -1,0 +1,91 @@
+//! The figures of each parameter that TensorBoard is asked for: of the weights before a step's
+//! update, and of its gradients before clipping.
+
+use burn::module::Param;
+use burn::tensor::Tensor;
+use burn_lowbit::Lowbit;
+use burn_lowbit::optim::{GradientSums, GradientVisitor};
+use burn_lowbit::parameters::{ParameterVisitor, visit_parameters};
+use lowbit_kernels::SquareSums;
+use neox_config::TensorBoard;
+use neox_model::GptNeox;
+
+#[derive(Clone, Copy)]
+enum Figure {
+    WeightNorm,
+    GradientNorm,
+    GradientZeros,
+}
+
+/// Those of one step, as sums of squares that are still on the device.
+pub(crate) struct Figures {
+    gradient_norms: bool,
+    gradient_zeros: bool,
+    taken: Vec<(Figure, String)>,
+    sums: Vec<Tensor<1>>,
+}
+
+impl Figures {
+    /// Takes the `wanted` figures of the weights. Those of the gradients it takes as their visitor.
+    pub fn new(wanted: &TensorBoard, model: &GptNeox) -> Self {
+        let TensorBoard { gradient_norms, gradient_zeros, .. } = *wanted;
+        let mut figures =
+            Self { gradient_norms, gradient_zeros, taken: Vec::new(), sums: Vec::new() };
+        if wanted.parameter_norms {
+            visit_parameters(model, &mut figures);
+        }
+        figures
+    }
+
+    /// Each with its tag. All of them cost one wait for the device, and every rank must take part.
+    pub fn read(self, optimizer: &Lowbit) -> Result<Vec<(String, f64)>, burn_lowbit::Error> {
+        if self.sums.is_empty() {
+            return Ok(Vec::new());
+        }
+        let own: Vec<f64> =
+            Tensor::cat(self.sums, 0).try_into_vec_as().map_err(burn_lowbit::Error::device)?;
+        let value = |((figure, path), sum): ((Figure, String), f64)| {
+            let copies = optimizer.copies(&path);
+            let (group, value) = match figure {
+                Figure::WeightNorm => ("parameter_norms", (sum / copies.weight as f64).sqrt()),
+                Figure::GradientNorm => ("gradient_norms", (sum / copies.gradient as f64).sqrt()),
+                Figure::GradientZeros => {
+                    let elements = optimizer.elements(&path).expect("it has a gradient");
+                    let others = sum / copies.gradient as f64;
+                    ("pct_grad_zeros", 100.0 * (1.0 - others / elements as f64))
+                }
+            };
+            (format!("{group}/{path}"), value)
+        };
+        Ok(self.taken.into_iter().zip(optimizer.parallel().sum_numbers(&own)).map(value).collect())
+    }
+
+    /// On CUDA, the first of Burn's own reductions runs throughput probes that take gigabytes.
+    fn add<const D: usize>(&mut self, figure: Figure, path: &str, tensor: Tensor<D>) {
+        let mut sums = SquareSums::default();
+        sums.push(tensor);
+        self.sums.extend(sums.finish());
+        self.taken.push((figure, path.to_owned()));
+    }
+}
+
+impl ParameterVisitor for Figures {
+    fn visit<const D: usize>(&mut self, path: &str, param: &Param<Tensor<D>>) {
+        self.add(Figure::WeightNorm, path, param.val());
+    }
+}
+
+impl GradientVisitor for Figures {
+    fn visit<const D: usize>(&mut self, path: &str, param: &Param<Tensor<D>>, sums: &GradientSums) {
+        if (self.gradient_norms || self.gradient_zeros)
+            && let Some(gradient) = sums.unscaled(param)
+        {
+            if self.gradient_zeros {
+                self.add(Figure::GradientZeros, path, gradient.clone().not_equal_elem(0.0).float());
+            }
+            if self.gradient_norms {
+                self.add(Figure::GradientNorm, path, gradient);
+            }
+        }
+    }
+}
