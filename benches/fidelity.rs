@@ -76,6 +76,8 @@ impl Follower {
             state,
             block_size,
             weights: WeightFormat::Master,
+            factored: false,
+            columns: 0,
         };
         let state = self.state.take().unwrap_or_else(|| ParameterState::new(layout, &weight));
         let (weight, state) = Gate::default().step(weight, grad, state, step);

@@ -82,7 +82,16 @@ impl Setup {
         let Self { mut rule, state, weights, block_size } = self;
         rule.set("weight_decay", 0.0);
         let (len, dtype) = (weight.shape().num_elements(), weight.dtype());
-        let layout = Layout { len, dtype, moments: rule.moments(), state, block_size, weights };
+        let layout = Layout {
+            len,
+            dtype,
+            moments: rule.moments(),
+            state,
+            block_size,
+            weights,
+            factored: false,
+            columns: 0,
+        };
         let key = RandomKey::new(7);
         let step = Step { rule, lr, gradient_factor: 1.0, count: 0, key, fused_rows: None };
         Subject { state: ParameterState::new(layout, &weight), weight, step }

@@ -65,8 +65,8 @@ pub use nn::{
 #[doc(no_inline)]
 pub use optim::{
     AdEMAMixConfig, AdaGradConfig, AdamConfig, AdamWConfig, Group, LionConfig, LossScalerConfig,
-    Lowbit, LowbitConfig, MuonConfig, Precision, RmsPropConfig, SgdConfig, StateFormat,
-    StepOutcome, StepReport, WeightFormat,
+    Lowbit, LowbitConfig, MuonConfig, Precision, RmsPropConfig, SecondMoment, SgdConfig,
+    StateFormat, StepOutcome, StepReport, WeightFormat,
 };
 #[cfg(feature = "train")]
 #[doc(no_inline)]

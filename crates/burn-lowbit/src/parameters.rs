@@ -6,11 +6,17 @@ use std::any::Any;
 use std::collections::HashMap;
 
 use burn::module::{Module, ModuleMapper, ModuleVisitor, Param, ParamId};
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Device, Tensor};
+use lowbit_kernels::Int8Matrix;
 
 /// The container of a [`Weight`](crate::nn::Weight)'s codes. Their scales are no parameters, and these
 /// walks pass over them.
 pub(crate) const CODES: &str = "Struct:Weight";
+
+/// What holds the place of a weight's codes while the optimizer has them.
+pub(crate) fn vacant_codes() -> Int8Matrix {
+    Int8Matrix::from_codes(&[0], Tensor::zeros([1], (&Device::flex(), DType::F32)))
+}
 
 /// Looks at each float parameter, for [`visit_parameters`].
 pub trait ParameterVisitor {

@@ -46,6 +46,7 @@ mod nf4;
 mod norm;
 mod operand;
 mod optimizer;
+mod optional;
 #[cfg(all(test, feature = "cuda"))]
 mod ptx;
 mod random;

@@ -3,7 +3,7 @@
 use burn::tensor::{DType, Tensor};
 
 use crate::autodiff::{is_tracked, raw, with_partial_backward};
-use crate::{Operand, column_sums, int8_matmul};
+use crate::{MAX_INT8_DEPTH, Operand, column_sums, int8_matmul};
 
 /// The products of a linear layer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -22,7 +22,7 @@ pub enum LinearProduct {
 pub enum Arithmetic {
     /// By [`matmul`](crate::matmul), in the operands' type with FP32 sums.
     Float,
-    /// By [`int8_matmul`].
+    /// By [`int8_matmul`], or from the codes of a weight that is stored in INT8.
     Int8,
 }
 
@@ -80,14 +80,20 @@ impl LinearProduct {
         bias: Option<Tensor<1>>,
         dtype: DType,
     ) -> Tensor<2> {
+        // A longer sum has to go in parts, which `int8_matmul` quantises one by one.
+        let stored = rhs.int8().filter(|_| lhs.dims()[1] <= MAX_INT8_DEPTH);
         match (arithmetic, self, bias) {
             (Arithmetic::Float, Self::Output, Some(bias)) => rhs.project_with_bias(lhs, bias),
             (Arithmetic::Float, Self::Output, None) => rhs.project(lhs, dtype),
             (Arithmetic::Float, ..) => rhs.pull_back(lhs, dtype),
-            (Arithmetic::Int8, Self::Output, bias) => {
-                int8_matmul(lhs, rhs.to_floats().transpose(), bias, dtype)
-            }
-            (Arithmetic::Int8, ..) => int8_matmul(lhs, rhs.to_floats(), None, dtype),
+            (Arithmetic::Int8, Self::Output, bias) => match stored {
+                Some(codes) => codes.project_in_int8(lhs, bias, dtype),
+                None => int8_matmul(lhs, rhs.to_floats().transpose(), bias, dtype),
+            },
+            (Arithmetic::Int8, ..) => match stored {
+                Some(codes) => codes.pull_back_in_int8(lhs, dtype),
+                None => int8_matmul(lhs, rhs.to_floats(), None, dtype),
+            },
         }
     }
 }

@@ -40,6 +40,11 @@ impl Operand {
         self.values.dtype()
     }
 
+    /// Its codes, if it is stored in INT8.
+    pub fn int8(&self) -> Option<&Int8Matrix> {
+        if let Some(Coded::Int8(matrix)) = &self.codes { Some(matrix) } else { None }
+    }
+
     /// Its values, outside autodiff. Codes are decoded.
     pub fn to_floats(&self) -> Tensor<2> {
         match &self.codes {

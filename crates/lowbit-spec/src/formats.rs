@@ -59,7 +59,25 @@ impl StateFormat {
     }
 }
 
-/// How a 16-bit weight takes updates that are smaller than its last place.
+/// How AdamW keeps the second moment of a matrix.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum SecondMoment {
+    /// A value for each element.
+    #[default]
+    Full,
+    /// One for each row and each column, as in Shazeer and Stern's Adafactor. The first moment is then
+    /// a mean of gradients that have been divided already.
+    Factored,
+}
+
+impl SecondMoment {
+    /// Both forms, under their names in a config file.
+    pub const ALL: &[(&str, Self)] = &[("full", Self::Full), ("factored", Self::Factored)];
+}
+
+/// How a weight takes updates that are smaller than its last place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -70,6 +88,9 @@ pub enum WeightFormat {
     Corrected,
     /// The weight itself is rounded stochastically: no more bytes. For BF16 only.
     Stochastic,
+    /// A matrix is INT8 codes with a scale for each row, and has no floats. One more byte, the carry,
+    /// holds what it has yet to move. With a factored second moment, that byte is the momentum too.
+    Int8,
 }
 
 impl WeightFormat {
@@ -78,6 +99,7 @@ impl WeightFormat {
         ("master", Self::Master),
         ("corrected", Self::Corrected),
         ("stochastic", Self::Stochastic),
+        ("int8", Self::Int8),
     ];
 
     /// Whether weights of `dtype` can be stored so.
@@ -85,7 +107,7 @@ impl WeightFormat {
     pub fn suits(self, dtype: burn::tensor::DType) -> bool {
         use burn::tensor::DType::{BF16, F16, F32};
         match self {
-            Self::Master => matches!(dtype, F32 | F16 | BF16),
+            Self::Master | Self::Int8 => matches!(dtype, F32 | F16 | BF16),
             Self::Corrected => matches!(dtype, F16 | BF16),
             Self::Stochastic => dtype == BF16,
         }
@@ -99,6 +121,12 @@ impl fmt::Display for StateFormat {
 }
 
 impl fmt::Display for WeightFormat {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+impl fmt::Display for SecondMoment {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.serialize(f)
     }

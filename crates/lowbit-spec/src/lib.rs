@@ -11,7 +11,7 @@ mod settings;
 mod split;
 
 pub use activation::Activation;
-pub use formats::{BLOCK_SIZES, StateFormat, WeightFormat};
+pub use formats::{BLOCK_SIZES, SecondMoment, StateFormat, WeightFormat};
 pub use monitor::MonitorConfig;
 pub use scaler::{LossScaler, LossScalerConfig, LossScalerState};
 pub use settings::{Bounds, InvalidSetting, Setting};

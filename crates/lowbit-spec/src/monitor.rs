@@ -11,7 +11,7 @@ settings! {
         sample_len: usize = 4096, Count;
         /// The bound on the relative error that quantised state adds to an update.
         max_update_error: f64 = 0.5, NonNegative;
-        /// The bound on the share of a tensor's FP16 gradients that round to zero.
+        /// The bound on the share of a tensor's FP16 gradients, or of an INT8 weight, that round to zero.
         max_underflow: f64 = 0.25, Fraction;
         /// The bound on the share that are near overflow, where the loss scale cannot fall.
         max_near_overflow: f64 = 0.001, Fraction;

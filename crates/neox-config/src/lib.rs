@@ -59,7 +59,9 @@ pub use family::{Family, Part};
 pub use generation::{Decoding, Generation, Prompts, Sampling};
 pub use int8::{Adapter, Frozen, Int8Matmul, Layers, Lora, Storage};
 pub use lowbit_spec::rules::RuleConfig;
-pub use lowbit_spec::{Activation, LossScalerConfig, MonitorConfig, StateFormat, WeightFormat};
+pub use lowbit_spec::{
+    Activation, LossScalerConfig, MonitorConfig, SecondMoment, StateFormat, WeightFormat,
+};
 pub use model::{Init, Model, Norm, Positions};
 pub use optimizer::{Optimizer, ParameterGroup, Update};
 pub use parallel::Parallel;

@@ -1,7 +1,7 @@
 //! The optimizer of a run: its rule, and how state and weights are stored.
 
 use lowbit_spec::rules::RuleConfig;
-use lowbit_spec::{StateFormat, WeightFormat};
+use lowbit_spec::{SecondMoment, StateFormat, WeightFormat};
 
 /// The update rule, and the formats of what it keeps.
 #[derive(Clone, Debug, PartialEq)]
@@ -12,11 +12,13 @@ pub struct Optimizer {
     pub clip_norm: Option<f64>,
     /// How the moments are stored.
     pub state: StateFormat,
+    /// How Adam keeps the second moment of a matrix.
+    pub second_moment: SecondMoment,
     /// Elements of quantised state that share a scale; a power of two from 32 to 1024.
     pub block_size: usize,
     /// Tensors with fewer elements keep 32-bit state.
     pub min_quantized_size: usize,
-    /// How 16-bit weights take small updates. Always `Master` in FP32, never `Stochastic` in FP16.
+    /// How weights take small updates. `Master` or `Int8` in FP32, and never `Stochastic` in FP16.
     pub weights: WeightFormat,
     /// Exceptions for some parameters. Later groups win, setting by setting.
     pub groups: Vec<ParameterGroup>,
@@ -37,6 +39,13 @@ pub enum Update {
 }
 
 impl Optimizer {
+    /// Whether any matrix may be stored in INT8.
+    pub fn has_int8_weights(&self) -> bool {
+        let mut formats =
+            self.groups.iter().filter_map(|group| group.weights).chain([self.weights]);
+        formats.any(|format| format == WeightFormat::Int8)
+    }
+
     /// Its rule and those of its groups.
     pub fn rules(&self) -> impl Iterator<Item = RuleConfig> {
         self.groups.iter().filter_map(|group| group.rule).chain([self.rule])

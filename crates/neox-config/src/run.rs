@@ -7,7 +7,9 @@ use std::time::Duration;
 use lowbit_spec::{LossScalerConfig, MonitorConfig, StateFormat};
 use serde::{Deserialize, Serialize};
 
-use crate::{Data, Frozen, Int8Matmul, Model, Optimizer, Parallel, Start};
+use crate::{
+    Data, Frozen, Int8Matmul, Model, Optimizer, Parallel, SecondMoment, Start, WeightFormat,
+};
 
 /// Everything that a training run needs to know.
 #[derive(Clone, Debug, PartialEq)]
@@ -76,14 +78,19 @@ impl Run {
 
     /// Its formats in a few words, such as `FP16, 8-bit Adam`; `FP32` if nothing is narrower.
     pub fn label(&self) -> String {
-        let Optimizer { rule, state, .. } = self.optimizer;
+        let Optimizer { rule, state, second_moment, weights, .. } = self.optimizer;
         // GPT-NeoX's Adam is AdamW.
         let rule = rule.name().replace("AdamW", "Adam");
+        let is_factored = second_moment == SecondMoment::Factored;
+        let rule = if is_factored { format!("factored {rule}") } else { rule };
         let floats = match self.precision {
-            Precision::Fp32 if state == StateFormat::Float32 && rule != "Muon" => "FP32".to_owned(),
+            Precision::Fp32 if state == StateFormat::Float32 && rule != "Muon" && !is_factored => {
+                "FP32".to_owned()
+            }
             precision => format!("{}, {}-bit {rule}", precision.name(), state.bits()),
         };
         match (&self.int8, &self.frozen) {
+            _ if weights == WeightFormat::Int8 => floats + ", INT8 weights",
             (Some(_), _) => floats + ", INT8",
             (_, Some(frozen)) => format!("{floats}, LoRA on {}", frozen.base.name()),
             _ => floats,

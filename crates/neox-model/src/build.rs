@@ -31,6 +31,8 @@ pub struct GptNeoxConfig<'a> {
     pub dtype: DType,
     /// If set, only adapters are trained, and the blocks' matrices are stored as this says.
     pub frozen: Option<&'a Frozen>,
+    /// Whether a trained matrix that was saved in INT8 stays so. If not, it is decoded.
+    pub keeps_codes: bool,
     /// How the blocks' linear layers take their products.
     pub int8: Option<Int8>,
     /// The ranks that share the model. They must take every pass together, on the same tokens.
@@ -45,6 +47,7 @@ impl<'a> GptNeoxConfig<'a> {
             vocab,
             dtype: DType::F32,
             frozen: None,
+            keeps_codes: false,
             int8: None,
             tensor_group: Arc::new(Alone),
         }

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use burn::module::ParamGroup;
 use burn_lowbit::{
-    Group, Int8, Int8Config, LowbitConfig, Parallel, Precision, Ranks, Sharding, StateFormat,
+    Group, Int8, Int8Config, LowbitConfig, Parallel, Precision, Ranks, SecondMoment, Sharding,
+    StateFormat,
 };
 use neox_config::{Parameter, Role, Run};
 
@@ -23,6 +24,7 @@ pub fn config(run: &Run, parameters: &[Parameter]) -> LowbitConfig {
     let settings = &run.optimizer;
     let mut config = LowbitConfig::new(settings.rule)
         .with_state(settings.state)
+        .with_second_moment(settings.second_moment)
         .with_block_size(settings.block_size)
         .with_min_quantized_len(settings.min_quantized_size)
         .with_precision(precision(run))
@@ -55,7 +57,8 @@ pub fn config(run: &Run, parameters: &[Parameter]) -> LowbitConfig {
     }
     let undecayed = those(|it| matches!(it.role, Role::Gain | Role::Bias));
     config.groups.extend(undecayed.map(|group| group.with_weight_decay(Some(0.0))));
-    let stable = those(|it| it.is_stable);
+    // A stable table's 32 bits are for its second moment, and marginals have those anyway.
+    let stable = those(|it| it.is_stable).filter(|_| settings.second_moment == SecondMoment::Full);
     config.groups.extend(stable.map(|group| group.with_state(Some(StateFormat::Float32))));
     // A group for each text, so that a misspelt one is found beside one that matches.
     for given in &settings.groups {

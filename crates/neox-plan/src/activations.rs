@@ -243,7 +243,9 @@ impl<'a> Activations<'a> {
     fn codes(&self) -> Blocks {
         let (widest, hidden) = (self.model.first_mlp_width(), self.model.hidden);
         let operands = matrix(self.tokens, widest, 1) + matrix(self.tokens.max(widest), hidden, 1);
-        operands.when(self.run.int8.is_some())
+        // With stored codes, the product of the input's remainder waits in FP32 for the other.
+        let fine = matrix(self.tokens, widest, FP32).when(self.run.optimizer.has_int8_weights());
+        operands.or(matrix(self.tokens, self.model.hidden, 1) + fine).when(self.run.int8.is_some())
     }
 
     fn attention(&self) -> Attention {

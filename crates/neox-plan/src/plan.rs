@@ -1,7 +1,7 @@
 //! A run's peak, from its phases and what its allocator adds to them.
 
 use burn_lowbit::Error;
-use neox_config::{LossScalerConfig, Precision, Run, StateFormat, WeightFormat};
+use neox_config::{LossScalerConfig, Precision, Run, SecondMoment, StateFormat, WeightFormat};
 use neox_device::{DeviceChoice, HAS_LLVM};
 use neox_metrics::{MemoryUse, Phase, PhasePeaks};
 
@@ -59,6 +59,7 @@ impl Plan {
         for (precision, state, weights) in formats {
             let mut other = Run { precision, int8: None, frozen: None, ..run.clone() };
             (other.optimizer.state, other.optimizer.weights) = (state, weights);
+            other.optimizer.second_moment = SecondMoment::Full;
             other.optimizer.groups.clear();
             other.optimizer.fp32_gradients &= matches!(run.precision, Precision::Fp16(_));
             let mut plan = Self::new(&other, vocab, device).expect("these formats suit every rule");

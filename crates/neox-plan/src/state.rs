@@ -3,7 +3,7 @@
 use burn_lowbit::optim::Layout;
 use burn_lowbit::parallel::suit_shards;
 use burn_lowbit::{Error, Int8Matrix, Nf4Matrix};
-use neox_config::{Model, Parallel, Parameter, RuleConfig, Run, Storage};
+use neox_config::{Model, Parallel, Parameter, RuleConfig, Run, Storage, Update, WeightFormat};
 use neox_model::optimizer;
 
 use crate::blocks::Blocks;
@@ -67,15 +67,20 @@ impl State {
             }
         }
         let Parallel { replicas, shards, most_shards, .. } = run.parallel;
-        let mut freed = 0.0;
+        let mut freed = vec![0.0; model.stages()];
         for parameter in trained {
             let settled = settings.settings_of(&parameter.path, &parameter.shape)?;
             let mut layout = settled.layout;
+            // Unless its carry is all the moments that it has, an INT8 weight is updated in FP32.
+            let is_decoded = layout.weights == WeightFormat::Int8 && layout.remainder_bytes() > 0;
+            let mut updating = Blocks::one(layout.len as f64 * 4.0).when(is_decoded);
             if let RuleConfig::Muon(_) = settled.rule {
-                let beyond = orthogonalizing(&parameter, layout).used - freed;
-                state.updating = state.updating.or(Blocks::one(beyond.max(0.0)));
+                updating += orthogonalizing(&parameter, layout);
             }
-            freed += layout.len as f64 * layout.dtype.size() as f64;
+            let is_apart = run.optimizer.update == Update::InBackward;
+            let freed = &mut freed[if is_apart { parameter.stage } else { 0 }];
+            state.updating = state.updating.or(Blocks::one((updating.used - *freed).max(0.0)));
+            *freed += layout.len as f64 * layout.dtype.size() as f64;
             if let Some(split) = &parameter.split {
                 let suited = suit_shards(layout, split, &parameter.shape, most_shards);
                 layout = Layout { len: layout.len / shards, ..suited };
@@ -89,13 +94,15 @@ impl State {
                 gradients.whole[index] += Blocks::one(len as f64 * size as f64);
                 gradients.shards[index] += Blocks::one(layout.len as f64 * size as f64);
             }
-            let bytes = layout.tensors().map(|(_, dtype, len)| len as f64 * dtype.size() as f64);
-            let mut tensors: Vec<_> = bytes.map(Blocks::one).collect();
-            // The master copy or the corrections come first.
-            if layout.remainder_bytes() > 0 {
-                state.master += tensors.remove(0).times(copies);
+            let mut tensors = Vec::new();
+            for (name, dtype, len) in layout.tensors() {
+                let tensor = Blocks::one(len as f64 * dtype.size() as f64);
+                match layout.is_remainder(name) {
+                    true => state.master += tensor.times(copies),
+                    false => tensors.push(tensor),
+                }
             }
-            state.weights += Blocks::one(len as f64 * size as f64).times(copies);
+            state.weights += Blocks::one(layout.weight_bytes(len) as f64).times(copies);
             state.moments += tensors.iter().copied().sum::<Blocks>().times(copies);
             state.last_state = tensors.into_iter().fold(Blocks::NONE, Blocks::or);
         }

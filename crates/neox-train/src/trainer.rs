@@ -65,6 +65,10 @@ impl Trainer {
             vocab,
             dtype: optimizer::precision(run).dtype(),
             frozen: run.frozen.as_ref(),
+            // The saved carries are reckoned from those very codes.
+            keeps_codes: run.optimizer.has_int8_weights()
+                && matches!(weights, Weights::Own(_))
+                && run.start.resume.as_ref().is_some_and(|resume| resume.optimizer),
             int8,
             tensor_group,
         };

@@ -98,6 +98,7 @@ impl MonitorState {
             Symptom::UpdateError,
             Symptom::LostUpdates,
             Symptom::Int8Error,
+            Symptom::WeightUnderflow,
         ] {
             let excessive = |(one, reading): (&'a Observed, &TensorReading)| {
                 let (value, bound) = match symptom {
@@ -105,6 +106,7 @@ impl MonitorState {
                     Symptom::NearOverflow if !can_fall => {
                         (reading.near_overflow, config.max_near_overflow)
                     }
+                    Symptom::WeightUnderflow => (reading.weight_underflow, config.max_underflow),
                     Symptom::UpdateError => (reading.update_error, config.max_update_error),
                     Symptom::LostUpdates if should_move(one) => {
                         (reading.lost_updates, config.max_lost_updates)
@@ -134,6 +136,7 @@ impl MonitorState {
                 }
                 Symptom::LostUpdates => Remedy::MasterWeights,
                 Symptom::Int8Error => Remedy::SkipInt8,
+                Symptom::WeightUnderflow => Remedy::FloatWeights,
                 Symptom::NearOverflow | Symptom::Skipped => scaling.lowered(),
             };
             let (parameter, others) = (worst.path.clone(), over.len() - 1);

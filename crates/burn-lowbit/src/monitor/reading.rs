@@ -55,6 +55,12 @@ pub struct TensorReading {
     /// The same for its own gradient.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub int8_weight_gradient_error: Option<f64>,
+    /// For a weight that is stored in INT8, the share of its codes that are zero. Outliers raise it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub weight_underflow: Option<f64>,
+    /// The noise that rounding its carry adds to this update. It has no bias.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub carry_error: Option<f64>,
 }
 
 impl TensorReading {
@@ -71,6 +77,8 @@ impl TensorReading {
             ("int8_output_error", self.int8_output_error),
             ("int8_input_gradient_error", self.int8_input_gradient_error),
             ("int8_weight_gradient_error", self.int8_weight_gradient_error),
+            ("weight_underflow", self.weight_underflow),
+            ("carry_error", self.carry_error),
         ];
         figures.into_iter().filter_map(|(name, value)| Some((name, value?)))
     }
@@ -166,6 +174,8 @@ impl Observed {
                 int8_output_error: int8_errors[0],
                 int8_input_gradient_error: int8_errors[1],
                 int8_weight_gradient_error: int8_errors[2],
+                weight_underflow: rounding.weight_underflow,
+                carry_error: rounding.carry_error,
             }
         };
         all.iter().map(reading).collect()

@@ -38,6 +38,8 @@ pub enum Symptom {
     Skipped,
     /// INT8 distorts one of a layer's products.
     Int8Error,
+    /// Outliers leave much of an INT8 weight as zeros.
+    WeightUnderflow,
 }
 
 /// A change of setting that removes a [`Symptom`].
@@ -58,6 +60,8 @@ pub enum Remedy {
     HigherLearningRate,
     /// Leaving the layer out of INT8.
     SkipInt8,
+    /// Storing the weight in floats.
+    FloatWeights,
 }
 
 impl Warning {
@@ -79,6 +83,9 @@ impl Warning {
                 format!("{percent} of the updates of `{parameter}` are lost to rounding")
             }
             Symptom::Int8Error => format!("INT8 changes a product of `{parameter}` by {percent}"),
+            Symptom::WeightUnderflow => {
+                format!("{percent} of the INT8 weight `{parameter}` is zeros")
+            }
             Symptom::Skipped => {
                 let skips = value * f64::from(u64::BITS);
                 format!("{skips} recent steps were skipped, the last as `{parameter}` overflowed")
@@ -108,6 +115,7 @@ impl fmt::Display for Remedy {
             Self::Bf16 => f.write_str("set `precision` to `Bf16`"),
             Self::State(format) => write!(f, "set its `state` to `{format:?}`"),
             Self::MasterWeights => f.write_str("set its `weights` to `Master`"),
+            Self::FloatWeights => f.write_str("set its `weights` to `Corrected`"),
             Self::HigherLearningRate => f.write_str("raise the learning rate"),
             Self::SkipInt8 => f.write_str("add it to the `skip` of its `Int8Config`"),
         }

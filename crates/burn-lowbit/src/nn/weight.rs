@@ -7,9 +7,11 @@ use burn::module::{
 use burn::tensor::{DType, Device, Int, Tensor};
 use lowbit_kernels::{Coded, DynamicMap, Int8Matrix, Nf4Matrix, Operand, Quantized};
 
-use crate::parameters::CODES;
+use crate::parameters::{CODES, vacant_codes};
 
 /// A matrix in floats or in codes. In floats it is just a `Param`, under the same path.
+///
+/// An optimizer with [`WeightFormat::Int8`](crate::WeightFormat::Int8) turns it into codes, and trains those.
 ///
 /// Burn differentiates only floats. So beside codes, one row of zeros stands at that path: it has the
 /// type that the layer computes in, says whether the matrix is trained, and gets the whole gradient.
@@ -168,9 +170,14 @@ impl Module for Weight {
     }
 
     fn map<M: ModuleMapper>(self, mapper: &mut M) -> Self {
+        let [rows, columns] = self.values.lazy_shape().dims();
         let values = Module::map(self.values, mapper);
+        // A mapper can only replace what is there. So where the optimizer has left a stand-in for floats, it
+        // finds a place for their codes.
+        let is_stand_in = rows > 1 && columns > 1 && values.lazy_shape().dims() == [1, columns];
+        let codes = self.codes.or_else(|| is_stand_in.then(|| Box::new(Coded::Int8(vacant_codes()).into())));
         mapper.enter_module("codes", CODES);
-        let codes = self.codes.map(|codes| Box::new(codes.map(mapper)));
+        let codes = codes.map(|codes| Box::new(codes.map(mapper)));
         mapper.exit_module("codes", CODES);
         Self { values, codes }
     }

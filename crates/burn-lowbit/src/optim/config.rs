@@ -4,9 +4,10 @@ use burn::config::Config;
 use burn::module::{ParamGroup, ParamId};
 use burn::tensor::{DType, Device};
 use lowbit_kernels::{BLOCK_SIZE, Layout, has_kernels, supports_dtype};
-use lowbit_spec::rules::RuleConfig;
+use lowbit_spec::rules::{Moments, RuleConfig};
 use lowbit_spec::{
-    BLOCK_SIZES, Bounds, InvalidSetting, LossScalerConfig, MonitorConfig, StateFormat, WeightFormat,
+    BLOCK_SIZES, Bounds, InvalidSetting, LossScalerConfig, MonitorConfig, SecondMoment,
+    StateFormat, WeightFormat,
 };
 use serde::{Deserialize, Serialize};
 
@@ -17,7 +18,7 @@ use crate::nn::Int8;
 #[derive(Config, Debug, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Precision {
-    /// The weight format has no effect.
+    /// No weight format but INT8 has an effect.
     Fp32,
     /// Its narrow range calls for loss scaling.
     Fp16,
@@ -64,6 +65,10 @@ pub struct LowbitConfig {
     pub rule: RuleConfig,
     /// How the moments are stored. The default is [`StateFormat::LogSpan8`].
     pub state: StateFormat,
+    /// How AdamW keeps the second moment of a matrix that is not too small for quantised state. The
+    /// default is [`SecondMoment::Full`].
+    #[serde(default)]
+    pub second_moment: SecondMoment,
     /// Elements of quantised state that share scales: a power of two from 32 to 1024, and 256 by
     /// default. Smaller blocks are more faithful, and take more room and time.
     pub block_size: usize,
@@ -72,7 +77,10 @@ pub struct LowbitConfig {
     pub min_quantized_len: usize,
     /// What the module computes in. The default is FP32.
     pub precision: Precision,
-    /// How 16-bit weights take small updates. The default is [`WeightFormat::Corrected`].
+    /// How weights take small updates. The default is [`WeightFormat::Corrected`].
+    ///
+    /// [`WeightFormat::Int8`] is for the trained matrices of the layers in [`nn`](crate::nn), unless they
+    /// are too small for quantised state. The other parameters get the default.
     pub weights: WeightFormat,
     /// Unset, the loss gets the default dynamic scale if any weight is FP16, and otherwise none.
     pub loss_scale: Option<LossScalerConfig>,
@@ -115,6 +123,7 @@ impl LowbitConfig {
         Self {
             rule: rule.into(),
             state: StateFormat::default(),
+            second_moment: SecondMoment::Full,
             block_size: BLOCK_SIZE,
             min_quantized_len: 4096,
             precision: Precision::Fp32,
@@ -132,6 +141,7 @@ impl LowbitConfig {
 
     setters!(
         with_state(state: StateFormat),
+        with_second_moment(second_moment: SecondMoment),
         with_block_size(block_size: usize),
         with_min_quantized_len(min_quantized_len: usize),
         with_precision(precision: Precision),
@@ -169,20 +179,21 @@ impl LowbitConfig {
 
     /// The rule, formats and sizes that [`init`](Self::init) would give a parameter of this `shape` at
     /// `path`, found without a module. Groups that choose by id, what is particular to embeddings, and
-    /// layers with running statistics do not show here.
+    /// layers with running statistics do not show here. A matrix is taken for a [`Weight`](crate::nn::Weight).
     ///
     /// # Errors
     /// If the state format that its groups give it is too coarse for its rule.
     pub fn settings_of(&self, path: &str, shape: &[usize]) -> Result<Settled, Error> {
         let id = ParamId::new();
         let is_in = |group: &Group| group.parameters.matches(&id, Some(path));
-        self.settle(shape, self.rule, self.precision, self.state, is_in)
+        self.settle(shape, true, self.rule, self.precision, self.state, is_in)
     }
 
     /// The rule, the precision and the state format are those that hold if no group has others.
     pub(super) fn settle(
         &self,
         shape: &[usize],
+        may_be_coded: bool,
         mut rule: RuleConfig,
         mut precision: Precision,
         mut state: StateFormat,
@@ -206,13 +217,29 @@ impl LowbitConfig {
         check_suits(state, rule)?;
 
         // Settings that have no effect get one value, so that saved state does not depend on them.
-        let (dtype, moments) = (precision.dtype(), rule.moments());
-        let weights = if dtype == DType::F32 { WeightFormat::Master } else { weights };
+        let (dtype, mut moments) = (precision.dtype(), rule.moments());
+        let is_matrix = matches!(shape, &[rows, columns] if rows > 1 && columns > 1)
+            && len >= self.min_quantized_len;
+        let weights = match weights {
+            WeightFormat::Int8 if is_matrix && may_be_coded => weights,
+            _ if dtype == DType::F32 => WeightFormat::Master,
+            WeightFormat::Int8 => WeightFormat::Corrected,
+            _ => weights,
+        };
         if len < self.min_quantized_len || moments.count() == 0 {
             state = StateFormat::Float32;
         }
+        let is_int8 = weights == WeightFormat::Int8;
+        let factored = is_matrix
+            && self.second_moment == SecondMoment::Factored
+            && matches!(rule, RuleConfig::AdamW(_));
+        if factored {
+            // The carry of an INT8 weight is a momentum in 8 bits already.
+            moments = Moments { first: !is_int8 || state == StateFormat::Float32, ..Moments::NONE };
+        }
         let block_size = if state == StateFormat::Float32 { BLOCK_SIZE } else { self.block_size };
-        let layout = Layout { len, dtype, moments, state, block_size, weights };
+        let columns = if factored || is_int8 { shape[1] } else { 0 };
+        let layout = Layout { len, dtype, moments, state, block_size, weights, factored, columns };
         Ok(Settled { layout, rule, lr_scale, fused_rows })
     }
 
@@ -248,7 +275,7 @@ impl Settled {
     /// Whether its update takes the whole matrix at once. ZeRO then leaves it unsharded, and it cannot be
     /// split.
     pub fn needs_whole_matrix(&self) -> bool {
-        self.rule.needs_whole_matrix()
+        self.rule.needs_whole_matrix() || self.layout.is_by_rows()
     }
 }
 

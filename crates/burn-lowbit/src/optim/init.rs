@@ -5,8 +5,9 @@ use std::collections::{BTreeMap, HashMap};
 use burn::module::{Module, ModuleVisitor, Param, ParamId};
 use burn::tensor::{DType, Device, Tensor};
 use lowbit_kernels::{Layout, ParameterState, RandomKey, convert, has_kernels, supports_dtype};
-use lowbit_spec::{LossScalerConfig, StateFormat, WeightFormat};
+use lowbit_spec::{LossScalerConfig, SecondMoment, StateFormat, WeightFormat};
 
+use super::codes::{CodesById, put_codes};
 use super::config::Settled;
 use super::lowbit::Slot;
 use super::statistics::{layer, layers_with_statistics};
@@ -72,13 +73,20 @@ impl LowbitConfig {
                 return Err(Error::parameter(path, "shares its path with another"));
             }
         }
+        if self.weights == WeightFormat::Int8
+            && !found.iter().any(|it| it.trainable && it.is_weight)
+        {
+            let problem = "`WeightFormat::Int8` is for the layers of `burn_lowbit::nn`, and the module trains none";
+            return Err(Error::Misuse(problem.into()));
+        }
         let is_among_fp16 = |slot: &Slot| slot.narrowed.unwrap_or(slot.layout).dtype == DType::F16;
         let default_scale = match slots.values().any(is_among_fp16) {
             true => LossScalerConfig::new(),
             false => LossScalerConfig::fixed(1.0),
         };
         let scaler = self.loss_scale.unwrap_or(default_scale).init()?;
-        let module = map_once(module, &mut Adopt(&mut slots));
+        let mut adopt = Adopt { slots: &mut slots, codes: CodesById::new() };
+        let module = put_codes(map_once(module, &mut adopt), &adopt.codes);
         let (config, monitor) = (self.clone(), Default::default());
         Ok((
             module,
@@ -110,14 +118,25 @@ impl LowbitConfig {
             let problem = format!("is {:?}, and only FP32, FP16 and BF16 are trained", found.dtype);
             return if found.trainable { Err(Error::parameter(path, problem)) } else { Ok(None) };
         }
-        let state = if found.is_stable_embedding { StateFormat::Float32 } else { self.state };
+        // It is for its rows' very unequal second moments, which marginals keep in 32 bits anyway.
+        let is_stable = found.is_stable_embedding && self.second_moment == SecondMoment::Full;
+        let state = if is_stable { StateFormat::Float32 } else { self.state };
         let (split, shards) = (parallel.splits.get(path), parallel.tensor_group.size());
         let whole = split.map_or(found.shape.clone(), |split| split.shard_shape(&found.shape, 1));
         let is_table = found.container.contains("Embedding") || path.contains("embed");
         let rule = if is_table { self.rule.for_non_matrices() } else { self.rule };
-        let settle = |precision| self.settle(&whole, rule, precision, state, |it| found.is_in(it));
+        let may_be_coded = found.is_weight && found.trainable;
+        let settle = |precision| {
+            self.settle(&whole, may_be_coded, rule, precision, state, |it| found.is_in(it))
+        };
         let settled @ Settled { rule, lr_scale, fused_rows, .. } = settle(self.precision)?;
         let needs_whole_matrix = settled.needs_whole_matrix();
+        if found.is_coded && settled.layout.weights != WeightFormat::Int8 {
+            return Err(Error::parameter(
+                path,
+                "is stored as codes, which only `WeightFormat::Int8` trains",
+            ));
+        }
         if needs_whole_matrix && split.is_some() && shards > 1 {
             let problem = "is split among ranks, and its update needs the whole matrix";
             return Err(Error::parameter(path, problem));
@@ -128,7 +147,9 @@ impl LowbitConfig {
         }
         let shard = parallel.shard(len, self.block_size).filter(|_| !needs_whole_matrix);
         let own = |whole: Layout| {
-            let suited = split.map(|it| suit_shards(whole, it, &found.shape, parallel.most_shards));
+            let suited = split
+                .filter(|_| !whole.is_by_rows())
+                .map(|it| suit_shards(whole, it, &found.shape, parallel.most_shards));
             Layout { len: shard.map_or(len, Shard::len), ..suited.unwrap_or(whole) }
         };
         let converted = own(settled.layout);
@@ -203,6 +224,10 @@ struct Found {
     device: Device,
     trainable: bool,
     is_stable_embedding: bool,
+    /// Whether it is a [`Weight`](crate::nn::Weight)'s.
+    is_weight: bool,
+    /// Whether it is trained, and stands in for codes. `shape` is then theirs.
+    is_coded: bool,
     /// Burn's name for the struct that it first stands in.
     container: String,
 }
@@ -219,12 +244,17 @@ struct Census {
     levels: Vec<(String, String)>,
     found: Vec<Found>,
     indices: HashMap<ParamId, usize>,
+    /// The index of the one that was seen last.
+    last: usize,
     conflict: Option<Error>,
 }
 
 impl ModuleVisitor for Census {
     fn enter_module(&mut self, name: &str, container: &str) {
         self.levels.push((name.to_owned(), container.to_owned()));
+        if container == CODES {
+            self.found[self.last].is_weight = true;
+        }
     }
 
     fn exit_module(&mut self, _name: &str, _container: &str) {
@@ -233,6 +263,11 @@ impl ModuleVisitor for Census {
 
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
         if self.levels.iter().any(|(_, container)| container == CODES) {
+            // INT8 codes have a scale for each row.
+            let owner = &mut self.found[self.last];
+            if owner.trainable {
+                (owner.is_coded, owner.shape[0]) = (true, param.dims()[0]);
+            }
             return;
         }
         let container = self.levels.last().map_or("", |(_, container)| container);
@@ -246,12 +281,16 @@ impl ModuleVisitor for Census {
                 device: param.device().inner(),
                 trainable: param.is_require_grad(),
                 is_stable_embedding: false,
+                is_weight: false,
+                is_coded: false,
                 container: container.to_owned(),
             });
         }
         let names: Vec<&str> = self.levels.iter().map(|(name, _)| name.as_str()).collect();
         let (found, path) = (&mut self.found[index], names.join("."));
-        if (&found.shape[..], found.trainable) != (&param.dims()[..], param.is_require_grad()) {
+        self.last = index;
+        let has_shape = found.is_coded || found.shape == param.dims();
+        if !has_shape || found.trainable != param.is_require_grad() {
             let problem = format!(
                 "has the id of `{}`, but another shape, or only one of them is frozen",
                 found.paths[0]
@@ -264,17 +303,34 @@ impl ModuleVisitor for Census {
 }
 
 /// Converts the parameters, and gives the trainable ones their state.
-struct Adopt<'a>(&'a mut BTreeMap<String, Slot>);
+struct Adopt<'a> {
+    slots: &'a mut BTreeMap<String, Slot>,
+    /// Of the weights that it has turned into INT8.
+    codes: CodesById,
+}
 
 impl ParameterMapper for Adopt<'_> {
     fn map<const D: usize>(&mut self, path: &str, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        let Some(slot) = self.0.get_mut(path) else {
+        let Some(slot) = self.slots.get_mut(path) else {
             return param;
         };
-        let trainable = param.is_require_grad();
+        let (id, trainable) = (param.id, param.is_require_grad());
         replace_value(param, |value| {
             if slot.layout.len == 0 {
                 return value.cast(slot.layout.dtype);
+            }
+            if slot.layout.weights == WeightFormat::Int8 {
+                let (device, mut row) = (value.device(), value.dims());
+                slot.state = Some(match std::mem::replace(&mut row[0], 1) {
+                    1 => ParameterState::of_int8(slot.layout, &device),
+                    _ => {
+                        let value = Tensor::from_dispatch(value.into_dispatch());
+                        let (codes, state) = ParameterState::quantizing(slot.layout, value);
+                        self.codes.insert(id, codes);
+                        state
+                    }
+                });
+                return Tensor::zeros(row, (&device, slot.layout.dtype));
             }
             slot.state = trainable.then(|| match slot.shard {
                 Some(shard) => ParameterState::new(slot.layout, &shard.cut(value.clone())),

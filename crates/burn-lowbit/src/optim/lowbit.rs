@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use burn::module::ParamId;
 use burn::tensor::Device;
 use lowbit_kernels::{Layout, ParameterState, RandomKey, Step};
-use lowbit_spec::LossScaler;
 use lowbit_spec::rules::RuleConfig;
+use lowbit_spec::{LossScaler, WeightFormat};
 
 use super::reduction::Reduction;
 use super::{GradientSums, LowbitConfig};
@@ -71,6 +71,15 @@ impl Slot {
         self.whole_shape().iter().product()
     }
 
+    pub fn is_int8(&self) -> bool {
+        self.layout.weights == WeightFormat::Int8
+    }
+
+    /// That of the parameter in the module, where one row stands in for codes.
+    pub fn shape_in_module(&self) -> Vec<usize> {
+        if self.is_int8() { vec![1, self.layout.columns] } else { self.shape.clone() }
+    }
+
     pub fn next_step(&self, lr: f64, gradient_factor: f64) -> Step {
         let Self { rule, lr_scale, key, updates, fused_rows, .. } = *self;
         Step { rule, lr: lr * lr_scale, gradient_factor, count: updates + 1, key, fused_rows }
@@ -94,13 +103,13 @@ pub struct Copies {
 pub struct Footprint {
     /// How many elements those parameters have.
     pub parameters: usize,
-    /// The weights in the module. A step's gradients take as much again.
+    /// The weights in the module. Unless those are INT8, a step's gradients take as much again.
     pub weights: usize,
-    /// Master copies and corrections.
+    /// Master copies, corrections, and carries that are not momentum too.
     pub remainders: usize,
     /// The moments, with their scales.
     pub moments: usize,
-    /// What the moments would take in FP32.
+    /// What the moments would take in FP32, unfactored.
     pub moments_at_32_bits: usize,
 }
 
@@ -175,13 +184,15 @@ impl Lowbit {
     /// The sizes of the weights and of their state.
     pub fn footprint(&self) -> Footprint {
         let mut total = Footprint::default();
-        for Slot { layout, shape, .. } in self.slots.values().filter(|slot| slot.state.is_some()) {
+        for Slot { layout, shape, rule, .. } in
+            self.slots.values().filter(|slot| slot.state.is_some())
+        {
             let len: usize = shape.iter().product();
             total.parameters += len;
-            total.weights += len * layout.dtype.size();
+            total.weights += layout.weight_bytes(len);
             total.remainders += layout.remainder_bytes();
             total.moments += layout.moment_bytes();
-            total.moments_at_32_bits += layout.len * layout.moments.count() * size_of::<f32>();
+            total.moments_at_32_bits += layout.len * rule.moments().count() * size_of::<f32>();
         }
         total
     }

@@ -163,14 +163,15 @@ impl Measure<'_> {
             return refuse("was not in the module that this optimizer was made for".into());
         };
         let describe = |dtype, shape: &[usize]| format!("{dtype:?} {shape:?}");
-        if (param.dtype(), &param.dims()[..]) != (slot.layout.dtype, &slot.shape) {
+        let shape = slot.shape_in_module();
+        if (param.dtype(), &param.dims()[..]) != (slot.layout.dtype, &shape) {
             let (now, then) =
-                (describe(param.dtype(), &param.dims()), describe(slot.layout.dtype, &slot.shape));
+                (describe(param.dtype(), &param.dims()), describe(slot.layout.dtype, &shape));
             return refuse(format!("is {now}, and `init` left it {then}"));
         }
         let fits = match slot.shard {
             Some(shard) => grad.shape().num_elements() == shard.each,
-            None => grad.shape() == param.shape(),
+            None => slot.shape == grad.dims(),
         };
         if !fits && slot.kept_whole.is_some_and(|id| id != param.id) {
             return refuse("has another id than at `init`; load its weights before that".into());

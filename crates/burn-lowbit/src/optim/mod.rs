@@ -5,6 +5,7 @@
 //! parameters. Loss scaling, skipped steps, gradient accumulation and clipping by global norm come
 //! with it.
 
+mod codes;
 mod config;
 mod file;
 mod gradients;
@@ -32,7 +33,9 @@ pub use learner::{LossStep, LowbitModel};
 pub use lowbit::{Copies, Footprint, Lowbit};
 pub use lowbit_kernels::{Layout, StateTensor};
 pub use lowbit_spec::rules::{RuleConfig, configs::*};
-pub use lowbit_spec::{LossScaler, LossScalerConfig, LossScalerState, StateFormat, WeightFormat};
+pub use lowbit_spec::{
+    LossScaler, LossScalerConfig, LossScalerState, SecondMoment, StateFormat, WeightFormat,
+};
 pub use report::{StepOutcome, StepReport};
 pub use saved::{Header, SavedParameter};
 pub use whole::WholeState;

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use burn::module::{Module, ModuleVisitor, Param, ParamId};
 use burn::optim::GradientsParams;
-use burn::tensor::Tensor;
+use burn::tensor::{Shape, Tensor};
 use lowbit_kernels::{Collective, accumulate, padded};
 
 use crate::parallel::{Buckets, Parallel, Sharding};
@@ -20,6 +20,8 @@ pub(super) struct Reduction {
     sharded: Buckets,
     /// Each gradient that has come back: all of it, or this replica's shard.
     done: HashMap<ParamId, Tensor<1>>,
+    /// Those of the gradients that were sent whole. One is not its parameter's if that stands in for codes.
+    shapes: HashMap<ParamId, Shape>,
 }
 
 impl Reduction {
@@ -40,6 +42,7 @@ impl Reduction {
             whole,
             sharded,
             done: HashMap::new(),
+            shapes: HashMap::new(),
         })
     }
 
@@ -64,7 +67,7 @@ impl Reduction {
         self.sharded.flush();
         let results = [self.whole.finish(), self.sharded.finish()];
         results.into_iter().for_each(|results| self.add(results));
-        module.visit(&mut Receiver { done: &mut self.done, sums, held });
+        module.visit(&mut Receiver { done: &mut self.done, shapes: &self.shapes, sums, held });
     }
 
     fn add(&mut self, results: Vec<(ParamId, Tensor<1>)>) {
@@ -87,8 +90,9 @@ struct Sender<'a> {
 
 impl ModuleVisitor for Sender<'_> {
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        let Reduction { sharding, replicas, block_size, kept_whole, whole, sharded, .. } =
-            self.reduction;
+        let Reduction {
+            sharding, replicas, block_size, kept_whole, whole, sharded, shapes, ..
+        } = self.reduction;
         let len = param.shape().num_elements();
         let each = sharding.shard_len(len, *replicas, *block_size);
         let each = each.filter(|_| !kept_whole.contains(&param.id));
@@ -100,7 +104,10 @@ impl ModuleVisitor for Sender<'_> {
         {
             let results = match each {
                 Some(each) => sharded.push(param.id, padded(grad.reshape([len]), each * *replicas)),
-                None => whole.push(param.id, grad.reshape([len])),
+                None => {
+                    shapes.insert(param.id, grad.shape());
+                    whole.push(param.id, grad.reshape([-1]))
+                }
             };
             self.reduction.add(results);
         }
@@ -109,6 +116,7 @@ impl ModuleVisitor for Sender<'_> {
 
 struct Receiver<'a> {
     done: &'a mut HashMap<ParamId, Tensor<1>>,
+    shapes: &'a HashMap<ParamId, Shape>,
     sums: &'a mut GradientsParams,
     held: &'a HashSet<ParamId>,
 }
@@ -118,7 +126,8 @@ impl ModuleVisitor for Receiver<'_> {
         if !self.held.contains(&param.id)
             && let Some(sum) = self.done.remove(&param.id)
         {
-            let (len, mut dims) = (sum.dims()[0], param.dims());
+            let (len, mut dims) =
+                (sum.dims()[0], self.shapes.get(&param.id).map_or(param.dims(), Shape::dims));
             if len != dims.iter().product::<usize>() {
                 dims = std::array::from_fn(|axis| if axis + 1 == D { len } else { 1 });
             }

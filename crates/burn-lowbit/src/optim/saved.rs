@@ -1,17 +1,19 @@
 //! Saving and restoring, a tensor at a time and in a container of the caller's choice.
 
 use std::collections::BTreeMap;
+use std::ops::Not;
 
 use burn::tensor::{DType, TensorData};
 use lowbit_kernels::{Layout, ParameterState, StateTensor};
-use lowbit_spec::{Bounds, LossScalerState, StateFormat, WeightFormat};
+use lowbit_spec::{Bounds, LossScalerState, SecondMoment, StateFormat, WeightFormat};
 use serde::{Deserialize, Serialize};
 
 use super::lowbit::{Lowbit, Slot};
 use crate::Error;
 use crate::monitor::MonitorState;
 
-const VERSION: u32 = 1;
+/// Version 2 adds INT8 weights and factored moments. State without those is written as version 1.
+const NEWEST_VERSION: u32 = 2;
 /// The name under which a header is stored beside the tensors.
 pub(crate) const HEADER: &str = "header";
 
@@ -53,6 +55,9 @@ pub struct SavedParameter {
     pub state: StateFormat,
     /// Elements that share scales.
     pub block_size: usize,
+    /// Whether its second moment is kept by row and by column.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub factored: bool,
     /// Its own count of updates, which falls behind when it goes without a gradient.
     pub updates: u64,
     /// The name of its rule, if a group gives it another than the header's.
@@ -78,7 +83,13 @@ impl Header {
 }
 
 fn check_version(version: u32) -> Result<(), Error> {
-    differ(HEADER, "format version", version, VERSION)
+    let problem = format!(
+        "was saved with format version {version}, and this optimizer reads 1 to {NEWEST_VERSION}"
+    );
+    (1..=NEWEST_VERSION)
+        .contains(&version)
+        .then_some(())
+        .ok_or_else(|| Error::state(HEADER, problem))
 }
 
 /// Refuses a saved setting that is not the present one.
@@ -92,10 +103,10 @@ fn differ(name: &str, what: &str, saved: impl ToString, now: impl ToString) -> R
 
 impl Slot {
     fn describe(&self, usual_rule: &str) -> SavedParameter {
-        let Layout { dtype, weights, state, block_size, .. } = self.layout;
+        let Layout { dtype, weights, state, block_size, factored, .. } = self.layout;
         let (shape, updates) = (self.whole_shape(), self.updates);
         let rule = Some(self.rule.name().to_owned()).filter(|name| name != usual_rule);
-        SavedParameter { shape, dtype, weights, state, block_size, updates, rule }
+        SavedParameter { shape, dtype, weights, state, block_size, factored, updates, rule }
     }
 
     fn check(&self, path: &str, saved: &SavedParameter, usual_rule: &str) -> Result<(), Error> {
@@ -104,6 +115,8 @@ impl Slot {
         differ(path, "shape", format!("{:?}", saved.shape), format!("{:?}", now.shape))?;
         differ(path, "type", format!("{:?}", saved.dtype), format!("{:?}", now.dtype))?;
         differ(path, "weight format", saved.weights, now.weights)?;
+        let form = |factored| if factored { SecondMoment::Factored } else { SecondMoment::Full };
+        differ(path, "a second moment that is", form(saved.factored), form(now.factored))?;
         differ(path, "state format", saved.state, now.state)?;
         differ(path, "block size", saved.block_size, now.block_size)?;
         if self.layout.len == 0 || saved.updates >= u64::MAX / 2 {
@@ -120,7 +133,7 @@ impl Lowbit {
             (path.clone(), slot.state.is_some().then(|| slot.describe(self.config.rule.name())))
         };
         Header {
-            version: VERSION,
+            version: 1 + u32::from(self.slots.values().any(|slot| slot.layout.is_by_rows())),
             rule: self.config.rule.name().to_owned(),
             moments: self.config.rule.moments().count(),
             updates: self.updates,

@@ -8,6 +8,7 @@ use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::tensor::Tensor;
 use lowbit_kernels::{Collective, Gate, ParameterState, VectorUpdate, padded};
 
+use super::codes::{CodesById, put_codes, take_codes};
 use super::{GradientSums, Lowbit};
 use crate::parallel::Buckets;
 use crate::parameters::{ParameterMapper, Paths, map_once, replace_value};
@@ -24,7 +25,12 @@ impl Lowbit {
         gradient_factor: f64,
         gate: &Gate,
     ) -> (M, usize) {
+        let (module, codes) = match self.slots.values().any(|slot| slot.is_int8()) {
+            true => take_codes(module, |id| gradients.sums.get::<2>(id).is_some()),
+            false => (module, CodesById::new()),
+        };
         let mut update = Update {
+            codes,
             gradient_factor,
             gate,
             shards: Buckets::new(&self.parallel, Collective::Gather),
@@ -37,7 +43,7 @@ impl Lowbit {
             vectors: Vec::new(),
         };
         let module = map_once(module, &mut update);
-        let Update { copied, vectors, mut shards, mut put_back, .. } = update;
+        let Update { copied, codes, vectors, mut shards, mut put_back, .. } = update;
         shards.flush();
         let (owners, vectors): (Vec<_>, _) = vectors.into_iter().unzip();
         for ((id, path), (weight, state)) in owners.into_iter().zip(gate.steps(vectors)) {
@@ -45,7 +51,7 @@ impl Lowbit {
             put_back.weights.insert(id, weight);
         }
         put_back.weights.extend(shards.finish());
-        (map_once(module, &mut put_back), copied)
+        (put_codes(map_once(module, &mut put_back), &codes), copied)
     }
 }
 
@@ -57,6 +63,8 @@ struct Update<'a> {
     gradient_factor: f64,
     gate: &'a Gate,
     copied: usize,
+    /// Of the INT8 weights, which have left the module.
+    codes: CodesById,
     /// These wait until all are known, so that they can share launches. Each has its
     /// parameter's id and path.
     vectors: Vec<((ParamId, String), VectorUpdate)>,
@@ -76,6 +84,19 @@ impl ParameterMapper for Update<'_> {
         let step = slot.next_step(lr, self.gradient_factor);
         slot.updates = step.count;
         let id = param.id;
+        if let Some(codes) = self.codes.remove(&id) {
+            let state = slot
+                .state
+                .take()
+                .unwrap_or_else(|| ParameterState::of_int8(slot.layout, &slot.device));
+            self.copied += usize::from(!(codes.is_unshared() && state.is_unshared()));
+            slot.device = codes.scales().device();
+            let grad = Tensor::from_dispatch(grad.into_dispatch()).to_device(&slot.device);
+            let (codes, state) = self.gate.step_in_int8(codes, grad, state, &step);
+            slot.state = Some(state);
+            self.codes.insert(id, codes);
+            return param;
+        }
         replace_value(param, |weight| {
             if let Some(shard) = slot.shard {
                 self.put_back.shapes.insert(id, slot.shape.clone());

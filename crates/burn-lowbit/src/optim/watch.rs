@@ -6,9 +6,10 @@ use std::time::{Duration, Instant};
 use burn::module::{Module, Param, ParamId};
 use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::tensor::{DType, Tensor};
-use lowbit_kernels::{LinearProduct, Sampler, Step};
+use lowbit_kernels::{Coded, LinearProduct, Operand, Sampler, Step};
 
 use super::GradientSums;
+use super::codes::{CodesById, take_codes};
 use super::lowbit::{Lowbit, Slot};
 use super::measure::Verdict;
 use crate::Error;
@@ -103,6 +104,7 @@ impl Lowbit {
             lr,
             gradient_factor: verdict.gradient_factor,
             squares: verdict.squares.iter().map(|(path, sum)| (path.as_str(), *sum)).collect(),
+            codes: take_codes(module.clone(), |id| gradients.sums.get::<2>(id).is_some()).1,
             sampler: Sampler::default(),
             taken: Vec::new(),
         };
@@ -139,6 +141,7 @@ struct Take<'a> {
     gradient_factor: f64,
     /// The gradient's sum of squares, for each parameter that the step updates.
     squares: HashMap<&'a str, f64>,
+    codes: CodesById,
     sampler: Sampler,
     taken: Vec<(String, ParamId, f64, Step)>,
 }
@@ -154,11 +157,20 @@ impl ParameterVisitor for Take<'_> {
             // The rows of a large table differ most, so it takes more of them to speak for it.
             let (least, key) = (self.config.sample_len, slot.key.child(slot.updates));
             let len = (slot.layout.len / 1024).clamp(least, least.saturating_mul(16));
+            let step = slot.next_step(lr, self.gradient_factor);
             match slot.shard {
+                None if slot.layout.is_by_rows() => {
+                    let [values, grad] =
+                        [param.val(), grad].map(|it| Tensor::from_dispatch(it.into_dispatch()));
+                    let weight = match self.codes.remove(&param.id) {
+                        Some(codes) => Operand::coded(Coded::Int8(codes), values),
+                        None => values.into(),
+                    };
+                    self.sampler.push_matrix(&weight, grad, state, &step, len, key);
+                }
                 Some(it) => self.sampler.push(it.view(param.val()), it.trim(grad), state, len, key),
                 None => self.sampler.push(param.val(), grad, state, len, key),
             }
-            let step = slot.next_step(lr, self.gradient_factor);
             self.taken.push((path.to_owned(), param.id, squares, step));
         }
     }

@@ -27,6 +27,17 @@ pub(crate) struct Picks {
 }
 
 impl Picks {
+    /// All of a tensor of `len` elements.
+    pub fn all(len: usize) -> Self {
+        Self { planes: 1, pitch: len, blocks: 1, run: len, count: 1, first: 0, stride: 1 }
+    }
+
+    /// Where in its plane each element stands that is taken from one.
+    pub fn places(self) -> impl Iterator<Item = usize> {
+        let start = move |index| (self.first + index * self.stride) % self.blocks * self.run;
+        (0..self.count).map(start).flat_map(move |start| start..start + self.run)
+    }
+
     fn len(&self) -> usize {
         self.planes * self.count * self.run
     }

@@ -3,9 +3,10 @@
 use burn::backend::Dispatch;
 use burn::tensor::{DType, Int, Tensor, TensorData};
 
-use super::{Int8Kernels, MAX_INT8_DEPTH, Optional, Outliers, pitch};
+use super::{Int8Kernels, MAX_INT8_DEPTH, Term, pitch};
 use crate::autodiff::raw;
 use crate::host::ranges;
+use crate::optional::optional;
 
 /// A matrix whose element `[i, j]` is `codes[i, j] * scales[i]`.
 ///
@@ -30,9 +31,14 @@ impl Int8Matrix {
 
     /// The same, less the values whose magnitude is not below `threshold`.
     pub(super) fn quantize_below(x: Tensor<2>, threshold: Option<f32>) -> Self {
+        Self::encode(x, None, threshold.map_or(Term::Whole, Term::Below))
+    }
+
+    /// Each column of `x` is multiplied by its FP32 gain first.
+    pub(super) fn encode(x: Tensor<2>, gains: Option<Tensor<1>>, term: Term) -> Self {
         let [rows, columns] = x.dims();
         assert!(rows > 0 && columns > 0, "an empty matrix has no scales");
-        let (words, scales) = Dispatch::encode_rows(raw(x), Outliers(threshold));
+        let (words, scales) = Dispatch::encode_rows(raw(x), optional(gains), term);
         Self { words: Tensor::from_dispatch(words), scales: Tensor::from_dispatch(scales), columns }
     }
 
@@ -76,6 +82,16 @@ impl Int8Matrix {
     /// The codes as they lie on the device.
     pub fn words(&self) -> Tensor<2, Int> {
         self.words.clone()
+    }
+
+    /// Those and the scales, of which these are then the only handles.
+    pub fn into_words_and_scales(self) -> (Tensor<2, Int>, Tensor<1>) {
+        (self.words, self.scales)
+    }
+
+    /// Whether an update can overwrite it, with no copy.
+    pub fn is_unshared(&self) -> bool {
+        self.words.can_mut() && self.scales.can_mut()
     }
 
     /// One `F32` for each row.
@@ -180,8 +196,4 @@ pub fn int8_matmul(
         .fold(None, |total, [lhs, rhs]| Some(lhs.product(&rhs, None, total, DType::F32)));
     let [lhs, rhs] = quantized(last..left[1]);
     lhs.product(&rhs, bias, earlier, dtype)
-}
-
-fn optional<const D: usize>(tensor: Option<Tensor<D>>) -> Optional<Dispatch> {
-    tensor.map_or(Optional::Absent, |tensor| Optional::Present(raw(tensor)))
 }

@@ -5,13 +5,15 @@ pub(crate) mod cube;
 mod frozen;
 mod host;
 mod matrix;
+mod trained;
 
 #[cfg(feature = "cubecl")]
 use burn::backend::fusion::custom::TensorSpec;
 use burn::backend::tensor::{FloatTensor, IntTensor};
-use burn::backend::{Backend, ExtensionType, backend_extension};
+use burn::backend::{Backend, backend_extension};
 use burn::tensor::DType;
 
+use crate::optional::Optional;
 pub use frozen::frozen_linear;
 pub use matrix::{Int8Matrix, int8_matmul};
 
@@ -28,25 +30,26 @@ const PADDING: usize = 64;
 pub const MAX_INT8_DEPTH: usize = (1 << 17) - PADDING;
 
 /// The words that hold a row of `depth` codes.
-fn pitch(depth: usize) -> usize {
+pub(crate) fn pitch(depth: usize) -> usize {
     depth.next_multiple_of(PADDING) / 4
 }
 
-/// The magnitude from which a value is left out of its row's codes, if there is one. So is a NaN.
-#[derive(Clone, Copy, Debug)]
-struct Outliers(Option<f32>);
+/// A code's step is so many steps of its remainder's code, which so has the same range.
+const FINER: f32 = 2.0 * TOP;
 
-/// `backend_extension` takes no `Option`.
-#[derive(ExtensionType)]
-#[extension_type(fusion: cfg(feature = "cubecl"))]
-enum Optional<B: Backend> {
-    Absent,
-    Present(FloatTensor<B>),
+/// What of its values a row's codes stand for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Term {
+    Whole,
+    /// Those whose magnitude is below this. The others, and any NaN, count as zeros.
+    Below(f32),
+    /// What the codes of the whole leave out.
+    Remainder,
 }
 
-impl<B: Backend> Optional<B> {
-    fn get(self) -> Option<FloatTensor<B>> {
-        if let Self::Present(tensor) = self { Some(tensor) } else { None }
+impl Term {
+    fn threshold(self) -> Option<f32> {
+        if let Self::Below(threshold) = self { Some(threshold) } else { None }
     }
 }
 
@@ -56,15 +59,22 @@ trait Int8Kernels: Backend {
     #[fusion(meta = |x| TensorSpec::new([x.shape[1]].into(), DType::F32))]
     fn column_peaks(x: FloatTensor<Self>) -> FloatTensor<Self>;
 
-    /// The words and scales of an [`Int8Matrix`], in which outliers count as zeros.
-    #[fusion(meta = |x, _| (
+    /// The words and scales of an [`Int8Matrix`], after each column of `x` is multiplied by any `gains`.
+    #[fusion(meta = |x, _, _| (
         TensorSpec::new([x.shape[0], pitch(x.shape[1])].into(), DType::I32),
         TensorSpec::new([x.shape[0]].into(), DType::F32),
     ))]
     fn encode_rows(
         x: FloatTensor<Self>,
-        outliers: Outliers,
+        #[extension_type] gains: Optional<Self>,
+        term: Term,
     ) -> (IntTensor<Self>, FloatTensor<Self>);
+
+    /// The words of the same codes, with each of their `columns` as a row.
+    #[fusion(meta = |words, columns| {
+        TensorSpec::new([*columns, pitch(words.shape[0])].into(), DType::I32)
+    })]
+    fn transpose_codes(words: IntTensor<Self>, columns: usize) -> IntTensor<Self>;
 
     #[fusion(meta = |words, _, columns, dtype| {
         TensorSpec::new([words.shape[0], columns.shape[0]].into(), *dtype)

@@ -4,7 +4,7 @@
 //! Every update goes through a gate, which hands it to the host's kernel or to the device's.
 
 use burn::backend::{DispatchTensor, Flex};
-use burn::tensor::{DType, Tensor};
+use burn::tensor::{DType, Device, Tensor};
 use lowbit_spec::rules::{MuonConfig, RuleConfig};
 
 use super::{Layout, Member, ParameterState, StateTensor, Step, host, muon};
@@ -67,13 +67,32 @@ impl Gate {
         if let RuleConfig::Muon(rule) = step.rule {
             return self.muon_step(rule, weight, grad, state, step);
         }
-        #[cfg(feature = "cubecl")]
-        if crate::cube::client_of(&weight.device()).is_some() {
-            let members = vec![Member::new(weight, grad, state, step)];
-            return self.queue("update_parameter", members, super::cube::update_each).remove(0);
+        if state.layout().factored {
+            return self.factored_step(weight, grad, state, step);
         }
+        self.fused(&weight.device(), Member::new(weight, grad, state, step))
+    }
+
+    /// As open as this one, and multiplies by nothing.
+    pub(super) fn latch(&self) -> Self {
+        Self { factor: self.factor.clone().map(Tensor::sign) }
+    }
+
+    /// The update of each element on its own.
+    pub(super) fn fused<const D: usize>(
+        &self,
+        device: &Device,
+        member: Member<DispatchTensor>,
+    ) -> (Tensor<D>, ParameterState) {
+        #[cfg(feature = "cubecl")]
+        if crate::cube::client_of(device).is_some() {
+            return self
+                .queue("update_parameter", vec![member], super::cube::update_each)
+                .remove(0);
+        }
+        let _ = device;
         assert!(self.factor.is_none(), "no gate is made on the host");
-        let done = host::update(Member::new(weight, grad, state, step).map(primitive::<Flex, _>));
+        let done = host::update(member.map(primitive::<Flex, _>));
         updated(done.update.layout, &mut done.written().cloned().map(dispatched::<Flex, _>))
     }
 
@@ -94,9 +113,7 @@ impl Gate {
         let (momentum, moments) = self.step(zeros, grad, first.state, &first.step);
         let momentum = momentum.reshape([shape[0], layout.len / shape[0]]);
         let direction = muon::direction(rule, momentum, step.fused_rows, dtype).reshape(shape);
-        // This gate is as open as the other, and multiplies by nothing.
-        let gate = Self { factor: self.factor.clone().map(Tensor::sign) };
-        let (weight, remainder) = gate.step(weight, direction, second.state, &second.step);
+        let (weight, remainder) = self.latch().step(weight, direction, second.state, &second.step);
         let tensors = remainder.into_tensors().chain(moments.into_tensors());
         (weight, ParameterState::from_tensors(layout, tensors))
     }

@@ -1,13 +1,16 @@
 //! One in-place pass that unscales a gradient, decodes the moments and the weight, applies an
 //! update rule, and encodes them again.
 
+mod carry;
 mod codec;
 #[cfg(feature = "cubecl")]
 mod cube;
+mod factored;
 mod formats;
 mod gate;
 mod host;
 mod layout;
+mod matrix;
 mod muon;
 mod sample;
 #[cfg(feature = "cubecl")]

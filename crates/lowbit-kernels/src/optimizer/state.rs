@@ -66,6 +66,14 @@ impl StateTensor {
         }
     }
 
+    /// From another device it goes through the host, which keeps its type.
+    fn into_raw_on(self, device: &Device) -> DispatchTensor {
+        match self.device() == *device {
+            true => self.into_raw(),
+            false => Self::from_data(self.to_data(), device).into_raw(),
+        }
+    }
+
     pub(super) fn device(&self) -> Device {
         match self {
             Self::Values(tensor) => tensor.device(),
@@ -90,21 +98,25 @@ impl ParameterState {
     /// If `value` has not the layout's length, or the layout breaks a rule that its fields state.
     pub fn new<const D: usize>(layout: Layout, value: &Tensor<D>) -> Self {
         assert_eq!(value.shape().num_elements(), layout.len, "a layout fits its weight");
-        let device = value.device().inner();
-        let first = |(part, len): (Part, usize)| {
-            let options = (&device, part.dtype());
-            match part {
-                Part::Master => {
-                    let flat = convert(value.clone(), DType::F32).reshape([layout.len]);
-                    StateTensor::Values(padded(flat, len))
-                }
-                Part::Moments | Part::Scales => StateTensor::Values(Tensor::zeros([len], options)),
-                Part::Corrections | Part::Codes => {
-                    StateTensor::Codes(Tensor::zeros([len], options))
-                }
-            }
+        let master = || {
+            padded(convert(value.clone(), DType::F32).reshape([layout.len]), layout.padded_len())
         };
-        Self::from_tensors(layout, layout.parts().map(first))
+        Self::first(layout, &value.device(), master)
+    }
+
+    /// The state before the first update of a weight that is stored in INT8 already.
+    pub fn of_int8(layout: Layout, device: &Device) -> Self {
+        Self::first(layout, device, || unreachable!("it has no master copy"))
+    }
+
+    fn first(layout: Layout, device: &Device, master: impl Fn() -> Tensor<1>) -> Self {
+        let device = device.clone().inner();
+        let first = |(name, dtype, len)| match dtype {
+            _ if name == Part::Master.name() => StateTensor::Values(master()),
+            DType::U8 => StateTensor::Codes(Tensor::zeros([len], (&device, dtype))),
+            _ => StateTensor::Values(Tensor::zeros([len], (&device, dtype))),
+        };
+        Self::from_tensors(layout, layout.tensors().map(first))
     }
 
     /// State from its `tensors`, such as saved ones.
@@ -127,7 +139,7 @@ impl ParameterState {
 
     /// Its tensors, named as in [`Layout::tensors`].
     pub fn tensors(&self) -> impl Iterator<Item = (&'static str, &StateTensor)> {
-        self.layout.parts().map(|(part, _)| part.name()).zip(&self.tensors)
+        self.layout.tensors().map(|(name, ..)| name).zip(&self.tensors)
     }
 
     pub(super) fn into_tensors(self) -> impl Iterator<Item = StateTensor> {
@@ -142,12 +154,28 @@ impl ParameterState {
         })
     }
 
-    /// Its tensors on `device`. Those on another go through the host, which keeps their types.
+    /// What the fused update takes, and the [rest](Layout::matrix_parts) on `device`.
+    pub(super) fn split(mut self, device: &Device) -> (Self, Vec<DispatchTensor>) {
+        let rest = self.tensors.split_off(self.layout.parts().count());
+        let rest = rest.into_iter().map(|tensor| tensor.into_raw_on(device)).collect();
+        (Self { layout: self.layout.by_elements(), ..self }, rest)
+    }
+
+    /// Undoes [`split`](Self::split).
+    pub(super) fn join(
+        self,
+        layout: Layout,
+        rest: impl IntoIterator<Item = DispatchTensor>,
+    ) -> Self {
+        Self::from_tensors(
+            layout,
+            self.into_tensors().chain(rest.into_iter().map(StateTensor::from_raw)),
+        )
+    }
+
+    /// Its tensors on `device`.
     pub(super) fn into_parts(self, device: &Device) -> [Option<DispatchTensor>; Part::ALL.len()] {
         let mut tensors = self.tensors.into_iter();
-        self.layout.map_parts(|_, _| match tensors.next().expect("it has each part") {
-            tensor if tensor.device() == *device => tensor.into_raw(),
-            tensor => StateTensor::from_data(tensor.to_data(), device).into_raw(),
-        })
+        self.layout.map_parts(|_, _| tensors.next().expect("it has each part").into_raw_on(device))
     }
 }

@@ -48,7 +48,8 @@ pub struct Moments {
 }
 
 impl Moments {
-    pub(super) const NONE: Self = Self { first: false, slow: false, second: false };
+    /// No moment at all.
+    pub const NONE: Self = Self { first: false, slow: false, second: false };
 
     /// How many there are.
     pub const fn count(self) -> usize {

@@ -208,6 +208,7 @@ pub(super) const KEYS: &[(&str, Status)] = &[
     ("use_bnb_optimizer", Honoured),
     ("quantization", Block),
     ("quantization.optimizer", Honoured),
+    ("quantization.second_moment", Honoured),
     ("quantization.state", Honoured),
     ("quantization.block_size", Honoured),
     ("quantization.min_size", Honoured),

@@ -6,7 +6,7 @@ use super::precision::weight_format;
 use super::rule;
 use crate::reader::{Bounds, Reader, choose};
 use crate::yaml::quote;
-use crate::{Error, ParameterGroup, Precision, StateFormat};
+use crate::{Error, Optimizer, ParameterGroup, Precision, StateFormat};
 
 const KEY: &str = "quantization.groups";
 const FIELDS: [&str; 6] = ["match", "optimizer", "lr_scale", "weight_decay", "state", "weights"];
@@ -28,10 +28,15 @@ pub(super) fn read(
         group.rule.iter_mut().for_each(|rule| rule.set("weight_decay", weight_decay));
         groups.push(group);
     }
-    if precision == Precision::Fp32 && groups.iter().any(|group| group.weights.is_some()) {
+    Ok(groups)
+}
+
+/// In FP32, only a choice between floats and INT8 has an effect.
+pub(super) fn report_idle_weights(keys: &mut Reader, optimizer: &Optimizer, precision: Precision) {
+    let is_given = optimizer.groups.iter().any(|group| group.weights.is_some());
+    if precision == Precision::Fp32 && is_given && !optimizer.has_int8_weights() {
         keys.report_idle(&format!("{KEY}[].weights"));
     }
-    Ok(groups)
 }
 
 fn group(entry: &Value, precision: Precision) -> Result<ParameterGroup, String> {

@@ -2,7 +2,7 @@
 
 use super::groups::patterns;
 use crate::reader::{Bounds, Reader};
-use crate::{Error, Frozen, Int8Matmul, Layers, Lora, Model, Storage};
+use crate::{Error, Frozen, Int8Matmul, Layers, Lora, Model, Optimizer, Storage, WeightFormat};
 
 const MATMUL: &str = "quantization.matmul";
 const RANK: &str = "quantization.lora.rank";
@@ -16,15 +16,22 @@ const BASES: &[(&str, Storage)] =
 pub(super) fn read(
     keys: &mut Reader,
     model: &Model,
+    optimizer: &Optimizer,
 ) -> Result<(Option<Int8Matmul>, Option<Frozen>), Error> {
     let rank = keys.whole(RANK, 1..=Lora::MOST_RANK as u64)?.map(|rank| rank as usize);
-    let is_int8 = keys.choice(MATMUL, FORMATS)? == Some(true);
-    if is_int8 && rank.is_some() {
+    let stores_int8 = optimizer.weights == WeightFormat::Int8;
+    let is_int8 = keys.choice(MATMUL, FORMATS)?.unwrap_or(stores_int8);
+    if (is_int8 || optimizer.has_int8_weights()) && rank.is_some() {
+        let key = match (stores_int8, is_int8) {
+            (true, _) => "quantization.weights",
+            (_, true) => MATMUL,
+            _ => "quantization.groups",
+        };
         let problem = format!(
             "it is for training all weights, and {} freezes them; unset one",
             keys.config.origin(RANK)
         );
-        return Err(keys.error(MATMUL, problem));
+        return Err(keys.error(key, problem));
     }
     let base = keys.choice(BASE, BASES)?;
     let skips = is_int8 || rank.is_some() && base != Some(Storage::Float);

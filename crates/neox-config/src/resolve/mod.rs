@@ -46,7 +46,7 @@ impl Config {
         let precision = precision::read(keys, &mut notes)?;
         let fp32_gradients = precision::fp32_gradients(keys, precision, parallelism.zero_stage)?;
         let optimizer = optimizer::read(keys, precision, fp32_gradients)?;
-        let (int8, frozen) = int8::read(keys, &model)?;
+        let (int8, frozen) = int8::read(keys, &model, &optimizer)?;
         if frozen.is_some() && matches!(optimizer.rule, RuleConfig::Muon(_)) {
             let problem = "Muon trains the blocks' matrices, and LoRA freezes those; use Adam";
             return Err(keys.error(rule::chooser(keys), problem));
@@ -63,7 +63,7 @@ impl Config {
         let tensorboard = observers::tensorboard(keys)?;
         let wall_clock_breakdown = keys.flag("wall_clock_breakdown")?;
         let memory_profiling = keys.flag("memory_profiling")?;
-        let monitor = observers::monitor(keys, precision, int8.is_some())?;
+        let monitor = observers::monitor(keys, precision, &optimizer, int8.is_some())?;
         let trace_folder = tensorboard.as_ref().map(|board| &*board.folder).or(log_dir.as_deref());
         let profile = observers::profile(keys, trace_folder)?;
         let seed = seed(keys)?;

@@ -5,11 +5,12 @@ use std::path::Path;
 use lowbit_spec::{MonitorConfig, Setting};
 
 use crate::reader::Reader;
-use crate::{Config, Divergence, Error, Precision, Profile, TensorBoard};
+use crate::{Config, Divergence, Error, Optimizer, Precision, Profile, TensorBoard};
 
 pub(super) fn monitor(
     keys: &mut Reader,
     precision: Precision,
+    optimizer: &Optimizer,
     in_int8: bool,
 ) -> Result<Option<MonitorConfig>, Error> {
     let mut monitor = MonitorConfig::new();
@@ -19,6 +20,7 @@ pub(super) fn monitor(
     for Setting { name, bounds, .. } in monitor.settings() {
         let applies = match name {
             "interval" | "sample_len" => continue,
+            "max_underflow" if optimizer.has_int8_weights() => true,
             "max_underflow" | "max_near_overflow" | "max_skipped" => {
                 matches!(precision, Precision::Fp16(_))
             }

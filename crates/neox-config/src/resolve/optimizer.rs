@@ -3,7 +3,7 @@
 use super::precision::weight_format;
 use super::{groups, rule};
 use crate::reader::{Bounds, Reader, as_whole};
-use crate::{Error, Optimizer, Precision, StateFormat, Update, WeightFormat};
+use crate::{Error, Optimizer, Precision, RuleConfig, SecondMoment, StateFormat, Update, WeightFormat};
 
 const UPDATES: &[(&str, Update)] =
     &[("after_backward", Update::AfterBackward), ("in_backward", Update::InBackward)];
@@ -19,23 +19,41 @@ pub(super) fn read(
     let groups = groups::read(keys, precision, rule.weight_decay())?;
     let mut states = groups.iter().filter_map(|group| group.state).chain([state]);
     let quantized = states.any(|state| state != StateFormat::Float32);
-    Ok(Optimizer {
+    let (weights, second_moment) = (weights(keys, precision)?, second_moment(keys, rule)?);
+    let goes_by_rows = weights == WeightFormat::Int8 || second_moment == SecondMoment::Factored;
+    let optimizer = Optimizer {
         rule,
         clip_norm: (clip_norm > 0.0).then_some(clip_norm),
         state,
+        second_moment,
         block_size: keys.effective_if(quantized, block_size)?,
-        min_quantized_size: keys.effective_if(quantized, min_quantized_size)?,
-        weights: weights(keys, precision)?,
+        min_quantized_size: keys.effective_if(quantized || goes_by_rows, min_quantized_size)?,
+        weights,
         groups,
         fp32_gradients,
         update: keys.choice("quantization.update", UPDATES)?.unwrap_or_default(),
-    })
+    };
+    groups::report_idle_weights(keys, &optimizer, precision);
+    Ok(optimizer)
 }
 
 fn state(keys: &mut Reader) -> Result<StateFormat, Error> {
     let named = keys.choice("quantization.state", StateFormat::ALL)?;
     let bnb = keys.effective_if(named.is_none(), |keys| keys.flag("use_bnb_optimizer"))?;
     Ok(named.unwrap_or(if bnb { StateFormat::LogSpan8 } else { StateFormat::Float32 }))
+}
+
+fn second_moment(keys: &mut Reader, rule: RuleConfig) -> Result<SecondMoment, Error> {
+    const KEY: &str = "quantization.second_moment";
+    let form = keys.choice(KEY, SecondMoment::ALL)?.unwrap_or_default();
+    if form == SecondMoment::Factored && !matches!(rule.for_non_matrices(), RuleConfig::AdamW(_)) {
+        let problem = format!(
+            "only Adam with decoupled weight decay can be factored, and the rule is {}; add --set {KEY}=full",
+            rule.name()
+        );
+        return Err(keys.error(KEY, problem));
+    }
+    Ok(form)
 }
 
 fn block_size(keys: &mut Reader) -> Result<usize, Error> {
@@ -57,8 +75,13 @@ fn min_quantized_size(keys: &mut Reader) -> Result<usize, Error> {
 }
 
 fn weights(keys: &mut Reader, precision: Precision) -> Result<WeightFormat, Error> {
-    let named = keys.effective_if(precision != Precision::Fp32, |keys| {
-        keys.convert("quantization.weights", |name| weight_format(name, precision))
+    const KEY: &str = "quantization.weights";
+    let is_int8 = keys
+        .config
+        .get(KEY)
+        .is_some_and(|name| weight_format(name, precision) == Ok(WeightFormat::Int8));
+    let named = keys.effective_if(precision != Precision::Fp32 || is_int8, |keys| {
+        keys.convert(KEY, |name| weight_format(name, precision))
     })?;
     Ok(named.unwrap_or(match precision {
         Precision::Fp32 => WeightFormat::Master,

@@ -1,7 +1,7 @@
 //! From the cluster that a config was written for to the ranks that there are.
 
 use crate::reader::{MAX_SIZE, Reader};
-use crate::{Batch, Error, Model, Optimizer, Parallel};
+use crate::{Batch, Error, Model, Optimizer, Parallel, SecondMoment};
 
 /// What a config asks for. Each width is at least 1.
 pub(super) struct Parallelism {
@@ -148,6 +148,9 @@ impl Parallelism {
 pub(super) fn why_unsplit(optimizer: &Optimizer, is_frozen: bool) -> Option<&'static str> {
     if is_frozen {
         return Some("a model under LoRA is not split");
+    }
+    if optimizer.has_int8_weights() || optimizer.second_moment == SecondMoment::Factored {
+        return Some("INT8 weights and factored moments take whole matrices");
     }
     optimizer.rules().any(|rule| rule.needs_whole_matrix()).then_some("Muon takes whole matrices")
 }

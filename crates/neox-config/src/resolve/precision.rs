@@ -113,9 +113,10 @@ pub(super) fn fp32_gradients(
 /// The format that `name` gives at this precision. FP32 weights are their own master.
 pub(super) fn weight_format(name: &Value, precision: Precision) -> Result<WeightFormat, String> {
     match (choose(name, WeightFormat::ALL)?, precision) {
+        (WeightFormat::Int8, _) => Ok(WeightFormat::Int8),
         (_, Precision::Fp32) => Ok(WeightFormat::Master),
         (WeightFormat::Stochastic, Precision::Fp16(_)) => {
-            Err("stochastic needs BF16; in FP16 neox8 takes master or corrected".to_owned())
+            Err("stochastic needs BF16; in FP16 neox8 takes master, corrected or int8".to_owned())
         }
         (format, _) => Ok(format),
     }

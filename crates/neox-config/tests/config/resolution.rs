@@ -48,6 +48,7 @@ fn defaults_are_upstreams() {
         },
         precision: Precision::Fp32,
         optimizer: Optimizer {
+            second_moment: neox_config::SecondMoment::Full,
             rule: AdamWConfig::new().with_weight_decay(0.1).into(),
             clip_norm: Some(1.0),
             state: StateFormat::Float32,

@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 
 use neox_config::{
-    Config, Difference, Frozen, Precision, Schedule, ScheduleChange, StateFormat, dotted_keys,
+    Config, Difference, Frozen, Precision, Schedule, ScheduleChange, StateFormat, WeightFormat,
+    dotted_keys,
 };
 use neox_store::{Checkpoint, Description, Error, Pretrained};
 use serde_json::Value;
@@ -39,6 +40,7 @@ pub(crate) fn describe_run(setup: &Setup, data: &RunData) -> Result<Description,
         };
     let optimizer = &run.optimizer;
     let weight_format = match run.precision {
+        Precision::Fp32 if optimizer.weights == WeightFormat::Int8 => "fp32+int8".to_owned(),
         Precision::Fp32 => "fp32".to_owned(),
         Precision::Fp16(_) => format!("fp16+{}", optimizer.weights),
         Precision::Bf16 => format!("bf16+{}", optimizer.weights),
@@ -48,6 +50,7 @@ pub(crate) fn describe_run(setup: &Setup, data: &RunData) -> Result<Description,
         base_is_on_hub,
         base_may_overflow_fp16,
         state_format: optimizer.state,
+        second_moment: optimizer.second_moment,
         block_size: optimizer.block_size,
         base: base.clone(),
         frozen: run.frozen.clone(),
@@ -181,6 +184,7 @@ fn formats(ours: &Description, config: &Config) -> Settings {
             given("quantization.state", "use_bnb_optimizer"),
             format!("{} optimizer state", ours.state_format),
         ),
+        ("quantization.second_moment", format!("a {} second moment", ours.second_moment)),
         ("quantization.block_size", blocks),
     ]
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Not;
 
-use neox_config::{Base, Batch, Dpo, Frozen, Lora, Model, Schedule, StateFormat, Storage};
+use neox_config::{Base, Batch, Dpo, Frozen, Lora, Model, Schedule, SecondMoment, StateFormat};
 use neox_data::{PromptForm, Style, Tokenizer};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -15,6 +15,9 @@ pub struct Description {
     pub weight_format: String,
     /// How the optimizer's moments are stored.
     pub state_format: StateFormat,
+    /// How Adam keeps the second moment of a matrix.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub second_moment: SecondMoment,
     /// Elements of those that share a scale.
     pub block_size: usize,
     /// The model that the run fine-tunes.
@@ -67,6 +70,10 @@ pub struct Description {
     pub validation_fingerprint: String,
     /// The order of samples depends on how many there are.
     pub training_samples: u64,
+}
+
+fn is_default(form: &SecondMoment) -> bool {
+    *form == SecondMoment::default()
 }
 
 fn one() -> u64 {

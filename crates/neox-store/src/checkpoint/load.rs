@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use burn_lowbit::Lowbit;
+use burn_lowbit::{Lowbit, WeightFormat};
 use neox_config::Tokenizer;
 use neox_hf::{Safetensors, Tensor};
 
@@ -135,6 +135,12 @@ impl Checkpoint {
     /// The [name](neox_config::RuleConfig::name) of the update rule that trained it.
     pub fn rule(&self) -> &str {
         &self.manifest.optimizer.rule
+    }
+
+    /// Whether the parameter at `path` is trained, and stored in INT8.
+    pub(crate) fn trains_in_int8(&self, path: &str) -> bool {
+        let saved = self.manifest.optimizer.parameters.get(path).and_then(Option::as_ref);
+        saved.is_some_and(|saved| saved.weights == WeightFormat::Int8)
     }
 
     /// Whether it has kept the optimizer's state.

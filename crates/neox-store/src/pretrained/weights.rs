@@ -86,7 +86,10 @@ impl Pretrained {
     }
 
     fn storage_of(&self, parameter: &Parameter) -> Storage {
-        self.frozen().map_or(Storage::Float, |frozen| frozen.storage_of(parameter))
+        match &self.source {
+            Source::Checkpoint(it, _) if it.trains_in_int8(&parameter.path) => Storage::Int8,
+            _ => self.frozen().map_or(Storage::Float, |frozen| frozen.storage_of(parameter)),
+        }
     }
 
     fn stored(
@@ -148,6 +151,7 @@ impl Pretrained {
                     (own, stored) if own == wanted || own == Storage::Float => stored,
                     (_, stored) => from_burn(self.decoded(parameter, stored)?),
                 },
+                _ if config.keeps_codes => self.stored(parameter)?,
                 _ => self.tensor(parameter, dtype)?,
             };
             Ok(cast(parameter, tensor, dtype))

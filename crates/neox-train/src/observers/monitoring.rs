@@ -105,6 +105,9 @@ fn advice(run: &Run, Warning { parameter, remedy, .. }: &Warning) -> String {
         Remedy::Bf16 => afresh("--set precision=bfloat16 --set fp16=null"),
         Remedy::State(format) => storage("state", format.key(), |group| group.state.is_some()),
         Remedy::MasterWeights => storage("weights", "master", |group| group.weights.is_some()),
+        Remedy::FloatWeights => afresh(&format!(
+            "`{{match: {parameter}, weights: corrected}}` last in `quantization.groups`"
+        )),
         Remedy::HigherLearningRate => {
             "FP32 would lose them too, so raise `optimizer.params.lr`".into()
         }

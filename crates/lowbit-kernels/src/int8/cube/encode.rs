@@ -5,7 +5,7 @@ use burn::tensor::DType;
 
 use crate::blockwise::MAGNITUDE;
 use crate::cube::*;
-use crate::int8::{LEAST_PEAK, ROUNDER, TOP, pitch};
+use crate::int8::{FINER, LEAST_PEAK, ROUNDER, TOP, Term, pitch};
 
 /// Rows of which one unit finds a column's peak.
 const BAND: usize = 32;
@@ -32,15 +32,29 @@ fn code(value: f32, inverse: f32, #[comptime] place: usize) -> i32 {
     (i32::reinterpret(value * inverse + ROUNDER) & 0xff) << comptime![8 * place as i32]
 }
 
-/// A vector of a row, with zeros for outliers.
+/// What rounding `value` to a code leaves, in that code's steps. By its bits, since a Vulkan driver may
+/// cancel a term that is added and subtracted again.
+#[cube]
+fn remainder(value: f32, inverse: f32) -> f32 {
+    let whole = i32::reinterpret(value * inverse + ROUNDER) - comptime![ROUNDER.to_bits() as i32];
+    clamp(value * inverse - f32::cast_from(whole), -0.5f32, 0.5f32)
+}
+
+/// A vector of a row, times any gains, with zeros for outliers.
 #[cube]
 fn kept<X: Float, N: Size>(
     x: &LinearView<'_, Vector<X, N>>,
-    index: usize,
+    gains: &ComptimeOption<Box<[Floats<N>]>>,
+    start: usize,
+    vector: usize,
     threshold: f32,
     #[comptime] has_threshold: bool,
 ) -> Floats<N> {
-    let mut values = widen(x.read(index));
+    let mut values = widen(x.read(start + vector));
+    #[comptime]
+    if let ComptimeOption::Some(gains) = gains {
+        values *= gains[vector];
+    }
     if has_threshold {
         #[unroll]
         for element in 0..N::value() {
@@ -55,12 +69,14 @@ fn kept<X: Float, N: Size>(
 #[cube(launch, address_type = "dynamic")]
 fn encode_rows_kernel<X: Float, N: Size>(
     x: LinearView<'_, Vector<X, N>>,
+    gains: ComptimeOption<Box<[Floats<N>]>>,
     words: &mut [i32],
     mut scales: LinearViewMut<'_, f32>,
     vectors: usize,
     pitch: usize,
     threshold: f32,
     #[comptime] has_threshold: bool,
+    #[comptime] is_remainder: bool,
     #[comptime] per_word: usize,
     #[comptime] warp: usize,
     #[define(X)] _type: ElemType,
@@ -71,7 +87,7 @@ fn encode_rows_kernel<X: Float, N: Size>(
     }
     let mut largest = 0u32;
     for vector in range_stepped(unit, vectors, warp) {
-        let values = kept(&x, row * vectors + vector, threshold, has_threshold);
+        let values = kept(&x, &gains, row * vectors, vector, threshold, has_threshold);
         #[unroll]
         for element in 0..N::value() {
             largest = max(largest, magnitude(values.extract(element)));
@@ -84,19 +100,24 @@ fn encode_rows_kernel<X: Float, N: Size>(
         #[unroll]
         for part in 0..per_word {
             if index * per_word + part < vectors {
-                let vector = row * vectors + index * per_word + part;
-                let values = kept(&x, vector, threshold, has_threshold);
+                let vector = index * per_word + part;
+                let values = kept(&x, &gains, row * vectors, vector, threshold, has_threshold);
                 #[unroll]
                 for element in 0..comptime![4 / per_word] {
                     let place = comptime![part * 4 / per_word + element];
-                    word |= code(values.extract(element), inverse, place);
+                    let value = values.extract(element);
+                    if is_remainder {
+                        word |= code(remainder(value, inverse), FINER, place);
+                    } else {
+                        word |= code(value, inverse, place);
+                    }
                 }
             }
         }
         words[row * pitch + index] = word;
     }
     if unit == 0 {
-        scales.write(row, peak / TOP);
+        scales.write(row, peak / comptime![if is_remainder { TOP * FINER } else { TOP }]);
     }
 }
 
@@ -177,18 +198,20 @@ fn words_and_scales(x: &CubeTensor) -> (CubeTensor, CubeTensor) {
     (empty(x, [rows, pitch(row_length(x))], DType::I32), empty(x, [rows], DType::F32))
 }
 
-pub fn by_rows(x: CubeTensor, threshold: Option<f32>) -> (CubeTensor, CubeTensor) {
+pub fn by_rows(x: CubeTensor, gains: Option<CubeTensor>, term: Term) -> (CubeTensor, CubeTensor) {
     let ((words, scales), width) = (words_and_scales(&x), vector_width(&[&x]).min(4));
     let grid = Grid::warps(len(&scales), &[&x, &words]);
     launch!(encode_rows_kernel[grid](
         width,
         view(&x),
+        gains.map(|gains| buffer(&dense(gains))).into(),
         buffer(&words),
         view(&scales),
         row_length(&x) / width,
         row_length(&words),
-        threshold.unwrap_or_default(),
-        threshold.is_some(),
+        term.threshold().unwrap_or_default(),
+        term.threshold().is_some(),
+        term == Term::Remainder,
         4 / width,
         grid.warp,
         element(&x),
@@ -253,8 +276,10 @@ pub fn decode(
 #[cfg(all(test, feature = "cuda"))]
 crate::ptx::check!(|gpu| {
     let x = gpu.floats([8192, 768]);
-    by_rows(x.clone(), None);
+    by_rows(x.clone(), None, Term::Whole);
+    by_rows(x.clone(), None, Term::Remainder);
+    by_rows(x.clone(), Some(gpu.tensor([768], DType::F32)), Term::Whole);
     by_columns(x.clone());
-    let (words, scales) = by_rows(x, Some(6.0));
+    let (words, scales) = by_rows(x, None, Term::Below(6.0));
     decode(words, scales, gpu.tensor([12], DType::I32), gpu.dtype);
 });

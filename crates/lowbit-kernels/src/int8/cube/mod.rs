@@ -4,10 +4,11 @@
 mod encode;
 mod product;
 mod tiles;
+mod transpose;
 
 use burn::tensor::DType;
 
-use super::{Int8Kernels, Optional, Outliers};
+use super::{Int8Kernels, Optional, Term};
 use crate::cube::*;
 use product::{Task, Terms};
 pub use tiles::Cores;
@@ -20,11 +21,15 @@ impl Int8Kernels for CubeBackend {
         encode::column_peaks(x)
     }
 
-    fn encode_rows(x: CubeTensor, Outliers(threshold): Outliers) -> (CubeTensor, CubeTensor) {
-        match (threshold, &x.meta.strides()[..]) {
-            (None, &[1, across]) if across > 1 => encode::by_columns(x),
-            _ => encode::by_rows(x, threshold),
+    fn encode_rows(x: CubeTensor, gains: Optional<Self>, term: Term) -> (CubeTensor, CubeTensor) {
+        match (gains.get(), term, &x.meta.strides()[..]) {
+            (None, Term::Whole, &[1, across]) if across > 1 => encode::by_columns(x),
+            (gains, ..) => encode::by_rows(x, gains, term),
         }
+    }
+
+    fn transpose_codes(words: CubeTensor, columns: usize) -> CubeTensor {
+        transpose::transpose(words, columns)
     }
 
     fn decode_columns(

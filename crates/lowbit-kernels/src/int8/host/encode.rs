@@ -4,7 +4,7 @@ use rayon::prelude::*;
 
 use crate::blockwise::MAGNITUDE;
 use crate::host::{Matrix, TASK, vectorized};
-use crate::int8::{LEAST_PEAK, PADDING, ROUNDER, TOP, pitch};
+use crate::int8::{FINER, LEAST_PEAK, PADDING, ROUNDER, TOP, Term, pitch};
 
 /// Columns that a thread takes down a whole matrix. Its second pass finds them in the L2 cache.
 const PANEL: usize = 128;
@@ -27,8 +27,7 @@ fn code(value: f32, inverse: f32) -> u8 {
     (value * inverse + ROUNDER).to_bits() as u8
 }
 
-/// A value whose magnitude is not below `threshold` is left out.
-pub fn rows(x: Matrix, threshold: Option<f32>, words: &mut [i32], scales: &mut [f32]) {
+pub fn rows(x: Matrix, gains: Option<&[f32]>, term: Term, words: &mut [i32], scales: &mut [f32]) {
     let [_, depth] = x.shape();
     let rows = words.par_chunks_mut(pitch(depth)).zip(scales).enumerate();
     rows.with_min_len(TASK.div_ceil(depth)).for_each_init(
@@ -38,7 +37,10 @@ pub fn rows(x: Matrix, threshold: Option<f32>, words: &mut [i32], scales: &mut [
             vectorized(
                 #[inline(always)]
                 || {
-                    if let Some(threshold) = threshold {
+                    for (value, gain) in values.iter_mut().zip(gains.unwrap_or_default()) {
+                        *value *= gain;
+                    }
+                    if let Some(threshold) = term.threshold() {
                         for value in values.iter_mut() {
                             *value = if value.abs() < threshold { *value } else { 0.0 };
                         }
@@ -47,10 +49,18 @@ pub fn rows(x: Matrix, threshold: Option<f32>, words: &mut [i32], scales: &mut [
                     let peak = f32::from_bits(magnitudes.fold(0, u32::max));
                     let (codes, inverse) =
                         (bytemuck::cast_slice_mut::<_, u8>(words), inverse(peak));
-                    for (out, &value) in codes.iter_mut().zip(&*values) {
-                        *out = code(value, inverse);
+                    if term == Term::Remainder {
+                        for (out, &value) in codes.iter_mut().zip(&*values) {
+                            let steps = value * inverse;
+                            *out = code(steps - (steps + ROUNDER - ROUNDER), FINER);
+                        }
+                        *scale = peak / TOP / FINER;
+                    } else {
+                        for (out, &value) in codes.iter_mut().zip(&*values) {
+                            *out = code(value, inverse);
+                        }
+                        *scale = peak / TOP;
                     }
-                    *scale = peak / TOP;
                 },
             );
         },

@@ -3,13 +3,14 @@
 mod decoder;
 mod encode;
 pub mod picked;
+mod transpose;
 
 use burn::backend::Flex;
 use burn::tensor::DType;
 use burn_flex::FlexTensor;
 use rayon::prelude::*;
 
-use super::{Int8Kernels, Optional, Outliers, pitch};
+use super::{Int8Kernels, Optional, Term, pitch};
 use crate::host::integer::{self, Codes};
 use crate::host::product::Work;
 use crate::host::{
@@ -24,18 +25,27 @@ impl Int8Kernels for Flex {
         peaks
     }
 
-    fn encode_rows(x: FlexTensor, Outliers(threshold): Outliers) -> (FlexTensor, FlexTensor) {
-        let x = with_dense_runs(if threshold.is_some() { dense(x) } else { x });
+    fn encode_rows(x: FlexTensor, gains: Optional<Self>, term: Term) -> (FlexTensor, FlexTensor) {
+        let gains = gains.get().map(to_vec);
+        let is_plain = term == Term::Whole && gains.is_none();
+        let x = with_dense_runs(if is_plain { x } else { dense(x) });
         let x = Matrix::in_batch(&x, 0);
         let [rows, depth] = x.shape();
         let mut words = empty([rows, pitch(depth)].into(), DType::I32);
         let mut scales = empty([rows].into(), DType::F32);
-        if x.has_dense_rows() || threshold.is_some() {
-            encode::rows(x, threshold, slice_mut(&mut words), slice_mut(&mut scales));
+        if x.has_dense_rows() || !is_plain {
+            encode::rows(x, gains.as_deref(), term, slice_mut(&mut words), slice_mut(&mut scales));
         } else {
             encode::columns(x.transposed(), slice_mut(&mut words), slice_mut(&mut scales));
         }
         (words, scales)
+    }
+
+    fn transpose_codes(words: FlexTensor, columns: usize) -> FlexTensor {
+        let words = dense(words);
+        let mut output = empty([columns, pitch(codes(&words).count())].into(), DType::I32);
+        transpose::transpose(codes(&words), slice_mut(&mut output));
+        output
     }
 
     fn decode_columns(

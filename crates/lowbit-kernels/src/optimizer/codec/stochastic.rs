@@ -28,7 +28,14 @@ pub fn phase(key: RandomKey, count: u64) -> u32 {
 #[cfg_attr(feature = "cubecl", cube)]
 #[inline(always)]
 pub fn threshold(phase: u32, index: usize) -> u32 {
-    wrapping_mul_add((index % PERIOD) as u32, PER_ELEMENT, phase)
+    aperiodic(phase, index % PERIOD)
+}
+
+/// The same with no period, for a kernel that keeps no table.
+#[cfg_attr(feature = "cubecl", cube)]
+#[inline(always)]
+pub fn aperiodic(phase: u32, index: usize) -> u32 {
+    wrapping_mul_add(index as u32, PER_ELEMENT, phase)
 }
 
 /// A second threshold for the same element and update, for the slow moment. That is divided by a

@@ -297,7 +297,16 @@ crate::ptx::check!(|gpu| {
         if !state.suits(moments) {
             continue;
         }
-        let layout = Layout { len: 3072 * 768, dtype, moments, state, block_size, weights };
+        let layout = Layout {
+            len: 3072 * 768,
+            dtype,
+            moments,
+            state,
+            block_size,
+            weights,
+            factored: false,
+            columns: 0,
+        };
         let parts = layout.map_parts(|part, len| gpu.tensor([len], part.dtype()));
         let update =
             Update { layout, formula: rule.formula(), factors: Factors::default(), phase: 0 };

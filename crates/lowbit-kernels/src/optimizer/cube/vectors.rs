@@ -185,7 +185,16 @@ crate::ptx::check!(|gpu| {
     ];
     for (dtype, weights) in gpu.share(formats) {
         let (len, moments, state) = (768, rule.moments(), StateFormat::Float32);
-        let layout = Layout { len, dtype, moments, state, block_size: 256, weights };
+        let layout = Layout {
+            len,
+            dtype,
+            moments,
+            state,
+            block_size: 256,
+            weights,
+            factored: false,
+            columns: 0,
+        };
         let update =
             Update { layout, formula: rule.formula(), factors: Factors::default(), phase: 0 };
         let member = |_| {

@@ -1,6 +1,7 @@
 //! Some whole blocks of a parameter on the host, where an update can be tried on them and what it
 //! loses to rounding measured.
 
+mod matrix;
 mod moments;
 mod range;
 mod rounding;
@@ -12,16 +13,26 @@ use super::{Layout, ParameterState};
 use crate::RandomKey;
 use crate::autodiff::raw;
 use crate::excerpt::{self, Excerpt, Picks};
+use matrix::ByRows;
 pub use range::Fp16Range;
 pub use rounding::Rounding;
 
 /// Takes a [`Sample`] of each of many parameters, for one read of their device.
 #[derive(Debug, Default)]
 pub struct Sampler {
-    /// Of the samples, not of their parameters; each with its parameter's columns.
-    layouts: Vec<(Layout, usize)>,
-    /// For each sample in turn: its weight, its gradient, and the parts of its state.
+    requests: Vec<Request>,
+    /// For each sample in turn: its weight, its gradient, the parts of its state, and what goes by rows.
     excerpts: Vec<Excerpt>,
+}
+
+#[derive(Debug)]
+struct Request {
+    /// Of the sample.
+    layout: Layout,
+    /// Of its parameter.
+    whole: Layout,
+    columns: usize,
+    picks: Picks,
 }
 
 /// The same blocks of a weight, its gradient and its state, as if they were a whole parameter.
@@ -34,6 +45,8 @@ pub struct Sample {
     grad: Vec<f32>,
     /// Bytes are widened too. A part that the layout lacks is empty.
     parts: [Vec<f32>; Part::ALL.len()],
+    /// Set if its parameter is factored or INT8.
+    by_rows: Option<ByRows>,
 }
 
 impl Sampler {
@@ -75,7 +88,12 @@ impl Sampler {
             let (device, picks) = (tensor.device(), picks(planes, whole.len_of(part), len));
             self.excerpts.push(Excerpt { tensor: tensor.clone().into_raw(), device, picks });
         }
-        self.layouts.push((layout, columns));
+        self.requests.push(Request {
+            layout,
+            whole,
+            columns,
+            picks: picks(1, whole.len, layout.len),
+        });
     }
 
     /// The samples, in their order. Nothing refers to the parameters' tensors afterwards.
@@ -85,14 +103,15 @@ impl Sampler {
     pub fn read(self) -> Result<Vec<Sample>, String> {
         let mut values = excerpt::read(&self.excerpts)?.into_iter();
         let mut next = || values.next().expect("each excerpt is read");
-        let sample = |(layout, columns): (Layout, usize)| Sample {
+        let sample = |Request { layout, whole, columns, picks }| Sample {
             layout,
             columns,
             weight: next(),
             grad: next(),
             parts: layout.map_parts(|_, _| next()).map(Option::unwrap_or_default),
+            by_rows: whole.is_by_rows().then(|| ByRows::new(whole, picks, &mut next)),
         };
-        Ok(self.layouts.into_iter().map(sample).collect())
+        Ok(self.requests.into_iter().map(sample).collect())
     }
 }
 

@@ -31,11 +31,22 @@ pub struct Rounding {
     pub lost: usize,
     /// Those of them that an FP32 weight would lose too.
     pub lost_in_fp32: usize,
+    /// The noise that rounding the carry of an INT8 weight adds to this update, on average.
+    pub carry_error: Option<f64>,
+    /// The share of an INT8 weight's codes that are zero, in rows that have others.
+    pub weight_underflow: Option<f64>,
 }
 
 impl Sample {
     /// Tries `step`, which is the parameter's next, and changes nothing.
     pub fn rounding(&self, step: &Step) -> Rounding {
+        match &self.by_rows {
+            Some(by_rows) => by_rows.rounding(self, step),
+            None => self.by_elements(step, &[]),
+        }
+    }
+
+    pub(super) fn by_elements(&self, step: &Step, carry_steps: &[f32]) -> Rounding {
         // Without this, each fused multiply-add is a call.
         vectorized(
             #[inline(always)]
@@ -51,7 +62,8 @@ impl Sample {
                     // A sample cannot be orthogonalised, but its size afterwards is known.
                     resize(&mut directions, muon.update_rms(self.columns));
                 }
-                let losses = self.losses(&k, &weights, &directions);
+                let carry_error = carry_error(&directions, k.step_size, carry_steps);
+                let losses = Rounding { carry_error, ..self.losses(&k, &weights, &directions) };
                 if self.layout.state == StateFormat::Float32 {
                     return losses;
                 }
@@ -132,6 +144,17 @@ fn resize(values: &mut [f32], rms: f64) {
     let squares: f64 = values.iter().map(|&x| f64::from(x).powi(2)).sum();
     let factor = if squares > 0.0 { rms * (values.len() as f64 / squares).sqrt() } else { 0.0 };
     values.iter_mut().for_each(|x| *x = (f64::from(*x) * factor) as f32);
+}
+
+/// Rounding a fraction p of a step stochastically has a variance of p (1 − p) steps squared.
+fn carry_error(directions: &[f32], step_size: f32, carry_steps: &[f32]) -> Option<f64> {
+    let (mut variance, mut size) = (0.0, 0.0);
+    for (&direction, &step) in directions.iter().zip(carry_steps).filter(|(_, step)| **step > 0.0) {
+        let (update, step) = (f64::from(direction * step_size).abs(), f64::from(step));
+        variance += update % step * (step - update % step);
+        size += update * update;
+    }
+    (size.sqrt() > NEGLIGIBLE).then(|| (variance / size).sqrt())
 }
 
 /// `None` unless the norm of `exact` is above `least`.
