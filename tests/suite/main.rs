@@ -15,6 +15,7 @@ mod in_backward;
 mod int8;
 mod kernels;
 mod layers;
+mod lean;
 mod learner;
 mod mixed_precision;
 mod model;

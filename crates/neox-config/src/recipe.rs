@@ -10,6 +10,7 @@ use crate::{Config, Error, keys, yaml};
 /// Each recipe's name, and its file in configs/.
 const RECIPES: &[(&str, &str)] = &[
     ("finetune", include_str!("../configs/finetune.yml")),
+    ("lean", include_str!("../configs/lean.yml")),
     ("lora", include_str!("../configs/lora.yml")),
     ("qlora", include_str!("../configs/qlora.yml")),
     ("dpo", include_str!("../configs/dpo.yml")),
@@ -17,6 +18,9 @@ const RECIPES: &[(&str, &str)] = &[
 
 /// The key that names a recipe.
 pub(crate) const KEY: &str = "recipe";
+
+/// How the keys begin that decide a run's memory, and not what it learns.
+const ON_MEMORY: [&str; 4] = [KEY, "quantization.", "fp16.enabled", "checkpoint_activations"];
 
 /// Keys that say one thing in two ways. Where they come from different places, the weaker goes.
 const RIVALS: [[&str; 2]; 5] = [
@@ -173,6 +177,10 @@ impl Config {
         // An ordinary config that stands in for a recipe had nothing yield.
         let yields = keys.contains_key(KEY);
         keys.retain(|key, _| !(self.decides(key) || yields && self.contradicts(key)));
+        // From random weights, the user's config says how to train, and `lean` only in how much memory.
+        if name == "lean" && self.from.is_none() && !self.is_on("finetune") {
+            keys.retain(|key, _| ON_MEMORY.iter().any(|start| key.starts_with(start)));
+        }
         let source = Source::Recipe(name);
         keys.into_iter().try_for_each(|(key, value)| self.set(&key, value, &source))
     }
@@ -194,6 +202,11 @@ impl Config {
             "optimizer.params.betas" | "optimizer.params.eps" => {
                 let rule = self.get("quantization.optimizer").or(self.get("optimizer.type"));
                 rule.and_then(Value::as_str).is_some_and(|it| !it.to_lowercase().contains("adam"))
+            }
+            "quantization.second_moment" => {
+                let rule = self.get("quantization.optimizer").or(self.get("optimizer.type"));
+                let rule = rule.and_then(Value::as_str).map(str::to_lowercase);
+                rule.is_some_and(|it| !it.contains("adam") && it != "muon")
             }
             "train_batch_size" => {
                 const MICRO: &str = "train_micro_batch_size_per_gpu";

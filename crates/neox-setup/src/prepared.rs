@@ -2,7 +2,9 @@
 
 use burn::tensor::Device;
 use indicatif::HumanCount;
-use neox_config::{Config, Dpo, Packing, Precision, RuleConfig, Run, Storage};
+use neox_config::{
+    Config, Dpo, Packing, Precision, RuleConfig, Run, SecondMoment, Storage, WeightFormat,
+};
 use neox_device::DeviceChoice;
 use neox_metrics::{Alternative, RunFile};
 use neox_model::optimizer;
@@ -162,10 +164,14 @@ impl Prepared {
             );
         }
         let precision = match precision {
-            Precision::Fp32 => precision.name().to_owned(),
+            Precision::Fp32 if optimizer.weights != WeightFormat::Int8 => {
+                precision.name().to_owned()
+            }
             _ => format!("{} ({} weights)", precision.name(), optimizer.weights),
         };
         let (bits, rule, device) = (optimizer.state.bits(), optimizer.rule.name(), self.choice);
+        let factored =
+            if optimizer.second_moment == SecondMoment::Factored { "factored " } else { "" };
         let products = if int8.is_some() { " and INT8 products" } else { "" };
         let (samples, length, data) =
             (batch.global(), batch.seq_length, self.data.training.summary());
@@ -182,7 +188,7 @@ impl Prepared {
         };
         [
             format!(
-                "{parameters} parameters in {precision} with {bits}-bit {rule}{products}, on {device}"
+                "{parameters} parameters in {precision} with {bits}-bit {factored}{rule}{products}, on {device}"
             ),
             format!("{} of {step}, from {data}", neox_data::counted(steps.train, "step")),
         ]

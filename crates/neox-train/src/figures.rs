@@ -1,9 +1,12 @@
 //! The figures of each parameter that TensorBoard is asked for: of the weights before a step's
 //! update, and of its gradients before clipping.
 
+use std::collections::HashMap;
+
 use burn::module::Param;
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Tensor};
 use burn_lowbit::Lowbit;
+use burn_lowbit::nn::Coded;
 use burn_lowbit::optim::{GradientSums, GradientVisitor};
 use burn_lowbit::parameters::{ParameterVisitor, visit_parameters};
 use lowbit_kernels::SquareSums;
@@ -32,7 +35,8 @@ impl Figures {
         let mut figures =
             Self { gradient_norms, gradient_zeros, taken: Vec::new(), sums: Vec::new() };
         if wanted.parameter_norms {
-            visit_parameters(model, &mut figures);
+            let codes = model.coded_weights().map(|(it, codes)| (it.path, codes)).collect();
+            visit_parameters(model, &mut Weights { figures: &mut figures, codes });
         }
         figures
     }
@@ -69,9 +73,18 @@ impl Figures {
     }
 }
 
-impl ParameterVisitor for Figures {
+struct Weights<'a> {
+    figures: &'a mut Figures,
+    /// By the paths of the parameters that stand in for them.
+    codes: HashMap<String, Coded>,
+}
+
+impl ParameterVisitor for Weights<'_> {
     fn visit<const D: usize>(&mut self, path: &str, param: &Param<Tensor<D>>) {
-        self.add(Figure::WeightNorm, path, param.val());
+        match self.codes.get(path) {
+            Some(codes) => self.figures.add(Figure::WeightNorm, path, codes.dequantize(DType::F32)),
+            None => self.figures.add(Figure::WeightNorm, path, param.val()),
+        }
     }
 }
 

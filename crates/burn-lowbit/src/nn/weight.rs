@@ -175,7 +175,9 @@ impl Module for Weight {
         // A mapper can only replace what is there. So where the optimizer has left a stand-in for floats, it
         // finds a place for their codes.
         let is_stand_in = rows > 1 && columns > 1 && values.lazy_shape().dims() == [1, columns];
-        let codes = self.codes.or_else(|| is_stand_in.then(|| Box::new(Coded::Int8(vacant_codes()).into())));
+        let codes = self
+            .codes
+            .or_else(|| is_stand_in.then(|| Box::new(Coded::Int8(vacant_codes()).into())));
         mapper.enter_module("codes", CODES);
         let codes = codes.map(|codes| Box::new(codes.map(mapper)));
         mapper.exit_module("codes", CODES);

@@ -3,7 +3,9 @@
 use super::precision::weight_format;
 use super::{groups, rule};
 use crate::reader::{Bounds, Reader, as_whole};
-use crate::{Error, Optimizer, Precision, RuleConfig, SecondMoment, StateFormat, Update, WeightFormat};
+use crate::{
+    Error, Optimizer, Precision, RuleConfig, SecondMoment, StateFormat, Update, WeightFormat,
+};
 
 const UPDATES: &[(&str, Update)] =
     &[("after_backward", Update::AfterBackward), ("in_backward", Update::InBackward)];

@@ -11,6 +11,7 @@ mod escapes;
 mod examples;
 mod finetune;
 mod in_backward;
+mod lean;
 mod models;
 mod older_configs;
 mod optimizers;

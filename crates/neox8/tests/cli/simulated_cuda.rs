@@ -161,6 +161,17 @@ fn lora_over_nf4_follows_the_cpu() {
 
 #[test]
 #[ignore = "needs the simulated device"]
+fn the_lean_recipe_follows_the_cpu() {
+    let machine = Machine::new("a100");
+    let train = "train tiny.yml --recipe lean --set train_iters=3 --set num_layers=1";
+    machine.project.run(&format!("{train} --out cpu"));
+    finish(&mut machine.command(&format!("{train} --device cuda --out card")), 0);
+    machine.assert_follows("card", "cpu");
+    assert_eq!(launches(&machine.take_counts()[0], "move_codes_kernel"), 5 * (1 + 3));
+}
+
+#[test]
+#[ignore = "needs the simulated device"]
 fn the_shrunk_125m_on_a_t4() {
     trains_resumes_evaluates_and_generates("t4");
 }

@@ -91,6 +91,18 @@ fn every_layout_follows_one_process_in_fp16_with_8_bit_state() {
 }
 
 #[test]
+fn replicas_keep_int8_weights_whole_and_follow_one_process() {
+    let project = Project::new();
+    let train = format!("{TRAIN} --recipe lean {} --set train_iters=4", stage(2));
+    project.run(&format!("{train} --out one"));
+    assert_names(
+        &project.run_on(2, &format!("{train} --out two")).stderr,
+        &["2 data-parallel", "take whole matrices"],
+    );
+    project.assert_follows("two", "one", FP16_BOUNDS);
+}
+
+#[test]
 fn a_run_of_four_ranks_resumes_on_any_number_with_its_global_batch() {
     let (project, train) =
         (Project::new(), format!("{TRAIN} {} --set checkpoint_factor=6", stage(2)));
