@@ -10,6 +10,7 @@
 recipe: lean
 
 quantization:
+  update: in_backward
   weights: int8
   state: 8bit
   second_moment: factored

@@ -7,7 +7,7 @@ use burn::tensor::{DType, Int, Tensor};
 
 use crate::autodiff::is_tracked;
 use crate::matmul::{add_product, matmul_bias};
-use crate::{Coded, matmul};
+use crate::{Coded, Int8Matrix, matmul};
 
 /// A weight of `[outputs, inputs]`, or a table of `[ids, width]`.
 #[derive(Clone, Debug)]
@@ -42,7 +42,7 @@ impl Operand {
 
     /// Its codes, if it is stored in INT8.
     pub fn int8(&self) -> Option<&Int8Matrix> {
-        if let Some(Coded::Int8(matrix)) = &self.codes { Some(matrix) } else { None }
+        if let Some(Coded::Int8(matrix)) = self.codes.as_deref() { Some(matrix) } else { None }
     }
 
     /// Its values, outside autodiff. Codes are decoded.

@@ -333,7 +333,7 @@ fn muons_matrices_stay_whole_under_zero_and_cannot_be_split() {
     let [whole, sharded] = [Sharding::None, Sharding::State].map(|it| setup.train([2, 1], it, 2).1);
     assert!(sharded == whole);
     let held = on_grid([2, 1], |replicas, shards| {
-        let rank = setup.rank(replicas, shards, Sharding::Gradients).step(&mut Vec::new());
+        let (rank, _) = setup.rank(replicas, shards, Sharding::Gradients).step();
         ["embed_in.weight", "layers.0.attention.dense.weight"]
             .map(|it| rank.optimizer.copies(it).gradient)
     });
