@@ -41,9 +41,17 @@ pub enum Update {
 impl Optimizer {
     /// Whether any matrix may be stored in INT8.
     pub fn has_int8_weights(&self) -> bool {
-        let mut formats =
-            self.groups.iter().filter_map(|group| group.weights).chain([self.weights]);
-        formats.any(|format| format == WeightFormat::Int8)
+        self.weight_formats().any(|format| format == WeightFormat::Int8)
+    }
+
+    /// Whether any parameter may have an FP32 copy. No other format keeps more of a weight's first value
+    /// than the run's precision has.
+    pub fn has_master_weights(&self) -> bool {
+        self.weight_formats().any(|format| format == WeightFormat::Master)
+    }
+
+    fn weight_formats(&self) -> impl Iterator<Item = WeightFormat> {
+        self.groups.iter().filter_map(|group| group.weights).chain([self.weights])
     }
 
     /// Its rule and those of its groups.

@@ -27,7 +27,7 @@ pub struct GptNeoxConfig<'a> {
     pub model: &'a Model,
     /// The rows of the token table.
     pub vocab: usize,
-    /// What a layer computes in if its matrix is stored as codes.
+    /// That of fresh weights, and what a layer computes in if its matrix is stored as codes.
     pub dtype: DType,
     /// If set, only adapters are trained, and the blocks' matrices are stored as this says.
     pub frozen: Option<&'a Frozen>,
@@ -53,10 +53,10 @@ impl<'a> GptNeoxConfig<'a> {
         }
     }
 
-    /// A fresh FP32 model. Its shards make up the model that one process would draw.
+    /// A fresh model. Its shards make up the model that one process would draw.
     pub fn init(&self, key: RandomKey, device: &Device) -> GptNeox {
         let mut initializer = Initializer::new(key);
-        let Ok(model) = self.load::<Infallible>(device, |it| Ok(initializer.draw(it)));
+        let Ok(model) = self.load::<Infallible>(device, |it| Ok(initializer.draw(it, self.dtype)));
         model
     }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use burn::module::ParamGroup;
+use burn::tensor::DType;
 use burn_lowbit::{
     Group, Int8, Int8Config, LowbitConfig, Parallel, Precision, Ranks, SecondMoment, Sharding,
     StateFormat,
@@ -17,6 +18,13 @@ pub fn precision(run: &Run) -> Precision {
         neox_config::Precision::Fp16(_) => Precision::Fp16,
         neox_config::Precision::Bf16 => Precision::Bf16,
     }
+}
+
+/// The type that its first weights are drawn or read in. Master weights keep the digits that its
+/// precision lacks. Without those, a model in FP32 would be the peak of the whole run.
+pub fn loading_type(run: &Run) -> DType {
+    let keeps_digits = run.frozen.is_none() && run.optimizer.has_master_weights();
+    if keeps_digits { DType::F32 } else { precision(run).dtype() }
 }
 
 /// Its settings for these `parameters`. Its last groups are the config's patterns, which so win.

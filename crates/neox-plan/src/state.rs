@@ -20,8 +20,8 @@ pub(crate) struct State {
     pub moments: Blocks,
     /// The largest tensor of state that the last parameter has.
     pub last_state: Blocks,
-    /// The floats of a matrix that is being frozen, less the weights that are loaded after it.
-    pub freezing: Blocks,
+    /// The floats of a matrix that is being turned into codes, less the weights that are loaded after it.
+    pub coding: Blocks,
     /// The most that one parameter's update holds beyond the gradients that earlier ones have freed.
     pub updating: Blocks,
     /// By stage.
@@ -61,8 +61,8 @@ impl State {
                 let bytes = codes.map_or(floats, |codes| codes + shape[1] * element);
                 let held = Blocks::one(bytes as f64).times(state.copies(parameter.stage));
                 state.weights += held;
-                let earlier = Blocks::one((state.freezing.used - held.used).max(0.0));
-                state.freezing = earlier.or(Blocks::one(floats as f64).when(codes.is_some()));
+                let earlier = Blocks::one((state.coding.used - held.used).max(0.0));
+                state.coding = earlier.or(Blocks::one(floats as f64).when(codes.is_some()));
                 trained.extend(frozen.trained(&parameter));
             }
         }
@@ -102,6 +102,8 @@ impl State {
                     false => tensors.push(tensor),
                 }
             }
+            let floats = Blocks::one(len as f64 * size as f64);
+            state.coding = state.coding.or(floats.when(layout.weights == WeightFormat::Int8));
             state.weights += Blocks::one(layout.weight_bytes(len) as f64).times(copies);
             state.moments += tensors.iter().copied().sum::<Blocks>().times(copies);
             state.last_state = tensors.into_iter().fold(Blocks::NONE, Blocks::or);

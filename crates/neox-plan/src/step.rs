@@ -168,7 +168,7 @@ impl Step<'_> {
         let shards = self.run.parallel.shards;
         let whole = Blocks::one(self.state.widened().largest * shards as f64);
         let zeros = self.state.last_state.when(self.device == DeviceChoice::Cpu);
-        zeros.or(whole.when(shards > 1)).or(self.state.freezing)
+        zeros.or(whole.when(shards > 1)).or(self.state.coding)
     }
 
     /// A replica copies out its shard of a weight, and gathers the whole anew.

@@ -7,7 +7,6 @@ use burn_lowbit::{Lowbit, StepReport};
 use lowbit_ranks::World;
 use neox_config::{Run, Update};
 use neox_device::DeviceChoice;
-use neox_hf::Dtype;
 use neox_metrics::Phase;
 use neox_model::{GptNeox, GptNeoxConfig, RandomKey, TokenBatch, optimizer};
 use neox_plan::Plan;
@@ -63,7 +62,7 @@ impl Trainer {
         let config = GptNeoxConfig {
             model: &run.model,
             vocab,
-            dtype: optimizer::precision(run).dtype(),
+            dtype: optimizer::loading_type(run),
             frozen: run.frozen.as_ref(),
             // The saved carries are reckoned from those very codes.
             keeps_codes: run.optimizer.has_int8_weights()
@@ -78,11 +77,9 @@ impl Trainer {
             }
             Weights::Random => config.init(seed.child(INIT), device),
             Weights::Base(source) | Weights::Own(source) => {
-                let wanted = file_type(optimizer::precision(run).dtype());
-                // Any rounding is left to the optimizer, whose master weights keep the other digits.
-                let rounds = run.frozen.is_none() && source.dtype()? != wanted;
+                let own = file_type(optimizer::precision(run).dtype());
+                let dtype = if source.dtype()? == own { own } else { file_type(config.dtype) };
                 let new_adapters = matches!(weights, Weights::Base(_)).then(|| seed.child(INIT));
-                let dtype = if rounds { Dtype::F32 } else { wanted };
                 source.load(&config, new_adapters, dtype, device)?
             }
         };

@@ -145,7 +145,9 @@ impl Pretrained {
         config.load(device, |parameter| {
             let wanted = config.frozen.map(|frozen| frozen.storage_of(parameter));
             let tensor = match (&mut initializer, wanted) {
-                (Some(it), _) if parameter.role == Role::Adapter => return Ok(it.draw(parameter)),
+                (Some(it), _) if parameter.role == Role::Adapter => {
+                    return Ok(it.draw(parameter, DType::F32));
+                }
                 (None, Some(wanted)) => match (self.storage_of(parameter), self.stored(parameter)?)
                 {
                     (own, stored) if own == wanted || own == Storage::Float => stored,

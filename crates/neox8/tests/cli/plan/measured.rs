@@ -58,6 +58,7 @@ fn the_plan_is_what_the_allocator_counts_in_every_category_and_phase() {
         "quantization.matmul=int8",
         "quantization.weights=int8 quantization.second_moment=factored no_weight_tying=true",
         "quantization.weights=int8 checkpoint_activations=true",
+        "recipe=lean no_weight_tying=true",
         "quantization.matmul=int8 checkpoint_activations=true",
         "finetune=true load=base quantization.lora.rank=4",
         "finetune=true load=base quantization.lora.rank=4 quantization.lora.base=nf4",
@@ -93,6 +94,24 @@ fn the_plan_is_what_the_allocator_counts_in_every_category_and_phase() {
         for (name, planned, measured) in by_phase.into_iter().chain(by_category) {
             let is_close = (planned - measured).abs() < 0.05 * step;
             assert!(is_close, "{name} with {own}: {planned} planned, {measured} measured");
+        }
+    }
+}
+
+/// In FP32, the model alone would be twice what a lean run holds.
+#[test]
+fn a_lean_run_loads_and_saves_in_little_more_than_it_keeps() {
+    let project = Project::new();
+    let shape =
+        set("num_layers=8 hidden_size=256 intermediate_size=null train_iters=1 eval_iters=0");
+    project.run(&format!("train tiny.yml {shape} --out fp32 --set fp16=null"));
+    for (run, flags) in [("drawn", ""), ("read", "--from fp32")] {
+        project.run(&format!("train tiny.yml --recipe lean {shape} {flags} --out {run}"));
+        let file = run_file(&project, run);
+        for phase in ["loading", "saving"] {
+            let each =
+                bytes(&file["phase_peak_bytes"][phase]) as f64 / bytes(&file["parameters"]) as f64;
+            assert!(each < 2.6, "{run}, {phase}: {each} bytes a parameter");
         }
     }
 }
