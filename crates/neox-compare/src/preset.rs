@@ -40,8 +40,26 @@ impl FromStr for Preset {
     }
 }
 
+/// The keys under `quantization` that no preset has, each with its costly value and its plain one.
+const SAVINGS: [(&str, &str, &str); 4] = [
+    ("weights", "int8", "null"),
+    ("second_moment", "factored", "null"),
+    ("update", "in_backward", "null"),
+    ("lora.base", "nf4", "float"),
+];
+
+fn asks_for(config: &Value, key: &str, value: &str) -> bool {
+    let given = key.split('.').fold(&config["quantization"], |block, name| &block[name]);
+    given.as_str().is_some_and(|given| given.eq_ignore_ascii_case(value))
+}
+
 pub(crate) fn asks_for_int8(config: &Value) -> bool {
-    config["quantization"]["matmul"].as_str().is_some_and(|name| name.eq_ignore_ascii_case("int8"))
+    asks_for(config, "matmul", "int8")
+}
+
+/// Whether every preset takes something from `config` that saves it memory.
+pub(crate) fn goes_beyond_presets(config: &Value) -> bool {
+    SAVINGS.iter().any(|(key, costly, _)| asks_for(config, key, costly))
 }
 
 impl Preset {
@@ -58,6 +76,8 @@ impl Preset {
         if !config["fp16"]["type"].is_null() {
             set.push("fp16.type=null".to_owned());
         }
+        let savings = SAVINGS.iter().filter(|(key, costly, _)| asks_for(config, key, costly));
+        set.extend(savings.map(|(key, _, plain)| format!("quantization.{key}={plain}")));
         if self.is_int8 {
             set.push("quantization.matmul=int8".to_owned());
         } else if asks_for_int8(config) {
@@ -83,6 +103,7 @@ impl Preset {
     fn overrules(self, setting: &str, format: &Value) -> bool {
         match setting {
             "state" => self.state == UNQUANTISED,
+            "weights" if format == "int8" => true,
             "weights" => self.state == UNQUANTISED || self.name == "fp16" && format == "stochastic",
             _ => false,
         }

@@ -13,7 +13,7 @@ use crate::protocol::{Checked, Request, ask};
 use crate::record::Record;
 use crate::task::Task;
 use crate::usage::Usage;
-use crate::{Error, Sweep, Variant, preset, variant};
+use crate::{Error, Sweep, Variant, variant};
 
 const DEFAULT_FOLDER: &str = "runs/compare";
 const LOCK: &str = "comparison.lock";
@@ -50,7 +50,7 @@ impl Study {
         let takes_bf16 =
             variants.is_empty() && sweeps.is_empty() && neox_setup::takes_bf16(&config);
         let config = config.to_json();
-        let variants = variant::list(variants, sweeps, preset::asks_for_int8(&config), takes_bf16)?;
+        let variants = variant::list(variants, sweeps, &config, takes_bf16)?;
         let (round, variants) =
             (variants.len(), variant::with_seeds(&variants, first_seed, seeds)?);
         let folder = sources.out.clone().unwrap_or(DEFAULT_FOLDER.into());

@@ -6,9 +6,10 @@ use std::str::FromStr;
 use serde_json::Value;
 
 use crate::Error;
-use crate::preset::Preset;
+use crate::preset::{Preset, asks_for_int8, goes_beyond_presets};
 
 const DEFAULTS: [&str; 4] = ["fp32", "fp16-32bit", "fp16-8bit", "fp16-8bit-int8"];
+const UNCHANGED: &str = "as configured:";
 /// More is a slip of the hand, and even checking them would take long.
 const MAX_VARIANTS: usize = 1000;
 /// In characters, of up to four bytes each; file systems take 255 bytes.
@@ -93,11 +94,11 @@ impl Variant {
 
 /// The variants given, then every combination of the sweeps' values. With none given, FP32 is the
 /// sweeps' baseline; with no sweep either, there are the three usual ones, and one more for a
-/// config that `has_int8`. Those are in BF16 for a model that `takes_bf16`.
+/// `config` that asks for more than those have. They are in BF16 for a model that `takes_bf16`.
 pub(crate) fn list(
     given: &[Variant],
     sweeps: &[Sweep],
-    has_int8: bool,
+    config: &Value,
     takes_bf16: bool,
 ) -> Result<Vec<Variant>, Error> {
     let narrow = if takes_bf16 { "bf16" } else { "fp16" };
@@ -106,7 +107,12 @@ pub(crate) fn list(
         ..name.replace("fp16", narrow).parse().expect("a preset")
     };
     let mut variants = match (given, sweeps) {
-        ([], []) => DEFAULTS[..3 + usize::from(has_int8)].iter().map(default).collect(),
+        ([], []) if goes_beyond_presets(config) => {
+            DEFAULTS[..3].iter().chain([&UNCHANGED]).map(default).collect()
+        }
+        ([], []) => {
+            DEFAULTS[..3 + usize::from(asks_for_int8(config))].iter().map(default).collect()
+        }
         ([], _) => vec![default(&DEFAULTS[0])],
         _ => given.to_vec(),
     };
@@ -226,7 +232,7 @@ mod tests {
         list(
             &variants,
             &sweeps.iter().map(|text| text.parse().unwrap()).collect::<Vec<_>>(),
-            false,
+            &Value::Null,
             false,
         )
     }

@@ -90,8 +90,10 @@ impl Essence<'_> {
     }
 
     fn repeats(&self, other: &Self) -> bool {
-        let settings =
-            |run: &Run| (run.precision, run.optimizer.clone(), run.batch, run.recompute_layers);
+        let settings = |run: &Run| {
+            let formats = (run.precision, run.int8.clone(), run.frozen.clone());
+            (formats, run.optimizer.clone(), run.batch, run.recompute_layers)
+        };
         self.difference(other).is_none() && settings(&self.run) == settings(&other.run)
     }
 

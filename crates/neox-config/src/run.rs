@@ -8,7 +8,7 @@ use lowbit_spec::{LossScalerConfig, MonitorConfig, StateFormat};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Data, Frozen, Int8Matmul, Model, Optimizer, Parallel, SecondMoment, Start, WeightFormat,
+    Data, Frozen, Int8Matmul, Model, Optimizer, Parallel, SecondMoment, Start, Update, WeightFormat,
 };
 
 /// Everything that a training run needs to know.
@@ -78,7 +78,7 @@ impl Run {
 
     /// Its formats in a few words, such as `FP16, 8-bit Adam`; `FP32` if nothing is narrower.
     pub fn label(&self) -> String {
-        let Optimizer { rule, state, second_moment, weights, .. } = self.optimizer;
+        let Optimizer { rule, state, second_moment, weights, update, .. } = self.optimizer;
         // GPT-NeoX's Adam is AdamW.
         let rule = rule.name().replace("AdamW", "Adam");
         let is_factored = second_moment == SecondMoment::Factored;
@@ -93,6 +93,7 @@ impl Run {
             _ if weights == WeightFormat::Int8 => floats + ", INT8 weights",
             (Some(_), _) => floats + ", INT8",
             (_, Some(frozen)) => format!("{floats}, LoRA on {}", frozen.base.name()),
+            _ if update == Update::InBackward => floats + ", in backward",
             _ => floats,
         }
     }

@@ -83,3 +83,15 @@ fn what_does_not_go_with_it_is_refused_by_key() {
         assert_names(&project.error(&format!("{LEAN} --set {settings}"), 2), &words);
     }
 }
+
+#[test]
+fn a_comparison_holds_it_against_runs_that_have_none_of_its_savings() {
+    let project = Project::new();
+    let printed = project.run("compare tiny.yml --recipe lean --set train_iters=2 --json");
+    assert!(!printed.stderr.contains("trains just as"), "{}", printed.stderr);
+    let comparison: Value = serde_json::from_str(&printed.stdout).unwrap();
+    let names: Vec<_> =
+        comparison["variants"].as_array().unwrap().iter().map(|it| &it["name"]).collect();
+    let lean = "FP16, 8-bit factored Adam, INT8 weights";
+    assert_eq!(names, ["FP32", "FP16, 32-bit Adam", "FP16, 8-bit Adam", lean]);
+}
