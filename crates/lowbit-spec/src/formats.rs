@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 
-use crate::rules::Moments;
+use crate::rules::{Moments, RuleConfig};
 
 /// A block size is a power of two in this range. A GPU holds a block's moments in the registers of
 /// one warp, and more would not fit.
@@ -73,6 +73,11 @@ pub enum SecondMoment {
 }
 
 impl SecondMoment {
+    /// Whether any parameter that is trained under `rule` can have it.
+    pub fn suits(self, rule: RuleConfig) -> bool {
+        self == Self::Full || matches!(rule.for_non_matrices(), RuleConfig::AdamW(_))
+    }
+
     /// Both forms, under their names in a config file.
     pub const ALL: &[(&str, Self)] = &[("full", Self::Full), ("factored", Self::Factored)];
 }

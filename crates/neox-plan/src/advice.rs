@@ -12,9 +12,6 @@ use crate::state::State;
 const MICRO: &str = "train_micro_batch_size_per_gpu";
 const ACCUMULATION: &str = "gradient_accumulation_steps";
 const MOST_CHOICES: usize = 3;
-/// For adapters in a config that has no recipe.
-const LORA_RANK: usize = 8;
-const LORA_RATE: f64 = 3e-4;
 
 /// One way to make a run fit.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -123,56 +120,21 @@ pub struct Advisor<'a> {
     pub device: DeviceChoice,
     /// Whether it resumes its optimizer, and so must keep the checkpoint's formats.
     pub keeps_formats: bool,
-    /// Whether it is about to train all weights of a trained model.
+    /// Whether it is about to begin fine-tuning a trained model.
     pub could_adapt: bool,
 }
 
 impl Advisor<'_> {
-    /// The ways to stay within `limit` bytes. LoRA is last, as it alone changes what is trained.
+    /// The ways to stay within `limit` bytes. Those that train by another method come last.
     pub fn within(&self, limit: u64) -> Result<Vec<Advice>, Error> {
-        let mut choices = self.with_the_same_weights(limit)?;
-        if self.could_adapt {
-            choices.extend(self.with_adapters(limit)?);
-        }
+        let mut choices = self.by_the_same_method(limit)?;
+        choices.extend(self.by_other_methods(limit, &choices)?);
         Ok(choices)
-    }
-
-    /// The least harmful way with LoRA.
-    fn with_adapters(&self, limit: u64) -> Result<Option<Advice>, Error> {
-        let has_recipe = self.config.recipe() == Some("finetune");
-        let mut settings = vec![match has_recipe {
-            true => "recipe=lora".to_owned(),
-            false => format!("quantization.lora.rank={LORA_RANK}"),
-        }];
-        let mut changes = "LoRA, which trains only adapters over the model in INT8".to_owned();
-        if self.run.int8.is_some() {
-            settings.push("quantization.matmul=null".to_owned());
-        }
-        // At the rate of a full fine-tune, adapters would hardly move.
-        let (own, rate) = (self.run.schedule.lr, LORA_RATE.min(10.0 * self.run.schedule.lr));
-        if rate > own && !has_recipe {
-            settings.push(format!("optimizer.params.lr={:e}", rate as f32));
-            changes += ", at a higher rate";
-        }
-        let config = &self.config.with_settings(&settings)?;
-        // A group of parameters, for one, may match no adapter.
-        let Some(run) = &config.run().ok().filter(|run| State::new(run, self.vocab).is_ok()) else {
-            return Ok(None);
-        };
-        let best =
-            Advisor { config, run, ..*self }.with_the_same_weights(limit)?.into_iter().next();
-        Ok(best.map(|further| {
-            if !further.changes.is_empty() {
-                changes += &format!("; {}", further.changes);
-            }
-            settings.extend(further.settings);
-            Advice { changes, settings, ..further }
-        }))
     }
 
     /// A way that does more harm is listed only if it is likely to be faster: by a larger micro
     /// batch, or by not recomputing.
-    fn with_the_same_weights(&self, limit: u64) -> Result<Vec<Advice>, Error> {
+    pub(crate) fn by_the_same_method(&self, limit: u64) -> Result<Vec<Advice>, Error> {
         let per_rank = self.run.batch.global() / self.run.parallel.batch_ranks as usize;
         let (mut choices, mut speeds) = (Vec::new(), Vec::new());
         for (formats, run, state, is_last_resort) in self.formats()? {

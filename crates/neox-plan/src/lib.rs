@@ -8,6 +8,7 @@ mod advice;
 mod blame;
 mod blocks;
 mod fit;
+mod methods;
 mod plan;
 mod state;
 mod step;

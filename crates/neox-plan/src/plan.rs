@@ -1,9 +1,12 @@
 //! A run's peak, from its phases and what its allocator adds to them.
 
 use burn_lowbit::Error;
-use neox_config::{LossScalerConfig, Precision, Run, SecondMoment, StateFormat, WeightFormat};
+use neox_config::{
+    LossScalerConfig, Precision, Run, SecondMoment, StateFormat, Update, WeightFormat,
+};
 use neox_device::{DeviceChoice, HAS_LLVM};
 use neox_metrics::{MemoryUse, Phase, PhasePeaks};
+use neox_model::optimizer;
 
 use crate::blame;
 use crate::blocks::{Blocks, MIB};
@@ -60,6 +63,7 @@ impl Plan {
             let mut other = Run { precision, int8: None, frozen: None, ..run.clone() };
             (other.optimizer.state, other.optimizer.weights) = (state, weights);
             other.optimizer.second_moment = SecondMoment::Full;
+            other.optimizer.update = Update::AfterBackward;
             other.optimizer.groups.clear();
             other.optimizer.fp32_gradients &= matches!(run.precision, Precision::Fp16(_));
             let mut plan = Self::new(&other, vocab, device).expect("these formats suit every rule");
@@ -86,8 +90,9 @@ impl Plan {
         for (phase, passing) in step.phases() {
             let mut held = at_rest + passing;
             if phase == Phase::Loading {
-                // The whole model is drawn, or read, in FP32 before it is converted.
-                held = held.or(state.widened() + positions);
+                // The whole model is drawn, or read, in floats before it gets its state.
+                let is_wide = optimizer::loading_type(run) != optimizer::precision(run).dtype();
+                held = held.or(state.total(|it| it.whole[usize::from(is_wide)]) + positions);
             } else {
                 in_step = in_step.or(passing);
             }

@@ -143,7 +143,7 @@ impl Setup {
     pub(crate) fn advisor(&self, vocab: usize, device: DeviceChoice) -> Advisor<'_> {
         let Self { config, run, resume, weights, .. } = self;
         let with_optimizer = run.start.resume.as_ref().is_some_and(|wanted| wanted.optimizer);
-        let could_adapt = weights.is_some() && resume.is_none() && run.frozen.is_none();
+        let could_adapt = weights.is_some() && resume.is_none();
         let keeps_formats = resume.is_some() && with_optimizer;
         Advisor { config, run, vocab, device, keeps_formats, could_adapt }
     }

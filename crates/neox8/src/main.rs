@@ -11,6 +11,7 @@ mod exact_match;
 mod export;
 mod form_args;
 mod generate;
+mod largest;
 mod model_args;
 mod model_card;
 mod output;

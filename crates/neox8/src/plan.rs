@@ -6,16 +6,18 @@ use indicatif::{HumanBytes, HumanCount};
 use neox_config::{Batch, Config, Parallel};
 use neox_device::{DeviceChoice, host_capacity};
 use neox_plan::{Advice, Plan};
-use neox_setup::{DryRun, MemoryLimit};
+use neox_setup::{DryRun, Largest, MemoryLimit};
 use serde_json::{Value, json};
 
 use crate::config_args::{ConfigArgs, parse_limit};
+use crate::largest;
 use crate::output::{Failure, note, result};
 use crate::run_folder::RunFolder;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  \
     neox8 plan configs/laptop.yml\n  \
+    neox8 plan --memory 8GiB --device cuda\n  \
     neox8 plan configs/bnb_125M.yml --device cuda --memory 8GiB\n  \
     neox8 plan configs/bnb_125M.yml --device cuda --ranks 4 --set zero_optimization.stage=2")]
 pub struct Args {
@@ -23,7 +25,8 @@ pub struct Args {
     config: ConfigArgs,
     /// If the run needs more than this, such as 8GiB, list settings that fit [default: this
     /// machine's memory for one rank on a CPU, and otherwise no limit].
-    #[arg(long, value_name = "SIZE", value_parser = parse_limit)]
+    /// With no model, list the largest that each recipe can train in this.
+    #[arg(long, value_name = "SIZE", value_parser = parse_limit, group = "configs")]
     memory: Option<MemoryLimit>,
     #[arg(long, default_value_t, help = format!("{}; it need not be here or built in", DeviceChoice::NAMES))]
     device: DeviceChoice,
@@ -41,17 +44,19 @@ pub struct Args {
 
 pub fn run(Args { config, memory, device, vocab, ranks, json }: Args) -> Result<(), Failure> {
     let sources = config.sources();
+    let entries = vocab.map(|entries| entries as usize);
     let mut config = Config::load(&sources)?.with_ranks(ranks);
+    let names_model = ["num_layers", "hidden_size", "load"].iter().any(|key| config.is_set(key));
+    if let Some(limit) = memory
+        && !(names_model || sources.from.is_some() || !sources.files.is_empty())
+    {
+        return largest::print(&Largest { sources: &sources, ranks, device, entries }, limit, json);
+    }
     if RunFolder::is_wanted(&config, &sources) {
         // `train` would make a folder and save to it.
         config = config.with_settings(&["save=runs/new".to_owned()])?;
     }
-    let dry_run = DryRun::new(
-        &config,
-        device,
-        vocab.map(|entries| entries as usize),
-        memory.unwrap_or_default(),
-    )?;
+    let dry_run = DryRun::new(&config, device, entries, memory.unwrap_or_default())?;
     dry_run.notes().for_each(note);
     let limit = match memory {
         Some(MemoryLimit::Bytes(bytes)) => Some(bytes),

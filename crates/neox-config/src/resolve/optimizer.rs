@@ -48,7 +48,7 @@ fn state(keys: &mut Reader) -> Result<StateFormat, Error> {
 fn second_moment(keys: &mut Reader, rule: RuleConfig) -> Result<SecondMoment, Error> {
     const KEY: &str = "quantization.second_moment";
     let form = keys.choice(KEY, SecondMoment::ALL)?.unwrap_or_default();
-    if form == SecondMoment::Factored && !matches!(rule.for_non_matrices(), RuleConfig::AdamW(_)) {
+    if !form.suits(rule) {
         let problem = format!(
             "only Adam with decoupled weight decay can be factored, and the rule is {}; add --set {KEY}=full",
             rule.name()

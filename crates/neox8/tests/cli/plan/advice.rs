@@ -96,7 +96,8 @@ fn a_run_that_resumes_is_not_advised_to_change_its_formats() {
     let limit = bytes(&plan(&project, &arguments)["peak_bytes"]) - 1;
     let advice = |out| plan(&project, &format!("{arguments} --memory {limit} --out {out}"));
     assert_eq!(settings(&choices(&advice("new"))[0]), "quantization.state=8bit");
-    assert!(choices(&advice("run")).is_empty());
+    let resumed: Vec<_> = choices(&advice("run")).iter().map(settings).collect();
+    assert_eq!(resumed, ["quantization.update=in_backward"]);
 }
 
 #[test]
@@ -110,12 +111,72 @@ fn a_fine_tune_that_does_not_fit_is_offered_lora_and_a_new_model_is_not() {
     let advice = |arguments: &str| plan(&project, &format!("{arguments} --memory {limit}"));
     assert!(choices(&advice(&arguments)).iter().all(|it| !settings(it).contains("lora")));
 
-    let lora = choices(&advice(&tuned)).last().unwrap().clone();
-    assert_names(&settings(&lora), &["quantization.lora.rank=8 optimizer.params.lr=2e-4"]);
-    let adapted = format!("{tuned} {}", set(&settings(&lora)));
+    let offers = advice(&tuned);
+    let lora = choices(&offers).iter().find(|it| settings(it).contains("lora")).unwrap();
+    assert_names(&settings(lora), &["quantization.lora.rank=8 optimizer.params.lr=2e-4"]);
+    let adapted = format!("{tuned} {}", set(&settings(lora)));
     assert_eq!(advice(&adapted)["peak_bytes"], lora["peak_bytes"]);
     project.run(&format!("train {adapted} --memory {limit}"));
     assert_eq!(project.column("tuned", "grad_norm").len(), 1);
+}
+
+#[test]
+fn other_methods_are_offered_in_order_of_their_cost_and_each_trains_within_the_limit() {
+    let project = Project::new();
+    let shape = set("hidden_size=256 intermediate_size=1024 train_iters=1 eval_iters=0");
+    project.run(&format!("train tiny.yml {shape} --out base"));
+    let short =
+        set("train_iters=1 eval_iters=0 train_batch_size=1 train_micro_batch_size_per_gpu=1");
+    let by_recipe = format!("--from base --data corpus.jsonl {short}");
+    let by_keys = format!("tiny.yml {shape} --from base --set gradient_accumulation_steps=1");
+    for (arguments, marks) in [
+        (by_recipe, ["update=in_backward", "recipe=lean", "recipe=lora", "recipe=qlora"]),
+        (by_keys, ["update=in_backward", "weights=int8", "lora.rank=8", "lora.base=nf4"]),
+    ] {
+        let limit = bytes(&plan(&project, &arguments)["peak_bytes"]) - (1 << 20);
+        let arguments = format!("{arguments} --memory {limit}");
+        let before = plan(&project, &arguments);
+        let offers = choices(&before).last_chunk::<4>().unwrap();
+        for (offer, mark) in offers.iter().zip(marks) {
+            assert_names(&settings(offer), &[mark]);
+            let taken = format!("{arguments} {}", set(&settings(offer)));
+            assert_eq!(plan(&project, &taken)["peak_bytes"], offer["peak_bytes"], "{offer}");
+            project.run(&format!("train {taken} --set save=null"));
+        }
+        assert_names(offers[3]["changes"].as_str().unwrap(), &["raised the held-out loss"]);
+    }
+}
+
+#[test]
+fn with_no_model_each_recipe_gets_the_largest_that_fits() {
+    let project = Project::new();
+    let found = plan(&project, "--memory 8GiB --device cuda");
+    let rows = found["largest"].as_array().unwrap();
+    let recipes: Vec<_> = rows.iter().map(|row| row["recipe"].as_str().unwrap()).collect();
+    assert_eq!(recipes, ["finetune", "lean", "lora", "qlora"]);
+    assert!(
+        rows.is_sorted_by(
+            |a, b| bytes(&a["model"]["parameters"]) < bytes(&b["model"]["parameters"])
+        )
+    );
+    for (recipe, row) in recipes.iter().zip(rows) {
+        let fits = |blocks: u64| {
+            let shape = set(&format!(
+                "finetune=true train_iters=1000 seq_length=512 max_position_embeddings=512 pos_emb=rotary \
+                 gpt_j_residual=true no_weight_tying=true num_layers={blocks} \
+                 num_attention_heads={blocks} hidden_size={}",
+                128 * blocks
+            ));
+            let flags = "--memory 8GiB --device cuda --vocab 50277";
+            plan(&project, &format!("--recipe {recipe} {flags} {shape}"))["fits"] == true
+        };
+        let blocks = bytes(&row["model"]["num_layers"]);
+        assert!(fits(blocks) && !fits(blocks + 1), "{row}");
+    }
+    let printed = project.run("plan --memory 1MiB --recipe qlora").stdout;
+    assert_names(&printed, &["qlora     none fits", "raised the held-out loss"]);
+    assert!(!printed.contains("lean"), "{printed}");
+    assert_names(&project.error("plan --memory unlimited", 2), &["takes a size"]);
 }
 
 #[test]
