@@ -65,6 +65,7 @@ SMALL = "--shape 14m --samples 4 --tokens 256 --steps 3"
 OURS = Job("step", LARGE)
 INT8 = Job("step", f"{LARGE} quantization.matmul=int8")
 SWITCHBACK = Job("step", f"{INT8.arguments} quantization.int8.weight_gradient=float")
+LEAN = Job("step", f"{LARGE} recipe=lean")
 BITSANDBYTES = Job("peer", f"bitsandbytes {LARGE}")
 FUSED = Job("peer", f"fused {LARGE}")
 AUTOCAST = Job("peer", f"fused {LARGE} --bf16 autocast")
@@ -109,6 +110,13 @@ def int8(results: Results) -> Iterator[str]:
     yield speed(results, "125M, 1 x 1024, INT8 against fused AdamW", INT8, FUSED, 1.4)
     ours, fp16 = results.tokens_per_s(SWITCHBACK), results.tokens_per_s(OURS)
     title = "125M, 1 x 1024, INT8 but for weight gradients against FP16, tokens/s"
+    yield f"{title} | {ours:,.0f} | {fp16:,.0f} | {ours / fp16:.2f} | none | "
+
+
+def lean(results: Results) -> Iterator[str]:
+    yield speed(results, "125M, 1 x 1024, lean against FP16", LEAN, OURS, 1.0)
+    ours, fp16 = results.mib(LEAN), results.mib(OURS)
+    title = "125M, 1 x 1024, lean against FP16, peak MiB"
     yield f"{title} | {ours:,.0f} | {fp16:,.0f} | {ours / fp16:.2f} | none | "
 
 
@@ -171,6 +179,7 @@ class Group:
 GROUPS = {
     "125m": Group(large, [OURS, BITSANDBYTES, FUSED]),
     "int8": Group(int8, [INT8, SWITCHBACK, OURS, FUSED]),
+    "lean": Group(lean, [LEAN, OURS]),
     "bf16": Group(bf16, [OURS, INT8, AUTOCAST, ALL_BF16]),
     "14m": Group(small, [OURS_SMALL, FUSED_SMALL]),
     "threads": Group(threads, [TWO_THREADS, ONE_THREAD]),

@@ -2,11 +2,13 @@
 //! validation losses with that of FP32 and 32-bit Adam.
 
 mod muon;
+mod spikes;
 
 use std::cmp::Reverse;
 
 use burn::module::Module;
 use burn::tensor::Device;
+use burn_lowbit::StepReport;
 use clap::Parser;
 use neox_config::Run;
 use neox_model::TokenBatch;
@@ -43,14 +45,37 @@ const INT8_SETUPS: [(&str, &str); 3] = [
     ),
 ];
 
-#[derive(Parser)]
-struct Args {
+/// A name and overrides. The first is the reference.
+const LEAN_SETUPS: [(&str, &str); 3] = [
+    ("FP32, 32-bit AdamW", ""),
+    (
+        "Update in the backward pass",
+        "precision=fp16 quantization.state=8bit quantization.update=in_backward",
+    ),
+    ("`lean`", "precision=fp16 recipe=lean checkpoint_activations=false"),
+];
+
+#[derive(clap::Args)]
+#[group(multiple = false)]
+struct Study {
     /// Compare INT8 products with FP16's, and not the formats of weights and state.
     #[arg(long)]
     int8: bool,
     /// Compare Muon with AdamW, each at its best learning rate.
     #[arg(long)]
     muon: bool,
+    /// Compare the update in the backward pass, and the `lean` recipe, with FP32.
+    #[arg(long)]
+    lean: bool,
+    /// Plant spikes in the data, and compare late clipping with exact clipping and with none.
+    #[arg(long)]
+    spikes: bool,
+}
+
+#[derive(Parser)]
+struct Args {
+    #[command(flatten)]
+    study: Study,
     /// Cargo passes this.
     #[arg(long, hide = true)]
     bench: bool,
@@ -71,12 +96,23 @@ fn shrink_vocabulary(texts: [Vec<u32>; 2]) -> [Vec<u32>; 2] {
 
 /// The mean loss over all of `valid`, in the run's own precision, after training on `train`.
 fn final_loss(run: &Run, train: &[u32], valid: &[u32]) -> Result<f64> {
+    loss_after(run, |step, device| windows(train, run, step, device), drop, valid)
+}
+
+/// The same after training on each step's `batch`, and showing `watch` each step's report.
+fn loss_after(
+    run: &Run,
+    batch: impl Fn(u64, &Device) -> TokenBatch,
+    mut watch: impl FnMut(StepReport),
+    valid: &[u32],
+) -> Result<f64> {
     let device = Device::flex();
     let mut trainer = Trainer::new(run, KEPT_TOKENS, &device)?;
     for step in 1..=run.steps.train {
-        let sums = trainer.gradients(step, &[windows(train, run, step, &device)], drop);
+        let report;
         let lr = run.schedule.rate(trainer.optimizer.updates());
-        (trainer, _) = trainer.update(lr, sums)?;
+        (trainer, report) = trainer.step(step, lr, &[batch(step, &device)], drop)?;
+        watch(report);
     }
     let (model, positions) = (trainer.model.valid(), run.batch.seq_length);
     let loss = |tokens| {
@@ -87,7 +123,7 @@ fn final_loss(run: &Run, train: &[u32], valid: &[u32]) -> Result<f64> {
 }
 
 /// Each setup's cells in the table, and its overrides.
-fn setups(int8: bool) -> (&'static str, Vec<(String, String)>) {
+fn setups(study: &Study) -> (&'static str, Vec<(String, String)>) {
     let formats = |(name, precision, weights, state)| {
         let settings =
             format!("{precision} quantization.weights={weights} quantization.state={state}");
@@ -96,18 +132,23 @@ fn setups(int8: bool) -> (&'static str, Vec<(String, String)>) {
     let products = |(name, settings): (&str, &str)| {
         (name.to_owned(), format!("{} {settings}", formats(SETUPS[1]).1))
     };
-    match int8 {
-        true => ("INT8 products", INT8_SETUPS.map(products).into()),
-        false => ("Precision | Weights | State", SETUPS.map(formats).into()),
+    match study {
+        Study { int8: true, .. } => ("INT8 products", INT8_SETUPS.map(products).into()),
+        Study { lean: true, .. } => {
+            ("Setup", LEAN_SETUPS.map(|(a, b)| (a.into(), b.into())).into())
+        }
+        _ => ("Precision | Weights | State", SETUPS.map(formats).into()),
     }
 }
 
 fn main() -> Result {
-    let args = Args::parse();
-    let (columns, setups) = setups(args.int8);
+    let Args { study, .. } = Args::parse();
+    let (columns, setups) = setups(&study);
     let [train, valid] = shrink_vocabulary([wikitext("test")?, wikitext("valid")?]);
-    if args.muon {
+    if study.muon {
         return muon::sweep(|run| final_loss(run, &train, &valid));
+    } else if study.spikes {
+        return spikes::compare(&train, &valid);
     }
     println!("| {columns} | Loss by seed | Mean against the first | Worst seed |");
     println!("{}|", "|---".repeat(columns.split('|').count() + 3));

@@ -7,8 +7,9 @@ use std::time::Instant;
 use burn::tensor::Device;
 use burn_lowbit::optim::Footprint;
 use clap::{Parser, ValueEnum};
-use neox_config::Run;
+use neox_config::{Run, Update};
 use neox_device::{DeviceChoice, DeviceFacts, PeakMemory};
+use neox_metrics::Phase;
 use neox_model::optimizer;
 use neox_train::Trainer;
 use neox8_benches::{BNB_125M, Result, VOCAB, random_batch, run, tokens_of, windows};
@@ -114,6 +115,9 @@ fn main() -> Result {
     unsafe { neox_alloc::keep_memory_between_steps() };
     let args = Args::parse();
     let run = args.run()?;
+    if args.optimizer_only && run.optimizer.update == Update::InBackward {
+        return Err("an update in the backward pass cannot be timed alone".into());
+    }
     let (choice, device) = args.device.open(0)?;
     let mut trainer = Trainer::new(&run, VOCAB, &device)?;
     let mut memory = PeakMemory::new(choice, &device);
@@ -131,17 +135,20 @@ fn main() -> Result {
         };
         let batches = vec![batch; run.batch.accumulation];
         let updates = trainer.optimizer.updates();
-        let mut started = now(&device)?;
-        let gradients = trainer.gradients(step, &batches, drop);
-        // Asking a GPU's allocator waits for its queue of launches, so timed steps do not.
-        if updates == 0 {
-            memory.update();
-        }
-        if args.optimizer_only {
-            started = now(&device)?;
-        }
+        let started = now(&device)?;
+        let mut update_started = None;
+        let enter = |phase| {
+            // Asking a GPU's allocator waits for its queue of launches, so timed steps do not.
+            if phase == Phase::Optimizer && updates == 0 {
+                memory.update();
+            }
+            if phase == Phase::Optimizer && args.optimizer_only {
+                update_started = Some(now(&device));
+            }
+        };
         let report;
-        (trainer, report) = trainer.update(run.schedule.lr, gradients)?;
+        (trainer, report) = trainer.step(step, run.schedule.lr, &batches, enter)?;
+        let started = update_started.unwrap_or(Ok(started))?;
         let ended = now(&device)?;
         memory.update();
         if !report.loss.is_finite() || step > updates + MOST_SKIPS {
