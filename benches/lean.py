@@ -1,7 +1,8 @@
 """Fine-tunes published models in less memory, and compares the held-out loss with FP32 AdamW's.
 
 Each run takes the `finetune` recipe's settings, and steps of one sample of 256 tokens. Prints a
-Markdown table, and fails if a target is missed. Both files hold a JSON object with `text` on each line.
+Markdown table, and fails if a target is missed. Both files hold a JSON object with `text` on each
+line.
 """
 
 import argparse

@@ -106,6 +106,22 @@ fn runs_of_version_2_resume_as_they_went_on() {
 }
 
 #[test]
+fn runs_in_the_forms_that_came_with_version_3_resume_as_they_went_on() {
+    let project = Project::with_stored_run();
+    let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures");
+    copy(&fixtures.join("runs-v3"), project.0.path());
+    fs::copy(fixtures.join("runs-v2/v2.yml"), project.path("v2.yml")).unwrap();
+    let commands = include_str!("../../fixtures/runs-v3/commands.txt");
+    for (name, flags) in commands.lines().map(|line| line.split_once(' ').unwrap()) {
+        let notes = project.run(&format!("train v2.yml --from base --out {name} {flags}")).stderr;
+        assert_names(&notes, &[&format!("resumed from {name}/global_step3")]);
+        assert!(!notes.contains("changed"), "{notes}");
+        project.assert_as_unbroken(name, &["step", "lr", "loss"], ROUNDING);
+        project.run(&format!("export {name} --step 3 --to {name}-hf"));
+    }
+}
+
+#[test]
 fn stored_runs_on_prompts_go_on_corrected_with_their_schedules_and_say_so() {
     let project = Project::with_stored_runs();
     for (name, correction) in [
