@@ -4,8 +4,8 @@
 #   neox8 train --recipe lean --from EleutherAI/pythia-410m --data my.jsonl --out runs/mine
 #   neox8 train my_model.yml --recipe lean --data my.jsonl --out runs/new
 #
-# Config files and --set win over the keys below, and so do your changes to a copy of this file. A run
-# from random weights takes only `quantization`, `fp16.enabled` and `checkpoint_activations` from it.
+# Config files and --set win over the keys below, and so do your changes to a copy of this file. From
+# random weights, `--recipe lean` brings only `quantization`, `fp16.enabled` and `checkpoint_activations`.
 # Without the next line, a copy is an ordinary config.
 recipe: lean
 

@@ -2,6 +2,7 @@
 
 use burn::module::{Module, Param};
 use burn::tensor::{DType, Device, Tensor};
+use burn_lowbit::nn::{EmbeddingConfig, Weight};
 use burn_lowbit::pass::{self, Resident, Schedule, Stage};
 use burn_lowbit::*;
 use neox_config::Model;
@@ -119,6 +120,42 @@ fn a_weight_in_two_stages_is_updated_once_and_in_place() {
         assert_eq!(held(&terms), [-3.0 * count, -4.0 * count, -3.0 * count]);
         assert_eq!(terms[2].weight.id, terms[0].weight.id);
     }
+}
+
+/// Adds the squares of a matrix's first column to the loss.
+#[derive(Module, Debug)]
+struct Squares {
+    weight: Weight,
+}
+
+impl Stage<2> for Squares {
+    type Batch = ();
+
+    fn forward(&self, input: Option<Tensor<2>>, (): &()) -> Tensor<2> {
+        let first = Tensor::<1>::from_floats([1.0, 0.0], &self.weight.param().device()).unsqueeze();
+        let own = self.weight.operand().project(first, DType::F32).square().sum_dim(1);
+        input.into_iter().fold(own, |own, input| own + input)
+    }
+}
+
+#[test]
+fn a_tied_int8_weight_stays_one_and_is_updated_in_place() {
+    let table = EmbeddingConfig::new(8, 2).init(&Device::flex().autodiff());
+    let stages = Vec::from([table.weight.clone(), table.weight].map(|weight| Squares { weight }));
+    let config = descent().with_weights(WeightFormat::Int8).with_min_quantized_len(0);
+    let (stages, mut optimizer) = config.init(stages).unwrap();
+    let decoded = |stage: &Squares| values(&stage.weight.int8().unwrap().dequantize(DType::F32));
+    let before = decoded(&stages[0]);
+
+    let sums = optimizer.begin_step(1);
+    let mut step = optimizer.step_in_backward(0.125, &stages, sums);
+    let tasks = Schedule { stages: 2, micro_batches: 1, recompute: None }.tasks_by_stage();
+    let stages = pass::run(stages, tasks, |_| (), &mut step, &mut Resident);
+    let (stages, report) = step.finish(stages).unwrap();
+    assert!(matches!(report.outcome, StepOutcome::Applied { copied: 0, .. }), "{report:?}");
+    assert_eq!(decoded(&stages[1]), decoded(&stages[0]));
+    let halved: Vec<_> = before.chunks(2).flat_map(|row| [row[0] / 2.0, row[1]]).collect();
+    assert_close(&decoded(&stages[0]), &halved, 0.01, "the weights");
 }
 
 #[test]

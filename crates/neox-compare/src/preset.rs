@@ -59,7 +59,9 @@ pub(crate) fn asks_for_int8(config: &Value) -> bool {
 
 /// Whether every preset takes something from `config` that saves it memory.
 pub(crate) fn goes_beyond_presets(config: &Value) -> bool {
+    let mut groups = config["quantization"]["groups"].as_array().into_iter().flatten();
     SAVINGS.iter().any(|(key, costly, _)| asks_for(config, key, costly))
+        || groups.any(|group| group["weights"] == "int8")
 }
 
 impl Preset {

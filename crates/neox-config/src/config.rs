@@ -18,10 +18,14 @@ pub struct Config {
     pub(crate) recipe: Option<Recipe>,
     /// The dotted keys that `--set` has set or removed, which a recipe must leave so.
     pub(crate) assigned: BTreeSet<String>,
+    /// The dotted keys that a file has just as its recipe does, and so leaves to that.
+    pub(crate) repeated: BTreeSet<String>,
     pub(crate) fit: Option<Fit>,
     pub(crate) merge_notes: Vec<String>,
     /// The model that `--from` names.
     pub(crate) from: Option<Base>,
+    /// Whether the run that is resumed began from such a model, which need not be named again.
+    pub(crate) began_from_base: bool,
     pub(crate) inherited: Option<Inherited>,
     pub(crate) survey: Survey,
     /// The processes that were started; one if unset.

@@ -67,7 +67,7 @@ pub use optimizer::{Optimizer, ParameterGroup, Update};
 pub use parallel::Parallel;
 pub use parameters::{Fill, Parameter, Projection, Role};
 pub use paths::expand_home;
-pub use recipe::recipe_names;
+pub use recipe::{RECIPES_BY_MEMORY, recipe_names};
 pub use rope::{Rope, RopeScaling};
 pub use run::{
     Batch, Checkpoints, Decay, Divergence, Dpo, Precision, Profile, Run, Schedule, ScheduleChange,

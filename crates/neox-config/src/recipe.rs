@@ -16,6 +16,10 @@ const RECIPES: &[(&str, &str)] = &[
     ("dpo", include_str!("../configs/dpo.yml")),
 ];
 
+/// The recipes that differ in nothing but their method and the rate that it needs, from the most memory
+/// a parameter to the least.
+pub const RECIPES_BY_MEMORY: [&str; 4] = ["finetune", "lean", "lora", "qlora"];
+
 /// The key that names a recipe.
 pub(crate) const KEY: &str = "recipe";
 
@@ -71,15 +75,21 @@ impl Recipe {
     }
 
     /// Removes from a file's `block`, whose keys start with `prefix`, all that only repeats this
-    /// recipe. What stays of a copy of its file is the user's changes.
-    pub(crate) fn subtract(&self, prefix: &str, block: &mut Map<String, Value>) {
-        block.retain(|name, value| match value {
-            Value::Object(inner) if !inner.is_empty() => {
-                self.subtract(&format!("{prefix}{name}."), inner);
+    /// recipe, and returns those keys. What stays of a copy of its file is the user's changes.
+    pub(crate) fn subtract(&self, prefix: &str, block: &mut Map<String, Value>) -> Vec<String> {
+        let mut repeated = Vec::new();
+        block.retain(|name, value| match (format!("{prefix}{name}"), value) {
+            (key, Value::Object(inner)) if !inner.is_empty() => {
+                repeated.extend(self.subtract(&format!("{key}."), inner));
                 !inner.is_empty()
             }
-            _ => self.keys.get(&format!("{prefix}{name}")) != Some(value),
+            (key, value) => {
+                let is_repeated = self.keys.get(&key) == Some(value);
+                repeated.extend(is_repeated.then_some(key));
+                !is_repeated
+            }
         });
+        repeated
     }
 }
 
@@ -117,12 +127,14 @@ impl Config {
 
     /// This config with its recipe as it was when a run began: the [keys](Self::recipe_keys) that
     /// the run has `recorded`, or else those of the [config](Self::to_json) that it has `saved`.
+    /// It `has_base` if it fine-tunes a model.
     ///
     /// A config that names another recipe than the run's stays as it is.
     pub fn with_recipe_of(
         &self,
         recorded: Option<&BTreeMap<String, Value>>,
         saved: &Value,
+        has_base: bool,
     ) -> Result<Self, Error> {
         let Some(ours) = &self.recipe else { return Ok(self.clone()) };
         let is_former = |key: &str| {
@@ -145,6 +157,7 @@ impl Config {
             config.lift_recipe();
             let name = name.unwrap_or(&ours.name).to_owned();
             config.recipe = Some(Recipe { name, keys, is_implied: ours.is_implied });
+            config.began_from_base = has_base;
             config.settle()?;
         }
         Ok(config)
@@ -178,8 +191,10 @@ impl Config {
         let yields = keys.contains_key(KEY);
         keys.retain(|key, _| !(self.decides(key) || yields && self.contradicts(key)));
         // From random weights, the user's config says how to train, and `lean` only in how much memory.
-        if name == "lean" && self.from.is_none() && !self.is_on("finetune") {
-            keys.retain(|key, _| ON_MEMORY.iter().any(|start| key.starts_with(start)));
+        let fine_tunes = self.from.is_some() || self.began_from_base || self.is_on("finetune");
+        if name == "lean" && !fine_tunes {
+            let is_on_memory = |key: &str| ON_MEMORY.iter().any(|start| key.starts_with(start));
+            keys.retain(|key, _| is_on_memory(key) || self.repeated.contains(key));
         }
         let source = Source::Recipe(name);
         keys.into_iter().try_for_each(|(key, value)| self.set(&key, value, &source))

@@ -70,7 +70,7 @@ impl Config {
                 let problem = format!("an earlier file names {other}, and a run has one recipe");
                 return Err(source.error(recipe::KEY, problem));
             }
-            recipe.subtract("", &mut keys);
+            self.repeated.extend(recipe.subtract("", &mut keys));
             self.recipe = Some(recipe);
         }
         self.merge(name, keys)

@@ -1,7 +1,7 @@
 //! Builds the modules from the list of parameters. Here alone does the model meet tensor parallelism
 //! and weights that are stored as codes.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::convert::Infallible;
 use std::sync::Arc;
 
@@ -31,8 +31,8 @@ pub struct GptNeoxConfig<'a> {
     pub dtype: DType,
     /// If set, only adapters are trained, and the blocks' matrices are stored as this says.
     pub frozen: Option<&'a Frozen>,
-    /// Whether a trained matrix that was saved in INT8 stays so. If not, it is decoded.
-    pub keeps_codes: bool,
+    /// The paths of the matrices that will be trained in INT8, and so keep any such codes that they have.
+    pub trained_in_int8: HashSet<String>,
     /// How the blocks' linear layers take their products.
     pub int8: Option<Int8>,
     /// The ranks that share the model. They must take every pass together, on the same tokens.
@@ -47,7 +47,7 @@ impl<'a> GptNeoxConfig<'a> {
             vocab,
             dtype: DType::F32,
             frozen: None,
-            keeps_codes: false,
+            trained_in_int8: HashSet::new(),
             int8: None,
             tensor_group: Arc::new(Alone),
         }

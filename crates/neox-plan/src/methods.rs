@@ -1,14 +1,12 @@
 //! Other ways to train, for a run that does not fit. Each changes what a step computes.
 
-use neox_config::{Error, SecondMoment, Storage, Update, WeightFormat};
+use neox_config::{Error, RECIPES_BY_MEMORY, SecondMoment, Storage, Update, WeightFormat};
 
 use crate::state::State;
 use crate::{Advice, Advisor};
 
 const IN_BACKWARD: &str = "quantization.update=in_backward";
-/// The recipes that differ in nothing but their method, and the rate that it needs.
-const INTERCHANGEABLE: [&str; 4] = ["finetune", "lean", "lora", "qlora"];
-/// For adapters in a config that has none of those.
+/// For adapters in a config that has no recipe to swap.
 const LORA_RANK: usize = 8;
 const LORA_RATE: f64 = 3e-4;
 
@@ -57,7 +55,11 @@ impl Advisor<'_> {
     }
 
     fn may_swap_recipe(&self) -> bool {
-        self.config.recipe().is_some_and(|name| INTERCHANGEABLE.contains(&name))
+        self.config.recipe().is_some_and(|name| RECIPES_BY_MEMORY.contains(&name))
+    }
+
+    fn is_given(&self, key: &str) -> bool {
+        self.config.is_set(key) && !self.config.is_from_recipe(key)
     }
 
     fn lean(&self) -> Option<Method> {
@@ -65,13 +67,16 @@ impl Advisor<'_> {
         let own = &self.run.optimizer;
         if self.keeps_formats || self.run.frozen.is_some() || own.weights == WeightFormat::Int8 {
             return None;
-        } else if self.may_swap_recipe() {
-            return Some(Method::new(&["recipe=lean"], CHANGES));
         }
         let mut settings =
             vec!["quantization.weights=int8", "quantization.state=8bit", IN_BACKWARD];
         if SecondMoment::Factored.suits(own.rule) {
             settings.push("quantization.second_moment=factored");
+        }
+        if self.may_swap_recipe() {
+            // The recipe would yield to the user's own keys.
+            settings.retain(|it| it.split_once('=').is_some_and(|(key, _)| self.is_given(key)));
+            settings.insert(0, "recipe=lean");
         }
         Some(Method::new(&settings, CHANGES))
     }
@@ -101,12 +106,11 @@ impl Advisor<'_> {
             true => Method::new(&[&format!("recipe={recipe}")], changes),
             false => Method::new(&[&format!("quantization.lora.rank={LORA_RANK}")], changes),
         };
-        let is_given = |key| self.config.is_set(key) && !self.config.is_from_recipe(key);
         for (key, is_int8) in [
             ("quantization.matmul", self.run.int8.is_some()),
             ("quantization.weights", self.run.optimizer.weights == WeightFormat::Int8),
         ] {
-            settings.extend((is_int8 && is_given(key)).then(|| format!("{key}=null")));
+            settings.extend((is_int8 && self.is_given(key)).then(|| format!("{key}=null")));
         }
         // At the rate of a full fine-tune, adapters would hardly move.
         let (own, rate) = (self.run.schedule.lr, LORA_RATE.min(10.0 * self.run.schedule.lr));

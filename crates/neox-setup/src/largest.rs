@@ -2,14 +2,12 @@
 
 use std::num::NonZeroU32;
 
-use neox_config::{Config, Sources};
+use neox_config::{Config, RECIPES_BY_MEMORY, Sources};
 use neox_device::DeviceChoice;
 use neox_store::Error;
 
 use crate::{DryRun, MemoryLimit};
 
-/// From the most memory a parameter to the least.
-const RECIPES: [&str; 4] = ["finetune", "lean", "lora", "qlora"];
 /// The models have one block and one head for each so much of their width, as large GPTs do.
 const HEAD_SIZE: usize = 128;
 /// That is 2.5 trillion parameters.
@@ -31,11 +29,20 @@ pub struct Largest<'a> {
     pub entries: Option<usize>,
 }
 
-impl<'a> Largest<'a> {
-    /// Each recipe, with the largest run that fits in `bytes`, if any does.
-    pub fn within(&self, bytes: u64) -> Result<Vec<(&'a str, Option<DryRun>)>, Error> {
-        let recipes = self.sources.recipe.as_deref().map_or(RECIPES.to_vec(), |name| vec![name]);
-        recipes.into_iter().map(|name| Ok((name, self.by_recipe(name, bytes)?))).collect()
+/// A recipe, and the largest run that fits by it, if any does. Some settings do not go with every recipe.
+pub type ByRecipe = (String, Result<Option<DryRun>, Error>);
+
+impl Largest<'_> {
+    /// What each recipe can train in `bytes`. It is an error if the settings go with none.
+    pub fn within(&self, bytes: u64) -> Result<Vec<ByRecipe>, Error> {
+        let config = Config::load(self.sources)?;
+        let recipes = config.recipe().map_or(RECIPES_BY_MEMORY.to_vec(), |name| vec![name]);
+        let mut found: Vec<_> =
+            recipes.into_iter().map(|it| (it.to_owned(), self.by_recipe(it, bytes))).collect();
+        if found.iter().all(|(_, run)| run.is_err()) {
+            found.swap_remove(0).1?;
+        }
+        Ok(found)
     }
 
     fn by_recipe(&self, recipe: &str, bytes: u64) -> Result<Option<DryRun>, Error> {

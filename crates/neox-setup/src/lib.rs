@@ -17,7 +17,7 @@ mod setup;
 pub use checks::NOTHING_TO_ADAPT;
 pub use data::{RunData, TrainingSample, training_sample};
 pub use dry_run::DryRun;
-pub use largest::Largest;
+pub use largest::{ByRecipe, Largest};
 pub use limit::MemoryLimit;
 pub use pipes::refuse_pipes;
 pub use prepared::{Placement, Prepared};

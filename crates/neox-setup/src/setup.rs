@@ -171,7 +171,8 @@ fn with_recipe_of(config: &Config, checkpoint: &Checkpoint) -> Result<Config, Er
     if config.recipe().is_none() {
         return Ok(config.clone());
     }
-    Ok(config.with_recipe_of(checkpoint.description().recipe.as_ref(), &checkpoint.config()?)?)
+    let began = checkpoint.description();
+    Ok(config.with_recipe_of(began.recipe.as_ref(), &checkpoint.config()?, began.base.is_some())?)
 }
 
 /// For `map_err`: what `key` names cannot be used.

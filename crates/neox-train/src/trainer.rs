@@ -5,7 +5,7 @@ use burn_lowbit::optim::GradientSums;
 use burn_lowbit::pass::{Schedule, Task};
 use burn_lowbit::{Lowbit, StepReport};
 use lowbit_ranks::World;
-use neox_config::{Run, Update};
+use neox_config::{Parameter, Run, Update, WeightFormat};
 use neox_device::DeviceChoice;
 use neox_metrics::Phase;
 use neox_model::{GptNeox, GptNeoxConfig, RandomKey, TokenBatch, optimizer};
@@ -59,15 +59,18 @@ impl Trainer {
     ) -> Result<Self, Error> {
         let (seed, device) = (RandomKey::new(run.seed.into()), &device.clone().autodiff());
         let (int8, tensor_group) = (optimizer::int8(run), groups.tensor_group.clone());
+        let parameters: Vec<_> = run.model.parameters(vocab).collect();
+        let settings = optimizer::config(run, &parameters);
+        let is_int8 = |it: &&Parameter| {
+            let settled = settings.settings_of(&it.path, &it.shape);
+            settled.is_ok_and(|settled| settled.layout.weights == WeightFormat::Int8)
+        };
         let config = GptNeoxConfig {
             model: &run.model,
             vocab,
             dtype: optimizer::loading_type(run),
             frozen: run.frozen.as_ref(),
-            // The saved carries are reckoned from those very codes.
-            keeps_codes: run.optimizer.has_int8_weights()
-                && matches!(weights, Weights::Own(_))
-                && run.start.resume.as_ref().is_some_and(|resume| resume.optimizer),
+            trained_in_int8: parameters.iter().filter(is_int8).map(|it| it.path.clone()).collect(),
             int8,
             tensor_group,
         };
@@ -83,8 +86,7 @@ impl Trainer {
                 source.load(&config, new_adapters, dtype, device)?
             }
         };
-        let parameters: Vec<_> = run.model.parameters(vocab).collect();
-        let settings = optimizer::config(run, &parameters).with_watched_int8(config.int8);
+        let settings = settings.with_watched_int8(config.int8);
         let parallel =
             optimizer::parallel(run, &parameters, groups.replicas.clone(), config.tensor_group);
         let (model, optimizer) = settings.init_parallel(model, parallel).map_err(|error| {

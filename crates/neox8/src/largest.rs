@@ -2,7 +2,7 @@
 
 use indicatif::HumanBytes;
 use neox_config::Storage;
-use neox_setup::{DryRun, Largest, MemoryLimit};
+use neox_setup::{ByRecipe, DryRun, Largest, MemoryLimit};
 use serde_json::{Value, json};
 
 use crate::output::{Failure, result};
@@ -15,7 +15,10 @@ pub fn print(search: &Largest, limit: MemoryLimit, json: bool) -> Result<(), Fai
     let found = search.within(bytes)?;
     let device = search.device.built_in().to_string();
     if json {
-        let row = |(recipe, run): &(_, Option<DryRun>)| json!({ "recipe": recipe, "model": run.as_ref().map(to_json) });
+        let row = |(recipe, run): &ByRecipe| match run {
+            Ok(run) => json!({ "recipe": recipe, "model": run.as_ref().map(to_json) }),
+            Err(error) => json!({ "recipe": recipe, "model": null, "refused": error.to_string() }),
+        };
         let largest: Vec<_> = found.iter().map(row).collect();
         result(json!({ "limit_bytes": bytes, "device": device, "largest": largest }));
         return Ok(());
@@ -26,12 +29,14 @@ pub fn print(search: &Largest, limit: MemoryLimit, json: bool) -> Result<(), Fai
     ));
     result(line(["recipe", "parameters", "blocks x width", "step", "peak"].map(str::to_owned)));
     for (recipe, run) in &found {
-        result(
-            run.as_ref().map_or(format!("{recipe:10}none fits"), |run| line(cells(recipe, run))),
-        );
+        result(match run {
+            Ok(Some(run)) => line(cells(recipe, run)),
+            Ok(None) => format!("{recipe:10}none fits"),
+            Err(error) => format!("{recipe:10}refused: {error}"),
+        });
     }
     result("\nA step is micro batches x samples x tokens, and * marks recomputation.");
-    if found.iter().any(|&(recipe, _)| recipe == "qlora") {
+    if found.iter().any(|(recipe, _)| recipe == "qlora") {
         result(format_args!("qlora has a cost: {}.", Storage::NF4_COST));
     }
     Ok(())

@@ -43,23 +43,24 @@ struct Nf4Codes {
     rows: usize,
 }
 
-impl From<Coded> for Codes {
-    fn from(codes: Coded) -> Self {
-        let frozen =
-            |values: Tensor<1>| Param::initialized(ParamId::new(), values).set_require_grad(false);
-        match codes {
+impl Codes {
+    /// Their ids follow from that of their `stand_in`, so that the clones of a tied weight have the same.
+    fn new(codes: Coded, stand_in: ParamId) -> Box<Self> {
+        let id = |part| ParamId::from(stand_in.val().wrapping_add(part));
+        let frozen = |part, it: Tensor<1>| Param::initialized(id(part), it).set_require_grad(false);
+        Box::new(match codes {
             Coded::Int8(matrix) => Self::Int8(Int8Codes {
-                words: Param::initialized(ParamId::new(), matrix.words()),
-                scales: frozen(matrix.scales()),
+                words: Param::initialized(id(1), matrix.words()),
+                scales: frozen(2, matrix.scales()),
             }),
             Coded::Nf4(matrix) => Self::Nf4(Nf4Codes {
-                words: Param::initialized(ParamId::new(), matrix.words()),
-                scale_codes: Param::initialized(ParamId::new(), matrix.scales().codes),
-                scale_peaks: frozen(matrix.scales().scales),
-                offset: frozen(matrix.offset()),
+                words: Param::initialized(id(1), matrix.words()),
+                scale_codes: Param::initialized(id(2), matrix.scales().codes),
+                scale_peaks: frozen(3, matrix.scales().scales),
+                offset: frozen(4, matrix.offset()),
                 rows: matrix.dims()[0],
             }),
-        }
+        })
     }
 }
 
@@ -74,7 +75,7 @@ impl Weight {
     pub fn from_codes(codes: Coded, dtype: DType, device: &Device) -> Self {
         let stand_in = Tensor::zeros([1, codes.dims()[1]], (device, dtype));
         let values = Param::from_tensor(stand_in).set_require_grad(false);
-        Self { values, codes: Some(Box::new(codes.into())) }
+        Self { codes: Some(Codes::new(codes, values.id)), values }
     }
 
     /// The same matrix frozen in INT8, with a scale for each row.
@@ -177,7 +178,7 @@ impl Module for Weight {
         let is_stand_in = rows > 1 && columns > 1 && values.lazy_shape().dims() == [1, columns];
         let codes = self
             .codes
-            .or_else(|| is_stand_in.then(|| Box::new(Coded::Int8(vacant_codes()).into())));
+            .or_else(|| is_stand_in.then(|| Codes::new(Coded::Int8(vacant_codes()), values.id)));
         mapper.enter_module("codes", CODES);
         let codes = codes.map(|codes| Box::new(codes.map(mapper)));
         mapper.exit_module("codes", CODES);

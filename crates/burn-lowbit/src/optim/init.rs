@@ -141,7 +141,8 @@ impl LowbitConfig {
             let problem = "is split among ranks, and its update needs the whole matrix";
             return Err(Error::parameter(path, problem));
         }
-        if let Some(runs) = fused_rows.filter(|&runs| !fits_rows(runs, whole[0])) {
+        if let Some(runs) = fused_rows.filter(|&runs| found.trainable && !fits_rows(runs, whole[0]))
+        {
             let problem = format!("has {} rows, which are no whole turns of {runs:?}", whole[0]);
             return Err(Error::parameter(path, problem));
         }

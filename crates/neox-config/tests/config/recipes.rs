@@ -33,14 +33,24 @@ fn run(config: &Config) -> Run {
 #[test]
 fn every_recipe_is_its_file() {
     for name in recipe_names() {
-        let named =
-            Config::load(&Sources { recipe: Some(name.to_owned()), ..flags(SHAPE) }).unwrap();
+        let tuning = flags(&format!("{SHAPE} finetune=true"));
+        let named = Sources { recipe: Some(name.to_owned()), ..tuning.clone() };
+        let named = Config::load(&named).unwrap();
         let file = format!("{}/configs/{name}.yml", env!("CARGO_MANIFEST_DIR"));
-        let filed = Config::load(&Sources { files: vec![file.into()], ..flags(SHAPE) }).unwrap();
+        let filed = Config::load(&Sources { files: vec![file.into()], ..tuning }).unwrap();
         assert_eq!((filed.recipe(), filed.to_json()), (Some(name), named.to_json()));
         assert_eq!(filed.origin("warmup"), format!("`warmup` of the {name} recipe"));
     }
     assert_error(Config::load(&sources("recipe=lorra")), &["--set recipe", "finetune", "lora"]);
+}
+
+#[test]
+fn from_random_weights_a_file_keeps_the_keys_that_it_shares_with_lean() {
+    let file = "recipe: lean\nweight_decay: 0.01\noptimizer: {params: {betas: [0.9, 0.95]}}";
+    let keys = Config::load_text("my.yml", file, &flags(SHAPE)).unwrap().to_json();
+    assert_eq!(keys["weight_decay"], 0.01);
+    assert_eq!(keys["optimizer"], json!({ "params": { "betas": [0.9, 0.95] } }));
+    assert!(keys["quantization"]["weights"] == "int8" && keys["warmup"].is_null());
 }
 
 #[test]
@@ -164,13 +174,13 @@ fn a_run_keeps_the_recipe_that_it_recorded_under_its_explicit_keys() {
     let mut recorded = today.recipe_keys().unwrap().clone();
     recorded.extend([("warmup".to_owned(), json!(0.5)), ("weight_decay".to_owned(), json!(0))]);
     recorded.remove("early_stopping_patience");
-    let resumed = run(&today.with_recipe_of(Some(&recorded), &json!({})).unwrap());
+    let resumed = run(&today.with_recipe_of(Some(&recorded), &json!({}), false).unwrap());
     assert_eq!((resumed.schedule.warmup_steps, resumed.steps.patience), (30.0, None));
     assert_eq!(resumed.optimizer, run(&today).optimizer);
 
     let other = config("", "recipe=lora");
     assert_eq!(
-        other.with_recipe_of(Some(&recorded), &json!({})).unwrap().to_json(),
+        other.with_recipe_of(Some(&recorded), &json!({}), false).unwrap().to_json(),
         other.to_json()
     );
 }

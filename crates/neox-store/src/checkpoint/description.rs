@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Not;
 
+use burn_lowbit::optim::Header;
 use neox_config::{Base, Batch, Dpo, Frozen, Lora, Model, Schedule, SecondMoment, StateFormat};
 use neox_data::{PromptForm, Style, Tokenizer};
 use serde::{Deserialize, Serialize};
@@ -112,10 +113,10 @@ impl Description {
         invalid.map_or(Ok(()), |(field, _)| Err(format!("its `{field}` is out of range")))
     }
 
-    /// The oldest that can say all of it. A release that knows only version 1 would pass over the
-    /// fields of version 2, and compute another function.
-    pub(super) fn format_version(&self) -> u32 {
-        if self.frozen.is_some() {
+    /// The oldest that can say all of it, and of its `optimizer`. A release that knows only version 1
+    /// would pass over the fields of version 2, and compute another function.
+    pub(super) fn format_version(&self, optimizer: &Header) -> u32 {
+        if self.frozen.is_some() || optimizer.version > 1 {
             return 3;
         }
         let has_template = self

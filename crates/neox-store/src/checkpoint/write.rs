@@ -82,7 +82,7 @@ impl Writer {
             files.insert(name.to_owned(), Checksum::of(&draft.join(name))?);
         }
         let manifest = Manifest {
-            format_version: self.description.format_version().max(optimizer.version),
+            format_version: self.description.format_version(&optimizer),
             position: position.clone(),
             retention: Some(retention),
             valid_loss: None,

@@ -58,7 +58,7 @@ impl Pretrained {
             return Ok(stored);
         }
         let floats = |it: &Parameter| self.stored(it).map(|it| to_burn(it.cast(Dtype::F32)));
-        let weight = self.decoded(parameter, stored)?;
+        let weight = self.decoded(parameter, stored, DType::F32)?;
         let fetch = |it: &Parameter| floats(it).map(|it| Param::from_data(it, &device));
         let (whole, split) =
             frozen.map_or(Ok((None, None)), |it| adapters(it, parameter, fetch))?;
@@ -75,12 +75,18 @@ impl Pretrained {
         Ok(merged.cast_unbiased(dtype, |place| (key.bits(place) >> 40) as f32 / (1 << 24) as f32))
     }
 
-    /// The values of a matrix that has been read, in FP32 on the host.
-    fn decoded(&self, matrix: &Parameter, stored: Tensor) -> Result<burn::Tensor<2>, Error> {
+    /// The values of a matrix that has been read, on the host. Codes are decoded to `dtype`, and floats
+    /// widened to FP32.
+    fn decoded(
+        &self,
+        matrix: &Parameter,
+        stored: Tensor,
+        dtype: DType,
+    ) -> Result<burn::Tensor<2>, Error> {
         let (data, device) = (cast(matrix, stored, Dtype::F32), Device::flex());
         let fetch = |it: &Parameter| self.stored(it).map(|tensor| cast(it, tensor, Dtype::F32));
         Ok(match stored_codes(matrix, &data, &device, fetch)? {
-            Some(codes) => codes.dequantize(DType::F32),
+            Some(codes) => codes.dequantize(dtype),
             None => burn::Tensor::from_data(data, &device),
         })
     }
@@ -140,21 +146,26 @@ impl Pretrained {
         if is_int8 && config.model.matrices(0).any(is_too_wide) {
             return Err(self.refuse(format!("an INT8 layer takes at most {MAX_INT8_DEPTH} inputs")));
         }
+        let merges = self.frozen().is_some() && (new_adapters.is_some() || config.frozen.is_none());
         let mut initializer = new_adapters.map(Initializer::new);
         let config = GptNeoxConfig { dtype: tensors::burn_type(dtype), ..config.clone() };
         config.load(device, |parameter| {
-            let wanted = config.frozen.map(|frozen| frozen.storage_of(parameter));
-            let tensor = match (&mut initializer, wanted) {
+            let wanted = match config.frozen {
+                Some(frozen) => frozen.storage_of(parameter),
+                None if config.trained_in_int8.contains(&parameter.path) => Storage::Int8,
+                None => Storage::Float,
+            };
+            let tensor = match (&mut initializer, self.storage_of(parameter)) {
                 (Some(it), _) if parameter.role == Role::Adapter => {
                     return Ok(it.draw(parameter, DType::F32));
                 }
-                (None, Some(wanted)) => match (self.storage_of(parameter), self.stored(parameter)?)
-                {
-                    (own, stored) if own == wanted || own == Storage::Float => stored,
-                    (_, stored) => from_burn(self.decoded(parameter, stored)?),
-                },
-                _ if config.keeps_codes => self.stored(parameter)?,
-                _ => self.tensor(parameter, dtype)?,
+                _ if merges && parameter.role == Role::Matrix => self.tensor(parameter, dtype)?,
+                // Quantising again would add error, and a saved carry is reckoned from these very codes.
+                (_, own) if own == wanted || own == Storage::Float => self.stored(parameter)?,
+                _ => {
+                    let floats = self.decoded(parameter, self.stored(parameter)?, config.dtype)?;
+                    return Ok(floats.into_data());
+                }
             };
             Ok(cast(parameter, tensor, dtype))
         })

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use burn_lowbit::monitor::{Remedy, Symptom, TensorReading};
 use burn_lowbit::{StepReport, Warning};
-use neox_config::{ParameterGroup, Precision, Run};
+use neox_config::{ParameterGroup, Precision, Run, WeightFormat};
 use neox_metrics::WriteError;
 use serde_json::{Value, json};
 
@@ -95,6 +95,11 @@ fn advice(run: &Run, Warning { parameter, remedy, .. }: &Warning) -> String {
             None => format!("--set quantization.{key}={name}"),
         })
     };
+    let alone = |weights: &str| {
+        afresh(&format!(
+            "`{{match: {parameter}, weights: {weights}}}` last in `quantization.groups`"
+        ))
+    };
     match *remedy {
         Remedy::DynamicLossScale(power) => {
             let is_static = matches!(run.precision, Precision::Fp16(scale) if !scale.dynamic);
@@ -104,10 +109,10 @@ fn advice(run: &Run, Warning { parameter, remedy, .. }: &Warning) -> String {
         Remedy::LossScaleWindow(steps) => format!("add --set fp16.loss_scale_window={steps}"),
         Remedy::Bf16 => afresh("--set precision=bfloat16 --set fp16=null"),
         Remedy::State(format) => storage("state", format.key(), |group| group.state.is_some()),
+        // The matrices should stay as they are.
+        Remedy::MasterWeights if run.optimizer.weights == WeightFormat::Int8 => alone("master"),
         Remedy::MasterWeights => storage("weights", "master", |group| group.weights.is_some()),
-        Remedy::FloatWeights => afresh(&format!(
-            "`{{match: {parameter}, weights: corrected}}` last in `quantization.groups`"
-        )),
+        Remedy::FloatWeights => alone("corrected"),
         Remedy::HigherLearningRate => {
             "FP32 would lose them too, so raise `optimizer.params.lr`".into()
         }

@@ -31,7 +31,7 @@ fn a_lean_run_learns_in_int8_resumes_exactly_and_scores_as_it_validated() {
     }
 
     let manifest = json(&project, "whole/global_step8/manifest.json");
-    assert_eq!(manifest["format_version"], 2);
+    assert_eq!(manifest["format_version"], 3);
     for (path, saved) in manifest["optimizer"]["parameters"].as_object().unwrap() {
         let is_matrix = saved["shape"].as_array().unwrap().len() == 2;
         assert_eq!(saved["weights"], if is_matrix { "int8" } else { "corrected" }, "{path}");
@@ -65,9 +65,10 @@ fn the_recipe_fine_tunes_and_from_random_weights_sets_only_memory() {
     for key in ["early_stopping_patience", "split_shuffle", "train_batch_size"] {
         assert!(config[key].is_null(), "{key}");
     }
-    project
-        .run("train --recipe lean --from new --data corpus.jsonl --out tuned --set train_iters=1");
-    assert_eq!(json(&project, "tuned/global_step1/neox_config.json")["split_shuffle"], true);
+    let tune = "train --recipe lean --data corpus.jsonl --out tuned --set train_iters=2";
+    project.run(&format!("{tune} --from new --set exit_interval=1"));
+    project.run(tune);
+    assert_eq!(json(&project, "tuned/global_step2/neox_config.json")["split_shuffle"], true);
 }
 
 #[test]

@@ -176,6 +176,10 @@ fn with_no_model_each_recipe_gets_the_largest_that_fits() {
     let printed = project.run("plan --memory 1MiB --recipe qlora").stdout;
     assert_names(&printed, &["qlora     none fits", "raised the held-out loss"]);
     assert!(!printed.contains("lean"), "{printed}");
+    assert_eq!(project.run("plan --memory 1MiB --set recipe=qlora").stdout, printed);
+    let printed = project.run("plan --memory 1MiB --set quantization.lora.rank=16").stdout;
+    assert_names(&printed, &["lean      refused: ", "lora      none fits"]);
+    assert_names(&project.error("plan --memory 1MiB --set warmup=-1", 2), &["--set warmup"]);
     assert_names(&project.error("plan --memory unlimited", 2), &["takes a size"]);
 }
 

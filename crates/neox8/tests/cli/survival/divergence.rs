@@ -95,6 +95,18 @@ fn a_bad_batch_is_named_and_a_rollback_passes_over_it() {
 }
 
 #[test]
+fn after_a_rollback_int8_weights_go_on_as_they_had() {
+    let project = poisoned("embed_in.weight", 64 * usize::from(RARE));
+    let train = format!("{FINE_TUNE} --set quantization.weights=int8 --set extra_save_iters=[2]");
+    project.error(&format!("{train} --out stopped"), 1);
+    let rollback =
+        "--set quantization.divergence.rollbacks=1 --set quantization.divergence.steps_before=1";
+    let printed = project.run(&format!("{train} {rollback} --out run"));
+    assert_names(&printed.stderr, &["back to run/global_step2"]);
+    assert_eq!(project.metrics("run")[..4], project.metrics("stopped")[..4]);
+}
+
+#[test]
 fn rollbacks_run_out() {
     let project = Project::new();
     let settings = "--set optimizer.params.lr=1e6 --set quantization.divergence.max_skips=2 \
