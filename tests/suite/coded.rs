@@ -121,7 +121,7 @@ fn a_table_and_a_head_may_be_codes(target: &Target) {
             values(&embedding(coded.clone(), ids())),
             values(&embedding(floats.clone(), ids()))
         );
-        for chunks in [Chunks::Tokens(3), Chunks::Classes(19)] {
+        for chunks in [Chunks::Tokens(3), Chunks::TokensThenClasses(3, 19), Chunks::Classes(19)] {
             let [coded, floats] = [&coded, &floats].map(|weight| {
                 let x = random([5, 40], 2, dtype, device).autodiff().require_grad();
                 let loss =

@@ -133,7 +133,7 @@ impl Stage<2> for Squares {
 
     fn forward(&self, input: Option<Tensor<2>>, (): &()) -> Tensor<2> {
         let first = Tensor::<1>::from_floats([1.0, 0.0], &self.weight.param().device()).unsqueeze();
-        let own = self.weight.operand().project(first, DType::F32).square().sum_dim(1);
+        let own = lowbit_kernels::linear(first, self.weight.operand(), None).square().sum_dim(1);
         input.into_iter().fold(own, |own, input| own + input)
     }
 }

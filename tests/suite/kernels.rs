@@ -357,12 +357,13 @@ fn rotary_angles_keep_fp32_precision(target: &Target) {
 }
 
 fn loss_head_matches_reference_at_any_chunking(target: &Target) {
-    use Chunks::{Classes, Tokens};
+    use Chunks::{Classes, Tokens, TokensThenClasses};
     let targets = [0, 49, 7, 7, 20, 3, 48];
     let cases = [
         (Tokens(3), 50, None),
         (Tokens(100), 50, Some(1.5)),
         (Tokens(100), 9000, None),
+        (TokensThenClasses(3, 20), 50, Some(1.5)),
         (Classes(20), 50, None),
         (Classes(48), 50, Some(1.5)),
     ];

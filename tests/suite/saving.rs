@@ -132,7 +132,7 @@ fn state_that_is_missing_or_left_over_is_refused_by_name() {
         }),
         "`extra` is for a parameter that this module lacks"
     );
-    assert!(refusal(|header, _| header.version = 2).contains("format version 2"));
+    assert!(refusal(|header, _| header.version = 3).contains("format version 3"));
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use burn::backend::Flex;
 use burn::tensor::kind::Basic;
 use burn::tensor::{DType, Int, IntDType, Tensor};
 
@@ -9,7 +10,7 @@ use crate::autodiff::{is_tracked, raw, with_partial_backward};
 use crate::cross_entropy::{Softmax, cross_entropy, summarize};
 use crate::elementwise::scale;
 use crate::embedding::sums_by_id;
-use crate::host::ranges;
+use crate::host::{empty, ranges};
 use crate::matmul::add_product;
 use crate::soft_cap::{soft_cap, soft_cap_gradient};
 use crate::{Operand, Ranks, column_sums, matmul};
@@ -25,6 +26,10 @@ pub enum Chunks {
     /// Those of so many tokens. Their gradients are taken on the spot, and the weight's is summed
     /// whole in FP32.
     Tokens(usize),
+    /// Those of so many tokens, whose gradients are kept. The backward pass then takes the weight's for so
+    /// many classes at a time. The bits are those of [`Tokens`](Self::Tokens), in less memory if the
+    /// tokens are few.
+    TokensThenClasses(usize, usize),
     /// Those of so many classes. The backward pass works them out again, which is a fourth product,
     /// but never holds more than one chunk of the weight's gradient in FP32.
     Classes(usize),
@@ -46,14 +51,14 @@ pub fn linear_cross_entropy(
     cap: Option<f32>,
     ranks: Option<&dyn Ranks>,
 ) -> Tensor<1> {
-    let (tokens, Chunks::Tokens(chunk) | Chunks::Classes(chunk)) = (x.dims()[0], chunks);
-    let weight = weight.into();
+    let (tokens, weight) = (x.dims()[0], weight.into());
     let inputs = [x.clone().into_dispatch(), weight.input()];
     let head = Head::new(x, weight, targets, cap, ranks);
     let has_gradients = head.for_x || head.for_weight;
     let (losses, gradients) = match chunks {
-        Chunks::Tokens(_) => head.by_tokens(chunk, ranks),
-        Chunks::Classes(_) => {
+        Chunks::Tokens(chunk) => head.by_tokens(chunk, None, ranks),
+        Chunks::TokensThenClasses(chunk, classes) => head.by_tokens(chunk, Some(classes), ranks),
+        Chunks::Classes(chunk) => {
             let (softmax, gains) = (head.softmax(chunk, ranks), head.full_gains(tokens));
             (softmax.losses.clone(), head.by_classes(chunk, softmax, gains))
         }
@@ -156,9 +161,16 @@ impl Head {
         }
     }
 
-    fn by_tokens(self, chunk: usize, ranks: Option<&dyn Ranks>) -> (Tensor<1>, Gradients) {
+    /// With `classes`, the weight's gradient waits for the backward pass.
+    fn by_tokens(
+        self,
+        chunk: usize,
+        classes: Option<usize>,
+        ranks: Option<&dyn Ranks>,
+    ) -> (Tensor<1>, Gradients) {
         let (dtype, for_x) = (self.x.dtype(), self.for_x);
         let (mut losses, mut grad_x, mut grad_weight) = (Vec::new(), Vec::new(), None);
+        let mut kept = Vec::new();
         for tokens in ranges(self.x.dims()[0], chunk) {
             let (x, targets) = (rows(&self.x, &tokens), rows(&self.targets, &tokens));
             let logits = self.logits(&x, &self.weight);
@@ -177,13 +189,24 @@ impl Head {
             if for_x {
                 grad_x.push(self.weight.pull_back(grad.clone(), DType::F32));
             }
-            if self.for_weight {
-                grad_weight = Some(add_product(grad_weight, grad.transpose(), x));
+            match classes {
+                _ if !self.for_weight => {}
+                Some(_) => kept.push((grad, x)),
+                None => grad_weight = Some(add_product(grad_weight, grad.transpose(), x)),
             }
         }
+        let (shape, classes) = (self.weight.dims(), classes.filter(|_| self.for_weight));
         let gradients = move |factor: Tensor<1>| {
-            [for_x.then(|| Tensor::cat(grad_x, 0)), grad_weight]
-                .map(|sums| Some(scale(sums?, factor.clone(), dtype)))
+            let round = |sums| scale(sums, factor.clone(), dtype);
+            let add_run = |whole: Tensor<2>, run: Range<usize>| {
+                let sums = kept.iter().fold(None, |sums, (grad, x)| {
+                    Some(add_product(sums, rows(&grad.clone().transpose(), &run), x.clone()))
+                });
+                whole.slice_assign([run], round(sums.expect("there is a token")))
+            };
+            let grad_x = for_x.then(|| round(Tensor::cat(grad_x, 0)));
+            let by_runs = |len| ranges(shape[0], len).fold(room(shape, &kept[0].1), add_run);
+            [grad_x, grad_weight.map(round).or_else(|| classes.map(by_runs))]
         };
         (Tensor::cat(losses, 0), Box::new(gradients))
     }
@@ -204,9 +227,8 @@ impl Head {
     fn by_classes(self, chunk: usize, softmax: Softmax, gains: Tensor<1>) -> Gradients {
         let ([classes, _], dtype) = (self.weight.dims(), self.x.dtype());
         Box::new(move |factor: Tensor<1>| {
-            // Only as room to fill: Flex would copy its own zeros.
-            let room = || scale(self.weight.to_floats(), factor.clone(), dtype);
-            let (mut grad_x, mut grad_weight) = (None, self.for_weight.then(room));
+            let mut grad_weight = self.for_weight.then(|| room(self.weight.dims(), &self.x));
+            let mut grad_x = None;
             for run in ranges(classes, chunk) {
                 let weight = self.weight.rows(&run);
                 let logits = self.logits(&self.x, &weight);
@@ -236,4 +258,12 @@ impl Head {
 
 fn rows<const D: usize, K: Basic>(tensor: &Tensor<D, K>, run: &Range<usize>) -> Tensor<D, K> {
     tensor.clone().narrow(0, run.start, run.len())
+}
+
+/// A matrix to fill, of the type and on the device of `like`. Flex's own would be a copy of zeros.
+fn room(shape: [usize; 2], like: &Tensor<2>) -> Tensor<2> {
+    match like.clone().try_into_primitive::<Flex>() {
+        Ok(_) => Tensor::from_primitive::<Flex>(empty(shape.into(), like.dtype())),
+        Err(_) => Tensor::empty(shape, (&like.device(), like.dtype())),
+    }
 }

@@ -7,6 +7,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use mimalloc::MiMalloc;
 
+use crate::frugal;
+
 /// Smaller blocks go uncounted. They are no tensors to speak of, and there are so many that threads
 /// would fight over the counter.
 const SMALLEST: usize = 1024;
@@ -60,7 +62,10 @@ unsafe impl GlobalAlloc for Allocator {
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         lost(layout.size());
         // SAFETY: as above.
-        unsafe { MiMalloc.dealloc(block, layout) }
+        unsafe { MiMalloc.dealloc(block, layout) };
+        if layout.size() >= SMALLEST {
+            frugal::freed(layout.size());
+        }
     }
 
     #[inline]

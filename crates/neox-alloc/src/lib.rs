@@ -4,12 +4,14 @@
 //! system would fault in and zero every page.
 
 mod counting;
+mod frugal;
 
 use std::ffi::c_long;
 
 use libmimalloc_sys::{mi_collect, mi_option_set_default, mi_option_t};
 
 pub use counting::{Allocator, in_use, take_peak};
+pub use frugal::frugally;
 
 /// `mi_option_purge_delay`, which the bindings do not name.
 const PURGE_DELAY: mi_option_t = 15;

@@ -107,7 +107,6 @@ impl<'a> Activations<'a> {
         let kept_by_mlp = stream.when(!parallel_residual && !shared_norm)
             + stream.when(!shared_norm && keeps_input[2])
             + self.rows(widest)
-            + self.rows(intermediate).when(keeps_input[3])
             + stream.when(self.model.post_norms);
         // An adapter keeps the product of its first matrix.
         // Those over parts of a layer also keep their matrices, joined.
@@ -119,7 +118,8 @@ impl<'a> Activations<'a> {
             self.rows(ranks) + joined.when(adapters.iter().any(|it| it.part.is_some()))
         };
         let kept_by_adapters: Blocks = self.model.matrices(number).map(kept_by_adapter).sum();
-        let graph = stream + kept_by_attention + kept_by_mlp + kept_by_adapters;
+        let up_to_nonlinearity = stream + kept_by_attention + kept_by_mlp + kept_by_adapters;
+        let graph = up_to_nonlinearity + self.rows(intermediate).when(keeps_input[3]);
 
         // Going forward, the fullest moment is at the sum of a branch, at the nonlinearity, or at the
         // turning of queries and keys. An adapter's output is added to a copy of its layer's.
@@ -128,7 +128,11 @@ impl<'a> Activations<'a> {
             self.codes() + matrix(self.tokens, intermediate, 1).when(self.is_frozen_in_int8());
         let adapted = (self.rows(widest) * 3).when(self.is_frozen() && keeps_input[2]);
         let turning = qkv * 2 + normalized.or(self.scores(1));
-        let passing = (self.rows(widest) + inner).or(adapted).or(inner + codes).or(turning);
+        // With stored codes, the product of the input's remainder waits in FP32 for the other.
+        let fine = (matrix(self.tokens, hidden, 1) + matrix(self.tokens, widest, FP32))
+            .when(self.run.int8.is_some() && self.run.optimizer.has_int8_weights());
+        let passing =
+            (self.rows(widest) + inner.or(fine)).or(adapted).or(inner + codes).or(turning);
 
         // Going backward, it is in the MLP, in attention, or at the end.
         let [first, second] = [widest, intermediate]
@@ -145,7 +149,8 @@ impl<'a> Activations<'a> {
         let at_end = stream * 3 + projected + gradients;
         Costs {
             graph,
-            with_graph: graph + stream * 2 + inner.when(!keeps_input[3]) + codes,
+            with_graph: (graph + stream * 2 + inner.when(!keeps_input[3]) + codes)
+                .or(up_to_nonlinearity + stream + fine),
             without_graph: stream * 3 + passing,
             backward: stream + in_mlp.or(in_attention).or(at_end),
         }
@@ -157,10 +162,16 @@ impl<'a> Activations<'a> {
             Some(_) => {
                 Chunks::Classes(LossHead::classes_per_chunk(self.counted, weight[1], on_gpu))
             }
-            None => LossHead::chunks(self.counted, weight, on_gpu, !self.is_frozen()),
+            None => {
+                let trained = (!self.is_frozen()).then(|| optimizer::precision(self.run).dtype());
+                LossHead::chunks(self.counted, weight, on_gpu, trained)
+            }
         };
         match chunks {
             Chunks::Tokens(chunk) => self.head_by_tokens(chunk.min(self.counted)),
+            Chunks::TokensThenClasses(tokens, classes) => {
+                self.head_by_both(tokens.min(self.counted), classes)
+            }
             Chunks::Classes(chunk) => self.head_by_classes(chunk.min(self.vocab)),
         }
     }
@@ -176,6 +187,20 @@ impl<'a> Activations<'a> {
         let passing = matrix(counted, hidden, FP32) + (grad + logits.or(sums)).or(sums + rounded);
         let (forward, backward) =
             (graph + logits, graph + self.table_gradient() + passing.or(self.stream() * 2));
+        Costs { graph, with_graph: forward, without_graph: forward, backward }
+    }
+
+    /// The loss keeps its logits' gradients, and takes the weight's going backward.
+    fn head_by_both(&self, tokens: usize, classes: usize) -> Costs {
+        let Self { counted, vocab, element, model: Model { hidden, .. }, .. } = *self;
+        let input = matrix(counted, hidden, element);
+        let (whole, rest) = (counted / tokens, counted % tokens);
+        let [of_whole, of_rest] = [tokens, rest].map(|rows| matrix(rows, vocab, element));
+        let before = self.stream() + input.when(counted < self.tokens) + input + of_whole * whole;
+        let last = matrix(tokens, vocab, FP32).or(of_rest + matrix(rest, vocab, FP32));
+        let (graph, forward) = (before + of_rest + input, before + last);
+        let run = matrix(classes, hidden, FP32) + matrix(classes, hidden, element);
+        let backward = graph + self.table_gradient() + run;
         Costs { graph, with_graph: forward, without_graph: forward, backward }
     }
 
@@ -243,9 +268,7 @@ impl<'a> Activations<'a> {
     fn codes(&self) -> Blocks {
         let (widest, hidden) = (self.model.first_mlp_width(), self.model.hidden);
         let operands = matrix(self.tokens, widest, 1) + matrix(self.tokens.max(widest), hidden, 1);
-        // With stored codes, the product of the input's remainder waits in FP32 for the other.
-        let fine = matrix(self.tokens, widest, FP32).when(self.run.optimizer.has_int8_weights());
-        operands.or(matrix(self.tokens, self.model.hidden, 1) + fine).when(self.run.int8.is_some())
+        operands.when(self.run.int8.is_some())
     }
 
     fn attention(&self) -> Attention {

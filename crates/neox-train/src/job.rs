@@ -127,7 +127,7 @@ impl Job {
         let (run, step, groups) = (&setup.run, session.first_step, session.groups.clone());
         groups.agree(run.log_dir.iter().filter(|_| leads).try_for_each(|it| run_file.write(it)))?;
         let meter = Meter::new(&device, run.memory_profiling);
-        let trainer = groups.agree(first_trainer(&setup, &mut session))?;
+        let trainer = groups.agree(neox_alloc::frugally(|| first_trainer(&setup, &mut session)))?;
         if reference.is_none() && run.dpo.is_some_and(|dpo| !dpo.reference_free) {
             reference = session.reference(&trainer.model, &data.orders().collect::<Vec<_>>())?;
             if reference.is_none() {

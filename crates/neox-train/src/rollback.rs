@@ -54,7 +54,7 @@ impl Session {
         self.at.passed_over.push(bad);
         // There may be no room for two.
         *model.slot() = None;
-        *model.slot() = Some(self.go_back_to(checkpoint)?);
+        *model.slot() = Some(neox_alloc::frugally(|| self.go_back_to(checkpoint))?);
         Ok(())
     }
 

@@ -190,7 +190,7 @@ fn int8_weights_follow_floats_as_their_rows_grow_and_shrink(target: &Target) {
     let mut goals: Vec<_> = start.iter().map(|&x| f64::from(x)).collect();
     let (mut weights, mut marginals, lr) = (goals.clone(), Marginals::default(), 0.002);
     let mut widest = vec![0.0f32; ROWS];
-    // There and back, and then long enough with no gradient for the weights to catch up.
+    // There and back, and then with no gradient.
     for step in 0..60 {
         let sign = [1.0, -1.0, 0.0, 0.0][step / 15];
         let grad: Vec<_> = gradient(step as u64 % 3).iter().map(|x| x * sign).collect();
@@ -222,6 +222,8 @@ fn int8_weights_follow_floats_as_their_rows_grow_and_shrink(target: &Target) {
     // Each rounding of a carry adds 0.41 of its step in the root mean square. This is five deviations of 60.
     let scatter = 5.0 * 0.41 * 60f32.sqrt() * size(5) / 127.0 / 254.0;
     assert_within(errors.max_by(f32::total_cmp).unwrap(), scatter, "the goals");
+    // The lag has shrunk to a thousandth of four updates, which in the finest rows is still a step.
+    let layer = (0..40).fold(layer, |layer, _| layer.step(lr, &[0.0; ROWS * COLUMNS]));
     assert_within(
         layer.steps_between(&layer.weights(), &layer.goals()),
         0.51,

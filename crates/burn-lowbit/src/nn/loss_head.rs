@@ -64,21 +64,30 @@ impl LossHead {
         Self { cap: cap.map(|cap| cap as f32), ..self }
     }
 
-    /// Which logits [`loss`](Self::loss) holds at once, for a batch of `tokens` and a weight of this shape.
+    /// Which logits [`loss`](Self::loss) holds at once, for a batch of `tokens` and a weight of this shape,
+    /// whose gradient has this type if it is `trained`.
     pub fn chunks(
         tokens: usize,
         [n_classes, d_model]: [usize; 2],
         on_gpu: bool,
-        is_trained: bool,
+        trained: Option<DType>,
     ) -> Chunks {
+        let classes = Self::classes_per_chunk(tokens, d_model, on_gpu);
         if n_classes > MOST_CLASSES_BY_TOKENS {
-            return Chunks::Classes(Self::classes_per_chunk(tokens, d_model, on_gpu));
+            return Chunks::Classes(classes);
         }
         // A frozen head has no gradient to pass over.
-        let chunk = LOGITS_PER_CHUNK.div_ceil(if is_trained { n_classes } else { 4 * n_classes });
+        let chunk =
+            LOGITS_PER_CHUNK.div_ceil(if trained.is_some() { n_classes } else { 4 * n_classes });
         // On a GPU the pass over the head's gradient costs as much as the products. An eighth of the
         // batch keeps the logits in proportion to the other activations.
-        Chunks::Tokens(if on_gpu { (tokens / 8).clamp(chunk, 4 * chunk) } else { chunk })
+        let chunk = if on_gpu { (tokens / 8).clamp(chunk, 4 * chunk) } else { chunk };
+        // For each class, the smaller is kept: its logits' gradients, or its row's in FP32.
+        let are_few = |dtype: DType| tokens * dtype.size() < d_model * size_of::<f32>();
+        match n_classes > classes && trained.is_some_and(are_few) {
+            true => Chunks::TokensThenClasses(chunk, classes),
+            false => Chunks::Tokens(chunk),
+        }
     }
 
     /// How many classes' logits are held at once, where chunks are runs of classes. In
@@ -104,7 +113,7 @@ impl LossHead {
             x.dims()[0],
             weight.dims(),
             is_gpu(&x.device()),
-            self.weight.param().is_require_grad(),
+            self.weight.param().is_require_grad().then(|| x.dtype()),
         );
         linear_cross_entropy(x, weight, targets, chunks, self.cap, self.group.0.as_deref())
     }

@@ -159,14 +159,13 @@ impl Saving {
             return groups.agree(saver.retain(at.step, retention));
         }
         model.profiler().enter(Phase::Saving);
-        // A gathered tensor fits in none of the gaps that steps leave resident, nor they in its gap.
-        let release = || (session.run.parallel.ranks() > 1).then(neox_alloc::release_freed_memory);
-        release();
+        // A gathered or unpacked tensor fits in few of the gaps that steps leave resident.
+        neox_alloc::release_freed_memory();
         // The logs may be on another disk, whose fault must not cost the checkpoint.
         let synced = logs.sync();
         let (trainer, started) = (model.trainer(), Instant::now());
         let saved = groups.agree(saver.save(&trainer.model, &trainer.optimizer, at, retention));
-        release();
+        neox_alloc::release_freed_memory();
         saver.take_notes().into_iter().for_each(|note| session.note(note));
         self.has_failed = saved.is_err();
         let folder = saved?;

@@ -122,14 +122,14 @@ fn in_a_browser_every_plot_of_a_comparison_is_drawn_and_names_stay_text() {
     }
     crate::finish(&mut compare, 0);
     let readings = "<i>&amp;/constructor/precision.jsonl";
-    let tensor = json!({"name": NAMES[0], "update_error": 0.5});
+    let tensor = json!({"name": NAMES[0], "update_error": 0.5, "frozen_weight_error": 0.1});
     let row = json!({"step": 7, "tensors": [tensor], "warnings": [NAMES[1]]});
     project.write(readings, format!("{}{row}\n", page(&project, readings)));
     project.run("report <i>&amp;");
 
     let seen = browser::open(&page(&project, "<i>&amp;/report.html"), project.0.path());
     assert_eq!(seen.faults(), [""; 0]);
-    assert_eq!(seen.figures.len(), 25);
+    assert_eq!(seen.figures.len(), 27);
     assert_eq!(seen.figure("Loss").legend, NAMES);
     assert_eq!(seen.figure("Loss").axes, ["step", "loss (nats per token)"]);
     let memory = seen.figure("Memory by category");

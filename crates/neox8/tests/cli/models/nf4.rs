@@ -47,7 +47,7 @@ fn a_skipped_layer_stays_floats_and_the_monitor_has_the_error_of_the_others() {
     let project = Project::with_base("--set train_iters=1");
     let settings = "--set quantization.int8.skip=layers.0. --set train_iters=1";
     project.run(&format!("{LORA} {NF4} {settings} --out run"));
-    let file = Safetensors::open(&project.path("run/global_step1/model.safetensors")).unwrap();
+    let file = Safetensors::open(&project.path("run/global_step1/frozen.safetensors")).unwrap();
     let types = ["embed_in", "layers.0.attention.dense", "layers.1.attention.dense"]
         .map(|layer| file.dtype(&format!("{layer}.weight")).unwrap());
     assert_eq!(types, [Dtype::I8, Dtype::F16, Dtype::U8]);

@@ -51,6 +51,8 @@ fn the_plan_is_what_the_allocator_counts_in_every_category_and_phase() {
         "quantization.update=in_backward",
         "quantization.update=in_backward checkpoint_activations=true gradient_accumulation_steps=5 no_weight_tying=true",
         "quantization.update=in_backward checkpoint_activations=true checkpoint_num_layers=2 gradient_accumulation_steps=2 fp16=null precision=bfloat16 make_vocab_size_divisible_by=8192",
+        // With so few tokens, the head keeps their logits' gradients.
+        "recipe=lean no_weight_tying=true make_vocab_size_divisible_by=65536 num_layers=1 train_micro_batch_size_per_gpu=2",
         "data_path=pairs.jsonl",
         "data_path=null pos_train_data_paths=pairs.jsonl neg_train_data_paths=pairs.jsonl",
         "data_path=null pos_train_data_paths=pairs.jsonl neg_train_data_paths=pairs.jsonl make_vocab_size_divisible_by=8192",
