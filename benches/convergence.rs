@@ -70,6 +70,9 @@ struct Study {
     /// Plant spikes in the data, and compare late clipping with exact clipping and with none.
     #[arg(long)]
     spikes: bool,
+    /// Compare FP32 with a run that has these overrides, such as "recipe=lean warmup=0". May be repeated.
+    #[arg(long)]
+    with: Vec<String>,
 }
 
 #[derive(Parser)]
@@ -136,6 +139,10 @@ fn setups(study: &Study) -> (&'static str, Vec<(String, String)>) {
         Study { int8: true, .. } => ("INT8 products", INT8_SETUPS.map(products).into()),
         Study { lean: true, .. } => {
             ("Setup", LEAN_SETUPS.map(|(a, b)| (a.into(), b.into())).into())
+        }
+        Study { with, .. } if !with.is_empty() => {
+            let own = with.iter().map(|it| (format!("`{it}`"), it.clone()));
+            ("Setup", [(LEAN_SETUPS[0].0.to_owned(), String::new())].into_iter().chain(own).collect())
         }
         _ => ("Precision | Weights | State", SETUPS.map(formats).into()),
     }

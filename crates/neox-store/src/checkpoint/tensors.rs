@@ -80,12 +80,17 @@ impl Deferred {
     pub fn coded(matrix: &Parameter, codes: Coded) -> Vec<Self> {
         let (name, dims) = (matrix.path.clone(), codes.dims());
         match codes {
-            Coded::Int8(codes) => vec![
-                Self::floats(matrix.scales().path, codes.scales()),
-                Self::copied(name, Dtype::I8, dims.into(), move || {
-                    TensorData::new(codes.codes(), dims)
-                }),
-            ],
+            Coded::Int8(codes) => {
+                let scales = Self::floats(matrix.scales().path, codes.scales());
+                let fetch = Box::new(move || {
+                    let is_padded = codes.words().dims()[1] * size_of::<i32>() > dims[1];
+                    let on_host = codes.words().try_into_primitive::<Flex>().ok();
+                    let copy = || TensorData::new(codes.codes(), dims);
+                    Some(Bytes::of(on_host.filter(|_| !is_padded), copy))
+                });
+                let info = TensorInfo { name, dtype: Dtype::I8, shape: dims.into() };
+                vec![scales, Self { info, fetch, is_shared: false }]
+            }
             Coded::Nf4(codes) => {
                 let ([bytes, peaks, offset], scales) = (matrix.nf4_scales(), codes.scales());
                 let len = matrix.elements().div_ceil(2);
