@@ -142,7 +142,10 @@ fn setups(study: &Study) -> (&'static str, Vec<(String, String)>) {
         }
         Study { with, .. } if !with.is_empty() => {
             let own = with.iter().map(|it| (format!("`{it}`"), it.clone()));
-            ("Setup", [(LEAN_SETUPS[0].0.to_owned(), String::new())].into_iter().chain(own).collect())
+            (
+                "Setup",
+                [(LEAN_SETUPS[0].0.to_owned(), String::new())].into_iter().chain(own).collect(),
+            )
         }
         _ => ("Precision | Weights | State", SETUPS.map(formats).into()),
     }

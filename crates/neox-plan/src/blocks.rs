@@ -9,7 +9,9 @@ pub(super) const MIB: f64 = (1 << 20) as f64;
 const CHUNK: f64 = 32.0 * MIB;
 /// Smaller blocks share chunks, and the gaps that come and go among them stay resident. This share
 /// and this much more are fitted to the runs of benches/memory_plan.py.
-const GAPS: (f64, f64) = (0.2, 60.0 * MIB);
+const GAPS: (f64, f64) = (0.25, 50.0 * MIB);
+/// A block that is never freed leaves this share of another's gaps. It is fitted likewise.
+const LASTING: f64 = 0.4;
 
 /// Allocations that exist together. Sizes are floats, as a config may ask for more than 2^64 bytes.
 #[derive(Clone, Copy, Debug, Default)]
@@ -53,7 +55,7 @@ impl Blocks {
 
     /// The same, never moved: no other block touches the rest of their chunks.
     pub fn lasting(self) -> Self {
-        Self { rounded: self.used, ..self }
+        Self { rounded: self.used, small: LASTING * self.small, ..self }
     }
 
     /// What stays resident under mimalloc. Earlier blocks have touched about half of the chunks' rest.

@@ -85,7 +85,7 @@ impl Plan {
         // Replicas that divide the state gather every weight anew in each step.
         let weights = if step.divides_state() { state.weights } else { state.weights.lasting() };
         let at_rest = weights + (state.master + state.moments + positions).lasting();
-        let (mut phases, mut in_step, mut peak) =
+        let (mut phases, mut in_step, mut loading) =
             (PhasePeaks::default(), Blocks::NONE, Blocks::NONE);
         for (phase, passing) in step.phases() {
             let mut held = at_rest + passing;
@@ -93,15 +93,17 @@ impl Plan {
                 // The whole model is drawn, or read, in floats before it gets its state.
                 let is_wide = optimizer::loading_type(run) != optimizer::precision(run).dtype();
                 held = held.or(state.total(|it| it.whole[usize::from(is_wide)]) + positions);
+                loading = held;
             } else {
                 in_step = in_step.or(passing);
             }
             phases.raise(phase, held.used as u64);
-            peak = peak.or(held);
         }
-        peak = peak.or(at_rest + step.gathering());
+        let running = at_rest + in_step.or(step.gathering());
+        let peak = running.or(loading);
         let total = match device {
-            DeviceChoice::Cpu => peak.on_heap() + beside_tensors(run, vocab),
+            // Loading gives its gaps back as they come.
+            DeviceChoice::Cpu => running.on_heap().max(loading.used) + beside_tensors(run, vocab),
             DeviceChoice::CubeCpu => peak.in_pool() + beside_tensors(run, vocab),
             _ => peak.in_pool(),
         };

@@ -135,7 +135,7 @@ impl Marginals {
         self.count += 1;
         let bias = 1.0 - BETAS[1].powi(self.count);
         let (root, bound) =
-            (|mean: f64| (mean / bias).sqrt() + 1e-8, (bias / (1.0 - BETAS[1])).sqrt());
+            (|mean: f64| (mean / bias).sqrt() + 1e-8, 3.0 * (bias / (1.0 - BETAS[1])).sqrt());
         let all = root(self.means[..ROWS].iter().sum::<f64>() / ROWS as f64);
         let divisor =
             |i: usize| root(self.means[i / COLUMNS]) * root(self.means[ROWS + i % COLUMNS]) / all;

@@ -67,12 +67,14 @@ pub(super) fn gains(
     Dispatch::advance_marginals(marginals, rows, raw(columns), raw(total), gate, k)
 }
 
-/// The most that Adam's gradient can be over the root of its second moment. An element that stands out in
+/// The most that a gradient may be over the root of its second moment. An element that stands out in
 /// both its row and its column would be given far more.
 pub(super) fn bound(step: &Step) -> f32 {
     let beta = step.adamw().beta_2;
+    let in_adam = ((1.0 - beta.powf(step.count as f64)) / (1.0 - beta)).sqrt();
+    // A rare token's row has Adam's most as its root mean square, and a cut there would slow its learning.
     // The cap is for FP16, which holds the result.
-    ((1.0 - beta.powf(step.count as f64)) / (1.0 - beta)).sqrt().min(32_768.0) as f32
+    (3.0 * in_adam).min(32_768.0) as f32
 }
 
 /// `grad` over the root of its second moment, in its own type, and the new marginals.
