@@ -27,7 +27,7 @@ use crate::pass::{Sink, Task};
 /// If nothing is clipped and nothing overflows, the two give the same bits, but for the order in which
 /// micro batches add to the gradient of a parameter that several stages share.
 ///
-/// On one GPU it waits for the device once. Among ranks, or when the monitor reads it, it waits at
+/// On one GPU it waits for the last stage, and at its end. Among ranks, or when the monitor reads it, it waits at
 /// each stage.
 pub struct InBackward<'a, V = ()> {
     optimizer: &'a mut Lowbit,

@@ -120,18 +120,19 @@ fn trains_resumes_evaluates_and_generates(card: &'static str) {
 
 #[test]
 #[ignore = "needs the simulated device"]
-fn updating_in_the_backward_pass_follows_the_cpu_and_waits_no_more_often() {
+fn updating_in_the_backward_pass_follows_the_cpu_and_does_not_wait_at_each_stage() {
     let machine = Machine::new("a100");
-    let train = "train tiny.yml --set train_iters=3 --set eval_iters=0 --set gradient_clipping=0.1 \
-                 --set quantization.monitor.interval=0";
-    let late = format!("{train} --set quantization.update=in_backward");
-    machine.project.run(&format!("{late} --out cpu"));
-    let [default, ours] = [(train, "default"), (&late, "card")].map(|(train, run)| {
-        finish(&mut machine.command(&format!("{train} --device cuda --out {run}")), 0);
+    let train = "train tiny.yml --set train_iters=5 --set eval_iters=0 --set gradient_clipping=0.1 \
+                 --set quantization.monitor.interval=0 --set quantization.update=in_backward";
+    machine.project.run(&format!("{train} --out cpu"));
+    let [three, five] = [3, 5].map(|steps| {
+        let line = format!("{train} --device cuda --out card{steps} --set exit_interval={steps}");
+        finish(&mut machine.command(&line), 0);
         machine.take_counts()[0]["host_waits"].as_u64().unwrap()
     });
-    machine.assert_follows("card", "cpu");
-    assert!(ours <= default, "{ours} waits, and {default} in the default step");
+    machine.assert_follows("card5", "cpu");
+    // Beside the verdict, CubeCL waits for the head's work before it frees the batch's upload.
+    assert_eq!(five - three, 2 * 2, "the waits of two steps");
 }
 
 #[test]
