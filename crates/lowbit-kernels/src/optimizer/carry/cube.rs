@@ -111,6 +111,8 @@ impl CarryKernels for CubeBackend {
     ) -> (CubeTensor, CubeTensor, CubeTensor, CubeTensor) {
         let [words, scales, carry, carry_scales] =
             [words, scales, carry, carry_scales].map(|tensor| dense(exclusive(tensor)));
+        // It comes so from the kernel before. Following strides too would spill registers.
+        let drive = dense(drive);
         let grid = Grid::warps(len(&scales), &[&drive, &carry]);
         launch!(move_codes_kernel[grid](
             vector_width(&[&drive]).min(4),
