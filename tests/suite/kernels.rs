@@ -382,8 +382,23 @@ fn loss_head_matches_reference_at_any_chunking(target: &Target) {
     }
 }
 
+/// So a stored run resumes exactly, whichever of the two it was trained with.
+#[test]
+fn loss_head_gives_the_same_bits_if_it_keeps_its_logits_gradients() {
+    let [summed, kept] = [Chunks::Tokens(3), Chunks::TokensThenClasses(3, 100)].map(|chunks| {
+        let [x, weight] = [7, 250].map(|rows| {
+            random([rows, 40], rows as u64, DType::F16, &Device::flex()).autodiff().require_grad()
+        });
+        let targets = ids(&[0, 249, 7, 7, 120, 3, 48], &x);
+        let loss = linear_cross_entropy(x.clone(), weight.clone(), targets, chunks, None, None);
+        let gradients = (loss * 64).backward();
+        [x, weight].map(|input| values(&input.grad(&gradients).unwrap()))
+    });
+    assert_eq!(kept, summed);
+}
+
 fn loss_head_keeps_gradients_of_rare_tokens(target: &Target) {
-    for chunks in [Chunks::Tokens(1), Chunks::Classes(1)] {
+    for chunks in [Chunks::Tokens(1), Chunks::TokensThenClasses(1, 1), Chunks::Classes(1)] {
         // The second class has probability e^-20 = 2e-9, which is zero in FP16.
         let x = tensor(&[1.0], [1, 1], DType::F16, &target.device).autodiff();
         let weight =
