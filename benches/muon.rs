@@ -6,13 +6,20 @@ use neox8_benches::{FP16, Result, SMALL, run};
 use rayon::prelude::*;
 
 /// The peaks of the schedules. Each decays to a tenth of itself.
-const RATES: [f64; 4] = [1e-3, 2e-3, 4e-3, 8e-3];
+const RATES: [f64; 4] = [2e-3, 4e-3, 8e-3, 16e-3];
+/// A step's samples, and AdamW's steps: the same tokens in small steps and in larger ones.
+const BATCHES: [(usize, u64); 2] = [(4, 1000), (16, 250)];
 
 pub fn sweep(final_loss: impl Fn(&Run) -> Result<f64> + Sync) -> Result {
-    let muon = format!("{FP16} optimizer.type=Muon quantization.state=8bit train_iters=800");
+    let muon = format!("{FP16} optimizer.type=Muon quantization.state=8bit");
     println!("| Optimizer | Steps | Loss at rates {RATES:?} | Best rate | Loss by seed | Mean |");
     println!("|---|---|---|---|---|---|");
-    for settings in ["", &muon] {
+    let pair = |(samples, steps)| {
+        [("", steps), (&muon, steps * 4 / 5)].map(|(own, steps)| {
+            format!("{own} train_micro_batch_size_per_gpu={samples} train_iters={steps}")
+        })
+    };
+    for settings in &BATCHES.map(pair).concat() {
         let losses = |trials: &[(f64, u32)]| -> Result<Vec<f64>> {
             let loss = |(lr, seed): &(f64, u32)| {
                 let own = format!("optimizer.params.lr={lr} min_lr={} seed={seed}", lr / 10.0);
@@ -29,7 +36,8 @@ pub fn sweep(final_loss: impl Fn(&Run) -> Result<f64> + Sync) -> Result {
         let [by_rate, by_seed] = [by_rate, by_seed]
             .map(|losses| Vec::from_iter(losses.iter().map(|it| format!("{it:.4}"))).join(", "));
         let run = run(SMALL, &[settings])?;
-        let (label, steps) = (run.label(), run.steps.train);
+        let tokens = run.batch.global() * run.batch.seq_length;
+        let (label, steps) = (run.label(), format!("{} x {tokens}", run.steps.train));
         println!("| {label} | {steps} | {by_rate} | {best} | {by_seed} | {mean:.4} |");
     }
     Ok(())
