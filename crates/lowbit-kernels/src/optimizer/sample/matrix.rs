@@ -1,28 +1,19 @@
-//! What a sample needs beside its blocks, where the update goes by rows.
+//! Sampling a matrix whose update goes by rows, and trying that update on the sample.
 
 use burn::backend::{DispatchTensor, TensorMetadata};
 use burn::tensor::{DType, Int, Tensor};
 use lowbit_spec::WeightFormat;
 
+use super::by_rows::ByRows;
 use super::{Rounding, Sample, Sampler};
 use crate::autodiff::raw;
 use crate::excerpt::{Excerpt, Picks};
 use crate::optimizer::carry::Carry;
-use crate::optimizer::{Gate, Layout, ParameterState, Step, factored};
+use crate::optimizer::{Gate, ParameterState, Step, factored};
 use crate::{Operand, RandomKey};
 
 /// Rows of an INT8 weight in which zeros are counted.
 const ROWS: usize = 32;
-
-#[derive(Clone, Debug)]
-pub struct ByRows {
-    whole: Layout,
-    /// What each sampled gradient is multiplied by, if the second moment is factored.
-    gains: Vec<f32>,
-    /// The scale of each sampled element's carry, if the weight is INT8.
-    carry_steps: Vec<f32>,
-    weight_underflow: Option<f64>,
-}
 
 impl Sampler {
     /// [`push`](Self::push) for a matrix that may be factored or INT8. `step` is its next.
@@ -61,27 +52,6 @@ impl Sampler {
 }
 
 impl ByRows {
-    /// From the excerpts that [`Sampler::push_matrix`] asked for.
-    pub fn new(whole: Layout, picks: Picks, mut next: impl FnMut() -> Vec<f32>) -> Self {
-        let Layout { len, columns, .. } = whole;
-        let mut by_rows =
-            Self { whole, gains: Vec::new(), carry_steps: Vec::new(), weight_underflow: None };
-        if whole.weights == WeightFormat::Int8 {
-            let (rows, scales) = (next(), next());
-            let zeros = rows.chunks(columns).map(|row| row.iter().filter(|&&it| it == 0.0).count());
-            let zeros: Vec<_> = zeros.filter(|&zeros| zeros < columns).collect();
-            by_rows.weight_underflow = (!zeros.is_empty())
-                .then(|| zeros.iter().sum::<usize>() as f64 / (zeros.len() * columns) as f64);
-            by_rows.carry_steps = picks.places().map(|place| scales[place / columns]).collect();
-        }
-        if whole.factored {
-            let gains = next();
-            let gain = |place| gains[place / columns] * gains[len / columns + place % columns];
-            by_rows.gains = picks.places().map(gain).collect();
-        }
-        by_rows
-    }
-
     /// Tries on `sample` what the fused update and the carry do of `step`.
     pub fn rounding(&self, sample: &Sample, step: &Step) -> Rounding {
         let (mut sample, mut step) = (sample.clone(), *step);

@@ -1,6 +1,7 @@
 //! Some whole blocks of a parameter on the host, where an update can be tried on them and what it
 //! loses to rounding measured.
 
+mod by_rows;
 mod matrix;
 mod moments;
 mod range;
@@ -13,7 +14,7 @@ use super::{Layout, ParameterState};
 use crate::RandomKey;
 use crate::autodiff::raw;
 use crate::excerpt::{self, Excerpt, Picks};
-use matrix::ByRows;
+use by_rows::ByRows;
 pub use range::Fp16Range;
 pub use rounding::Rounding;
 
