@@ -97,7 +97,7 @@ pub enum Storage {
 impl Storage {
     /// What benches/qlora.py has measured of [`Nf4`](Self::Nf4), for whoever is about to choose it.
     pub const NF4_COST: &str =
-        "NF4 raised the held-out loss of pythia-70m and SmolLM2-135M by 7% before fine-tuning";
+        "NF4 raised the held-out loss of pythia-70m and SmolLM2-135M by 6 to 7% before fine-tuning";
 
     /// Whether it is [`Int8`](Self::Int8).
     pub fn is_int8(&self) -> bool {
