@@ -1,4 +1,4 @@
-//! The host's products decode a weight as they pack it, to FP32 and in the L1 cache.
+//! The host's products decode a weight as they pack it, in the L1 cache.
 
 use burn::backend::Flex;
 use burn::tensor::{DType, Tensor};

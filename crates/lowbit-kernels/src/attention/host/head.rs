@@ -6,7 +6,7 @@ use std::ops::Range;
 use burn::tensor::DType;
 use bytemuck::cast_slice_mut;
 
-use crate::host::product::{Product, Start, best_kernel};
+use crate::host::product::{Product, Start};
 use crate::host::{Floats, FloatsMut, Matrix, MatrixMut, math, ranges, vectorized};
 use crate::{Dropout, Reach, Scoring};
 
@@ -29,7 +29,7 @@ fn with_tiles(len: usize, body: impl FnOnce([&mut [f32]; 3])) {
 }
 
 fn multiply(lhs: Matrix, rhs: Matrix, start: Start, output: MatrixMut) {
-    Product { lhs, rhs, start, output }.run(best_kernel());
+    Product { lhs, rhs, start, output }.run();
 }
 
 /// What the softmax of a query and its gradient need to know of the whole row.

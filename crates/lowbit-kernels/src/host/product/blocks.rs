@@ -6,7 +6,6 @@ use std::ops::Range;
 use rayon::prelude::*;
 
 use super::micro::{MicroKernel, Panels, Upcoming, best_kernel};
-use super::pack::pack;
 use super::{BAND, BLOCK_COLUMNS, DEPTH, PANEL_ROWS, PITCH, Product, Start, Work};
 use crate::host::{Aligned, ranges};
 
@@ -30,7 +29,7 @@ impl Workspace {
     /// For each block of depth, the packed right operand stays in the L2 cache while panels of the
     /// left pass through the L1. What the next panel and the next block need is fetched meanwhile.
     fn run(&mut self, kernel: &dyn MicroKernel, product: Product) {
-        let Product { lhs, rhs, start, mut output } = product;
+        let (dtype, Product { lhs, rhs, start, mut output }) = (product.dtype(), product);
         let rhs = rhs.transposed();
         let ([rows, depth], [columns, _]) = (lhs.shape(), rhs.shape());
         let panels = columns.div_ceil(kernel.columns());
@@ -46,10 +45,10 @@ impl Workspace {
         for steps in ranges(depth, DEPTH) {
             let (is_first, is_last) = (steps.start == 0, steps.end == depth);
             let next_steps = after(&steps, DEPTH, depth);
-            kernel.pack_right(rhs.columns(steps.clone()), right);
+            kernel.pack_right(rhs.columns(steps.clone()), dtype, right);
             upcoming.right = rhs.columns(next_steps.clone()).prefetch(tiles_in(rows));
             for band in ranges(rows, band_rows) {
-                pack::<PANEL_ROWS>(lhs.rows(band.clone()).columns(steps.clone()), left);
+                kernel.pack_left(lhs.rows(band.clone()).columns(steps.clone()), dtype, left);
                 let next_band = match band.end < rows {
                     true => lhs.rows(after(&band, band_rows, rows)).columns(steps.clone()),
                     false => lhs.rows(0..band_rows.min(rows)).columns(next_steps.clone()),
@@ -92,13 +91,19 @@ impl Product<'_> {
         let Some(first) = products.first() else { return };
         let ([rows, columns], [_, depth]) = (first.output.shape(), first.lhs.shape());
         let work = Work { products: products.len(), rows, columns, depth };
-        let tile = work.best_tile(rayon::current_num_threads(), best_kernel().columns());
+        let kernel = best_kernel(first.dtype());
+        let tile = work.best_tile(rayon::current_num_threads(), kernel.columns());
         let tiles: Vec<_> = products.into_iter().flat_map(|product| product.tiles(tile)).collect();
-        tiles.into_par_iter().with_max_len(1).for_each(|tile| tile.run(best_kernel()));
+        tiles.into_par_iter().with_max_len(1).for_each(|tile| tile.run_with(kernel));
     }
 
     /// Runs it on this thread, which keeps FP32 sums for all of its rows.
-    pub fn run(mut self, kernel: &dyn MicroKernel) {
+    pub fn run(self) {
+        let kernel = best_kernel(self.dtype());
+        self.run_with(kernel);
+    }
+
+    pub(super) fn run_with(mut self, kernel: &dyn MicroKernel) {
         thread_local! {
             static WORKSPACE: RefCell<Workspace> = RefCell::default();
         }

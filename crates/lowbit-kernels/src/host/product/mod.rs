@@ -7,6 +7,7 @@
 //! The order of an element's sum depends on the depth alone, so however an output is cut into
 //! tiles, the bits are the same.
 
+mod arithmetic;
 mod blocks;
 mod dots;
 mod micro;
@@ -15,11 +16,15 @@ mod pack;
 mod tests;
 mod tiling;
 mod vector;
+mod words;
+#[cfg(target_arch = "x86_64")]
+mod x86;
 
 use std::ops::Range;
 
+use burn::tensor::DType;
+
 use super::{FloatsMut, Matrix, MatrixMut};
-pub use micro::best_kernel;
 pub use tiling::Work;
 
 /// Rows of sums in the registers.
@@ -68,6 +73,11 @@ pub struct Product<'a> {
 }
 
 impl Product<'_> {
+    /// That of the left operand, and of the right unless that has codes.
+    fn dtype(&self) -> DType {
+        self.lhs.data.dtype().expect("only a right operand has codes")
+    }
+
     fn tiles(self, shape: [usize; 2]) -> impl Iterator<Item = Self> {
         let Self { lhs, rhs, start, output } = self;
         let ([rows, depth], [rhs_depth, columns]) = (lhs.shape(), rhs.shape());

@@ -1,19 +1,41 @@
 //! Every instruction set's tile of registers, on whatever CPU runs the tests.
 
 use burn::tensor::DType;
-use pulp::{Scalar128b, Scalar256b, Scalar512b};
+use pulp::{Scalar128b, Scalar256b, Scalar512b, Simd, f32x16};
 
+use super::arithmetic::{Arithmetic, Fused, Unfused};
 use super::micro::{MicroKernel, Registers, best_kernel};
 use super::{Product, Start};
 use crate::host::{Floats, FloatsMut, Matrix, MatrixMut};
 
 /// The fused shapes of NEON, AVX2 and AVX-512, over plain arrays.
 const FUSED: [&dyn MicroKernel; 3] = [
-    &Registers::<_, 4, true>(Scalar128b),
-    &Registers::<_, 2, true>(Scalar256b),
-    &Registers::<_, 4, true>(Scalar512b),
+    &Registers::<_, 4, 1>(Fused(Scalar128b)),
+    &Registers::<_, 2, 1>(Fused(Scalar256b)),
+    &Registers::<_, 4, 1>(Fused(Scalar512b)),
 ];
-const PORTABLE: &dyn MicroKernel = &Registers::<_, 2, false>(Scalar128b);
+const PORTABLE: &dyn MicroKernel = &Registers::<_, 2, 1>(Unfused(Scalar128b));
+const PAIRS: &dyn MicroKernel = &Registers::<_, 4, 2>(HighThenLow);
+
+/// `vdpbf16ps`, as its manual gives it for normal numbers.
+#[derive(Clone, Copy)]
+struct HighThenLow;
+
+impl Arithmetic<2> for HighThenLow {
+    type Simd = Scalar512b;
+
+    fn simd(self) -> Scalar512b {
+        Scalar512b
+    }
+
+    fn multiply_add(self, a: f32x16, b: f32x16, sums: f32x16) -> f32x16 {
+        [0, 16].into_iter().fold(sums, |sums, shift| {
+            let half =
+                |words| bytemuck::cast::<_, [u32; 16]>(words).map(|it| it << shift >> 16 << 16);
+            Scalar512b.mul_add_f32s(bytemuck::cast(half(a)), bytemuck::cast(half(b)), sums)
+        })
+    }
+}
 
 /// Multiples of 1/8 in [-1, 1]: every type holds them, and their sums are exact.
 pub fn eighths(len: usize, seed: usize) -> Vec<f32> {
@@ -62,7 +84,7 @@ impl Stored {
 fn run(kernel: &dyn MicroKernel, operands: &[Stored; 2], start: Start, old: &[f32]) -> Vec<f32> {
     let ([lhs, rhs], mut sums) = (operands.each_ref().map(Stored::view), old.to_vec());
     let output = MatrixMut::of_f32(&mut sums, rhs.shape()[1]);
-    Product { lhs, rhs, start, output }.run(kernel);
+    Product { lhs, rhs, start, output }.run_with(kernel);
     sums
 }
 
@@ -85,8 +107,10 @@ fn every_register_tile_multiplies_every_layout_exactly() {
                     Stored::new(&lhs, [m, k], dtype, turned[0]),
                     Stored::new(&rhs, [k, n], dtype, turned[1]),
                 ];
+                let own = best_kernel(dtype);
+                let pairs = (dtype == DType::BF16).then_some(PAIRS);
                 for (index, kernel) in
-                    FUSED.into_iter().chain([PORTABLE, best_kernel()]).enumerate()
+                    FUSED.into_iter().chain([PORTABLE, own]).chain(pairs).enumerate()
                 {
                     for (start, expected) in &starts {
                         assert!(
@@ -110,4 +134,20 @@ fn instruction_sets_with_fma_round_alike() {
     let [first, others @ ..] = FUSED.map(sums);
     assert!(others.iter().all(|other| *other == first));
     assert!(sums(PORTABLE) != first, "these sums are meant to round");
+}
+
+#[test]
+fn pairs_of_bf16_round_as_fma_does() {
+    let [m, k, n] = [9, 301, 70];
+    let uneven = |len| (0..len).map(|i| (i as f32).sin().powi(5)).collect::<Vec<_>>();
+    for turned in [[false, false], [false, true], [true, false], [true, true]] {
+        let stored = |shape: [usize; 2], turned| {
+            Stored::new(&uneven(shape[0] * shape[1]), shape, DType::BF16, turned)
+        };
+        let operands = [stored([m, k], turned[0]), stored([k, n], turned[1])];
+        let sums = |kernel| run(kernel, &operands, Start::Output, &uneven(m * n));
+        // BF16's products are exact in FP32, so here a CPU without FMA rounds the same too.
+        let own = best_kernel(DType::BF16);
+        assert!(sums(PAIRS) == sums(FUSED[0]) && sums(own) == sums(FUSED[0]), "{turned:?}");
+    }
 }

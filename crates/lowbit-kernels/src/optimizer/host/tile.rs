@@ -118,7 +118,8 @@ fn places<R: ConstFormula>() -> [Option<usize>; 3] {
 fn apply<R: ConstFormula>(k: &Factors, drive: &mut [Group<f32>], moments: [&mut [Group<f32>]; 3]) {
     let places = places::<R>();
     for (index, drive) in drive.iter_mut().enumerate() {
-        let mut values = places.map(|place| place.map_or([0.0; GROUP], |at| moments[at][index]));
+        let mut values: [Group<f32>; 3] =
+            lanes(|moment| places[moment].map_or([0.0; GROUP], |at| moments[at][index]));
         let [first, slow, second] = &mut values;
         *drive = lanes(|i| {
             let numerator;
