@@ -54,7 +54,8 @@ fn try_step(
 ) -> Result<(Vec<Term>, StepReport), Failed<Vec<Term>>> {
     let sums = optimizer.begin_step(2);
     let mut step = optimizer.step_in_backward(1.0, &terms, sums);
-    let tasks = Schedule { stages: 3, micro_batches, recompute: Some(1) }.tasks_by_stage();
+    let tasks =
+        Schedule { stages: 3, micro_batches, recompute: Some(1), spared: 0 }.tasks_by_stage();
     let terms = pass::run(terms, tasks, |_| slopes, &mut step, &mut Resident);
     step.finish(terms)
 }
@@ -149,7 +150,8 @@ fn a_tied_int8_weight_stays_one_and_is_updated_in_place() {
 
     let sums = optimizer.begin_step(1);
     let mut step = optimizer.step_in_backward(0.125, &stages, sums);
-    let tasks = Schedule { stages: 2, micro_batches: 1, recompute: None }.tasks_by_stage();
+    let tasks =
+        Schedule { stages: 2, micro_batches: 1, recompute: None, spared: 0 }.tasks_by_stage();
     let stages = pass::run(stages, tasks, |_| (), &mut step, &mut Resident);
     let (stages, report) = step.finish(stages).unwrap();
     assert!(matches!(report.outcome, StepOutcome::Applied { copied: 0, .. }), "{report:?}");
@@ -167,7 +169,8 @@ fn a_pass_that_is_short_of_a_micro_batch_or_of_another_module_is_refused() {
 
     let sums = optimizer.begin_step(1);
     let mut step = optimizer.step_in_backward(1.0, &*failed.module, sums);
-    let tasks = Schedule { stages: 3, micro_batches: 1, recompute: None }.tasks_by_stage();
+    let tasks =
+        Schedule { stages: 3, micro_batches: 1, recompute: None, spared: 0 }.tasks_by_stage();
     let others = pass::run(terms(&Device::flex()), tasks, |_| [1.0; 3], &mut step, &mut Resident);
     assert!(step.finish(others).unwrap_err().to_string().contains("another module's"));
 }
@@ -188,7 +191,7 @@ fn with_nothing_to_clip_it_gives_the_bits_and_the_readings_of_the_default_step()
             .with_min_quantized_len(256)
             .with_clip_norm(Some(1e3))
             .with_monitor(Some(MonitorConfig::new()));
-        let schedule = Schedule { stages: shape.stages(), micro_batches, recompute };
+        let schedule = Schedule { stages: shape.stages(), micro_batches, recompute, spared: 0 };
         let [after, during] = [false, true].map(|in_backward| {
             let device = Device::flex();
             let model =

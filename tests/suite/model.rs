@@ -65,7 +65,8 @@ pub fn accumulate(
     recompute: Option<usize>,
     sums: &mut GradientSums,
 ) {
-    let schedule = pass::Schedule { stages: model.config().stages(), micro_batches: 1, recompute };
+    let schedule =
+        pass::Schedule { stages: model.config().stages(), micro_batches: 1, recompute, spared: 0 };
     model.run_pass(schedule.tasks(), &[(batch.clone(), noise)], sums);
 }
 

@@ -73,11 +73,15 @@ fn gradients(tasks: Vec<Task>, residency: &mut impl Residency<Layer>) -> Vec<f32
 }
 
 fn tasks(micro_batches: usize, recompute: Option<usize>) -> Vec<Task> {
-    Schedule { stages: STAGES, micro_batches, recompute }.tasks().collect()
+    Schedule { stages: STAGES, micro_batches, recompute, spared: 0 }.tasks().collect()
+}
+
+fn sparing(spared: usize) -> Schedule {
+    Schedule { stages: STAGES, micro_batches: 2, recompute: Some(2), spared }
 }
 
 fn by_stage(recompute: Option<usize>) -> Vec<Task> {
-    Schedule { stages: STAGES, micro_batches: 2, recompute }.tasks_by_stage().collect()
+    Schedule { stages: STAGES, micro_batches: 2, recompute, spared: 0 }.tasks_by_stage().collect()
 }
 
 #[test]
@@ -92,6 +96,10 @@ fn a_group_keeps_its_first_input_and_is_recomputed_just_before_it_goes_backward(
     let order = |tasks: Vec<_>| tasks.into_iter().map(letter).collect::<Vec<_>>().join(" ");
     assert_eq!(order(tasks(1, None)), "F0 F1 F2 F3 F4 B4 B3 B2 B1 B0");
     assert_eq!(order(tasks(1, Some(2))), "F0 i1 n2 i3 F4 B4 R3 B3 R1 R2 B2 B1 B0");
+    let first_pass =
+        |spared| order(sparing(spared).tasks().filter(|it| it.micro_batch == 0).collect());
+    assert_eq!(first_pass(2), "F0 i1 F2 F3 F4 B4 B3 B2 R1 B1 B0");
+    assert_eq!(first_pass(9), order(tasks(1, None)));
     assert_eq!(
         order(by_stage(Some(2))),
         "F0 i1 n2 i3 F4 B4 F0 i1 n2 i3 F4 B4 R3 B3 R3 B3 R1 R2 B2 B1 R1 R2 B2 B1 B0 B0"
@@ -105,7 +113,8 @@ fn every_order_of_tasks_gives_the_gradients_of_one_graph() {
     (0..2).for_each(|micro_batch| sums.backward(&whole, loss(&whole, micro_batch)));
 
     let choices = [None, Some(1), Some(2), Some(9)];
-    for order in choices.into_iter().flat_map(|it| [tasks(2, it), by_stage(it)]) {
+    let partial = [sparing(1).tasks().collect(), sparing(1).tasks_by_stage().collect()];
+    for order in choices.into_iter().flat_map(|it| [tasks(2, it), by_stage(it)]).chain(partial) {
         assert!(gradients(order, &mut Resident) == numbers(&whole, Some(&sums)));
     }
 }

@@ -53,7 +53,7 @@ fn dpo_is_trls_in_any_micro_batches(target: &Target) {
         let batches: Vec<_> = micro_batches.into_iter().map(paired).collect();
         let counts: Vec<_> = batches.iter().map(|(batch, _)| batch.counted()).collect();
         let mut sums = optimizer.begin_weighted_step(&counts);
-        let schedule = Schedule { stages: 4, micro_batches: batches.len(), recompute };
+        let schedule = Schedule { stages: 4, micro_batches: batches.len(), recompute, spared: 0 };
         let rewards =
             values(&Tensor::cat(policy.run_pass(schedule.tasks(), &batches, &mut sums), 0));
 

@@ -52,8 +52,8 @@ pub(crate) struct Recipe {
 pub struct Fit {
     /// Samples in one forward pass.
     pub micro: usize,
-    /// Whether activations are recomputed.
-    pub recomputes: bool,
+    /// The layers whose activations are recomputed.
+    pub recomputed: usize,
 }
 
 /// What `fp16.enabled: auto` comes to.

@@ -58,6 +58,8 @@ pub struct Run {
     pub seed: u32,
     /// Layers recomputed together in the backward pass; `None` keeps every activation.
     pub recompute_layers: Option<usize>,
+    /// The last so many layers keep their activations all the same, since memory allows it.
+    pub spared_layers: usize,
     /// Lines for the user: keys without effect, and parallelism that is not there.
     pub notes: Vec<String>,
 }
@@ -69,6 +71,11 @@ impl Run {
     /// The forward passes that each replica takes in a step.
     pub fn own_micro_batches(&self) -> usize {
         self.batch.accumulation / self.parallel.replicas
+    }
+
+    /// The layers whose activations are recomputed.
+    pub fn recomputed_layers(&self) -> usize {
+        self.recompute_layers.map_or(0, |_| self.model.layers - self.spared_layers)
     }
 
     /// The sequences that the model reads for each sample: one, or both of a pair.

@@ -141,19 +141,19 @@ impl Advisor<'_> {
             if is_last_resort && !choices.is_empty() {
                 break;
             }
-            for recompute_layers in [run.recompute_layers, Some(1)] {
-                let run = Run { recompute_layers, ..run.clone() };
+            let all_recomputed = Run { recompute_layers: Some(1), spared_layers: 0, ..run.clone() };
+            for run in [run, all_recomputed] {
                 let Some((micro, peak_bytes)) = self.best_batch(&run, &state, limit) else {
                     continue;
                 };
-                let keeps_all = recompute_layers.is_none();
+                let keeps_all = run.recompute_layers.is_none();
                 if speeds.iter().any(|&(size, kept)| size >= micro && kept >= keeps_all) {
                     continue;
                 }
                 speeds.push((micro, keeps_all));
                 let changes = [
                     self.batch_changes(micro, per_rank),
-                    self.recompute_changes(recompute_layers),
+                    self.recompute_changes(&run),
                     formats.clone(),
                 ];
                 let (settings, words): (_, Vec<_>) = changes.concat().into_iter().unzip();
@@ -216,12 +216,13 @@ impl Advisor<'_> {
         ]
     }
 
-    fn recompute_changes(&self, recompute_layers: Option<usize>) -> Changes {
+    fn recompute_changes(&self, run: &Run) -> Changes {
         let mut changes = Changes::new();
-        if recompute_layers != self.run.recompute_layers {
-            let words = match self.run.recompute_layers {
-                None => "recomputation, which adds up to a third to the time",
-                Some(_) => "recomputation one block at a time",
+        let choice = |run: &Run| (run.recompute_layers, run.spared_layers);
+        if choice(run) != choice(self.run) {
+            let words = match choice(self.run) {
+                (Some(_), 0) => "recomputation one block at a time",
+                _ => "recomputation, which adds up to a third to the time",
             };
             changes.push(("checkpoint_activations=true".to_owned(), words.to_owned()));
             if self.config.is_set("checkpoint_num_layers") {

@@ -17,7 +17,7 @@ const AS_FAST: f64 = 1.03;
 /// Where nothing has room to spare, recomputation must save one part in so many of the peak.
 const WORTH_RECOMPUTING: u64 = 50;
 
-/// Chooses a run's micro batch, and whether it recomputes activations.
+/// Chooses a run's micro batch, and how many layers it recomputes.
 pub struct Fitter<'a> {
     /// The run, at any micro batch.
     pub run: &'a Run,
@@ -34,40 +34,67 @@ pub struct Fitter<'a> {
 }
 
 impl Fitter<'_> {
-    /// The fastest choice that leaves room to spare in `limit` bytes, recomputing only if it must.
+    /// The fastest choice that leaves room to spare in `limit` bytes, recomputing only what it must.
     /// Failing that, it is the one that needs least, recomputing only if that saves much.
     pub fn within(&self, limit: u64) -> Result<Fit, burn_lowbit::Error> {
-        let (own, state) = (self.run, State::new(self.run, self.vocab)?);
-        let layers = match self.may_recompute {
-            true => vec![None, own.recompute_layers.or(Some(1))],
-            false => vec![own.recompute_layers],
-        };
-        let mut all = Vec::new();
-        for recompute_layers in layers {
-            let peak = |&micro: &usize| {
-                let batch = Batch { micro, accumulation: own.batch.global() / micro, ..own.batch };
-                let run = Run { batch, recompute_layers, ..own.clone() };
-                let peak = Plan::with_state(&run, &state, self.vocab, self.device).memory.total();
-                (Fit { micro, recomputes: recompute_layers.is_some() }, peak)
+        let (state, own) = (State::new(self.run, self.vocab)?, self.run.recomputed_layers());
+        let peak = |fit| self.peak(fit, &state);
+        let is_roomy = |fit| peak(fit) as f64 <= COMFORT * limit as f64;
+        let with =
+            |recomputed| self.micro_batches.iter().map(move |&micro| Fit { micro, recomputed });
+        let (least, most) =
+            if self.may_recompute { (0, self.run.model.layers) } else { (own, own) };
+
+        let mut roomy: Vec<_> = with(least).filter(|&fit| is_roomy(fit)).collect();
+        if roomy.is_empty() {
+            let fewest = |fit: Fit| {
+                let (mut too_few, mut enough) = (least, most);
+                while too_few + 1 < enough {
+                    let recomputed = too_few.midpoint(enough);
+                    let bound = if is_roomy(Fit { recomputed, ..fit }) {
+                        &mut enough
+                    } else {
+                        &mut too_few
+                    };
+                    *bound = recomputed;
+                }
+                Fit { recomputed: enough, ..fit }
             };
-            let mut roomy: Vec<_> = self.micro_batches.iter().map(peak).collect();
-            all.extend(&roomy);
-            roomy.retain(|&(_, peak)| peak as f64 <= COMFORT * limit as f64);
-            if let Some(fastest) = roomy.iter().map(|(fit, _)| self.time(fit.micro)).min() {
-                roomy.retain(|(fit, _)| self.time(fit.micro) as f64 <= AS_FAST * fastest as f64);
-                all = roomy;
-                break;
-            }
+            roomy = with(most).filter(|&fit| is_roomy(fit)).map(fewest).collect();
         }
-        let burden = |&(fit, peak): &(Fit, u64)| {
-            let worth = if fit.recomputes { peak / WORTH_RECOMPUTING } else { 0 };
+        let choices = match roomy.iter().map(|&fit| self.time(fit)).reduce(f64::min) {
+            Some(fastest) => {
+                roomy.retain(|&fit| self.time(fit) <= AS_FAST * fastest);
+                roomy
+            }
+            None => with(least).chain(with(most)).collect(),
+        };
+        let burden = |&fit: &Fit| {
+            let peak = peak(fit);
+            let worth = if fit.recomputed > 0 { peak / WORTH_RECOMPUTING } else { 0 };
             (peak > limit, peak + worth)
         };
-        Ok(all.into_iter().min_by_key(burden).expect("there is a micro batch").0)
+        Ok(choices.into_iter().min_by_key(burden).expect("there is a micro batch"))
     }
 
-    /// In tokens. A larger micro batch has fewer passes, but pads more samples to its longest.
-    fn time(&self, micro: usize) -> usize {
+    fn peak(&self, Fit { micro, recomputed }: Fit, state: &State) -> u64 {
+        let own = self.run;
+        let run = Run {
+            batch: Batch { micro, accumulation: own.batch.global() / micro, ..own.batch },
+            recompute_layers: own.recompute_layers.or(Some(1)).filter(|_| recomputed > 0),
+            spared_layers: own.model.layers - recomputed,
+            ..own.clone()
+        };
+        Plan::with_state(&run, state, self.vocab, self.device).memory.total()
+    }
+
+    /// A layer's forward pass is a third of its work.
+    fn time(&self, Fit { micro, recomputed }: Fit) -> f64 {
+        self.tokens(micro) as f64 * (3.0 + recomputed as f64 / self.run.model.layers as f64)
+    }
+
+    /// What a step's passes cost. A larger micro batch has fewer passes, but pads more samples to its longest.
+    fn tokens(&self, micro: usize) -> usize {
         let pass = if self.device.uses_host_memory() { PASS_ON_HOST } else { PASS_ON_GPU };
         let Batch { seq_length, .. } = self.run.batch;
         let sequences = micro * self.run.sequences_per_sample();

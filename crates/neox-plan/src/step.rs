@@ -19,7 +19,7 @@ const MPI_ROUND: f64 = 4.0 * MIB;
 /// The order in which a replica does the work of a step.
 pub fn schedule(run: &Run) -> Schedule {
     let (stages, micro_batches) = (run.model.stages(), run.own_micro_batches());
-    Schedule { stages, micro_batches, recompute: run.recompute_layers }
+    Schedule { stages, micro_batches, recompute: run.recompute_layers, spared: run.spared_layers }
 }
 
 /// The phase that a task of `schedule` is counted in.

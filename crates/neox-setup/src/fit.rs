@@ -1,6 +1,6 @@
 //! What `auto` comes to for the micro batch and for activation checkpointing.
 
-use neox_config::{Fullest, Run};
+use neox_config::{Fit, Fullest, Run};
 use neox_data::{MicroBatch, Sample, Samples};
 use neox_device::DeviceChoice;
 use neox_plan::{Fitter, micro_batches};
@@ -36,7 +36,9 @@ impl Budget {
             (true, Some(micro)) if sizes.contains(&micro) => sizes = vec![micro],
             (true, _) => {}
         }
-        let (mut run, mut lengths) = (run.clone(), Vec::new());
+        // Only a run that recomputes knows the size of its groups.
+        let most = Fit { micro: run.batch.micro, recomputed: run.model.layers };
+        let (mut run, mut lengths) = (config.with_fit(most).run()?, Vec::new());
         if let Some(found) = samples.and_then(|samples| survey(samples, &run)) {
             (lengths, run.data.fullest) = (found.0, Some(found.1));
         }

@@ -199,10 +199,13 @@ impl Prepared {
 fn recipe_notes(Setup { config, run, resume, .. }: &Setup) -> Vec<String> {
     const FEW_STEPS: u64 = 20;
     let Some(name) = config.recipe().filter(|_| resume.is_none()) else { return Vec::new() };
-    let Run { steps, schedule, batch, recompute_layers, .. } = run;
+    let Run { steps, schedule, batch, model, .. } = run;
     let epochs =
         steps.epochs.map_or(String::new(), |epochs| neox_data::counted(epochs, "epoch") + ", ");
-    let recomputing = if recompute_layers.is_some() { ", recomputing activations" } else { "" };
+    let recomputing = match run.recomputed_layers() {
+        0 => String::new(),
+        some => format!(", recomputing {some} of {} layers", model.layers),
+    };
     let mut notes = vec![format!(
         "{name} recipe: {epochs}learning rate {:.2e}, micro batches of {}{recomputing}",
         schedule.lr, batch.micro

@@ -69,11 +69,11 @@ impl Job {
         let mut prepared = prepare(&config)?;
         // Ranks that find more or less memory free must all take the most frugal of their choices.
         let fits =
-            groups.gather(&prepared.setup.config.fit().map(|fit| (fit.micro, fit.recomputes)));
-        let frugal = fits.iter().flatten().copied().reduce(|a, b| (a.0.min(b.0), a.1 || b.1));
-        if let Some((micro, recomputes)) = frugal.filter(|_| fits.iter().any(|it| *it != fits[0])) {
+            groups.gather(&prepared.setup.config.fit().map(|fit| (fit.micro, fit.recomputed)));
+        let frugal = fits.iter().flatten().copied().reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
+        if let Some((micro, recomputed)) = frugal.filter(|_| fits.iter().any(|it| *it != fits[0])) {
             drop(prepared);
-            prepared = prepare(&config.with_fit(Fit { micro, recomputes }))?;
+            prepared = prepare(&config.with_fit(Fit { micro, recomputed }))?;
         }
 
         let Setup { run, resume, notes, .. } = &mut prepared.setup;

@@ -111,7 +111,11 @@ fn to_json(dry_run: &DryRun, others: &[Plan], limit: Option<u64>, advice: &[Advi
 fn describe(dry_run: &DryRun, alternatives: &[Plan]) -> String {
     let (run, own) = (dry_run.run(), dry_run.plan());
     let Batch { micro, accumulation, seq_length } = run.batch;
-    let recomputation = if run.recompute_layers.is_some() { "with" } else { "without" };
+    let recomputation = match (run.recomputed_layers(), run.model.layers) {
+        (0, _) => "without recomputation".to_owned(),
+        (some, all) if some < all => format!("with recomputation of {some} of {all} layers"),
+        _ => "with recomputation".to_owned(),
+    };
     let ranks = match run.parallel {
         Parallel { replicas: 1, shards: 1, .. } => String::new(),
         Parallel { replicas, shards, zero_stage, .. } => format!(
@@ -122,7 +126,7 @@ fn describe(dry_run: &DryRun, alternatives: &[Plan]) -> String {
     let phases = own.phases.0.iter().map(|(name, &bytes)| format!("{name} {}", HumanBytes(bytes)));
     format!(
         "{} parameters, with a vocabulary of {}, on {}\n\
-         A step is {accumulation} x {micro} of {seq_length} tokens, {recomputation} recomputation{ranks}\n\n\
+         A step is {accumulation} x {micro} of {seq_length} tokens, {recomputation}{ranks}\n\n\
          {}\n\n\
          In use by phase: {}",
         HumanCount(own.parameters),

@@ -138,7 +138,8 @@ impl Rank {
 
     fn step_in_backward(mut self) -> (Self, StepReport) {
         let (batches, stages) = (self.micro_batches(), self.model.config().stages());
-        let schedule = pass::Schedule { stages, micro_batches: batches.len(), recompute: Some(2) };
+        let schedule =
+            pass::Schedule { stages, micro_batches: batches.len(), recompute: Some(2), spared: 0 };
         let sums = self.optimizer.begin_step(batches.len());
         let mut sink = self.optimizer.step_in_backward(0.05, &self.model, sums);
         let (model, _) =

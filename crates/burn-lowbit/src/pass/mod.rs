@@ -35,7 +35,7 @@
 //! let model: Vec<_> = (1..=4).map(layer).collect();
 //! let (model, mut optimizer) = LowbitConfig::new(AdamWConfig::new()).init(model)?;
 //!
-//! let schedule = Schedule { stages: 4, micro_batches: 2, recompute: Some(1) };
+//! let schedule = Schedule { stages: 4, micro_batches: 2, recompute: Some(1), spared: 0 };
 //! let mut gradients = optimizer.begin_step(2);
 //! let batch = |_| Tensor::ones([8, 64], &device);
 //! let model = pass::run(model, schedule.tasks(), batch, &mut gradients, &mut Resident);

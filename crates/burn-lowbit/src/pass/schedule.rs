@@ -44,6 +44,9 @@ pub struct Schedule {
     /// Activation checkpointing: the stages between the first and the last keep only the input of each
     /// group of this many, and are recomputed. The gradients are the same either way, bit for bit.
     pub recompute: Option<usize>,
+    /// The last so many of those stages are not recomputed. They cost the least memory to keep, since they
+    /// are freed before the other stages have gradients.
+    pub spared: usize,
 }
 
 impl Schedule {
@@ -84,7 +87,7 @@ impl Schedule {
     }
 
     fn pass(self) -> Vec<(usize, Action)> {
-        let inner = 1..self.stages.saturating_sub(1);
+        let inner = 1..self.stages.saturating_sub(self.spared).saturating_sub(1);
         // The first stage of the group that a stage is recomputed in.
         let start = |stage: usize| {
             let group = self.recompute.filter(|_| inner.contains(&stage))?;

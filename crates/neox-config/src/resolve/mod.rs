@@ -67,7 +67,7 @@ impl Config {
         let trace_folder = tensorboard.as_ref().map(|board| &*board.folder).or(log_dir.as_deref());
         let profile = observers::profile(keys, trace_folder)?;
         let seed = seed(keys)?;
-        let recompute_layers = recompute_layers(keys)?;
+        let (recompute_layers, spared_layers) = recomputation(keys, model.layers)?;
         batch::check_token_counts(keys, &batch, &steps)?;
 
         let unsplit = parallel::why_unsplit(&optimizer, frozen.is_some());
@@ -102,6 +102,7 @@ impl Config {
             profile,
             seed,
             recompute_layers,
+            spared_layers,
             notes,
         })
     }
@@ -179,11 +180,15 @@ fn interval(keys: &mut Reader, [own, count]: [&str; 2], steps: u64) -> Result<Op
     Ok(interval.or(count.map(|count| steps.div_ceil(count).max(1))))
 }
 
-fn recompute_layers(keys: &mut Reader) -> Result<Option<usize>, Error> {
-    let recompute = match keys.word("checkpoint_activations", "auto") {
-        true => keys.config.fit.is_some_and(|fit| fit.recomputes),
-        false => keys.flag("checkpoint_activations")?,
+/// The size of a group if any of the `layers` is recomputed, and how many are then spared.
+fn recomputation(keys: &mut Reader, layers: usize) -> Result<(Option<usize>, usize), Error> {
+    let recomputed = match keys.word("checkpoint_activations", "auto") {
+        true => keys.config.fit.map_or(0, |fit| fit.recomputed),
+        false => layers * usize::from(keys.flag("checkpoint_activations")?),
     };
-    let group = keys.effective_if(recompute, |keys| keys.size("checkpoint_num_layers"))?;
-    Ok(recompute.then_some(group.unwrap_or(1)))
+    let group = keys.effective_if(recomputed > 0, |keys| keys.size("checkpoint_num_layers"))?;
+    Ok(match recomputed {
+        0 => (None, 0),
+        _ => (Some(group.unwrap_or(1)), layers.saturating_sub(recomputed)),
+    })
 }

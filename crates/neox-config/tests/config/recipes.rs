@@ -126,7 +126,7 @@ fn the_batch_grows_to_what_its_given_factors_need() {
         ("train_batch_size=5".to_owned(), 1, (1, 5)),
     ] {
         let config = config("", &set).with_ranks(NonZeroU32::new(ranks).unwrap());
-        let batch = run(&config.with_fit(Fit { micro: 1, recomputes: false })).batch;
+        let batch = run(&config.with_fit(Fit { micro: 1, recomputed: 0 })).batch;
         assert_eq!((batch.micro, batch.global()), expected, "{set} on {ranks}");
     }
 }

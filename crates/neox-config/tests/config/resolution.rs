@@ -112,6 +112,7 @@ fn defaults_are_upstreams() {
         profile: None,
         seed: 1234,
         recompute_layers: None,
+        spared_layers: 0,
         notes: vec![],
     };
     assert_eq!(run_with(""), expected);
