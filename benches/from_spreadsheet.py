@@ -1,5 +1,5 @@
 """Runs `train`, `eval` and `export` on the unseen tasks with no setting, beside trl's SFTTrainer at
-its defaults and llama.cpp. Prints a Markdown table of exact answers, or one of speed and memory.
+its defaults and llama.cpp. Prints a Markdown table of exact answers.
 
 Both trainers get the same 300 examples, and are scored by `neox8 eval` on 100 others. llama.cpp's
 server answers those through its chat endpoint, so with the template that the export carries.
@@ -8,16 +8,12 @@ server answers those through its chat endpoint, so with the template that the ex
 import argparse
 import csv
 import json
-import math
 import os
-import resource
 import socket
 import subprocess
 import tempfile
 import time
 import urllib.request
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +21,6 @@ import tasks
 from command import Neox8
 
 TASKS = {task.__name__: task for task in tasks.UNSEEN}
-STEP_EXAMPLES = 4
-TIMED_STEPS = 12
 STARTUP_SECONDS = 120
 
 
@@ -35,8 +29,7 @@ def rows(table: Path) -> list[tasks.Example]:
         return [(question, answer) for question, answer in list(csv.reader(file))[1:]]
 
 
-def train_trl(model: str, table: Path, out: Path, settings: dict[str, Any]) -> tuple[float, int]:
-    """Examples a second in its training loop, and the resident peak in bytes."""
+def train_trl(model: str, table: Path, out: Path) -> None:
     from datasets import Dataset
     from transformers import AutoTokenizer, PrinterCallback
     from trl import SFTConfig, SFTTrainer
@@ -49,18 +42,11 @@ def train_trl(model: str, table: Path, out: Path, settings: dict[str, Any]) -> t
     records = [
         {"prompt": said("user", q), "completion": said("assistant", a)} for q, a in rows(table)
     ]
-    config = SFTConfig(str(out), use_cpu=True, save_strategy="no", disable_tqdm=True, **settings)
+    config = SFTConfig(str(out), use_cpu=True, save_strategy="no", disable_tqdm=True)
     trainer = SFTTrainer(model, args=config, train_dataset=Dataset.from_list(records))
     trainer.remove_callback(PrinterCallback)
-    speed = trainer.train().metrics["train_samples_per_second"]
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    trainer.train()
     trainer.save_model(str(out))
-    return speed, peak
-
-
-def run_trl(model: str, table: Path, out: Path, **settings: object) -> tuple[float, int]:
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(train_trl, model, table, out, settings).result()
 
 
 def llama_answers(model: Path, questions: list[str]) -> list[str]:
@@ -107,32 +93,8 @@ def answers(options: argparse.Namespace, task: tasks.Task, folder: Path) -> None
     theirs = llama_answers(gguf, [question for question, _ in rows(held_out)])
     same = sum(one == other for one, other in zip(ours, theirs, strict=True))
     print(f"| {task.__name__} | {score(run)} | {same} |", end="", flush=True)
-    run_trl(options.model, train, folder / "trl")
+    train_trl(options.model, train, folder / "trl")
     print(f" {score(folder / 'trl')} |", flush=True)
-
-
-def cost(options: argparse.Namespace, task: tasks.Task, folder: Path) -> None:
-    """neox8's time is that of its whole process, with loading, validation and saving."""
-    train, _ = tasks.write(task, folder)
-    job = ["--from", options.model, "--data", train, "--fields", tasks.FIELDS, "--device", "cpu"]
-    start = time.perf_counter()
-    options.neox8("train", *job, "--out", folder / "run")
-    seconds = time.perf_counter() - start
-    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024
-    manifest = folder / "run" / (folder / "run/latest").read_text().strip() / "manifest.json"
-    last = json.loads(manifest.read_bytes())
-    epochs = last["steps"] // math.ceil(last["training_samples"] / STEP_EXAMPLES)
-    examples = last["training_samples"] * epochs * last["step"] / last["steps"]
-    results = {"neox8": (examples / seconds, peak)}
-    short = {"bf16": False, "max_steps": TIMED_STEPS}
-    for name, settings in {
-        "trl, FP32": short,
-        "The same without gradient checkpointing": short | {"gradient_checkpointing": False},
-        "That with BF16 autocast": {"max_steps": TIMED_STEPS, "gradient_checkpointing": False},
-    }.items():
-        results[name] = run_trl(options.model, train, folder / "trl", **settings)
-    for name, (speed, peak) in results.items():
-        print(f"| {name} | {speed:.1f} | {peak / 2**20:,.0f} |")
 
 
 def main() -> None:
@@ -140,13 +102,9 @@ def main() -> None:
     Neox8.add_option(parser)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
-    parser.add_argument("--cost", action="store_true", help="time the first task instead")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["NEOX8_CACHE"] = scratch
-        if options.cost:
-            print("| Trainer | Examples/s | Peak, MiB |\n|---|---|---|")
-            return cost(options, TASKS[options.tasks[0]], Path(scratch))
         print("| Task | neox8 | The same from llama.cpp | trl |\n|---|---|---|---|")
         for name in options.tasks:
             with tempfile.TemporaryDirectory() as folder:

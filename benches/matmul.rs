@@ -1,11 +1,12 @@
-//! The CPU's peak FP32 rate, and our matrix products beside Flex's on the shapes of a step.
+//! The CPU's peak rates, and our matrix products beside Flex's on the shapes of a step.
+
+mod peaks;
 
 use std::hint::black_box;
 use std::time::Instant;
 
 use burn::tensor::{DType, Device, Distribution, Tensor};
 use clap::Parser;
-use pulp::{Simd, WithSimd};
 
 /// As in the `neox8` binary.
 #[global_allocator]
@@ -16,6 +17,9 @@ struct Args {
     /// Each figure is the best of this many, taken in turn with the others.
     #[arg(long, default_value_t = 7, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
+    /// Print only the peaks, as JSON in operations a second.
+    #[arg(long)]
+    peaks: bool,
     /// Cargo passes this.
     #[arg(long, hide = true)]
     bench: bool,
@@ -35,39 +39,6 @@ const LAYERS: [(&str, [usize; 3]); 4] = [
     ("125M head", [512, 768, 50_304]),
     ("14m head", [512, 128, 50_304]),
 ];
-
-/// Multiply-adds in registers alone, in enough independent chains to fill every FMA unit.
-struct Chains;
-
-impl WithSimd for Chains {
-    /// The operations done.
-    type Output = f64;
-
-    #[inline(always)]
-    fn with_simd<S: Simd>(self, simd: S) -> f64 {
-        if S::REGISTER_COUNT < 32 { chains::<S, 12>(simd) } else { chains::<S, 24>(simd) }
-    }
-}
-
-#[inline(always)]
-fn chains<S: Simd, const COUNT: usize>(simd: S) -> f64 {
-    const STEPS: usize = 20_000_000;
-    let (mut sums, factor) = black_box(([simd.splat_f32s(1.0); COUNT], simd.splat_f32s(1e-3)));
-    for _ in 0..STEPS {
-        for sum in &mut sums {
-            *sum = simd.mul_add_e_f32s(factor, factor, *sum);
-        }
-    }
-    black_box(sums);
-    (2 * COUNT * S::F32_LANES) as f64 * STEPS as f64
-}
-
-/// GFLOP/s on all threads at once.
-fn peak() -> f64 {
-    let started = Instant::now();
-    let operations: f64 = rayon::broadcast(|_| pulp::Arch::new().dispatch(Chains)).iter().sum();
-    operations / started.elapsed().as_secs_f64() / 1e9
-}
 
 fn operand([rows, columns]: [usize; 2], transposed: bool, dtype: DType) -> Tensor<2> {
     let random = |shape| {
@@ -101,19 +72,22 @@ fn main() {
     // SAFETY: no other thread has started.
     unsafe { neox_alloc::keep_memory_between_steps() };
     let args = Args::parse();
+    let peaks = peaks::measure(args.rounds);
+    if args.peaks {
+        return println!("{}", serde_json::json!(peaks));
+    }
     println!(
         "| GFLOP/s | m x k x n | Flex FP32 | FP32 | FP16 | BF16 | INT8 |\n{}|",
         "|---".repeat(7)
     );
-    let mut best_peak = 0f64;
     for (layer, [tokens, inputs, outputs]) in LAYERS {
         let shapes =
             [[tokens, inputs, outputs], [tokens, outputs, inputs], [outputs, tokens, inputs]];
         for ((pass, transposed), [m, k, n]) in PASSES.into_iter().zip(shapes) {
             let rates = rates([m, k, n], transposed, args.rounds).map(|rate| format!("{rate:.0}"));
             println!("| {layer}, {pass} | {m} x {k} x {n} | {} |", rates.join(" | "));
-            best_peak = best_peak.max(peak());
         }
     }
-    println!("\nPeak: {best_peak:.0} GFLOP/s on {} threads", rayon::current_num_threads());
+    let peaks: Vec<_> = peaks.iter().map(|(name, it)| format!("{name} {:.0}", it / 1e9)).collect();
+    println!("\nPeaks on {} threads: {}", rayon::current_num_threads(), peaks.join(", "));
 }
