@@ -1,4 +1,5 @@
-//! x86-64 with AVX2, FMA and F16C. CPUs with AVX-512 run this too.
+//! x86-64 with AVX2, FMA and F16C. CPUs with AVX-512 run this too: on Zen 4, wider vectors save only a
+//! twentieth of an update's time.
 
 use std::arch::x86_64::*;
 

@@ -1,8 +1,8 @@
 //! Matrix products, in the manner of BLIS.
 //!
-//! A fast product must copy its operands into cache-sized panels anyway, so widening 16-bit
-//! values in that copy is free, and decoding a weight's codes nearly so. The `gemm` crate can only be handed FP32 that was widened
-//! beforehand, or else rounds its partial sums to FP16.
+//! A fast product must copy its operands into cache-sized panels anyway, so widening 16-bit values in
+//! that copy is free, and decoding a weight's codes nearly so. The `gemm` crate can only be handed
+//! FP32 that was widened beforehand, or else rounds its partial sums to FP16.
 //!
 //! The order of an element's sum depends on the depth alone, so however an output is cut into
 //! tiles, the bits are the same.
