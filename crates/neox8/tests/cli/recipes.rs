@@ -144,18 +144,19 @@ fn the_micro_batch_is_the_fastest_that_fits() {
 #[test]
 fn only_the_layers_that_memory_requires_are_recomputed() {
     let project = Project::new();
-    let job = "tiny.yml --set checkpoint_activations=auto --set num_layers=4 --set train_iters=2";
+    let job = "tiny.yml --set checkpoint_activations=auto --set num_layers=4 --set train_iters=2 \
+               --set seq_length=128 --set max_position_embeddings=128";
     let peak =
         |flags: &str| project.planned(&format!("{job} {flags}"))["peak_bytes"].as_u64().unwrap();
     // In which such a peak just fails to leave a tenth free.
-    let below = |peak: u64| format!("--memory {}", peak * 10 / 9 - 2);
+    let below = |peak: u64| format!("--memory {}", (peak - (1 << 16)) * 10 / 9);
     let memory = below(peak("--memory unlimited"));
     for (memory, count) in [(&memory, 1), (&below(peak(&memory)), 2)] {
-        let printed = project.run(&format!("plan {job} {memory}")).stdout;
+        let printed = project.run(&format!("plan {job} {memory} --device cpu")).stdout;
         assert_names(&printed, &[&format!("with recomputation of {count} of 4 layers")]);
     }
-    project.run(&format!("train {job} --out some {memory}"));
-    project.run(&format!("train {job} --out none --memory unlimited"));
+    project.run(&format!("train {job} --device cpu --out some {memory}"));
+    project.run(&format!("train {job} --device cpu --out none --memory unlimited"));
     assert!(project.tensors("some") == project.tensors("none"));
 }
 
