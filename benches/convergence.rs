@@ -2,6 +2,7 @@
 //! validation losses with that of FP32 and 32-bit Adam.
 
 mod muon;
+mod rare;
 mod spikes;
 
 use std::cmp::Reverse;
@@ -11,7 +12,7 @@ use burn::tensor::Device;
 use burn_lowbit::StepReport;
 use clap::Parser;
 use neox_config::Run;
-use neox_model::TokenBatch;
+use neox_model::{GptNeox, TokenBatch};
 use neox_train::Trainer;
 use neox8_benches::{BF16, FP16, FP32, Result, SMALL, VOCAB, run, wikitext, windows};
 use rayon::prelude::*;
@@ -61,6 +62,9 @@ struct Study {
     /// Compare INT8 products with FP16's, and not the formats of weights and state.
     #[arg(long)]
     int8: bool,
+    /// Compare INT8 products with FP32 at the whole vocabulary, with the loss of rare tokens apart.
+    #[arg(long)]
+    rare: bool,
     /// Compare Muon with AdamW, each at its best learning rate.
     #[arg(long)]
     muon: bool,
@@ -106,23 +110,33 @@ fn final_loss(run: &Run, train: &[u32], valid: &[u32]) -> Result<f64> {
 fn loss_after(
     run: &Run,
     batch: impl Fn(u64, &Device) -> TokenBatch,
-    mut watch: impl FnMut(StepReport),
+    watch: impl FnMut(StepReport),
     valid: &[u32],
 ) -> Result<f64> {
+    let (model, device) = (trained(run, KEPT_TOKENS, batch, watch)?, Device::flex());
+    let positions = run.batch.seq_length;
+    let loss = |tokens| {
+        model.loss(&TokenBatch::new(tokens, positions, &device), None).into_scalar::<f64>()
+    };
+    let losses: Vec<f64> = valid.chunks_exact(8 * (positions + 1)).map(loss).collect();
+    Ok(losses.iter().sum::<f64>() / losses.len() as f64)
+}
+
+fn trained(
+    run: &Run,
+    vocab: usize,
+    batch: impl Fn(u64, &Device) -> TokenBatch,
+    mut watch: impl FnMut(StepReport),
+) -> Result<GptNeox> {
     let device = Device::flex();
-    let mut trainer = Trainer::new(run, KEPT_TOKENS, &device)?;
+    let mut trainer = Trainer::new(run, vocab, &device)?;
     for step in 1..=run.steps.train {
         let report;
         let lr = run.schedule.rate(trainer.optimizer.updates());
         (trainer, report) = trainer.step(step, lr, &[batch(step, &device)], drop)?;
         watch(report);
     }
-    let (model, positions) = (trainer.model.valid(), run.batch.seq_length);
-    let loss = |tokens| {
-        model.loss(&TokenBatch::new(tokens, positions, &device), None).into_scalar::<f64>()
-    };
-    let losses: Vec<f64> = valid.chunks_exact(8 * (positions + 1)).map(loss).collect();
-    Ok(losses.iter().sum::<f64>() / losses.len() as f64)
+    Ok(trainer.model.valid())
 }
 
 /// Each setup's cells in the table, and its overrides.
@@ -154,7 +168,11 @@ fn setups(study: &Study) -> (&'static str, Vec<(String, String)>) {
 fn main() -> Result {
     let Args { study, .. } = Args::parse();
     let (columns, setups) = setups(&study);
-    let [train, valid] = shrink_vocabulary([wikitext("test")?, wikitext("valid")?]);
+    let texts = [wikitext("test")?, wikitext("valid")?];
+    if study.rare {
+        return rare::compare(&texts[0], &texts[1]);
+    }
+    let [train, valid] = shrink_vocabulary(texts);
     if study.muon {
         return muon::sweep(|run| final_loss(run, &train, &valid));
     } else if study.spikes {

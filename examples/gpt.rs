@@ -46,11 +46,11 @@ impl Block {
     }
 
     fn forward(&self, x: Tensor<3>, sequences: &Sequences) -> Tensor<3> {
-        let attend = |x| self.attention.forward(self.attention_norm.forward(x), sequences, None);
-        Residual::default().forward(Residual::default().forward(x, attend), |x| {
-            let inner = self.widen.forward(self.mlp_norm.forward(x));
-            self.narrow.forward(activate(inner, Activation::Gelu))
-        })
+        let (normalized, x) = self.attention_norm.branch(x);
+        let x =
+            self.attention.dense.forward_onto(self.attention.mix(normalized, sequences, None), x);
+        let (normalized, x) = self.mlp_norm.branch(x);
+        self.narrow.forward_onto(activate(self.widen.forward(normalized), Activation::Gelu), x)
     }
 }
 

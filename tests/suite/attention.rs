@@ -23,6 +23,7 @@ on_backends!(
     flex, cuda:
     fused_attention_matches_reference,
     fused_attention_keeps_to_each_example,
+    fused_attention_turns_queries_and_keys,
     fused_attention_shares_keys_and_caps_scores
 );
 
@@ -173,6 +174,53 @@ fn fused_attention_keeps_to_each_example(target: &Target) {
     Case { scoring, reach: near(21), dropout: 0.25, ..packed([3, 1, 16]) }.check(&target);
     for &size in sizes {
         packed([1, 1, size]).check(&target);
+    }
+}
+
+/// With 16 dimensions or more, tensor cores' kernels turn the gradient back themselves.
+fn fused_attention_turns_queries_and_keys(target: &Target) {
+    let (target, _) = fusing(target);
+    let cases = [
+        ([2, 2, 16], 16, &[][..]),
+        ([4, 2, 64], 32, &[30, 40, 69, 1]),
+        ([1, 1, 32], 8, &[]),
+        ([1, 1, 128], 128, &[]),
+    ];
+    for (heads, dims, examples) in cases {
+        let case = Case { examples, ..Case::new([2, 70], heads) };
+        let places = match examples {
+            [] => (0..70).cycle().take(140).collect(),
+            _ => positions(examples),
+        };
+        let fused = |[x]: [Tensor<2>; 1]| {
+            let (device, Case { heads, scoring, reach, tiles, .. }) = (x.device().inner(), case);
+            let bounds = (!examples.is_empty()).then(|| Boundaries::new(&places, 70, &device));
+            let table = RotaryTable::new(70, dims, 100.0, &device);
+            let table = bounds
+                .iter()
+                .fold(table, |table, _| table.at(Tensor::from_data(&places[..], &device)));
+            let placement = Placement { boundaries: bounds.as_ref(), rotary: Some(&table) };
+            let qkv = x.reshape([2, 70, heads.width()]);
+            causal_attention(qkv, heads, scoring, reach, placement, Dropout::NONE, tiles)
+                .flatten(0, 1)
+        };
+        let pairs = dims / 2;
+        let turn = |x: Tensor<4>| {
+            let angle = |i: usize| {
+                places[i / pairs] as f32 * 100f32.powf(-((i % pairs) as f32) / pairs as f32)
+            };
+            let [cos, sin] = [f32::cos, f32::sin].map(|wave| {
+                constant((0..140 * pairs).map(angle).map(wave).collect(), [2, 1, 70, pairs], &x)
+            });
+            let [a, b] = [0, pairs].map(|first| x.clone().narrow(3, first, pairs));
+            let turned = vec![a.clone() * cos.clone() - b.clone() * sin.clone(), b * cos + a * sin];
+            let heads = x.dims()[1];
+            x.slice_assign([0..2, 0..heads, 0..70, 0..dims], Tensor::cat(turned, 3))
+        };
+        check(&target, [case.shape()], fused, |[x]| {
+            let [q, k, v] = parts(x, 2, case.heads);
+            case.mix([turn(q), turn(k), v])
+        });
     }
 }
 

@@ -68,8 +68,13 @@ fn a_layer_decodes_one_sequence_without_being_given_pages() {
         (random([20, 16], 1, DType::F32, &device) * 9.0, RotaryTable::new(20, 4, 1e4, &device));
     let (at, mut cache) =
         (|positions| Sequences::new(positions, Some(&table)), layer.empty_cache());
-    let pieces = [0..15, 15..16, 16..20]
-        .map(|piece| values(&layer.decode(x.clone().slice(piece.clone()), &at(piece), &mut cache)));
+    let pieces = [0..15, 15..16, 16..20].map(|piece| {
+        values(&layer.dense.forward(layer.mix_cached(
+            x.clone().slice(piece.clone()),
+            &at(piece),
+            &mut cache,
+        )))
+    });
     assert_close(&pieces.concat(), &values(&layer.forward(x, &at(0..20), None)), 2e-6, "outputs");
 }
 

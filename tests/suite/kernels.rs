@@ -16,6 +16,8 @@ on_every_backend!(
     activations_match_reference,
     ungrouped_heads_match_reference,
     residual_with_dropout_matches_reference,
+    a_branch_forks_at_its_norm_and_joins_in_its_product,
+    an_adapter_forks_at_its_first_product,
     embedding_sums_frequent_tokens_in_fp32,
     rotary_matches_reference,
     rotary_angles_keep_fp32_precision,
@@ -235,13 +237,42 @@ fn residual_with_dropout_matches_reference(target: &Target) {
             |[x, branch]| add(x, dropout(branch, noise)),
             |[x, branch]| constant(mask(noise, 40, width as u32), [40, width], &x) * branch + x,
         );
+    }
+}
+
+/// The tallest has more rows than one team of a GPU sums.
+fn a_branch_forks_at_its_norm_and_joins_in_its_product(target: &Target) {
+    let norm = Norm { standard: Standard::MeanSquare, epsilon: 0.01, groups: 1 };
+    for [rows, width] in [[9, 13], [70, 64], [if target.is_cuda() { 8200 } else { 300 }, 8]] {
         check(
             target,
-            [[40, width]],
-            |[x]| residual(x, |x| dropout(x, noise)),
-            |[x]| constant(mask(noise, 40, width as u32), [40, width], &x) * x.clone() + x,
+            [[rows, width], [1, width], [width, width], [1, width]],
+            |[x, gain, weight, bias]| {
+                let (normalized, x) = normalize_fork(x, gain.reshape([width]), None, norm);
+                linear(
+                    normalized,
+                    weight,
+                    Addends { bias: Some(bias.reshape([width])), matrix: Some(x) },
+                )
+            },
+            |[x, gain, weight, bias]| {
+                let normalized = x.clone() / (x.clone().square().mean_dim(1) + 0.01).sqrt() * gain;
+                normalized.matmul(weight.transpose()) + bias + x
+            },
         );
     }
+}
+
+fn an_adapter_forks_at_its_first_product(target: &Target) {
+    check(
+        target,
+        [[21, 64], [8, 64], [64, 8]],
+        |[x, a, b]| {
+            let (narrow, x) = linear_fork(x, a);
+            linear(narrow, b, Addends::matrix(Some(x * 2)))
+        },
+        |[x, a, b]| x.clone().matmul(a.transpose()).matmul(b.transpose()) + x * 2,
+    );
 }
 
 #[test]

@@ -13,7 +13,7 @@ use burn_autodiff::checkpoint::{base::Checkpointer, strategy::CheckpointStrategy
 use burn_autodiff::ops::{Backward, Ops, OpsKind};
 
 /// The most inputs that one operation may have.
-const SLOTS: usize = 3;
+const SLOTS: usize = 4;
 
 type BackwardFn = dyn FnOnce(DispatchTensor) -> Vec<Option<DispatchTensor>> + Send;
 
@@ -36,6 +36,7 @@ trait CustomGradient: Backend {
         _first: FloatTensor<Self>,
         _second: FloatTensor<Self>,
         _third: FloatTensor<Self>,
+        _fourth: FloatTensor<Self>,
         _pass: BackwardPass,
     ) -> FloatTensor<Self> {
         output
@@ -67,8 +68,7 @@ where
         // The rank is only a type here: nothing below looks at it.
         let grad = Tensor::<1>::from_primitive::<B>(grads.consume::<B>(&ops.node));
         for (parent, grad) in ops.parents.into_iter().zip(pass(grad.into_dispatch())) {
-            if let Some(parent) = parent {
-                let grad = grad.expect("a tracked input gets a gradient");
+            if let Some((parent, grad)) = parent.zip(grad) {
                 let grad = Tensor::<1>::from_dispatch(grad).try_into_primitive::<B>();
                 grads.register::<B>(parent.id, grad.expect("gradients stay on their backend"));
             }
@@ -85,9 +85,10 @@ where
         first: FloatTensor<Self>,
         second: FloatTensor<Self>,
         third: FloatTensor<Self>,
+        fourth: FloatTensor<Self>,
         pass: BackwardPass,
     ) -> FloatTensor<Self> {
-        let parents = [first.node(), second.node(), third.node()];
+        let parents = [first.node(), second.node(), third.node(), fourth.node()];
         let prepared = <RunClosure as Backward<B, SLOTS>>::prepare::<C>(RunClosure, parents);
         match prepared.compute_bound().stateful() {
             OpsKind::Tracked(op) => op.finish(pass, output.into_primitive()),
@@ -131,6 +132,18 @@ pub(crate) fn is_tracked<const D: usize>(tensor: &Tensor<D>) -> bool {
     tensor.is_autodiff() && tensor.is_tracked()
 }
 
+/// The values of `x`, and an input for [`with_backward`] that gets its gradient but does not hold those
+/// values, so that a kernel can overwrite them. It holds `stand_in`, which may be any floats.
+pub(crate) fn release<const D: usize, const E: usize>(
+    x: Tensor<D>,
+    stand_in: Tensor<E>,
+) -> (DispatchTensor, DispatchTensor) {
+    (
+        raw(x.clone()),
+        with_backward(stand_in, [x.into_dispatch()], |grad| [raw(grad)]).into_dispatch(),
+    )
+}
+
 /// Records that `output`, computed outside autodiff, is a function of `inputs`.
 ///
 /// `backward` maps the output's gradient to the inputs' gradients, in their order. It is dropped
@@ -143,7 +156,7 @@ pub(crate) fn with_backward<const D: usize, const N: usize>(
     with_partial_backward(output, inputs, |grad| backward(grad).map(Some))
 }
 
-/// The same, where `backward` leaves out the gradients of inputs that are not tracked.
+/// The same, where `backward` leaves out the gradients that are zero or not wanted.
 pub(crate) fn with_partial_backward<const D: usize, const N: usize>(
     output: Tensor<D>,
     inputs: [DispatchTensor; N],
@@ -153,8 +166,9 @@ pub(crate) fn with_partial_backward<const D: usize, const N: usize>(
     let output = output.into_dispatch();
     let mut inputs = inputs.into_iter();
     // The output is untracked, so in a spare slot it gets no gradient.
-    let [first, second, third] = [(); SLOTS].map(|()| inputs.next().unwrap_or(output.clone()));
+    let [first, second, third, fourth] =
+        [(); SLOTS].map(|()| inputs.next().unwrap_or(output.clone()));
     let pass = move |grad| backward(Tensor::from_dispatch(grad)).into();
     let pass = BackwardPass(Arc::new(Mutex::new(Some(Box::new(pass)))));
-    Tensor::from_dispatch(Dispatch::attach_backward(output, first, second, third, pass))
+    Tensor::from_dispatch(Dispatch::attach_backward(output, first, second, third, fourth, pass))
 }

@@ -18,6 +18,7 @@
 //! works on a copy otherwise.
 
 mod activation;
+mod addends;
 mod attention;
 mod autodiff;
 mod backward;
@@ -32,6 +33,7 @@ pub mod cuda;
 mod elementwise;
 mod embedding;
 mod excerpt;
+mod fork;
 #[cfg(feature = "cubecl")]
 mod fusion;
 mod grouped;
@@ -60,24 +62,26 @@ mod special;
 mod support;
 
 pub use activation::{Activation, activate, gate};
+pub use addends::Addends;
 pub use attention::{
-    AttentionTiles, Boundaries, Heads, KeyValueCache, Piece, Pieces, Reach, Scoring,
+    AttentionTiles, Boundaries, Heads, KeyValueCache, Piece, Pieces, Placement, Reach, Scoring,
     causal_attention, is_fusable_head, map_queries_and_keys,
 };
 pub use backward::backward_from;
 pub use blockwise::{BLOCK_SIZE, DynamicMap, Quantized, dequantize, quantize};
 pub use coded::{Coded, rows_per_band};
 pub use collective::{Alone, Collective, Pending, Ranks, linear_map, over_nccl};
-pub use elementwise::{accumulate, add, convert, dropout, padded, residual};
+pub use elementwise::{accumulate, add, convert, dropout, padded};
 pub use embedding::embedding;
 pub use grouped::ungroup_heads;
+pub use host::product::host_favors_bf16;
 pub use int8::{Int8Matrix, MAX_INT8_DEPTH, frozen_linear, int8_matmul};
 pub use invariance::batch_invariant;
-pub use linear::{Arithmetic, LinearProduct, linear, mixed_linear};
-pub use loss_head::{Chunks, Pairs, linear_cross_entropy, linear_preference_loss};
+pub use linear::{Arithmetic, LinearProduct, linear, linear_fork, mixed_linear};
+pub use loss_head::{Chunks, Logits, Pairs, linear_cross_entropy, linear_preference_loss};
 pub use matmul::{matmul, matmul_accumulate};
 pub use nf4::{NF4_LEVELS, Nf4Matrix};
-pub use norm::{Norm, Standard, normalize};
+pub use norm::{Norm, Standard, normalize, normalize_fork};
 pub use operand::Operand;
 pub use optimizer::{
     Fp16Range, Gate, Grain, Layout, ParameterState, Rounding, Sample, Sampler, StateTensor, Step,

@@ -3,7 +3,9 @@
 use burn::tensor::{DType, Tensor};
 
 use crate::autodiff::{is_tracked, raw, with_partial_backward};
-use crate::{MAX_INT8_DEPTH, Operand, column_sums, int8_matmul};
+use crate::fork::{Skipped, fork};
+use crate::matmul::weight_and_bias_gradients;
+use crate::{Addends, MAX_INT8_DEPTH, Operand, column_sums, int8_matmul};
 
 /// The products of a linear layer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -26,11 +28,18 @@ pub enum Arithmetic {
     Int8,
 }
 
-/// x · weightᵀ + bias, for `x` of `[rows, in]` and `weight` of `[out, in]`, all of one type.
+/// x · weightᵀ + addends, for `x` of `[rows, in]` and `weight` of `[out, in]`, all of one type.
 ///
 /// An input that is not tracked costs no product going backward, and nothing is kept for it.
-pub fn linear(x: Tensor<2>, weight: impl Into<Operand>, bias: Option<Tensor<1>>) -> Tensor<2> {
-    mixed_linear(x, weight, bias, |_, _, _| Arithmetic::Float)
+pub fn linear(x: Tensor<2>, weight: impl Into<Operand>, addends: impl Into<Addends>) -> Tensor<2> {
+    mixed_linear(x, weight, addends, |_, _, _| Arithmetic::Float)
+}
+
+/// x · weightᵀ, and `x` for another use, whose gradient is then added by this layer's product. The
+/// first result must have a part in any loss that the second has.
+pub fn linear_fork(x: Tensor<2>, weight: impl Into<Operand>) -> (Tensor<2>, Tensor<2>) {
+    let in_floats = |_, _: &_, _: &_| Arithmetic::Float;
+    fork(x, |x, skipped| layer(x, weight.into(), Addends::default(), skipped, in_floats))
 }
 
 /// [`linear`], where `choose` is shown each product just before it is taken, with its left operand and
@@ -38,62 +47,86 @@ pub fn linear(x: Tensor<2>, weight: impl Into<Operand>, bias: Option<Tensor<1>>)
 pub fn mixed_linear(
     x: Tensor<2>,
     weight: impl Into<Operand>,
-    bias: Option<Tensor<1>>,
+    addends: impl Into<Addends>,
     choose: impl Fn(LinearProduct, &Tensor<2>, &Operand) -> Arithmetic + Send + 'static,
 ) -> Tensor<2> {
-    let (weight, dtype) = (weight.into(), x.dtype());
-    assert!(
-        bias.iter().all(|bias| bias.dtype() == dtype),
-        "a layer's input and bias have one type"
-    );
+    layer(x, weight.into(), addends.into(), Skipped::default(), choose)
+}
+
+fn layer(
+    x: Tensor<2>,
+    weight: Operand,
+    addends: Addends,
+    skipped: Skipped,
+    choose: impl Fn(LinearProduct, &Tensor<2>, &Operand) -> Arithmetic + Send + 'static,
+) -> Tensor<2> {
+    use LinearProduct::{InputGradient, Output, WeightGradient};
+
+    let dtype = x.dtype();
+    addends.check([x.dims()[0], weight.dims()[0]], dtype);
     let is_empty = x.dims().contains(&0) || weight.dims().contains(&0);
-    let multiply = move |product: LinearProduct, lhs: Tensor<2>, rhs: Operand, bias| {
-        let arithmetic = if is_empty { Arithmetic::Float } else { choose(product, &lhs, &rhs) };
-        product.take(arithmetic, lhs, &rhs, bias, dtype)
+    let choose = move |product, lhs: &Tensor<2>, rhs: &Operand| match is_empty {
+        true => Arithmetic::Float,
+        false => choose(product, lhs, rhs),
     };
     let (values, weights) = (x.clone().inner(), weight.clone().inner());
-    let output = multiply(LinearProduct::Output, values.clone(), weights.clone(), bias.clone());
+    let arithmetic = choose(Output, &values, &weights);
+    let output = Output.take(arithmetic, values.clone(), &weights, addends.clone(), dtype);
 
     let (weights, values) =
         (is_tracked(&x).then_some(weights), weight.is_tracked().then_some(values));
-    let trains_bias = bias.as_ref().is_some_and(is_tracked);
-    let bias = bias.map_or_else(|| raw(output.clone()), Tensor::into_dispatch);
-    with_partial_backward(output, [x.into_dispatch(), weight.input(), bias], move |grad| {
-        let product = |product, lhs, rhs| raw(multiply(product, lhs, rhs, None));
+    let ([trains_bias, tracks_matrix], [bias, matrix]) = addends.into_inputs(&output);
+    with_partial_backward(output, [x.into_dispatch(), weight.input(), bias, matrix], move |grad| {
+        let grad_x = weights.map(|weights| {
+            let (arithmetic, addends) =
+                (choose(InputGradient, &grad, &weights), Addends::matrix(skipped.take()));
+            InputGradient.take(arithmetic, grad.clone(), &weights, addends, dtype)
+        });
+        let (mut grad_weight, mut grad_bias) = (None, None);
+        if let Some(x) = values {
+            let (lhs, rhs) = (grad.clone().transpose(), x.clone().into());
+            grad_weight = Some(match choose(WeightGradient, &lhs, &rhs) {
+                Arithmetic::Float if trains_bias => {
+                    let (of_weight, of_bias) = weight_and_bias_gradients(grad.clone(), x);
+                    grad_bias = Some(of_bias);
+                    of_weight
+                }
+                arithmetic => WeightGradient.take(arithmetic, lhs, &rhs, Addends::default(), dtype),
+            });
+        }
+        let grad_bias = grad_bias.or_else(|| trains_bias.then(|| column_sums(grad.clone(), dtype)));
         [
-            weights.map(|rhs| product(LinearProduct::InputGradient, grad.clone(), rhs)),
-            values.map(|x| {
-                product(LinearProduct::WeightGradient, grad.clone().transpose(), x.into())
-            }),
-            trains_bias.then(|| raw(column_sums(grad, dtype))),
+            grad_x.map(raw),
+            grad_weight.map(raw),
+            grad_bias.map(raw),
+            tracks_matrix.then(|| raw(grad)),
         ]
     })
 }
 
 impl LinearProduct {
-    /// This product of the operands that [`mixed_linear`] shows, plus an output's `bias`.
+    /// This product of the operands that [`mixed_linear`] shows, plus any `addends`. With those, `dtype` is
+    /// that of `lhs`.
     pub fn take(
         self,
         arithmetic: Arithmetic,
         lhs: Tensor<2>,
         rhs: &Operand,
-        bias: Option<Tensor<1>>,
+        addends: impl Into<Addends>,
         dtype: DType,
     ) -> Tensor<2> {
         // A longer sum has to go in parts, which `int8_matmul` quantises one by one.
         let stored = rhs.int8().filter(|_| lhs.dims()[1] <= MAX_INT8_DEPTH);
-        match (arithmetic, self, bias) {
-            (Arithmetic::Float, Self::Output, Some(bias)) => rhs.project_with_bias(lhs, bias),
-            (Arithmetic::Float, Self::Output, None) => rhs.project(lhs, dtype),
-            (Arithmetic::Float, ..) => rhs.pull_back(lhs, dtype),
-            (Arithmetic::Int8, Self::Output, bias) => match stored {
-                Some(codes) => codes.project_in_int8(lhs, bias, dtype),
-                None => int8_matmul(lhs, rhs.to_floats().transpose(), bias, dtype),
-            },
-            (Arithmetic::Int8, ..) => match stored {
-                Some(codes) => codes.pull_back_in_int8(lhs, dtype),
-                None => int8_matmul(lhs, rhs.to_floats(), None, dtype),
-            },
+        let addends = addends.into();
+        match (arithmetic, self, stored) {
+            (Arithmetic::Float, Self::Output, _) => rhs.project_plus(lhs, addends, dtype),
+            (Arithmetic::Float, ..) => rhs.pull_back_plus(lhs, addends, dtype),
+            (_, Self::Output, Some(codes)) => codes.project_in_int8(lhs, addends, dtype),
+            (_, Self::Output, None) => {
+                int8_matmul(lhs, rhs.to_floats().transpose(), addends, dtype)
+            }
+            (_, _, Some(codes)) => codes.pull_back_in_int8(lhs, addends, dtype),
+            (_, _, None) => int8_matmul(lhs, rhs.to_floats(), addends, dtype),
         }
     }
 }

@@ -6,8 +6,8 @@ use burn::backend::DispatchTensor;
 use burn::tensor::{DType, Int, Tensor};
 
 use crate::autodiff::is_tracked;
-use crate::matmul::{add_product, matmul_bias};
-use crate::{Coded, Int8Matrix, matmul};
+use crate::matmul::{add_product, matmul_plus};
+use crate::{Addends, Coded, Int8Matrix};
 
 /// A weight of `[outputs, inputs]`, or a table of `[ids, width]`.
 #[derive(Clone, Debug)]
@@ -55,29 +55,32 @@ impl Operand {
 
     /// `x · weightᵀ` as a tensor of `dtype`. Not differentiable.
     pub fn project(&self, x: Tensor<2>, dtype: DType) -> Tensor<2> {
+        self.project_plus(x, Addends::default(), dtype)
+    }
+
+    /// The same plus any `addends`, with which `dtype` is that of `x`.
+    pub(crate) fn project_plus(&self, x: Tensor<2>, addends: Addends, dtype: DType) -> Tensor<2> {
         match &self.codes {
-            None => matmul(x, self.values.clone().transpose(), dtype),
-            Some(codes) => codes.project(x, None, dtype),
+            None => matmul_plus(x, self.values.clone().transpose(), addends, dtype),
+            Some(codes) => addends.after(|bias| codes.project(x, bias, dtype)),
         }
     }
 
-    /// The same plus `bias`, in the type of `x`.
-    pub(crate) fn project_with_bias(&self, x: Tensor<2>, bias: Tensor<1>) -> Tensor<2> {
-        match (&self.codes, x.dtype()) {
-            (None, _) => matmul_bias(x, self.values.clone().transpose(), bias),
-            (Some(codes), dtype) => codes.project(x, Some(bias), dtype),
-        }
-    }
-
-    /// `grad · weight` as a tensor of `dtype`.
-    pub(crate) fn pull_back(&self, grad: Tensor<2>, dtype: DType) -> Tensor<2> {
+    /// The same for `grad · weight`, which has no bias.
+    pub(crate) fn pull_back_plus(
+        &self,
+        grad: Tensor<2>,
+        addends: Addends,
+        dtype: DType,
+    ) -> Tensor<2> {
+        assert!(addends.bias.is_none(), "a gradient has no bias");
         match &self.codes {
-            None => matmul(grad, self.values.clone(), dtype),
-            Some(codes) => codes.pull_back(None, grad, dtype),
+            None => matmul_plus(grad, self.values.clone(), addends, dtype),
+            Some(codes) => addends.after(|_| codes.pull_back(None, grad, dtype)),
         }
     }
 
-    /// The same in FP32, added to any `sums`.
+    /// `grad · weight` in FP32, added to any `sums`.
     pub(crate) fn add_pulled_back(&self, sums: Option<Tensor<2>>, grad: Tensor<2>) -> Tensor<2> {
         match &self.codes {
             None => add_product(sums, grad, self.values.clone()),

@@ -52,7 +52,7 @@ impl Layers {
     }
 }
 
-/// Training with INT8 products in the blocks' linear layers.
+/// Training with INT8 products in the blocks' linear layers and the head.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Int8Matmul {
@@ -62,6 +62,8 @@ pub struct Int8Matmul {
     pub input_gradient: bool,
     /// Whether that of the weight's gradient is.
     pub weight_gradient: bool,
+    /// Whether the head's three products are.
+    pub head: bool,
     /// Layers that keep the run's precision in all three.
     pub skip: Layers,
 }

@@ -2,9 +2,8 @@
 
 use burn::module::Module;
 use burn::tensor::Tensor;
-use burn_lowbit::nn::{
-    Activation, Attention, KeyValueCache, Linear, Norm, Residual, activate, add, gate,
-};
+use burn_lowbit::nn::{Activation, Attention, KeyValueCache, Linear, Norm, activate, add, gate};
+use burn_lowbit::parallel::TensorGroup;
 
 use crate::context::{Context, Site};
 
@@ -18,9 +17,10 @@ pub(crate) struct Mlp {
 }
 
 impl Mlp {
-    fn forward(&self, x: Tensor<2>) -> Tensor<2> {
+    /// The input of its last layer.
+    fn widen(&self, x: Tensor<2>) -> Tensor<2> {
         let nonlinearity = if self.gated { gate } else { activate };
-        self.dense_4h_to_h.forward(nonlinearity(self.dense_h_to_4h.forward(x), self.activation))
+        nonlinearity(self.dense_h_to_4h.forward(x), self.activation)
     }
 }
 
@@ -33,13 +33,23 @@ pub(crate) struct Block {
     pub post_attention_layernorm: Option<Norm>,
     pub mlp: Mlp,
     pub mlp_output_norm: Option<Norm>,
+    /// The ranks that each give a term of a branch's output.
     #[module(skip)]
-    pub residual: Residual,
+    pub group: TensorGroup,
     /// Whether attention and the MLP both read the block's input.
     pub is_parallel: bool,
     pub has_window: bool,
     pub dropout: f64,
     pub number: usize,
+}
+
+/// Attention or the MLP, up to its last layer.
+struct Branch<'a> {
+    name: &'static str,
+    site: Site,
+    input: Tensor<2>,
+    last: &'a Linear,
+    norm: Option<&'a Norm>,
 }
 
 impl Block {
@@ -51,39 +61,67 @@ impl Block {
         cache: Option<&mut KeyValueCache>,
     ) -> Tensor<2> {
         let sequences = context.sequences(self.has_window);
-        let end_branch = |x, norm: &Option<Norm>, site| {
-            let x = norm.iter().fold(x, |x, norm| norm.forward(x));
-            context.dropout(x, self.dropout, self.number, site)
+        let noise = context.key(self.number, Site::AttentionWeights);
+        let attend = |x| Branch {
+            name: "attention",
+            site: Site::AttentionOutput,
+            input: match cache {
+                Some(cache) => self.attention.mix_cached(x, sequences, cache),
+                None => self.attention.mix(x, sequences, noise),
+            },
+            last: &self.attention.dense,
+            norm: self.attention_output_norm.as_ref(),
         };
-        let attend = |x| {
-            let noise = context.key(self.number, Site::AttentionWeights);
-            let mixed = match cache {
-                Some(cache) => self.attention.decode(x, sequences, cache),
-                None => self.attention.forward(x, sequences, noise),
-            };
-            context.shown(
-                "attention",
-                end_branch(mixed, &self.attention_output_norm, Site::AttentionOutput),
-            )
+        let mlp = |x| Branch {
+            name: "mlp",
+            site: Site::MlpOutput,
+            input: self.mlp.widen(x),
+            last: &self.mlp.dense_4h_to_h,
+            norm: self.mlp_output_norm.as_ref(),
         };
-        let mlp = |x| {
-            context.shown(
-                "mlp",
-                end_branch(self.mlp.forward(x), &self.mlp_output_norm, Site::MlpOutput),
-            )
+        let open = |norm: &Norm, name, x| {
+            let (normalized, x) = norm.branch(x);
+            (context.shown(name, normalized), x)
         };
-        let first_norm = |x| context.shown("input_layernorm", self.input_layernorm.forward(x));
+        let (first, x) = open(&self.input_layernorm, "input_layernorm", x);
         let Some(second_norm) = &self.post_attention_layernorm else {
-            return self.residual.forward(x, |x| {
-                let x = first_norm(x);
-                add(attend(x.clone()), mlp(x))
-            });
+            return self.join(x, [attend(first.clone()), mlp(first)], context);
         };
-        let attend = |x| attend(first_norm(x));
-        let mlp = |x| mlp(context.shown("post_attention_layernorm", second_norm.forward(x)));
-        match self.is_parallel {
-            true => self.residual.forward_both(x, attend, mlp),
-            false => self.residual.forward(self.residual.forward(x, attend), mlp),
+        let (x, waiting) = match self.is_parallel {
+            true => (x, Some(attend(first))),
+            false => (self.join(x, [attend(first)], context), None),
+        };
+        let (second, x) = open(second_norm, "post_attention_layernorm", x);
+        self.join(x, waiting.into_iter().chain([mlp(second)]), context)
+    }
+
+    /// Finishes the `branches`, and adds them to the residual `stream`.
+    fn join<'a>(
+        &self,
+        stream: Tensor<2>,
+        branches: impl IntoIterator<Item = Branch<'a>>,
+        context: Context,
+    ) -> Tensor<2> {
+        let needs_outputs =
+            context.probe.is_some() || context.noise.is_some() && self.dropout > 0.0;
+        let add_branch =
+            |sum: Option<Tensor<2>>, Branch { name, site, input, last, norm }| match sum {
+                Some(sum) if norm.is_none() && !needs_outputs => {
+                    Some(last.forward_onto(input, sum))
+                }
+                sum => {
+                    let output = norm.iter().fold(last.forward(input), |x, norm| norm.forward(x));
+                    let output = context
+                        .shown(name, context.dropout(output, self.dropout, self.number, site));
+                    Some(sum.into_iter().fold(output, add))
+                }
+            };
+        let total =
+            |start| branches.into_iter().fold(start, add_branch).expect("there is a branch");
+        match self.group.size() {
+            1 => total(Some(stream)),
+            // One sum over the ranks serves all the branches.
+            _ => add(stream, self.group.leave(total(None))),
         }
     }
 }

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use burn::module::{Module, Param};
 use burn::tensor::{DType, Device, Tensor, TensorData};
 use burn_lowbit::nn::{
-    AttentionConfig, Coded, Embedding, Int8, Linear, Lora, LossHead, Norm, RandomKey, Residual,
-    SplitLora, Standard, Weight,
+    AttentionConfig, Coded, Embedding, Int8, Linear, Lora, LossHead, Norm, RandomKey, SplitLora,
+    Standard, Weight,
 };
 use burn_lowbit::parallel::{Alone, Ranks, TensorGroup, take_shard};
 use burn_lowbit::{Int8Matrix, Nf4Matrix};
@@ -35,6 +35,8 @@ pub struct GptNeoxConfig<'a> {
     pub trained_in_int8: HashSet<String>,
     /// How the blocks' linear layers take their products.
     pub int8: Option<Int8>,
+    /// Whether the head takes its products in INT8 as it is trained.
+    pub int8_head: bool,
     /// The ranks that share the model. They must take every pass together, on the same tokens.
     pub tensor_group: Arc<dyn Ranks>,
 }
@@ -49,6 +51,7 @@ impl<'a> GptNeoxConfig<'a> {
             frozen: None,
             trained_in_int8: HashSet::new(),
             int8: None,
+            int8_head: false,
             tensor_group: Arc::new(Alone),
         }
     }
@@ -94,6 +97,7 @@ impl<'a> GptNeoxConfig<'a> {
             rotary: RotaryTables::default(),
             sinusoids: (model.positions == Positions::Sinusoidal).then(|| sinusoids(model, device)),
             vocab: self.vocab,
+            int8_head: self.int8_head,
             frozen_errors: builder.errors.into(),
         })
     }
@@ -160,7 +164,7 @@ impl<E, F: FnMut(&Parameter) -> Result<TensorData, E>> Builder<'_, F> {
             },
             mlp_output_norm: mlp_output_norm.map(|norm| norm.following(&group)),
             // A norm at a branch's end has summed the ranks' terms already.
-            residual: if model.post_norms { Residual::default() } else { Residual(group) },
+            group: if model.post_norms { TensorGroup::default() } else { group },
             has_window: model.window_of(number).is_some(),
             is_parallel: model.parallel_residual,
             dropout: model.hidden_dropout,

@@ -12,8 +12,10 @@ pub(crate) struct Context<'a> {
     /// `None` turns dropout off.
     pub noise: Option<RandomKey>,
     /// Is shown the output of each layer of a block, with that layer's name.
-    pub probe: &'a dyn Fn(&str, &Tensor<2>),
+    pub probe: Option<Probe<'a>>,
 }
+
+type Probe<'a> = &'a dyn Fn(&str, &Tensor<2>);
 
 /// The places that dropout acts on. Each has a random stream of its own.
 #[derive(Clone, Copy)]
@@ -26,7 +28,7 @@ pub(crate) enum Site {
 
 impl<'a> Context<'a> {
     pub fn new(places: &'a Places, noise: Option<RandomKey>) -> Self {
-        Self { places, noise, probe: &|_, _| {} }
+        Self { places, noise, probe: None }
     }
 
     pub fn sequences(&self, has_window: bool) -> &'a Sequences {
@@ -34,7 +36,7 @@ impl<'a> Context<'a> {
     }
 
     pub fn shown(&self, layer: &str, output: Tensor<2>) -> Tensor<2> {
-        (self.probe)(layer, &output);
+        self.probe.iter().for_each(|probe| probe(layer, &output));
         output
     }
 

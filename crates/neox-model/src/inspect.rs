@@ -64,7 +64,7 @@ impl GptNeox {
         look("embed_in", &x);
         for (number, block) in model.layers.iter().enumerate() {
             let probe = &|layer: &str, x: &Tensor<2>| look(&format!("layers.{number}.{layer}"), x);
-            x = block.forward(x, Context { probe, ..context }, None);
+            x = block.forward(x, Context { probe: Some(probe), ..context }, None);
             look(&format!("layers.{number}"), &x);
         }
         look("final_layer_norm", &model.final_layer_norm.forward(x.clone()));

@@ -29,6 +29,7 @@ pub struct GptNeox {
     #[module(skip)]
     pub(crate) sinusoids: Option<Tensor<2>>,
     pub(crate) vocab: usize,
+    pub(crate) int8_head: bool,
     #[module(skip)]
     pub(crate) frozen_errors: Arc<[(String, f64)]>,
 }
@@ -96,7 +97,7 @@ impl GptNeox {
         let projection = self.embed_out.clone().unwrap_or_else(|| LossHead::tied(&self.embed_in));
         Head {
             norm: self.final_layer_norm.clone(),
-            projection: projection.with_cap(self.config.logit_cap),
+            projection: projection.with_cap(self.config.logit_cap).with_int8(self.int8_head),
         }
     }
 

@@ -107,7 +107,7 @@ impl GptNeox {
     /// Its stages, and what makes a model of them again.
     fn into_stages(self) -> (Vec<Stage>, impl FnOnce(Vec<Stage>) -> Self) {
         let (stages, has_own_head) = (self.stages(), self.embed_out.is_some());
-        let Self { config, rotary, sinusoids, vocab, frozen_errors, .. } = self;
+        let Self { config, rotary, sinusoids, vocab, int8_head, frozen_errors, .. } = self;
         let join = move |stages: Vec<Stage>| {
             let (mut embeddings, mut layers, mut head) = (None, Vec::new(), None);
             for Stage { link } in stages {
@@ -128,6 +128,7 @@ impl GptNeox {
                 rotary,
                 sinusoids,
                 vocab,
+                int8_head,
                 frozen_errors,
             }
         };

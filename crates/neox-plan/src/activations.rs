@@ -121,18 +121,19 @@ impl<'a> Activations<'a> {
         let up_to_nonlinearity = stream + kept_by_attention + kept_by_mlp + kept_by_adapters;
         let graph = up_to_nonlinearity + self.rows(intermediate).when(keeps_input[3]);
 
-        // Going forward, the fullest moment is at the sum of a branch, at the nonlinearity, or at the
-        // turning of queries and keys. An adapter's output is added to a copy of its layer's.
+        // Going forward, the fullest moment is at the sum of a branch, at the nonlinearity, or in
+        // attention. An adapter adds its layer's output to its own.
         let inner = self.rows(intermediate);
         let codes =
             self.codes() + matrix(self.tokens, intermediate, 1).when(self.is_frozen_in_int8());
-        let adapted = (self.rows(widest) * 3).when(self.is_frozen() && keeps_input[2]);
-        let turning = qkv * 2 + normalized.or(self.scores(1));
+        let adapted = (self.rows(widest) * 2).when(self.is_frozen() && keeps_input[2]);
+        let attending =
+            qkv + (qkv + normalized).when(qk_norm || self.model.head_norms).or(self.scores(1));
         // With stored codes, the product of the input's remainder waits in FP32 for the other.
         let fine = (matrix(self.tokens, hidden, 1) + matrix(self.tokens, widest, FP32))
             .when(self.run.int8.is_some() && self.run.optimizer.has_int8_weights());
         let passing =
-            (self.rows(widest) + inner.or(fine)).or(adapted).or(inner + codes).or(turning);
+            (self.rows(widest) + inner.or(fine)).or(adapted).or(inner + codes).or(attending);
 
         // Going backward, it is in the MLP, in attention, or at the end.
         let [first, second] = [widest, intermediate]
@@ -184,7 +185,9 @@ impl<'a> Activations<'a> {
         let (logits, grad) = (matrix(counted, chunk, FP32), matrix(counted, chunk, element));
         let [sums, rounded] =
             [FP32, element].map(|it| matrix(chunk, hidden, it).when(!self.is_frozen()));
-        let passing = matrix(counted, hidden, FP32) + (grad + logits.or(sums)).or(sums + rounded);
+        let passing = matrix(counted, hidden, FP32)
+            + (grad + logits.or(sums)).or(sums + rounded)
+            + self.head_codes(chunk);
         let (forward, backward) =
             (graph + logits, graph + self.table_gradient() + passing.or(self.stream() * 2));
         Costs { graph, with_graph: forward, without_graph: forward, backward }
@@ -198,7 +201,7 @@ impl<'a> Activations<'a> {
         let [of_whole, of_rest] = [tokens, rest].map(|rows| matrix(rows, vocab, element));
         let before = self.stream() + input.when(counted < self.tokens) + input + of_whole * whole;
         let last = matrix(tokens, vocab, FP32).or(of_rest + matrix(rest, vocab, FP32));
-        let (graph, forward) = (before + of_rest + input, before + last);
+        let (graph, forward) = (before + of_rest + input, before + last + self.head_codes(vocab));
         let run = matrix(classes, hidden, FP32) + matrix(classes, hidden, element);
         let backward = graph + self.table_gradient() + run;
         Costs { graph, with_graph: forward, without_graph: forward, backward }
@@ -223,7 +226,8 @@ impl<'a> Activations<'a> {
         let joined = matrix(counted, hidden, FP32) * 2 + table_sums;
         let rounded = input + table_sums + self.table_gradient();
         let picked = self.stream() + input.when(counted < self.tokens);
-        let forward = picked + (input + first.or(last_whole).or(last)).or(joined).or(rounded);
+        let passing = input + first.or(last_whole).or(last) + self.head_codes(vocab);
+        let forward = picked + passing.or(joined).or(rounded);
         let graph = picked + input + self.table_gradient();
         Costs {
             graph,
@@ -231,6 +235,12 @@ impl<'a> Activations<'a> {
             without_graph: forward,
             backward: graph + self.stream(),
         }
+    }
+
+    /// An INT8 head has so many rows of its weight as codes, both by rows and by columns.
+    fn head_codes(&self, rows: usize) -> Blocks {
+        (matrix(rows, self.model.hidden, 1) * 2)
+            .when(self.run.int8.as_ref().is_some_and(|it| it.head))
     }
 
     /// One activation as wide as the residual stream.

@@ -72,6 +72,7 @@ impl Trainer {
             frozen: run.frozen.as_ref(),
             trained_in_int8: parameters.iter().filter(is_int8).map(|it| it.path.clone()).collect(),
             int8,
+            int8_head: run.int8.as_ref().is_some_and(|int8| int8.head),
             tensor_group,
         };
         let model = match weights {

@@ -16,9 +16,9 @@ pub struct Counts {
     pub instructions: u64,
     pub bytes_to_device: u64,
     pub bytes_to_host: u64,
-    /// Of device memory, by every kind of work. A byte counts once for each launch or call.
-    pub bytes_read: u64,
-    pub bytes_written: u64,
+    /// Of device memory, read and written, by the name of the kernel or the call. A byte counts once for
+    /// each launch that reads it, and once for each that writes it.
+    pub bytes_moved: BTreeMap<String, u64>,
     /// Times that the host waited for work which it did not know to be done.
     pub host_waits: u64,
     /// Times that one stream was made to wait for another.

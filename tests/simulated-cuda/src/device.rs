@@ -91,8 +91,8 @@ impl Device {
         let stream = self.index_of(stream)?;
         work(self)?;
         let footprint = self.memory.take_footprint();
-        self.counts.bytes_read += footprint.read.bytes();
-        self.counts.bytes_written += footprint.written.bytes();
+        *self.counts.bytes_moved.entry(name.to_owned()).or_default() +=
+            footprint.read.bytes() + footprint.written.bytes();
         self.order.add(stream, name, footprint)
     }
 

@@ -18,6 +18,8 @@ on_every_backend!(
     outlier_columns_keep_their_digits,
     a_row_is_not_changed_by_the_outliers_of_others,
     a_frozen_layer_passes_gradients_on,
+    every_kind_of_layer_adds_onto_a_stream,
+    the_head_keeps_probabilities_far_below_a_step,
 );
 
 /// From −128 to 127.
@@ -229,6 +231,72 @@ fn a_frozen_layer_passes_gradients_on(target: &Target) {
         let dense = gradients(&|x, bias| linear(x, weight.dequantize(dtype), Some(bias)));
         for (frozen, dense) in frozen.iter().zip(&dense) {
             assert_close(frozen, dense, tolerance(dtype), &format!("{dtype:?}"));
+        }
+    }
+}
+
+fn every_kind_of_layer_adds_onto_a_stream(target: &Target) {
+    let input = |shape, seed| random(shape, seed, DType::F16, &target.device);
+    let (floats, in_int8) = (input([40, 24], 1), |_, _: &_, _: &_| Arithmetic::Int8);
+    let codes = Int8Matrix::quantize(floats.clone());
+    let stored = Operand::coded(Coded::Int8(codes.clone()), input([1, 24], 0));
+    let layers: [&dyn Fn(Tensor<2>, Addends) -> Tensor<2>; 5] = [
+        &|x, addends| mixed_linear(x, floats.clone(), addends, in_int8),
+        &|x, addends| mixed_linear(x, stored.clone(), addends, in_int8),
+        &|x, addends| linear(x, stored.clone(), addends),
+        &|x, addends| frozen_linear(x, &codes, addends, None),
+        &|x, addends| frozen_linear(x, &codes, addends, Some(0.9)),
+    ];
+    for (index, layer) in layers.into_iter().enumerate() {
+        for rows in [2, 9] {
+            let (x, bias) = (input([rows, 24], 2), Some(input([1, 40], 3).reshape([40])));
+            let (stream, grad) =
+                (input([rows, 40], 4).autodiff().require_grad(), input([rows, 40], 5));
+            let expected =
+                values(&add(layer(x.clone(), bias.clone().into()), stream.clone().inner()));
+            let output = layer(x, Addends { bias, matrix: Some(stream.clone()) });
+            assert_close(
+                &values(&output),
+                &expected,
+                tolerance(DType::F16),
+                &format!("layer {index}"),
+            );
+            let gradients = backward_from(output, grad.clone());
+            assert_eq!(values(&stream.grad(&gradients).unwrap()), values(&grad), "layer {index}");
+        }
+    }
+}
+
+/// Each probability is an eighth of the step that the target's sets. Rounded to the nearest they would
+/// all be lost, and with them what the classes' weights have in common.
+fn the_head_keeps_probabilities_far_below_a_step(target: &Target) {
+    use Chunks::{Classes, Tokens, TokensThenClasses};
+
+    let (device, [tokens, classes, width]) = (&target.device, [24, 1000, 16]);
+    let results = |chunks, in_int8| {
+        let x = (random([tokens, width], 1, DType::F16, device) * 0.3).autodiff().require_grad();
+        let weight =
+            (random([classes, width], 2, DType::F16, device) * 0.5 + 0.5).autodiff().require_grad();
+        let targets = Tensor::arange(0..tokens as i64, device);
+        let logits = Logits { cap: None, in_int8 };
+        let loss = linear_cross_entropy(x.clone(), weight.clone(), targets, chunks, logits, None);
+        let gradients = (loss.clone() * 1024).backward();
+        let of_weight = weight.grad(&gradients).unwrap();
+        let never_targets = of_weight.clone().slice(tokens..);
+        [
+            values(&loss),
+            values(&x.grad(&gradients).unwrap()),
+            values(&of_weight),
+            values(&never_targets),
+        ]
+    };
+    let floats = results(Tokens(10), false);
+    for chunks in [Tokens(10), TokensThenClasses(10, 384), Classes(384)] {
+        for (index, (found, bound)) in
+            results(chunks, true).iter().zip([1e-3, 0.25, 0.03, 0.03]).enumerate()
+        {
+            let error = relative_error(found, &floats[index]);
+            assert!(error > 0.0 && error < bound, "{chunks:?}, result {index}: {error}");
         }
     }
 }

@@ -5,7 +5,7 @@ use burn::module::Module;
 use burn::tensor::{Device, Tensor};
 use lowbit_kernels::{
     AttentionTiles, Dropout, Heads, KeyValueCache, Pieces, RandomKey, Reach, RotaryTable, Scoring,
-    causal_attention, linear_map, map_queries_and_keys, ungroup_heads,
+    causal_attention, linear_map, map_queries_and_keys, rotary, ungroup_heads,
 };
 
 use super::rows::over_rows;
@@ -144,24 +144,35 @@ impl Attention {
         sequences: &Sequences,
         noise: Option<RandomKey>,
     ) -> Tensor<D> {
+        self.dense.forward(self.mix(input, sequences, noise))
+    }
+
+    /// [`forward`](Self::forward) as far as the input of [`dense`](Self::dense), which can then add its
+    /// output [onto](Linear::forward_onto) the residual stream.
+    pub fn mix<const D: usize>(
+        &self,
+        input: Tensor<D>,
+        sequences: &Sequences,
+        noise: Option<RandomKey>,
+    ) -> Tensor<D> {
         // Other ranks have other heads, and so other masks.
         let noise = noise.map(|key| if self.rank > 0 { key.child(self.rank as u64) } else { key });
         let dropout = noise.map_or(Dropout::NONE, |key| Dropout::new(self.dropout, key));
-        let (boundaries, tiles) = (sequences.boundaries.as_ref(), AttentionTiles::default());
+        let (placement, tiles) = (sequences.placement(), AttentionTiles::default());
         let (heads, scoring) = (self.mixed_heads(), self.scoring);
         let mix =
-            |qkv| causal_attention(qkv, heads, scoring, self.reach, boundaries, dropout, tiles);
+            |qkv| causal_attention(qkv, heads, scoring, self.reach, placement, dropout, tiles);
         over_rows(input, |x| self.attend(x, sequences, mix))
     }
 
-    /// A cache for [`decode`](Self::decode) that holds no position yet.
+    /// A cache for [`mix_cached`](Self::mix_cached) that holds no position yet.
     pub fn empty_cache(&self) -> KeyValueCache {
         KeyValueCache::new(self.mixed_heads(), self.scoring, self.reach)
     }
 
-    /// [`forward`](Self::forward) for tokens that continue what `cache` holds: one sequence, or
+    /// [`mix`](Self::mix) for tokens that continue what `cache` holds: one sequence, or
     /// several if `sequences` is [`continued`](Sequences::continued). Not differentiable.
-    pub fn decode<const D: usize>(
+    pub fn mix_cached<const D: usize>(
         &self,
         input: Tensor<D>,
         sequences: &Sequences,
@@ -169,7 +180,12 @@ impl Attention {
     ) -> Tensor<D> {
         let alone = || Pieces::alone(sequences.positions.clone(), &input.device());
         let pieces = sequences.pieces.clone().unwrap_or_else(alone);
-        let mix = |qkv: Tensor<3>| cache.attend(qkv.squeeze_dim(0), &pieces).unsqueeze();
+        let turn = |qkv, table| rotary(qkv, self.mixed_heads(), table);
+        let mix = |qkv| {
+            cache
+                .attend(sequences.rotary.iter().fold(qkv, turn).squeeze_dim(0), &pieces)
+                .unsqueeze()
+        };
         over_rows(input, |x| self.attend(x, sequences, mix))
     }
 
@@ -179,7 +195,7 @@ impl Attention {
         if self.qk_layernorm.is_some() { self.heads.ungrouped() } else { self.heads }
     }
 
-    /// `mix` takes `[samples, length, width]` of the [mixed heads](Self::mixed_heads).
+    /// `mix` takes `[samples, length, width]` of the [mixed heads](Self::mixed_heads), not yet turned.
     fn attend(
         &self,
         x: Tensor<2>,
@@ -188,7 +204,8 @@ impl Attention {
     ) -> Tensor<2> {
         let (tokens, length, heads) = (x.dims()[0], sequences.positions.len(), self.mixed_heads());
         let turned = sequences.rotary.as_ref().map_or(0, RotaryTable::dims);
-        let mut qkv = self.query_key_value.apply(x, |bias| self.without_key_offset(bias, turned));
+        let mut qkv =
+            self.query_key_value.apply(x, None, |bias| self.without_key_offset(bias, turned));
         if self.q_norm.is_some() || self.k_norm.is_some() {
             let apply = |norm: &Option<Norm>, x| norm.iter().fold(x, |x, norm| norm.forward(x));
             qkv = map_queries_and_keys(
@@ -201,8 +218,8 @@ impl Attention {
         if let Some(norm) = &self.qk_layernorm {
             qkv = normalize_queries_and_keys(ungroup_heads(qkv, self.heads), heads.queries(), norm);
         }
-        let qkv = sequences.rotate(qkv.reshape([tokens / length, length, heads.width()]), heads);
-        self.dense.forward(mix(qkv).reshape([tokens, heads.queries() * heads.size()]))
+        let qkv = qkv.reshape([tokens / length, length, heads.width()]);
+        mix(qkv).reshape([tokens, heads.queries() * heads.size()])
     }
 
     /// Where keys are neither turned nor normalised, their bias adds the same to all scores of a

@@ -4,9 +4,9 @@ use burn::config::Config;
 use burn::module::{Module, Param};
 use burn::nn::Initializer;
 use burn::tensor::{Device, Tensor};
-use lowbit_kernels::{frozen_linear, linear};
+use lowbit_kernels::{Addends, frozen_linear, linear};
 
-use super::rows::over_rows;
+use super::rows::{as_rows, over_rows};
 use super::{Int8, Lora, SplitLora, Weight};
 use crate::parallel::TensorGroup;
 
@@ -103,7 +103,7 @@ impl Linear {
     }
 
     /// For a layer of whose inputs each rank of `group` has a shard. Its output is then one term of a
-    /// sum, which a [`Residual`](super::Residual) takes.
+    /// sum, which [`TensorGroup::leave`] takes.
     #[must_use]
     pub fn row_parallel(self, group: &TensorGroup) -> Self {
         Self { group: group.clone(), ..self }
@@ -119,21 +119,30 @@ impl Linear {
     /// # Panics
     /// If `input` has another width or type than the weight.
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
-        over_rows(input, |x| self.apply(x, |bias| self.group.once(bias)))
+        over_rows(input, |x| self.apply(x, None, |bias| self.group.once(bias)))
+    }
+
+    /// `stream + forward(input)`, with the sum taken by the product before it rounds.
+    ///
+    /// # Panics
+    /// As [`forward`](Self::forward) does, or if `stream` has another shape or type than the output.
+    pub fn forward_onto<const D: usize>(&self, input: Tensor<D>, stream: Tensor<D>) -> Tensor<D> {
+        over_rows(input, |x| self.apply(x, Some(as_rows(stream)), |bias| self.group.once(bias)))
     }
 
     pub(super) fn apply(
         &self,
         x: Tensor<2>,
+        stream: Option<Tensor<2>>,
         map_bias: impl FnOnce(Tensor<1>) -> Tensor<1>,
     ) -> Tensor<2> {
         let bias = self.bias.as_ref().map(Param::val).map(map_bias);
-        let weight = &self.weight;
+        let (weight, addends) = (&self.weight, Addends { bias, matrix: stream });
         let base = |x| match &self.products {
-            Products::Float => linear(x, weight.operand(), bias),
-            Products::Int8(int8) => int8.forward(weight.param().id, x, weight.operand(), bias),
+            Products::Float => linear(x, weight.operand(), addends),
+            Products::Int8(int8) => int8.forward(weight.param().id, x, weight.operand(), addends),
             &Products::LlmInt8(threshold) => {
-                frozen_linear(x, &weight.int8().expect("it was frozen so"), bias, threshold)
+                frozen_linear(x, &weight.int8().expect("it was frozen so"), addends, threshold)
             }
         };
         let adapted = |x| match &self.lora {

@@ -6,7 +6,7 @@ use burn::config::Config;
 use burn::module::{Module, Param};
 use burn::nn::Initializer;
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
-use lowbit_kernels::{add, convert, linear, linear_map, matmul_accumulate};
+use lowbit_kernels::{Addends, convert, linear, linear_fork, linear_map, matmul_accumulate};
 use lowbit_spec::Bounds;
 
 use crate::Error;
@@ -153,8 +153,8 @@ struct Factors {
 
 impl Factors {
     fn forward(self, x: Tensor<2>, base: impl FnOnce(Tensor<2>) -> Tensor<2>) -> Tensor<2> {
-        let narrow = linear(x.clone(), self.a, None) * self.scaling;
-        add(base(x), linear(narrow, self.b, None))
+        let (narrow, x) = linear_fork(x, self.a);
+        linear(narrow * self.scaling, self.b, Addends::matrix(Some(base(x))))
     }
 
     fn merged_into(self, weight: Tensor<2>) -> Tensor<2> {

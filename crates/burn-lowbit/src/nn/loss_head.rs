@@ -4,7 +4,7 @@ use burn::config::Config;
 use burn::module::Module;
 use burn::tensor::{DType, Device, Int, Tensor};
 use lowbit_kernels::{
-    Chunks, Pairs, is_gpu, linear_cross_entropy, linear_preference_loss, soft_cap,
+    Chunks, Logits, Pairs, is_gpu, linear_cross_entropy, linear_preference_loss, soft_cap,
 };
 
 use super::rows::{as_rows, over_rows};
@@ -44,13 +44,13 @@ pub struct LossHead {
     #[module(skip)]
     pub group: TensorGroup,
     #[module(skip)]
-    cap: Option<f32>,
+    logits: Logits,
 }
 
 impl LossHead {
     /// From its weight, of which each rank of `group` has an equal run of rows.
     pub fn new(weight: Weight, group: &TensorGroup) -> Self {
-        Self { weight, group: group.clone(), cap: None }
+        Self { weight, group: group.clone(), logits: Logits::default() }
     }
 
     /// The head whose weight is the table of `embedding`.
@@ -61,7 +61,14 @@ impl LossHead {
     /// With a `cap`, a logit becomes cap · tanh(logit / cap).
     #[must_use]
     pub fn with_cap(self, cap: Option<f64>) -> Self {
-        Self { cap: cap.map(|cap| cap as f32), ..self }
+        Self { logits: Logits { cap: cap.map(|cap| cap as f32), ..self.logits }, ..self }
+    }
+
+    /// Whether [`loss`](Self::loss) takes its products in INT8 while it trains a weight in floats. That is for
+    /// training from scratch: the outliers of a trained model would coarsen its logits.
+    #[must_use]
+    pub fn with_int8(self, in_int8: bool) -> Self {
+        Self { logits: Logits { in_int8, ..self.logits }, ..self }
     }
 
     /// Which logits [`loss`](Self::loss) holds at once, for a batch of `tokens` and a weight of this shape,
@@ -115,7 +122,7 @@ impl LossHead {
             is_gpu(&x.device()),
             self.weight.param().is_require_grad().then(|| x.dtype()),
         );
-        linear_cross_entropy(x, weight, targets, chunks, self.cap, self.group.0.as_deref())
+        linear_cross_entropy(x, weight, targets, chunks, self.logits, self.group.0.as_deref())
     }
 
     /// The loss of direct preference optimisation (DPO), as FP32 of shape `[1]`, and the reward of each
@@ -131,14 +138,22 @@ impl LossHead {
     ) -> (Tensor<1>, Tensor<1>) {
         let ([tokens, d_model], ranks) = (input.dims(), self.group.0.as_deref());
         let chunk = Self::classes_per_chunk(tokens, d_model, is_gpu(&input.device()));
-        linear_preference_loss(input, self.weight.operand(), targets, pairs, chunk, self.cap, ranks)
+        linear_preference_loss(
+            input,
+            self.weight.operand(),
+            targets,
+            pairs,
+            chunk,
+            self.logits.cap,
+            ranks,
+        )
     }
 
     /// Maps `[.., d_model]` to FP32 `[.., n_classes]`. Not differentiable.
     pub fn logits<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
         let weight = self.weight.operand();
         over_rows(input, |x| {
-            self.group.join_columns(soft_cap(weight.project(x, DType::F32), self.cap))
+            self.group.join_columns(soft_cap(weight.project(x, DType::F32), self.logits.cap))
         })
     }
 }

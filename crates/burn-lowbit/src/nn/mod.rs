@@ -15,7 +15,8 @@
 //! let sequences = Sequences::new(0..3, Some(&RotaryTable::new(3, 16, 1e4, &device)));
 //!
 //! let x = embedding.forward(Tensor::<2, Int>::from_data([[1, 2, 999]], &device));
-//! let x = Residual::default().forward(x, |x| attention.forward(norm.forward(x), &sequences, None));
+//! let (normalized, x) = norm.branch(x);
+//! let x = attention.dense.forward_onto(attention.mix(normalized, &sequences, None), x);
 //! let targets = Tensor::<2, Int>::from_data([[2, 999, 7]], &device);
 //! let gradients = LossHead::tied(&embedding).loss(x, targets).backward();
 //! assert!(embedding.weight.param().grad(&gradients).is_some());
@@ -28,7 +29,6 @@ mod linear;
 mod lora;
 mod loss_head;
 mod norm;
-mod residual;
 mod rows;
 mod sequences;
 mod stable_embedding;
@@ -42,11 +42,10 @@ pub use linear::{Linear, LinearConfig};
 pub use lora::{Lora, LoraConfig, SplitLora};
 pub use loss_head::{LossHead, LossHeadConfig};
 pub use lowbit_kernels::{
-    Activation, Boundaries, Chunks, Coded, Dropout, KeyValueCache, Operand, Pairs, Piece, Pieces,
-    RandomKey, RotaryTable, Standard, activate, add, dropout, gate,
+    Activation, Addends, Boundaries, Chunks, Coded, Dropout, KeyValueCache, Operand, Pairs, Piece,
+    Pieces, RandomKey, RotaryTable, Standard, activate, add, dropout, gate,
 };
 pub use norm::{Norm, NormConfig};
-pub use residual::Residual;
 pub use sequences::Sequences;
 pub(crate) use stable_embedding::CONTAINER as STABLE_CONTAINER;
 pub use stable_embedding::{StableEmbedding, StableEmbeddingConfig};

@@ -4,9 +4,9 @@ use burn::config::Config;
 use burn::module::{Module, Param};
 use burn::nn::Initializer;
 use burn::tensor::{DType, Device, Tensor};
-use lowbit_kernels::{Standard, embedding, normalize};
+use lowbit_kernels::{Standard, embedding, normalize, normalize_fork};
 
-use super::rows::over_rows;
+use super::rows::{as_rows, over_rows, reshaped};
 use crate::parallel::TensorGroup;
 
 /// The shape of a [`Norm`].
@@ -38,7 +38,7 @@ impl NormConfig {
 }
 
 /// Brings each row to a standard size, with FP32 statistics, and then applies a gain and a bias. The
-/// backward pass keeps only the input.
+/// backward pass keeps only the input and two numbers a row.
 #[derive(Module, Debug)]
 pub struct Norm {
     weight: Option<Param<Tensor<1>>>,
@@ -110,20 +110,35 @@ impl Norm {
     /// Maps `[.., d_model]` to the same shape.
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
         over_rows(input, |x| {
-            let (width, x) = (x.dims()[1], self.sources.leave(x));
-            let [gain, bias] =
-                [&self.weight, &self.bias].map(|it| Some(self.users.enter(it.as_ref()?.val())));
-            let gain = match gain {
-                Some(gain) if gain.dims() == [width] => gain,
-                // As a table of one row, whose gradient is summed in FP32.
-                Some(gain) => {
-                    let zeros = Tensor::zeros([width], (&x.device().inner(), DType::I32));
-                    embedding(gain.reshape([1, 1]), zeros).reshape([width])
-                }
-                None => Tensor::ones([width], (&x.device().inner(), x.dtype())),
-            };
-            let gain = if self.counts_from_one { gain.cast(DType::F32) + 1.0 } else { gain };
+            let ((gain, bias), x) = (self.parameters(&x), self.sources.leave(x));
             self.group.enter(normalize(x, gain, bias, self.formula))
         })
+    }
+
+    /// Starts a residual branch: returns [`forward`](Self::forward) of `stream`, and the stream to add the
+    /// branch [onto](super::Linear::forward_onto). The norm's kernel then sums the stream's two gradients,
+    /// which saves a pass. The first result must have a part in any loss that the second has.
+    pub fn branch<const D: usize>(&self, stream: Tensor<D>) -> (Tensor<D>, Tensor<D>) {
+        let (dims, x) = (stream.dims(), self.sources.leave(as_rows(stream)));
+        let (gain, bias) = self.parameters(&x);
+        let (normalized, stream) = normalize_fork(x, gain, bias, self.formula);
+        (reshaped(self.group.enter(normalized), dims), reshaped(stream, dims))
+    }
+
+    /// The gain and the bias for the rows of `x`.
+    fn parameters(&self, x: &Tensor<2>) -> (Tensor<1>, Option<Tensor<1>>) {
+        let width = x.dims()[1];
+        let [gain, bias] =
+            [&self.weight, &self.bias].map(|it| Some(self.users.enter(it.as_ref()?.val())));
+        let gain = match gain {
+            Some(gain) if gain.dims() == [width] => gain,
+            // As a table of one row, whose gradient is summed in FP32.
+            Some(gain) => {
+                let zeros = Tensor::zeros([width], (&x.device().inner(), DType::I32));
+                embedding(gain.reshape([1, 1]), zeros).reshape([width])
+            }
+            None => Tensor::ones([width], (&x.device().inner(), x.dtype())),
+        };
+        (if self.counts_from_one { gain.cast(DType::F32) + 1.0 } else { gain }, bias)
     }
 }

@@ -19,6 +19,6 @@ pub fn over_rows<const D: usize>(
 }
 
 /// A matrix that stays one costs no node in the graph.
-fn reshaped<const D: usize, const E: usize>(x: Tensor<D>, dims: [usize; E]) -> Tensor<E> {
+pub fn reshaped<const D: usize, const E: usize>(x: Tensor<D>, dims: [usize; E]) -> Tensor<E> {
     if D == E { Tensor::from_dispatch(x.into_dispatch()) } else { x.reshape(dims) }
 }

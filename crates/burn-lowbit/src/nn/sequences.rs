@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
-use lowbit_kernels::{Boundaries, Heads, Pieces, RotaryTable, rotary};
+use lowbit_kernels::{Boundaries, Pieces, Placement, RotaryTable};
 
 /// Samples of one length, each a sequence or packed with several. Make it once for a batch, and give
 /// it to every [`Attention`](super::Attention).
@@ -33,7 +33,7 @@ impl Sequences {
         Self { rotary: rotary.map(|it| it.at(plain.positions(samples * length, device))), ..plain }
     }
 
-    /// The next tokens of several sequences, for [`Attention::decode`](super::Attention::decode).
+    /// The next tokens of several sequences, for [`Attention::mix_cached`](super::Attention::mix_cached).
     pub fn continued(pieces: &Pieces, rotary: Option<&RotaryTable>, device: &Device) -> Self {
         let tokens = pieces.positions().len();
         let plain = Self { pieces: Some(pieces.clone()), ..Self::new(0..tokens, None) };
@@ -53,15 +53,7 @@ impl Sequences {
         )
     }
 
-    /// Turns the queries and keys of `[samples, length, width]`, if the model does.
-    pub(super) fn rotate(&self, qkv: Tensor<3>, heads: Heads) -> Tensor<3> {
-        let dims @ [samples, length, width] = qkv.dims();
-        match (&self.rotary, &self.boundaries) {
-            (None, _) => qkv,
-            (Some(table), None) => rotary(qkv, heads, table),
-            (Some(table), Some(_)) => {
-                rotary(qkv.reshape([1, samples * length, width]), heads, table).reshape(dims)
-            }
-        }
+    pub(super) fn placement(&self) -> Placement<'_> {
+        Placement { boundaries: self.boundaries.as_ref(), rotary: self.rotary.as_ref() }
     }
 }

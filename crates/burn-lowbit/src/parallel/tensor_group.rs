@@ -33,7 +33,7 @@ impl TensorGroup {
     }
 
     /// The output of a sharded branch, from this rank's term of it.
-    pub(crate) fn leave<const D: usize>(&self, own: Tensor<D>) -> Tensor<D> {
+    pub fn leave<const D: usize>(&self, own: Tensor<D>) -> Tensor<D> {
         let Some(ranks) = &self.0 else { return own };
         linear_map(own, |own| ranks.sum(own), |grad| grad)
     }

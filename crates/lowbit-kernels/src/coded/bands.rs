@@ -5,8 +5,8 @@ use std::ops::Range;
 use burn::tensor::{DType, Tensor};
 
 use crate::host::ranges;
-use crate::matmul::{add_product, matmul_bias};
-use crate::{Coded, convert, is_gpu, matmul};
+use crate::matmul::{add_product, matmul_plus};
+use crate::{Coded, convert, is_gpu};
 
 /// The rows of a coded matrix that a CubeCL device holds in floats at once. A GPU's bands are tall, since
 /// each costs launches, and going backward a pass over the sums.
@@ -24,9 +24,9 @@ fn bands(codes: &Coded, x: &Tensor<2>) -> impl Iterator<Item = (Range<usize>, Te
 }
 
 pub fn project(codes: &Coded, x: Tensor<2>, bias: Option<Tensor<1>>, dtype: DType) -> Tensor<2> {
-    let part = |(run, weight): (_, Tensor<2>)| match bias.clone() {
-        Some(bias) => matmul_bias(x.clone(), weight.transpose(), bias.inner().slice([run])),
-        None => matmul(x.clone(), weight.transpose(), dtype),
+    let part = |(run, weight): (_, Tensor<2>)| {
+        let bias = bias.clone().map(|bias| bias.inner().slice([run]));
+        matmul_plus(x.clone(), weight.transpose(), bias.into(), dtype)
     };
     let mut parts: Vec<_> = bands(codes, &x).map(part).collect();
     if parts.len() == 1 { parts.remove(0) } else { Tensor::cat(parts, 1) }

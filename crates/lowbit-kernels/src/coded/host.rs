@@ -13,7 +13,7 @@ use crate::matmul::host::run;
 
 pub fn project(codes: &Coded, x: FlexTensor, bias: Option<Tensor<1>>, dtype: DType) -> Tensor<2> {
     let bias = bias.map(|bias| to_vec(primitive::<Flex, _>(raw(bias))));
-    let start = bias.as_deref().map_or(Start::Zero, Start::Bias);
+    let start = Start::bias(bias.as_deref());
     let output = empty([x.layout().shape()[0], codes.dims()[0]].into(), dtype);
     multiply(codes, x, start, output, |Product { lhs, rhs, start, output }| {
         let product = Product { lhs, rhs: rhs.transposed(), start, output };
@@ -29,7 +29,7 @@ pub fn pull_back(
 ) -> Tensor<2> {
     let (start, output) = match sums {
         Some(sums) => (Start::Output, dense(primitive::<Flex, _>(raw(sums)))),
-        None => (Start::Zero, empty([grad.layout().shape()[0], codes.dims()[1]].into(), dtype)),
+        None => (Start::ZERO, empty([grad.layout().shape()[0], codes.dims()[1]].into(), dtype)),
     };
     multiply(codes, grad, start, output, |product| run(vec![product]))
 }

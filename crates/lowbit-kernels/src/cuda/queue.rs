@@ -64,3 +64,14 @@ pub fn enqueue(
         }
     });
 }
+
+/// Waits for the thread of the device that holds `neighbour` to answer. It does not wait for the device.
+pub fn ask<T: Send>(
+    neighbour: &CubeTensor,
+    question: impl FnOnce(&mut Turn) -> Result<T, ServerError> + Send,
+) -> Option<T> {
+    let output = neighbour.handle.clone().binding();
+    let device = DeviceHandle::<CudaServer>::new(output.service.device);
+    let turn = |server: &mut _| question(&mut Turn { server, output: &output, held: Vec::new() });
+    device.submit_blocking(turn).ok()?.ok()
+}

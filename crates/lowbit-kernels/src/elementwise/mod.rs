@@ -4,8 +4,6 @@
 mod cube;
 mod host;
 
-use std::sync::mpsc;
-
 #[cfg(feature = "cubecl")]
 use burn::backend::fusion::custom::TensorSpec;
 use burn::backend::tensor::FloatTensor;
@@ -40,29 +38,6 @@ pub fn add<const D: usize>(a: Tensor<D>, b: Tensor<D>) -> Tensor<D> {
     let sum = accumulate(a.clone(), b.clone());
     with_backward(sum, [a.into_dispatch(), b.into_dispatch()], |grad| {
         [raw(grad.clone()), raw(grad)]
-    })
-}
-
-/// `x + branch(x)`, where the branch's output depends on its input.
-///
-/// The two gradients of `x` are summed in place by [`accumulate`]. Left to Burn, that sum takes a
-/// new tensor, and on Flex a single core.
-pub fn residual<const D: usize>(
-    x: Tensor<D>,
-    branch: impl FnOnce(Tensor<D>) -> Tensor<D>,
-) -> Tensor<D> {
-    // The sum's gradient waits here until the branch has run backward.
-    let (skip, skipped) = mpsc::channel();
-    let values = x.clone().inner();
-    let input = with_backward(values.clone(), [x.into_dispatch()], move |grad| {
-        [raw(skipped.try_iter().fold(grad, accumulate))]
-    });
-    let output = branch(input);
-    assert_eq!(output.dtype(), values.dtype(), "summands have one type");
-    with_backward(accumulate(values, output.clone()), [output.into_dispatch()], move |grad| {
-        // Nothing listens if `x` needs no gradient.
-        let _ = skip.send(grad.clone());
-        [raw(grad)]
     })
 }
 

@@ -12,7 +12,16 @@ impl<T: Copy + Default> Aligned<T> {
         if self.0.len() < len + CACHE_LINE {
             self.0.resize(len + CACHE_LINE, T::default());
         }
-        let skip = self.0.as_ptr().addr().wrapping_neg() % CACHE_LINE / size_of::<T>();
+        let skip = self.skip();
         &mut self.0[skip..][..len]
+    }
+
+    /// At least as many as were last asked for.
+    pub fn as_slice(&self) -> &[T] {
+        &self.0[self.skip()..]
+    }
+
+    fn skip(&self) -> usize {
+        self.0.as_ptr().addr().wrapping_neg() % CACHE_LINE / size_of::<T>()
     }
 }

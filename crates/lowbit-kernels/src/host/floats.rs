@@ -147,19 +147,25 @@ impl<'a> Floats<'a> {
 
     /// Fills `out` with the elements from `start` on.
     pub fn widen(&self, start: usize, out: &mut [f32]) {
+        vectorized(
+            #[inline(always)]
+            || self.widen_inline(start, out),
+        );
+    }
+
+    /// The same for code that is [`vectorized`] already.
+    #[inline(always)]
+    pub fn widen_inline(&self, start: usize, out: &mut [f32]) {
         let size = self.dtype.size();
         let bytes = &self.bytes[start * size..(start + out.len()) * size];
         match self.dtype {
             DType::F32 => out.copy_from_slice(cast_slice(bytes)),
             DType::F16 => cpu::dispatch(Convert::<f16, _>(cast_slice(bytes), out)),
-            DType::BF16 => vectorized(
-                #[inline(always)]
-                || {
-                    for (out, &bits) in out.iter_mut().zip(cast_slice::<_, u16>(bytes)) {
-                        *out = f32::from_bits(u32::from(bits) << 16);
-                    }
-                },
-            ),
+            DType::BF16 => {
+                for (out, &bits) in out.iter_mut().zip(cast_slice::<_, u16>(bytes)) {
+                    *out = f32::from_bits(u32::from(bits) << 16);
+                }
+            }
             other => unsupported(other),
         }
     }
@@ -212,25 +218,35 @@ impl<'a> FloatsMut<'a> {
         self.bytes.chunks_mut(length * dtype.size()).map(move |bytes| Self { bytes, dtype })
     }
 
+    pub fn as_floats(&self) -> Floats<'_> {
+        Floats { bytes: self.bytes, dtype: self.dtype }
+    }
+
     pub fn widen(&self, start: usize, out: &mut [f32]) {
-        Floats { bytes: self.bytes, dtype: self.dtype }.widen(start, out);
+        self.as_floats().widen(start, out);
     }
 
     /// Stores `values` from `start` on, rounded to the nearest.
     pub fn narrow(&mut self, start: usize, values: &[f32]) {
+        vectorized(
+            #[inline(always)]
+            || self.narrow_inline(start, values),
+        );
+    }
+
+    /// The same for code that is [`vectorized`] already.
+    #[inline(always)]
+    pub fn narrow_inline(&mut self, start: usize, values: &[f32]) {
         let size = self.dtype.size();
         let bytes = &mut self.bytes[start * size..(start + values.len()) * size];
         match self.dtype {
             DType::F32 => cast_slice_mut(bytes).copy_from_slice(values),
             DType::F16 => cpu::dispatch(Convert::<_, f16>(values, cast_slice_mut(bytes))),
-            DType::BF16 => vectorized(
-                #[inline(always)]
-                || {
-                    for (out, &value) in cast_slice_mut::<_, bf16>(bytes).iter_mut().zip(values) {
-                        *out = bf16::from_f32(value);
-                    }
-                },
-            ),
+            DType::BF16 => {
+                for (out, &value) in cast_slice_mut::<_, bf16>(bytes).iter_mut().zip(values) {
+                    *out = bf16::from_f32(value);
+                }
+            }
             other => unsupported(other),
         }
     }

@@ -85,10 +85,16 @@ impl<'a> Matrix<'a> {
         self.data.widen(self.offset + row * self.strides[0], out);
     }
 
-    /// Such a row of floats as it is stored.
-    #[inline]
+    /// Such a row of floats.
+    #[inline(always)]
+    pub fn row(&self, row: usize) -> Floats<'a> {
+        Floats::new(self.row_bytes(row), self.data.dtype().expect("it has no codes"))
+    }
+
+    /// The same as it is stored.
+    #[inline(always)]
     pub fn row_bytes(&self, row: usize) -> &'a [u8] {
-        assert!(row < self.shape[0] && self.has_dense_rows());
+        assert!(row < self.shape[0] && (self.has_dense_rows() || self.shape[1] == 1));
         let size = self.data.size(1);
         &self.data.bytes()[(self.offset + row * self.strides[0]) * size..][..self.shape[1] * size]
     }
@@ -105,6 +111,12 @@ impl<'a> Matrix<'a> {
     #[inline]
     pub fn prefetch_row(&self, row: usize) {
         self.data.prefetch(self.offset + row * self.strides[0], self.shape[1]);
+    }
+
+    /// The same for as many rows again, which need not exist.
+    #[inline]
+    pub(super) fn prefetch_following(self, turns: usize) -> Prefetch {
+        Self { offset: self.offset + self.shape[0] * self.strides[0], ..self }.prefetch(turns)
     }
 
     #[inline]
@@ -148,6 +160,18 @@ impl<'a> MatrixMut<'a> {
         self.shape
     }
 
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// Lends some of its rows.
+    #[inline]
+    pub fn rows(&mut self, range: Range<usize>) -> MatrixMut<'_> {
+        let mut rest = MatrixMut { ..*self };
+        rest.take_rows(range.start);
+        rest.take_rows(range.len())
+    }
+
     /// Cuts off the first `count` rows, and keeps the rest.
     pub fn take_rows(&mut self, count: usize) -> Self {
         self.take(0, count, self.pitch)
@@ -186,6 +210,12 @@ impl<'a> MatrixMut<'a> {
         let (start, len) = (self.first.wrapping_add(index * self.pitch), self.row_bytes());
         // SAFETY: the run is one of this rectangle's, and `self` stays borrowed while it lives.
         FloatsMut::new(unsafe { std::slice::from_raw_parts_mut(start, len) }, self.dtype)
+    }
+
+    /// Asks the cache for a row, which need not exist.
+    #[inline]
+    pub fn prefetch_row(&self, row: usize) {
+        self.prefetch(row..row + 1, 1).advance();
     }
 
     fn row_bytes(&self) -> usize {

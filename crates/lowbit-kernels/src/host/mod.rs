@@ -11,6 +11,7 @@ mod matrix;
 mod prefetch;
 pub mod product;
 mod rows;
+mod turn;
 
 use std::ops::Range;
 
@@ -23,6 +24,7 @@ pub use floats::{Float, Floats, FloatsMut, to_vec};
 pub use matrix::{Matrix, MatrixMut};
 pub use prefetch::{CACHE_LINE, prefetch};
 pub use rows::{Rows, by_rows};
+pub use turn::turn_words;
 
 /// Elements per task: enough to pay for handing it to a thread.
 pub const TASK: usize = 1 << 15;

@@ -6,9 +6,9 @@ use burn::tensor::{DType, Tensor};
 use super::host::picked;
 use super::{Int8Kernels, Int8Matrix};
 use crate::autodiff::{is_tracked, raw, with_partial_backward};
-use crate::{Coded, column_sums, convert, matmul};
+use crate::{Addends, Coded, accumulate, column_sums, convert, matmul};
 
-/// x · weightᵀ + bias, for `x` of `[rows, in]` and `weight` of `[out, in]`.
+/// x · weightᵀ + addends, for `x` of `[rows, in]` and `weight` of `[out, in]`.
 ///
 /// Values of `x` whose magnitude reaches `outlier_threshold` are multiplied as floats, so that they
 /// do not coarsen their rows' scales. The paper takes their whole columns, which makes each row's
@@ -20,32 +20,47 @@ use crate::{Coded, column_sums, convert, matmul};
 pub fn frozen_linear(
     x: Tensor<2>,
     weight: &Int8Matrix,
-    bias: Option<Tensor<1>>,
+    addends: impl Into<Addends>,
     outlier_threshold: Option<f32>,
 ) -> Tensor<2> {
     let (values, dtype) = (x.clone().inner(), x.dtype());
     assert_eq!(x.dims()[1], weight.dims()[1], "a layer's input is as wide as its weight");
+    let addends: Addends = addends.into();
+    addends.check([x.dims()[0], weight.dims()[0]], dtype);
+    let Addends { bias, matrix } = addends.clone();
     let outliers = outlier_threshold.map(|it| (it, outlier_columns(&values, it)));
     let output = match outliers.filter(|(_, columns)| !columns.is_empty()) {
-        None => Int8Matrix::quantize(values).product(weight, bias.clone(), None, dtype),
+        // So that a row rounds alike whether or not its batch has outliers.
+        None if picked::suits(&values) => addends
+            .clone()
+            .after(|bias| Int8Matrix::quantize(values).product(weight, bias, None, dtype)),
+        None => Int8Matrix::quantize(values).product(weight, bias, matrix, dtype),
         Some((threshold, columns)) => {
             let rest = Int8Matrix::quantize_below(values.clone(), Some(threshold));
             if picked::suits(&values) {
-                picked::product(values, &rest, threshold, &columns, weight, bias.clone())
+                let product =
+                    |bias| picked::product(values, &rest, threshold, &columns, weight, bias);
+                addends.clone().after(product)
             } else {
                 let in_floats = outlier_product(values, &columns, threshold, weight);
-                rest.product(weight, bias.clone(), Some(in_floats), dtype)
+                rest.product(
+                    weight,
+                    bias,
+                    Some(matrix.into_iter().fold(in_floats, accumulate)),
+                    dtype,
+                )
             }
         }
     };
 
-    let wanted = [is_tracked(&x), bias.as_ref().is_some_and(is_tracked)];
-    let bias = bias.map_or_else(|| raw(output.clone()), Tensor::into_dispatch);
+    let (tracks_x, ([trains_bias, tracks_matrix], [bias, matrix])) =
+        (is_tracked(&x), addends.into_inputs(&output));
     let weight = Coded::Int8(weight.clone());
-    with_partial_backward(output, [x.into_dispatch(), bias], move |grad| {
+    with_partial_backward(output, [x.into_dispatch(), bias, matrix], move |grad| {
         [
-            wanted[0].then(|| raw(weight.pull_back(None, grad.clone(), dtype))),
-            wanted[1].then(|| raw(column_sums(grad, dtype))),
+            tracks_x.then(|| raw(weight.pull_back(None, grad.clone(), dtype))),
+            trains_bias.then(|| raw(column_sums(grad.clone(), dtype))),
+            tracks_matrix.then(|| raw(grad)),
         ]
     })
 }

@@ -4,6 +4,7 @@ use burn::backend::Dispatch;
 use burn::tensor::{DType, Int, Tensor, TensorData};
 
 use super::{Int8Kernels, MAX_INT8_DEPTH, Term, pitch};
+use crate::Addends;
 use crate::autodiff::raw;
 use crate::host::ranges;
 use crate::optional::optional;
@@ -29,7 +30,12 @@ impl Int8Matrix {
         Self::quantize_below(x, None)
     }
 
-    /// The same, less the values whose magnitude is not below `threshold`.
+    /// The same, rounded up or down at random.
+    pub(crate) fn dither(x: Tensor<2>) -> Self {
+        Self::encode(x, None, Term::Dithered)
+    }
+
+    /// As [`quantize`](Self::quantize), less the values whose magnitude is not below `threshold`.
     pub(super) fn quantize_below(x: Tensor<2>, threshold: Option<f32>) -> Self {
         Self::encode(x, None, threshold.map_or(Term::Whole, Term::Below))
     }
@@ -142,7 +148,7 @@ impl Int8Matrix {
     }
 
     /// `self · otherᵀ + bias + addend`, rounded once to `dtype`.
-    pub(super) fn product(
+    pub(crate) fn product(
         &self,
         other: &Self,
         bias: Option<Tensor<1>>,
@@ -170,16 +176,17 @@ impl Int8Matrix {
     }
 }
 
-/// `[m, k] × [k, n]` plus `bias`, as a tensor of `dtype`, through INT8. Not differentiable.
+/// `[m, k] × [k, n]` plus any `addends`, as a tensor of `dtype`, through INT8. Not differentiable.
 ///
 /// Each row of `lhs` and each column of `rhs` gets a scale of its own. An infinity or NaN makes
 /// that scale non-finite, and so every result that it has a part in.
 pub fn int8_matmul(
     lhs: Tensor<2>,
     rhs: Tensor<2>,
-    bias: Option<Tensor<1>>,
+    addends: impl Into<Addends>,
     dtype: DType,
 ) -> Tensor<2> {
+    let Addends { bias, matrix } = addends.into();
     let (left, right) = (lhs.dims(), rhs.dims());
     assert!(left[1] == right[0], "cannot multiply {left:?} by {right:?}");
     let operands = [lhs, rhs.transpose()];
@@ -193,7 +200,7 @@ pub fn int8_matmul(
     let last = left[1].saturating_sub(1) / MAX_INT8_DEPTH * MAX_INT8_DEPTH;
     let earlier = ranges(last, MAX_INT8_DEPTH)
         .map(quantized)
-        .fold(None, |total, [lhs, rhs]| Some(lhs.product(&rhs, None, total, DType::F32)));
+        .fold(matrix, |total, [lhs, rhs]| Some(lhs.product(&rhs, None, total, DType::F32)));
     let [lhs, rhs] = quantized(last..left[1]);
     lhs.product(&rhs, bias, earlier, dtype)
 }

@@ -16,6 +16,7 @@ use burn::tensor::DType;
 use crate::optional::Optional;
 pub use frozen::frozen_linear;
 pub use matrix::{Int8Matrix, int8_matmul};
+pub(crate) use trained::Transposed;
 
 /// The code of a row's largest magnitude.
 const TOP: f32 = 127.0;
@@ -37,10 +38,18 @@ pub(crate) fn pitch(depth: usize) -> usize {
 /// A code's step is so many steps of its remainder's code, which so has the same range.
 const FINER: f32 = 2.0 * TOP;
 
+/// 2³² over the golden ratio. Its multiples fall as evenly as any. A row's dither takes those in turn, from a
+/// start that its peak decides, and so is the same wherever the row lies.
+const GOLDEN: u32 = 0x9e37_79b9;
+/// Turns 32 signed bits into a dither within half a step.
+const PER_BIT: f32 = 1.0 / 4_294_967_296.0;
+
 /// What of its values a row's codes stand for.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Term {
     Whole,
+    /// The same, rounded up or down at random, so that the many values below a step still add up to their sum.
+    Dithered,
     /// Those whose magnitude is below this. The others, and any NaN, count as zeros.
     Below(f32),
     /// What the codes of the whole leave out.
@@ -48,6 +57,11 @@ enum Term {
 }
 
 impl Term {
+    /// Whether it can be taken of a matrix that is stored by columns.
+    fn suits_columns(self) -> bool {
+        matches!(self, Self::Whole | Self::Dithered)
+    }
+
     fn threshold(self) -> Option<f32> {
         if let Self::Below(threshold) = self { Some(threshold) } else { None }
     }
@@ -89,7 +103,8 @@ trait Int8Kernels: Backend {
     #[fusion(meta = |lhs, rhs| TensorSpec::new([lhs.shape[0], rhs.shape[0]].into(), DType::I32))]
     fn integer_product(lhs: IntTensor<Self>, rhs: IntTensor<Self>) -> IntTensor<Self>;
 
-    /// The same times both scales, plus a `bias` for each column and an FP32 `addend`.
+    /// The same times both scales, plus a `bias` for each column and an `addend`. That is FP32, or has the
+    /// type of the result and of any bias. On the host, the result takes the place of one of its own type.
     #[fusion(meta = |lhs, rhs, _, _, _, _, dtype| {
         TensorSpec::new([lhs.shape[0], rhs.shape[0]].into(), *dtype)
     })]

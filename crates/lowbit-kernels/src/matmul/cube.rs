@@ -8,6 +8,8 @@ use super::cublas;
 use super::{MatmulKernels, product_shape};
 use crate::cube::*;
 use crate::elementwise::ElementwiseKernels;
+use crate::optional::Optional;
+use crate::reduce::ReduceKernels;
 
 /// One unit per result.
 #[cube(launch, address_type = "dynamic")]
@@ -60,7 +62,7 @@ impl MatmulKernels for CubeBackend {
         if cublas::serves(&lhs, &rhs) {
             if cublas::writes(lhs.dtype, dtype) {
                 let output = empty(&lhs, product_shape(&lhs.shape(), &rhs.shape()), dtype);
-                return cublas::multiply(lhs, rhs, output, cublas::Start::Zero);
+                return cublas::multiply(lhs, rhs, output, cublas::Extra::None);
             }
             return Self::float_cast(Self::product(lhs, rhs, DType::F32), dtype.into());
         }
@@ -78,22 +80,40 @@ impl MatmulKernels for CubeBackend {
             .unwrap_or_else(|error| panic!("this device has no kernel for the product: {error:?}"))
     }
 
-    fn product_with_bias(lhs: CubeTensor, rhs: CubeTensor, bias: CubeTensor) -> CubeTensor {
-        let dtype = lhs.dtype;
-        let bias = Self::float_cast(bias, dtype.into());
+    fn product_plus(
+        lhs: CubeTensor,
+        rhs: CubeTensor,
+        bias: Optional<Self>,
+        addend: Optional<Self>,
+    ) -> CubeTensor {
+        let (dtype, bias, addend) = (lhs.dtype, bias.get(), addend.get());
         #[cfg(feature = "cuda")]
         if cublas::serves(&lhs, &rhs) {
             let output = empty(&lhs, product_shape(&lhs.shape(), &rhs.shape()), dtype);
-            return cublas::multiply(lhs, rhs, output, cublas::Start::Bias(&bias));
+            return cublas::multiply(lhs, rhs, output, cublas::Extra::Terms { bias, addend });
         }
-        let row = [1, len(&bias)].into();
-        Self::float_add(Self::product(lhs, rhs, dtype), Self::float_reshape(bias, row))
+        let biased = bias.into_iter().fold(Self::product(lhs, rhs, dtype), |product, bias| {
+            let row = [1, len(&bias)].into();
+            Self::float_add(product, Self::float_reshape(bias, row))
+        });
+        addend.into_iter().fold(biased, Self::add_into)
+    }
+
+    fn parameter_gradients(grad: CubeTensor, x: CubeTensor) -> (CubeTensor, CubeTensor) {
+        let (dtype, lhs) = (grad.dtype, Self::float_swap_dims(grad.clone(), 0, 1));
+        #[cfg(feature = "cuda")]
+        if cublas::serves(&lhs, &x) && cublas::sums_rows(&lhs, &x) {
+            let output = empty(&x, product_shape(&lhs.shape(), &x.shape()), dtype);
+            let sums = empty(&x, [row_length(&grad)], dtype);
+            return (cublas::multiply(lhs, x, output, cublas::Extra::RowSums(sums.clone())), sums);
+        }
+        (Self::product(lhs, x, dtype), Self::sum_columns(grad, dtype))
     }
 
     fn add_product(total: CubeTensor, lhs: CubeTensor, rhs: CubeTensor) -> CubeTensor {
         #[cfg(feature = "cuda")]
         if cublas::serves(&lhs, &rhs) && cublas::writes(lhs.dtype, total.dtype) {
-            return cublas::multiply(lhs, rhs, dense(exclusive(total)), cublas::Start::Output);
+            return cublas::multiply(lhs, rhs, dense(exclusive(total)), cublas::Extra::Output);
         }
         let product = Self::product(lhs, rhs, DType::F32);
         if product.shape() == total.shape() {

@@ -9,8 +9,11 @@ use rayon::prelude::*;
 use super::{MatmulKernels, product_shape};
 use crate::host::product::{Product, Start};
 use crate::host::{
-    FloatsMut, Matrix, MatrixMut, dense, empty, math, ranges, row_length, to_vec, with_dense_runs,
+    Floats, FloatsMut, Matrix, MatrixMut, dense, empty, math, ranges, row_length, to_vec,
+    with_dense_runs,
 };
+use crate::optional::Optional;
+use crate::reduce::ReduceKernels;
 
 /// A sum is cut into segments no shorter than this.
 const SEGMENT: usize = 4096;
@@ -20,13 +23,30 @@ const PARTIAL_SUMS: usize = 1 << 20;
 impl MatmulKernels for Flex {
     fn product(lhs: FlexTensor, rhs: FlexTensor, dtype: DType) -> FlexTensor {
         let shape = product_shape(lhs.layout().shape(), rhs.layout().shape());
-        multiply(empty(shape, dtype), lhs, rhs, Start::Zero)
+        multiply(empty(shape, dtype), lhs, rhs, Start::ZERO)
     }
 
-    fn product_with_bias(lhs: FlexTensor, rhs: FlexTensor, bias: FlexTensor) -> FlexTensor {
+    fn product_plus(
+        lhs: FlexTensor,
+        rhs: FlexTensor,
+        bias: Optional<Self>,
+        addend: Optional<Self>,
+    ) -> FlexTensor {
         let shape = product_shape(lhs.layout().shape(), rhs.layout().shape());
-        let bias = to_vec(bias);
-        multiply(empty(shape, lhs.dtype()), lhs, rhs, Start::Bias(&bias))
+        let (bias, addend) = (bias.get().map(to_vec), addend.get().map(dense));
+        let addend = addend.as_ref().map(|it| Matrix::new(Floats::of(it), shape[1].max(1)));
+        multiply(
+            empty(shape, lhs.dtype()),
+            lhs,
+            rhs,
+            Start::Terms { bias: bias.as_deref(), addend },
+        )
+    }
+
+    fn parameter_gradients(grad: FlexTensor, x: FlexTensor) -> (FlexTensor, FlexTensor) {
+        let dtype = grad.dtype();
+        let sums = Self::sum_columns(grad.clone(), dtype);
+        (Self::product(grad.transpose(0, 1), x, dtype), sums)
     }
 
     fn add_product(total: FlexTensor, lhs: FlexTensor, rhs: FlexTensor) -> FlexTensor {
@@ -81,7 +101,7 @@ fn run_in_segments(product: Product, segments: usize) {
     let parts = parts.map(|(steps, sums)| Product {
         lhs: lhs.columns(steps.clone()),
         rhs: rhs.rows(steps),
-        start: Start::Zero,
+        start: Start::ZERO,
         output: MatrixMut::new(sums, columns),
     });
     Product::run_on_all_cores(parts.collect());
@@ -90,7 +110,7 @@ fn run_in_segments(product: Product, segments: usize) {
     let outputs: Vec<_> = (0..rows).map(|_| output.take_rows(1)).collect();
     outputs.into_par_iter().enumerate().for_each(|(row, mut output)| {
         let mut sums = vec![0.0; columns];
-        start.load(output.row(0), &mut sums);
+        start.part(row..row + 1, 0..columns).load(&mut output, 0, &mut sums);
         for partial in partials.chunks_exact(rows * columns) {
             math::add(&mut sums, &partial[row * columns..]);
         }

@@ -43,7 +43,7 @@ fn on_host(lhs: FlexTensor, columns: FlexTensor, bias: Option<&[f32]>, dtype: DT
     let shape = [lhs.shape()[0], columns.shape()[0]];
     let mut result = empty(shape.into(), dtype);
     let output = MatrixMut::new(FloatsMut::of(&mut result), shape[1]);
-    let start = bias.map_or(Start::Zero, Start::Bias);
+    let start = Start::bias(bias);
     Product { lhs, rhs: columns.transposed(), start, output }.run_as_dots();
     result
 }

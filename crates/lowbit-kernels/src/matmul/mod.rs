@@ -15,19 +15,33 @@ use burn::backend::tensor::FloatTensor;
 use burn::backend::{Backend, Dispatch, backend_extension};
 use burn::tensor::{DType, Shape, Tensor};
 
+use crate::Addends;
 use crate::autodiff::raw;
+use crate::invariance::is_batch_invariant;
+use crate::optional::{Optional, optional};
 
 #[backend_extension(Flex, Cube: cfg(feature = "cubecl"), Fusion: cfg(feature = "cubecl"))]
 trait MatmulKernels: Backend {
     #[fusion(meta = |lhs, rhs, dtype| TensorSpec::new(product_shape(&lhs.shape, &rhs.shape), *dtype))]
     fn product(lhs: FloatTensor<Self>, rhs: FloatTensor<Self>, dtype: DType) -> FloatTensor<Self>;
 
-    #[fusion(dtype = lhs, shape = product_shape(lhs, rhs))]
-    fn product_with_bias(
+    #[fusion(meta = |lhs, rhs, _, _| TensorSpec::new(product_shape(&lhs.shape, &rhs.shape), lhs.dtype))]
+    fn product_plus(
         lhs: FloatTensor<Self>,
         rhs: FloatTensor<Self>,
-        bias: FloatTensor<Self>,
+        #[extension_type] bias: Optional<Self>,
+        #[extension_type] addend: Optional<Self>,
     ) -> FloatTensor<Self>;
+
+    /// `gradᵀ × x`, and the sum down each column of `grad`.
+    #[fusion(meta = |grad, x| (
+        TensorSpec::new([grad.shape[1], x.shape[1]].into(), grad.dtype),
+        TensorSpec::new([grad.shape[1]].into(), grad.dtype),
+    ))]
+    fn parameter_gradients(
+        grad: FloatTensor<Self>,
+        x: FloatTensor<Self>,
+    ) -> (FloatTensor<Self>, FloatTensor<Self>);
 
     #[fusion(dtype = total, shape = total)]
     fn add_product(
@@ -65,14 +79,35 @@ pub fn matmul<const D: usize>(lhs: Tensor<D>, rhs: Tensor<D>, dtype: DType) -> T
     })
 }
 
-/// `lhs × rhs`, with `bias` added to every row.
-pub(crate) fn matmul_bias(lhs: Tensor<2>, rhs: Tensor<2>, bias: Tensor<1>) -> Tensor<2> {
+/// `lhs × rhs` plus any `addends`, with which `dtype` is that of the operands.
+pub(crate) fn matmul_plus(
+    lhs: Tensor<2>,
+    rhs: Tensor<2>,
+    addends: Addends,
+    dtype: DType,
+) -> Tensor<2> {
+    if addends.is_empty() {
+        return matmul(lhs, rhs, dtype);
+    }
     check_operands(&lhs, &rhs);
-    assert_eq!(bias.dims(), [rhs.dims()[1]], "a bias has one value per column");
-    invariant::product(lhs, &rhs, Some(&bias), rhs.dtype(), |lhs| {
-        let [lhs, rhs, bias] = [raw(lhs), raw(rhs.clone()), raw(bias.clone())];
-        Tensor::from_dispatch(Dispatch::product_with_bias(lhs, rhs, bias))
+    addends.check([lhs.dims()[0], rhs.dims()[1]], dtype);
+    assert_eq!(lhs.dtype(), dtype, "a product with addends keeps its operands' type");
+    let take = |lhs, bias, matrix| {
+        let (bias, matrix) = (optional::<1>(bias), optional::<2>(matrix));
+        Tensor::from_dispatch(Dispatch::product_plus(raw(lhs), raw(rhs.clone()), bias, matrix))
+    };
+    if !is_batch_invariant() {
+        return take(lhs, addends.bias, addends.matrix);
+    }
+    addends.after(|bias| {
+        invariant::product(lhs, &rhs, bias.as_ref(), dtype, |lhs| take(lhs, bias.clone(), None))
     })
+}
+
+/// Those of a linear layer, from its output's gradient and its input.
+pub(crate) fn weight_and_bias_gradients(grad: Tensor<2>, x: Tensor<2>) -> (Tensor<2>, Tensor<1>) {
+    let (weight, bias) = Dispatch::parameter_gradients(raw(grad), raw(x));
+    (Tensor::from_dispatch(weight), Tensor::from_dispatch(bias))
 }
 
 /// Adds `lhs × rhs` to `total` in place. Where `total` has more rows than the product, the

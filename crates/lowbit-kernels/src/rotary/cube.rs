@@ -1,58 +1,55 @@
-use super::RotaryKernels;
+use super::{RotaryKernels, Turn};
 use crate::Heads;
 use crate::cube::*;
 
-/// One unit per vector: it reads its partner too, and writes only itself. Sizes count vectors.
+/// One unit for each two vectors that turn together, in place. Sizes count vectors.
 #[cube(launch, address_type = "dynamic")]
 fn rotate_kernel<X: Float, N: Size>(
-    qkv: LinearView<'_, Vector<X, N>>,
+    mut qkv: LinearViewMut<'_, Vector<X, N>>,
     table: LinearView<'_, Floats<N>>,
-    mut output: LinearViewMut<'_, Vector<X, N>>,
     direction: f32,
     positions: usize,
     #[comptime] heads: Heads,
     #[comptime] pairs: usize,
     #[define(X)] _type: ElemType,
 ) {
-    if !output.is_in_bounds(ABSOLUTE_POS) {
+    let (queries, pitch) = (comptime![heads.queries()], comptime![heads.pitch()]);
+    let turned = comptime![heads.queries() + heads.keys()];
+    let (token, head, pair) =
+        (ABSOLUTE_POS / pairs / turned, ABSOLUTE_POS / pairs % turned, ABSOLUTE_POS % pairs);
+    let start = token * comptime![heads.width()];
+    if !qkv.is_in_bounds(start) {
         terminate!();
     }
-    let (size, width) = (comptime![heads.size()], comptime![heads.width()]);
-    let (column, dimension) = (ABSOLUTE_POS % width, ABSOLUTE_POS % size);
-    let first_value = comptime![heads.columns(0)[2]];
-    let is_value =
-        column >= first_value && (column - first_value) % comptime![heads.pitch()] < size;
-    let mut values = widen(qkv.read(ABSOLUTE_POS));
-    if !is_value && dimension < 2 * pairs {
-        let position = ABSOLUTE_POS / width % positions;
-        let entry = position * 2 * pairs + dimension % pairs;
-        let leads = dimension < pairs;
-        let partner = widen(qkv.read(select(leads, ABSOLUTE_POS + pairs, ABSOLUTE_POS - pairs)));
-        let sin = table.read(entry + pairs) * Vector::new(select(leads, -direction, direction));
-        values = values * table.read(entry) + partner * sin;
+    let mut at = start + head * pitch + pair;
+    if head >= queries {
+        at = at + comptime![heads.columns(0)[1]] - comptime![queries * pitch];
     }
-    output.write(ABSOLUTE_POS, Vector::cast_from(values));
+    let entry = token % positions * 2 * pairs + pair;
+    let (cos, sin) = (table.read(entry), table.read(entry + pairs) * Vector::new(direction));
+    let (first, second) = (widen(qkv.read(at)), widen(qkv.read(at + pairs)));
+    qkv.write(at, Vector::cast_from(first * cos - second * sin));
+    qkv.write(at + pairs, Vector::cast_from(second * cos + first * sin));
 }
 
 impl RotaryKernels for CubeBackend {
-    fn rotate(qkv: CubeTensor, table: CubeTensor, heads: Heads, direction: f32) -> CubeTensor {
-        let (positions, pairs) = (qkv.meta.shape()[1], row_length(&table) / 2);
+    fn rotate(qkv: CubeTensor, table: CubeTensor, heads: Heads, turn: Turn) -> CubeTensor {
+        let (qkv, pairs) = (exclusive(qkv), row_length(&table) / 2);
         let width =
             vector_width(&[&qkv, &table]).min(alignment(pairs)).min(alignment(heads.size()));
-        let output = empty_like(&qkv, qkv.dtype);
-        let grid = Grid::units(len(&qkv) / width, &[&qkv, &output]);
+        let turned = len(&qkv) / heads.width() * (heads.queries() + heads.keys());
+        let grid = Grid::units(turned * pairs / width, &[&qkv]);
         launch!(rotate_kernel[grid](
             width,
             view(&qkv),
             view(&table),
-            view(&output),
-            direction,
-            positions,
+            turn.direction,
+            turn.period,
             Heads::new(heads.queries(), heads.keys(), heads.size() / width),
             pairs / width,
             element(&qkv),
         ));
-        output
+        qkv
     }
 }
 
@@ -60,6 +57,7 @@ impl RotaryKernels for CubeBackend {
 crate::ptx::check!(|gpu| {
     let table = gpu.tensor([2048, 16], DType::F32);
     for heads in gpu.share([12, 4]).map(|keys| Heads::new(12, keys, 64)) {
-        CubeBackend::rotate(gpu.floats([4, 2048, heads.width()]), table.clone(), heads, 1.0);
+        let turn = Turn { direction: 1.0, period: 2048 };
+        CubeBackend::rotate(gpu.floats([4, 2048, heads.width()]), table.clone(), heads, turn);
     }
 });

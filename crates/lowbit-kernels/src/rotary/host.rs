@@ -1,13 +1,13 @@
 use burn::backend::Flex;
 use burn_flex::FlexTensor;
 
-use super::RotaryKernels;
+use super::{RotaryKernels, Turn};
 use crate::Heads;
 use crate::host::{Rows, by_rows, dense, row_length};
 
 impl RotaryKernels for Flex {
-    fn rotate(qkv: FlexTensor, table: FlexTensor, heads: Heads, direction: f32) -> FlexTensor {
-        let [_, positions, width] = qkv.layout().shape().dims();
+    fn rotate(qkv: FlexTensor, table: FlexTensor, heads: Heads, turn: Turn) -> FlexTensor {
+        let (width, Turn { direction, period }) = (heads.width(), turn);
         let (mut qkv, dims, table) = (dense(qkv), row_length(&table), dense(table));
         let table: &[f32] = table.as_slice().expect("the table is dense FP32");
         let queries = (0..heads.queries()).map(|head| heads.columns(head)[0]);
@@ -17,7 +17,7 @@ impl RotaryKernels for Flex {
             [Rows::update(&mut qkv, width)],
             #[inline(always)]
             |token, [values], _| {
-                let (cosines, sines) = table[token % positions * dims..][..dims].split_at(dims / 2);
+                let (cosines, sines) = table[token % period * dims..][..dims].split_at(dims / 2);
                 for &column in &turned {
                     let (first, second) = values[column..][..dims].split_at_mut(dims / 2);
                     for (((a, b), cos), sin) in first.iter_mut().zip(second).zip(cosines).zip(sines)

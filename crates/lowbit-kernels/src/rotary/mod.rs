@@ -9,18 +9,26 @@ use burn::backend::{Backend, Dispatch, backend_extension};
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 
 use crate::Heads;
-use crate::autodiff::{raw, with_backward};
+use crate::autodiff::{raw, release, with_backward};
 
 #[backend_extension(Flex, Cube: cfg(feature = "cubecl"), Fusion: cfg(feature = "cubecl"))]
 trait RotaryKernels: Backend {
-    /// `direction` is 1, or -1 for the transpose, which takes a gradient back.
+    /// Works in place.
     #[fusion(dtype = qkv, shape = qkv)]
     fn rotate(
         qkv: FloatTensor<Self>,
         table: FloatTensor<Self>,
         heads: Heads,
-        direction: f32,
+        turn: Turn,
     ) -> FloatTensor<Self>;
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Turn {
+    /// 1, or -1 for the transpose, which takes a gradient back.
+    direction: f32,
+    /// After so many tokens, the table starts again.
+    period: usize,
 }
 
 /// The cosines and sines of every position's angles.
@@ -30,7 +38,7 @@ trait RotaryKernels: Backend {
 #[derive(Clone, Debug)]
 pub struct RotaryTable {
     /// `[positions, dims]`: a row's cosines, then its sines.
-    values: Tensor<2>,
+    pub(crate) values: Tensor<2>,
 }
 
 impl RotaryTable {
@@ -90,13 +98,27 @@ impl RotaryTable {
 /// Turns the queries and keys in `qkv`, of shape `[batch, positions, width]` with rows as `heads`
 /// lays them out. Dimension j pairs with j + dims / 2.
 pub fn rotary(qkv: Tensor<3>, heads: Heads, table: &RotaryTable) -> Tensor<3> {
-    let ([_, positions, width], [covered, dims]) = (qkv.dims(), table.values.dims());
-    assert!(positions <= covered, "the rotary table ends at position {covered}");
-    assert_eq!(width, heads.width(), "a row is not {heads:?}");
+    let period = qkv.dims()[1];
+    rotate(qkv, heads, table, period, true)
+}
+
+/// The same with a table that starts again after `period` tokens. Unless it `turns_back`, the gradient
+/// that it is given must be that of `qkv` already.
+pub(crate) fn rotate(
+    qkv: Tensor<3>,
+    heads: Heads,
+    table: &RotaryTable,
+    period: usize,
+    turns_back: bool,
+) -> Tensor<3> {
+    let [covered, dims] = table.values.dims();
+    assert!(period <= covered, "the rotary table ends at position {covered}");
+    assert_eq!(qkv.dims()[2], heads.width(), "a row is not {heads:?}");
     assert!(dims <= heads.size(), "the rotary table is wider than a head");
-    let table = raw(table.values.clone());
-    let output = Dispatch::rotate(raw(qkv.clone()), table.clone(), heads, 1.0);
-    with_backward(Tensor::from_dispatch(output), [qkv.into_dispatch()], move |grad| {
-        [Dispatch::rotate(raw(grad), table, heads, -1.0)]
+    let ((values, input), table) = (release(qkv, table.values.clone()), raw(table.values.clone()));
+    let turn =
+        move |x, direction| Dispatch::rotate(x, table.clone(), heads, Turn { direction, period });
+    with_backward(Tensor::from_dispatch(turn(values, 1.0)), [input], move |grad| {
+        [if turns_back { turn(raw(grad), -1.0) } else { raw(grad) }]
     })
 }

@@ -221,6 +221,7 @@ pub(super) const KEYS: &[(&str, Status)] = &[
     ("quantization.int8.output", Honoured),
     ("quantization.int8.input_gradient", Honoured),
     ("quantization.int8.weight_gradient", Honoured),
+    ("quantization.int8.head", Honoured),
     ("quantization.int8.skip", Honoured),
     ("quantization.int8.outlier_threshold", Honoured),
     ("quantization.lora", Block),

@@ -36,7 +36,7 @@ pub(super) fn read(
     let base = keys.choice(BASE, BASES)?;
     let skips = is_int8 || rank.is_some() && base != Some(Storage::Float);
     let skip = keys.effective_if(skips, |keys| layers(keys, SKIP, model))?.unwrap_or_default();
-    let matmul = keys.effective_if(is_int8, |keys| matmul(keys, skip.clone()))?;
+    let matmul = keys.effective_if(is_int8, |keys| matmul(keys, skip.clone(), stores_int8))?;
     let frozen = keys.effective_if(rank.is_some(), |keys| frozen(keys, model, skip, base, rank))?;
     if is_int8 && !(matmul.output || matmul.input_gradient || matmul.weight_gradient) {
         return Err(keys.error(MATMUL, "`quantization.int8` makes all three products floats"));
@@ -44,16 +44,17 @@ pub(super) fn read(
     Ok((is_int8.then_some(matmul), rank.map(|_| frozen)))
 }
 
-fn matmul(keys: &mut Reader, skip: Layers) -> Result<Int8Matmul, Error> {
-    let mut is_int8 = |product: &str| {
-        Ok(keys.choice(&format!("quantization.int8.{product}"), FORMATS)?.unwrap_or(true))
-    };
-    Ok(Int8Matmul {
-        output: is_int8("output")?,
-        input_gradient: is_int8("input_gradient")?,
-        weight_gradient: is_int8("weight_gradient")?,
-        skip,
-    })
+fn matmul(keys: &mut Reader, skip: Layers, stores_int8: bool) -> Result<Int8Matmul, Error> {
+    let mut choice = |product: &str| keys.choice(&format!("quantization.int8.{product}"), FORMATS);
+    let products = [choice("output")?, choice("input_gradient")?, choice("weight_gradient")?];
+    let [output, input_gradient, weight_gradient] = products.map(|it| it.unwrap_or(true));
+    let head =
+        keys.effective_if(!stores_int8, |keys| keys.choice("quantization.int8.head", FORMATS))?;
+    // A trained model's outliers would coarsen its logits.
+    let is_fresh = keys.config.inherited.is_none();
+    let head =
+        !stores_int8 && head.unwrap_or(is_fresh && output && input_gradient && weight_gradient);
+    Ok(Int8Matmul { output, input_gradient, weight_gradient, head, skip })
 }
 
 fn frozen(

@@ -135,6 +135,41 @@ fn updating_in_the_backward_pass_follows_the_cpu_and_does_not_wait_at_each_stage
     assert_eq!(five - three, 2 * 2, "the waits of two steps");
 }
 
+/// What a second layer adds to a second step, for 125M's layer in small.
+#[test]
+#[ignore = "needs the simulated device"]
+fn a_layer_takes_few_launches_and_moves_few_bytes() {
+    /// The bytes of the residual stream.
+    const STREAM: f64 = (32 * 64 * 128 * 2) as f64;
+    const UPDATE: [&str; 3] = ["optimizer_kernel", "vectors_kernel", "run_squares_kernel"];
+    const PRODUCTS: [&str; 4] = ["cublas", "attend_kernel", "query_gradient", "key_gradient"];
+
+    let machine = Machine::new("a100");
+    let counts = |layers: usize, steps: usize| {
+        let line = format!(
+            "{TRAIN} --device cuda --out run{layers}{steps} --set num_layers={layers} --set exit_interval={steps} \
+             --set seq_length=64 --set train_micro_batch_size_per_gpu=32 --set checkpoint_activations=false \
+             --set eval_iters=0 --set quantization.monitor.interval=0 --set fp16.initial_scale_power=8"
+        );
+        finish(&mut machine.command(&line), 0);
+        let counts = machine.take_counts().remove(0);
+        let total = |figure: &str, apart: &[&str]| -> f64 {
+            let all = counts[figure].as_object().unwrap().iter();
+            let counted = all.filter(|(name, _)| !apart.iter().any(|it| name.starts_with(it)));
+            counted.map(|(_, it)| it.as_f64().unwrap()).sum()
+        };
+        let launches = total("launches", &UPDATE) + counts["products"].as_f64().unwrap();
+        let bytes = total("bytes_moved", &[&UPDATE[..], &PRODUCTS, &["a copy"]].concat());
+        [launches, bytes / STREAM, counts["host_waits"].as_f64().unwrap()]
+    };
+    let [shallow, deep] = [1, 2].map(|layers| {
+        let [first, both] = [1, 2].map(|steps| counts(layers, steps));
+        [0, 1, 2].map(|figure| both[figure] - first[figure])
+    });
+    assert_eq!((deep[0] - shallow[0], deep[2]), (22.0, 1.0), "launches, and a step's waits");
+    assert!(deep[1] - shallow[1] < 36.5, "{} passes over the stream", deep[1] - shallow[1]);
+}
+
 #[test]
 #[ignore = "needs the simulated device"]
 fn dpo_follows_the_cpu() {

@@ -3,7 +3,7 @@
 use std::ffi::c_char;
 use std::sync::Mutex;
 
-use super::gemm::{Gemm, Layout};
+use super::gemm::{Epilogue, Gemm, Layout};
 use super::{Out, Status, call};
 use crate::Outcome;
 use crate::card::DRIVER;
@@ -20,7 +20,7 @@ const BIAS_ALIGNMENT: u64 = 16;
 #[derive(Default)]
 struct Operation {
     transposed: [bool; 2],
-    has_bias: bool,
+    epilogue: Epilogue,
     bias: u64,
 }
 
@@ -71,8 +71,8 @@ fn unknown(attribute: u32, size: usize, value: usize) -> Outcome {
 }
 
 fn describe(operation: &Operation, layouts: [&Layout; 4]) -> Gemm {
-    let Operation { transposed, has_bias, .. } = *operation;
-    Gemm { layouts: layouts.map(|layout| *layout), transposed, has_bias }
+    let Operation { transposed, epilogue, .. } = *operation;
+    Gemm { layouts: layouts.map(|layout| *layout), transposed, epilogue }
 }
 
 #[unsafe(no_mangle)]
@@ -110,7 +110,9 @@ unsafe extern "C" fn cublasLtMatmulDescSetAttribute(
         // SAFETY: the caller has said how long the value is.
         match (attribute, size, unsafe { number(value, size) }) {
             (3 | 4, 4, flag @ (0 | 1)) => operation.transposed[attribute as usize - 3] = flag == 1,
-            (7, 4, epilogue @ (1 | 4)) => operation.has_bias = epilogue == 4,
+            (7, 4, 1) => operation.epilogue = Epilogue::None,
+            (7, 4, 4) => operation.epilogue = Epilogue::Bias,
+            (7, 4, 512) => operation.epilogue = Epilogue::BiasGradient,
             (8, 8, address) => operation.bias = address as u64,
             (.., value) => unknown(attribute, size, value)?,
         }
@@ -208,7 +210,12 @@ extern "C" fn cublasLtMatmulAlgoGetHeuristic(
     call("cublasLtMatmulAlgoGetHeuristic", || {
         require!(wanted > 0, "it asks for no algorithm");
         let gemm = describe(operation, [a, b, c, d]);
-        gemm.check(handle.owner()?.card.capability)?;
+        let capability = handle.owner()?.card.capability;
+        gemm.check(capability)?;
+        // The manual promises no kernel for this, so here the oldest card stands for one that has none.
+        if gemm.epilogue == Epilogue::BiasGradient && capability < 80 {
+            return Ok(found.write(0));
+        }
         let workspace = if gemm.depth() >= DEEP { WORKSPACE.min(preference.workspace) } else { 0 };
         // The header: this call takes the bias's alignment from the pointer that is set.
         let bias = 1 << (operation.bias | BIAS_ALIGNMENT).trailing_zeros();

@@ -39,13 +39,24 @@ impl Layout {
     }
 }
 
+/// What the bias's address is for.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Epilogue {
+    #[default]
+    None,
+    /// It has a term for each row of D.
+    Bias,
+    /// It gets the sum of each column of op(B).
+    BiasGradient,
+}
+
 /// D = alpha · op(A) · op(B) + beta · C + bias.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Gemm {
     /// Of A, B, C and D.
     pub layouts: [Layout; 4],
     pub transposed: [bool; 2],
-    pub has_bias: bool,
+    pub epilogue: Epilogue,
 }
 
 impl Gemm {
@@ -67,6 +78,8 @@ impl Gemm {
             a.kind == b.kind && c.kind == d.kind && [a.kind, Float::F32].contains(&d.kind);
         require!(is_listed, "no product has these types: {self:?}");
         require!(a.kind != Float::Bf16 || capability >= 80, "BF16 needs sm_80");
+        let is_summable = self.transposed[1] && d.batches == 1;
+        require!(self.epilogue != Epilogue::BiasGradient || is_summable, "B cannot be summed");
         let is_apart = d.stride >= (n - 1) * d.leading + m
             || (d.stride >= m && d.leading >= (d.batches - 1) * d.stride + m);
         require!(d.batches == 1 || is_apart, "the results overlap: {d:?}");
@@ -84,13 +97,16 @@ impl Gemm {
         require!(c != d || addend == result, "in place, C and D must have one layout");
         require!(![a, b].contains(&d), "D is also an operand");
         let (rows, kind) = (result.rows, result.kind);
-        let bias: Vec<f32> = match self.has_bias {
-            true => kind.decode(memory.read(bias, rows * kind.size())?).collect(),
-            false => vec![0.0; rows],
+        let terms: Vec<f32> = match self.epilogue {
+            Epilogue::Bias => kind.decode(memory.read(bias, rows * kind.size())?).collect(),
+            _ => vec![0.0; rows],
         };
         for batch in 0..result.batches {
             let left = left.read(memory, a, batch, self.transposed[0])?;
             let right = right.read(memory, b, batch, self.transposed[1])?;
+            if self.epilogue == Epilogue::BiasGradient {
+                memory.write(bias, &kind.encode(right.chunks(depth).map(|it| it.iter().sum())))?;
+            }
             let addend = match beta {
                 0.0 => vec![0.0; rows * result.columns],
                 _ => addend.read(memory, c, batch, false)?,
@@ -103,7 +119,7 @@ impl Gemm {
                     sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += factor * term);
                 }
                 let values =
-                    (0..rows).map(|row| alpha * sums[row] + beta * addend[row] + bias[row]);
+                    (0..rows).map(|row| alpha * sums[row] + beta * addend[row] + terms[row]);
                 memory.write(result.column(d, batch, column), &kind.encode(values))?;
             }
         }
@@ -120,7 +136,7 @@ mod tests {
             let ([rows, columns, leading], kind) = (shapes[index], kinds[index / 2]);
             Layout { kind, rows, columns, leading, batches: 1, stride: 0 }
         });
-        Gemm { layouts, transposed: [true, false], has_bias: true }
+        Gemm { layouts, transposed: [true, false], epilogue: Epilogue::Bias }
     }
 
     const SHAPES: [[usize; 3]; 3] = [[3, 2, 4], [3, 1, 3], [2, 1, 2]];

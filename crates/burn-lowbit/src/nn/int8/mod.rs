@@ -9,7 +9,7 @@ use burn::config::Config;
 use burn::module::{Module, Param, ParamGroup, ParamId};
 use burn::nn::Linear;
 use burn::tensor::Tensor;
-use lowbit_kernels::{Arithmetic, LinearProduct, Operand, linear, mixed_linear};
+use lowbit_kernels::{Addends, Arithmetic, LinearProduct, Operand, linear, mixed_linear};
 
 use super::rows::over_rows;
 pub(crate) use frozen::CONTAINER as FROZEN_CONTAINER;
@@ -96,7 +96,7 @@ impl Int8 {
         (!is_skipped).then(|| self.clone())
     }
 
-    /// x · weightᵀ + bias, for `x` of `[rows, d_input]` and `weight` of `[d_output, d_input]`, all
+    /// x · weightᵀ + an optional bias or other [`Addends`], for `x` of `[rows, d_input]` and `weight` of `[d_output, d_input]`, all
     /// of one type. The monitor reports under `id`.
     ///
     /// An infinity or NaN in an operand makes its results non-finite, so overflow is still found.
@@ -105,10 +105,10 @@ impl Int8 {
         id: ParamId,
         x: Tensor<2>,
         weight: impl Into<Operand>,
-        bias: Option<Tensor<1>>,
+        addends: impl Into<Addends>,
     ) -> Tensor<2> {
         let Self { config, gauge } = self.clone();
-        mixed_linear(x, weight, bias, move |product, lhs, rhs| {
+        mixed_linear(x, weight, addends, move |product, lhs, rhs| {
             let arithmetic = config.arithmetic(product);
             if arithmetic == Arithmetic::Int8 {
                 gauge.measure(id, product, lhs, rhs);

@@ -5,6 +5,7 @@ use std::f32::consts::LOG2_E;
 use super::fragment::{Matrix, Pair, column_of, pair, row_of, zeros};
 use super::plan::{Pass, Plan};
 use super::stage::{Own, Stage};
+use super::turn::Turn;
 use crate::Heads;
 use crate::attention::reach::cube::Sight;
 use crate::attention::scoring::cube::Cap;
@@ -58,6 +59,10 @@ impl Work {
         let (count, size) = (comptime![self.heads.queries()], comptime![self.heads.size()]);
         let start = (head / count * self.positions * count + head % count) * size;
         Matrix { start, stride: comptime![count * size], rows: self.positions }
+    }
+
+    fn sample(&self, head: usize) -> usize {
+        head / comptime![self.heads.queries()]
     }
 
     /// A query's row in the statistics and in the dropout mask.
@@ -247,6 +252,7 @@ pub fn query_gradient_kernel<X: Float, N: Size>(
     statistics: &[Pair<f32>],
     summaries: &mut [Summary],
     grad_qkv: &mut [Pair<X>],
+    rotation: Turn,
     work: Work,
     mask: Mask,
     #[define(X)] _type: ElemType,
@@ -318,6 +324,7 @@ pub fn query_gradient_kernel<X: Float, N: Size>(
         keys.mix(&scores, &mut grad_queries);
         keys.finish(&mut grad_queries, comptime![plan.head_size], 0usize);
     }
+    rotation.back(&mut grad_queries, work.sample(head), first, work.positions - 1);
     query_rows.write::<X>(grad_qkv, first, &grad_queries, plan);
 }
 
@@ -329,6 +336,7 @@ pub fn key_gradient_kernel<X: Float, N: Size>(
     grad: &[Vector<X, N>],
     summaries: &[Summary],
     grad_qkv: &mut [Pair<X>],
+    rotation: Turn,
     work: Work,
     mask: Mask,
     #[define(X)] _type: ElemType,
@@ -435,6 +443,7 @@ pub fn key_gradient_kernel<X: Float, N: Size>(
         query = next;
     }
     if for_keys {
+        rotation.back(&mut grad_keys, work.sample(first_head), first, work.positions - 1);
         key_rows.write::<X>(grad_qkv, first, &grad_keys, plan);
     }
     if for_values {

@@ -5,12 +5,14 @@ use burn::tensor::DType;
 
 use super::kernels::{WorkLaunch, attend_kernel, key_gradient_kernel, query_gradient_kernel};
 use super::plan::{Pass, Plan, VECTOR, WARP};
+use super::turn::turn;
 use super::{FlashKernels, output_shape, queries};
 use crate::attention::Setup;
 use crate::attention::boundaries::Extents;
 use crate::attention::reach::cube::sight;
 use crate::attention::scoring::cube::cap;
 use crate::cube::*;
+use crate::optional::Optional;
 use crate::random::cube::mask;
 
 fn layout(
@@ -59,9 +61,11 @@ impl FlashKernels for CubeBackend {
         statistics: CubeTensor,
         grad: CubeTensor,
         extents: Extents<Self>,
-        setup: Setup,
-        plan: Plan,
+        table: Optional<Self>,
+        (setup, plan): (Setup, Plan),
     ) -> CubeTensor {
+        let is_packed = matches!(extents, Extents::Examples(_));
+        let (table, sample_rows) = (table.get(), if is_packed { qkv.meta.shape()[1] } else { 0 });
         let [qkv, output, grad] = [qkv, output, grad].map(dense);
         let grad_qkv = empty_like(&qkv, qkv.dtype);
         let summaries = empty(&qkv, [4 * queries(&qkv.shape(), setup.heads)], DType::F32);
@@ -74,6 +78,7 @@ impl FlashKernels for CubeBackend {
             buffer(&statistics),
             buffer(&summaries),
             buffer(&grad_qkv),
+            turn(table.as_ref(), sample_rows),
             work,
             mask(setup.dropout),
             element(&qkv),
@@ -86,6 +91,7 @@ impl FlashKernels for CubeBackend {
                 buffer(&grad),
                 buffer(&summaries),
                 buffer(&grad_qkv),
+                turn(table.as_ref(), sample_rows),
                 work,
                 mask(setup.dropout),
                 element(&qkv),
@@ -138,6 +144,7 @@ pub fn try_on(gpu: &crate::ptx::Gpu) {
         let qkv = gpu.tensor([4, 2048, heads.width()], dtype);
         let (output, sums) = CubeBackend::attend(qkv.clone(), bounds(), setup, plan);
         let grad = output.clone();
-        CubeBackend::attend_gradient(qkv, output, sums, grad, bounds(), setup, plan);
+        let table = Optional::Present(gpu.tensor([4 * 2048, head_size], DType::F32));
+        CubeBackend::attend_gradient(qkv, output, sums, grad, bounds(), table, (setup, plan));
     }
 }

@@ -11,6 +11,7 @@ mod kernels;
 mod launch;
 mod plan;
 mod stage;
+mod turn;
 
 use burn::backend::fusion::custom::TensorSpec;
 use burn::backend::tensor::FloatTensor;
@@ -19,8 +20,11 @@ use burn::tensor::{DType, Shape, Tensor};
 
 use super::boundaries::{Extents, extents};
 use super::{Boundaries, Heads, Setup};
+use crate::RotaryTable;
 use crate::autodiff::{raw, with_backward};
+use crate::optional::{Optional, optional};
 pub use plan::Plan;
+pub use turn::turns_back;
 
 #[backend_extension(Cube, Fusion)]
 trait FlashKernels: Backend {
@@ -37,6 +41,7 @@ trait FlashKernels: Backend {
         plan: Plan,
     ) -> (FloatTensor<Self>, FloatTensor<Self>);
 
+    /// With a rotary `table`, it is the gradient of `qkv` before that was turned.
     #[fusion(dtype = qkv, shape = qkv)]
     fn attend_gradient(
         qkv: FloatTensor<Self>,
@@ -44,8 +49,8 @@ trait FlashKernels: Backend {
         statistics: FloatTensor<Self>,
         grad: FloatTensor<Self>,
         #[extension_type] extents: Extents<Self>,
-        setup: Setup,
-        plan: Plan,
+        #[extension_type] table: Optional<Self>,
+        work: (Setup, Plan),
     ) -> FloatTensor<Self>;
 }
 
@@ -57,15 +62,19 @@ fn queries(qkv: &Shape, heads: Heads) -> usize {
     qkv[0] * qkv[1] * heads.queries()
 }
 
+/// If `qkv` has been turned by `rotary`, its gradient is turned back.
 pub fn attention(
     qkv: Tensor<3>,
     setup: Setup,
     boundaries: Option<Boundaries>,
+    rotary: Option<&RotaryTable>,
     plan: Plan,
 ) -> Tensor<3> {
+    let table = rotary.map(|table| table.values.clone());
     let (saved, bounds) = (raw(qkv.clone()), move || extents(boundaries.as_ref()));
     let (output, statistics) = Dispatch::attend(saved.clone(), bounds(), setup, plan);
     with_backward(Tensor::from_dispatch(output.clone()), [qkv.into_dispatch()], move |grad| {
-        [Dispatch::attend_gradient(saved, output, statistics, raw(grad), bounds(), setup, plan)]
+        let (table, work) = (optional(table), (setup, plan));
+        [Dispatch::attend_gradient(saved, output, statistics, raw(grad), bounds(), table, work)]
     })
 }

@@ -6,13 +6,13 @@ use std::ops::Range;
 use burn::tensor::DType;
 use bytemuck::cast_slice_mut;
 
-use crate::host::product::{Product, Start};
+use crate::host::product::{Packed, Product, Start};
 use crate::host::{Floats, FloatsMut, Matrix, MatrixMut, math, ranges, vectorized};
 use crate::{Dropout, Reach, Scoring};
 
-/// Queries in a tile. More would compute more scores above the diagonal, and fewer would pack the
-/// keys more often.
-pub const QUERIES: usize = 96;
+/// Queries in a tile, and what a tile's first key is a multiple of. More would compute more scores above
+/// the diagonal.
+pub const QUERIES: usize = Packed::GRAIN;
 
 thread_local! {
     /// A tile's weights, their gradient, and the cap's derivatives or either of those two rounded.
@@ -28,8 +28,22 @@ fn with_tiles(len: usize, body: impl FnOnce([&mut [f32]; 3])) {
     });
 }
 
-fn multiply(lhs: Matrix, rhs: Matrix, start: Start, output: MatrixMut) {
-    Product { lhs, rhs, start, output }.run();
+/// A run of a head's keys or values, packed once for all its tiles.
+pub struct Run<'a> {
+    packed: Packed<'a>,
+    first: usize,
+}
+
+impl Run<'_> {
+    /// Fills `out` with `lhs` times each of `keys`.
+    fn dots(&self, lhs: Matrix, keys: &Range<usize>, out: &mut [f32]) {
+        self.packed.multiply(lhs, [0, keys.start - self.first], MatrixMut::of_f32(out, keys.len()));
+    }
+
+    /// Sums `keys` by their `weights`.
+    fn mix(&self, weights: Matrix, keys: &Range<usize>, output: MatrixMut) {
+        self.packed.multiply(weights, [keys.start - self.first, 0], output);
+    }
 }
 
 /// What the softmax of a query and its gradient need to know of the whole row.
@@ -77,7 +91,23 @@ pub struct Wanted<'a> {
     pub shares: bool,
 }
 
-impl Head<'_> {
+impl<'a> Head<'a> {
+    pub fn packed_for_dots(&self, matrix: Matrix<'a>, keys: &Range<usize>) -> Run<'a> {
+        Run {
+            packed: Packed::new(matrix.rows(keys.clone()).transposed(), self.dtype),
+            first: keys.start,
+        }
+    }
+
+    pub fn packed_for_mix(&self, matrix: Matrix<'a>, keys: &Range<usize>) -> Run<'a> {
+        Run { packed: Packed::new(matrix.rows(keys.clone()), self.dtype), first: keys.start }
+    }
+
+    /// Those of `keys` that `queries` see, from the start of a tile on.
+    fn seen(&self, queries: &Range<usize>, keys: &Range<usize>) -> Range<usize> {
+        keys.start.max(self.first_key(queries.start) / QUERIES * QUERIES)..keys.end.min(queries.end)
+    }
+
     /// The first key that `query` sees. It never falls as the query rises.
     #[inline(always)]
     fn first_key(&self, query: usize) -> usize {
@@ -96,12 +126,11 @@ impl Head<'_> {
     fn scores(
         &self,
         queries: &Range<usize>,
-        keys: &Range<usize>,
+        (keys, run): (&Range<usize>, &Run),
         out: &mut [f32],
         derivatives: &mut [f32],
     ) {
-        let (lhs, rhs) = (self.queries.rows(queries.clone()), self.keys.rows(keys.clone()));
-        multiply(lhs, rhs.transposed(), Start::Zero, MatrixMut::of_f32(out, keys.len()));
+        run.dots(self.queries.rows(queries.clone()), keys, out);
         vectorized(
             #[inline(always)]
             || {
@@ -121,17 +150,22 @@ impl Head<'_> {
     }
 
     /// The inputs of a product have the run's precision, as on every other backend.
-    fn rounded<'a>(&self, values: &[f32], columns: usize, room: &'a mut [f32]) -> Matrix<'a> {
+    fn rounded<'r>(&self, values: &[f32], columns: usize, room: &'r mut [f32]) -> Matrix<'r> {
         let bytes = &mut cast_slice_mut(room)[..values.len() * self.dtype.size()];
         FloatsMut::new(bytes, self.dtype).narrow(0, values);
         Matrix::new(Floats::new(bytes, self.dtype), columns)
     }
 
     /// The output for one tile of queries.
-    pub fn forward(&self, queries: Range<usize>, output: MatrixMut) {
-        let (keys, scale) = (self.first_key(queries.start)..queries.end, self.scoring.scale);
+    pub fn forward(
+        &self,
+        queries: Range<usize>,
+        [of_keys, of_values]: &[Run; 2],
+        output: MatrixMut,
+    ) {
+        let (keys, scale) = (self.seen(&queries, &(0..queries.end)), self.scoring.scale);
         with_tiles(queries.len() * keys.len(), |[weights, _, spare]| {
-            self.scores(&queries, &keys, weights, &mut []);
+            self.scores(&queries, (&keys, of_keys), weights, &mut []);
             vectorized(
                 #[inline(always)]
                 || {
@@ -142,8 +176,7 @@ impl Head<'_> {
                     }
                 },
             );
-            let weights = self.rounded(weights, keys.len(), spare);
-            multiply(weights, self.values.rows(keys), Start::Zero, output);
+            of_values.mix(self.rounded(weights, keys.len(), spare), &keys, output);
         });
     }
 
@@ -154,23 +187,27 @@ impl Head<'_> {
         grad: Matrix,
         [queries, keys]: [Range<usize>; 2],
         mut sums: Sums,
-        mut wanted: Wanted,
+        wanted: Wanted,
     ) -> Shares {
         let size = grad.shape()[1];
         let kept = if wanted.shares { keys.len() * size } else { 0 };
         let mut totals = [vec![0.0; kept], vec![0.0; kept]];
+        let all = self.seen(&queries, &keys);
+        let [of_keys, of_values] =
+            [self.keys, self.values].map(|it| self.packed_for_dots(it, &all));
+        let mut for_queries =
+            wanted.queries.map(|output| (output, self.packed_for_mix(self.keys, &all)));
         for places in ranges(queries.len(), QUERIES) {
             let tile = queries.start + places.start..queries.start + places.end;
-            let seen = keys.start.max(self.first_key(tile.start))..keys.end.min(tile.end);
+            let seen = self.seen(&tile, &keys);
             let sums = match &mut sums {
                 Sums::Find(sums) => Sums::Find(&mut sums[places]),
                 Sums::Given(sums) => Sums::Given(&sums[places]),
             };
             with_tiles(tile.len() * seen.len(), |[weights, grads, spare]| {
-                let (grad, values) = (grad.rows(tile.clone()), self.values.rows(seen.clone()));
-                self.scores(&tile, &seen, weights, spare);
-                let grad_weights = MatrixMut::of_f32(grads, seen.len());
-                multiply(grad, values.transposed(), Start::Zero, grad_weights);
+                let grad = grad.rows(tile.clone());
+                self.scores(&tile, (&seen, &of_keys), weights, spare);
+                of_values.dots(grad, &seen, grads);
                 self.softmax_backward(&tile, &seen, sums, weights, grads);
                 if self.scoring.cap.is_some() {
                     for (grad, derivative) in grads.iter_mut().zip(&*spare) {
@@ -179,9 +216,8 @@ impl Head<'_> {
                 }
 
                 let grad_scores = self.rounded(grads, seen.len(), spare);
-                if let Some(output) = &mut wanted.queries {
-                    let keys = self.keys.rows(seen.clone());
-                    multiply(grad_scores, keys, Start::Zero, output.take_rows(tile.len()));
+                if let Some((output, keys)) = &mut for_queries {
+                    keys.mix(grad_scores, &seen, output.take_rows(tile.len()));
                 }
                 if wanted.shares {
                     let weights = self.rounded(weights, seen.len(), grads);
@@ -189,8 +225,8 @@ impl Head<'_> {
                     for ((lhs, rhs), total) in factors.into_iter().zip(&mut totals) {
                         let rows =
                             &mut total[(seen.start - keys.start) * size..][..seen.len() * size];
-                        let total = MatrixMut::of_f32(rows, size);
-                        multiply(lhs.transposed(), rhs, Start::Output, total);
+                        let output = MatrixMut::of_f32(rows, size);
+                        Product { lhs: lhs.transposed(), rhs, start: Start::Output, output }.run();
                     }
                 }
             });
@@ -241,12 +277,12 @@ impl Head<'_> {
 
     /// Zeroes the keys that `query` does not see, and returns the rest with the first one's number.
     #[inline(always)]
-    fn visible<'a>(
+    fn visible<'r>(
         &self,
-        row: &'a mut [f32],
+        row: &'r mut [f32],
         query: usize,
         keys: &Range<usize>,
-    ) -> (usize, &'a mut [f32]) {
+    ) -> (usize, &'r mut [f32]) {
         let [start, end] = [self.first_key(query), query + 1]
             .map(|key| key.clamp(keys.start, keys.end) - keys.start);
         row[..start].fill(0.0);

@@ -27,15 +27,18 @@ fn forward(qkv: FlexTensor, setup: Setup, boundaries: Option<&Boundaries>) -> Fl
     let ([batch, positions, _], qkv) = (qkv.layout().shape().dims(), dense(qkv));
     let (count, size) = (setup.heads.queries(), setup.heads.size());
     let mut output = empty(Shape::new([batch, positions, count * size]), qkv.dtype());
-    let mut tasks = Vec::new();
-    for (head, mut output) in heads(&qkv, setup, boundaries).zip(by_head_mut(&mut output, size)) {
-        let tiles = ranges(positions, QUERIES);
-        tasks.extend(tiles.map(|tile| (head, output.take_rows(tile.len()), tile)));
-    }
-    tasks
-        .into_par_iter()
-        .with_max_len(1)
-        .for_each(|(head, output, tile)| head.forward(tile, output));
+    let tasks: Vec<_> =
+        heads(&qkv, setup, boundaries).zip(by_head_mut(&mut output, size)).collect();
+    tasks.into_par_iter().with_max_len(1).for_each(|(head, mut output)| {
+        let all = 0..positions;
+        let runs = [head.packed_for_dots(head.keys, &all), head.packed_for_mix(head.values, &all)];
+        let tiles: Vec<_> =
+            ranges(positions, QUERIES).map(|it| (output.take_rows(it.len()), it)).collect();
+        tiles
+            .into_par_iter()
+            .with_max_len(1)
+            .for_each(|(output, tile)| head.forward(tile, &runs, output));
+    });
     output
 }
 

@@ -92,6 +92,13 @@ impl Cpu for Avx2 {
     }
 
     #[inline(always)]
+    fn interleave(self, halves: [Eight<u16>; 2]) -> Eight<u32> {
+        let [low, high] = cast(halves);
+        // SAFETY: `self` proves AVX2.
+        cast(unsafe { [_mm_unpacklo_epi16(low, high), _mm_unpackhi_epi16(low, high)] })
+    }
+
+    #[inline(always)]
     fn look_up_nibbles(self, table: &[f32; 16], bytes: [u8; 4]) -> Eight<f32> {
         let [low, high]: [__m256; 2] = cast(*table);
         // SAFETY: `self` proves AVX2.

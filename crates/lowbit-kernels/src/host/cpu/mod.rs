@@ -60,6 +60,8 @@ mod tests {
                     Portable.look_up_nibbles(&table, bytes)
                 );
             }
+            let halves = [0, 0x8000].map(|first| from_fn(|i| first + 257 * i as u16));
+            assert_eq!(cpu.interleave(halves), Portable.interleave(halves));
             let rows = from_fn(|row| from_fn(|column| (8 * row + column) as f32));
             assert_eq!(cpu.transpose(rows), Portable.transpose(rows));
         }

@@ -35,6 +35,12 @@ pub trait Cpu: Copy {
         from_fn(|column| from_fn(|row| rows[row][column]))
     }
 
+    /// Words whose low halves are the first eight values, and whose high halves the second.
+    #[inline(always)]
+    fn interleave(self, [low, high]: [Eight<u16>; 2]) -> Eight<u32> {
+        from_fn(|i| u32::from(low[i]) | u32::from(high[i]) << 16)
+    }
+
     /// The bytes of codes from −128 to 127.
     #[inline(always)]
     fn pack_signed(self, codes: &[i32; 32]) -> [u8; 32] {

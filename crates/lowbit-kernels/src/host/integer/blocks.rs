@@ -7,7 +7,7 @@ use std::ops::Range;
 use bytemuck::{Zeroable, bytes_of, cast_slice, cast_slice_mut, pod_read_unaligned};
 
 use super::dot::Dot;
-use crate::host::{Aligned, CACHE_LINE, prefetch, ranges};
+use crate::host::{Aligned, CACHE_LINE, prefetch, ranges, turn_words};
 
 /// The lanes that a row or column has in one pass over a tile, all parts together.
 const STEPS: usize = 256;
@@ -48,6 +48,9 @@ pub trait Kernel: Send + Sync {
     /// How many rows of the right operand it takes at once.
     fn columns(&self) -> usize;
 
+    /// The words of a row that it sums in one pass.
+    fn depth(&self) -> usize;
+
     /// Hands `finish` each row of `lhs × rhsᵀ` with its index. `rhs` should have a few hundred
     /// rows at most, to stay in the cache.
     fn multiply(&self, lhs: Codes, rhs: Codes, finish: &mut dyn FnMut(usize, &[i32]));
@@ -85,6 +88,10 @@ impl<D: Dot<PARTS>, const ROWS: usize, const VECTORS: usize, const PARTS: usize>
 
     fn columns(&self) -> usize {
         Self::COLUMNS
+    }
+
+    fn depth(&self) -> usize {
+        Self::BLOCK
     }
 
     fn multiply(&self, lhs: Codes, rhs: Codes, finish: &mut dyn FnMut(usize, &[i32])) {
@@ -217,15 +224,13 @@ impl<D: Dot<PARTS>, const ROWS: usize, const VECTORS: usize, const PARTS: usize>
             let slabs = panel.as_chunks_mut::<PARTS>().0.chunks_exact_mut(Self::LANES);
             for (steps, first) in slabs.zip(block.clone().step_by(Self::LANES)) {
                 let transposed = cast_slice_mut::<_, i32>(slab.as_flattened_mut());
-                for (place, column) in (0..Self::COLUMNS).zip(columns.clone()) {
+                for column in columns.clone() {
                     // The same place in the next panel: these runs are too short to be foreseen.
                     let ahead = (column + Self::COLUMNS) * rhs.pitch + first;
                     prefetch(rhs.words.as_ptr().wrapping_add(ahead).cast());
-                    for (step, &word) in rhs.row(column)[first..][..Self::LANES].iter().enumerate()
-                    {
-                        transposed[step * Self::COLUMNS + place] = word;
-                    }
                 }
+                let source = (&rhs.words[columns.start * rhs.pitch + first..], rhs.pitch);
+                turn_words(source, [columns.len(), Self::LANES], (transposed, Self::COLUMNS));
                 for (step, words) in steps.iter_mut().zip(&slab) {
                     for vector in 0..VECTORS {
                         let parts = cpu.right(words[vector]);
@@ -251,7 +256,12 @@ impl<D: Dot<PARTS>, const ROWS: usize, const VECTORS: usize, const PARTS: usize>
         let left: &mut [_; ROWS] = left.as_chunks_mut::<STEPS>().0.try_into().expect("one panel");
         let mut excess = [0; ROWS];
         for row in 0..rows.count() {
-            excess[row] = self.pack_left(&rows.row(row)[block.clone()], &mut left[row]);
+            let words = &rows.row(row)[block.clone()];
+            excess[row] = self.pack_left(words, &mut left[row]);
+            let ahead = words.as_ptr().wrapping_add(ROWS * rows.pitch).cast::<u8>();
+            (0..size_of_val(words))
+                .step_by(CACHE_LINE)
+                .for_each(|it| prefetch(ahead.wrapping_add(it)));
         }
         let panels = cast_slice::<_, D::Vector>(right.panels).as_chunks::<VECTORS>().0;
         let width = sums.len() / ROWS;

@@ -1,10 +1,13 @@
 //! The one instruction that a micro-kernel repeats.
 
+use burn::tensor::DType;
 use pulp::Simd;
 
 /// Multiplies vectors of [words](super::words) that have `TERMS` terms, into FP32 sums.
 pub trait Arithmetic<const TERMS: usize>: Copy + Send + Sync {
     type Simd: Simd;
+    /// That of a term.
+    const DTYPE: DType = DType::F32;
 
     fn simd(self) -> Self::Simd;
 
@@ -20,14 +23,21 @@ pub trait Arithmetic<const TERMS: usize>: Copy + Send + Sync {
         b: Vector<Self::Simd>,
         sums: Vector<Self::Simd>,
     ) -> Vector<Self::Simd>;
+
+    /// Stores `sums` in the type of a term.
+    #[inline(always)]
+    fn round(self, sums: Vector<Self::Simd>, bytes: &mut [u8]) {
+        bytes.copy_from_slice(bytemuck::bytes_of(&sums));
+    }
 }
 
 type Vector<S> = <S as Simd>::f32s;
 
+/// A CPU without FMA is not `FUSED`: that would cost it a library call for each term.
 #[derive(Clone, Copy)]
-pub struct Fused<S>(pub S);
+pub struct Floats<S, const FUSED: bool>(pub S);
 
-impl<S: Simd> Arithmetic<1> for Fused<S> {
+impl<S: Simd, const FUSED: bool> Arithmetic<1> for Floats<S, FUSED> {
     type Simd = S;
 
     #[inline(always)]
@@ -37,24 +47,9 @@ impl<S: Simd> Arithmetic<1> for Fused<S> {
 
     #[inline(always)]
     fn multiply_add(self, a: S::f32s, b: S::f32s, sums: S::f32s) -> S::f32s {
-        self.0.mul_add_f32s(a, b, sums)
-    }
-}
-
-/// For a CPU without FMA, where [`Fused`] would cost a library call for each term.
-#[derive(Clone, Copy)]
-pub struct Unfused<S>(pub S);
-
-impl<S: Simd> Arithmetic<1> for Unfused<S> {
-    type Simd = S;
-
-    #[inline(always)]
-    fn simd(self) -> S {
-        self.0
-    }
-
-    #[inline(always)]
-    fn multiply_add(self, a: S::f32s, b: S::f32s, sums: S::f32s) -> S::f32s {
-        self.0.add_f32s(self.0.mul_f32s(a, b), sums)
+        match FUSED {
+            true => self.0.mul_add_f32s(a, b, sums),
+            false => self.0.add_f32s(self.0.mul_f32s(a, b), sums),
+        }
     }
 }

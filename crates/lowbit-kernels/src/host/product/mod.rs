@@ -12,6 +12,8 @@ mod blocks;
 mod dots;
 mod micro;
 mod pack;
+mod packed;
+mod start;
 #[cfg(test)]
 mod tests;
 mod tiling;
@@ -20,49 +22,25 @@ mod words;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-use std::ops::Range;
-
 use burn::tensor::DType;
 
-use super::{FloatsMut, Matrix, MatrixMut};
+use super::{Matrix, MatrixMut};
+pub use micro::host_favors_bf16;
+pub use packed::Packed;
+pub use start::Start;
 pub use tiling::Work;
 
 /// Rows of sums in the registers.
 const PANEL_ROWS: usize = 6;
-/// Terms summed per pass over a tile.
-const DEPTH: usize = 256;
-/// Steps of depth that a panel has room for. Packing may spill into the spare ones, and without
-/// them the same step of every panel would fall into one set of the cache.
-const PITCH: usize = DEPTH + 8;
+/// The most words that are summed in one pass over a tile.
+const STEPS: usize = 512;
+/// Steps that a panel has room for. Packing may spill into the spare ones, and without them the same
+/// step of every panel would fall into one set of the cache.
+const PITCH: usize = STEPS + 8;
 /// A packed block of the right operand is 256 KiB, half of a small L2 cache.
 const BLOCK_COLUMNS: usize = 256;
 /// Rows that are packed together from a left operand with dense columns.
 const BAND: usize = 16 * PANEL_ROWS;
-
-/// What a product is added to.
-#[derive(Clone, Copy)]
-pub enum Start<'a> {
-    Zero,
-    /// One value for each column.
-    Bias(&'a [f32]),
-    Output,
-}
-
-impl Start<'_> {
-    /// The part of it for some columns.
-    fn columns(self, range: Range<usize>) -> Self {
-        if let Self::Bias(bias) = self { Self::Bias(&bias[range]) } else { self }
-    }
-
-    /// Sets a row's first sums. With [`Start::Zero`] it leaves them to the caller.
-    pub fn load(self, output: FloatsMut, sums: &mut [f32]) {
-        match self {
-            Self::Zero => {}
-            Self::Bias(bias) => sums.copy_from_slice(bias),
-            Self::Output => output.widen(0, sums),
-        }
-    }
-}
 
 /// `output = start + lhs × rhs`, summed in FP32 and rounded once.
 pub struct Product<'a> {
@@ -83,10 +61,10 @@ impl Product<'_> {
         let ([rows, depth], [rhs_depth, columns]) = (lhs.shape(), rhs.shape());
         assert!(depth == rhs_depth && output.shape() == [rows, columns]);
         output.tiles(shape).map(move |(output, [rows, columns])| Self {
-            lhs: lhs.rows(rows),
+            lhs: lhs.rows(rows.clone()),
             rhs: rhs.columns(columns.clone()),
             output,
-            start: start.columns(columns),
+            start: start.part(rows, columns),
         })
     }
 }

@@ -9,27 +9,41 @@ use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use half::{bf16, f16};
 
 use super::words::Words;
-use super::{BLOCK_COLUMNS, DEPTH, PITCH};
+use super::{BAND, BLOCK_COLUMNS, PITCH, STEPS};
 use crate::host::cpu::{self, Cpu, Eight, Kernel};
 use crate::host::floats::unsupported;
 use crate::host::{CACHE_LINE, Float, FloatsMut, Matrix, prefetch};
 
-const TERMS_AHEAD: usize = 8;
+const TERMS_AHEAD: usize = 16;
+/// The longest run of a block, whichever way it lies.
+const MOST_TERMS: usize = 2 * STEPS;
+const _: () = assert!(MOST_TERMS >= BLOCK_COLUMNS);
 
-/// Packs panels of `WIDTH` lanes, each as `[PITCH][WIDTH]`. Lanes that are dense stay so if `WIDTH`
+/// Packs panels of `WIDTH` lanes, each as `[pitch][WIDTH]`. Lanes that are dense stay so if `WIDTH`
 /// is under 8, as `[WIDTH][PITCH]`; a wider `WIDTH` is a multiple of 8. `dtype` is that of the
 /// product's floats, and only BF16 has two `TERMS` to a word.
-pub fn pack<const WIDTH: usize, const TERMS: usize>(block: Matrix, dtype: DType, out: &mut [f32]) {
+pub fn pack<const WIDTH: usize, const TERMS: usize>(
+    block: Matrix,
+    dtype: DType,
+    out: &mut [f32],
+    pitch: usize,
+) {
     const { assert!(WIDTH < 8 || WIDTH.is_multiple_of(8)) };
     let (own, terms) = (block.data.dtype(), block.shape()[1]);
-    assert!(terms <= DEPTH && own.is_none_or(|own| own == dtype));
-    cpu::dispatch(Pack::<WIDTH, TERMS> { block, dtype, out });
+    assert!(terms <= STEPS * TERMS && own.is_none_or(|own| own == dtype));
+    cpu::dispatch(Pack::<WIDTH, TERMS> { block, dtype, out: Room { words: out, pitch } });
 }
 
 struct Pack<'a, const WIDTH: usize, const TERMS: usize> {
     block: Matrix<'a>,
     dtype: DType,
-    out: &'a mut [f32],
+    out: Room<'a>,
+}
+
+struct Room<'a> {
+    words: &'a mut [f32],
+    /// The steps from one panel to the next.
+    pitch: usize,
 }
 
 impl<const WIDTH: usize, const TERMS: usize> Kernel for Pack<'_, WIDTH, TERMS> {
@@ -57,7 +71,7 @@ impl<const WIDTH: usize, const TERMS: usize> Kernel for Pack<'_, WIDTH, TERMS> {
 fn pack_floats<E: Words<TERMS>, const WIDTH: usize, const TERMS: usize>(
     cpu: impl Cpu,
     block: Matrix,
-    out: &mut [f32],
+    mut out: Room,
 ) {
     let data = &cast_slice::<u8, E>(block.data.bytes())[block.offset..];
     let (shape, [lane_stride, term_stride]) = (block.shape(), block.strides);
@@ -65,11 +79,11 @@ fn pack_floats<E: Words<TERMS>, const WIDTH: usize, const TERMS: usize>(
         #[inline(always)]
         move || {
             if !block.has_dense_rows() {
-                deal_steps::<E, WIDTH, TERMS>(cpu, data, shape, term_stride, out);
+                deal_steps::<E, WIDTH, TERMS>(cpu, data, shape, term_stride, &mut out);
             } else if WIDTH < 8 {
-                copy_lanes(cpu, data, shape, lane_stride, out);
+                copy_lanes(cpu, data, shape, lane_stride, out.words);
             } else {
-                turn_lanes::<E, WIDTH, TERMS>(cpu, data, shape, lane_stride, out);
+                turn_lanes::<E, WIDTH, TERMS>(cpu, data, shape, lane_stride, &mut out);
             }
         },
     );
@@ -80,14 +94,14 @@ fn pack_floats<E: Words<TERMS>, const WIDTH: usize, const TERMS: usize>(
 fn pack_codes<E: Float + Words<TERMS>, const WIDTH: usize, const TERMS: usize>(
     cpu: impl Cpu,
     block: Matrix,
-    out: &mut [f32],
+    mut out: Room,
 ) {
     assert!(WIDTH >= 8, "only a right operand has codes");
     let [lanes, terms] = block.shape();
     cpu.run(
         #[inline(always)]
         move || {
-            let mut floats = [0.0; if DEPTH > BLOCK_COLUMNS { DEPTH } else { BLOCK_COLUMNS }];
+            let mut floats = [0.0; MOST_TERMS];
             let mut decode = |codes: Matrix, row: usize, out: &mut [E]| {
                 if E::DTYPE == DType::F32 {
                     return codes.widen_row(row, cast_slice_mut(out));
@@ -97,16 +111,15 @@ fn pack_codes<E: Float + Words<TERMS>, const WIDTH: usize, const TERMS: usize>(
                 FloatsMut::new(cast_slice_mut(out), E::DTYPE).narrow(0, floats);
             };
             if block.has_dense_rows() {
-                let mut room = [[E::zeroed(); DEPTH]; 8];
+                let mut room = [[E::zeroed(); MOST_TERMS]; 8];
                 for first in (0..lanes).step_by(8) {
                     for (lane, run) in (first..lanes).zip(&mut room) {
                         decode(block, lane, &mut run[..terms]);
                     }
                     let runs = room.each_ref().map(|run| &run[..terms]);
-                    turn_eight::<E, WIDTH, TERMS>(cpu, runs, first, out);
+                    turn_eight::<E, WIDTH, TERMS>(cpu, runs, first, 0, &mut out);
                 }
             } else {
-                let out = &mut out[..lanes.next_multiple_of(WIDTH) * PITCH];
                 let mut room = [[E::zeroed(); BLOCK_COLUMNS]; TERMS];
                 for step in 0..terms.div_ceil(TERMS) {
                     let mut runs: [&[E]; TERMS] = [&[]; _];
@@ -114,7 +127,7 @@ fn pack_codes<E: Float + Words<TERMS>, const WIDTH: usize, const TERMS: usize>(
                         decode(block.transposed(), term, &mut room[..lanes]);
                         *run = room;
                     }
-                    deal_step::<E, WIDTH, TERMS>(cpu, runs, step, out);
+                    deal_step::<E, WIDTH, TERMS>(cpu, runs, lanes, step, &mut out);
                 }
             }
         },
@@ -157,36 +170,39 @@ fn turn_lanes<E: Words<TERMS>, const WIDTH: usize, const TERMS: usize>(
     data: &[E],
     [lanes, terms]: [usize; 2],
     stride: usize,
-    out: &mut [f32],
+    out: &mut Room,
 ) {
     for first in (0..lanes).step_by(8) {
         let mut runs: Eight<&[E]> = Default::default();
         for (lane, run) in (first..).zip(&mut runs) {
             *run = &data[lane.min(lanes - 1) * stride..][..terms];
         }
-        turn_eight::<E, WIDTH, TERMS>(cpu, runs, first, out);
+        turn_eight::<E, WIDTH, TERMS>(cpu, runs, first, 8 * stride, out);
     }
 }
 
-/// Does so for the lanes from `first` on, which have one length.
+/// Does so for the lanes from `first` on, which have one length. The next eight are `following` so
+/// many elements later.
 #[inline(always)]
 fn turn_eight<E: Words<TERMS>, const WIDTH: usize, const TERMS: usize>(
     cpu: impl Cpu,
     lanes: Eight<&[E]>,
     first: usize,
-    out: &mut [f32],
+    following: usize,
+    out: &mut Room,
 ) {
     let terms = lanes[0].len();
     let mut runs: Eight<Split<E, TERMS>> = Default::default();
     for (lane, run) in lanes.into_iter().zip(&mut runs) {
         *run = split(&lane[..terms]);
     }
-    let panels = out.as_chunks_mut::<WIDTH>().0.as_chunks_mut::<PITCH>().0;
-    let squares = panels[first / WIDTH].as_chunks_mut::<8>().0;
+    let steps = &mut out.words.as_chunks_mut::<WIDTH>().0[first / WIDTH * out.pitch..];
+    let squares = steps.as_chunks_mut::<8>().0;
     for (index, out) in squares[..terms.div_ceil(8 * TERMS)].iter_mut().enumerate() {
         let mut square = [[0.0; 8]; 8];
         if index < terms / TERMS / 8 {
             for (row, (whole, _)) in square.iter_mut().zip(runs) {
+                prefetch(whole[index].as_ptr().cast::<E>().wrapping_add(following).cast());
                 *row = E::along(cpu, &whole[index]);
             }
         } else {
@@ -207,10 +223,9 @@ fn deal_steps<E: Words<TERMS>, const WIDTH: usize, const TERMS: usize>(
     data: &[E],
     [lanes, terms]: [usize; 2],
     stride: usize,
-    out: &mut [f32],
+    out: &mut Room,
 ) {
-    let out = &mut out[..lanes.next_multiple_of(WIDTH) * PITCH];
-    for step in 0..terms.min(DEPTH).div_ceil(TERMS) {
+    for step in 0..terms.div_ceil(TERMS).min(STEPS) {
         let mut runs: [&[E]; TERMS] = [&[]; _];
         for (term, run) in (step * TERMS..terms).zip(&mut runs) {
             *run = &data[term * stride..];
@@ -220,7 +235,19 @@ fn deal_steps<E: Words<TERMS>, const WIDTH: usize, const TERMS: usize>(
                 prefetch(ahead.wrapping_add(line));
             }
         }
-        deal_step::<E, WIDTH, TERMS>(cpu, runs, step, out);
+        // A whole band of the left operand needs no checks.
+        if WIDTH < 8 && lanes == BAND && runs.iter().all(|run| run.len() >= BAND + 8) {
+            let mut band = Room { words: &mut out.words[..BAND * PITCH], pitch: PITCH };
+            deal_step::<E, WIDTH, TERMS>(
+                cpu,
+                runs.map(|run| &run[..BAND + 8]),
+                BAND,
+                step,
+                &mut band,
+            );
+        } else {
+            deal_step::<E, WIDTH, TERMS>(cpu, runs, lanes, step, out);
+        }
     }
 }
 
@@ -230,12 +257,14 @@ fn deal_steps<E: Words<TERMS>, const WIDTH: usize, const TERMS: usize>(
 fn deal_step<E: Words<TERMS>, const WIDTH: usize, const TERMS: usize>(
     cpu: impl Cpu,
     runs: [&[E]; TERMS],
+    lanes: usize,
     step: usize,
-    out: &mut [f32],
+    out: &mut Room,
 ) {
     let moved = WIDTH.next_multiple_of(8);
-    for (index, panel) in out.chunks_exact_mut(WIDTH * PITCH).enumerate() {
-        let (first, out) = (index * WIDTH, panel[step * WIDTH..][..moved].as_chunks_mut().0);
+    for panel in 0..lanes.div_ceil(WIDTH) {
+        let (first, place) = (panel * WIDTH, (panel * out.pitch + step) * WIDTH);
+        let out = out.words[place..][..moved].as_chunks_mut().0;
         if runs.iter().all(|run| first + moved <= run.len()) {
             let runs = runs.map(|run| run[first..first + moved].as_chunks().0);
             for (eight, out) in out.iter_mut().enumerate() {

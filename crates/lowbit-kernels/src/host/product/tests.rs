@@ -1,20 +1,22 @@
 //! Every instruction set's tile of registers, on whatever CPU runs the tests.
 
 use burn::tensor::DType;
+use half::bf16;
 use pulp::{Scalar128b, Scalar256b, Scalar512b, Simd, f32x16};
 
-use super::arithmetic::{Arithmetic, Fused, Unfused};
+use super::arithmetic::{Arithmetic, Floats as Plain};
 use super::micro::{MicroKernel, Registers, best_kernel};
-use super::{Product, Start};
+use super::{Packed, Product, Start};
 use crate::host::{Floats, FloatsMut, Matrix, MatrixMut};
 
 /// The fused shapes of NEON, AVX2 and AVX-512, over plain arrays.
-const FUSED: [&dyn MicroKernel; 3] = [
-    &Registers::<_, 4, 1>(Fused(Scalar128b)),
-    &Registers::<_, 2, 1>(Fused(Scalar256b)),
-    &Registers::<_, 4, 1>(Fused(Scalar512b)),
+const FUSED: [&dyn MicroKernel; 4] = [
+    &Registers::<_, 4, 1>(Plain::<_, true>(Scalar128b)),
+    &Registers::<_, 2, 1>(Plain::<_, true>(Scalar256b)),
+    &Registers::<_, 4, 1>(Plain::<_, true>(Scalar512b)),
+    &Registers::<_, 1, 1>(Plain::<_, true>(Scalar512b)),
 ];
-const PORTABLE: &dyn MicroKernel = &Registers::<_, 2, 1>(Unfused(Scalar128b));
+const PORTABLE: &dyn MicroKernel = &Registers::<_, 2, 1>(Plain::<_, false>(Scalar128b));
 const PAIRS: &dyn MicroKernel = &Registers::<_, 4, 2>(HighThenLow);
 
 /// `vdpbf16ps`, as its manual gives it for normal numbers.
@@ -23,6 +25,11 @@ struct HighThenLow;
 
 impl Arithmetic<2> for HighThenLow {
     type Simd = Scalar512b;
+    const DTYPE: DType = DType::BF16;
+
+    fn round(self, sums: f32x16, bytes: &mut [u8]) {
+        FloatsMut::new(bytes, DType::BF16).narrow(0, &bytemuck::cast::<_, [f32; 16]>(sums));
+    }
 
     fn simd(self) -> Scalar512b {
         Scalar512b
@@ -90,15 +97,27 @@ fn run(kernel: &dyn MicroKernel, operands: &[Stored; 2], start: Start, old: &[f3
 
 #[test]
 fn every_register_tile_multiplies_every_layout_exactly() {
-    let shapes = [[1, 1, 1], [5, 0, 9], [6, 8, 16], [7, 257, 65], [103, 19, 270], [13, 520, 7]];
+    let shapes = [
+        [1, 1, 1],
+        [5, 0, 9],
+        [6, 8, 16],
+        [7, 257, 65],
+        [103, 19, 270],
+        [13, 520, 7],
+        [8, 1030, 64],
+    ];
     for [m, k, n] in shapes {
         let (lhs, rhs) = (eighths(m * k, 1), eighths(k * n, 2));
         let (old, bias) = (eighths(m * n, 3), eighths(n, 4));
         let product = |i: usize| (0..k).map(|j| lhs[i / n * k + j] * rhs[j * n + i % n]).sum();
         let product: Vec<f32> = (0..m * n).map(product).collect();
+        let addend = eighths(m * n, 5);
+        let stored = Stored::new(&addend, [m, n], DType::F16, false);
+        let both = Start::Terms { bias: Some(&bias), addend: Some(stored.view()) };
         let starts = [
-            (Start::Zero, product.clone()),
-            (Start::Bias(&bias), (0..m * n).map(|i| product[i] + bias[i % n]).collect()),
+            (Start::ZERO, product.clone()),
+            (Start::bias(Some(&bias)), (0..m * n).map(|i| product[i] + bias[i % n]).collect()),
+            (both, (0..m * n).map(|i| product[i] + bias[i % n] + addend[i]).collect()),
             (Start::Output, (0..m * n).map(|i| product[i] + old[i]).collect()),
         ];
         for dtype in [DType::F32, DType::F16, DType::BF16] {
@@ -107,7 +126,7 @@ fn every_register_tile_multiplies_every_layout_exactly() {
                     Stored::new(&lhs, [m, k], dtype, turned[0]),
                     Stored::new(&rhs, [k, n], dtype, turned[1]),
                 ];
-                let own = best_kernel(dtype);
+                let own = best_kernel(dtype, n);
                 let pairs = (dtype == DType::BF16).then_some(PAIRS);
                 for (index, kernel) in
                     FUSED.into_iter().chain([PORTABLE, own]).chain(pairs).enumerate()
@@ -138,7 +157,7 @@ fn instruction_sets_with_fma_round_alike() {
 
 #[test]
 fn pairs_of_bf16_round_as_fma_does() {
-    let [m, k, n] = [9, 301, 70];
+    let [m, k, n] = [9, 1301, 70];
     let uneven = |len| (0..len).map(|i| (i as f32).sin().powi(5)).collect::<Vec<_>>();
     for turned in [[false, false], [false, true], [true, false], [true, true]] {
         let stored = |shape: [usize; 2], turned| {
@@ -147,7 +166,43 @@ fn pairs_of_bf16_round_as_fma_does() {
         let operands = [stored([m, k], turned[0]), stored([k, n], turned[1])];
         let sums = |kernel| run(kernel, &operands, Start::Output, &uneven(m * n));
         // BF16's products are exact in FP32, so here a CPU without FMA rounds the same too.
-        let own = best_kernel(DType::BF16);
+        let own = best_kernel(DType::BF16, n);
         assert!(sums(PAIRS) == sums(FUSED[0]) && sums(own) == sums(FUSED[0]), "{turned:?}");
+    }
+}
+
+#[test]
+fn sums_that_leave_the_registers_as_bf16_round_to_the_nearest() {
+    let [m, k, n] = [7, 40, 128];
+    let values = |len| (0..len).map(|i| (i as f32).sin()).collect::<Vec<_>>();
+    let operands =
+        [[m, k], [k, n]].map(|it| Stored::new(&values(it[0] * it[1]), it, DType::BF16, false));
+    let exact = run(FUSED[0], &operands, Start::ZERO, &vec![0.0; m * n]);
+    for kernel in [PAIRS, best_kernel(DType::BF16, n)] {
+        let ([lhs, rhs], mut halves) =
+            (operands.each_ref().map(Stored::view), vec![bf16::NAN; m * n]);
+        let output =
+            MatrixMut::new(FloatsMut::new(bytemuck::cast_slice_mut(&mut halves), DType::BF16), n);
+        Product { lhs, rhs, start: Start::ZERO, output }.run_with(kernel);
+        assert!(halves.into_iter().eq(exact.iter().map(|&sum| bf16::from_f32(sum))));
+    }
+}
+
+#[test]
+fn any_part_of_a_packed_operand_gives_the_sums_of_that_part() {
+    let ([depth, columns], [row, column], [m, k, n]) = ([1200, 400], [64, 64], [7, 1101, 300]);
+    for (dtype, turned) in [(DType::F16, false), (DType::BF16, false), (DType::BF16, true)] {
+        let lhs = Stored::new(&eighths(m * k, 1), [m, k], dtype, false);
+        let rhs = Stored::new(&eighths(depth * columns, 2), [depth, columns], dtype, turned);
+        let (lhs, [mut found, mut expected]) =
+            (lhs.view(), [f32::NAN, 0.0].map(|it| vec![it; m * n]));
+        Packed::new(rhs.view(), dtype).multiply(
+            lhs,
+            [row, column],
+            MatrixMut::of_f32(&mut found, n),
+        );
+        let rhs = rhs.view().rows(row..row + k).columns(column..column + n);
+        Product { lhs, rhs, start: Start::ZERO, output: MatrixMut::of_f32(&mut expected, n) }.run();
+        assert!(found == expected, "{dtype:?}, transposed {turned}");
     }
 }

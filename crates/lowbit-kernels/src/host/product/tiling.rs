@@ -2,8 +2,9 @@
 
 use super::{BLOCK_COLUMNS, PANEL_ROWS};
 
-/// The tallest keeps a thread's sums to half a megabyte.
-const HEIGHTS: [usize; 8] = [528, 384, 264, 192, 132, 96, 48, 24];
+/// This keeps a thread's sums to half a megabyte, where they outlive a pass.
+const TALLEST_KEPT: usize = 528;
+const HEIGHTS: [usize; 9] = [1056, 528, 384, 264, 192, 132, 96, 48, 24];
 const WIDTHS: [usize; 4] = [BLOCK_COLUMNS, 192, 128, 64];
 
 /// Packing one value takes about as long as this many multiply-adds.
@@ -28,9 +29,10 @@ fn part_length(size: usize, limit: usize, unit: usize) -> usize {
 }
 
 impl Work {
-    /// The height and width that should finish soonest.
-    pub fn best_tile(self, threads: usize, panel_columns: usize) -> [usize; 2] {
-        let heights = HEIGHTS.map(|limit| part_length(self.rows, limit, PANEL_ROWS));
+    /// The height and width that should finish soonest, where one pass sums `pass_depth` terms.
+    pub fn best_tile(self, threads: usize, panel_columns: usize, pass_depth: usize) -> [usize; 2] {
+        let tallest = if self.depth > pass_depth { TALLEST_KEPT } else { usize::MAX };
+        let heights = HEIGHTS.map(|limit| part_length(self.rows, limit.min(tallest), PANEL_ROWS));
         let widths = WIDTHS.map(|limit| part_length(self.columns, limit, panel_columns));
         let tiles = heights.into_iter().flat_map(|height| widths.map(|width| [height, width]));
         let times = tiles.map(|tile| (self.time(tile, threads), tile));
@@ -62,7 +64,7 @@ mod tests {
             let work = Work { products: 1, rows, columns, depth };
             for threads in [1, 2, 3, 8, 12, 32, 64, 96] {
                 for panel_columns in [16, 64] {
-                    let tile = work.best_tile(threads, panel_columns);
+                    let tile = work.best_tile(threads, panel_columns, 1024);
                     let turns = work.count(tile).next_multiple_of(threads);
                     let busy = (rows * columns) as f64 / (turns * tile[0] * tile[1]) as f64;
                     assert!(busy > 0.85, "{work:?} on {threads} threads: {tile:?}, {busy}");
@@ -74,6 +76,6 @@ mod tests {
     #[test]
     fn a_tiny_product_stays_on_one_thread() {
         let work = Work { products: 1, rows: 48, columns: 64, depth: 32 };
-        assert_eq!(work.count(work.best_tile(64, 16)), 1);
+        assert_eq!(work.count(work.best_tile(64, 16, 256)), 1);
     }
 }

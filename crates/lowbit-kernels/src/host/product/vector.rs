@@ -28,7 +28,7 @@ impl Product<'_> {
         for steps in ranges(depth, run) {
             lhs.data.widen(lhs.offset + steps.start * lhs.strides[1], &mut factors[steps]);
         }
-        start.load(output.row(0), &mut sums);
+        start.load(&mut output, 0, &mut sums);
         vectorized(
             #[inline(always)]
             || {

@@ -5,7 +5,6 @@ use half::bf16;
 
 use crate::host::Float;
 use crate::host::cpu::{Cpu, Eight};
-use crate::host::math::lanes;
 
 /// A type of which `TERMS` consecutive terms of a sum make one word.
 pub trait Words<const TERMS: usize>: Pod {
@@ -29,18 +28,15 @@ impl<E: Float> Words<1> for E {
     }
 }
 
-/// The earlier term takes the high half, which `vdpbf16ps` adds first. The sums then round exactly as
-/// those of FMA do.
+/// A word is two values as they lie in memory.
 impl Words<2> for bf16 {
     #[inline(always)]
     fn along(_: impl Cpu, terms: &Eight<[Self; 2]>) -> Eight<f32> {
-        let words: Eight<u32> = cast(*terms);
-        lanes(|i| f32::from_bits(u32::from_le(words[i]).rotate_left(16)))
+        cast(*terms)
     }
 
     #[inline(always)]
-    fn across(_: impl Cpu, terms: [&Eight<Self>; 2]) -> Eight<f32> {
-        let bits = |term: usize, lane: usize| u32::from(terms[term][lane].to_bits());
-        lanes(|i| f32::from_bits(bits(0, i) << 16 | bits(1, i)))
+    fn across(cpu: impl Cpu, [first, second]: [&Eight<Self>; 2]) -> Eight<f32> {
+        cast(cpu.interleave([cast(*first), cast(*second)]))
     }
 }

@@ -1,7 +1,8 @@
 //! AVX-512's products of BF16 pairs.
 
-use std::arch::x86_64::{__cpuid, _mm512_dpbf16_ps};
+use std::arch::x86_64::{__cpuid, __m256bh, _mm512_cvtneps_pbh, _mm512_dpbf16_ps};
 
+use burn::tensor::DType;
 use bytemuck::cast;
 use pulp::f32x16;
 use pulp::x86::V4;
@@ -27,6 +28,7 @@ impl Pairs {
 
 impl Arithmetic<2> for Pairs {
     type Simd = V4;
+    const DTYPE: DType = DType::BF16;
 
     #[inline(always)]
     fn simd(self) -> V4 {
@@ -47,5 +49,12 @@ impl Arithmetic<2> for Pairs {
     fn multiply_add(self, a: f32x16, b: f32x16, sums: f32x16) -> f32x16 {
         // SAFETY: `self` proves the features.
         cast(unsafe { _mm512_dpbf16_ps(cast(sums), cast(a), cast(b)) })
+    }
+
+    #[inline(always)]
+    fn round(self, sums: f32x16, bytes: &mut [u8]) {
+        // SAFETY: `self` proves the features.
+        let halves: __m256bh = unsafe { _mm512_cvtneps_pbh(cast(sums)) };
+        bytes.copy_from_slice(bytemuck::bytes_of(&halves));
     }
 }

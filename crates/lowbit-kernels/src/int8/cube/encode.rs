@@ -5,7 +5,7 @@ use burn::tensor::DType;
 
 use crate::blockwise::MAGNITUDE;
 use crate::cube::*;
-use crate::int8::{FINER, LEAST_PEAK, ROUNDER, TOP, Term, pitch};
+use crate::int8::{FINER, GOLDEN, LEAST_PEAK, PER_BIT, ROUNDER, TOP, Term, pitch};
 
 /// Rows of which one unit finds a column's peak.
 const BAND: usize = 32;
@@ -30,6 +30,13 @@ fn inverse(peak: f32) -> f32 {
 #[cube]
 fn code(value: f32, inverse: f32, #[comptime] place: usize) -> i32 {
     (i32::reinterpret(value * inverse + ROUNDER) & 0xff) << comptime![8 * place as i32]
+}
+
+/// `value` in steps, plus the dither for the `place` in its row.
+#[cube]
+fn dithered(value: f32, inverse: f32, peak: f32, place: usize) -> f32 {
+    let bits = i32::reinterpret((u32::reinterpret(peak) + place as u32) * GOLDEN);
+    clamp(value * inverse + f32::cast_from(bits) * PER_BIT, comptime![-TOP], TOP)
 }
 
 /// What rounding `value` to a code leaves, in that code's steps. By its bits, since a Vulkan driver may
@@ -77,6 +84,7 @@ fn encode_rows_kernel<X: Float, N: Size>(
     threshold: f32,
     #[comptime] has_threshold: bool,
     #[comptime] is_remainder: bool,
+    #[comptime] is_dithered: bool,
     #[comptime] per_word: usize,
     #[comptime] warp: usize,
     #[define(X)] _type: ElemType,
@@ -108,6 +116,9 @@ fn encode_rows_kernel<X: Float, N: Size>(
                     let value = values.extract(element);
                     if is_remainder {
                         word |= code(remainder(value, inverse), FINER, place);
+                    } else if is_dithered {
+                        word |=
+                            code(dithered(value, inverse, peak, 4 * index + place), 1.0f32, place);
                     } else {
                         word |= code(value, inverse, place);
                     }
@@ -151,6 +162,7 @@ fn encode_columns_kernel<X: Float>(
     depth: usize,
     columns: usize,
     runs: usize,
+    #[comptime] is_dithered: bool,
     #[define(X)] _type: ElemType,
 ) {
     let (run, column) = (ABSOLUTE_POS / columns, ABSOLUTE_POS % columns);
@@ -164,7 +176,12 @@ fn encode_columns_kernel<X: Float>(
         for step in 0..16usize {
             let row = run * RUN + half * 16 + step;
             let value = f32::cast_from(x.read(min(row, depth - 1) * columns + column));
-            let byte = code(select(row < depth, value, 0.0f32), inverse, comptime![step % 4]);
+            let steps = if is_dithered {
+                dithered(value, inverse, peaks[column], row)
+            } else {
+                value * inverse
+            };
+            let byte = code(select(row < depth, steps, 0.0f32), 1.0f32, comptime![step % 4]);
             vector.insert(comptime![step / 4], vector.extract(comptime![step / 4]) | byte);
         }
         words[(column * runs + run) * (RUN / 16) + half] = vector;
@@ -212,6 +229,7 @@ pub fn by_rows(x: CubeTensor, gains: Option<CubeTensor>, term: Term) -> (CubeTen
         term.threshold().unwrap_or_default(),
         term.threshold().is_some(),
         term == Term::Remainder,
+        term == Term::Dithered,
         4 / width,
         grid.warp,
         element(&x),
@@ -236,7 +254,7 @@ pub fn column_peaks(mut x: CubeTensor) -> CubeTensor {
 }
 
 /// For a matrix that is stored by columns.
-pub fn by_columns(x: CubeTensor) -> (CubeTensor, CubeTensor) {
+pub fn by_columns(x: CubeTensor, term: Term) -> (CubeTensor, CubeTensor) {
     let ((words, scales), depth) = (words_and_scales(&x), row_length(&x));
     let (stored, runs) = (CubeBackend::float_swap_dims(x, 0, 1), 4 * pitch(depth) / RUN);
     let peaks = column_peaks(stored.clone());
@@ -249,6 +267,7 @@ pub fn by_columns(x: CubeTensor) -> (CubeTensor, CubeTensor) {
         depth,
         len(&scales),
         runs,
+        term == Term::Dithered,
         element(&stored),
     ));
     (words, scales)
@@ -278,8 +297,8 @@ crate::ptx::check!(|gpu| {
     let x = gpu.floats([8192, 768]);
     by_rows(x.clone(), None, Term::Whole);
     by_rows(x.clone(), None, Term::Remainder);
-    by_rows(x.clone(), Some(gpu.tensor([768], DType::F32)), Term::Whole);
-    by_columns(x.clone());
+    by_rows(x.clone(), Some(gpu.tensor([768], DType::F32)), Term::Dithered);
+    by_columns(x.clone(), Term::Dithered);
     let (words, scales) = by_rows(x, None, Term::Below(6.0));
     decode(words, scales, gpu.tensor([12], DType::I32), gpu.dtype);
 });

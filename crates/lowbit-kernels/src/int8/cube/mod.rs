@@ -23,7 +23,9 @@ impl Int8Kernels for CubeBackend {
 
     fn encode_rows(x: CubeTensor, gains: Optional<Self>, term: Term) -> (CubeTensor, CubeTensor) {
         match (gains.get(), term, &x.meta.strides()[..]) {
-            (None, Term::Whole, &[1, across]) if across > 1 => encode::by_columns(x),
+            (None, term, &[1, across]) if across > 1 && term.suits_columns() => {
+                encode::by_columns(x, term)
+            }
             (gains, ..) => encode::by_rows(x, gains, term),
         }
     }

@@ -18,6 +18,7 @@ pub struct Rescale<B: Float> {
     right: Box<[f32]>,
     bias: ComptimeOption<Box<[B]>>,
     addend: ComptimeOption<Box<[f32]>>,
+    narrow_addend: ComptimeOption<Box<[B]>>,
 }
 
 #[derive(CubeLaunch, CubeType)]
@@ -43,6 +44,10 @@ impl<B: Float> Product<B> {
                 #[comptime]
                 if let ComptimeOption::Some(addend) = &rescale.addend {
                     value += addend[row * self.columns + column];
+                }
+                #[comptime]
+                if let ComptimeOption::Some(addend) = &rescale.narrow_addend {
+                    value += f32::cast_from(addend[row * self.columns + column]);
                 }
                 #[comptime]
                 if let ComptimeOption::Some(bias) = &rescale.bias {
@@ -101,17 +106,26 @@ impl Task {
         [&self.output, &self.operands[0], &self.operands[1]]
     }
 
-    /// Those of the bias and of the output.
+    /// Those of the bias or else the addend, and of the output.
     pub fn types(&self) -> [ElemType; 2] {
-        let bias = self.terms.as_ref().and_then(|terms| terms.bias.as_ref());
+        let bias =
+            self.terms.as_ref().and_then(|terms| terms.bias.as_ref().or(terms.addend.as_ref()));
         [bias.map_or(f32::elem_type_native(), element), element(&self.output)]
     }
 
     pub fn argument<B: Float>(&self) -> ProductLaunch<B> {
         let flat = |tensor: &CubeTensor| buffer(&dense(tensor.clone()));
         let rescale = self.terms.as_ref().map(|Terms { scales: [left, right], bias, addend }| {
-            let (bias, addend) = (bias.as_ref().map(flat), addend.as_ref().map(flat));
-            RescaleLaunch::new(flat(left), flat(right), bias.into(), addend.into())
+            let of_width = |is_wide| {
+                addend.as_ref().filter(|it| (it.dtype == DType::F32) == is_wide).map(flat)
+            };
+            RescaleLaunch::new(
+                flat(left),
+                flat(right),
+                bias.as_ref().map(flat).into(),
+                of_width(true).into(),
+                of_width(false).into(),
+            )
         });
         let ([lhs, rhs], [rows, columns]) = (&self.operands, self.output.meta.shape().dims());
         ProductLaunch::new(flat(lhs), flat(rhs), rescale.into(), rows, columns, row_length(lhs) / 4)

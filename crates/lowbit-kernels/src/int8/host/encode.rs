@@ -3,8 +3,8 @@
 use rayon::prelude::*;
 
 use crate::blockwise::MAGNITUDE;
-use crate::host::{Matrix, TASK, vectorized};
-use crate::int8::{FINER, LEAST_PEAK, PADDING, ROUNDER, TOP, Term, pitch};
+use crate::host::{Matrix, TASK, turn_words, vectorized};
+use crate::int8::{FINER, GOLDEN, LEAST_PEAK, PADDING, PER_BIT, ROUNDER, TOP, Term, pitch};
 
 /// Columns that a thread takes down a whole matrix. Its second pass finds them in the L2 cache.
 const PANEL: usize = 128;
@@ -27,16 +27,22 @@ fn code(value: f32, inverse: f32) -> u8 {
     (value * inverse + ROUNDER).to_bits() as u8
 }
 
+#[inline(always)]
+fn dithered_code(value: f32, inverse: f32, peak: f32, place: u32) -> u8 {
+    let dither = peak.to_bits().wrapping_add(place).wrapping_mul(GOLDEN) as i32 as f32 * PER_BIT;
+    ((value * inverse + dither).clamp(-TOP, TOP) + ROUNDER).to_bits() as u8
+}
+
 pub fn rows(x: Matrix, gains: Option<&[f32]>, term: Term, words: &mut [i32], scales: &mut [f32]) {
     let [_, depth] = x.shape();
     let rows = words.par_chunks_mut(pitch(depth)).zip(scales).enumerate();
     rows.with_min_len(TASK.div_ceil(depth)).for_each_init(
         || vec![0.0; 4 * pitch(depth)],
         |values, (row, (words, scale))| {
-            x.widen_row(row, &mut values[..depth]);
             vectorized(
                 #[inline(always)]
                 || {
+                    x.row(row).widen_inline(0, &mut values[..depth]);
                     for (value, gain) in values.iter_mut().zip(gains.unwrap_or_default()) {
                         *value *= gain;
                     }
@@ -55,6 +61,14 @@ pub fn rows(x: Matrix, gains: Option<&[f32]>, term: Term, words: &mut [i32], sca
                             *out = code(steps - (steps + ROUNDER - ROUNDER), FINER);
                         }
                         *scale = peak / TOP / FINER;
+                    } else if term == Term::Dithered {
+                        for ((out, &value), place) in
+                            codes.iter_mut().zip(&*values).zip(0..depth as u32)
+                        {
+                            *out = dithered_code(value, inverse, peak, place);
+                        }
+                        codes[depth..].fill(0);
+                        *scale = peak / TOP;
                     } else {
                         for (out, &value) in codes.iter_mut().zip(&*values) {
                             *out = code(value, inverse);
@@ -86,7 +100,7 @@ fn panel_peaks(panel: Matrix) -> [f32; PANEL] {
         || {
             for row in 0..rows {
                 panel.prefetch_row(row + AHEAD);
-                panel.widen_row(row, &mut values[..columns]);
+                panel.row(row).widen_inline(0, &mut values[..columns]);
                 for (peak, &value) in peaks.iter_mut().zip(&values) {
                     *peak = larger(*peak, value);
                 }
@@ -98,7 +112,7 @@ fn panel_peaks(panel: Matrix) -> [f32; PANEL] {
 
 /// Makes each column of `x` a row of codes. Four rows are joined into words before anything is
 /// transposed, which leaves a quarter as many values to move.
-pub fn columns(x: Matrix, words: &mut [i32], scales: &mut [f32]) {
+pub fn columns(x: Matrix, is_dithered: bool, words: &mut [i32], scales: &mut [f32]) {
     let [depth, _] = x.shape();
     let outputs = words.par_chunks_mut(PANEL * pitch(depth)).zip(scales.par_chunks_mut(PANEL));
     panels(x).zip(outputs).for_each(|(panel, (words, scales))| {
@@ -113,18 +127,19 @@ pub fn columns(x: Matrix, words: &mut [i32], scales: &mut [f32]) {
                 for first in (0..depth).step_by(PADDING) {
                     let mut joined = [[0; PANEL]; PADDING / 4];
                     for (step, row) in (first..depth).take(PADDING).enumerate() {
-                        panel.widen_row(row, &mut values[..scales.len()]);
-                        for (word, (&value, &inverse)) in
-                            joined[step / 4].iter_mut().zip(values.iter().zip(&inverses))
-                        {
-                            *word |= i32::from(code(value, inverse)) << (8 * (step % 4));
+                        panel.prefetch_row(row + AHEAD);
+                        panel.row(row).widen_inline(0, &mut values[..scales.len()]);
+                        let (words, shift) = (&mut joined[step / 4], 8 * (step % 4));
+                        for i in 0..PANEL {
+                            let code = match is_dithered {
+                                true => dithered_code(values[i], inverses[i], peaks[i], row as u32),
+                                false => code(values[i], inverses[i]),
+                            };
+                            words[i] |= i32::from(code) << shift;
                         }
                     }
-                    for (column, words) in (0..PANEL).zip(words.chunks_exact_mut(pitch(depth))) {
-                        for (word, joined) in words[first / 4..].iter_mut().zip(&joined) {
-                            *word = joined[column];
-                        }
-                    }
+                    let target = (&mut words[first / 4..], pitch(depth));
+                    turn_words((joined.as_flattened(), PANEL), [PADDING / 4, scales.len()], target);
                 }
             },
         );

@@ -18,6 +18,9 @@ use crate::host::{
     to_vec, vectorized, with_dense_runs,
 };
 
+/// An output's row is asked for so many rows before it is finished: a panel of sums.
+const AHEAD: usize = 6;
+
 impl Int8Kernels for Flex {
     fn column_peaks(x: FlexTensor) -> FlexTensor {
         let (mut peaks, x) = (empty([row_length(&x)].into(), DType::F32), dense(x));
@@ -27,7 +30,7 @@ impl Int8Kernels for Flex {
 
     fn encode_rows(x: FlexTensor, gains: Optional<Self>, term: Term) -> (FlexTensor, FlexTensor) {
         let gains = gains.get().map(to_vec);
-        let is_plain = term == Term::Whole && gains.is_none();
+        let is_plain = term.suits_columns() && gains.is_none();
         let x = with_dense_runs(if is_plain { x } else { dense(x) });
         let x = Matrix::in_batch(&x, 0);
         let [rows, depth] = x.shape();
@@ -36,7 +39,12 @@ impl Int8Kernels for Flex {
         if x.has_dense_rows() || !is_plain {
             encode::rows(x, gains.as_deref(), term, slice_mut(&mut words), slice_mut(&mut scales));
         } else {
-            encode::columns(x.transposed(), slice_mut(&mut words), slice_mut(&mut scales));
+            encode::columns(
+                x.transposed(),
+                term == Term::Dithered,
+                slice_mut(&mut words),
+                slice_mut(&mut scales),
+            );
         }
         (words, scales)
     }
@@ -73,7 +81,8 @@ impl Int8Kernels for Flex {
     }
 
     fn integer_product(lhs: FlexTensor, rhs: FlexTensor) -> FlexTensor {
-        multiply(lhs, rhs, DType::I32, |_, sums, _, (), output| {
+        let output = room(&lhs, &rhs, DType::I32);
+        multiply(lhs, rhs, output, |_, sums, _, (), output| {
             output.into_bytes().copy_from_slice(bytemuck::cast_slice(sums));
         })
     }
@@ -88,25 +97,51 @@ impl Int8Kernels for Flex {
         dtype: DType,
     ) -> FlexTensor {
         let (scales, addend) = ([lhs_scales, rhs_scales].map(to_vec), addend.get().map(dense));
-        let addend = addend.as_ref().map(|it| it.as_slice::<f32>().expect("it is dense FP32"));
-        rescaled([lhs, rhs], &scales, bias.get(), dtype, |[row, first], values, ()| {
-            if let Some(addend) = addend {
-                math::add(values, &addend[row * scales[1].len() + first..]);
-            }
-        })
+        let (is_in_place, width) = (
+            addend.as_ref().is_some_and(|it| it.dtype() == dtype && it.is_unique()),
+            scales[1].len(),
+        );
+        let (output, addend) = match addend {
+            Some(addend) if is_in_place => (addend, None),
+            addend => (room(&lhs, &rhs, dtype), addend),
+        };
+        let addend = addend.as_ref().map(Floats::of);
+        rescaled(
+            [lhs, rhs],
+            &scales,
+            bias.get(),
+            output,
+            #[inline(always)]
+            |[row, first], values, output, terms: &mut Vec<f32>| {
+                terms.resize(values.len(), 0.0);
+                match addend {
+                    Some(addend) => {
+                        addend.prefetch((row + AHEAD) * width + first, values.len());
+                        addend.widen_inline(row * width + first, terms);
+                    }
+                    None if is_in_place => output.widen_inline(0, terms),
+                    None => return,
+                }
+                math::add(values, terms);
+            },
+        )
     }
 }
 
-/// `add(place, values, kept)` has its turn on each run of a row, between the scales and the bias.
+fn room(lhs: &FlexTensor, rhs: &FlexTensor, dtype: DType) -> FlexTensor {
+    empty([lhs, rhs].map(|words| words.layout().shape()[0]).into(), dtype)
+}
+
+/// `add(place, values, output, kept)` has its turn on each run of a row, between the scales and the bias.
 fn rescaled<K: Default>(
     [lhs, rhs]: [FlexTensor; 2],
     [left, right]: &[Vec<f32>; 2],
     bias: Option<FlexTensor>,
-    dtype: DType,
-    add: impl Fn([usize; 2], &mut [f32], &mut K) + Sync,
+    output: FlexTensor,
+    add: impl Fn([usize; 2], &mut [f32], Floats, &mut K) + Sync,
 ) -> FlexTensor {
     let bias = bias.map(to_vec);
-    multiply(lhs, rhs, dtype, |[row, first], sums, values, kept, mut output| {
+    multiply(lhs, rhs, output, |[row, first], sums, values, kept, mut output| {
         let left = left[row];
         vectorized(
             #[inline(always)]
@@ -115,13 +150,13 @@ fn rescaled<K: Default>(
                 for ((value, &sum), right) in values.iter_mut().zip(sums).zip(&right[first..]) {
                     *value = sum as f32 * left * right;
                 }
-                add([row, first], values, kept);
+                add([row, first], values, output.as_floats(), kept);
                 if let Some(bias) = &bias {
                     math::add(values, &bias[first..]);
                 }
+                output.narrow_inline(0, values);
             },
         );
-        output.narrow(0, values);
     })
 }
 
@@ -134,16 +169,16 @@ fn codes(words: &FlexTensor) -> Codes<'_> {
 fn multiply<K: Default>(
     lhs: FlexTensor,
     rhs: FlexTensor,
-    dtype: DType,
+    mut output: FlexTensor,
     finish: impl Fn([usize; 2], &[i32], &mut [f32], &mut K, FloatsMut) + Sync,
 ) -> FlexTensor {
     let (lhs, rhs, kernel) = (dense(lhs), dense(rhs), integer::best());
     let (lhs, rhs) = (codes(&lhs), codes(&rhs));
     let (rows, columns) = (lhs.count(), rhs.count());
-    let mut output = empty([rows, columns].into(), dtype);
+    let dtype = output.dtype();
     // A word takes about as long as a float does.
     let work = Work { products: 1, rows, columns, depth: lhs.pitch };
-    let shape = work.best_tile(rayon::current_num_threads(), kernel.columns());
+    let shape = work.best_tile(rayon::current_num_threads(), kernel.columns(), kernel.depth());
 
     let data = match dtype {
         DType::I32 => {
@@ -155,6 +190,7 @@ fn multiply<K: Default>(
     tiles.into_par_iter().with_max_len(1).for_each(|(mut tile, [rows, columns])| {
         let (mut scratch, mut kept) = (vec![0.0; columns.len()], K::default());
         kernel.multiply(lhs.rows(rows.clone()), rhs.rows(columns.clone()), &mut |row, sums| {
+            tile.prefetch_row(row + AHEAD);
             finish([rows.start + row, columns.start], sums, &mut scratch, &mut kept, tile.row(row));
         });
     });

@@ -8,7 +8,7 @@ use burn::backend::Flex;
 use burn::tensor::Tensor;
 use burn_flex::FlexTensor;
 
-use super::{codes, rescaled};
+use super::{codes, rescaled, room};
 use crate::autodiff::{primitive, raw};
 use crate::host::integer::FEW_ROWS;
 use crate::host::{dense, math, to_vec};
@@ -64,9 +64,9 @@ pub fn product(
         words.clone(),
         &scales,
         bias.map(floats),
-        dtype,
+        room(&words[0], &words[1], dtype),
         #[inline(always)]
-        |[row, first], values, picked: &mut Option<Vec<_>>| {
+        |[row, first], values, _, picked: &mut Option<Vec<_>>| {
             if terms[row].is_empty() {
                 return;
             }

@@ -3,7 +3,7 @@
 use rayon::prelude::*;
 
 use crate::host::integer::Codes;
-use crate::host::vectorized;
+use crate::host::{turn_words, vectorized};
 use crate::int8::{PADDING, pitch};
 
 /// A square at a time, whose rows and columns are a cache line each. Four rows are joined into words
@@ -28,11 +28,12 @@ pub fn transpose(codes: Codes, output: &mut [i32]) {
                             ]);
                         }
                     }
-                    for (column, words) in (0..PADDING).zip(output.chunks_exact_mut(pitch)) {
-                        for (word, joined) in words[first / 4..].iter_mut().zip(&joined) {
-                            *word = joined[column];
-                        }
-                    }
+                    let shape = [PADDING / 4, output.len() / pitch];
+                    turn_words(
+                        (joined.as_flattened(), PADDING),
+                        shape,
+                        (&mut output[first / 4..], pitch),
+                    );
                 }
             },
         );

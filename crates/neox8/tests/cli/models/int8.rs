@@ -50,7 +50,11 @@ fn int8_follows_fp16_and_gives_the_same_bits_resumed_or_without_recomputation() 
             .all(|run| project.last_weights(run) == project.last_weights("int8"))
     );
     train(&format!("skipped {INT8} --set quantization.int8.skip=[attention,mlp]"));
-    assert!(project.last_weights("skipped") == project.last_weights("fp16"));
+    assert!(project.last_weights("skipped") != project.last_weights("fp16"), "the head is INT8");
+    train(&format!(
+        "floats {INT8} --set quantization.int8.skip=[attention,mlp] --set quantization.int8.head=float"
+    ));
+    assert!(project.last_weights("floats") == project.last_weights("fp16"));
 }
 
 #[test]

@@ -58,6 +58,7 @@ fn the_plan_is_what_the_allocator_counts_in_every_category_and_phase() {
         "data_path=null pos_train_data_paths=pairs.jsonl neg_train_data_paths=pairs.jsonl make_vocab_size_divisible_by=8192",
         "optimizer.type=Muon hidden_size=256 num_layers=1 train_micro_batch_size_per_gpu=1",
         "quantization.matmul=int8",
+        "quantization.matmul=int8 make_vocab_size_divisible_by=8192",
         "quantization.weights=int8 quantization.second_moment=factored no_weight_tying=true",
         "quantization.weights=int8 checkpoint_activations=true",
         "recipe=lean no_weight_tying=true",

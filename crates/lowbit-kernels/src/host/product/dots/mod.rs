@@ -82,7 +82,7 @@ fn run<L: Lanes>(lanes: L, Product { lhs, rhs, start, output }: Product) {
     let tiles: Vec<_> = output.tiles([height, width]).collect();
     // A thread's run of tiles is not cut further while another thread idles, so it is kept short.
     tiles.into_par_iter().with_max_len(2).for_each(|(output, [rows, columns])| {
-        let left = &bands[rows.start / height];
+        let (left, start) = (&bands[rows.start / height], start.part(rows, columns.clone()));
         WORKSPACE.with_borrow_mut(|workspace| {
             lanes.run(
                 #[inline(always)]
@@ -142,7 +142,7 @@ impl Workspace {
         let sums = self.sums.get(rows * width);
         sums.fill(0.0);
         for (row, sums) in sums.chunks_exact_mut(width).enumerate() {
-            start.columns(columns.clone()).load(output.row(row), &mut sums[..count]);
+            start.load(&mut output, row, &mut sums[..count]);
         }
         let room = self.panel.get(COLUMNS * PITCH);
         let places = blocks::<L>(depth).flat_map(|block| {

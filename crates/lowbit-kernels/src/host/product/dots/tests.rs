@@ -19,7 +19,7 @@ const TYPES: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
 fn multiply(kernel: fn(Product), lhs: Matrix, rhs: Matrix, bias: &[f32]) -> Vec<f32> {
     let mut sums = vec![f32::NAN; lhs.shape()[0] * bias.len()];
     let output = MatrixMut::of_f32(&mut sums, bias.len());
-    kernel(Product { lhs, rhs, start: Start::Bias(bias), output });
+    kernel(Product { lhs, rhs, start: Start::bias(Some(bias)), output });
     sums
 }
 

@@ -7,6 +7,8 @@ use bytemuck::{cast, cast_slice_mut};
 
 use super::lanes::{COLUMNS, Lanes};
 use crate::host::Matrix;
+use crate::host::product::arithmetic::Arithmetic;
+use crate::host::product::x86::Pairs;
 
 /// Proof that the CPU has AVX-512: only [`Avx512::detect`] makes one.
 #[derive(Clone, Copy)]
@@ -18,7 +20,7 @@ impl Avx512 {
     }
 
     pub fn for_pairs_of(self, dtype: DType) -> Option<Avx512Bf16> {
-        (dtype == DType::BF16 && is_x86_feature_detected!("avx512bf16")).then_some(Avx512Bf16(self))
+        Some(Avx512Bf16(self, Pairs::detect().filter(|_| dtype == DType::BF16)?))
     }
 }
 
@@ -69,9 +71,9 @@ impl Lanes for Avx512 {
     }
 }
 
-/// Proof that it also multiplies pairs of BF16 into FP32 sums, at twice the rate of FP32.
+/// Multiplies pairs of BF16 into FP32 sums.
 #[derive(Clone, Copy)]
-pub struct Avx512Bf16(Avx512);
+pub struct Avx512Bf16(Avx512, Pairs);
 
 impl Lanes for Avx512Bf16 {
     type Vector = __m512;
@@ -80,12 +82,7 @@ impl Lanes for Avx512Bf16 {
 
     #[inline(always)]
     fn run(self, body: impl FnOnce()) {
-        #[target_feature(enable = "avx512f,avx512bf16")]
-        fn run(body: impl FnOnce()) {
-            body();
-        }
-        // SAFETY: `self` proves the features.
-        unsafe { run(body) }
+        self.1.run(body);
     }
 
     #[inline(always)]
@@ -98,8 +95,7 @@ impl Lanes for Avx512Bf16 {
 
     #[inline(always)]
     fn multiply_add(self, a: __m512, b: __m512, sums: __m512) -> __m512 {
-        // SAFETY: `self` proves the features.
-        unsafe { _mm512_dpbf16_ps(sums, cast(a), cast(b)) }
+        cast(self.1.multiply_add(cast(a), cast(b), cast(sums)))
     }
 
     #[inline(always)]

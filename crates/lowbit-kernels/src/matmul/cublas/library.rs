@@ -1,5 +1,4 @@
-//! Products through cuBLASLt, which has tensor-core kernels for every NVIDIA card and needs no
-//! tuning. CubeCL's own do not use Hopper's `wgmma`.
+//! A device's cuBLASLt: its descriptions of products, and the kernel that it has chosen for each.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -11,76 +10,17 @@ use std::ptr::null_mut;
 use burn::tensor::DType;
 use cubecl::server::ServerError;
 
-use super::strided::{Matrices, Product};
-use crate::cube::{CubeTensor, dense, len};
 use crate::cuda::cublas::{self as lt, CublasLt, DataType, Property, Setting, Wish};
-use crate::cuda::is_cuda;
-use crate::cuda::queue::{Turn, enqueue};
+use crate::cuda::queue::Turn;
+use crate::matmul::strided::{Matrices, Product};
 
 type Outcome<T = ()> = Result<T, Box<dyn Error>>;
 
 /// What NVIDIA recommends for Hopper. Only the few products that use it allocate it.
 const MOST_WORKSPACE: usize = 32 << 20;
 /// Generation meets a new shape at every token.
-const MOST_PLANS: usize = 4096;
+pub const MOST_PLANS: usize = 4096;
 const BIAS: Setting = Setting::CUBLASLT_MATMUL_DESC_BIAS_POINTER;
-
-/// Whether cuBLAS takes the product. It refuses empty matrices.
-pub fn serves(lhs: &CubeTensor, rhs: &CubeTensor) -> bool {
-    is_cuda(&lhs.client) && lt::library().is_ok() && len(lhs) > 0 && len(rhs) > 0
-}
-
-/// Whether cuBLAS can round a product of `operand` to `output`.
-pub fn writes(operand: DType, output: DType) -> bool {
-    [operand, DType::F32].contains(&output)
-}
-
-/// What the product is added to.
-pub enum Start<'a> {
-    Zero,
-    /// One value per column, of the output's type.
-    Bias(&'a CubeTensor),
-    Output,
-}
-
-/// The tensor itself if BLAS can describe it, or else a copy.
-fn described(tensor: CubeTensor) -> (Matrices, CubeTensor) {
-    let describe = |tensor: &CubeTensor| Matrices::of(tensor.meta.shape(), tensor.meta.strides());
-    let tensor = if describe(&tensor).is_some() { tensor } else { dense(tensor) };
-    (describe(&tensor).expect("a dense tensor is a batch of matrices"), tensor)
-}
-
-/// Computes `lhs × rhs` into the leading rows of `output`, which must be dense and unshared.
-pub fn multiply(lhs: CubeTensor, rhs: CubeTensor, output: CubeTensor, start: Start) -> CubeTensor {
-    let shape = lhs.meta.shape();
-    let (batches, rows) = (shape[..shape.len() - 2].iter().product(), shape[shape.len() - 2]);
-    let [(left, lhs), (right, rhs), (whole, output)] = [lhs, rhs, output].map(described);
-    assert!(!whole.transposed && rows <= whole.runs, "the product fits the output");
-    let product =
-        Product { batches, lhs: left, rhs: right, output: Matrices { runs: rows, ..whole } };
-    let accumulate = matches!(start, Start::Output);
-    let bias = if let Start::Bias(bias) = start { Some(dense(bias.clone())) } else { None };
-
-    let binding = |tensor: &CubeTensor| tensor.handle.clone().binding();
-    let ([a, b, d], bias) = ([&rhs, &lhs, &output].map(binding), bias.as_ref().map(binding));
-    let types = [lhs.dtype, output.dtype];
-    enqueue(&output, move |turn| {
-        let addresses = [turn.address(a)?, turn.address(b)?, turn.address(d)?];
-        let bias = bias.map(|bias| turn.address(bias)).transpose()?;
-        let alignment = |address: u64| 1 << address.trailing_zeros().min(8);
-        let (alignments, bias_alignment) = (addresses.map(alignment), bias.map(alignment));
-        let call = Call { product, types, alignments, bias_alignment };
-        LIBRARY.with_borrow_mut(|library| {
-            let library = match library {
-                Some(library) => library,
-                None => library.insert(Library::new().map_err(failure)?),
-            };
-            // SAFETY: the turn holds the buffers, and `product` was derived from their layouts.
-            unsafe { library.run(turn, call, addresses, bias, accumulate) }
-        })
-    });
-    output
-}
 
 fn failure(error: impl std::fmt::Display) -> ServerError {
     let reason = format!("cuBLAS could not multiply: {error}");
@@ -94,19 +34,38 @@ thread_local! {
 
 /// All that decides which kernel cuBLAS takes.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Call {
-    product: Product,
+pub struct Call {
+    pub product: Product,
     /// Of the operands and of the output.
-    types: [DType; 2],
-    alignments: [u32; 3],
-    bias_alignment: Option<u32>,
+    pub types: [DType; 2],
+    /// Those of the [`Addresses`], in their order.
+    pub alignments: [u32; 5],
+    pub epilogue: Epilogue,
+}
+
+/// What a call does with its vector.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Epilogue {
+    None,
+    Bias,
+    RowSums,
+}
+
+/// In cuBLAS's letters, D = A · B + C.
+#[derive(Clone, Copy)]
+pub struct Addresses {
+    pub a: u64,
+    pub b: u64,
+    pub c: Option<u64>,
+    pub d: u64,
+    pub vector: u64,
 }
 
 /// One device's cuBLAS. Its handle lives as long as the device's context: to the end.
-struct Library {
+pub struct Library {
     lt: &'static CublasLt,
     handle: lt::Handle,
-    plans: HashMap<Call, Plan>,
+    plans: HashMap<Call, Option<Plan>>,
 }
 
 impl Library {
@@ -117,38 +76,58 @@ impl Library {
         Ok(Self { lt, handle, plans: HashMap::new() })
     }
 
-    /// # Safety
-    /// The addresses must be those of buffers that `turn` holds, laid out as `call` says.
-    unsafe fn run(
-        &mut self,
-        turn: &mut Turn,
-        call: Call,
-        [a, b, d]: [u64; 3],
-        bias: Option<u64>,
-        accumulate: bool,
-    ) -> Result<(), ServerError> {
+    /// That of this thread's device, whose context must be current.
+    pub fn with<T>(
+        work: impl FnOnce(&mut Self) -> Result<T, ServerError>,
+    ) -> Result<T, ServerError> {
+        LIBRARY.with_borrow_mut(|library| match library {
+            Some(library) => work(library),
+            None => work(library.insert(Self::new().map_err(failure)?)),
+        })
+    }
+
+    /// Only the alignment of `vector` counts.
+    pub fn has_kernel(&mut self, call: Call, vector: u64) -> Result<bool, ServerError> {
+        Ok(self.plan(call, vector)?.is_some())
+    }
+
+    fn plan(&mut self, call: Call, vector: u64) -> Result<Option<&Plan>, ServerError> {
         if self.plans.len() >= MOST_PLANS {
             self.plans.clear();
         }
         let plan = match self.plans.entry(call) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                entry.insert(Plan::new(self.lt, self.handle, call, bias).map_err(failure)?)
+                entry.insert(Plan::new(self.lt, self.handle, call, vector).map_err(failure)?)
             }
         };
+        Ok(plan.as_ref())
+    }
+
+    /// # Safety
+    /// The addresses must be those of buffers that `turn` holds, laid out as `call` says.
+    pub unsafe fn run(
+        &mut self,
+        turn: &mut Turn,
+        call: Call,
+        Addresses { a, b, c, d, vector }: Addresses,
+    ) -> Result<(), ServerError> {
+        let (lt, handle) = (self.lt, self.handle);
+        let lacking = || failure(format!("it has no kernel for {:?}", call.product));
+        let plan = self.plan(call, vector)?.ok_or_else(lacking)?;
         let size = plan.choice.workspaceSize;
         let workspace = if size > 0 { turn.scratch(size as u64)? } else { 0 };
-        if let Some(bias) = bias {
-            plan.descriptors.set(BIAS, bias).map_err(failure)?;
+        if call.epilogue != Epilogue::None {
+            plan.descriptors.set(BIAS, vector).map_err(failure)?;
         }
         let Descriptors { operation, layouts: [a_layout, b_layout, d_layout], .. } =
             plan.descriptors;
-        let (alpha, beta, stream) = (1.0f32, f32::from(accumulate), turn.stream()?);
+        let (alpha, beta, stream) = (1.0f32, f32::from(c.is_some()), turn.stream()?);
         // SAFETY: the caller vouches for the buffers. The stream puts the product after all that
         // wrote them, and before all that will read or reuse them.
         let status = unsafe {
-            (self.lt.multiply)(
-                self.handle,
+            (lt.multiply)(
+                handle,
                 operation,
                 &alpha,
                 a,
@@ -156,7 +135,7 @@ impl Library {
                 b,
                 b_layout,
                 &beta,
-                d,
+                c.unwrap_or(d),
                 d_layout,
                 d,
                 d_layout,
@@ -166,7 +145,7 @@ impl Library {
                 stream,
             )
         };
-        self.lt.check(status).map_err(failure)
+        lt.check(status).map_err(failure)
     }
 }
 
@@ -177,13 +156,13 @@ struct Plan {
 
 impl Plan {
     /// cuBLAS counts by columns, where a tensor counts by rows. So it is asked for the transposed
-    /// product: its A is the right operand, and its B the left.
+    /// product: its A is the right operand, and its B the left. `None` if it has no kernel.
     fn new(
         lt: &'static CublasLt,
         handle: lt::Handle,
         call: Call,
-        bias: Option<u64>,
-    ) -> Outcome<Self> {
+        vector: u64,
+    ) -> Outcome<Option<Self>> {
         let (Product { batches, lhs, rhs, output }, [input, result]) = (call.product, call.types);
         let mut made = Descriptors::new(lt)?;
         for (place, operand) in
@@ -193,19 +172,24 @@ impl Plan {
         }
         made.set(Setting::CUBLASLT_MATMUL_DESC_TRANSA, i32::from(rhs.transposed))?;
         made.set(Setting::CUBLASLT_MATMUL_DESC_TRANSB, i32::from(lhs.transposed))?;
-        if let Some(bias) = bias {
-            made.set(Setting::CUBLASLT_MATMUL_DESC_EPILOGUE, lt::Epilogue::CUBLASLT_EPILOGUE_BIAS)?;
-            // The heuristic takes the bias's alignment from this.
-            made.set(BIAS, bias)?;
+        let epilogue = match call.epilogue {
+            Epilogue::None => None,
+            Epilogue::Bias => Some(lt::Epilogue::CUBLASLT_EPILOGUE_BIAS),
+            Epilogue::RowSums => Some(lt::Epilogue::CUBLASLT_EPILOGUE_BGRADB),
+        };
+        if let Some(epilogue) = epilogue {
+            made.set(Setting::CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue)?;
+            // The heuristic takes the vector's alignment from this.
+            made.set(BIAS, vector)?;
         }
         made.wish(Wish::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, MOST_WORKSPACE as u64)?;
         // Otherwise the parts of a split sum might be added up in 16 bits.
         let in_fp32 = lt::Reduction::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
         made.wish(Wish::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, in_fp32)?;
-        let [a, b, d] = call.alignments;
+        let [a, b, c, d, _] = call.alignments;
         made.wish(Wish::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, a)?;
         made.wish(Wish::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, b)?;
-        made.wish(Wish::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, d)?;
+        made.wish(Wish::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, c)?;
         made.wish(Wish::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, d)?;
 
         let Descriptors { operation, wishes, layouts: [a, b, d], .. } = made;
@@ -225,11 +209,8 @@ impl Plan {
                 &raw mut found,
             )
         })?;
-        if found == 0 {
-            return Err(format!("it has no kernel for {:?}", call.product).into());
-        }
         // SAFETY: zeros are a valid choice, and so is what was written over them.
-        Ok(Self { descriptors: made, choice: unsafe { choice.assume_init() } })
+        Ok((found > 0).then(|| Self { descriptors: made, choice: unsafe { choice.assume_init() } }))
     }
 }
 

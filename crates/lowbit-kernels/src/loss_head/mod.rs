@@ -1,5 +1,7 @@
 //! The output projection and its loss, a chunk of the logits at a time.
 
+mod projection;
+
 use std::ops::Range;
 
 use burn::backend::Flex;
@@ -11,9 +13,9 @@ use crate::cross_entropy::{Softmax, cross_entropy, summarize};
 use crate::elementwise::scale;
 use crate::embedding::sums_by_id;
 use crate::host::{empty, ranges};
-use crate::matmul::add_product;
 use crate::soft_cap::{soft_cap, soft_cap_gradient};
-use crate::{Operand, Ranks, column_sums, matmul};
+use crate::{Arithmetic, Operand, Ranks, column_sums};
+use projection::{Projection, add_weight_gradient};
 
 /// Unscaled, the logits' gradient would round to zero in FP16. But softmax − one-hot lies in [−1, 1],
 /// so this gain cannot overflow, and it keeps probabilities down to 2e-12. The true factor, with the
@@ -35,10 +37,26 @@ pub enum Chunks {
     Classes(usize),
 }
 
+/// How logits are made.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Logits {
+    /// That of [`soft_cap`].
+    pub cap: Option<f32>,
+    /// Whether all three products are INT8, where a weight in floats is trained. The logits' gradient is
+    /// then rounded at random: to the nearest, the small probabilities would all be lost.
+    pub in_int8: bool,
+}
+
+impl From<Option<f32>> for Logits {
+    fn from(cap: Option<f32>) -> Self {
+        Self { cap, in_int8: false }
+    }
+}
+
 /// The mean cross-entropy of the logits x · weightᵀ against `targets`, as FP32 of shape `[1]`.
 ///
-/// `x` is `[tokens, hidden]` and `weight` is `[classes, hidden]`. Logits are FP32, and pass through
-/// [`soft_cap`]. A target that names no class gives NaN.
+/// `x` is `[tokens, hidden]` and `weight` is `[classes, hidden]`. Logits are FP32.
+/// A target that names no class gives NaN.
 ///
 /// Each of `ranks`, if there are any, has an equal shard of the classes in its `weight`, and all have
 /// the same `x` and `targets`. They exchange three numbers for each token and chunk, and no logits.
@@ -48,12 +66,12 @@ pub fn linear_cross_entropy(
     weight: impl Into<Operand>,
     targets: Tensor<1, Int>,
     chunks: Chunks,
-    cap: Option<f32>,
+    logits: impl Into<Logits>,
     ranks: Option<&dyn Ranks>,
 ) -> Tensor<1> {
     let (tokens, weight) = (x.dims()[0], weight.into());
     let inputs = [x.clone().into_dispatch(), weight.input()];
-    let head = Head::new(x, weight, targets, cap, ranks);
+    let head = Head::new(x, weight, targets, logits.into(), ranks);
     let has_gradients = head.for_x || head.for_weight;
     let (losses, gradients) = match chunks {
         Chunks::Tokens(chunk) => head.by_tokens(chunk, None, ranks),
@@ -102,7 +120,7 @@ pub fn linear_preference_loss(
     assert!(pairs > 0 && reference.dims() == [2 * pairs], "answers come in pairs");
     let weight = weight.into();
     let inputs = [x.clone().into_dispatch(), weight.input()];
-    let head = Head::new(x, weight, targets, cap, ranks);
+    let head = Head::new(x, weight, targets, cap.into(), ranks);
     let softmax = head.softmax(chunk, ranks);
     let nats = sums_by_id(softmax.losses.clone(), answers.clone(), 2 * pairs);
     let rewards = (nats + reference.inner()) * -beta;
@@ -134,6 +152,7 @@ struct Head {
     weight: Operand,
     targets: Tensor<1, Int>,
     cap: Option<f32>,
+    arithmetic: Arithmetic,
     /// That of the weight's first row.
     first_class: usize,
     for_x: bool,
@@ -145,12 +164,14 @@ impl Head {
         x: Tensor<2>,
         weight: Operand,
         targets: Tensor<1, Int>,
-        cap: Option<f32>,
+        Logits { cap, in_int8 }: Logits,
         ranks: Option<&dyn Ranks>,
     ) -> Self {
         assert_eq!(targets.dims(), [x.dims()[0]], "each token has one target");
         assert!(x.dims()[0] > 0, "a mean needs at least one token");
+        let in_int8 = in_int8 && weight.is_tracked() && weight.int8().is_none();
         Self {
+            arithmetic: if in_int8 { Arithmetic::Int8 } else { Arithmetic::Float },
             for_x: is_tracked(&x),
             for_weight: weight.is_tracked(),
             first_class: ranks.map_or(0, |ranks| ranks.rank() * weight.dims()[0]),
@@ -170,10 +191,11 @@ impl Head {
     ) -> (Tensor<1>, Gradients) {
         let (dtype, for_x) = (self.x.dtype(), self.for_x);
         let (mut losses, mut grad_x, mut grad_weight) = (Vec::new(), Vec::new(), None);
-        let mut kept = Vec::new();
+        let (arithmetic, mut kept) = (self.arithmetic, Vec::new());
+        let projection = Projection::new(self.weight.clone(), arithmetic);
         for tokens in ranges(self.x.dims()[0], chunk) {
             let (x, targets) = (rows(&self.x, &tokens), rows(&self.targets, &tokens));
-            let logits = self.logits(&x, &self.weight);
+            let logits = self.logits(&x, &projection);
             let (loss, grad) = match ranks {
                 None => cross_entropy(logits.clone(), targets, GAIN, dtype),
                 Some(ranks) => {
@@ -187,12 +209,12 @@ impl Head {
             let grad = soft_cap_gradient(grad, logits, self.cap);
             losses.push(loss);
             if for_x {
-                grad_x.push(self.weight.pull_back(grad.clone(), DType::F32));
+                grad_x.push(projection.add_pulled_back(None, grad.clone()));
             }
             match classes {
                 _ if !self.for_weight => {}
                 Some(_) => kept.push((grad, x)),
-                None => grad_weight = Some(add_product(grad_weight, grad.transpose(), x)),
+                None => grad_weight = Some(add_weight_gradient(grad_weight, grad, x, arithmetic)),
             }
         }
         let (shape, classes) = (self.weight.dims(), classes.filter(|_| self.for_weight));
@@ -200,7 +222,12 @@ impl Head {
             let round = |sums| scale(sums, factor.clone(), dtype);
             let add_run = |whole: Tensor<2>, run: Range<usize>| {
                 let sums = kept.iter().fold(None, |sums, (grad, x)| {
-                    Some(add_product(sums, rows(&grad.clone().transpose(), &run), x.clone()))
+                    Some(add_weight_gradient(
+                        sums,
+                        grad.clone().narrow(1, run.start, run.len()),
+                        x.clone(),
+                        arithmetic,
+                    ))
                 });
                 whole.slice_assign([run], round(sums.expect("there is a token")))
             };
@@ -215,7 +242,7 @@ impl Head {
     fn softmax(&self, chunk: usize, ranks: Option<&dyn Ranks>) -> Softmax {
         let [classes, _] = self.weight.dims();
         let summary = |run: Range<usize>| {
-            let logits = self.logits(&self.x, &self.weight.rows(&run));
+            let logits = self.logits(&self.x, &self.projection(&run));
             summarize(logits, self.targets.clone(), self.first_class + run.start)
         };
         let own = Tensor::cat(ranges(classes, chunk).map(summary).collect(), 0);
@@ -230,7 +257,7 @@ impl Head {
             let mut grad_weight = self.for_weight.then(|| room(self.weight.dims(), &self.x));
             let mut grad_x = None;
             for run in ranges(classes, chunk) {
-                let weight = self.weight.rows(&run);
+                let weight = self.projection(&run);
                 let logits = self.logits(&self.x, &weight);
                 let grad =
                     softmax.gradient(logits.clone(), self.first_class + run.start, &gains, dtype);
@@ -239,7 +266,7 @@ impl Head {
                     grad_x = Some(weight.add_pulled_back(grad_x, grad.clone()));
                 }
                 grad_weight = grad_weight.map(|whole| {
-                    let sums = matmul(grad.transpose(), self.x.clone(), DType::F32);
+                    let sums = add_weight_gradient(None, grad, self.x.clone(), self.arithmetic);
                     whole.slice_assign([run], scale(sums, factor.clone(), dtype))
                 });
             }
@@ -251,8 +278,12 @@ impl Head {
         Tensor::full([tokens], GAIN, (&self.x.device(), DType::F32))
     }
 
-    fn logits(&self, x: &Tensor<2>, weight: &Operand) -> Tensor<2> {
-        soft_cap(weight.project(x.clone(), DType::F32), self.cap)
+    fn projection(&self, classes: &Range<usize>) -> Projection {
+        Projection::new(self.weight.rows(classes), self.arithmetic)
+    }
+
+    fn logits(&self, x: &Tensor<2>, projection: &Projection) -> Tensor<2> {
+        soft_cap(projection.project(x.clone()), self.cap)
     }
 }
 
