@@ -29,7 +29,7 @@ lr_decay_style: cosine
 warmup: 0.1
 
 fp16:
-  enabled: auto # BF16 for a model that is stored so, whose activations may overflow FP16
+  enabled: auto # BF16 for a model that is stored so, and from random weights on a CPU that is faster in it
   initial_scale_power: 10 # a short run has few steps to spare for finding the scale
 
 train_epochs: auto # three, or up to twenty if few examples would make under 200 steps

@@ -92,7 +92,7 @@ impl Essence<'_> {
     fn repeats(&self, other: &Self) -> bool {
         let settings = |run: &Run| {
             let formats = (run.precision, run.int8.clone(), run.frozen.clone());
-            (formats, run.optimizer.clone(), run.batch, run.recompute_layers, run.spared_layers)
+            (formats, run.optimizer.clone(), run.batch, run.recomputation)
         };
         self.difference(other).is_none() && settings(&self.run) == settings(&other.run)
     }

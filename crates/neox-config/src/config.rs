@@ -62,7 +62,7 @@ pub enum AutoPrecision {
     /// For most models.
     #[default]
     Fp16,
-    /// For one that is stored in BF16.
+    /// For one that is stored in BF16, and for random weights where it is fastest.
     Bf16,
     /// Where the device lacks the type that the model needs.
     Fp32,

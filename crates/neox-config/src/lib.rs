@@ -70,8 +70,8 @@ pub use paths::expand_home;
 pub use recipe::{RECIPES_BY_MEMORY, recipe_names};
 pub use rope::{Rope, RopeScaling};
 pub use run::{
-    Batch, Checkpoints, Decay, Divergence, Dpo, Precision, Profile, Run, Schedule, ScheduleChange,
-    Steps, TensorBoard,
+    Batch, Checkpoints, Decay, Divergence, Dpo, Precision, Profile, Recomputation, Run, Schedule,
+    ScheduleChange, Steps, TensorBoard,
 };
 pub use settings::Difference;
 pub use sources::Sources;

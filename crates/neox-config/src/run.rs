@@ -56,12 +56,19 @@ pub struct Run {
     pub profile: Option<Profile>,
     /// Drives initialisation, dropout and data order.
     pub seed: u32,
-    /// Layers recomputed together in the backward pass; `None` keeps every activation.
-    pub recompute_layers: Option<usize>,
-    /// The last so many layers keep their activations all the same, since memory allows it.
-    pub spared_layers: usize,
+    /// Which activations the backward pass computes again.
+    pub recomputation: Recomputation,
     /// Lines for the user: keys without effect, and parallelism that is not there.
     pub notes: Vec<String>,
+}
+
+/// Activation checkpointing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Recomputation {
+    /// How many layers are recomputed, from the first on.
+    pub layers: usize,
+    /// How many of them share one kept input.
+    pub group: usize,
 }
 
 impl Run {
@@ -73,9 +80,15 @@ impl Run {
         self.batch.accumulation / self.parallel.replicas
     }
 
-    /// The layers whose activations are recomputed.
-    pub fn recomputed_layers(&self) -> usize {
-        self.recompute_layers.map_or(0, |_| self.model.layers - self.spared_layers)
+    /// The work of the layers in a step, in forward passes: going backward costs two.
+    pub fn passes(&self) -> f64 {
+        3.0 + self.recomputation.layers as f64 / self.model.layers as f64
+    }
+
+    /// The same run with so many `layers` recomputed.
+    #[must_use]
+    pub fn recomputing(self, layers: usize) -> Self {
+        Self { recomputation: Recomputation { layers, ..self.recomputation }, ..self }
     }
 
     /// The sequences that the model reads for each sample: one, or both of a pair.

@@ -73,6 +73,11 @@ impl DeviceChoice {
         }
     }
 
+    /// Whether on this machine it multiplies BF16 faster than FP16.
+    pub fn favors_bf16(self) -> bool {
+        self == Self::Cpu && lowbit_kernels::host_favors_bf16()
+    }
+
     /// Whether its tensors lie in the host's memory.
     pub fn uses_host_memory(self) -> bool {
         matches!(self, Self::Cpu | Self::CubeCpu)

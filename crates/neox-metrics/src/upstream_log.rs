@@ -77,9 +77,8 @@ pub(crate) fn flops_per_step(run: &Run, vocab: usize) -> f64 {
     let [batch, length, layers, hidden, vocab] =
         [sequences, run.batch.seq_length, run.model.layers, run.model.hidden, vocab]
             .map(|n| n as f64);
-    let passes = 3.0 + run.recomputed_layers() as f64 / layers;
     let extras = length / (6.0 * hidden) + vocab / (16.0 * layers * hidden);
-    24.0 * passes * batch * length * layers * hidden * hidden * (1.0 + extras)
+    24.0 * run.passes() * batch * length * layers * hidden * hidden * (1.0 + extras)
         / run.parallel.ranks() as f64
 }
 

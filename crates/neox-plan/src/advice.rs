@@ -1,7 +1,7 @@
 //! Settings that bring a run within a limit. None changes the model's shape or the global batch.
 
 use indicatif::HumanBytes;
-use neox_config::{Batch, Config, Error, Precision, Run, StateFormat, WeightFormat};
+use neox_config::{Batch, Config, Error, Precision, Recomputation, Run, StateFormat, WeightFormat};
 use neox_device::DeviceChoice;
 use serde::Serialize;
 
@@ -141,12 +141,15 @@ impl Advisor<'_> {
             if is_last_resort && !choices.is_empty() {
                 break;
             }
-            let all_recomputed = Run { recompute_layers: Some(1), spared_layers: 0, ..run.clone() };
+            let all_recomputed = Run {
+                recomputation: Recomputation { layers: run.model.layers, group: 1 },
+                ..run.clone()
+            };
             for run in [run, all_recomputed] {
                 let Some((micro, peak_bytes)) = self.best_batch(&run, &state, limit) else {
                     continue;
                 };
-                let keeps_all = run.recompute_layers.is_none();
+                let keeps_all = run.recomputation.layers == 0;
                 if speeds.iter().any(|&(size, kept)| size >= micro && kept >= keeps_all) {
                     continue;
                 }
@@ -218,10 +221,12 @@ impl Advisor<'_> {
 
     fn recompute_changes(&self, run: &Run) -> Changes {
         let mut changes = Changes::new();
-        let choice = |run: &Run| (run.recompute_layers, run.spared_layers);
+        let choice = |run: &Run| run.recomputation;
         if choice(run) != choice(self.run) {
             let words = match choice(self.run) {
-                (Some(_), 0) => "recomputation one block at a time",
+                Recomputation { layers, .. } if layers == run.model.layers => {
+                    "recomputation one block at a time"
+                }
                 _ => "recomputation, which adds up to a third to the time",
             };
             changes.push(("checkpoint_activations=true".to_owned(), words.to_owned()));

@@ -1,5 +1,7 @@
 //! The fastest way to take a step that fits in memory.
 
+use std::ops::RangeInclusive;
+
 use neox_config::{Batch, Fit, Run};
 use neox_device::DeviceChoice;
 
@@ -29,38 +31,31 @@ pub struct Fitter<'a> {
     pub lengths: &'a [usize],
     /// The micro batches to choose from, of which there is at least one.
     pub micro_batches: &'a [usize],
-    /// Whether recomputation is to be chosen too.
-    pub may_recompute: bool,
+    /// The numbers of recomputed layers to choose from.
+    pub recomputed: RangeInclusive<usize>,
 }
 
 impl Fitter<'_> {
     /// The fastest choice that leaves room to spare in `limit` bytes, recomputing only what it must.
     /// Failing that, it is the one that needs least, recomputing only if that saves much.
     pub fn within(&self, limit: u64) -> Result<Fit, burn_lowbit::Error> {
-        let (state, own) = (State::new(self.run, self.vocab)?, self.run.recomputed_layers());
-        let peak = |fit| self.peak(fit, &state);
+        let (state, (least, most)) =
+            (State::new(self.run, self.vocab)?, self.recomputed.clone().into_inner());
+        let peak = |fit| {
+            Plan::with_state(&self.run_with(fit), &state, self.vocab, self.device).memory.total()
+        };
         let is_roomy = |fit| peak(fit) as f64 <= COMFORT * limit as f64;
         let with =
             |recomputed| self.micro_batches.iter().map(move |&micro| Fit { micro, recomputed });
-        let (least, most) =
-            if self.may_recompute { (0, self.run.model.layers) } else { (own, own) };
 
         let mut roomy: Vec<_> = with(least).filter(|&fit| is_roomy(fit)).collect();
-        if roomy.is_empty() {
-            let fewest = |fit: Fit| {
-                let (mut too_few, mut enough) = (least, most);
-                while too_few + 1 < enough {
-                    let recomputed = too_few.midpoint(enough);
-                    let bound = if is_roomy(Fit { recomputed, ..fit }) {
-                        &mut enough
-                    } else {
-                        &mut too_few
-                    };
-                    *bound = recomputed;
-                }
-                Fit { recomputed: enough, ..fit }
+        if roomy.is_empty() && least < most {
+            let fewest = |fit| {
+                let counts: Vec<_> =
+                    (least + 1..=most).map(|recomputed| Fit { recomputed, ..fit }).collect();
+                counts.get(counts.partition_point(|&fit| !is_roomy(fit))).copied()
             };
-            roomy = with(most).filter(|&fit| is_roomy(fit)).map(fewest).collect();
+            roomy = with(most).filter_map(fewest).collect();
         }
         let choices = match roomy.iter().map(|&fit| self.time(fit)).reduce(f64::min) {
             Some(fastest) => {
@@ -71,26 +66,20 @@ impl Fitter<'_> {
         };
         let burden = |&fit: &Fit| {
             let peak = peak(fit);
-            let worth = if fit.recomputed > 0 { peak / WORTH_RECOMPUTING } else { 0 };
+            let worth = if fit.recomputed > least { peak / WORTH_RECOMPUTING } else { 0 };
             (peak > limit, peak + worth)
         };
         Ok(choices.into_iter().min_by_key(burden).expect("there is a micro batch"))
     }
 
-    fn peak(&self, Fit { micro, recomputed }: Fit, state: &State) -> u64 {
-        let own = self.run;
-        let run = Run {
-            batch: Batch { micro, accumulation: own.batch.global() / micro, ..own.batch },
-            recompute_layers: own.recompute_layers.or(Some(1)).filter(|_| recomputed > 0),
-            spared_layers: own.model.layers - recomputed,
-            ..own.clone()
-        };
-        Plan::with_state(&run, state, self.vocab, self.device).memory.total()
+    fn run_with(&self, Fit { micro, recomputed }: Fit) -> Run {
+        let batch =
+            Batch { micro, accumulation: self.run.batch.global() / micro, ..self.run.batch };
+        Run { batch, ..self.run.clone() }.recomputing(recomputed)
     }
 
-    /// A layer's forward pass is a third of its work.
-    fn time(&self, Fit { micro, recomputed }: Fit) -> f64 {
-        self.tokens(micro) as f64 * (3.0 + recomputed as f64 / self.run.model.layers as f64)
+    fn time(&self, fit: Fit) -> f64 {
+        self.tokens(fit.micro) as f64 * self.run_with(fit).passes()
     }
 
     /// What a step's passes cost. A larger micro batch has fewer passes, but pads more samples to its longest.

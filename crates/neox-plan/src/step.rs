@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use burn_lowbit::pass::{Action, Keep, Schedule, Task};
-use neox_config::{Parallel, Run, Update};
+use neox_config::{Parallel, Recomputation, Run, Update};
 use neox_device::DeviceChoice;
 use neox_metrics::Phase;
 use neox_model::optimizer;
@@ -19,7 +19,10 @@ const MPI_ROUND: f64 = 4.0 * MIB;
 /// The order in which a replica does the work of a step.
 pub fn schedule(run: &Run) -> Schedule {
     let (stages, micro_batches) = (run.model.stages(), run.own_micro_batches());
-    Schedule { stages, micro_batches, recompute: run.recompute_layers, spared: run.spared_layers }
+    let Recomputation { layers, group } = run.recomputation;
+    let (recompute, spared) =
+        ((layers > 0).then_some(group), run.model.layers.saturating_sub(layers));
+    Schedule { stages, micro_batches, recompute, spared }
 }
 
 /// The phase that a task of `schedule` is counted in.

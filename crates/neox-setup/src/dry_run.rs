@@ -66,6 +66,9 @@ impl DryRun {
             }
         };
         let device = device.built_in();
+        if device.favors_bf16() {
+            setup.prefer_bf16()?;
+        }
         let capacity = host_capacity().filter(|_| device.uses_host_memory());
         let bytes = limit.room(device, capacity, setup.run.parallel.ranks());
         let budget = Budget { vocab, device, bytes };

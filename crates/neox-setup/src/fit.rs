@@ -4,7 +4,7 @@ use neox_config::{Fit, Fullest, Run};
 use neox_data::{MicroBatch, Sample, Samples};
 use neox_device::DeviceChoice;
 use neox_plan::{Fitter, micro_batches};
-use neox_store::Error;
+use neox_store::{Checkpoint, Error};
 
 use crate::Setup;
 use crate::setup::blame;
@@ -24,13 +24,20 @@ pub(crate) struct Budget {
 impl Budget {
     /// Makes the choices that `setup` leaves open, by its training `samples` if those are at hand.
     ///
-    /// A resumed run keeps its micro batch, which decides how sums round. Recomputing changes no bit.
+    /// A resumed run keeps its micro batch, which decides how sums round. Recomputing changes no bit,
+    /// so there it may go beyond what it has recomputed so far, if it now has less memory.
     pub fn fit(self, setup: &mut Setup, samples: Option<&Samples>) -> Result<(), Error> {
         let Setup { config, run, resume, .. } = &*setup;
         let may_recompute = config.is_auto("checkpoint_activations");
         let mut sizes: Vec<_> = micro_batches(run).collect();
-        let so_far = resume.as_ref().map(|checkpoint| checkpoint.description().batch.micro);
-        match (config.has_auto_micro_batch(), so_far) {
+        let so_far = resume.as_ref().map(Checkpoint::description);
+        let recomputed = match may_recompute {
+            true => {
+                so_far.map_or(0, |it| it.recomputed_layers).min(run.model.layers)..=run.model.layers
+            }
+            false => run.recomputation.layers..=run.recomputation.layers,
+        };
+        match (config.has_auto_micro_batch(), so_far.map(|it| it.batch.micro)) {
             (false, _) if !may_recompute => return Ok(()),
             (false, _) => sizes = vec![run.batch.micro],
             (true, Some(micro)) if sizes.contains(&micro) => sizes = vec![micro],
@@ -45,8 +52,7 @@ impl Budget {
         run.data.order_bytes = samples.map_or(run.data.order_bytes, Samples::bytes);
         let Self { vocab, device, bytes } = self;
         let (run, lengths, micro_batches) = (&run, &*lengths, &*sizes);
-        let fit =
-            Fitter { run, vocab, device, lengths, micro_batches, may_recompute }.within(bytes);
+        let fit = Fitter { run, vocab, device, lengths, micro_batches, recomputed }.within(bytes);
         setup.config = config.with_fit(fit.map_err(blame(config, "optimizer"))?);
         setup.run = setup.config.run()?;
         Ok(())

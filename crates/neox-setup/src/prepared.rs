@@ -32,6 +32,8 @@ pub struct Placement {
     pub sharers: usize,
     /// Whether it is the rank that writes the run's folders.
     pub leads: bool,
+    /// Whether the CPUs of all ranks multiply BF16 faster than FP16.
+    pub hosts_favor_bf16: bool,
 }
 
 /// A run with its device and its data open, and its model not yet built.
@@ -58,10 +60,13 @@ impl Prepared {
     /// Checks the config, the device, the memory, the folders, the data, and the model or checkpoint
     /// to start from.
     pub fn new(config: &Config, placement: Placement, limit: MemoryLimit) -> Result<Self, Error> {
-        let Placement { device, place, sharers, leads } = placement;
+        let Placement { device, place, sharers, leads, hosts_favor_bf16 } = placement;
         let mut locks = if leads { lock_early(config)? } else { Locks::default() };
         let mut setup = Setup::new(config, Needs::All)?;
         let (choice, device) = device.open(place)?;
+        if hosts_favor_bf16 && choice == DeviceChoice::Cpu {
+            setup.prefer_bf16()?;
+        }
         setup.suit_precision(choice, &device)?;
         let settings = optimizer::config(&setup.run, &[]);
         settings.validate().map_err(blame(config, "optimizer"))?;
@@ -202,7 +207,7 @@ fn recipe_notes(Setup { config, run, resume, .. }: &Setup) -> Vec<String> {
     let Run { steps, schedule, batch, model, .. } = run;
     let epochs =
         steps.epochs.map_or(String::new(), |epochs| neox_data::counted(epochs, "epoch") + ", ");
-    let recomputing = match run.recomputed_layers() {
+    let recomputing = match run.recomputation.layers {
         0 => String::new(),
         some => format!(", recomputing {some} of {} layers", model.layers),
     };

@@ -99,6 +99,16 @@ impl Setup {
         Ok(Self { run: config.run()?, config, weights, resume, migrated, base, notes })
     }
 
+    /// For a device on which BF16 is fastest. A trained model keeps its own type, which BF16 may be too
+    /// coarse for, so this is only for random weights.
+    pub(crate) fn prefer_bf16(&mut self) -> Result<(), Error> {
+        if self.config.has_auto_precision() && self.weights.is_none() {
+            self.config = self.config.with_auto_precision(AutoPrecision::Bf16);
+            self.run = self.config.run()?;
+        }
+        Ok(())
+    }
+
     /// Gives a new run FP32 where the precision that was chosen for it is not to be had.
     pub(crate) fn suit_precision(
         &mut self,

@@ -61,7 +61,9 @@ impl Job {
         share_cores(neighbours.size());
         let devices = neighbours.exchange(device.identity(place));
         let sharers = devices.iter().filter(|&other| *other == devices[place]).count();
-        let placement = Placement { device, place, sharers, leads: groups.leads() };
+        let hosts_favor_bf16 = !groups.gather(&DeviceChoice::Cpu.favors_bf16()).contains(&false);
+        let placement =
+            Placement { device, place, sharers, leads: groups.leads(), hosts_favor_bf16 };
         if ranks > 1 {
             groups.agree(refuse_pipes(&config, "ranks"))?;
         }

@@ -48,7 +48,7 @@ fn line([recipe, parameters, shape, step, peak]: [String; 5]) -> String {
 
 fn cells(recipe: &str, dry_run: &DryRun) -> [String; 5] {
     let (run, plan) = (dry_run.run(), dry_run.plan());
-    let mark = if run.recompute_layers.is_some() { "*" } else { "" };
+    let mark = if run.recomputation.layers > 0 { "*" } else { "" };
     [
         recipe.to_owned(),
         match plan.parameters as f64 / 1e6 {
@@ -74,7 +74,7 @@ fn to_json(dry_run: &DryRun) -> Value {
         "micro_batch": run.batch.micro,
         "global_batch": run.batch.global(),
         "seq_length": run.batch.seq_length,
-        "checkpoint_activations": run.recompute_layers.is_some(),
+        "checkpoint_activations": run.recomputation.layers > 0,
         "peak_bytes": plan.memory.total(),
     })
 }

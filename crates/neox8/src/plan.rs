@@ -111,7 +111,7 @@ fn to_json(dry_run: &DryRun, others: &[Plan], limit: Option<u64>, advice: &[Advi
 fn describe(dry_run: &DryRun, alternatives: &[Plan]) -> String {
     let (run, own) = (dry_run.run(), dry_run.plan());
     let Batch { micro, accumulation, seq_length } = run.batch;
-    let recomputation = match (run.recomputed_layers(), run.model.layers) {
+    let recomputation = match (run.recomputation.layers, run.model.layers) {
         (0, _) => "without recomputation".to_owned(),
         (some, all) if some < all => format!("with recomputation of {some} of {all} layers"),
         _ => "with recomputation".to_owned(),

@@ -20,7 +20,9 @@ use std::path::PathBuf;
 
 use crate::keys::namesakes;
 use crate::reader::Reader;
-use crate::{Config, Error, Model, RuleConfig, Run, Start, Steps, Storage, Tokenizer};
+use crate::{
+    Config, Error, Model, Recomputation, RuleConfig, Run, Start, Steps, Storage, Tokenizer,
+};
 use parallel::Parallelism;
 
 fn reader(config: &Config) -> Result<Reader<'_>, Error> {
@@ -67,7 +69,7 @@ impl Config {
         let trace_folder = tensorboard.as_ref().map(|board| &*board.folder).or(log_dir.as_deref());
         let profile = observers::profile(keys, trace_folder)?;
         let seed = seed(keys)?;
-        let (recompute_layers, spared_layers) = recomputation(keys, model.layers)?;
+        let recomputation = recomputation(keys, model.layers)?;
         batch::check_token_counts(keys, &batch, &steps)?;
 
         let unsplit = parallel::why_unsplit(&optimizer, frozen.is_some());
@@ -101,8 +103,7 @@ impl Config {
             monitor,
             profile,
             seed,
-            recompute_layers,
-            spared_layers,
+            recomputation,
             notes,
         })
     }
@@ -180,15 +181,11 @@ fn interval(keys: &mut Reader, [own, count]: [&str; 2], steps: u64) -> Result<Op
     Ok(interval.or(count.map(|count| steps.div_ceil(count).max(1))))
 }
 
-/// The size of a group if any of the `layers` is recomputed, and how many are then spared.
-fn recomputation(keys: &mut Reader, layers: usize) -> Result<(Option<usize>, usize), Error> {
-    let recomputed = match keys.word("checkpoint_activations", "auto") {
-        true => keys.config.fit.map_or(0, |fit| fit.recomputed),
-        false => layers * usize::from(keys.flag("checkpoint_activations")?),
+fn recomputation(keys: &mut Reader, all: usize) -> Result<Recomputation, Error> {
+    let layers = match keys.word("checkpoint_activations", "auto") {
+        true => keys.config.fit.map_or(0, |fit| fit.recomputed.min(all)),
+        false => all * usize::from(keys.flag("checkpoint_activations")?),
     };
-    let group = keys.effective_if(recomputed > 0, |keys| keys.size("checkpoint_num_layers"))?;
-    Ok(match recomputed {
-        0 => (None, 0),
-        _ => (Some(group.unwrap_or(1)), layers.saturating_sub(recomputed)),
-    })
+    let group = keys.effective_if(layers > 0, |keys| keys.size("checkpoint_num_layers"))?;
+    Ok(Recomputation { layers, group: group.unwrap_or(1) })
 }

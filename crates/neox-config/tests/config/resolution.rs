@@ -111,8 +111,7 @@ fn defaults_are_upstreams() {
         monitor: Some(neox_config::MonitorConfig::new()),
         profile: None,
         seed: 1234,
-        recompute_layers: None,
-        spared_layers: 0,
+        recomputation: neox_config::Recomputation { layers: 0, group: 1 },
         notes: vec![],
     };
     assert_eq!(run_with(""), expected);
@@ -246,7 +245,7 @@ fn run_control_keys_reach_the_run() {
     );
     assert_eq!(run.log_dir, Some("out".into()));
     assert_eq!(run.checkpoints.on_schedule_change, ScheduleChange::UseConfig);
-    assert_eq!((run.steps.exit_interval, run.recompute_layers), (Some(1000), Some(2)));
+    assert_eq!((run.steps.exit_interval, run.recomputation.group), (Some(1000), 2));
     let run = run_with("use_checkpoint_lr_scheduler=true");
     assert_eq!(run.checkpoints.on_schedule_change, ScheduleChange::UseCheckpoint);
 }

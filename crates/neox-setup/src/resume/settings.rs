@@ -62,6 +62,11 @@ pub(crate) fn describe_run(setup: &Setup, data: &RunData) -> Result<Description,
         schedule: run.schedule,
         steps: Some(run.steps.train),
         batch: run.batch,
+        recomputed_layers: if config.is_auto("checkpoint_activations") {
+            run.recomputation.layers
+        } else {
+            0
+        },
         batch_ranks: run.parallel.batch_ranks,
         seed: run.seed,
         input_fingerprint: Some(data.training.input_fingerprint()),

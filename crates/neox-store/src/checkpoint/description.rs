@@ -51,6 +51,9 @@ pub struct Description {
     pub steps: Option<u64>,
     /// How a step's samples are grouped.
     pub batch: Batch,
+    /// How many layers `checkpoint_activations: auto` has come to recompute.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub recomputed_layers: usize,
     /// The data-parallel ranks of the batch arithmetic, which a resumed run keeps on any ranks.
     #[serde(default = "one", skip_serializing_if = "is_one")]
     pub batch_ranks: u64,
@@ -73,8 +76,8 @@ pub struct Description {
     pub training_samples: u64,
 }
 
-fn is_default(form: &SecondMoment) -> bool {
-    *form == SecondMoment::default()
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 fn one() -> u64 {

@@ -96,3 +96,23 @@ fn a_comparison_holds_it_against_runs_that_have_none_of_its_savings() {
     let lean = "FP16, 8-bit factored Adam, INT8 weights";
     assert_eq!(names, ["FP32", "FP16, 32-bit Adam", "FP16, 8-bit Adam", lean]);
 }
+
+#[test]
+fn random_weights_take_the_type_that_this_cpu_is_fastest_in_unless_a_key_says_otherwise() {
+    let project = Project::new();
+    let fastest = if neox_device::DeviceChoice::Cpu.favors_bf16() { "bf16" } else { "fp16" };
+    let train = format!("{LEAN} --device cpu --set exit_interval=1");
+    let format_of = |line: &str, run: &str, step: u64| {
+        project.run(&format!("{line} --out {run}"));
+        let manifest = project.read(&format!("{run}/global_step{step}/manifest.json"));
+        let manifest = String::from_utf8(manifest).unwrap();
+        ["bf16", "fp16"].into_iter().find(|it| manifest.contains(&format!("\"{it}+int8\"")))
+    };
+    let auto = format!("{train} --set fp16.enabled=auto");
+    assert_eq!(format_of(&auto, "auto", 1), Some(fastest));
+    assert_eq!(format_of(&train, "explicit", 1), Some("fp16"));
+    assert_eq!(format_of(&auto, "explicit", 2), Some("fp16"), "a run keeps its type");
+    let tune =
+        "train --recipe lean --from explicit --data corpus.jsonl --device cpu --set train_iters=1";
+    assert_eq!(format_of(tune, "tuned", 1), Some("fp16"), "so does a trained model");
+}

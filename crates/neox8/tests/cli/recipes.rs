@@ -158,6 +158,13 @@ fn only_the_layers_that_memory_requires_are_recomputed() {
     project.run(&format!("train {job} --device cpu --out some {memory}"));
     project.run(&format!("train {job} --device cpu --out none --memory unlimited"));
     assert!(project.tensors("some") == project.tensors("none"));
+
+    let resumed = |flags: &str| {
+        project.run(&format!("plan {job} --device cpu --set load=some {flags}")).stdout
+    };
+    assert_names(&resumed("--memory unlimited"), &["with recomputation of 1 of 4 layers"]);
+    assert_names(&resumed(&format!("--memory {}", peak(&memory))), &["with recomputation"]);
+    assert!(!resumed("--set checkpoint_activations=false").contains("with recomputation"));
 }
 
 #[test]
