@@ -92,6 +92,6 @@ pub use reduce::{SquareSums, column_sums};
 pub use rotary::{RotaryTable, rotary};
 pub use soft_cap::soft_cap;
 pub use support::{
-    device_name, has_kernels, is_gpu, memory_capacity, slow_attention, slow_int8, slow_products,
-    supports_dtype,
+    among_workers, device_name, has_kernels, is_gpu, memory_capacity, slow_attention, slow_int8,
+    slow_products, supports_dtype,
 };

@@ -104,3 +104,13 @@ pub fn slow_attention(device: &Device, dtype: DType, head_size: usize) -> Option
     let _ = (device, dtype, head_size);
     None
 }
+
+/// Does `work`, which calls many kernels on `device`. On Flex that is on one of the kernels' own threads: from
+/// outside, each kernel would wake a worker and then wait to be woken. CubeCL's streams belong to threads,
+/// so its work stays on this one.
+pub fn among_workers<T: Send>(device: &Device, work: impl FnOnce() -> T + Send) -> T {
+    match device.clone().inner().as_dispatch() {
+        DispatchDevice::Flex(_) => rayon::scope(|_| work()),
+        _ => work(),
+    }
+}

@@ -4,7 +4,8 @@ use std::collections::VecDeque;
 use std::iter::{Fuse, from_fn};
 use std::time::Instant;
 
-use burn::tensor::{Device, Tensor};
+use burn::tensor::Tensor;
+use lowbit_kernels::among_workers;
 use neox_model::{Decoder, GptNeox, TextId};
 use rayon::prelude::*;
 
@@ -127,7 +128,7 @@ impl<'a, Prompts: Iterator<Item: Into<Prompt>>> Batch<'a, Prompts> {
     fn step(&mut self) {
         let (model, decoder, recompute) =
             (self.model, &mut self.decoder, self.rules.decoding.recompute);
-        let is_on_host = decoder.device() == Device::flex();
+        let device = decoder.device();
         let mut running: Vec<_> = self.entries.iter_mut().filter(|it| it.id.is_some()).collect();
         let mut step = || match next_logits(model, decoder, &running, recompute).try_into_vec_as() {
             Ok(mut logits) => {
@@ -141,13 +142,7 @@ impl<'a, Prompts: Iterator<Item: Into<Prompt>>> Batch<'a, Prompts> {
                 running.iter_mut().for_each(|entry| entry.failure = failure());
             }
         };
-        // From outside the pool, each of a pass's hundreds of kernels would wake a worker and then
-        // wait to be woken. CubeCL's streams belong to threads, so its work stays on this one.
-        if is_on_host {
-            rayon::scope(|_| step())
-        } else {
-            step()
-        }
+        among_workers(&device, step);
         for Entry { text, id, failure, .. } in running {
             if let Some(id) = id.take_if(|_| text.has_ended() || failure.is_some()) {
                 decoder.end(id);
@@ -216,6 +211,7 @@ impl<Prompts: Iterator<Item: Into<Prompt>>> Iterator for Batch<'_, Prompts> {
 
 #[cfg(test)]
 mod tests {
+    use burn::tensor::Device;
     use neox_config::{Decoding, Model};
     use neox_data::Tokenizer;
     use neox_model::{GptNeoxConfig, RandomKey};

@@ -198,10 +198,13 @@ impl<'a> Activations<'a> {
         let Self { counted, vocab, element, model: Model { hidden, .. }, .. } = *self;
         let input = matrix(counted, hidden, element);
         let (whole, rest) = (counted / tokens, counted % tokens);
-        let [of_whole, of_rest] = [tokens, rest].map(|rows| matrix(rows, vocab, element));
+        let kept = if self.has_int8_head() { 1 } else { element };
+        let [of_whole, of_rest] = [tokens, rest].map(|rows| matrix(rows, vocab, kept));
+        let unkept = matrix(tokens, vocab, element - kept);
         let before = self.stream() + input.when(counted < self.tokens) + input + of_whole * whole;
         let last = matrix(tokens, vocab, FP32).or(of_rest + matrix(rest, vocab, FP32));
-        let (graph, forward) = (before + of_rest + input, before + last + self.head_codes(vocab));
+        let (graph, forward) =
+            (before + of_rest + input, before + last + unkept + self.head_codes(vocab));
         let run = matrix(classes, hidden, FP32) + matrix(classes, hidden, element);
         let backward = graph + self.table_gradient() + run;
         Costs { graph, with_graph: forward, without_graph: forward, backward }
@@ -239,8 +242,11 @@ impl<'a> Activations<'a> {
 
     /// An INT8 head has so many rows of its weight as codes, both by rows and by columns.
     fn head_codes(&self, rows: usize) -> Blocks {
-        (matrix(rows, self.model.hidden, 1) * 2)
-            .when(self.run.int8.as_ref().is_some_and(|it| it.head))
+        (matrix(rows, self.model.hidden, 1) * 2).when(self.has_int8_head())
+    }
+
+    fn has_int8_head(&self) -> bool {
+        self.run.int8.as_ref().is_some_and(|int8| int8.head)
     }
 
     /// One activation as wide as the residual stream.

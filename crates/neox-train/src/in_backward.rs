@@ -12,6 +12,8 @@ use neox_metrics::Phase;
 use neox_model::TokenBatch;
 
 use crate::figures::Figures;
+use lowbit_kernels::among_workers;
+
 use crate::{Error, Trainer};
 
 impl Trainer {
@@ -23,7 +25,7 @@ impl Trainer {
         step: u64,
         lr: f64,
         micro_batches: &[TokenBatch],
-        mut enter: impl FnMut(Phase),
+        mut enter: impl FnMut(Phase) + Send,
     ) -> Result<(Self, StepReport), Error> {
         if self.update == Update::InBackward {
             return self.step_in_backward(step, lr, micro_batches, None, enter).0;
@@ -35,12 +37,25 @@ impl Trainer {
 
     /// Also returns the rewards of any pairs.
     pub(crate) fn step_in_backward(
+        self,
+        step: u64,
+        lr: f64,
+        micro_batches: &[TokenBatch],
+        figures: Option<&mut Figures>,
+        enter: impl FnMut(Phase) + Send,
+    ) -> (Result<(Self, StepReport), Error>, Vec<Tensor<1>>) {
+        among_workers(&self.device.clone(), || {
+            self.updating_pass(step, lr, micro_batches, figures, enter)
+        })
+    }
+
+    fn updating_pass(
         mut self,
         step: u64,
         lr: f64,
         micro_batches: &[TokenBatch],
         figures: Option<&mut Figures>,
-        enter: impl FnMut(Phase),
+        enter: impl FnMut(Phase) + Send,
     ) -> (Result<(Self, StepReport), Error>, Vec<Tensor<1>>) {
         let phases = RefCell::new((None, enter));
         let announce = |phase| {

@@ -4,6 +4,7 @@ use burn::tensor::{DType, Device, Tensor};
 use burn_lowbit::optim::GradientSums;
 use burn_lowbit::pass::{Schedule, Task};
 use burn_lowbit::{Lowbit, StepReport};
+use lowbit_kernels::among_workers;
 use lowbit_ranks::World;
 use neox_config::{Parameter, Run, Update, WeightFormat};
 use neox_device::DeviceChoice;
@@ -38,6 +39,7 @@ pub struct Trainer {
     /// Its moments, its loss scale, and the digits that its weights lack.
     pub optimizer: Lowbit,
     pub(crate) dropout: RandomKey,
+    pub(crate) device: Device,
     pub(crate) schedule: Schedule,
     pub(crate) update: Update,
 }
@@ -105,6 +107,7 @@ impl Trainer {
             model,
             optimizer,
             dropout: seed.child(DROPOUT),
+            device: device.clone(),
             schedule: neox_plan::schedule(run),
             update: run.optimizer.update,
         })
@@ -116,7 +119,7 @@ impl Trainer {
         &self,
         step: u64,
         micro_batches: &[TokenBatch],
-        enter: impl FnMut(Phase),
+        enter: impl FnMut(Phase) + Send,
     ) -> GradientSums {
         self.pass(step, micro_batches, enter).0
     }
@@ -126,7 +129,7 @@ impl Trainer {
         &self,
         step: u64,
         micro_batches: &[TokenBatch],
-        mut enter: impl FnMut(Phase),
+        mut enter: impl FnMut(Phase) + Send,
     ) -> (GradientSums, Vec<Tensor<1>>) {
         let (mut sums, mut last) = (self.empty_sums(micro_batches), None);
         let schedule = Schedule { micro_batches: micro_batches.len(), ..self.schedule };
@@ -137,7 +140,8 @@ impl Trainer {
             }
         };
         let keyed = self.keyed(step, micro_batches);
-        let rewards = self.model.run_pass(schedule.tasks().inspect(announce), &keyed, &mut sums);
+        let pass = || self.model.run_pass(schedule.tasks().inspect(announce), &keyed, &mut sums);
+        let rewards = among_workers(&self.device, pass);
         (sums, rewards)
     }
 

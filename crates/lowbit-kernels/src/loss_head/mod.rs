@@ -15,7 +15,7 @@ use crate::embedding::sums_by_id;
 use crate::host::{empty, ranges};
 use crate::soft_cap::{soft_cap, soft_cap_gradient};
 use crate::{Arithmetic, Operand, Ranks, column_sums};
-use projection::{Projection, add_weight_gradient};
+use projection::{Projection, Share};
 
 /// Unscaled, the logits' gradient would round to zero in FP16. But softmax − one-hot lies in [−1, 1],
 /// so this gain cannot overflow, and it keeps probabilities down to 2e-12. The true factor, with the
@@ -213,26 +213,20 @@ impl Head {
             }
             match classes {
                 _ if !self.for_weight => {}
-                Some(_) => kept.push((grad, x)),
-                None => grad_weight = Some(add_weight_gradient(grad_weight, grad, x, arithmetic)),
+                Some(_) => kept.push(Share::new(grad, x, arithmetic)),
+                None => grad_weight = Some(Share::new(grad, x, arithmetic).added_to(grad_weight)),
             }
         }
         let (shape, classes) = (self.weight.dims(), classes.filter(|_| self.for_weight));
         let gradients = move |factor: Tensor<1>| {
             let round = |sums| scale(sums, factor.clone(), dtype);
             let add_run = |whole: Tensor<2>, run: Range<usize>| {
-                let sums = kept.iter().fold(None, |sums, (grad, x)| {
-                    Some(add_weight_gradient(
-                        sums,
-                        grad.clone().narrow(1, run.start, run.len()),
-                        x.clone(),
-                        arithmetic,
-                    ))
-                });
+                let sums =
+                    kept.iter().fold(None, |sums, share| Some(share.of(&run).added_to(sums)));
                 whole.slice_assign([run], round(sums.expect("there is a token")))
             };
             let grad_x = for_x.then(|| round(Tensor::cat(grad_x, 0)));
-            let by_runs = |len| ranges(shape[0], len).fold(room(shape, &kept[0].1), add_run);
+            let by_runs = |len| ranges(shape[0], len).fold(room(shape, &factor, dtype), add_run);
             [grad_x, grad_weight.map(round).or_else(|| classes.map(by_runs))]
         };
         (Tensor::cat(losses, 0), Box::new(gradients))
@@ -254,7 +248,7 @@ impl Head {
     fn by_classes(self, chunk: usize, softmax: Softmax, gains: Tensor<1>) -> Gradients {
         let ([classes, _], dtype) = (self.weight.dims(), self.x.dtype());
         Box::new(move |factor: Tensor<1>| {
-            let mut grad_weight = self.for_weight.then(|| room(self.weight.dims(), &self.x));
+            let mut grad_weight = self.for_weight.then(|| room(self.weight.dims(), &self.x, dtype));
             let mut grad_x = None;
             for run in ranges(classes, chunk) {
                 let weight = self.projection(&run);
@@ -266,7 +260,7 @@ impl Head {
                     grad_x = Some(weight.add_pulled_back(grad_x, grad.clone()));
                 }
                 grad_weight = grad_weight.map(|whole| {
-                    let sums = add_weight_gradient(None, grad, self.x.clone(), self.arithmetic);
+                    let sums = Share::new(grad, self.x.clone(), self.arithmetic).added_to(None);
                     whole.slice_assign([run], scale(sums, factor.clone(), dtype))
                 });
             }
@@ -291,10 +285,10 @@ fn rows<const D: usize, K: Basic>(tensor: &Tensor<D, K>, run: &Range<usize>) -> 
     tensor.clone().narrow(0, run.start, run.len())
 }
 
-/// A matrix to fill, of the type and on the device of `like`. Flex's own would be a copy of zeros.
-fn room(shape: [usize; 2], like: &Tensor<2>) -> Tensor<2> {
-    match like.clone().try_into_primitive::<Flex>() {
-        Ok(_) => Tensor::from_primitive::<Flex>(empty(shape.into(), like.dtype())),
-        Err(_) => Tensor::empty(shape, (&like.device(), like.dtype())),
+/// A matrix to fill, on the device of `neighbour`. Flex's own would be a copy of zeros.
+fn room<const D: usize>(shape: [usize; 2], neighbour: &Tensor<D>, dtype: DType) -> Tensor<2> {
+    match neighbour.clone().try_into_primitive::<Flex>() {
+        Ok(_) => Tensor::from_primitive::<Flex>(empty(shape.into(), dtype)),
+        Err(_) => Tensor::empty(shape, (&neighbour.device(), dtype)),
     }
 }

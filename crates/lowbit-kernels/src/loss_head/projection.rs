@@ -1,6 +1,7 @@
 //! The head's three products, in floats or in INT8. All give FP32.
 
 use std::cell::OnceCell;
+use std::ops::Range;
 
 use burn::tensor::{DType, Tensor};
 
@@ -44,17 +45,40 @@ impl Projection {
     }
 }
 
-/// `sums + gradᵀ · x`. In INT8 each class has a scale of its own, so a rare one keeps its digits.
-pub fn add_weight_gradient(
-    sums: Option<Tensor<2>>,
-    grad: Tensor<2>,
-    x: Tensor<2>,
-    arithmetic: Arithmetic,
-) -> Tensor<2> {
-    if !is_int8(arithmetic, x.dims()[0]) {
-        return add_product(sums, grad.transpose(), x);
+/// Some tokens' share in the weight's gradient: their logits' gradient, transposed, times their input.
+#[expect(clippy::large_enum_variant, reason = "there is one for each chunk")]
+pub enum Share {
+    Floats([Tensor<2>; 2]),
+    /// Each class has a scale of its own, so a rare one keeps its digits.
+    Codes([Int8Matrix; 2]),
+}
+
+impl Share {
+    pub fn new(grad: Tensor<2>, x: Tensor<2>, arithmetic: Arithmetic) -> Self {
+        match is_int8(arithmetic, x.dims()[0]) {
+            true => Self::Codes([
+                Int8Matrix::dither(grad.transpose()),
+                Int8Matrix::quantize(x.transpose()),
+            ]),
+            false => Self::Floats([grad.transpose(), x]),
+        }
     }
-    let (by_class, by_column) =
-        (Int8Matrix::dither(grad.transpose()), Int8Matrix::quantize(x.transpose()));
-    by_class.product(&by_column, None, sums, DType::F32)
+
+    /// That in the rows of some `classes`.
+    pub fn of(&self, classes: &Range<usize>) -> Self {
+        let (first, count) = (classes.start, classes.len());
+        match self {
+            Self::Floats([grad, x]) => {
+                Self::Floats([grad.clone().narrow(0, first, count), x.clone()])
+            }
+            Self::Codes([grad, x]) => Self::Codes([grad.rows(first, count), x.clone()]),
+        }
+    }
+
+    pub fn added_to(self, sums: Option<Tensor<2>>) -> Tensor<2> {
+        match self {
+            Self::Floats([grad, x]) => add_product(sums, grad, x),
+            Self::Codes([grad, x]) => grad.product(&x, None, sums, DType::F32),
+        }
+    }
 }

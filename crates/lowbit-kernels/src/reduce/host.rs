@@ -16,8 +16,13 @@ impl ReduceKernels for Flex {
         let band_sums = |first: usize| {
             let (mut sums, mut values) = (vec![0.0; columns], vec![0.0; columns]);
             for row in first..rows.min(first + BAND) {
-                x.widen(row * columns, &mut values);
-                math::add(&mut sums, &values);
+                vectorized(
+                    #[inline(always)]
+                    || {
+                        x.widen_inline(row * columns, &mut values);
+                        math::add(&mut sums, &values);
+                    },
+                );
             }
             sums
         };

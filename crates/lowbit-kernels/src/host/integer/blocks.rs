@@ -7,6 +7,7 @@ use std::ops::Range;
 use bytemuck::{Zeroable, bytes_of, cast_slice, cast_slice_mut, pod_read_unaligned};
 
 use super::dot::Dot;
+use crate::host::prefetch::Prefetch;
 use crate::host::{Aligned, CACHE_LINE, prefetch, ranges, turn_words};
 
 /// The lanes that a row or column has in one pass over a tile, all parts together.
@@ -180,7 +181,14 @@ impl<D: Dot<PARTS>, const ROWS: usize, const VECTORS: usize, const PARTS: usize>
                 #[inline(always)]
                 || self.pack_right(rhs, block.clone(), &mut right),
             );
+            // The next block, or the first of the next rows, which this thread is likely to take.
+            let next = if block.end < lhs.pitch { block.end } else { rhs.words.len() };
+            let first = rhs.words.as_ptr().wrapping_add(next).cast();
+            let [bytes, pitch] = [block.len(), rhs.pitch].map(|words| words * size_of::<i32>());
+            let mut upcoming =
+                Prefetch::new(first, bytes, pitch, rhs.count(), lhs.count().div_ceil(ROWS));
             for rows in ranges(lhs.count(), ROWS) {
+                upcoming.advance();
                 let sums = &mut all_sums[rows.start * sums_pitch..][..ROWS * width];
                 self.0.run(
                     #[inline(always)]

@@ -1,6 +1,5 @@
 //! The loops around the micro-kernel, which keep each operand in a cache of its size.
 
-use std::array::from_fn;
 use std::cell::RefCell;
 use std::ops::Range;
 
@@ -98,15 +97,15 @@ impl Workspace {
                     if is_last && !(is_first && matches!(start, Start::Output)) {
                         upcoming.output = output.prefetch(next_panel, panels);
                     }
-                    let left = match (has_words, by_rows) {
-                        (true, _) => LeftPanel::ByRows(from_fn(|row| {
-                            own.row_bytes((first + row).min(rows - 1))
-                        })),
-                        (_, true) => {
-                            LeftPanel::ByRows(from_fn(|row| cast_slice(&left[row * PITCH..])))
-                        }
-                        _ => LeftPanel::BySteps(left),
-                    };
+                    let mut runs: [&[u8]; PANEL_ROWS] = Default::default();
+                    for (row, run) in runs.iter_mut().enumerate() {
+                        *run = match has_words {
+                            true => own.row_bytes((first + row).min(rows - 1)),
+                            false => cast_slice(&left[row * PITCH..]),
+                        };
+                    }
+                    let left =
+                        if by_rows { LeftPanel::ByRows(runs) } else { LeftPanel::BySteps(left) };
                     kernel.multiply(Panels {
                         left,
                         right,

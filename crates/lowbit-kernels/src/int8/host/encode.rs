@@ -1,9 +1,13 @@
 //! Quantising the rows of a matrix that is stored by rows, or by columns.
 
+use std::ops::BitAnd;
+
+use burn::tensor::DType;
+use bytemuck::{Pod, cast_slice};
 use rayon::prelude::*;
 
 use crate::blockwise::MAGNITUDE;
-use crate::host::{Matrix, TASK, turn_words, vectorized};
+use crate::host::{CHUNK, Floats, Matrix, TASK, turn_words, vectorized};
 use crate::int8::{FINER, GOLDEN, LEAST_PEAK, PADDING, PER_BIT, ROUNDER, TOP, Term, pitch};
 
 /// Columns that a thread takes down a whole matrix. Its second pass finds them in the L2 cache.
@@ -11,11 +15,10 @@ const PANEL: usize = 128;
 /// Such short runs must be asked for, this many rows ahead.
 const AHEAD: usize = 12;
 
-/// Compared as integers, a NaN is the largest magnitude of all.
-#[inline(always)]
-fn larger(peak: f32, value: f32) -> f32 {
-    f32::from_bits(peak.to_bits().max(value.to_bits() & MAGNITUDE))
-}
+/// Values that start on a cache line, so that what one loop has stored the next can load at once.
+#[derive(Clone, Copy)]
+#[repr(align(64))]
+struct OnLines<T>(T);
 
 #[inline(always)]
 fn inverse(peak: f32) -> f32 {
@@ -30,6 +33,7 @@ fn code(value: f32, inverse: f32) -> u8 {
 #[inline(always)]
 fn dithered_code(value: f32, inverse: f32, peak: f32, place: u32) -> u8 {
     let dither = peak.to_bits().wrapping_add(place).wrapping_mul(GOLDEN) as i32 as f32 * PER_BIT;
+    // Zero stays zero: a dither of half a step rounds to the even code.
     ((value * inverse + dither).clamp(-TOP, TOP) + ROUNDER).to_bits() as u8
 }
 
@@ -42,6 +46,9 @@ pub fn rows(x: Matrix, gains: Option<&[f32]>, term: Term, words: &mut [i32], sca
             vectorized(
                 #[inline(always)]
                 || {
+                    if depth <= CHUNK * 4 {
+                        x.prefetch_row(row + 2);
+                    }
                     x.row(row).widen_inline(0, &mut values[..depth]);
                     for (value, gain) in values.iter_mut().zip(gains.unwrap_or_default()) {
                         *value *= gain;
@@ -62,12 +69,9 @@ pub fn rows(x: Matrix, gains: Option<&[f32]>, term: Term, words: &mut [i32], sca
                         }
                         *scale = peak / TOP / FINER;
                     } else if term == Term::Dithered {
-                        for ((out, &value), place) in
-                            codes.iter_mut().zip(&*values).zip(0..depth as u32)
-                        {
-                            *out = dithered_code(value, inverse, peak, place);
+                        for (place, (out, &value)) in codes.iter_mut().zip(&*values).enumerate() {
+                            *out = dithered_code(value, inverse, peak, place as u32);
                         }
-                        codes[depth..].fill(0);
                         *scale = peak / TOP;
                     } else {
                         for (out, &value) in codes.iter_mut().zip(&*values) {
@@ -93,31 +97,39 @@ pub fn column_peaks(x: Matrix, peaks: &mut [f32]) {
     });
 }
 
+/// Compared as integers, a NaN is the largest magnitude of all.
 fn panel_peaks(panel: Matrix) -> [f32; PANEL] {
-    let ([rows, columns], mut peaks, mut values) = (panel.shape(), [0.0; PANEL], [0.0; PANEL]);
+    #[inline(always)]
+    fn largest<B: Pod + Ord + BitAnd<Output = B>>(panel: Matrix, magnitude: B) -> [f32; PANEL] {
+        let (mut bits, mut peaks) = (OnLines([B::zeroed(); PANEL]), [0.0; PANEL]);
+        for row in 0..panel.shape()[0] {
+            panel.prefetch_row(row + AHEAD);
+            for (peak, &value) in bits.0.iter_mut().zip(cast_slice::<_, B>(panel.row_bytes(row))) {
+                *peak = (value & magnitude).max(*peak);
+            }
+        }
+        Floats::new(cast_slice(&bits.0), panel.row(0).dtype()).widen(0, &mut peaks);
+        peaks
+    }
     vectorized(
         #[inline(always)]
-        || {
-            for row in 0..rows {
-                panel.prefetch_row(row + AHEAD);
-                panel.row(row).widen_inline(0, &mut values[..columns]);
-                for (peak, &value) in peaks.iter_mut().zip(&values) {
-                    *peak = larger(*peak, value);
-                }
-            }
+        || match panel.row(0).dtype() {
+            DType::F32 => largest(panel, MAGNITUDE),
+            _ => largest(panel, (MAGNITUDE >> 16) as u16),
         },
-    );
-    peaks
+    )
 }
 
 /// Makes each column of `x` a row of codes. Four rows are joined into words before anything is
 /// transposed, which leaves a quarter as many values to move.
-pub fn columns(x: Matrix, is_dithered: bool, words: &mut [i32], scales: &mut [f32]) {
+pub fn columns<const DITHERED: bool>(x: Matrix, words: &mut [i32], scales: &mut [f32]) {
     let [depth, _] = x.shape();
     let outputs = words.par_chunks_mut(PANEL * pitch(depth)).zip(scales.par_chunks_mut(PANEL));
     panels(x).zip(outputs).for_each(|(panel, (words, scales))| {
-        let peaks = panel_peaks(panel);
-        let (inverses, mut values) = (peaks.map(inverse), [0.0; PANEL]);
+        let OnLines(peaks) = &OnLines(panel_peaks(panel));
+        let OnLines(inverses) = &OnLines(peaks.map(inverse));
+        let OnLines(joined) = &mut OnLines([[0; PANEL]; PADDING / 4]);
+        let OnLines(values) = &mut OnLines([[0.0; PANEL]; 4]);
         for (scale, peak) in scales.iter_mut().zip(peaks) {
             *scale = peak / TOP;
         }
@@ -125,17 +137,25 @@ pub fn columns(x: Matrix, is_dithered: bool, words: &mut [i32], scales: &mut [f3
             #[inline(always)]
             || {
                 for first in (0..depth).step_by(PADDING) {
-                    let mut joined = [[0; PANEL]; PADDING / 4];
-                    for (step, row) in (first..depth).take(PADDING).enumerate() {
-                        panel.prefetch_row(row + AHEAD);
-                        panel.row(row).widen_inline(0, &mut values[..scales.len()]);
-                        let (words, shift) = (&mut joined[step / 4], 8 * (step % 4));
+                    for (words, first) in joined.iter_mut().zip((first..).step_by(4)) {
+                        for (values, row) in values.iter_mut().zip(first..) {
+                            panel.prefetch_row(row + AHEAD);
+                            match row < depth {
+                                true => panel.row(row).widen_inline(0, &mut values[..scales.len()]),
+                                false => values.fill(0.0),
+                            }
+                        }
                         for i in 0..PANEL {
-                            let code = match is_dithered {
-                                true => dithered_code(values[i], inverses[i], peaks[i], row as u32),
-                                false => code(values[i], inverses[i]),
-                            };
-                            words[i] |= i32::from(code) << shift;
+                            let mut word = 0;
+                            for (values, step) in values.iter().zip(0..4) {
+                                let (value, place) = (values[i], first as u32 + step);
+                                let code = match DITHERED {
+                                    true => dithered_code(value, inverses[i], peaks[i], place),
+                                    false => code(value, inverses[i]),
+                                };
+                                word |= i32::from(code) << (8 * step);
+                            }
+                            words[i] = word;
                         }
                     }
                     let target = (&mut words[first / 4..], pitch(depth));

@@ -39,12 +39,12 @@ impl Int8Kernels for Flex {
         if x.has_dense_rows() || !is_plain {
             encode::rows(x, gains.as_deref(), term, slice_mut(&mut words), slice_mut(&mut scales));
         } else {
-            encode::columns(
-                x.transposed(),
-                term == Term::Dithered,
-                slice_mut(&mut words),
-                slice_mut(&mut scales),
-            );
+            let encode = if term == Term::Dithered {
+                encode::columns::<true>
+            } else {
+                encode::columns::<false>
+            };
+            encode(x.transposed(), slice_mut(&mut words), slice_mut(&mut scales));
         }
         (words, scales)
     }
