@@ -47,8 +47,9 @@ impl Study {
         let config = Config::load(sources)?;
         let first_seed = config.seed()?;
         // This opens the model, and only the usual variants depend on it.
-        let takes_bf16 =
-            variants.is_empty() && sweeps.is_empty() && neox_setup::takes_bf16(&config);
+        let takes_bf16 = variants.is_empty()
+            && sweeps.is_empty()
+            && neox_setup::takes_bf16(&config, device.built_in());
         let config = config.to_json();
         let variants = variant::list(variants, sweeps, &config, takes_bf16)?;
         let (round, variants) =

@@ -130,7 +130,7 @@ impl<'a, Prompts: Iterator<Item: Into<Prompt>>> Batch<'a, Prompts> {
             (self.model, &mut self.decoder, self.rules.decoding.recompute);
         let device = decoder.device();
         let mut running: Vec<_> = self.entries.iter_mut().filter(|it| it.id.is_some()).collect();
-        let mut step = || match next_logits(model, decoder, &running, recompute).try_into_vec_as() {
+        let step = || match next_logits(model, decoder, &running, recompute).try_into_vec_as() {
             Ok(mut logits) => {
                 let rows = running.par_iter_mut().zip(logits.par_chunks_mut(model.vocab()));
                 rows.for_each(|(entry, row)| {
