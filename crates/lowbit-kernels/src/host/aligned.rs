@@ -16,9 +16,9 @@ impl<T: Copy + Default> Aligned<T> {
         &mut self.0[skip..][..len]
     }
 
-    /// At least as many as were last asked for.
-    pub fn as_slice(&self) -> &[T] {
-        &self.0[self.skip()..]
+    /// The same again, if nothing longer has been asked for since.
+    pub fn as_slice(&self, len: usize) -> &[T] {
+        &self.0[self.skip()..][..len]
     }
 
     fn skip(&self) -> usize {

@@ -87,6 +87,12 @@ impl MatmulKernels for CubeBackend {
         addend: Optional<Self>,
     ) -> CubeTensor {
         let (dtype, bias, addend) = (lhs.dtype, bias.get(), addend.get());
+        let addend = match addend {
+            Some(sums) if bias.is_none() && sums.can_mut() => {
+                return Self::add_product(sums, lhs, rhs);
+            }
+            shared => shared,
+        };
         #[cfg(feature = "cuda")]
         if cublas::serves(&lhs, &rhs) {
             let output = empty(&lhs, product_shape(&lhs.shape(), &rhs.shape()), dtype);

@@ -34,6 +34,12 @@ impl MatmulKernels for Flex {
     ) -> FlexTensor {
         let shape = product_shape(lhs.layout().shape(), rhs.layout().shape());
         let (bias, addend) = (bias.get().map(to_vec), addend.get().map(dense));
+        let addend = match addend {
+            Some(sums) if bias.is_none() && sums.is_unique() => {
+                return Self::add_product(sums, lhs, rhs);
+            }
+            shared => shared,
+        };
         let addend = addend.as_ref().map(|it| Matrix::new(Floats::of(it), shape[1].max(1)));
         multiply(
             empty(shape, lhs.dtype()),

@@ -25,6 +25,7 @@ trait MatmulKernels: Backend {
     #[fusion(meta = |lhs, rhs, dtype| TensorSpec::new(product_shape(&lhs.shape, &rhs.shape), *dtype))]
     fn product(lhs: FloatTensor<Self>, rhs: FloatTensor<Self>, dtype: DType) -> FloatTensor<Self>;
 
+    /// Without a bias, it takes the place of an addend that nothing else refers to.
     #[fusion(meta = |lhs, rhs, _, _| TensorSpec::new(product_shape(&lhs.shape, &rhs.shape), lhs.dtype))]
     fn product_plus(
         lhs: FloatTensor<Self>,

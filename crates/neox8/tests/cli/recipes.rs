@@ -70,7 +70,7 @@ fn a_task_that_is_learnt_by_heart_gives_no_warning_of_underflow() {
     let project = project();
     project.write("easy.jsonl", examples(0..40, |_| "a"));
     let train = "train --from base --data easy.jsonl --out run --set split=1 --set train_iters=100 \
-                 --set optimizer.params.lr=0.05 --set fp16.initial_scale_power=8";
+                 --set optimizer.params.lr=0.05 --set fp16.initial_scale_power=4";
     let notes = project.run(train).stderr;
     let readings = String::from_utf8(project.read("run/precision.jsonl")).unwrap();
     let last: Value = serde_json::from_str(readings.lines().last().unwrap()).unwrap();

@@ -187,9 +187,8 @@ impl<A: Arithmetic<TERMS>, const VECTORS: usize, const TERMS: usize> Registers<A
         let Panels { left, right, sums, mut output, source, target, upcoming, .. } = panels;
         let (simd, steps) = (self.0.simd(), panels.depth.div_ceil(TERMS));
         let is_chained = TERMS > 1 || panels.is_chained;
-        let (line, zeros) = (size_of::<Run<A, VECTORS, TERMS>>(), [simd.splat_f32s(0.0); VECTORS]);
-        let words = &right.words[..right.words.len() / (line / 4) * (line / 4)];
-        let words: &[Run<A, VECTORS, TERMS>] = cast_slice(words).as_chunks().0;
+        let zeros = [simd.splat_f32s(0.0); VECTORS];
+        let words: &[Run<A, VECTORS, TERMS>] = cast_slice(right.words).as_chunks().0;
         let sums: &mut [Run<A, VECTORS, TERMS>] = cast_slice_mut(sums).as_chunks_mut().0;
         let (count, rows) = (sums.len() / PANEL_ROWS, output.shape()[0]);
         for index in 0..count {
@@ -202,7 +201,9 @@ impl<A: Arithmetic<TERMS>, const VECTORS: usize, const TERMS: usize> Registers<A
                 let next = if index + 1 < count { index + 1 } else { sums.len() };
                 for row in 0..PANEL_ROWS {
                     let first = sums.as_ptr().wrapping_add(row * count + next).cast::<u8>();
-                    (0..line).step_by(CACHE_LINE).for_each(|it| prefetch(first.wrapping_add(it)));
+                    (0..size_of_val(&zeros))
+                        .step_by(CACHE_LINE)
+                        .for_each(|it| prefetch(first.wrapping_add(it)));
                 }
             }
             let mut tile = [zeros; PANEL_ROWS];

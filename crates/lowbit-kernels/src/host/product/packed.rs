@@ -42,7 +42,8 @@ impl<'a> Packed<'a> {
         assert!(row.is_multiple_of(Self::GRAIN) && column.is_multiple_of(Self::GRAIN));
         let ([rows, depth], [_, columns]) = (lhs.shape(), output.shape());
         let rhs = self.matrix.rows(row..row + depth).columns(column..column + columns);
-        let all = RightPanels { words: self.words.as_slice(), pitch: self.pitch };
+        let len = self.matrix.shape()[1].next_multiple_of(self.kernel.columns()) * self.pitch;
+        let all = RightPanels { words: self.words.as_slice(len), pitch: self.pitch };
         let blocks = Product { lhs, rhs, start: Start::ZERO, output }.tiles([rows, BLOCK_COLUMNS]);
         for (block, first) in blocks.zip((column..).step_by(BLOCK_COLUMNS)) {
             block.run_block(self.kernel, Some(all.from(self.kernel, [row, first])));

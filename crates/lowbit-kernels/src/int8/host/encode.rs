@@ -7,13 +7,15 @@ use bytemuck::{Pod, cast_slice};
 use rayon::prelude::*;
 
 use crate::blockwise::MAGNITUDE;
-use crate::host::{CHUNK, Floats, Matrix, TASK, turn_words, vectorized};
+use crate::host::{Floats, Matrix, TASK, turn_words, vectorized};
 use crate::int8::{FINER, GOLDEN, LEAST_PEAK, PADDING, PER_BIT, ROUNDER, TOP, Term, pitch};
 
 /// Columns that a thread takes down a whole matrix. Its second pass finds them in the L2 cache.
 const PANEL: usize = 128;
 /// Such short runs must be asked for, this many rows ahead.
 const AHEAD: usize = 12;
+/// A longer row is fetched in time without being asked for.
+const SHORT_ROW: usize = 4096;
 
 /// Values that start on a cache line, so that what one loop has stored the next can load at once.
 #[derive(Clone, Copy)]
@@ -46,7 +48,7 @@ pub fn rows(x: Matrix, gains: Option<&[f32]>, term: Term, words: &mut [i32], sca
             vectorized(
                 #[inline(always)]
                 || {
-                    if depth <= CHUNK * 4 {
+                    if depth <= SHORT_ROW {
                         x.prefetch_row(row + 2);
                     }
                     x.row(row).widen_inline(0, &mut values[..depth]);

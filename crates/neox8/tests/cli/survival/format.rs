@@ -41,20 +41,47 @@ impl Project {
     /// Compares a resumed run's figures with those that its release gave without a stop.
     #[track_caller]
     pub fn assert_as_unbroken(&self, name: &str, keys: &[&str], bound: f64) {
-        let unbroken = String::from_utf8(self.read(&format!("{name}/unbroken.jsonl"))).unwrap();
-        let rows: Vec<Value> =
-            unbroken.lines().map(|row| serde_json::from_str(row).unwrap()).collect();
-        for &key in keys {
-            let expected: Vec<_> = rows.iter().filter_map(|row| row[key].as_f64()).collect();
-            let actual = self.column(name, key);
-            let is_close = |(a, b): (&f64, &f64)| (a - b).abs() <= bound * b.abs();
-            assert!(
-                !actual.is_empty()
-                    && actual.len() == expected.len()
-                    && actual.iter().zip(&expected).all(is_close),
-                "{key} of {name} is {actual:?}, and was {expected:?}"
-            );
+        for key in keys {
+            let gaps = self.gaps_to_unbroken(name, key);
+            assert!(gaps.iter().all(|&gap| gap <= bound), "{key} of {name} is off by {gaps:?}");
         }
+    }
+
+    /// For each row that has `key`, relative to the unbroken run's figure.
+    #[track_caller]
+    fn gaps_to_unbroken(&self, name: &str, key: &str) -> Vec<f64> {
+        let unbroken = String::from_utf8(self.read(&format!("{name}/unbroken.jsonl"))).unwrap();
+        let rows = unbroken.lines().map(|row| serde_json::from_str::<Value>(row).unwrap());
+        let expected: Vec<_> = rows.filter_map(|row| row[key].as_f64()).collect();
+        let actual = self.column(name, key);
+        assert!(
+            !actual.is_empty() && actual.len() == expected.len(),
+            "{key} of {name}: {actual:?}"
+        );
+        let gap = |(a, b): (f64, f64)| if a == b { 0.0 } else { (a / b - 1.0).abs() };
+        actual.into_iter().zip(expected).map(gap).collect()
+    }
+
+    /// Resumes a run from its third step of six by `train`.
+    ///
+    /// DPO's loss is a small difference of large sums, and INT8 moves values by whole codes. Both magnify a
+    /// kernel's rounding past [`ROUNDING`] within two updates. So after the first loss, which shows the
+    /// weights, those runs are held to a hundredth of the gap that losing the momentum makes.
+    #[track_caller]
+    fn resume_halfway(&self, name: &str, train: &str) {
+        let is_sensitive = ["pairs", "lean", "lora"].contains(&name);
+        let control = is_sensitive.then(|| {
+            copy(&self.path(name), &self.path("control"));
+            self.run(&format!("{train} --out control --set optimizer.params.betas=[0,0.95]"));
+            self.gaps_to_unbroken("control", "loss")[4]
+        });
+        let notes = self.run(&format!("{train} --out {name}")).stderr;
+        assert_names(&notes, &[&format!("resumed from {name}/global_step3")]);
+        assert!(!notes.contains("changed"), "{notes}");
+        self.assert_as_unbroken(name, &["step", "lr"], ROUNDING);
+        self.assert_as_unbroken(name, &["loss"], control.map_or(ROUNDING, |gap| gap / 100.0));
+        assert!(self.gaps_to_unbroken(name, "loss")[3] <= ROUNDING, "the first loss of {name}");
+        self.run(&format!("export {name} --step 3 --to {name}-hf"));
     }
 }
 
@@ -96,12 +123,7 @@ fn runs_of_version_2_resume_as_they_went_on() {
              --set seq_length=null --set train_batch_size=2 --set split=1",
         ),
     ] {
-        let notes =
-            project.run(&format!("train v2.yml --from {name}-base --out {name} {flags}")).stderr;
-        assert_names(&notes, &[&format!("resumed from {name}/global_step3")]);
-        assert!(!notes.contains("changed"), "{notes}");
-        project.assert_as_unbroken(name, &["step", "lr", "loss"], ROUNDING);
-        project.run(&format!("export {name} --step 3 --to {name}-hf"));
+        project.resume_halfway(name, &format!("train v2.yml --from {name}-base {flags}"));
     }
 }
 
@@ -113,11 +135,7 @@ fn runs_in_the_forms_that_came_with_version_3_resume_as_they_went_on() {
     fs::copy(fixtures.join("runs-v2/v2.yml"), project.path("v2.yml")).unwrap();
     let commands = include_str!("../../fixtures/runs-v3/commands.txt");
     for (name, flags) in commands.lines().map(|line| line.split_once(' ').unwrap()) {
-        let notes = project.run(&format!("train v2.yml --from base --out {name} {flags}")).stderr;
-        assert_names(&notes, &[&format!("resumed from {name}/global_step3")]);
-        assert!(!notes.contains("changed"), "{notes}");
-        project.assert_as_unbroken(name, &["step", "lr", "loss"], ROUNDING);
-        project.run(&format!("export {name} --step 3 --to {name}-hf"));
+        project.resume_halfway(name, &format!("train v2.yml --from base {flags}"));
     }
 }
 

@@ -124,10 +124,10 @@ fn standard_output(mut command: Command) -> String {
 #[test]
 fn on_a_terminal_the_log_is_narrow_clears_the_bar_and_marks_each_new_best() {
     let project = Project::new();
-    // The rate rises until it does harm.
+    // The rate rises until it does harm. At so low a loss scale, no step overflows.
     let line = "train tiny.yml --out run --set train_iters=8 --set lr_decay_iters=8 \
                 --set warmup=1 --set optimizer.params.lr=0.5 --set log_interval=2 \
-                --set eval_interval=1 --set exit_interval=4";
+                --set eval_interval=1 --set exit_interval=4 --set fp16.initial_scale_power=4";
     let (mut child, mut window) = open_window(&project, line);
     let first = watch(&mut window, |_| false);
     assert!(child.wait().unwrap().success(), "{first}");
