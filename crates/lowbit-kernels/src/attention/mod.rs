@@ -78,7 +78,7 @@ pub fn causal_attention<'a>(
         let Ok(plan) = flash::Plan::of(&client, qkv.dtype(), heads.size()) else {
             return tiled::attention(turned(qkv, true), setup, boundaries, tiles);
         };
-        let fused = rotary.filter(|table| flash::turns_back(table));
+        let fused = rotary.filter(|table| flash::turns_back(table.dims(), setup));
         return flash::attention(turned(qkv, fused.is_none()), setup, boundaries, fused, plan);
     }
     host::attention(turned(qkv, true), setup, boundaries)

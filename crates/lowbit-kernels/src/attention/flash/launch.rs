@@ -78,7 +78,7 @@ impl FlashKernels for CubeBackend {
             buffer(&statistics),
             buffer(&summaries),
             buffer(&grad_qkv),
-            turn(table.as_ref(), sample_rows),
+            turn(table.clone(), sample_rows),
             work,
             mask(setup.dropout),
             element(&qkv),
@@ -91,7 +91,7 @@ impl FlashKernels for CubeBackend {
                 buffer(&grad),
                 buffer(&summaries),
                 buffer(&grad_qkv),
-                turn(table.as_ref(), sample_rows),
+                turn(table.clone(), sample_rows),
                 work,
                 mask(setup.dropout),
                 element(&qkv),
@@ -144,7 +144,10 @@ pub fn try_on(gpu: &crate::ptx::Gpu) {
         let qkv = gpu.tensor([4, 2048, heads.width()], dtype);
         let (output, sums) = CubeBackend::attend(qkv.clone(), bounds(), setup, plan);
         let grad = output.clone();
-        let table = Optional::Present(gpu.tensor([4 * 2048, head_size], DType::F32));
+        let table = match super::turns_back(head_size, setup) {
+            true => Optional::Present(gpu.tensor([4 * 2048, head_size], DType::F32)),
+            false => Optional::Absent,
+        };
         CubeBackend::attend_gradient(qkv, output, sums, grad, bounds(), table, (setup, plan));
     }
 }

@@ -1,12 +1,13 @@
 //! Takes the gradients of queries and keys back through their rotation, while they are in registers.
 
 use super::fragment::{Pair, column_of, row_of};
-use crate::RotaryTable;
+use crate::attention::Setup;
 use crate::cube::*;
 
-/// Whether each lane holds both values of the pairs that `table` turns.
-pub fn turns_back(table: &RotaryTable) -> bool {
-    (table.dims() / 2).is_multiple_of(8)
+/// Whether the kernels can do so for a table of so many `dims`. Each lane must hold both values of a pair,
+/// and dropout or a wider head leaves no registers for the angles.
+pub fn turns_back(dims: usize, Setup { heads, dropout, .. }: Setup) -> bool {
+    (dims / 2).is_multiple_of(8) && heads.size() <= 128 && !dropout.is_active()
 }
 
 #[derive(CubeLaunch, CubeType)]
@@ -20,15 +21,10 @@ pub struct Turn {
     pairs: usize,
 }
 
-pub fn turn(table: Option<&CubeTensor>, sample_rows: usize) -> TurnLaunch {
-    let [pitch, dims] = table.map_or([0; 2], |it| [it.meta.strides()[0], row_length(it)]);
-    assert!(table.is_none_or(|it| it.meta.strides()[1] == 1 && pitch.is_multiple_of(2)));
-    TurnLaunch::new(
-        table.map(|it| it.clone().into_buffer_arg()).into(),
-        pitch,
-        sample_rows,
-        dims / 2,
-    )
+pub fn turn(table: Option<CubeTensor>, sample_rows: usize) -> TurnLaunch {
+    let table = table.map(|it| if vector_width(&[&it]) > 1 { it } else { dense(it) });
+    let [pitch, dims] = table.as_ref().map_or([0; 2], |it| [it.meta.strides()[0], row_length(it)]);
+    TurnLaunch::new(table.map(CubeTensor::into_buffer_arg).into(), pitch, sample_rows, dims / 2)
 }
 
 #[cube]

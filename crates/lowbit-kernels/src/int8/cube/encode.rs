@@ -216,6 +216,8 @@ fn words_and_scales(x: &CubeTensor) -> (CubeTensor, CubeTensor) {
 }
 
 pub fn by_rows(x: CubeTensor, gains: Option<CubeTensor>, term: Term) -> (CubeTensor, CubeTensor) {
+    // Dithering leaves no registers for strides.
+    let x = if term == Term::Dithered { dense(x) } else { x };
     let ((words, scales), width) = (words_and_scales(&x), vector_width(&[&x]).min(4));
     let grid = Grid::warps(len(&scales), &[&x, &words]);
     launch!(encode_rows_kernel[grid](

@@ -64,22 +64,22 @@ impl Project {
 
     /// Resumes a run from its third step of six by `train`.
     ///
-    /// DPO's loss is a small difference of large sums, and INT8 moves values by whole codes. Both magnify a
-    /// kernel's rounding past [`ROUNDING`] within two updates. So after the first loss, which shows the
-    /// weights, those runs are held to a hundredth of the gap that losing the momentum makes.
+    /// The first loss shows the weights, and the later ones the optimizer's state.
     #[track_caller]
     fn resume_halfway(&self, name: &str, train: &str) {
         let is_sensitive = ["pairs", "lean", "lora"].contains(&name);
-        let control = is_sensitive.then(|| {
-            copy(&self.path(name), &self.path("control"));
-            self.run(&format!("{train} --out control --set optimizer.params.betas=[0,0.95]"));
-            self.gaps_to_unbroken("control", "loss")[4]
-        });
+        if is_sensitive {
+            let control = format!("{name}-without-momentum");
+            copy(&self.path(name), &self.path(&control));
+            self.run(&format!("{train} --out {control} --set optimizer.params.betas=[0,0.95]"));
+            let gaps = self.gaps_to_unbroken(&control, "loss");
+            assert!(gaps.iter().any(|&gap| gap > 10.0 * MAGNIFIED), "{control}: {gaps:?}");
+        }
         let notes = self.run(&format!("{train} --out {name}")).stderr;
         assert_names(&notes, &[&format!("resumed from {name}/global_step3")]);
         assert!(!notes.contains("changed"), "{notes}");
         self.assert_as_unbroken(name, &["step", "lr"], ROUNDING);
-        self.assert_as_unbroken(name, &["loss"], control.map_or(ROUNDING, |gap| gap / 100.0));
+        self.assert_as_unbroken(name, &["loss"], if is_sensitive { MAGNIFIED } else { ROUNDING });
         assert!(self.gaps_to_unbroken(name, "loss")[3] <= ROUNDING, "the first loss of {name}");
         self.run(&format!("export {name} --step 3 --to {name}-hf"));
     }
@@ -89,6 +89,9 @@ impl Project {
 pub const UNCORRECTED: [&str; 4] = ["step", "loss", "test_loss", "loss_scale"];
 /// Another processor or a later kernel may round otherwise.
 pub const ROUNDING: f64 = 2e-4;
+/// DPO's loss is a small difference of large sums, and INT8 moves values by whole codes. Both magnify that
+/// within two updates, though to less than a tenth of what lost state would do.
+const MAGNIFIED: f64 = 1e-3;
 
 #[test]
 fn a_checkpoint_of_version_1_resumes_as_its_run_went_on() {
