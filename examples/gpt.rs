@@ -160,7 +160,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     let learner = optimizer().learner(Gpt::new(&device), RATE, training.interrupter())?;
     let gpt = training.launch(learner).model.into_inner()?;
 
-    let loss: f32 = gpt.loss(Windows.batch(vec![0, 1000], &device.inner())).into_scalar();
+    let whole_text = (0..TEXT.len() - LENGTH).step_by(LENGTH).collect();
+    let loss: f32 = gpt.loss(Windows.batch(whole_text, &device.inner())).into_scalar();
     println!("the loss has fallen from {:.2} to {loss:.2}", (BYTES as f32).ln());
     if loss < 3.3 { Ok(()) } else { Err("the model has not learned".into()) }
 }
