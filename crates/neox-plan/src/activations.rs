@@ -182,7 +182,7 @@ impl<'a> Activations<'a> {
         let Self { counted, element, model: Model { hidden, .. }, .. } = *self;
         let input = matrix(counted, hidden, element);
         let graph = self.stream() + input.when(counted < self.tokens) + input;
-        let (logits, grad) = (matrix(counted, chunk, FP32), matrix(counted, chunk, element));
+        let (logits, grad) = (self.logits(counted, chunk), matrix(counted, chunk, element));
         let [sums, rounded] =
             [FP32, element].map(|it| matrix(chunk, hidden, it).when(!self.is_frozen()));
         let passing = matrix(counted, hidden, FP32)
@@ -202,7 +202,7 @@ impl<'a> Activations<'a> {
         let [of_whole, of_rest] = [tokens, rest].map(|rows| matrix(rows, vocab, kept));
         let unkept = matrix(tokens, vocab, element - kept);
         let before = self.stream() + input.when(counted < self.tokens) + input + of_whole * whole;
-        let last = matrix(tokens, vocab, FP32).or(of_rest + matrix(rest, vocab, FP32));
+        let last = self.logits(tokens, vocab).or(of_rest + matrix(rest, vocab, FP32));
         let (graph, forward) =
             (before + of_rest + input, before + last + unkept + self.head_codes(vocab));
         let run = matrix(classes, hidden, FP32) + matrix(classes, hidden, element);
@@ -216,7 +216,7 @@ impl<'a> Activations<'a> {
         let is_coded = self.run.frozen.as_ref().is_some_and(|it| it.base == Storage::Nf4);
         let logits = |tokens| {
             let banded = self.banded(tokens, [vocab, hidden]).when(is_coded);
-            matrix(tokens, vocab, FP32) + matrix(tokens, vocab, element) + banded
+            self.logits(tokens, vocab) + matrix(tokens, vocab, element) + banded
         };
         let table_sums = matrix(vocab, hidden, FP32).when(!self.is_frozen());
         let (input, input_sums) = (matrix(counted, hidden, element), matrix(chunk, hidden, FP32));
@@ -240,9 +240,15 @@ impl<'a> Activations<'a> {
         }
     }
 
-    /// An INT8 head has so many rows of its weight as codes, both by rows and by columns.
+    /// In an INT8 head, the codes of their gradient and the weight's transposed ones then take their place.
+    fn logits(&self, tokens: usize, classes: usize) -> Blocks {
+        let codes = matrix(tokens, classes, 1) + self.head_codes(classes);
+        matrix(tokens, classes, FP32).or(codes.when(self.has_int8_head() && tokens > 0))
+    }
+
+    /// An INT8 head has so many rows of its weight as codes.
     fn head_codes(&self, rows: usize) -> Blocks {
-        (matrix(rows, self.model.hidden, 1) * 2).when(self.has_int8_head())
+        matrix(rows, self.model.hidden, 1).when(self.has_int8_head())
     }
 
     fn has_int8_head(&self) -> bool {

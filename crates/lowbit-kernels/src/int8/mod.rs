@@ -16,7 +16,6 @@ use burn::tensor::DType;
 use crate::optional::Optional;
 pub use frozen::frozen_linear;
 pub use matrix::{Int8Matrix, int8_matmul};
-pub(crate) use trained::Transposed;
 
 /// The code of a row's largest magnitude.
 const TOP: f32 = 127.0;

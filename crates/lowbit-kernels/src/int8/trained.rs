@@ -28,35 +28,27 @@ impl Int8Matrix {
         addends: Addends,
         dtype: DType,
     ) -> Tensor<2> {
-        let Transposed { codes, gains } = self.transposed();
-        Self::encode(grad, Some(gains), Term::Whole).product(
-            &codes,
-            addends.bias,
-            addends.matrix,
-            dtype,
-        )
+        let Addends { bias, matrix } = addends;
+        let grad = Self::encode(grad, Some(self.scales()), Term::Whole);
+        grad.product(&self.transposed_codes(), bias, matrix, dtype)
     }
 
-    pub(crate) fn transposed(&self) -> Transposed {
+    /// `sums + grad · self` in FP32, with `grad` [dithered](Self::dither).
+    pub(crate) fn add_dithered_pull_back(
+        &self,
+        sums: Option<Tensor<2>>,
+        grad: Tensor<2>,
+    ) -> Tensor<2> {
+        let grad = Self::encode(grad, Some(self.scales()), Term::Dithered);
+        grad.product(&self.transposed_codes(), None, sums, DType::F32)
+    }
+
+    /// For the input's gradient. Those sums run across the rows, so the rows' scales go into the gradient.
+    fn transposed_codes(&self) -> Self {
         let [rows, columns] = self.dims();
         let words: Tensor<2, _> =
             Tensor::from_dispatch(Dispatch::transpose_codes(raw(self.words()), columns));
         let ones = Tensor::ones([columns], (&words.device(), DType::F32));
-        Transposed { codes: Self::from_words(words, ones, rows), gains: self.scales() }
-    }
-}
-
-/// A weight's codes for the input's gradient. Those sums run across its rows, so the rows' scales go into the
-/// gradient.
-pub(crate) struct Transposed {
-    codes: Int8Matrix,
-    gains: Tensor<1>,
-}
-
-impl Transposed {
-    /// `sums + grad · weight` in FP32, with `grad` [dithered](Int8Matrix::dither).
-    pub fn add_pulled_back(&self, sums: Option<Tensor<2>>, grad: Tensor<2>) -> Tensor<2> {
-        let grad = Int8Matrix::encode(grad, Some(self.gains.clone()), Term::Dithered);
-        grad.product(&self.codes, None, sums, DType::F32)
+        Self::from_words(words, ones, rows)
     }
 }

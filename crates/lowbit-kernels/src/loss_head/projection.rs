@@ -1,19 +1,17 @@
 //! The head's three products, in floats or in INT8. All give FP32.
 
-use std::cell::OnceCell;
 use std::ops::Range;
 
 use burn::tensor::{DType, Tensor};
 
-use crate::int8::Transposed;
 use crate::matmul::add_product;
 use crate::{Arithmetic, Int8Matrix, MAX_INT8_DEPTH, Operand};
 
-/// Rows of the head's weight. They are quantised once, for all chunks of tokens.
-#[expect(clippy::large_enum_variant, reason = "there is one at a time")]
+/// Rows of the head's weight. They are quantised once, for all chunks of tokens, but transposed for each:
+/// beside the logits, a second copy would raise the step's peak.
 pub enum Projection {
     Floats(Operand),
-    Codes(Int8Matrix, OnceCell<Transposed>),
+    Codes(Int8Matrix),
 }
 
 fn is_int8(arithmetic: Arithmetic, depth: usize) -> bool {
@@ -23,7 +21,7 @@ fn is_int8(arithmetic: Arithmetic, depth: usize) -> bool {
 impl Projection {
     pub fn new(weight: Operand, arithmetic: Arithmetic) -> Self {
         match weight.dims().iter().all(|&depth| is_int8(arithmetic, depth)) {
-            true => Self::Codes(Int8Matrix::quantize(weight.to_floats()), OnceCell::new()),
+            true => Self::Codes(Int8Matrix::quantize(weight.to_floats())),
             false => Self::Floats(weight),
         }
     }
@@ -31,16 +29,14 @@ impl Projection {
     pub fn project(&self, x: Tensor<2>) -> Tensor<2> {
         match self {
             Self::Floats(weight) => weight.project(x, DType::F32),
-            Self::Codes(codes, _) => Int8Matrix::quantize(x).product(codes, None, None, DType::F32),
+            Self::Codes(codes) => Int8Matrix::quantize(x).product(codes, None, None, DType::F32),
         }
     }
 
     pub fn add_pulled_back(&self, sums: Option<Tensor<2>>, grad: Tensor<2>) -> Tensor<2> {
         match self {
             Self::Floats(weight) => weight.add_pulled_back(sums, grad),
-            Self::Codes(codes, turned) => {
-                turned.get_or_init(|| codes.transposed()).add_pulled_back(sums, grad)
-            }
+            Self::Codes(codes) => codes.add_dithered_pull_back(sums, grad),
         }
     }
 }
