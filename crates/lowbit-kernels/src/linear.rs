@@ -63,7 +63,6 @@ fn layer(
     use LinearProduct::{InputGradient, Output, WeightGradient};
 
     let dtype = x.dtype();
-    addends.check([x.dims()[0], weight.dims()[0]], dtype);
     let is_empty = x.dims().contains(&0) || weight.dims().contains(&0);
     let choose = move |product, lhs: &Tensor<2>, rhs: &Operand| match is_empty {
         true => Arithmetic::Float,
@@ -118,6 +117,7 @@ impl LinearProduct {
         // A longer sum has to go in parts, which `int8_matmul` quantises one by one.
         let stored = rhs.int8().filter(|_| lhs.dims()[1] <= MAX_INT8_DEPTH);
         let addends = addends.into();
+        addends.check([lhs.dims()[0], rhs.dims()[usize::from(self != Self::Output)]], dtype);
         match (arithmetic, self, stored) {
             (Arithmetic::Float, Self::Output, _) => rhs.project_plus(lhs, addends, dtype),
             (Arithmetic::Float, ..) => rhs.pull_back_plus(lhs, addends, dtype),

@@ -99,14 +99,10 @@ impl Setup {
         Ok(Self { run: config.run()?, config, weights, resume, migrated, base, notes })
     }
 
-    /// A trained model keeps its own type, which BF16 may be too coarse for.
-    fn is_free_to_take_bf16(&self) -> bool {
-        self.config.has_auto_precision() && self.weights.is_none()
-    }
-
-    /// For a device on which BF16 is fastest.
+    /// For a device on which BF16 is fastest. A trained model keeps its own type, which BF16 may be too
+    /// coarse for.
     pub(crate) fn prefer_bf16(&mut self) -> Result<(), Error> {
-        if self.is_free_to_take_bf16() {
+        if self.config.has_auto_precision() && self.weights.is_none() {
             self.config = self.config.with_auto_precision(AutoPrecision::Bf16);
             self.run = self.config.run()?;
         }
@@ -166,9 +162,9 @@ impl Setup {
 /// Whether `config` leaves its precision open, and that comes to BF16 on `device`. A config that does not
 /// resolve takes none.
 pub fn takes_bf16(config: &Config, device: DeviceChoice) -> bool {
-    let is_bf16 = |setup: Setup| {
-        setup.run.precision == Precision::Bf16
-            || device.favors_bf16() && setup.is_free_to_take_bf16()
+    let is_bf16 = |mut setup: Setup| {
+        let resolves = !device.favors_bf16() || setup.prefer_bf16().is_ok();
+        resolves && setup.run.precision == Precision::Bf16
     };
     config.has_auto_precision() && Setup::new(config, Needs::Description).is_ok_and(is_bf16)
 }

@@ -91,7 +91,6 @@ pub(crate) fn matmul_plus(
         return matmul(lhs, rhs, dtype);
     }
     check_operands(&lhs, &rhs);
-    addends.check([lhs.dims()[0], rhs.dims()[1]], dtype);
     assert_eq!(lhs.dtype(), dtype, "a product with addends keeps its operands' type");
     let take = |lhs, bias, matrix| {
         let (bias, matrix) = (optional::<1>(bias), optional::<2>(matrix));
