@@ -62,6 +62,17 @@ impl Project {
         actual.into_iter().zip(expected).map(gap).collect()
     }
 
+    /// Saved again before any step, its tensors are the stored bytes, however today's kernels round.
+    #[track_caller]
+    fn assert_restored_exactly(&self, name: &str, train: &str) {
+        let again = "--set extra_save_iters=[3] --set exit_interval=4";
+        self.run(&format!("{train} --set load={name} --set save={name}-again {again}"));
+        for file in ["model", "optimizer"].map(|it| format!("global_step3/{it}.safetensors")) {
+            let [stored, saved] = ["", "-again"].map(|it| self.read(&format!("{name}{it}/{file}")));
+            assert!(stored == saved, "{file} of {name}");
+        }
+    }
+
     /// Resumes a run from its third step of six by `train`.
     ///
     /// The first loss shows the weights, and the later ones the optimizer's state.
@@ -69,6 +80,7 @@ impl Project {
     fn resume_halfway(&self, name: &str, train: &str) {
         let is_sensitive = ["pairs", "lean", "lora"].contains(&name);
         if is_sensitive {
+            self.assert_restored_exactly(name, train);
             let control = format!("{name}-without-momentum");
             copy(&self.path(name), &self.path(&control));
             self.run(&format!("{train} --out {control} --set optimizer.params.betas=[0,0.95]"));
