@@ -177,7 +177,7 @@ fn fused_attention_keeps_to_each_example(target: &Target) {
     }
 }
 
-/// With 16 dimensions or more, tensor cores' kernels turn the gradient back themselves.
+/// With 16 dimensions or more, tensor cores' kernels turn the queries, and the gradient back, themselves.
 fn fused_attention_turns_queries_and_keys(target: &Target) {
     let (target, _) = fusing(target);
     let cases = [

@@ -70,16 +70,16 @@ pub fn causal_attention<'a>(
     assert!(boundaries.is_none_or(|it| it.dims() == dims[..2]), "these are another batch's bounds");
     let (setup, boundaries) = (Setup { heads, scoring, reach, dropout }, boundaries.cloned());
     let period = if boundaries.is_some() { dims[0] * dims[1] } else { dims[1] };
-    let turned = |qkv, turns_back| {
-        rotary.iter().fold(qkv, |qkv, table| rotate(qkv, heads, table, period, turns_back))
-    };
+    rotary.iter().for_each(|table| table.check(heads, period));
+    let turned = |qkv| rotary.iter().fold(qkv, |qkv, table| rotate(qkv, heads, table, period));
     #[cfg(feature = "cubecl")]
     if let Some(client) = crate::cube::client_of(&qkv.device()) {
         let Ok(plan) = flash::Plan::of(&client, qkv.dtype(), heads.size()) else {
-            return tiled::attention(turned(qkv, true), setup, boundaries, tiles);
+            return tiled::attention(turned(qkv), setup, boundaries, tiles);
         };
-        let fused = rotary.filter(|table| flash::turns_back(table.dims(), setup));
-        return flash::attention(turned(qkv, fused.is_none()), setup, boundaries, fused, plan);
+        let fused = rotary.filter(|table| flash::can_turn(table.dims(), setup));
+        let qkv = if fused.is_some() { qkv } else { turned(qkv) };
+        return flash::attention(qkv, setup, boundaries, fused, plan);
     }
-    host::attention(turned(qkv, true), setup, boundaries)
+    host::attention(turned(qkv), setup, boundaries)
 }

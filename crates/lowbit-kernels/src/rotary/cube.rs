@@ -2,7 +2,8 @@ use super::{RotaryKernels, Turn};
 use crate::Heads;
 use crate::cube::*;
 
-/// One unit for each two vectors that turn together, in place. Sizes count vectors.
+/// One unit for each two vectors that turn together, in place. Sizes count vectors. The heads of queries and
+/// then those of keys are turned, from number `first_head` on.
 #[cube(launch, address_type = "dynamic")]
 fn rotate_kernel<X: Float, N: Size>(
     mut qkv: LinearViewMut<'_, Vector<X, N>>,
@@ -10,13 +11,14 @@ fn rotate_kernel<X: Float, N: Size>(
     direction: f32,
     positions: usize,
     #[comptime] heads: Heads,
+    #[comptime] first_head: usize,
     #[comptime] pairs: usize,
     #[define(X)] _type: ElemType,
 ) {
     let (queries, pitch) = (comptime![heads.queries()], comptime![heads.pitch()]);
-    let turned = comptime![heads.queries() + heads.keys()];
-    let (token, head, pair) =
-        (ABSOLUTE_POS / pairs / turned, ABSOLUTE_POS / pairs % turned, ABSOLUTE_POS % pairs);
+    let turned = comptime![heads.queries() + heads.keys() - first_head];
+    let (token, pair) = (ABSOLUTE_POS / pairs / turned, ABSOLUTE_POS % pairs);
+    let head = ABSOLUTE_POS / pairs % turned + first_head;
     let start = token * comptime![heads.width()];
     if !qkv.is_in_bounds(start) {
         terminate!();
@@ -34,23 +36,38 @@ fn rotate_kernel<X: Float, N: Size>(
 
 impl RotaryKernels for CubeBackend {
     fn rotate(qkv: CubeTensor, table: CubeTensor, heads: Heads, turn: Turn) -> CubeTensor {
-        let (qkv, pairs) = (exclusive(qkv), row_length(&table) / 2);
-        let width =
-            vector_width(&[&qkv, &table]).min(alignment(pairs)).min(alignment(heads.size()));
-        let turned = len(&qkv) / heads.width() * (heads.queries() + heads.keys());
-        let grid = Grid::units(turned * pairs / width, &[&qkv]);
-        launch!(rotate_kernel[grid](
-            width,
-            view(&qkv),
-            view(&table),
-            turn.direction,
-            turn.period,
-            Heads::new(heads.queries(), heads.keys(), heads.size() / width),
-            pairs / width,
-            element(&qkv),
-        ));
-        qkv
+        rotate_from(0, qkv, table, heads, turn)
     }
+}
+
+/// Leaves the queries as they are.
+pub fn rotate_keys(qkv: CubeTensor, table: CubeTensor, heads: Heads, period: usize) -> CubeTensor {
+    rotate_from(heads.queries(), qkv, table, heads, Turn { direction: 1.0, period })
+}
+
+fn rotate_from(
+    first_head: usize,
+    qkv: CubeTensor,
+    table: CubeTensor,
+    heads: Heads,
+    turn: Turn,
+) -> CubeTensor {
+    let (qkv, pairs) = (exclusive(qkv), row_length(&table) / 2);
+    let width = vector_width(&[&qkv, &table]).min(alignment(pairs)).min(alignment(heads.size()));
+    let turned = len(&qkv) / heads.width() * (heads.queries() + heads.keys() - first_head);
+    let grid = Grid::units(turned * pairs / width, &[&qkv]);
+    launch!(rotate_kernel[grid](
+        width,
+        view(&qkv),
+        view(&table),
+        turn.direction,
+        turn.period,
+        Heads::new(heads.queries(), heads.keys(), heads.size() / width),
+        first_head,
+        pairs / width,
+        element(&qkv),
+    ));
+    qkv
 }
 
 #[cfg(all(test, feature = "cuda"))]

@@ -1,7 +1,7 @@
 //! Rotary position embeddings.
 
 #[cfg(feature = "cubecl")]
-mod cube;
+pub(crate) mod cube;
 mod host;
 
 use burn::backend::tensor::FloatTensor;
@@ -93,32 +93,35 @@ impl RotaryTable {
     pub fn at(&self, positions: Tensor<1, Int>) -> Self {
         Self { values: self.values.clone().select(0, positions) }
     }
+
+    /// Panics unless it serves `heads` for so many `tokens`.
+    pub(crate) fn check(&self, heads: Heads, tokens: usize) {
+        let [covered, dims] = self.values.dims();
+        assert!(tokens <= covered, "the rotary table ends at position {covered}");
+        assert!(dims <= heads.size(), "the rotary table is wider than a head");
+    }
 }
 
 /// Turns the queries and keys in `qkv`, of shape `[batch, positions, width]` with rows as `heads`
 /// lays them out. Dimension j pairs with j + dims / 2.
 pub fn rotary(qkv: Tensor<3>, heads: Heads, table: &RotaryTable) -> Tensor<3> {
-    let period = qkv.dims()[1];
-    rotate(qkv, heads, table, period, true)
+    let [_, positions, width] = qkv.dims();
+    assert_eq!(width, heads.width(), "a row is not {heads:?}");
+    table.check(heads, positions);
+    rotate(qkv, heads, table, positions)
 }
 
-/// The same with a table that starts again after `period` tokens. Unless it `turns_back`, the gradient
-/// that it is given must be that of `qkv` already.
+/// The same, unchecked, with a table that starts again after `period` tokens.
 pub(crate) fn rotate(
     qkv: Tensor<3>,
     heads: Heads,
     table: &RotaryTable,
     period: usize,
-    turns_back: bool,
 ) -> Tensor<3> {
-    let [covered, dims] = table.values.dims();
-    assert!(period <= covered, "the rotary table ends at position {covered}");
-    assert_eq!(qkv.dims()[2], heads.width(), "a row is not {heads:?}");
-    assert!(dims <= heads.size(), "the rotary table is wider than a head");
     let ((values, input), table) = (release(qkv, table.values.clone()), raw(table.values.clone()));
     let turn =
         move |x, direction| Dispatch::rotate(x, table.clone(), heads, Turn { direction, period });
     with_backward(Tensor::from_dispatch(turn(values, 1.0)), [input], move |grad| {
-        [if turns_back { turn(raw(grad), -1.0) } else { raw(grad) }]
+        [turn(raw(grad), -1.0)]
     })
 }

@@ -167,9 +167,10 @@ impl Work {
 
 #[cube(launch, address_type = "dynamic")]
 pub fn attend_kernel<X: Float, N: Size>(
-    qkv: &[Vector<X, N>],
+    qkv: &mut [Vector<X, N>],
     output: &mut [Pair<X>],
     statistics: &mut [Pair<f32>],
+    rotation: Turn,
     work: Work,
     mask: Mask,
     #[define(X)] _type: ElemType,
@@ -179,7 +180,10 @@ pub fn attend_kernel<X: Float, N: Size>(
     let (key_rows, value_rows) = (work.inputs(head, KEYS), work.inputs(head, VALUES));
     let mut keys = Stage::<X, N>::new(plan);
     let mut values = Stage::<X, N>::new(plan);
-    let queries = keys.own(qkv, &work.inputs(head, QUERIES), first);
+    let query_rows = work.inputs(head, QUERIES);
+    rotation.forth::<X, N>(qkv, &query_rows, work.sample(head), first, plan);
+    let qkv = &*qkv;
+    let queries = keys.own(qkv, &query_rows, first);
     let mut mixed = zeros(comptime![plan.head_size]);
     let mut largest = Pair::<f32>::new(HIDDEN);
     let mut sums = Pair::<f32>::new(0.0f32);

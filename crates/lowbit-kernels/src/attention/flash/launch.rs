@@ -14,6 +14,7 @@ use crate::attention::scoring::cube::cap;
 use crate::cube::*;
 use crate::optional::Optional;
 use crate::random::cube::mask;
+use crate::rotary::cube::rotate_keys;
 
 fn layout(
     qkv: &CubeTensor,
@@ -32,14 +33,23 @@ fn layout(
     (Grid { client: qkv.client.clone(), count, dim, address, warp: WARP }, work)
 }
 
+/// The rows of the rotary table from one sample's to the next one's.
+fn sample_rows(qkv: &CubeTensor, extents: &Extents<CubeBackend>) -> usize {
+    if matches!(extents, Extents::Examples(_)) { qkv.meta.shape()[1] } else { 0 }
+}
+
 impl FlashKernels for CubeBackend {
     fn attend(
         qkv: CubeTensor,
         extents: Extents<Self>,
-        setup: Setup,
-        plan: Plan,
-    ) -> (CubeTensor, CubeTensor) {
-        let qkv = dense(qkv);
+        table: Optional<Self>,
+        (setup, plan): (Setup, Plan),
+    ) -> (CubeTensor, CubeTensor, CubeTensor) {
+        let (table, sample_rows) = (table.get(), sample_rows(&qkv, &extents));
+        let [samples, positions, _] = qkv.meta.shape().dims();
+        let period = positions.max(samples * sample_rows);
+        let turn_keys = |qkv, table| rotate_keys(qkv, table, setup.heads, period);
+        let qkv = dense(table.iter().cloned().fold(qkv, turn_keys));
         let output = empty(&qkv, output_shape(&qkv.shape(), setup.heads), qkv.dtype);
         let statistics = empty(&qkv, [2 * queries(&qkv.shape(), setup.heads)], DType::F32);
         let (grid, work) = layout(&qkv, &extents, setup, plan);
@@ -48,11 +58,12 @@ impl FlashKernels for CubeBackend {
             buffer(&qkv),
             buffer(&output),
             buffer(&statistics),
+            turn(table, sample_rows),
             work,
             mask(setup.dropout),
             element(&qkv),
         ));
-        (output, statistics)
+        (qkv, output, statistics)
     }
 
     fn attend_gradient(
@@ -64,8 +75,7 @@ impl FlashKernels for CubeBackend {
         table: Optional<Self>,
         (setup, plan): (Setup, Plan),
     ) -> CubeTensor {
-        let is_packed = matches!(extents, Extents::Examples(_));
-        let (table, sample_rows) = (table.get(), if is_packed { qkv.meta.shape()[1] } else { 0 });
+        let (table, sample_rows) = (table.get(), sample_rows(&qkv, &extents));
         let [qkv, output, grad] = [qkv, output, grad].map(dense);
         let grad_qkv = empty_like(&qkv, qkv.dtype);
         let summaries = empty(&qkv, [4 * queries(&qkv.shape(), setup.heads)], DType::F32);
@@ -142,12 +152,12 @@ pub fn try_on(gpu: &crate::ptx::Gpu) {
         let setup = Setup { heads, scoring, reach, dropout };
         let plan = Plan::new(cores, dtype, head_size, gpu.shared_memory());
         let qkv = gpu.tensor([4, 2048, heads.width()], dtype);
-        let (output, sums) = CubeBackend::attend(qkv.clone(), bounds(), setup, plan);
-        let grad = output.clone();
-        let table = match super::turns_back(head_size, setup) {
+        let table = || match super::can_turn(head_size, setup) {
             true => Optional::Present(gpu.tensor([4 * 2048, head_size], DType::F32)),
             false => Optional::Absent,
         };
-        CubeBackend::attend_gradient(qkv, output, sums, grad, bounds(), table, (setup, plan));
+        let (qkv, output, sums) = CubeBackend::attend(qkv, bounds(), table(), (setup, plan));
+        let grad = output.clone();
+        CubeBackend::attend_gradient(qkv, output, sums, grad, bounds(), table(), (setup, plan));
     }
 }

@@ -21,25 +21,27 @@ use burn::tensor::{DType, Shape, Tensor};
 use super::boundaries::{Extents, extents};
 use super::{Boundaries, Heads, Setup};
 use crate::RotaryTable;
-use crate::autodiff::{raw, with_backward};
+use crate::autodiff::{raw, release, with_backward};
 use crate::optional::{Optional, optional};
 pub use plan::Plan;
-pub use turn::turns_back;
+pub use turn::can_turn;
 
 #[backend_extension(Cube, Fusion)]
 trait FlashKernels: Backend {
-    /// The output, and for each query its largest score and the logarithm of its softmax's sum.
-    /// They stay apart: added together, a large score would round the logarithm away.
-    #[fusion(meta = |qkv, _, setup, _| (
-        TensorSpec::new(output_shape(&qkv.shape, setup.heads), qkv.dtype),
-        TensorSpec::new([2 * queries(&qkv.shape, setup.heads)].into(), DType::F32),
+    /// `qkv` as any rotary `table` has turned it, the output, and for each query its largest score and the
+    /// logarithm of its softmax's sum. Those stay apart: added together, a large score would round the
+    /// logarithm away.
+    #[fusion(meta = |qkv, _, _, work| (
+        TensorSpec::new(qkv.shape.clone(), qkv.dtype),
+        TensorSpec::new(output_shape(&qkv.shape, work.0.heads), qkv.dtype),
+        TensorSpec::new([2 * queries(&qkv.shape, work.0.heads)].into(), DType::F32),
     ))]
     fn attend(
         qkv: FloatTensor<Self>,
         #[extension_type] extents: Extents<Self>,
-        setup: Setup,
-        plan: Plan,
-    ) -> (FloatTensor<Self>, FloatTensor<Self>);
+        #[extension_type] table: Optional<Self>,
+        work: (Setup, Plan),
+    ) -> (FloatTensor<Self>, FloatTensor<Self>, FloatTensor<Self>);
 
     /// With a rotary `table`, it is the gradient of `qkv` before that was turned.
     #[fusion(dtype = qkv, shape = qkv)]
@@ -62,7 +64,7 @@ fn queries(qkv: &Shape, heads: Heads) -> usize {
     qkv[0] * qkv[1] * heads.queries()
 }
 
-/// If `qkv` has been turned by `rotary`, its gradient is turned back.
+/// A `rotary` table must be one that the kernels [can turn](can_turn) by.
 pub fn attention(
     qkv: Tensor<3>,
     setup: Setup,
@@ -71,10 +73,13 @@ pub fn attention(
     plan: Plan,
 ) -> Tensor<3> {
     let table = rotary.map(|table| table.values.clone());
-    let (saved, bounds) = (raw(qkv.clone()), move || extents(boundaries.as_ref()));
-    let (output, statistics) = Dispatch::attend(saved.clone(), bounds(), setup, plan);
-    with_backward(Tensor::from_dispatch(output.clone()), [qkv.into_dispatch()], move |grad| {
-        let (table, work) = (optional(table), (setup, plan));
-        [Dispatch::attend_gradient(saved, output, statistics, raw(grad), bounds(), table, work)]
+    let (values, input) = match &table {
+        Some(table) => release(qkv, table.clone()),
+        None => (raw(qkv.clone()), qkv.into_dispatch()),
+    };
+    let (work, bounds) = ((setup, plan), move || extents(boundaries.as_ref()));
+    let (qkv, output, sums) = Dispatch::attend(values, bounds(), optional(table.clone()), work);
+    with_backward(Tensor::from_dispatch(output.clone()), [input], move |grad| {
+        [Dispatch::attend_gradient(qkv, output, sums, raw(grad), bounds(), optional(table), work)]
     })
 }

@@ -1,12 +1,14 @@
-//! Takes the gradients of queries and keys back through their rotation, while they are in registers.
+//! Rotary positions inside attention. A cube turns its own queries, and the gradients of queries and keys are
+//! turned back while they are in registers. Many cubes read each key, so those are turned beforehand.
 
-use super::fragment::{Pair, column_of, row_of};
+use super::fragment::{Matrix, Pair, column_of, row_of};
+use super::plan::{Plan, VECTOR};
 use crate::attention::Setup;
 use crate::cube::*;
 
 /// Whether the kernels can do so for a table of so many `dims`. Each lane must hold both values of a pair,
 /// and dropout or a wider head leaves no registers for the angles.
-pub fn turns_back(dims: usize, Setup { heads, dropout, .. }: Setup) -> bool {
+pub fn can_turn(dims: usize, Setup { heads, dropout, .. }: Setup) -> bool {
     (dims / 2).is_multiple_of(8) && heads.size() <= 128 && !dropout.is_active()
 }
 
@@ -29,6 +31,37 @@ pub fn turn(table: Option<CubeTensor>, sample_rows: usize) -> TurnLaunch {
 
 #[cube]
 impl Turn {
+    /// Turns the cube's rows of `sample`, from `first` on, in place: the backward pass reads them too.
+    pub fn forth<X: Float, N: Size>(
+        &self,
+        qkv: &mut [Vector<X, N>],
+        matrix: &Matrix,
+        sample: usize,
+        first: usize,
+        #[comptime] plan: Plan,
+    ) {
+        let vectors = comptime![self.pairs / VECTOR];
+        #[comptime]
+        if let ComptimeOption::Some(table) = &self.table {
+            let end = min(first + comptime![plan.rows()], matrix.rows);
+            #[unroll]
+            for load in 0..comptime![(plan.rows() * vectors).div_ceil(plan.units())] {
+                let index = load * comptime![plan.units()] + UNIT_POS as usize;
+                let (row, vector) = (first + index / vectors, index % vectors);
+                if row < end {
+                    let entry = (sample * self.sample_rows + row) * self.pitch + vector * VECTOR;
+                    let cos = entries::<N>(table, entry);
+                    let sin = entries::<N>(table, entry + comptime![self.pairs]);
+                    let at = matrix.row_start(row) + vector;
+                    let (a, b) = (widen(qkv[at]), widen(qkv[at + vectors]));
+                    qkv[at] = Vector::cast_from(a * cos - b * sin);
+                    qkv[at + vectors] = Vector::cast_from(b * cos + a * sin);
+                }
+            }
+            sync_cube();
+        }
+    }
+
     /// For a lane's part of the rows of `sample` from `first` on. Rows past `last` take its angles.
     pub fn back(&self, values: &mut Array<f32>, sample: usize, first: usize, last: usize) {
         let pairs = comptime![self.pairs];
@@ -50,4 +83,14 @@ impl Turn {
             }
         }
     }
+}
+
+#[cube]
+fn entries<N: Size>(table: &[Pair<f32>], first: usize) -> Floats<N> {
+    let mut values = Floats::<N>::new(0.0f32);
+    #[unroll]
+    for index in 0..VECTOR {
+        values.insert(index, table[first / 2 + index / 2].extract(comptime![index % 2]));
+    }
+    values
 }
