@@ -148,6 +148,9 @@ fn main() -> Result {
         };
         let report;
         (trainer, report) = trainer.step(step, run.schedule.lr, &batches, enter)?;
+        if let Some(warning) = trainer.take_warning() {
+            return Err(warning.into());
+        }
         let started = update_started.unwrap_or(Ok(started))?;
         let ended = now(&device)?;
         memory.update();

@@ -135,6 +135,12 @@ def training(check: Check) -> None:
             raise Failure("a run that was stopped and resumed has other losses")
         check.write("- Stopped half way and resumed, it has the same losses, bit for bit.")
 
+        replayed = train(check, Path(scratch, "graph"), f"{settings} cuda_graph=true")
+        if [row["loss"] for row in replayed] != losses:
+            raise Failure("with `cuda_graph` it has other losses")
+        rate = statistics.median(row["tokens_per_s"] for row in replayed)
+        check.write(f"- So it has with `cuda_graph`, at {rate:,.0f} tokens/s.")
+
         def loss_on(device: str) -> float:
             flags = ["--data", check.corpus(), "--max-samples", "2", "--device", device, "--json"]
             return float(last_json(check.ours("neox8", "eval", str(whole), *flags))["loss"])

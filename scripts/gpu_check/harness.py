@@ -64,7 +64,7 @@ class Check:
             "XDG_CACHE_HOME": str(BUNDLE / "cache"),
         }
         output, errors = self.run([*under, BUNDLE / "bin" / program, *arguments], env)
-        if any("slower" in line or " panicked at " in line for line in errors.splitlines()):
+        if any(sign in errors for sign in ["slower", "without `cuda_graph`", " panicked at "]):
             raise Failure(f"`{program}` took a slow path or panicked", errors)
         return output
 

@@ -56,8 +56,12 @@ def compare(check: Check, shape: str, modes: list[str]) -> None:
         peers.append(peer(check, "--compile", mode, shape=shape))
         row(f"PyTorch, `torch.compile`, {mode}", peers[-1])
     fastest, least = max(it["rate"] for it in peers), min(it["peak_bytes"] for it in peers)
-    for name, recompute in [("neox8", "false"), ("neox8, recomputing", "true")]:
-        result = ours(check, f"checkpoint_activations={recompute}", shape=shape)
+    for name, settings in [
+        ("neox8", []),
+        ("neox8, `cuda_graph`", ["cuda_graph=true"]),
+        ("neox8, recomputing", ["checkpoint_activations=true"]),
+    ]:
+        result = ours(check, *settings, shape=shape)
         if result["parameters"] != peers[0]["parameters"]:
             raise Failure("the two built models of different sizes")
         speed, memory = result["rate"] / fastest, result["peak_bytes"] / least

@@ -12,7 +12,8 @@
 //! [`Gate::step`] is the fused update of one parameter, for any of [`lowbit_spec`]'s rules and
 //! formats. A [`Sampler`] finds what such an update loses to rounding.
 //!
-//! [`Ranks`] is a group of processes that sum and gather their tensors.
+//! [`Ranks`] is a group of processes that sum and gather their tensors. A [`Graph`] replays many
+//! launches as one.
 //!
 //! An operation that works in place does so only when nothing else refers to the tensor, and
 //! works on a copy otherwise.
@@ -36,6 +37,7 @@ mod excerpt;
 mod fork;
 #[cfg(feature = "cubecl")]
 mod fusion;
+mod graph;
 mod grouped;
 pub mod high_water;
 mod host;
@@ -73,6 +75,7 @@ pub use coded::{Coded, rows_per_band};
 pub use collective::{Alone, Collective, Pending, Ranks, linear_map, over_nccl};
 pub use elementwise::{accumulate, add, convert, dropout, padded};
 pub use embedding::embedding;
+pub use graph::Graph;
 pub use grouped::ungroup_heads;
 pub use host::product::host_favors_bf16;
 pub use int8::{Int8Matrix, MAX_INT8_DEPTH, frozen_linear, int8_matmul};

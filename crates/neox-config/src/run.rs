@@ -58,6 +58,8 @@ pub struct Run {
     pub seed: u32,
     /// Which activations the backward pass computes again.
     pub recomputation: Recomputation,
+    /// Whether to replay a step's passes as a CUDA graph.
+    pub cuda_graph: bool,
     /// Lines for the user: keys without effect, and parallelism that is not there.
     pub notes: Vec<String>,
 }

@@ -82,6 +82,11 @@ impl TokenBatch {
         Self { pairs: Some(Box::new(pairs)), ..self }
     }
 
+    /// Whether its inputs and targets are all there is to it: it is not masked, packed or paired.
+    pub fn is_plain(&self) -> bool {
+        self.counted.is_none() && self.boundaries.is_none() && self.pairs.is_none()
+    }
+
     /// What the loss is the mean over: so many targets, or so many pairs. Padding alone has none.
     pub fn counted(&self) -> usize {
         let targets =

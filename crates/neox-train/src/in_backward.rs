@@ -7,13 +7,12 @@ use burn::tensor::Tensor;
 use burn_lowbit::StepReport;
 use burn_lowbit::optim::{GradientSums, GradientVisitor};
 use burn_lowbit::pass::{Schedule, Task};
+use lowbit_kernels::among_workers;
 use neox_config::Update;
 use neox_metrics::Phase;
 use neox_model::TokenBatch;
 
 use crate::figures::Figures;
-use lowbit_kernels::among_workers;
-
 use crate::{Error, Trainer};
 
 impl Trainer {
@@ -30,26 +29,13 @@ impl Trainer {
         if self.update == Update::InBackward {
             return self.step_in_backward(step, lr, micro_batches, None, enter).0;
         }
-        let gradients = self.gradients(step, micro_batches, &mut enter);
+        let (gradients, _) = self.pass(step, micro_batches, &mut enter);
         enter(Phase::Optimizer);
         self.update(lr, gradients)
     }
 
     /// Also returns the rewards of any pairs.
     pub(crate) fn step_in_backward(
-        self,
-        step: u64,
-        lr: f64,
-        micro_batches: &[TokenBatch],
-        figures: Option<&mut Figures>,
-        enter: impl FnMut(Phase) + Send,
-    ) -> (Result<(Self, StepReport), Error>, Vec<Tensor<1>>) {
-        among_workers(&self.device.clone(), || {
-            self.updating_pass(step, lr, micro_batches, figures, enter)
-        })
-    }
-
-    fn updating_pass(
         mut self,
         step: u64,
         lr: f64,
@@ -57,24 +43,27 @@ impl Trainer {
         figures: Option<&mut Figures>,
         enter: impl FnMut(Phase) + Send,
     ) -> (Result<(Self, StepReport), Error>, Vec<Tensor<1>>) {
-        let phases = RefCell::new((None, enter));
-        let announce = |phase| {
-            let (last, enter) = &mut *phases.borrow_mut();
-            if last.replace(phase) != Some(phase) {
-                enter(phase);
-            }
-        };
-        let schedule = Schedule { micro_batches: micro_batches.len(), ..self.schedule };
-        let tasks = schedule
-            .tasks_by_stage()
-            .inspect(|task: &Task| announce(neox_plan::phase_of(*task, schedule)));
-        let (sums, keyed) = (self.empty_sums(micro_batches), self.keyed(step, micro_batches));
-        let watcher = BeforeUpdate { announce: &announce, figures };
-        let mut sink = self.optimizer.step_in_backward(lr, &self.model, sums).with_visitor(watcher);
-        let (model, rewards) = self.model.run_updating_pass(tasks, &keyed, &mut sink);
-        announce(Phase::Optimizer);
-        let finished = sink.finish(model).map_err(|failed| failed.error.into());
-        (finished.map(|(model, report)| (Self { model, ..self }, report)), rewards)
+        among_workers(&self.device.clone(), || {
+            let phases = RefCell::new((None, enter));
+            let announce = |phase| {
+                let (last, enter) = &mut *phases.borrow_mut();
+                if last.replace(phase) != Some(phase) {
+                    enter(phase);
+                }
+            };
+            let schedule = Schedule { micro_batches: micro_batches.len(), ..self.schedule };
+            let tasks = schedule
+                .tasks_by_stage()
+                .inspect(|task: &Task| announce(neox_plan::phase_of(*task, schedule)));
+            let (sums, keyed) = (self.empty_sums(micro_batches), self.keyed(step, micro_batches));
+            let watcher = BeforeUpdate { announce: &announce, figures };
+            let mut sink =
+                self.optimizer.step_in_backward(lr, &self.model, sums).with_visitor(watcher);
+            let (model, rewards) = self.model.run_updating_pass(tasks, &keyed, &mut sink);
+            announce(Phase::Optimizer);
+            let finished = sink.finish(model).map_err(|failed| failed.error.into());
+            (finished.map(|(model, report)| (Self { model, ..self }, report)), rewards)
+        })
     }
 }
 

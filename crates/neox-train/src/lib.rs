@@ -18,6 +18,7 @@ mod process_groups;
 mod profiler;
 mod read_ahead;
 mod reference;
+mod replay;
 mod rollback;
 mod session;
 mod trainer;

@@ -1,5 +1,7 @@
 //! A model with its optimizer, and one training step.
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 use burn::tensor::{DType, Device, Tensor};
 use burn_lowbit::optim::GradientSums;
 use burn_lowbit::pass::{Schedule, Task};
@@ -16,6 +18,7 @@ use neox_store::{Pretrained, file_type};
 
 use crate::Error;
 use crate::process_groups::ProcessGroups;
+use crate::replay::Replay;
 
 /// The random streams under a run's seed.
 const INIT: u64 = 0;
@@ -42,6 +45,7 @@ pub struct Trainer {
     pub(crate) device: Device,
     pub(crate) schedule: Schedule,
     pub(crate) update: Update,
+    pub(crate) replay: Mutex<Replay>,
 }
 
 impl Trainer {
@@ -110,6 +114,7 @@ impl Trainer {
             device: device.clone(),
             schedule: neox_plan::schedule(run),
             update: run.optimizer.update,
+            replay: Replay::new(run).into(),
         })
     }
 
@@ -121,11 +126,32 @@ impl Trainer {
         micro_batches: &[TokenBatch],
         enter: impl FnMut(Phase) + Send,
     ) -> GradientSums {
-        self.pass(step, micro_batches, enter).0
+        self.launch_pass(step, micro_batches, enter).0
     }
 
-    /// Those gradients, and the rewards of any pairs.
+    /// Those gradients for an update that comes before the next call, and the rewards of any pairs.
     pub(crate) fn pass(
+        &self,
+        step: u64,
+        micro_batches: &[TokenBatch],
+        enter: impl FnMut(Phase) + Send,
+    ) -> (GradientSums, Vec<Tensor<1>>) {
+        let (on, scale) = ((&self.model, &self.device), self.optimizer.scaler().scale());
+        let pass = |batches: &[TokenBatch]| self.gradients(step, batches, |_| {});
+        let replayed = self.replay().gradients(on, scale, micro_batches, pass);
+        replayed.map_or_else(|| self.launch_pass(step, micro_batches, enter), |it| (it, Vec::new()))
+    }
+
+    pub(crate) fn replay(&self) -> MutexGuard<'_, Replay> {
+        self.replay.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Why its steps go without the CUDA graph that the run asks for, if that is news.
+    pub fn take_warning(&self) -> Option<String> {
+        self.replay().warning.take()
+    }
+
+    fn launch_pass(
         &self,
         step: u64,
         micro_batches: &[TokenBatch],

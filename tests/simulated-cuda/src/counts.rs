@@ -6,10 +6,12 @@ use serde::Serialize;
 
 #[derive(Default, Serialize)]
 pub struct Counts {
-    /// By the kernel's name.
+    /// By the kernel's name. One that a graph replays counts once, as the host has asked for it once.
     pub launches: BTreeMap<String, u64>,
     /// Calls of cuBLASLt.
     pub products: u64,
+    /// Launches of graphs.
+    pub replays: u64,
     /// Calls of NCCL.
     pub collectives: u64,
     /// Those of kernels, once for each warp.

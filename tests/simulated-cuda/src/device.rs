@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::collections::HashMap;
-use std::sync::{LazyLock, Mutex, MutexGuard};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 
 use crate::Outcome;
 use crate::card::{CARDS, Card};
@@ -22,7 +22,14 @@ pub struct Device {
     pub events_made: usize,
     pub kernels: Vec<Kernel>,
     pub spares: Spares,
+    /// The stream whose work is being recorded and not done, and that work so far.
+    pub capture: Option<(Handle, Graph)>,
+    /// Graphs and their executables, until they are destroyed.
+    pub graphs: Vec<Option<Graph>>,
 }
+
+/// Pieces of work by name, in their order.
+pub type Graph = Vec<(String, Arc<dyn Fn(&mut Device) -> Outcome + Send + Sync>)>;
 
 pub static DEVICES: LazyLock<Vec<Mutex<Device>>> = LazyLock::new(|| {
     CARDS.iter().enumerate().map(|(ordinal, card)| Device::new(ordinal, card).into()).collect()
@@ -65,6 +72,8 @@ impl Device {
             events_made: 0,
             kernels: Vec::new(),
             spares: Spares::default(),
+            capture: None,
+            graphs: Vec::new(),
         }
     }
 
@@ -81,6 +90,28 @@ impl Device {
         Ok(handle.index())
     }
 
+    /// For a call that would spoil a capture, or that is not simulated in one.
+    pub fn require_no_capture(&self) -> Outcome {
+        require!(self.capture.is_none(), "a stream is being captured");
+        Ok(())
+    }
+
+    /// Records `work` if `stream` is being captured, and otherwise [runs](Self::run) it.
+    pub fn queue(
+        &mut self,
+        stream: Handle,
+        name: &str,
+        work: impl Fn(&mut Self) -> Outcome + Send + Sync + 'static,
+    ) -> Outcome {
+        match &mut self.capture {
+            Some((captured, graph)) if *captured == stream => {
+                graph.push((name.to_owned(), Arc::new(work)));
+                Ok(())
+            }
+            _ => self.run(stream, name, work),
+        }
+    }
+
     /// Does `work` now, as the next piece in `stream`.
     pub fn run(
         &mut self,
@@ -88,6 +119,7 @@ impl Device {
         name: &str,
         work: impl FnOnce(&mut Self) -> Outcome,
     ) -> Outcome {
+        self.require_no_capture()?;
         let stream = self.index_of(stream)?;
         work(self)?;
         let footprint = self.memory.take_footprint();
@@ -96,7 +128,8 @@ impl Device {
         self.order.add(stream, name, footprint)
     }
 
-    pub fn host_waits(&mut self, point: &Clock) {
+    pub fn host_waits(&mut self, point: &Clock) -> Outcome {
         self.counts.host_waits += u64::from(self.order.host_waits(point));
+        self.require_no_capture()
     }
 }

@@ -55,6 +55,16 @@ impl GradientSums {
         Self { reduction: None, ..self }
     }
 
+    /// Other handles to the losses and to the sums of `module`, which never leave this replica. A step
+    /// that takes those leaves these as they are.
+    #[must_use]
+    pub fn share(&self, module: &impl Module) -> Self {
+        let mut shared = Self::new(self.loss_scale, self.micro_batches, self.widen, None);
+        shared.losses.clone_from(&self.losses);
+        module.visit(&mut Share { from: &self.sums, to: &mut shared.sums });
+        shared
+    }
+
     /// Backpropagates one micro batch's mean loss, and adds the gradients of `module`.
     pub fn backward(&mut self, module: &impl Module, loss: Tensor<1>) {
         let mut gradients = self.scale_loss(loss).backward();
@@ -203,6 +213,19 @@ impl ModuleVisitor for Move<'_> {
         if !self.held.contains(&param.id)
             && let Some(sum) = self.from.remove::<D>(param.id)
         {
+            self.to.register(param.id, sum);
+        }
+    }
+}
+
+struct Share<'a> {
+    from: &'a GradientsParams,
+    to: &'a mut GradientsParams,
+}
+
+impl ModuleVisitor for Share<'_> {
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        if let Some(sum) = self.from.get::<D>(param.id) {
             self.to.register(param.id, sum);
         }
     }

@@ -27,6 +27,10 @@ impl Turn<'_> {
     /// Where `buffer` lies, for work that joins the stream in this turn. This also makes the
     /// device's context current, and the stream wait for the buffer's own.
     pub fn address(&mut self, buffer: BufferBinding) -> Result<u64, ServerError> {
+        // CubeCL tells a graph that it is recording only of the pages that its own kernels touch.
+        if let Some(recording) = self.server.capturing(StreamId::current()) {
+            recording.touch(buffer.stream, buffer.memory.descriptor().location());
+        }
         let held = self.server.get_resource(buffer, StreamId::current())?;
         let address = held.resource().ptr;
         self.held.push(held);

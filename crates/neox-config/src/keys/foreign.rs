@@ -168,7 +168,7 @@ pub(crate) fn namesakes(config: &Config) -> impl Iterator<Item = String> {
 mod tests {
     use std::collections::BTreeSet;
 
-    use super::super::table::{KEYS, Status};
+    use super::super::{KEYS, Status};
     use super::*;
 
     const TABLES: [&[Row]; 5] = [ARGUMENTS, NAMESAKES, TRL, PEFT, OTHERS];

@@ -2,13 +2,14 @@
 
 mod check;
 mod foreign;
+mod status;
 mod table;
 mod unknown;
 
 pub(crate) use check::{check, unsupported};
 pub(crate) use foreign::namesakes;
+pub(crate) use status::Status;
 use table::KEYS;
-pub(crate) use table::Status;
 pub(crate) use unknown::unknown;
 
 /// Longer than any key. No more of an unknown one is shown, or compared with those of the table.

@@ -70,6 +70,7 @@ impl Config {
         let profile = observers::profile(keys, trace_folder)?;
         let seed = seed(keys)?;
         let recomputation = recomputation(keys, model.layers)?;
+        let cuda_graph = keys.flag("cuda_graph")?;
         batch::check_token_counts(keys, &batch, &steps)?;
 
         let unsplit = parallel::why_unsplit(&optimizer, frozen.is_some());
@@ -104,6 +105,7 @@ impl Config {
             profile,
             seed,
             recomputation,
+            cuda_graph,
             notes,
         })
     }

@@ -108,6 +108,7 @@ fn defaults_are_upstreams() {
         tensorboard: None,
         wall_clock_breakdown: false,
         memory_profiling: false,
+        cuda_graph: false,
         monitor: Some(neox_config::MonitorConfig::new()),
         profile: None,
         seed: 1234,

@@ -124,6 +124,7 @@ impl Training {
         let report = model.take_report()?;
         let rewards = self.session.mean_rewards(model.take_rewards())?;
         model.profiler().leave()?;
+        model.trainer().take_warning().into_iter().for_each(|it| self.session.note(it));
 
         let grad_norm = match report.outcome {
             StepOutcome::Applied { gradient_norm, copied } => {

@@ -46,6 +46,7 @@ fn evaluate(
     if session.groups.any(on_record.is_some()) {
         return Ok(());
     }
+    model.trainer().replay().release();
     model.profiler().enter(Phase::Evaluation);
     let loss = mean_loss(session, model, data);
     session.bar.set_prefix("");

@@ -167,7 +167,47 @@ fn a_layer_takes_few_launches_and_moves_few_bytes() {
         [0, 1, 2].map(|figure| both[figure] - first[figure])
     });
     assert_eq!((deep[0] - shallow[0], deep[2]), (22.0, 1.0), "launches, and a step's waits");
-    assert!(deep[1] - shallow[1] < 36.5, "{} passes over the stream", deep[1] - shallow[1]);
+    assert!(deep[1] - shallow[1] < 34.5, "{} passes over the stream", deep[1] - shallow[1]);
+}
+
+#[test]
+#[ignore = "needs the simulated device"]
+fn a_cuda_graph_changes_no_bit_and_is_recorded_again_when_it_must_be() {
+    let machine = Machine::new("a100");
+    // The scale doubles after steps 6 and 12, and step 4 is followed by an evaluation.
+    let train = format!(
+        "{TRAIN} --device cuda --set num_layers=1 --set seq_length=32 --set train_iters=12 \
+         --set gradient_accumulation_steps=2 --set fp16.initial_scale_power=8 \
+         --set fp16.loss_scale_window=6 --set eval_interval=4"
+    );
+    let [plain, replayed] = [false, true].map(|is_on| {
+        let line = format!("{train} --out {is_on} --set cuda_graph={is_on}");
+        let notes = finish(&mut machine.command(&line), 0).stderr;
+        assert!(!notes.contains("without `cuda_graph`"), "{notes}");
+        machine.take_counts().remove(0)
+    });
+    assert_eq!(machine.project.metrics("true"), machine.project.metrics("false"));
+    assert_eq!([&plain["replays"], &replayed["replays"]], [0, 8]);
+    // Four steps without it, and a rehearsal and a recording for steps 3, 5 and 9.
+    let passes = |counts| launches(counts, "key_gradient") / 2;
+    assert_eq!([passes(&plain), passes(&replayed)], [12, 4 + 2 * 3]);
+}
+
+#[test]
+#[ignore = "needs the simulated device"]
+fn a_run_that_no_cuda_graph_can_replay_says_why() {
+    let machine = Machine::new("a100");
+    let train = format!(
+        "{ONE_STEP} --set train_iters=3 --set eval_iters=0 --set cuda_graph=true \
+         --set hidden_dropout=0 --set attention_dropout=0"
+    );
+    for (setting, why) in [("hidden_dropout=0.1", "dropout"), ("eod_mask_loss=true", "masked")] {
+        let notes = finish(&mut machine.command(&format!("{train} --set {setting}")), 0).stderr;
+        assert_names(&notes, &["without `cuda_graph`", why]);
+        assert_eq!(machine.take_counts()[0]["replays"], 0);
+    }
+    let notes = machine.project.run(&train.replacen("cuda", "cpu", 1)).stderr;
+    assert_names(&notes, &["without `cuda_graph`: the device is not CUDA's"]);
 }
 
 #[test]

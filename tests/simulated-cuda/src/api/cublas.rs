@@ -268,11 +268,12 @@ extern "C" fn cublasLtMatmul(
         let mut device = Device::current()?;
         device.index_of(handle)?;
         device.counts.products += 1;
-        device.run(stream, "cublasLtMatmul", |Device { memory, .. }| {
+        let (vector, factors) = (operation.bias, [*alpha, *beta]);
+        device.queue(stream, "cublasLtMatmul", move |Device { memory, .. }| {
             if workspace_size > 0 {
                 memory.spoil(workspace, workspace_size)?;
             }
-            gemm.run(memory, [a, b, c, d], operation.bias, [*alpha, *beta])
+            gemm.run(memory, [a, b, c, d], vector, factors)
         })
     })
 }

@@ -24,7 +24,9 @@ extern "C" fn cuMemAlloc_v2(address: Out<u64>, size: usize) -> Status {
     let mut made = None;
     call("cuMemAlloc", || {
         require!(size > 0, "an allocation cannot be empty");
-        made = Device::current()?.memory.allocate(size).map(|it| address.write(it));
+        let mut device = Device::current()?;
+        device.require_no_capture()?;
+        made = device.memory.allocate(size).map(|it| address.write(it));
         Ok(())
     });
     made.map_or(OUT_OF_MEMORY, |_| 0)
@@ -35,14 +37,14 @@ extern "C" fn cuMemFree_v2(address: u64) -> Status {
     call("cuMemFree", || {
         let mut device = Device::current()?;
         let end = device.order.end_of_all();
-        device.host_waits(&end);
+        device.host_waits(&end)?;
         device.memory.release(address)
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuMemAllocHost_v2(pointer: Out<*mut c_void>, size: usize) -> Status {
-    call("cuMemAllocHost", || Device::current().map(drop));
+    call("cuMemAllocHost", || Device::current()?.require_no_capture());
     // SAFETY: this only allocates.
     let made = unsafe { libc::aligned_alloc(4096, size.next_multiple_of(4096)) };
     if pointer.write(made).is_null() { OUT_OF_MEMORY } else { 0 }
@@ -56,6 +58,7 @@ unsafe extern "C" fn cuMemFreeHost(pointer: *mut c_void) -> Status {
 }
 
 /// One end of a `CUDA_MEMCPY2D`.
+#[derive(Clone, Copy)]
 #[repr(C)]
 struct End {
     x: usize,
@@ -83,6 +86,7 @@ impl End {
     }
 }
 
+#[derive(Clone, Copy)]
 #[repr(C)]
 struct Rows {
     from: End,
@@ -90,6 +94,11 @@ struct Rows {
     width: usize,
     height: usize,
 }
+
+// SAFETY: as for the driver, the caller keeps the host's rows for as long as a copy or its graph may run.
+unsafe impl Send for Rows {}
+// SAFETY: the same.
+unsafe impl Sync for Rows {}
 
 impl Rows {
     /// # Safety
@@ -124,10 +133,10 @@ impl Rows {
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn cuMemcpy2DAsync_v2(rows: &Rows, stream: Handle) -> Status {
+unsafe extern "C" fn cuMemcpy2DAsync_v2(&rows: &Rows, stream: Handle) -> Status {
     // SAFETY: the caller describes memory that it has.
-    let copy = |device: &mut Device| unsafe { rows.copy(device) };
-    call("a copy", || Device::current()?.run(stream, "a copy", copy))
+    let copy = move |device: &mut Device| unsafe { rows.copy(device) };
+    call("a copy", || Device::current()?.queue(stream, "a copy", copy))
 }
 
 /// # Safety

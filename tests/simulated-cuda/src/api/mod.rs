@@ -3,6 +3,7 @@
 
 mod cublas;
 mod gemm;
+mod graphs;
 mod machine;
 mod memory;
 mod modules;

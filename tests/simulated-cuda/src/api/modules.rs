@@ -102,11 +102,14 @@ unsafe extern "C" fn cuLaunchKernel(
         let (grid, block) = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]);
         let launch = Launch { grid, block, shared: shared as usize, parameters };
         *device.counts.launches.entry(name.clone()).or_default() += 1;
-        let outcome =
-            device.run(stream, &name, |Device { kernels, memory, spares, counts, .. }| {
+        let outcome = device.queue(
+            stream,
+            &name,
+            move |Device { kernels, memory, spares, counts, .. }| {
                 counts.instructions += kernels[index].run(&launch, memory, spares)?;
                 Ok(())
-            });
+            },
+        );
         outcome.map_err(|fault| format!("{name}: {fault}"))
     })
 }

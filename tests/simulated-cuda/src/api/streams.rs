@@ -44,8 +44,7 @@ extern "C" fn cuStreamSynchronize(stream: Handle) -> Status {
     call("cuStreamSynchronize", || {
         let mut device = stream.owner()?;
         let end = device.order.end_of(stream.index());
-        device.host_waits(&end);
-        Ok(())
+        device.host_waits(&end)
     })
 }
 
@@ -83,6 +82,7 @@ extern "C" fn cuEventDestroy_v2(event: Handle) -> Status {
 extern "C" fn cuEventRecord(event: Handle, stream: Handle) -> Status {
     call("cuEventRecord", || {
         let mut device = stream.owner()?;
+        device.require_no_capture()?;
         let now = (device.order.end_of(stream.index()), device.counts.instructions);
         *mark(&mut device, event)? = Some(now);
         Ok(())
@@ -94,8 +94,7 @@ extern "C" fn cuEventSynchronize(event: Handle) -> Status {
     call("cuEventSynchronize", || {
         let mut device = event.owner()?;
         let (point, _) = recorded(&mut device, event)?;
-        device.host_waits(&point);
-        Ok(())
+        device.host_waits(&point)
     })
 }
 
