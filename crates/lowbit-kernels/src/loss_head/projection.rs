@@ -9,6 +9,7 @@ use crate::{Arithmetic, Int8Matrix, MAX_INT8_DEPTH, Operand};
 
 /// Rows of the head's weight. They are quantised once, for all chunks of tokens, but transposed for each:
 /// beside the logits, a second copy would raise the step's peak.
+#[expect(clippy::large_enum_variant, reason = "there is one at a time")]
 pub enum Projection {
     Floats(Operand),
     Codes(Int8Matrix),
