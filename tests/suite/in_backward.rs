@@ -3,7 +3,7 @@
 use burn::module::{Module, Param};
 use burn::tensor::{DType, Device, Tensor};
 use burn_lowbit::nn::{EmbeddingConfig, Weight};
-use burn_lowbit::pass::{self, Resident, Schedule, Stage};
+use burn_lowbit::pass::{Executor, Schedule, Stage};
 use burn_lowbit::*;
 use neox_config::Model;
 use neox_model::{GptNeoxConfig, RandomKey, TokenBatch};
@@ -56,7 +56,7 @@ fn try_step(
     let mut step = optimizer.step_in_backward(1.0, &terms, sums);
     let tasks =
         Schedule { stages: 3, micro_batches, recompute: Some(1), spared: 0 }.tasks_by_stage();
-    let terms = pass::run(terms, tasks, |_| slopes, &mut step, &mut Resident);
+    let terms = Executor::default().run(terms, tasks, |_| slopes, &mut step);
     step.finish(terms)
 }
 
@@ -152,7 +152,7 @@ fn a_tied_int8_weight_stays_one_and_is_updated_in_place() {
     let mut step = optimizer.step_in_backward(0.125, &stages, sums);
     let tasks =
         Schedule { stages: 2, micro_batches: 1, recompute: None, spared: 0 }.tasks_by_stage();
-    let stages = pass::run(stages, tasks, |_| (), &mut step, &mut Resident);
+    let stages = Executor::default().run(stages, tasks, |_| (), &mut step);
     let (stages, report) = step.finish(stages).unwrap();
     assert!(matches!(report.outcome, StepOutcome::Applied { copied: 0, .. }), "{report:?}");
     assert_eq!(decoded(&stages[1]), decoded(&stages[0]));
@@ -171,7 +171,7 @@ fn a_pass_that_is_short_of_a_micro_batch_or_of_another_module_is_refused() {
     let mut step = optimizer.step_in_backward(1.0, &*failed.module, sums);
     let tasks =
         Schedule { stages: 3, micro_batches: 1, recompute: None, spared: 0 }.tasks_by_stage();
-    let others = pass::run(terms(&Device::flex()), tasks, |_| [1.0; 3], &mut step, &mut Resident);
+    let others = Executor::default().run(terms(&Device::flex()), tasks, |_| [1.0; 3], &mut step);
     assert!(step.finish(others).unwrap_err().to_string().contains("another module's"));
 }
 
@@ -208,11 +208,15 @@ fn with_nothing_to_clip_it_gives_the_bits_and_the_readings_of_the_default_step()
                 let report;
                 (model, report) = if in_backward {
                     let mut sink = optimizer.step_in_backward(0.01, &model, sums);
-                    let (model, _) =
-                        model.run_updating_pass(schedule.tasks_by_stage(), &batches, &mut sink);
+                    let (model, _) = model.run_updating_pass(
+                        Executor::default(),
+                        schedule.tasks_by_stage(),
+                        &batches,
+                        &mut sink,
+                    );
                     sink.finish(model).unwrap()
                 } else {
-                    model.run_pass(schedule.tasks(), &batches, &mut sums);
+                    model.run_pass(Executor::default(), schedule.tasks(), &batches, &mut sums);
                     optimizer.step(0.01, model, sums).unwrap()
                 };
                 let StepOutcome::Applied { gradient_norm, copied: 0 } = report.outcome else {

@@ -67,7 +67,7 @@ pub fn accumulate(
 ) {
     let schedule =
         pass::Schedule { stages: model.config().stages(), micro_batches: 1, recompute, spared: 0 };
-    model.run_pass(schedule.tasks(), &[(batch.clone(), noise)], sums);
+    model.run_pass(pass::Executor::default(), schedule.tasks(), &[(batch.clone(), noise)], sums);
 }
 
 fn build(config: &Model, precision: Precision, device: &Device) -> (GptNeox, Lowbit, TokenBatch) {

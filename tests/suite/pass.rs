@@ -7,10 +7,8 @@ use burn::optim::{GradientsParams, SgdConfig};
 use burn::tensor::{DType, Device, Gradients, Tensor};
 use burn_lowbit::nn::Linear;
 use burn_lowbit::optim::GradientSums;
-use burn_lowbit::parameters::{
-    ParameterMapper, ParameterVisitor, map_parameters, visit_parameters,
-};
-use burn_lowbit::pass::{self, Action, Keep, Residency, Resident, Schedule, Sink, Stage, Task};
+use burn_lowbit::parameters::{ParameterVisitor, visit_parameters};
+use burn_lowbit::pass::{Action, Executor, Keep, Schedule, Sink, Stage, Task};
 use burn_lowbit::{AdamConfig, LowbitConfig};
 
 use crate::support::*;
@@ -66,10 +64,10 @@ fn numbers(chain: &Vec<Layer>, sums: Option<&GradientSums>) -> Vec<f32> {
     gather.1
 }
 
-fn gradients(tasks: Vec<Task>, residency: &mut impl Residency<Layer>) -> Vec<f32> {
+fn gradients(tasks: Vec<Task>) -> Vec<f32> {
     let (chain, optimizer) = LowbitConfig::new(AdamConfig::new()).init(chain()).unwrap();
     let mut sums = optimizer.begin_step(2);
-    numbers(&pass::run(chain, tasks, batch, &mut sums, residency), Some(&sums))
+    numbers(&Executor::default().run(chain, tasks, batch, &mut sums), Some(&sums))
 }
 
 fn tasks(micro_batches: usize, recompute: Option<usize>) -> Vec<Task> {
@@ -115,7 +113,7 @@ fn every_order_of_tasks_gives_the_gradients_of_one_graph() {
     let choices = [None, Some(1), Some(2), Some(9)];
     let partial = [sparing(1).tasks().collect(), sparing(1).tasks_by_stage().collect()];
     for order in choices.into_iter().flat_map(|it| [tasks(2, it), by_stage(it)]).chain(partial) {
-        assert!(gradients(order, &mut Resident) == numbers(&whole, Some(&sums)));
+        assert!(gradients(order) == numbers(&whole, Some(&sums)));
     }
 }
 
@@ -147,35 +145,25 @@ fn a_sink_can_update_each_stage_as_soon_as_it_has_gone_backward() {
     let whole = chain();
     let mut gradients = loss(&whole, 0).backward();
     let expected = numbers(&descend(whole, &mut gradients), None);
-    let updated = pass::run(chain(), tasks(1, Some(2)), batch, &mut Descend, &mut Resident);
+    let updated = Executor::default().run(chain(), tasks(1, Some(2)), batch, &mut Descend);
     assert!(numbers(&updated, None) == expected && expected != numbers(&chain(), None));
 }
 
+/// Each rank's turns, as the micro batches that go forward and backward.
 #[test]
-fn a_stage_needs_its_weights_only_while_the_residency_lends_them() {
-    /// Keeps the weights elsewhere, and leaves NaN in their place.
-    struct Offloaded(Vec<Layer>);
-    struct Spoil;
-
-    impl ParameterMapper for Spoil {
-        fn map<const D: usize>(&mut self, _: &str, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-            param.map(|weight| (weight * f32::NAN).detach().require_grad())
-        }
-    }
-
-    impl Residency<Layer> for Offloaded {
-        fn fetch(&mut self, task: Task, stage: Layer) -> Layer {
-            if self.0.len() == task.stage {
-                self.0.push(stage);
-            }
-            self.0[task.stage].clone()
-        }
-
-        fn release(&mut self, _: Task, stage: Layer) -> Layer {
-            map_parameters(stage, &mut Spoil)
-        }
-    }
-
-    let expected = gradients(tasks(2, None), &mut Resident);
-    assert!(gradients(tasks(2, Some(2)), &mut Offloaded(Vec::new())) == expected);
+fn a_pipeline_fills_and_then_takes_one_forward_and_one_backward() {
+    let order = |own, later, micro_batches| {
+        let schedule = Schedule { stages: STAGES, micro_batches, recompute: Some(2), spared: 0 };
+        let letter = |Task { micro_batch, stage, action }| match action {
+            Action::Forward(_) => format!("F{stage}.{micro_batch}"),
+            Action::Recompute => format!("R{stage}.{micro_batch}"),
+            Action::Backward => format!("B{stage}.{micro_batch}"),
+        };
+        schedule.tasks_of(own, later).map(letter).collect::<Vec<_>>().join(" ")
+    };
+    assert_eq!(order(0..1, 2, 4), "F0.0 F0.1 F0.2 B0.0 F0.3 B0.1 B0.2 B0.3");
+    assert_eq!(order(0..1, 3, 2), "F0.0 F0.1 B0.0 B0.1");
+    // Stages 1 and 2 are one group, unless two ranks have them.
+    assert_eq!(order(1..2, 2, 1), "F1.0 R1.0 B1.0");
+    assert_eq!(order(2..4, 1, 2), "F2.0 F3.0 F2.1 F3.1 R3.0 B3.0 R2.0 B2.0 R3.1 B3.1 R2.1 B2.1");
 }

@@ -4,7 +4,7 @@
 
 use burn::tensor::activation::{log_sigmoid, log_softmax};
 use burn::tensor::{DType, Device, Int, Tensor};
-use burn_lowbit::pass::Schedule;
+use burn_lowbit::pass::{Executor, Schedule};
 use burn_lowbit::*;
 use lowbit_kernels::{Pairs, linear_preference_loss};
 use neox_config::{Model, Parameter};
@@ -47,15 +47,18 @@ fn dpo_is_trls_in_any_micro_batches(target: &Target) {
         let ((reference, _), (policy, mut optimizer)) = (load("reference"), load("policy"));
         let paired = |(tokens, counted)| {
             let batch = TokenBatch::masked(tokens, counted, 12, &target.device);
-            let reference = values(&reference.log_probabilities(batch.clone()));
+            let reference =
+                values(&reference.log_probabilities(Executor::default(), batch.clone()));
             (batch.paired(&reference, 0.3), RandomKey::new(0))
         };
         let batches: Vec<_> = micro_batches.into_iter().map(paired).collect();
         let counts: Vec<_> = batches.iter().map(|(batch, _)| batch.counted()).collect();
         let mut sums = optimizer.begin_weighted_step(&counts);
         let schedule = Schedule { stages: 4, micro_batches: batches.len(), recompute, spared: 0 };
-        let rewards =
-            values(&Tensor::cat(policy.run_pass(schedule.tasks(), &batches, &mut sums), 0));
+        let rewards = values(&Tensor::cat(
+            policy.run_pass(Executor::default(), schedule.tasks(), &batches, &mut sums),
+            0,
+        ));
 
         let check = |name: &str, ours: &[f32], bound| {
             let error = relative_error(ours, &floats(&fixture[name]));

@@ -5,7 +5,7 @@
 //! - [`nn`]: the layers of a transformer, over fused kernels, with INT8 products and LoRA.
 //! - [`pass`]: runs a model backward a stage at a time, with activation checkpointing, and can
 //!   update each stage at once.
-//! - [`parallel`]: data parallelism with ZeRO, and tensor parallelism.
+//! - [`parallel`]: ZeRO, tensor and pipeline parallelism, and offload to the host or a file.
 //! - [`monitor`]: measures what low precision costs, and says which setting to change.
 //!
 //! For Burn's stock `Learner`, implement `LossStep` and call `LowbitConfig::learner`. For a loop of

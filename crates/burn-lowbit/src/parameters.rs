@@ -18,6 +18,17 @@ pub(crate) fn vacant_codes() -> Int8Matrix {
     Int8Matrix::from_codes(&[0], Tensor::zeros([1], (&Device::flex(), DType::F32)))
 }
 
+/// The id of tensor number `part`, from 1, of the codes that the parameter `stand_in` stands in for. So
+/// the clones of a tied weight have the same.
+pub(crate) fn code_id(stand_in: ParamId, part: u64) -> ParamId {
+    ParamId::from(stand_in.val().wrapping_add(part))
+}
+
+/// Those of INT8's words and scales.
+pub(crate) fn int8_ids(stand_in: ParamId) -> [ParamId; 2] {
+    [1, 2].map(|part| code_id(stand_in, part))
+}
+
 /// Looks at each float parameter, for [`visit_parameters`].
 pub trait ParameterVisitor {
     /// Called once for each place where a parameter stands.

@@ -34,8 +34,9 @@ impl Graph {
         mut work: impl FnMut() -> T,
     ) -> Result<(Self, T), String> {
         let device = device.clone().inner();
-        // This refuses other devices. The rehearsal may still move the weights.
-        addresses(&device, module)?;
+        if !is_cuda(&device) {
+            return Err("the device is not CUDA's".to_owned());
+        }
         let on = device.as_dispatch();
         Dispatch::graph_prepare(on).map_err(|error| error.to_string())?;
         // Fusion would leave out what is dropped before it has run.
@@ -46,7 +47,7 @@ impl Graph {
         let launches = Dispatch::graph_stop_capture(on);
         let (output, launches) =
             output.and_then(|it| Ok((it, launches?))).map_err(|error| error.to_string())?;
-        let (thread, weights) = (thread::current().id(), addresses(&device, module)?);
+        let (thread, weights) = (thread::current().id(), addresses(module)?);
         Ok((Self { launches, device, thread, weights }, output))
     }
 
@@ -65,7 +66,7 @@ impl Graph {
     ) -> Result<(), String> {
         if thread::current().id() != self.thread {
             return Err("another thread has recorded it".to_owned());
-        } else if addresses(&self.device, module)? != self.weights {
+        } else if addresses(module)? != self.weights {
             return Err("the weights are no longer where it reads them".to_owned());
         }
         for [to, from] in inputs {
@@ -81,7 +82,7 @@ impl Graph {
 }
 
 /// Where each parameter lies.
-fn addresses(device: &Device, module: &impl Module) -> Result<Vec<u64>, String> {
+fn addresses(module: &impl Module) -> Result<Vec<u64>, String> {
     struct Weights(Vec<DispatchTensor>);
 
     impl ModuleVisitor for Weights {
@@ -92,12 +93,20 @@ fn addresses(device: &Device, module: &impl Module) -> Result<Vec<u64>, String> 
 
     let mut weights = Weights(Vec::new());
     module.visit(&mut weights);
+    let found = cfg_select! {
+        feature = "cuda" => cuda::addresses(weights.0),
+        _ => None,
+    };
+    found.ok_or_else(|| "it has no weights to read".to_owned())
+}
+
+fn is_cuda(device: &Device) -> bool {
     #[cfg(feature = "cuda")]
     if crate::cuda::card_of(device).is_some() {
-        return cuda::addresses(weights.0).ok_or_else(|| "it has no weights to read".to_owned());
+        return true;
     }
     let _ = device;
-    Err("the device is not CUDA's".to_owned())
+    false
 }
 
 #[cfg(feature = "cuda")]

@@ -34,6 +34,7 @@ pub mod cuda;
 mod elementwise;
 mod embedding;
 mod excerpt;
+mod flat;
 mod fork;
 #[cfg(feature = "cubecl")]
 mod fusion;
@@ -72,9 +73,10 @@ pub use attention::{
 pub use backward::backward_from;
 pub use blockwise::{BLOCK_SIZE, DynamicMap, Quantized, dequantize, quantize};
 pub use coded::{Coded, rows_per_band};
-pub use collective::{Alone, Collective, Pending, Ranks, linear_map, over_nccl};
+pub use collective::{Alone, Collective, Pending, Ranks, linear_map, nccl_wait, over_nccl};
 pub use elementwise::{accumulate, add, convert, dropout, padded};
 pub use embedding::embedding;
+pub use flat::{Flat, moved};
 pub use graph::Graph;
 pub use grouped::ungroup_heads;
 pub use host::product::host_favors_bf16;
@@ -85,10 +87,9 @@ pub use loss_head::{Chunks, Logits, Pairs, linear_cross_entropy, linear_preferen
 pub use matmul::{matmul, matmul_accumulate};
 pub use nf4::{NF4_LEVELS, Nf4Matrix};
 pub use norm::{Norm, Standard, normalize, normalize_fork};
-pub use operand::Operand;
+pub use operand::{Lender, Operand};
 pub use optimizer::{
-    Fp16Range, Gate, Grain, Layout, ParameterState, Rounding, Sample, Sampler, StateTensor, Step,
-    VectorUpdate,
+    Fp16Range, Gate, Grain, Layout, ParameterState, Rounding, Sample, Sampler, Step, VectorUpdate,
 };
 pub use random::{Dropout, RandomKey};
 pub use reduce::{SquareSums, column_sums};

@@ -4,8 +4,9 @@ use burn::tensor::{DType, Tensor};
 
 use crate::autodiff::{is_tracked, raw, with_partial_backward};
 use crate::fork::{Skipped, fork};
+use crate::int8::{Term, int8_term};
 use crate::matmul::weight_and_bias_gradients;
-use crate::{Addends, MAX_INT8_DEPTH, Operand, column_sums, int8_matmul};
+use crate::{Addends, MAX_INT8_DEPTH, Operand, column_sums};
 
 /// The products of a linear layer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -24,7 +25,7 @@ pub enum LinearProduct {
 pub enum Arithmetic {
     /// By [`matmul`](crate::matmul), in the operands' type with FP32 sums.
     Float,
-    /// By [`int8_matmul`], or from the codes of a weight that is stored in INT8.
+    /// By [`int8_matmul`](crate::int8_matmul), or from the codes of a weight that is stored in INT8.
     Int8,
 }
 
@@ -73,10 +74,10 @@ fn layer(
     let output = Output.take(arithmetic, values.clone(), &weights, addends.clone(), dtype);
 
     let (weights, values) =
-        (is_tracked(&x).then_some(weights), weight.is_tracked().then_some(values));
+        (is_tracked(&x).then(|| weight.kept()), weight.is_tracked().then_some(values));
     let ([trains_bias, tracks_matrix], [bias, matrix]) = addends.into_inputs(&output);
     with_partial_backward(output, [x.into_dispatch(), weight.input(), bias, matrix], move |grad| {
-        let grad_x = weights.map(|weights| {
+        let grad_x = weights.map(|weights| weights()).map(|weights| {
             let (arithmetic, addends) =
                 (choose(InputGradient, &grad, &weights), Addends::matrix(skipped.take()));
             InputGradient.take(arithmetic, grad.clone(), &weights, addends, dtype)
@@ -118,15 +119,18 @@ impl LinearProduct {
         let stored = rhs.int8().filter(|_| lhs.dims()[1] <= MAX_INT8_DEPTH);
         let addends = addends.into();
         addends.check([lhs.dims()[0], rhs.dims()[usize::from(self != Self::Output)]], dtype);
+        let sharers = rhs.sharers(usize::from(self == Self::Output));
         match (arithmetic, self, stored) {
             (Arithmetic::Float, Self::Output, _) => rhs.project_plus(lhs, addends, dtype),
             (Arithmetic::Float, ..) => rhs.pull_back_plus(lhs, addends, dtype),
-            (_, Self::Output, Some(codes)) => codes.project_in_int8(lhs, addends, dtype),
+            (_, Self::Output, Some(codes)) => codes.project_in_int8(lhs, addends, dtype, sharers),
             (_, Self::Output, None) => {
-                int8_matmul(lhs, rhs.to_floats().transpose(), addends, dtype)
+                int8_term([lhs, rhs.to_floats().transpose()], addends, dtype, sharers)
             }
-            (_, _, Some(codes)) => codes.pull_back_in_int8(lhs, addends, dtype),
-            (_, _, None) => int8_matmul(lhs, rhs.to_floats(), addends, dtype),
+            (_, _, Some(codes)) => {
+                codes.pull_back_in_int8((lhs, Term::Whole), addends.matrix, dtype, sharers)
+            }
+            (_, _, None) => int8_term([lhs, rhs.to_floats()], addends, dtype, sharers),
         }
     }
 }

@@ -1,13 +1,15 @@
 //! A weight as the layers' kernels take it: in floats, or in codes.
 
+use std::fmt::Debug;
 use std::ops::Range;
+use std::sync::Arc;
 
 use burn::backend::DispatchTensor;
 use burn::tensor::{DType, Int, Tensor};
 
 use crate::autodiff::is_tracked;
 use crate::matmul::{add_product, matmul_plus};
-use crate::{Addends, Coded, Int8Matrix};
+use crate::{Addends, Coded, Int8Matrix, Ranks};
 
 /// A weight of `[outputs, inputs]`, or a table of `[ids, width]`.
 #[derive(Clone, Debug)]
@@ -15,11 +17,33 @@ pub struct Operand {
     /// Beside codes it only stands in for the weight: it has its type, and gets its gradient.
     values: Tensor<2>,
     codes: Option<Box<Coded>>,
+    /// For its rows and for its columns, the ranks that have the others.
+    sharers: [Option<Arc<dyn Ranks>>; 2],
+    lender: Option<Arc<dyn Lender>>,
+}
+
+/// Has a weight at hand again when a backward pass needs it, so that the graph need not hold it.
+pub trait Lender: Debug + Send + Sync {
+    /// The same values as in the forward pass.
+    fn weight(&self) -> Operand;
+}
+
+impl Lender for Operand {
+    fn weight(&self) -> Operand {
+        self.clone()
+    }
 }
 
 impl From<Tensor<2>> for Operand {
     fn from(values: Tensor<2>) -> Self {
-        Self { values, codes: None }
+        Self { values, codes: None, sharers: [None, None], lender: None }
+    }
+}
+
+/// A frozen weight.
+impl From<&Int8Matrix> for Operand {
+    fn from(matrix: &Int8Matrix) -> Self {
+        Self::coded(Coded::Int8(matrix.clone()), matrix.scales().unsqueeze())
     }
 }
 
@@ -27,7 +51,32 @@ impl Operand {
     /// A weight that computes in the type of `stand_in`. If that is tracked, it gets the gradient of
     /// the whole weight, whatever its own shape.
     pub fn coded(codes: Coded, stand_in: Tensor<2>) -> Self {
-        Self { values: stand_in, codes: Some(Box::new(codes)) }
+        Self { codes: Some(Box::new(codes)), ..stand_in.into() }
+    }
+
+    /// For a weight of which `ranks` each have a run along `axis`. Where an INT8 product sums along that,
+    /// they agree on its scales, and so must all take it together.
+    #[must_use]
+    pub fn split_among(mut self, ranks: Arc<dyn Ranks>, axis: usize) -> Self {
+        self.sharers[axis] = Some(ranks);
+        self
+    }
+
+    /// A linear layer then keeps the `lender` for its backward pass, and not the weight.
+    #[must_use]
+    pub fn lent_by(self, lender: Arc<dyn Lender>) -> Self {
+        Self { lender: Some(lender), ..self }
+    }
+
+    pub(crate) fn sharers(&self, axis: usize) -> Option<&dyn Ranks> {
+        self.sharers[axis].as_deref()
+    }
+
+    /// What a backward pass holds on to, to get it outside autodiff.
+    pub(crate) fn kept(&self) -> impl FnOnce() -> Self + Send + use<> {
+        let lender = self.lender.clone().unwrap_or_else(|| Arc::new(self.clone().inner()));
+        let sharers = self.sharers.clone();
+        move || Self { sharers, ..lender.weight().inner() }
     }
 
     /// Its rows and columns.
@@ -104,7 +153,8 @@ impl Operand {
         }
     }
 
-    pub(crate) fn is_tracked(&self) -> bool {
+    /// Whether a gradient is wanted for it.
+    pub fn is_tracked(&self) -> bool {
         is_tracked(&self.values)
     }
 

@@ -95,8 +95,8 @@ impl World {
         std::env::var_os(OPEN_MPI_COUNT).map(|_| Duration::from_secs(1))
     }
 
-    /// From now on, a process that has waited this long for the others ends the run. At first it
-    /// waits for ever.
+    /// From now on, a process that has waited this long for the others, in MPI or in NCCL, ends the run and
+    /// names those that are at fault. At first it waits for ever.
     pub fn limit_waits(&self, limit: Duration) {
         #[cfg(feature = "mpi")]
         self.joined.iter().for_each(|joined| joined.limit_waits(limit));

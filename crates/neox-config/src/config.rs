@@ -32,6 +32,8 @@ pub struct Config {
     pub(crate) ranks: Option<NonZeroU32>,
     /// Those of the run's checkpoint, if it resumes.
     pub(crate) batch_ranks: Option<u64>,
+    /// What that checkpoint's token table is padded to a multiple of.
+    pub(crate) vocab_multiple: Option<usize>,
     /// Whether the run that is resumed took no notice of `fp16.type`.
     pub(crate) began_in_fp16: bool,
     pub(crate) auto_precision: AutoPrecision,
@@ -121,6 +123,12 @@ impl Config {
     /// and so keeps its global batch on any number of processes. `global_num_gpus` still wins.
     pub fn with_batch_ranks(&self, batch_ranks: u64) -> Self {
         Self { batch_ranks: Some(batch_ranks), ..self.clone() }
+    }
+
+    /// This config for a run whose token table is padded to a multiple of this, whatever its
+    /// `model_parallel_size` is now.
+    pub fn with_vocab_multiple(&self, multiple: usize) -> Self {
+        Self { vocab_multiple: Some(multiple), ..self.clone() }
     }
 
     /// This config for a run that has FP16 weights, and was `saved` with this

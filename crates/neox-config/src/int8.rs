@@ -1,5 +1,6 @@
 //! Which layers compute in INT8, which have frozen weights and in what form, and which get adapters.
 
+use lowbit_spec::Split;
 use serde::{Deserialize, Serialize};
 
 use crate::{Fill, Model, Parameter, Projection, Role};
@@ -176,12 +177,22 @@ impl Frozen {
         };
         let adapter = |name: &str, part: Option<&Projection>| {
             let outputs = part.map_or(parameter.shape[0], Projection::outputs);
-            let matrix = |letter, shape, fill| {
-                parameter.beside(&format!("{name}.{letter}"), shape, Role::Adapter, fill)
+            let matrix = |letter, shape, fill, split| Parameter {
+                split,
+                ..parameter.beside(&format!("{name}.{letter}"), shape, Role::Adapter, fill)
             };
+            let by_outputs = parameter.split_along(0).map(|whole| match part {
+                Some(part) => Split { axis: 0, segments: part.segments.clone() },
+                None => whole,
+            });
             Adapter {
-                a: matrix('a', vec![*rank, parameter.shape[1]], Fill::FanIn),
-                b: matrix('b', vec![outputs, *rank], Fill::Constant(0.0)),
+                a: matrix(
+                    'a',
+                    vec![*rank, parameter.shape[1]],
+                    Fill::FanIn,
+                    parameter.split_along(1),
+                ),
+                b: matrix('b', vec![outputs, *rank], Fill::Constant(0.0), by_outputs),
                 part: part.cloned(),
             }
         };

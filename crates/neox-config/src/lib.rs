@@ -64,7 +64,7 @@ pub use lowbit_spec::{
 };
 pub use model::{Init, Model, Norm, Positions};
 pub use optimizer::{Optimizer, ParameterGroup, Update};
-pub use parallel::Parallel;
+pub use parallel::{Offload, Parallel, Partition, Place};
 pub use parameters::{Fill, Parameter, Projection, Role};
 pub use paths::expand_home;
 pub use recipe::{RECIPES_BY_MEMORY, recipe_names};

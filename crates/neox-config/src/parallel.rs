@@ -1,18 +1,29 @@
 //! How a run is laid out over its processes.
 
-/// The ranks of a run. Neighbouring ranks share a model: rank `r` has shard `r % shards` of replica
-/// `r / shards`.
+use std::fmt;
+use std::ops::Range;
+use std::path::PathBuf;
+
+use crate::Run;
+
+/// The ranks of a run. Those that talk most are neighbours: a rank's number is
+/// `(pipeline stage × replicas + replica) × shards + shard`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Parallel {
     /// Copies of the model, each of which takes its share of a step's micro batches.
     pub replicas: usize,
-    /// Ranks among which each copy is split.
+    /// Ranks that each run some of a copy's [stages](Run::pipeline_stages).
+    pub pipeline: usize,
+    /// What those have equal shares of.
+    pub partition: Partition,
+    /// Ranks among which each stage is split.
     pub shards: usize,
     /// The most shards that this config could run in, which `shards` divides. The optimizer's blocks
     /// follow this, so that its state does not depend on the ranks.
     pub most_shards: usize,
-    /// What the replicas divide: 0 for nothing, 1 for the optimizer's state, 2 for gradients too.
+    /// What the replicas divide: 0 for nothing, 1 for the optimizer's state, 2 for gradients too, and
+    /// 3 for weights as well.
     pub zero_stage: u8,
     /// The data-parallel ranks of the batch arithmetic, whether or not they are there.
     pub batch_ranks: u64,
@@ -27,6 +38,88 @@ pub struct Parallel {
 impl Parallel {
     /// How many processes there are.
     pub fn ranks(&self) -> usize {
-        self.replicas * self.shards
+        self.replicas * self.pipeline * self.shards
+    }
+}
+
+impl fmt::Display for Parallel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { replicas, pipeline, shards, zero_stage, .. } = *self;
+        write!(f, "{replicas} data-parallel")?;
+        if replicas > 1 && zero_stage > 0 {
+            write!(f, " at ZeRO stage {zero_stage}")?;
+        }
+        write!(f, " x {shards} tensor-parallel")?;
+        if pipeline > 1 { write!(f, " x {pipeline} pipeline stages") } else { Ok(()) }
+    }
+}
+
+/// What the ranks of a pipeline have equal shares of.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Partition {
+    /// The arithmetic of a step, the head's included.
+    #[default]
+    Work,
+    /// Parameters.
+    Parameters,
+    /// Blocks, with the embeddings and the head each counted as one if its flag is set.
+    Layers([bool; 2]),
+}
+
+/// What waits away from the device between its uses.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Offload {
+    /// The model's matrices.
+    pub weights: Place,
+    /// The optimizer's state. The gradients and the update are then the host's.
+    pub state: Place,
+}
+
+/// Where tensors wait.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Place {
+    /// On the device that computes.
+    #[default]
+    Device,
+    /// In the host's memory.
+    Host,
+    /// In a file in this folder.
+    File(PathBuf),
+}
+
+impl Run {
+    /// The [stages](crate::Model::stages) of each rank of the pipeline, for a token table of `vocab` rows.
+    /// Only the last may have no block.
+    pub fn pipeline_stages(&self, vocab: usize) -> Vec<Range<usize>> {
+        let ([embeddings, block, head], ranks) = (self.stage_costs(vocab), self.parallel.pipeline);
+        let (mut blocks, mut end, mut all) = (self.model.layers, self.model.stages(), Vec::new());
+        // From the last, since a head may be more than a share by itself.
+        for earlier in (1..ranks).rev() {
+            let head = if all.is_empty() { head } else { 0.0 };
+            let share = (embeddings + blocks as f64 * block + head) / (earlier + 1) as f64;
+            let taken = ((share - head) / block).round() as usize;
+            blocks -= taken.clamp(usize::from(!all.is_empty()), blocks - earlier);
+            all.push(blocks + 1..std::mem::replace(&mut end, blocks + 1));
+        }
+        all.into_iter().chain(std::iter::once(0..end)).rev().collect()
+    }
+
+    /// Those of the embeddings, of a block and of the head.
+    fn stage_costs(&self, vocab: usize) -> [f64; 3] {
+        let model = &self.model;
+        let elements = |stage| -> f64 {
+            model.stage_parameters(stage, vocab).iter().map(|it| it.elements() as f64).sum()
+        };
+        let head = vocab as f64 * model.hidden as f64;
+        match self.parallel.partition {
+            Partition::Layers([first, last]) => [first, true, last].map(f64::from),
+            Partition::Parameters => [elements(0), elements(1), head],
+            Partition::Work => {
+                // A token's two products with half the keys are those of so many weights.
+                let attention = self.batch.seq_length as f64 * model.attention_width() as f64;
+                [0.0, self.passes() * (elements(1) + attention), 3.0 * head]
+            }
+        }
     }
 }

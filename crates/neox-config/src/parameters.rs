@@ -18,7 +18,7 @@ pub struct Parameter {
     pub role: Role,
     /// The stage that has it: 0 for the embeddings, then each block, then the head.
     pub stage: usize,
-    /// How tensor parallelism cuts it, if it does.
+    /// How tensor parallelism cuts it, if it does and the ranks [divide](Self::split_among) that.
     pub split: Option<Split>,
     /// Its values before training.
     pub fill: Fill,
@@ -38,12 +38,14 @@ pub struct Projection {
     pub layer: String,
     /// Our rows, in its order.
     pub rows: Vec<Range<usize>>,
+    /// How many of those each of its [parts](Part) has.
+    pub segments: Vec<usize>,
 }
 
 impl Projection {
     /// How many rows it has.
     pub fn outputs(&self) -> usize {
-        self.rows.iter().map(Range::len).sum()
+        self.segments.iter().sum()
     }
 }
 
@@ -90,9 +92,21 @@ impl Parameter {
         self.shape.iter().product()
     }
 
+    /// How so many `shards` cut it. Each has all of a token table whose rows they do not divide.
+    pub fn split_among(&self, shards: usize) -> Option<&Split> {
+        self.split.as_ref().filter(|split| split.divides(shards))
+    }
+
+    /// Its split, if that is along `axis`.
+    pub(crate) fn split_along(&self, axis: usize) -> Option<Split> {
+        self.split.clone().filter(|split| split.axis == axis)
+    }
+
     /// The scales that go with it, if it is frozen in INT8.
     pub fn scales(&self) -> Self {
-        self.beside("frozen.scales", vec![self.shape[0]], Role::Scales, Fill::Constant(1.0))
+        let scales =
+            self.beside("frozen.scales", vec![self.shape[0]], Role::Scales, Fill::Constant(1.0));
+        Self { split: self.split_along(0), ..scales }
     }
 
     /// Those if it is frozen in NF4: a code for the scale of each 64 elements, the largest of each 256
@@ -118,6 +132,12 @@ impl Model {
     /// The embeddings, each block, and the head.
     pub fn stages(&self) -> usize {
         self.layers + 2
+    }
+
+    /// Whether tensor parallelism cuts its attention. With one head of keys it cuts only the MLP, unless the
+    /// two are summed together.
+    pub fn splits_attention(&self) -> bool {
+        self.kv_heads > 1 || self.parallel_residual
     }
 
     /// Its parameters with `vocab` rows in its token table, in the order of the modules' fields.
@@ -172,6 +192,7 @@ impl Model {
         let output_bias = self.attention_bias && !self.only_qkv_bias;
 
         list.norm(&path("input_layernorm"), norm, hidden);
+        let attention = list.all.len();
         let parts = &[Part::Queries, Part::Keys, Part::Values];
         list.linear(
             &path("attention.query_key_value"),
@@ -181,7 +202,10 @@ impl Model {
             self.attention_bias,
         );
         if self.qk_norm {
+            let first = list.all.len();
             list.norm(&path("attention.qk_layernorm"), norm, hidden);
+            let by_column = list.all[first..].iter_mut().filter(|_| norm != Norm::Scale);
+            by_column.for_each(|it| it.split = Some(outputs(vec![hidden])));
         }
         if self.head_norms {
             list.norm(&path("attention.q_norm"), norm, self.head_size());
@@ -195,6 +219,9 @@ impl Model {
             output_init,
             output_bias,
         );
+        if !self.splits_attention() {
+            list.all[attention..].iter_mut().for_each(|it| it.split = None);
+        }
         if self.post_norms {
             list.norm(&path("attention_output_norm"), norm, hidden);
         }
@@ -255,6 +282,10 @@ impl Model {
         let projection = |(name, parts): &(String, Vec<Part>)| Projection {
             layer: format!("{}.{block}.{name}", family.blocks),
             rows: parts.iter().flat_map(|&part| self.rows_of(part)).collect(),
+            segments: parts
+                .iter()
+                .map(|&it| self.rows_of(it).iter().map(Range::len).sum())
+                .collect(),
         };
         linears.map(projection).collect()
     }

@@ -32,6 +32,8 @@ pub struct Run {
     pub batch: Batch,
     /// Its processes.
     pub parallel: Parallel,
+    /// What each of them keeps away from its device.
+    pub offload: crate::Offload,
     /// Where tokens come from.
     pub data: Data,
     /// How long to train, and how often to evaluate and log.

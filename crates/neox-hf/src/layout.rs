@@ -35,7 +35,7 @@ pub(crate) struct Piece {
 pub(crate) fn pieces(names: &Names, parameter: &Parameter) -> Vec<Piece> {
     let kind = &parameter.path[parameter.layer().len()..];
     let is_transposed = names.is_transposed && parameter.role == Role::Matrix;
-    let part = |projection @ Projection { layer, rows }: &Projection| {
+    let part = |projection @ Projection { layer, rows, .. }: &Projection| {
         let mut shape = parameter.shape.clone();
         shape[0] = projection.outputs();
         if is_transposed {

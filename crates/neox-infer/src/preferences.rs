@@ -4,7 +4,7 @@ use std::mem::take;
 
 use burn::tensor::Device;
 use neox_data::{MicroBatch, Sample};
-use neox_model::{GptNeox, TokenBatch};
+use neox_model::{Executor, GptNeox, TokenBatch};
 
 use crate::evaluation::BATCH_TOKENS;
 use crate::{Error, Result};
@@ -60,7 +60,8 @@ impl Agreement {
         let MicroBatch { length, tokens, counted, .. } =
             MicroBatch::new(answers, model.config().max_positions);
         let batch = TokenBatch::masked(&tokens, &counted, length, device);
-        let values: Vec<f64> = model.log_probabilities(batch).try_into_vec_as()?;
+        let values: Vec<f64> =
+            model.log_probabilities(Executor::default(), batch).try_into_vec_as()?;
         if !values.iter().all(|value| value.is_finite()) {
             return Err(Error::NotFinite);
         }

@@ -33,9 +33,9 @@ pub(crate) struct Block {
     pub post_attention_layernorm: Option<Norm>,
     pub mlp: Mlp,
     pub mlp_output_norm: Option<Norm>,
-    /// The ranks that each give a term of a branch's output.
+    /// The ranks that each give a term of the attention's output, and those of the MLP's.
     #[module(skip)]
-    pub group: TensorGroup,
+    pub groups: [TensorGroup; 2],
     /// Whether attention and the MLP both read the block's input.
     pub is_parallel: bool,
     pub has_window: bool,
@@ -83,16 +83,17 @@ impl Block {
             let (normalized, x) = norm.branch(x);
             (context.shown(name, normalized), x)
         };
+        let [attention_group, group] = &self.groups;
         let (first, x) = open(&self.input_layernorm, "input_layernorm", x);
         let Some(second_norm) = &self.post_attention_layernorm else {
-            return self.join(x, [attend(first.clone()), mlp(first)], context);
+            return self.join(x, [attend(first.clone()), mlp(first)], group, context);
         };
         let (x, waiting) = match self.is_parallel {
             true => (x, Some(attend(first))),
-            false => (self.join(x, [attend(first)], context), None),
+            false => (self.join(x, [attend(first)], attention_group, context), None),
         };
         let (second, x) = open(second_norm, "post_attention_layernorm", x);
-        self.join(x, waiting.into_iter().chain([mlp(second)]), context)
+        self.join(x, waiting.into_iter().chain([mlp(second)]), group, context)
     }
 
     /// Finishes the `branches`, and adds them to the residual `stream`.
@@ -100,6 +101,7 @@ impl Block {
         &self,
         stream: Tensor<2>,
         branches: impl IntoIterator<Item = Branch<'a>>,
+        group: &TensorGroup,
         context: Context,
     ) -> Tensor<2> {
         let needs_outputs =
@@ -118,10 +120,10 @@ impl Block {
             };
         let total =
             |start| branches.into_iter().fold(start, add_branch).expect("there is a branch");
-        match self.group.size() {
+        match group.size() {
             1 => total(Some(stream)),
             // One sum over the ranks serves all the branches.
-            _ => add(stream, self.group.leave(total(None))),
+            _ => add(stream, group.leave(total(None))),
         }
     }
 }

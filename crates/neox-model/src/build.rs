@@ -1,9 +1,9 @@
-//! Builds the modules from the list of parameters. Here alone does the model meet tensor parallelism
+//! Builds the modules from the list of parameters. Here alone does the model meet other ranks, offload
 //! and weights that are stored as codes.
 
 use std::collections::{HashMap, HashSet};
 use std::convert::Infallible;
-use std::sync::Arc;
+use std::ops::Range;
 
 use burn::module::{Module, Param};
 use burn::tensor::{DType, Device, Tensor, TensorData};
@@ -11,7 +11,7 @@ use burn_lowbit::nn::{
     AttentionConfig, Coded, Embedding, Int8, Linear, Lora, LossHead, Norm, RandomKey, SplitLora,
     Standard, Weight,
 };
-use burn_lowbit::parallel::{Alone, Ranks, TensorGroup, take_shard};
+use burn_lowbit::parallel::{Parallel, Split, TensorGroup, take_shard};
 use burn_lowbit::{Int8Matrix, Nf4Matrix};
 use neox_config::{Adapter, Frozen, Model, Parameter, Positions, Role, Storage};
 
@@ -37,8 +37,9 @@ pub struct GptNeoxConfig<'a> {
     pub int8: Option<Int8>,
     /// Whether the head takes its products in INT8 as it is trained.
     pub int8_head: bool,
-    /// The ranks that share the model. They must take every pass together, on the same tokens.
-    pub tensor_group: Arc<dyn Ranks>,
+    /// This process's place among others, which the optimizer must be given too. Each stage is parked or
+    /// left out as soon as it is built.
+    pub parallel: Parallel,
 }
 
 impl<'a> GptNeoxConfig<'a> {
@@ -52,7 +53,7 @@ impl<'a> GptNeoxConfig<'a> {
             trained_in_int8: HashSet::new(),
             int8: None,
             int8_head: false,
-            tensor_group: Arc::new(Alone),
+            parallel: Parallel::default(),
         }
     }
 
@@ -75,24 +76,31 @@ impl<'a> GptNeoxConfig<'a> {
         device: &Device,
         fetch: impl FnMut(&Parameter) -> Result<TensorData, E>,
     ) -> Result<GptNeox, E> {
-        let (model, group) = (self.model, TensorGroup::new(&self.tensor_group));
+        let (model, group) = (self.model, TensorGroup::new(&self.parallel.tensor_group));
         let listed = HashMap::new();
         let mut builder =
             Builder { config: self, group, device, fetch, listed, errors: Vec::new() };
         builder.list(0);
-        let embed_in = builder.embedding("embed_in")?.expect("every model has it");
-        let embed_positions = builder.embedding("embed_positions")?;
-        let layers = (0..model.layers).map(|it| builder.block(it)).collect::<Result<_, _>>()?;
-        builder.list(model.layers + 1);
-        let final_layer_norm = builder.norm("final_layer_norm")?.feeding(&builder.group);
+        let last = model.layers + 1;
+        let Embedding { weight, norm, group } =
+            builder.embedding("embed_in")?.expect("every model has it");
+        let users = if model.tied_head { &[0, last][..] } else { &[0] };
+        let embed_in =
+            Embedding { weight: self.place(users, weight), norm: self.place(&[0], norm), group };
+        let embed_positions = self.place(&[0], builder.embedding("embed_positions")?);
+        let block = |number| Ok(self.place(&[number + 1], builder.block(number)?));
+        let layers = (0..model.layers).map(block).collect::<Result<_, _>>()?;
+        builder.list(last);
+        let final_layer_norm = builder.norm("final_layer_norm")?.feeding(&embed_in.group);
         let head = builder.listed.remove("embed_out.weight");
         let head = head.map(|head| builder.fetch_weight(&head)).transpose()?;
+        let embed_out = head.map(|weight| LossHead::new(weight, &embed_in.group));
         Ok(GptNeox {
             embed_in,
             embed_positions,
             layers,
-            final_layer_norm,
-            embed_out: head.map(|weight| LossHead::new(weight, &builder.group)),
+            final_layer_norm: self.place(&[last], final_layer_norm),
+            embed_out: self.place(&[last], embed_out),
             config: model.clone(),
             rotary: RotaryTables::default(),
             sinusoids: (model.positions == Positions::Sinusoidal).then(|| sinusoids(model, device)),
@@ -100,6 +108,14 @@ impl<'a> GptNeoxConfig<'a> {
             int8_head: self.int8_head,
             frozen_errors: builder.errors.into(),
         })
+    }
+
+    /// A `part` that these `stages` use, as this rank keeps it.
+    fn place<M: Module>(&self, stages: &[usize], part: M) -> M {
+        match stages.iter().any(|stage| self.parallel.pipeline.stages.contains(stage)) {
+            true => self.parallel.park(part),
+            false => self.parallel.leave_out(part),
+        }
     }
 }
 
@@ -123,7 +139,9 @@ impl<E, F: FnMut(&Parameter) -> Result<TensorData, E>> Builder<'_, F> {
 
     fn block(&mut self, number: usize) -> Result<Block, E> {
         self.list(number + 1);
-        let (model, group) = (self.config.model, self.group.clone());
+        let (model, mlp_group) = (self.config.model, self.group.clone());
+        let group =
+            if model.splits_attention() { mlp_group.clone() } else { TensorGroup::default() };
         let path = |layer| format!("layers.{number}.{layer}");
         let attention = AttentionConfig::new(model.hidden, model.heads)
             .with_n_kv_heads(Some(model.kv_heads))
@@ -134,7 +152,11 @@ impl<E, F: FnMut(&Parameter) -> Result<TensorData, E>> Builder<'_, F> {
             .with_alibi(model.positions == Positions::Alibi)
             .with_dropout(model.attention_dropout);
         // As in GPT-NeoX, a layer norm takes all heads together, and the others each on its own.
-        let heads = if standard(model) == Standard::Variance { 1 } else { model.heads };
+        let over_heads = |norm: Norm| match standard(model) {
+            Standard::Variance => norm.across(&group),
+            Standard::Length => norm.by_head(model.heads / group.size()).within(&group),
+            _ => norm.by_head(model.heads / group.size()),
+        };
         let mut norm_if = |has: bool, layer| has.then(|| self.norm(&path(layer))).transpose();
         let qk_norm = norm_if(model.qk_norm, "attention.qk_layernorm")?;
         let q_norm = norm_if(model.head_norms, "attention.q_norm")?;
@@ -144,7 +166,7 @@ impl<E, F: FnMut(&Parameter) -> Result<TensorData, E>> Builder<'_, F> {
         let mlp_output_norm = norm_if(model.post_norms, "mlp_output_norm")?;
         let mut attention = attention.assemble(
             self.linear(&path("attention.query_key_value"))?,
-            qk_norm.map(|norm| norm.by_head(heads)),
+            qk_norm.map(over_heads),
             self.linear(&path("attention.dense"))?,
             &group,
         );
@@ -155,16 +177,16 @@ impl<E, F: FnMut(&Parameter) -> Result<TensorData, E>> Builder<'_, F> {
             input_layernorm: self.norm(&path("input_layernorm"))?.feeding(&group),
             attention,
             attention_output_norm: attention_output_norm.map(|norm| norm.following(&group)),
-            post_attention_layernorm: second_norm.map(|norm| norm.feeding(&group)),
+            post_attention_layernorm: second_norm.map(|norm| norm.feeding(&mlp_group)),
             mlp: Mlp {
-                dense_h_to_4h: self.linear(&path("mlp.dense_h_to_4h"))?,
-                dense_4h_to_h: self.linear(&path("mlp.dense_4h_to_h"))?.row_parallel(&group),
+                dense_h_to_4h: self.linear(&path("mlp.dense_h_to_4h"))?.column_parallel(&mlp_group),
+                dense_4h_to_h: self.linear(&path("mlp.dense_4h_to_h"))?.row_parallel(&mlp_group),
                 activation: model.activation,
                 gated: model.gated,
             },
-            mlp_output_norm: mlp_output_norm.map(|norm| norm.following(&group)),
+            mlp_output_norm: mlp_output_norm.map(|norm| norm.following(&mlp_group)),
             // A norm at a branch's end has summed the ranks' terms already.
-            group: if model.post_norms { TensorGroup::default() } else { group },
+            groups: if model.post_norms { Default::default() } else { [group, mlp_group] },
             has_window: model.window_of(number).is_some(),
             is_parallel: model.parallel_residual,
             dropout: model.hidden_dropout,
@@ -178,7 +200,7 @@ impl<E, F: FnMut(&Parameter) -> Result<TensorData, E>> Builder<'_, F> {
         let gain = self.param(&format!("{layer}.norm.weight"))?;
         let bias = self.param(&format!("{layer}.norm.bias"))?;
         let norm = Norm::new(Standard::Variance, Model::STABLE_EPSILON, gain, bias);
-        let group = table.split.map_or_else(TensorGroup::default, |_| self.group.clone());
+        let group = self.split_of(&table).map_or_else(TensorGroup::default, |_| self.group.clone());
         Ok(Some(Embedding { weight, norm: table.is_stable.then_some(norm), group }))
     }
 
@@ -197,8 +219,11 @@ impl<E, F: FnMut(&Parameter) -> Result<TensorData, E>> Builder<'_, F> {
             linear = linear.frozen(frozen.outlier_threshold);
         }
         if let Some(frozen) = frozen {
+            let (rows, ranks) = (&matrix.shape[..1], &self.config.parallel.tensor_group);
+            let own = self.split_of(&matrix).filter(|split| split.axis == 0);
+            let own = own.map(|split| split.runs(rows, ranks.rank(), ranks.size()));
             (linear.lora, linear.split_lora) =
-                adapters(frozen, &matrix, |it| self.fetch_param(it))?;
+                adapters(frozen, &matrix, own, |it| self.fetch_param(it))?;
         }
         Ok(self.config.int8.iter().fold(linear, |linear, int8| linear.with_int8(int8, layer)))
     }
@@ -227,12 +252,16 @@ impl<E, F: FnMut(&Parameter) -> Result<TensorData, E>> Builder<'_, F> {
     }
 
     fn fetch_weight(&mut self, matrix: &Parameter) -> Result<Weight, E> {
-        let (data, device) = (self.fetch_shard(matrix)?, self.device);
-        let stored = stored_codes(matrix, &data, device, |it| self.fetch_shard(it))?;
-        let codes = match (stored, self.storage_of(matrix)) {
-            (Some(codes), _) => codes,
-            (None, Storage::Float) => return Ok(self.floats(matrix, data).into()),
-            (None, storage) => self.freeze(matrix, tensor(data, device), storage),
+        let (whole, storage, device) =
+            (self.fetch_whole(matrix)?, self.storage_of(matrix), self.device);
+        let codes = if whole.dtype().is_float() && storage != Storage::Float {
+            self.freeze(matrix, tensor(whole, device), storage)
+        } else {
+            let own = self.shard_of(matrix, whole);
+            match stored_codes(matrix, &own, device, |it| self.fetch_shard(it))? {
+                Some(codes) => codes,
+                None => return Ok(self.floats(matrix, own).into()),
+            }
         };
         let weight = Weight::from_codes(codes, self.config.dtype, device);
         Ok(weight.set_require_grad(self.is_trained(matrix)))
@@ -245,35 +274,60 @@ impl<E, F: FnMut(&Parameter) -> Result<TensorData, E>> Builder<'_, F> {
             _ => Coded::Int8(Int8Matrix::quantize(floats.clone())),
         };
         self.errors.extend(codes.error_against(floats).map(|error| (matrix.path.clone(), error)));
-        codes
+        // It is cut only now, so that its scales are those of whole rows.
+        let (Coded::Int8(whole), Some(_)) = (&codes, self.split_of(matrix)) else { return codes };
+        let own = self.shard_of(matrix, TensorData::new(whole.codes(), whole.dims()));
+        let scales =
+            tensor(self.shard_of(&matrix.scales(), whole.scales().into_data()), self.device);
+        Coded::Int8(Int8Matrix::from_codes(own.as_slice().expect("it is I8"), scales))
     }
 
     /// It is cut before it goes to the device.
     fn fetch_shard(&mut self, parameter: &Parameter) -> Result<TensorData, E> {
+        self.fetch_whole(parameter).map(|whole| self.shard_of(parameter, whole))
+    }
+
+    fn fetch_whole(&mut self, parameter: &Parameter) -> Result<TensorData, E> {
         let whole = (self.fetch)(parameter)?;
         let fits = whole.dtype() == DType::U8 || whole.shape().to_vec() == parameter.shape;
         assert!(fits, "`{}` has the shape {:?}", parameter.path, whole.shape());
-        Ok(match parameter.split.as_ref().filter(|_| self.group.size() > 1) {
-            Some(split) => take_shard(&whole, split, &*self.config.tensor_group),
+        Ok(whole)
+    }
+
+    fn shard_of(&self, parameter: &Parameter, whole: TensorData) -> TensorData {
+        match self.split_of(parameter) {
+            Some(split) => take_shard(&whole, split, &*self.config.parallel.tensor_group),
             None => whole,
-        })
+        }
+    }
+
+    fn split_of<'p>(&self, parameter: &'p Parameter) -> Option<&'p Split> {
+        parameter.split_among(self.config.parallel.most_shards).filter(|_| self.group.size() > 1)
     }
 }
 
-/// The adapter over all of `matrix`, or those over its parts, from the matrices that `fetch` gives.
+/// The adapter over all of `matrix`, or those over its parts, from the matrices that `fetch` gives. They
+/// are for a rank's `own_rows` of it, if it has not all.
 pub fn adapters<E>(
     frozen: &Frozen,
     matrix: &Parameter,
+    own_rows: Option<Vec<Range<usize>>>,
     mut fetch: impl FnMut(&Parameter) -> Result<Param<Tensor<2>>, E>,
 ) -> Result<(Option<Lora>, Option<SplitLora>), E> {
+    let own_rows: Vec<_> = match own_rows {
+        Some(runs) => runs.into_iter().flatten().collect(),
+        None => (0..matrix.shape[0]).collect(),
+    };
     let mut parts = Vec::new();
     for Adapter { a, b, part } in frozen.adapters(matrix) {
         let alpha = frozen.lora.as_ref().expect("it has adapters").alpha;
         let lora = Lora::new(fetch(&a)?, fetch(&b)?, alpha);
         let Some(part) = part else { return Ok((Some(lora), None)) };
-        parts.push((lora, part.rows.into_iter().flatten().collect()));
+        let outputs =
+            part.rows.into_iter().flatten().filter_map(|row| own_rows.binary_search(&row).ok());
+        parts.push((lora, outputs.collect()));
     }
-    Ok((None, (!parts.is_empty()).then(|| SplitLora::new(parts, matrix.shape[0]))))
+    Ok((None, (!parts.is_empty()).then(|| SplitLora::new(parts, own_rows.len()))))
 }
 
 fn standard(model: &Model) -> Standard {

@@ -19,6 +19,7 @@ mod tokens;
 
 pub use build::{GptNeoxConfig, adapters};
 pub use burn_lowbit::nn::RandomKey;
+pub use burn_lowbit::pass::Executor;
 pub use codes::stored_codes;
 pub use decoder::{Decoder, TextId};
 pub use ends::Scored;

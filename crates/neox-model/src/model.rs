@@ -5,6 +5,7 @@ use std::sync::Arc;
 use burn::module::Module;
 use burn::tensor::{DType, Device, Int, Tensor};
 use burn_lowbit::nn::{Embedding, LossHead, Norm, Pieces, RandomKey, Sequences};
+use burn_lowbit::pass::Executor;
 use neox_config::Model;
 
 use crate::TokenBatch;
@@ -14,6 +15,9 @@ use crate::ends::{Embeddings, Head, Scored};
 use crate::positions::{Places, RotaryTables};
 
 /// A language model. Its fields' names are its parameters' paths.
+///
+/// If it was built for a [`Parallel`](burn_lowbit::Parallel) that parks its weights or has a pipeline, only
+/// the methods that take an [`Executor`] can run it.
 #[derive(Module, Debug)]
 pub struct GptNeox {
     pub(crate) embed_in: Embedding,
@@ -63,9 +67,11 @@ impl GptNeox {
 
     /// The FP32 log-probability of each sample's counted targets, for a `batch` with an even number of
     /// samples. These are the bits that its rewards would be made of, were it [paired](TokenBatch::paired).
-    pub fn log_probabilities(&self, batch: TokenBatch) -> Tensor<1> {
+    /// A rank that does not run the head gets zeros.
+    pub fn log_probabilities(&self, executor: Executor, batch: TokenBatch) -> Tensor<1> {
         let ([samples, _], device) = (batch.inputs.dims(), batch.inputs.device());
-        let rewards = self.valid().score(&batch.paired(&vec![0.0; samples], 1.0), None).rewards;
+        let scored = self.score_all(executor, &[batch.paired(&vec![0.0; samples], 1.0)]).pop();
+        let rewards = scored.and_then(|it| it.rewards);
         rewards.unwrap_or_else(|| Tensor::zeros([samples], (&device, DType::F32)))
     }
 

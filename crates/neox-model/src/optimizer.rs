@@ -1,13 +1,11 @@
 //! How a run trains the model's parameters, in burn-lowbit's terms.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 
 use burn::module::ParamGroup;
 use burn::tensor::DType;
 use burn_lowbit::{
-    Group, Int8, Int8Config, LowbitConfig, Parallel, Precision, Ranks, SecondMoment, Sharding,
-    StateFormat,
+    Group, Int8, Int8Config, LowbitConfig, Parallel, Precision, SecondMoment, Sharding, StateFormat,
 };
 use neox_config::{Parameter, Role, Run};
 
@@ -84,7 +82,8 @@ pub fn config(run: &Run, parameters: &[Parameter]) -> LowbitConfig {
 
 /// What the replicas divide among them.
 pub fn sharding(run: &Run) -> Sharding {
-    [Sharding::None, Sharding::State, Sharding::Gradients][usize::from(run.parallel.zero_stage)]
+    let stages = [Sharding::None, Sharding::State, Sharding::Gradients, Sharding::Weights];
+    stages[usize::from(run.parallel.zero_stage)]
 }
 
 /// GPT-NeoX's configs ask for buckets that would hold a small model's whole gradient, and so
@@ -93,21 +92,15 @@ pub fn bucket_len(run: &Run) -> usize {
     run.parallel.bucket_len.into_iter().fold(Parallel::default().bucket_len, usize::min)
 }
 
-/// The place of a rank that has these `replicas`, and shares `parameters` with a `tensor_group`.
-pub fn parallel(
-    run: &Run,
-    parameters: &[Parameter],
-    replicas: Arc<dyn Ranks>,
-    tensor_group: Arc<dyn Ranks>,
-) -> Parallel {
-    let mut parallel = Parallel::data(replicas, sharding(run));
-    parallel.bucket_len = bucket_len(run);
-    (parallel.tensor_group, parallel.most_shards) = (tensor_group, run.parallel.most_shards);
-    if parallel.most_shards > 1 {
-        let split = |it: &Parameter| Some((it.path.clone(), it.split.clone()?));
-        parallel.splits = parameters.iter().filter_map(split).collect();
-    }
-    parallel
+/// Tells a rank's `parallel`, which has its groups, how the run divides these `parameters`.
+pub fn divide(run: &Run, parameters: &[Parameter], parallel: &mut Parallel) {
+    (parallel.sharding, parallel.bucket_len) = (sharding(run), bucket_len(run));
+    parallel.most_shards = run.parallel.most_shards;
+    let adapters =
+        run.frozen.iter().flat_map(|frozen| parameters.iter().flat_map(|it| frozen.trained(it)));
+    let split =
+        |it: Parameter| Some((it.path.clone(), it.split_among(run.parallel.most_shards)?.clone()));
+    parallel.splits = parameters.iter().cloned().chain(adapters).filter_map(split).collect();
 }
 
 /// What the run's INT8 layers share, if it has any.

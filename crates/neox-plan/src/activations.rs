@@ -7,7 +7,7 @@ use neox_device::DeviceChoice;
 use neox_model::optimizer;
 
 use crate::blocks::Blocks;
-use crate::state::Gradients;
+use crate::state::Stage;
 
 const FP32: usize = size_of::<f32>();
 
@@ -36,6 +36,7 @@ pub(crate) struct Activations<'a> {
     /// With this rank's shard of the MLP.
     model: Model,
     /// The ranks that share the heads and the vocabulary.
+    /// Of attention.
     shards: usize,
     vocab: usize,
     device: DeviceChoice,
@@ -58,12 +59,14 @@ impl<'a> Activations<'a> {
             None => (run.batch.seq_length, micro * run.batch.seq_length),
         };
         let model = Model { intermediate: run.model.intermediate / shards, ..run.model.clone() };
-        let (vocab, element) = (vocab / shards, optimizer::precision(run).dtype().size());
+        let sharers = if vocab.is_multiple_of(run.parallel.most_shards) { shards } else { 1 };
+        let shards = if model.splits_attention() { shards } else { 1 };
+        let (vocab, element) = (vocab / sharers, optimizer::precision(run).dtype().size());
         Self { run, model, shards, vocab, device, length, tokens: micro * length, counted, element }
     }
 
     /// For the stages that have these `gradients`.
-    pub fn of_stages(&self, gradients: &[Gradients]) -> Vec<Costs> {
+    pub fn of_stages(&self, gradients: &[Stage]) -> Vec<Costs> {
         let blocks = gradients[1..gradients.len() - 1].iter().enumerate();
         let blocks = blocks.map(|(number, gradients)| self.block(number, gradients.whole[0]));
         [self.embeddings(gradients[0].whole[0])]

@@ -106,7 +106,7 @@ fn is_bf16(run: &Run) -> bool {
 }
 
 /// Settings, each with its words.
-type Changes = Vec<(String, String)>;
+pub(crate) type Changes = Vec<(String, String)>;
 
 /// Looks for settings that fit.
 pub struct Advisor<'a> {
@@ -125,17 +125,21 @@ pub struct Advisor<'a> {
 }
 
 impl Advisor<'_> {
-    /// The ways to stay within `limit` bytes. Those that train by another method come last.
+    /// The ways to stay within `limit` bytes. Another layout of several ranks does no harm, and comes first.
+    /// One rank offloads only if nothing else fits. Those that train by another method come last.
     pub fn within(&self, limit: u64) -> Result<Vec<Advice>, Error> {
         let mut choices = self.by_the_same_method(limit)?;
-        choices.extend(self.by_other_methods(limit, &choices)?);
+        let others = self.by_other_methods(limit, &choices)?;
+        if self.run.parallel.ranks() > 1 || choices.is_empty() {
+            choices.splice(..0, self.by_layout(limit)?);
+        }
+        choices.extend(others);
         Ok(choices)
     }
 
     /// A way that does more harm is listed only if it is likely to be faster: by a larger micro
     /// batch, or by not recomputing.
     pub(crate) fn by_the_same_method(&self, limit: u64) -> Result<Vec<Advice>, Error> {
-        let per_rank = self.run.batch.global() / self.run.parallel.batch_ranks as usize;
         let (mut choices, mut speeds) = (Vec::new(), Vec::new());
         for (formats, run, state, is_last_resort) in self.formats()? {
             if is_last_resort && !choices.is_empty() {
@@ -154,18 +158,25 @@ impl Advisor<'_> {
                     continue;
                 }
                 speeds.push((micro, keeps_all));
-                let changes = [
-                    self.batch_changes(micro, per_rank),
-                    self.recompute_changes(&run),
-                    formats.clone(),
-                ];
-                let (settings, words): (_, Vec<_>) = changes.concat().into_iter().unzip();
-                let words: Vec<_> = words.into_iter().filter(|words| !words.is_empty()).collect();
-                choices.push(Advice { changes: words.join("; "), settings, peak_bytes });
+                choices.push(self.advice(&run, micro, peak_bytes, &formats));
             }
         }
         choices.truncate(MOST_CHOICES);
         Ok(choices)
+    }
+
+    /// For `run`, which these `changes` have made, with its recomputation and micro batches of `micro`.
+    pub(crate) fn advice(
+        &self,
+        run: &Run,
+        micro: usize,
+        peak_bytes: u64,
+        changes: &Changes,
+    ) -> Advice {
+        let changes = [self.batch_changes(micro), self.recompute_changes(run), changes.clone()];
+        let (mut settings, mut words): (Vec<_>, Vec<_>) = changes.concat().into_iter().unzip();
+        [&mut settings, &mut words].into_iter().for_each(|all| all.retain(|it| !it.is_empty()));
+        Advice { changes: words.join("; "), settings, peak_bytes }
     }
 
     /// The config's own formats, and then ever cheaper ones that it accepts.
@@ -195,7 +206,7 @@ impl Advisor<'_> {
 
     /// The largest micro batch that fits with room to spare, or else the one that needs least if
     /// that fits, with its peak. A smaller one may need more, by making the step accumulate.
-    fn best_batch(&self, run: &Run, state: &State, limit: u64) -> Option<(usize, u64)> {
+    pub(crate) fn best_batch(&self, run: &Run, state: &State, limit: u64) -> Option<(usize, u64)> {
         let (own, sizes, mut run) = (run.batch, micro_batches(run), run.clone());
         let fitting: Vec<_> = sizes
             .filter(|&micro| micro <= own.micro || self.config.has_auto_micro_batch())
@@ -209,7 +220,8 @@ impl Advisor<'_> {
         roomy.max().or(fitting.iter().min_by_key(|(_, peak)| peak)).copied()
     }
 
-    fn batch_changes(&self, micro: usize, per_rank: usize) -> Changes {
+    fn batch_changes(&self, micro: usize) -> Changes {
+        let per_rank = self.run.batch.global() / self.run.parallel.batch_ranks as usize;
         if micro == self.run.batch.micro {
             return Changes::new();
         }

@@ -8,12 +8,15 @@ mod advice;
 mod blame;
 mod blocks;
 mod fit;
+mod layouts;
 mod methods;
 mod plan;
 mod state;
 mod step;
+mod traffic;
 
 pub use advice::{Advice, Advisor};
 pub use fit::{Fitter, micro_batches};
 pub use plan::Plan;
 pub use step::{phase_of, schedule};
+pub use traffic::Traffic;

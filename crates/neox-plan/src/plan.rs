@@ -2,7 +2,7 @@
 
 use burn_lowbit::Error;
 use neox_config::{
-    LossScalerConfig, Precision, Run, SecondMoment, StateFormat, Update, WeightFormat,
+    LossScalerConfig, Place, Precision, Run, SecondMoment, StateFormat, Update, WeightFormat,
 };
 use neox_device::{DeviceChoice, HAS_LLVM};
 use neox_metrics::{MemoryUse, Phase, PhasePeaks};
@@ -10,8 +10,9 @@ use neox_model::optimizer;
 
 use crate::blame;
 use crate::blocks::{Blocks, MIB};
-use crate::state::State;
+use crate::state::{State, parks_weights};
 use crate::step::Step;
+use crate::traffic::Traffic;
 
 /// The program's code and stacks, and the allocator's pages of small blocks.
 const PROGRAM: f64 = if HAS_LLVM { 56.0 } else { 32.0 } * MIB;
@@ -24,7 +25,7 @@ const PANELS: f64 = 1.0 * MIB;
 /// A thread's three FP32 tiles of attention, for each key.
 const TILES_PER_KEY: f64 = 3.0 * 96.0 * 4.0;
 
-/// The memory that each rank of a run will take at its peak.
+/// The memory that each rank of a run will take at its peak. In a pipeline, it is the fullest rank's.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Plan {
@@ -40,6 +41,12 @@ pub struct Plan {
     pub heaviest_key: &'static str,
     /// The bytes of the largest tensor.
     pub largest: usize,
+    /// The bytes that wait in the memory of the device's host.
+    pub on_host: u64,
+    /// Those that wait in files.
+    pub in_files: u64,
+    /// What it moves in a step.
+    pub traffic: Traffic,
 }
 
 impl Plan {
@@ -79,12 +86,48 @@ impl Plan {
     }
 
     pub(crate) fn with_state(run: &Run, state: &State, vocab: usize, device: DeviceChoice) -> Self {
-        let device = device.built_in();
-        let step = Step { run, state, vocab, device };
+        let of_rank = |(later, stages)| {
+            let (state, own) = state.of_rank(stages);
+            Self::of_rank(Step { run, state: &state, vocab, device: device.built_in(), own, later })
+        };
+        let plans = run.pipeline_stages(vocab).into_iter().rev().enumerate().map(of_rank);
+        let plans: Vec<_> = plans.collect();
+        let most =
+            |of: fn(&Self) -> u64| plans.iter().max_by_key(|it| of(it)).expect("it has a rank");
+        Self {
+            largest: most(|it| it.largest as u64).largest,
+            on_host: most(|it| it.on_host).on_host,
+            in_files: most(|it| it.in_files).in_files,
+            traffic: most(|it| it.traffic.total()).traffic,
+            ..most(|it| it.memory.total()).clone()
+        }
+    }
+
+    fn of_rank(step: Step) -> Self {
+        let Step { run, state, vocab, device, .. } = step;
         let positions = Blocks::one(run.model.position_table_bytes(run.batch.seq_length));
-        // Replicas that divide the state gather every weight anew in each step.
-        let weights = if step.divides_state() { state.weights } else { state.weights.lasting() };
-        let at_rest = weights + (state.master + state.moments + positions).lasting();
+        let (parked, master, moments) = (
+            state.total(|it| it.parked),
+            state.total(|it| it.master),
+            state.total(|it| it.moments),
+        );
+        let offloaded = [(&run.offload.weights, parked), (&run.offload.state, master + moments)];
+        let away = |is_there: fn(&Place) -> bool| -> Blocks {
+            offloaded
+                .iter()
+                .map(|&(place, it)| it.when(is_there(place) && !step.is_here(place)))
+                .sum()
+        };
+        let on_host = away(|it| *it == Place::Host) + step.sums().when(!step.sums_here());
+        let in_files = away(|it| matches!(it, Place::File(_)));
+        let [master, moments] =
+            [master, moments].map(|it| it.when(step.is_here(&run.offload.state)));
+        let (in_module, parked) =
+            (state.total(|it| it.weights), parked.when(step.is_here(&run.offload.weights)));
+        let (weights, sums) = (in_module + parked, step.sums().when(step.sums_here()));
+        // Replicas that divide the state gather every weight of the module anew in each step.
+        let in_module = if step.divides_state() { in_module } else { in_module.lasting() };
+        let at_rest = in_module + (parked + master + moments + positions).lasting();
         let (mut phases, mut in_step, mut loading) =
             (PhasePeaks::default(), Blocks::NONE, Blocks::NONE);
         for (phase, passing) in step.phases() {
@@ -92,7 +135,14 @@ impl Plan {
             if phase == Phase::Loading {
                 // The whole model is drawn, or read, in floats before it gets its state.
                 let is_wide = optimizer::loading_type(run) != optimizer::precision(run).dtype();
-                held = held.or(state.total(|it| it.whole[usize::from(is_wide)]) + positions);
+                let floats = match parks_weights(run) {
+                    true => {
+                        state.total(|it| it.shards[usize::from(is_wide)]).when(parked.used > 0.0)
+                            + passing
+                    }
+                    false => state.total(|it| it.whole[usize::from(is_wide)]),
+                };
+                held = held.or(floats + positions);
                 loading = held;
             } else {
                 in_step = in_step.or(passing);
@@ -108,20 +158,23 @@ impl Plan {
             _ => peak.in_pool(),
         };
         let memory = MemoryUse {
-            weights: state.weights.used as u64,
-            master: state.master.used as u64,
-            gradients: step.sums().used as u64,
-            optimizer: state.moments.used as u64,
-            activations: (in_step.used - step.sums().used) as u64,
+            weights: weights.used as u64,
+            master: master.used as u64,
+            gradients: sums.used as u64,
+            optimizer: moments.used as u64,
+            activations: (in_step.used - sums.used) as u64,
             other: 0,
         };
-        let of_parameters = (state.weights + state.master + state.moments + step.sums()).used;
+        let of_parameters = (weights + master + moments + sums).used;
         Self {
             label: run.label(),
             parameters: run.model.parameter_count(vocab) as u64,
             memory: memory.filled_to(total as u64),
             phases,
             largest: peak.largest as usize,
+            on_host: on_host.used as u64,
+            in_files: in_files.used as u64,
+            traffic: Traffic::of(&step),
             heaviest_key: blame::heaviest_key(
                 run,
                 of_parameters,

@@ -1,6 +1,6 @@
 //! What is refused before a run starts.
 
-use neox_config::{Config, Precision};
+use neox_config::{Config, Offload, Precision};
 use neox_device::DeviceChoice;
 use neox_metrics::check_writable;
 use neox_model::optimizer;
@@ -87,7 +87,8 @@ pub(super) fn check_room(
     };
     // A checkpoint holds what one process would.
     let mut alone = run.clone();
-    (alone.parallel.replicas, alone.parallel.shards) = (1, 1);
+    (alone.parallel.replicas, alone.parallel.pipeline, alone.parallel.shards) = (1, 1, 1);
+    alone.offload = Offload::default();
     let memory = setup.plan(&alone, vocab, DeviceChoice::Cpu)?.memory;
     let frozen = run.frozen.as_ref().map_or(0, |frozen| {
         let adapters = run.model.parameters(vocab).flat_map(|it| frozen.trained(&it));

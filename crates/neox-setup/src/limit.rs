@@ -2,7 +2,7 @@
 
 use burn::tensor::Device;
 use indicatif::HumanBytes;
-use neox_device::{DeviceChoice, check_model_fits, host_free_bytes};
+use neox_device::{DeviceChoice, check_model_fits, host_capacity, host_free_bytes};
 use neox_plan::Advice;
 use neox_store::Error;
 
@@ -50,6 +50,9 @@ pub(crate) fn check_fits(
     let (peak, on_host) = (plan.memory.total(), choice.uses_host_memory());
     let each = if run.parallel.ranks() > 1 { " in each rank" } else { "" };
     let mut note = format!("memory should peak at about {}{each}", HumanBytes(peak));
+    for (bytes, place) in [(plan.on_host, "on the host"), (plan.in_files, "in a file")] {
+        note.extend((bytes > 0).then(|| format!(", with {} {place}", HumanBytes(bytes))));
+    }
     let (bytes, holder) = match limit {
         MemoryLimit::Unlimited => return Ok(note),
         MemoryLimit::Bytes(bytes) => (Some(bytes), "--memory allows".to_owned()),
@@ -82,6 +85,14 @@ pub(crate) fn check_fits(
         }
         Some(_) => {}
         None => note += &format!("; {choice} does not say how much it has"),
+    }
+    if let Some(capacity) = host_capacity().filter(|&capacity| plan.on_host > capacity) {
+        let [offloaded, capacity] = [plan.on_host, capacity].map(HumanBytes);
+        let problem = format!(
+            "this run offloads {offloaded} to the host, and this machine has {capacity}; give \
+             `offload_optimizer` or `offload_param` the device `nvme`"
+        );
+        return Err(Error::input(config.origin("zero_optimization"), problem));
     }
     if !on_host {
         check_model_fits(&run.model, vocab, size_of::<f32>() as f64, false)

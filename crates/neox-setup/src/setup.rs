@@ -47,6 +47,7 @@ impl Setup {
             }
             config = kept;
             config = config.with_batch_ranks(checkpoint.description().batch_ranks);
+            config = config.with_vocab_multiple(checkpoint.description().model.vocab_multiple);
             if checkpoint.description().is_fp16() && config.is_set("fp16.type") {
                 config = config.with_fp16_weights(&checkpoint.config()?);
             }

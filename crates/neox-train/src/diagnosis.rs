@@ -3,7 +3,8 @@
 use std::collections::{HashMap, HashSet};
 
 use burn::module::{Module, Param, ParamId};
-use burn::tensor::{Gradients, Tensor};
+use burn::tensor::{DType, Gradients, Tensor};
+use burn_lowbit::Parallel;
 use burn_lowbit::optim::GradientSums;
 use burn_lowbit::parameters::{ParameterVisitor, visit_parameters};
 use burn_lowbit::pass::{Schedule, Sink, Task};
@@ -14,8 +15,8 @@ use neox_model::TokenBatch;
 use crate::{Error, Trainer};
 
 impl Trainer {
-    /// The first of this replica's micro batches that overflows in step `step`, and its first values
-    /// that are not finite, in words. With empty `sums` of its loss scale the step comes out the same
+    /// The first of this replica's micro batches that overflows in step `step`, unless another replica has
+    /// an earlier one, and its first values that are not finite, in words. With empty `sums` of its loss scale the step comes out the same
     /// again, unless it has updated some stages in its backward pass.
     pub(crate) fn diagnose(
         &self,
@@ -23,35 +24,42 @@ impl Trainer {
         micro_batches: &[TokenBatch],
         sums: GradientSums,
     ) -> Result<Option<(u64, String)>, Error> {
-        let has_room = self.update == Update::AfterBackward;
+        let parallel = self.optimizer.parallel();
+        let is_frugal = parallel.parks_weights() || parallel.offload.updates_on_host();
+        let has_room = self.update == Update::AfterBackward && !is_frugal;
         let mut probe = Probe { sums: sums.kept_here(), has_room, squares: HashMap::new() };
         for (own, keyed @ (batch, noise)) in self.keyed(step, micro_batches).iter().enumerate() {
-            let (index, schedule) =
-                (self.place_of(own), Schedule { micro_batches: 1, ..self.schedule });
-            self.model.run_pass(schedule.tasks(), std::slice::from_ref(keyed), &mut probe);
+            let tasks = Schedule { micro_batches: 1, ..self.schedule }.tasks_in(&parallel.pipeline);
+            self.model.run_pass(self.executor(), tasks, std::slice::from_ref(keyed), &mut probe);
             // Gradients flow from the last layer to the first, and so does an overflow.
-            let Some(parameter) = self.non_finite(Some(&probe.squares))?.pop() else {
+            let parameter = self.non_finite(Some(&probe.squares))?.pop();
+            // Replicas that divide the weights take every pass together.
+            if parallel.replicas.sum_numbers(&[f64::from(parameter.is_some())]) == [0.0] {
                 continue;
+            }
+            let layer = self.model.first_non_finite(parallel, batch, Some(*noise));
+            let weights = self.non_finite(None)?;
+            let describe = |parameter| {
+                let Some(layer) = layer else { return format!("the gradient of `{parameter}`") };
+                let weight = weights.iter().find(|path| path.starts_with(&format!("{layer}.")));
+                let cause =
+                    weight.map_or(String::new(), |it| format!("the weight `{it}`, and so "));
+                format!("{cause}the output of `{layer}`")
             };
-            let Some(layer) = self.model.first_non_finite(batch, Some(*noise)) else {
-                return Ok(Some((index, format!("the gradient of `{parameter}`"))));
-            };
-            let prefix = format!("{layer}.");
-            let weight = self.non_finite(None)?.into_iter().find(|path| path.starts_with(&prefix));
-            let cause = weight.map_or(String::new(), |it| format!("the weight `{it}`, and so "));
-            return Ok(Some((index, format!("{cause}the output of `{layer}`"))));
+            return Ok(parameter.map(|it| (self.place_of(own), describe(it))));
         }
         Ok(None)
     }
 
     /// The paths of the parameters whose `gradients` are not finite, or else whose weights.
     fn non_finite(&self, gradients: Option<&ById>) -> Result<Vec<String>, Error> {
-        let mut squares = Squares { gradients, paths: Vec::new(), sums: Vec::new() };
+        let parallel = self.optimizer.parallel();
+        let mut squares = Squares { parallel, gradients, paths: Vec::new(), sums: Vec::new() };
         visit_parameters(&self.model, &mut squares);
         let sums: Vec<f64> =
             Tensor::cat(squares.sums, 0).try_into_vec_as().map_err(burn_lowbit::Error::device)?;
         // The shards of a model take the next pass together, or not at all.
-        let sums = self.optimizer.parallel().tensor_group.sum_numbers(&sums);
+        let sums = parallel.sum_over_model(&sums);
         let paths = squares.paths.into_iter().zip(sums);
         Ok(paths.filter_map(|(path, sum)| (!sum.is_finite()).then_some(path)).collect())
     }
@@ -104,6 +112,7 @@ impl ParameterVisitor for Probe {
 }
 
 struct Squares<'a> {
+    parallel: &'a Parallel,
     gradients: Option<&'a ById>,
     paths: Vec<String>,
     sums: Vec<Tensor<1>>,
@@ -113,11 +122,11 @@ impl ParameterVisitor for Squares<'_> {
     fn visit<const D: usize>(&mut self, path: &str, param: &Param<Tensor<D>>) {
         let sum = match self.gradients {
             Some(gradients) => gradients.get(&param.id).cloned(),
-            None => sum_of_squares(param.val()),
+            None => sum_of_squares(self.parallel.fetch(param).val()),
         };
-        if let Some(sum) = sum {
-            self.paths.push(path.to_owned());
-            self.sums.push(sum);
-        }
+        // Another rank of a pipeline may have it.
+        let zero = || Tensor::zeros([1], (&param.device().inner(), DType::F32));
+        self.paths.push(path.to_owned());
+        self.sums.push(sum.unwrap_or_else(zero));
     }
 }

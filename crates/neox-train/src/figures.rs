@@ -5,13 +5,14 @@ use std::collections::HashMap;
 
 use burn::module::Param;
 use burn::tensor::{DType, Tensor};
-use burn_lowbit::Lowbit;
-use burn_lowbit::nn::Coded;
+use burn_lowbit::nn::Weight;
 use burn_lowbit::optim::{GradientSums, GradientVisitor};
 use burn_lowbit::parameters::{ParameterVisitor, visit_parameters};
-use lowbit_kernels::SquareSums;
+use burn_lowbit::{Lowbit, Parallel};
+use lowbit_kernels::{SquareSums, moved};
 use neox_config::TensorBoard;
-use neox_model::GptNeox;
+
+use crate::Trainer;
 
 #[derive(Clone, Copy)]
 enum Figure {
@@ -30,13 +31,14 @@ pub(crate) struct Figures {
 
 impl Figures {
     /// Takes the `wanted` figures of the weights. Those of the gradients it takes as their visitor.
-    pub fn new(wanted: &TensorBoard, model: &GptNeox) -> Self {
+    pub fn new(wanted: &TensorBoard, Trainer { model, optimizer, .. }: &Trainer) -> Self {
         let TensorBoard { gradient_norms, gradient_zeros, .. } = *wanted;
         let mut figures =
             Self { gradient_norms, gradient_zeros, taken: Vec::new(), sums: Vec::new() };
         if wanted.parameter_norms {
-            let codes = model.coded_weights().map(|(it, codes)| (it.path, codes)).collect();
-            visit_parameters(model, &mut Weights { figures: &mut figures, codes });
+            let codes = model.coded_weights().map(|(it, weight)| (it.path, weight)).collect();
+            let parallel = optimizer.parallel();
+            visit_parameters(model, &mut Weights { figures: &mut figures, parallel, codes });
         }
         figures
     }
@@ -68,22 +70,27 @@ impl Figures {
     fn add<const D: usize>(&mut self, figure: Figure, path: &str, tensor: Tensor<D>) {
         let mut sums = SquareSums::default();
         sums.push(tensor);
-        self.sums.extend(sums.finish());
+        // Offloaded gradients are on the host.
+        let beside_the_first =
+            |sum| self.sums.first().iter().fold(sum, |sum, it| moved(sum, &it.device()));
+        self.sums.extend(sums.finish().map(beside_the_first));
         self.taken.push((figure, path.to_owned()));
     }
 }
 
 struct Weights<'a> {
     figures: &'a mut Figures,
+    parallel: &'a Parallel,
     /// By the paths of the parameters that stand in for them.
-    codes: HashMap<String, Coded>,
+    codes: HashMap<String, &'a Weight>,
 }
 
 impl ParameterVisitor for Weights<'_> {
     fn visit<const D: usize>(&mut self, path: &str, param: &Param<Tensor<D>>) {
-        match self.codes.get(path) {
+        let held = self.codes.get(path).filter(|&&weight| self.parallel.holds(weight));
+        match held.and_then(|&weight| self.parallel.fetch(weight).codes()) {
             Some(codes) => self.figures.add(Figure::WeightNorm, path, codes.dequantize(DType::F32)),
-            None => self.figures.add(Figure::WeightNorm, path, param.val()),
+            None => self.figures.add(Figure::WeightNorm, path, self.parallel.fetch(param).val()),
         }
     }
 }

@@ -6,7 +6,7 @@ use burn::module::Param;
 use burn::tensor::Tensor;
 use burn_lowbit::StepReport;
 use burn_lowbit::optim::{GradientSums, GradientVisitor};
-use burn_lowbit::pass::{Schedule, Task};
+use burn_lowbit::pass::Schedule;
 use lowbit_kernels::among_workers;
 use neox_config::Update;
 use neox_metrics::Phase;
@@ -52,14 +52,18 @@ impl Trainer {
                 }
             };
             let schedule = Schedule { micro_batches: micro_batches.len(), ..self.schedule };
-            let tasks = schedule
-                .tasks_by_stage()
-                .inspect(|task: &Task| announce(neox_plan::phase_of(*task, schedule)));
+            let executor =
+                self.executor().announcing(|it| announce(neox_plan::phase_of(it, schedule)));
             let (sums, keyed) = (self.empty_sums(micro_batches), self.keyed(step, micro_batches));
             let watcher = BeforeUpdate { announce: &announce, figures };
             let mut sink =
                 self.optimizer.step_in_backward(lr, &self.model, sums).with_visitor(watcher);
-            let (model, rewards) = self.model.run_updating_pass(tasks, &keyed, &mut sink);
+            let (model, rewards) = self.model.run_updating_pass(
+                executor,
+                schedule.tasks_by_stage(),
+                &keyed,
+                &mut sink,
+            );
             announce(Phase::Optimizer);
             let finished = sink.finish(model).map_err(|failed| failed.error.into());
             (finished.map(|(model, report)| (Self { model, ..self }, report)), rewards)

@@ -85,7 +85,8 @@ impl Job {
         let step = resume.as_ref().map(|checkpoint| checkpoint.position().step);
         groups.check_same("checkpoint", format!("{step:?}"))?;
         let device = (prepared.choice, &prepared.device);
-        notes.splice(..0, groups.lay_out(world, &run.parallel, device, sharers));
+        notes
+            .splice(..0, groups.lay_out(world, (run, prepared.description.vocab), device, sharers));
         // With no time to finish a step and save after Ctrl-C, it saves as often as it can afford.
         if let Some(notice) = world.short_notice().filter(|_| !config.is_set("checkpoint_seconds"))
         {
@@ -131,7 +132,7 @@ impl Job {
         let meter = Meter::new(&device, run.memory_profiling);
         let trainer = groups.agree(neox_alloc::frugally(|| first_trainer(&setup, &mut session)))?;
         if reference.is_none() && run.dpo.is_some_and(|dpo| !dpo.reference_free) {
-            reference = session.reference(&trainer.model, &data.orders().collect::<Vec<_>>())?;
+            reference = session.reference(&trainer, &data.orders().collect::<Vec<_>>())?;
             if reference.is_none() {
                 session.note("stopped before the first step; nothing has been saved".to_owned());
                 return Ok(Trained { trainer, tokenizer: data.tokenizer });
@@ -169,7 +170,7 @@ impl Job {
             Box::new(Saving::new(locks, room, setup.base.is_some())),
             Box::new(Evaluation { validation: validation.clone(), test }),
             Box::new(EarlyStopping),
-            Box::new(Profiling(run_file)),
+            Box::new(Profiling { file: run_file, of_others: Vec::new() }),
         ];
         if leads && !with_dashboard {
             session.bar = learner::bar(step, run.steps.train);

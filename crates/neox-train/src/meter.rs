@@ -110,7 +110,7 @@ impl Meter {
         let state = trainer.optimizer.footprint();
         let peak = self.of_step.highest();
         let memory = MemoryUse {
-            weights: trainer.model.weight_bytes() as u64,
+            weights: trainer.optimizer.parallel().weight_bytes(&trainer.model) as u64,
             master: state.remainders as u64,
             gradients: self.freed,
             optimizer: state.moments as u64,

@@ -6,9 +6,9 @@
 use std::sync::Arc;
 
 use burn::tensor::Device;
-use burn_lowbit::parallel::{Alone, Ranks};
+use burn_lowbit::parallel::{Alone, Pipeline, Ranks};
 use lowbit_ranks::{World, over_nccl};
-use neox_config::Parallel;
+use neox_config::Run;
 use neox_device::DeviceChoice;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -20,14 +20,16 @@ pub(crate) struct ProcessGroups {
     pub all: Arc<dyn Ranks>,
     /// Those with the same shard of the model as this one.
     pub replicas: Arc<dyn Ranks>,
-    /// Those with the same samples.
+    /// Those with the same samples and stages.
     pub tensor_group: Arc<dyn Ranks>,
+    pub pipeline: Pipeline,
 }
 
 impl ProcessGroups {
     /// Before it has a layout, it can only agree on things.
     pub fn of(world: &World) -> Self {
-        Self { all: world.ranks(), replicas: Arc::new(Alone), tensor_group: Arc::new(Alone) }
+        let (replicas, tensor_group) = (Arc::new(Alone), Arc::new(Alone));
+        Self { all: world.ranks(), replicas, tensor_group, pipeline: Pipeline::default() }
     }
 
     /// Forms its groups, and returns a line for the user if it has several ranks. This one is one
@@ -35,16 +37,23 @@ impl ProcessGroups {
     pub fn lay_out(
         &mut self,
         world: &World,
-        layout: &Parallel,
+        (run, vocab): (&Run, usize),
         (choice, device): (DeviceChoice, &Device),
         sharers: usize,
     ) -> Option<String> {
-        let (rank, size) = (self.all.rank(), self.all.size());
+        let (rank, size, layout) = (self.all.rank(), self.all.size(), run.parallel);
         if size == 1 {
             return None;
         }
-        self.replicas = world.group(rank % layout.shards);
+        let in_stage = layout.replicas * layout.shards;
+        let (stage, place) = (rank / in_stage, rank % in_stage);
+        self.replicas = world.group(stage * layout.shards + rank % layout.shards);
         self.tensor_group = world.group(rank / layout.shards);
+        if layout.pipeline > 1 {
+            let (ranks, stages) =
+                (world.group(place), run.pipeline_stages(vocab).swap_remove(stage));
+            self.pipeline = Pipeline::new(ranks, stages, |it| world.group(it * in_stage + place));
+        }
         let wants_nccl = self.any(layout.nccl && matches!(choice, DeviceChoice::Cuda(_)));
         let nccl = wants_nccl.then(|| match self.any(sharers > 1) {
             true => Err("it needs a card for each rank".to_owned()),
@@ -56,31 +65,28 @@ impl ProcessGroups {
             Some(Err(why)) => format!("MPI through the host, which is slower than NCCL ({why})"),
         };
         let machines = self.all.sum_numbers(&[f64::from(world.neighbours().rank() == 0)])[0];
-        let stage = match layout.zero_stage {
-            stage @ 1.. if layout.replicas > 1 => format!(" at ZeRO stage {stage}"),
-            _ => String::new(),
-        };
         let threads = match choice {
             DeviceChoice::Cpu => format!("; threads in each: {}", rayon::current_num_threads()),
             _ => String::new(),
         };
         Some(format!(
-            "{size} ranks on {machines} {}: {} data-parallel{stage} x {} tensor-parallel, over {backend}{threads}",
+            "{size} ranks on {machines} {}: {layout}, over {backend}{threads}",
             if machines > 1.0 { "machines" } else { "machine" },
-            layout.replicas,
-            layout.shards,
         ))
     }
 
     /// For all groups or for none.
     fn take_up_nccl(&mut self, device: &Device, in_fp32: bool) -> Result<(), String> {
-        let mut groups = [self.replicas.clone(), self.tensor_group.clone()];
-        for group in groups.iter_mut().filter(|group| group.size() > 1) {
-            let joined = over_nccl(group.clone(), device, in_fp32);
+        let mut new = self.clone();
+        for group in
+            [&mut new.replicas, &mut new.tensor_group].into_iter().chain(new.pipeline.links_mut())
+        {
+            let host = group.clone();
+            let joined = if host.size() > 1 { over_nccl(host, device, in_fp32) } else { Ok(host) };
             let mut obstacles = self.gather(&joined.as_ref().err().cloned()).into_iter().flatten();
             *group = obstacles.next().map_or(joined, Err)?;
         }
-        [self.replicas, self.tensor_group] = groups;
+        *self = new;
         Ok(())
     }
 
@@ -93,6 +99,11 @@ impl ProcessGroups {
     pub fn gather<T: Serialize + DeserializeOwned>(&self, value: &T) -> Vec<T> {
         let all = self.all.exchange(serde_json::to_vec(value).expect("it is plain data"));
         all.iter().map(|it| serde_json::from_slice(it).expect("the ranks are in step")).collect()
+    }
+
+    /// The sums of `numbers` that only the ranks which run the head have, over all samples.
+    pub fn sum_of_heads(&self, numbers: &[f64]) -> Vec<f64> {
+        self.pipeline.ranks.sum_numbers(&self.replicas.sum_numbers(numbers))
     }
 
     pub fn any(&self, flag: bool) -> bool {

@@ -4,19 +4,19 @@ use std::sync::Arc;
 
 use indicatif::{ProgressBar, ProgressStyle};
 use neox_data::{MicroBatch, MicroBatches, counted};
-use neox_model::{GptNeox, TokenBatch};
+use neox_model::TokenBatch;
 use neox_store::Reference;
 
-use crate::Error;
 use crate::session::Session;
+use crate::{Error, Trainer};
 
 impl Session {
-    /// The log-probabilities that `model` gives the answers of `parts`. It takes all, and not only those
+    /// The log-probabilities that the model of `trainer` gives the answers of `parts`. It takes all, and not only those
     /// of the run's steps, since a run can be made longer when that model is gone. Replicas take batches
     /// in turn. `None` if the run is asked to stop.
     pub fn reference(
         &mut self,
-        model: &GptNeox,
+        trainer: &Trainer,
         parts: &[&Arc<MicroBatches>],
     ) -> Result<Option<Reference>, Error> {
         let pairs = parts.iter().map(|part| part.samples().each_example().0).sum();
@@ -42,7 +42,7 @@ impl Session {
                     part.batch_of(round.into_iter().skip(micro * replicas.rank()).take(micro));
                 let own =
                     self.groups.agree(own.map_err(|error| Error::Sample(error.to_string())))?;
-                let scored = self.groups.agree(self.score(model, &own))?;
+                let scored = self.groups.agree(self.score(trainer, &own))?;
                 // The ranks that share a model have the same values.
                 let all = self
                     .groups
@@ -56,14 +56,18 @@ impl Session {
         Ok(Some(Reference::new(entries)))
     }
 
-    /// Each answer's digest, and the bits of its log-probability.
-    fn score(&self, model: &GptNeox, batch: &MicroBatch) -> Result<Vec<(u64, u32)>, Error> {
+    /// Each answer's digest, and the bits of its log-probability, if this rank runs the head.
+    fn score(&self, trainer: &Trainer, batch: &MicroBatch) -> Result<Vec<(u64, u32)>, Error> {
         let tokens = TokenBatch::masked(&batch.tokens, &batch.counted, batch.length, &self.device);
-        let values: Vec<f32> = model
-            .log_probabilities(tokens)
+        let values: Vec<f32> = trainer
+            .model
+            .log_probabilities(trainer.executor(), tokens)
             .try_into_vec_as()
             .map_err(burn_lowbit::Error::device)?;
-        if !values.iter().all(|value| value.is_finite()) {
+        trainer.optimizer.parallel().offload.check()?;
+        if !self.groups.pipeline.is_last() {
+            return Ok(Vec::new());
+        } else if !values.iter().all(|value| value.is_finite()) {
             return Err(Error::NonFiniteReference { precision: self.run.precision.name() });
         }
         let entries = batch.digests().zip(values);

@@ -6,7 +6,7 @@
 use burn::tensor::Device;
 use burn_lowbit::optim::GradientSums;
 use lowbit_kernels::Graph;
-use neox_config::{Run, Storage, Update};
+use neox_config::{Offload, Run, Storage, Update};
 use neox_model::{GptNeox, TokenBatch};
 
 /// So many steps of one form come before it is recorded. They compile its kernels and show its memory by
@@ -120,6 +120,7 @@ fn obstacle(run: &Run) -> Option<&'static str> {
     let is_profiled = run.wall_clock_breakdown || run.memory_profiling || run.profile.is_some();
     let obstacles = [
         (run.parallel.ranks() > 1, "ranks exchange tensors during a pass"),
+        (run.offload != Offload::default(), "offloaded tensors move during a pass"),
         (run.optimizer.update == Update::InBackward, "the update is part of the backward pass"),
         (has_dropout, "dropout draws other masks at each step"),
         (has_codes, "it takes no weights or products in INT8 or NF4"),

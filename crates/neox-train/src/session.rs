@@ -80,7 +80,7 @@ impl Session {
                 Tensor::cat(rewards, 0).try_into_vec_as().map_err(burn_lowbit::Error::device)?
             }
         };
-        let sums = self.groups.replicas.sum_numbers(&Rewards::sums(&own));
+        let sums = self.groups.sum_of_heads(&Rewards::sums(&own));
         Ok(Rewards::from_sums([sums[0], sums[1], sums[2]]))
     }
 

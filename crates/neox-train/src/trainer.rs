@@ -4,8 +4,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use burn::tensor::{DType, Device, Tensor};
 use burn_lowbit::optim::GradientSums;
-use burn_lowbit::pass::{Schedule, Task};
-use burn_lowbit::{Lowbit, StepReport};
+use burn_lowbit::parallel::{Place, Scratch};
+use burn_lowbit::pass::{Executor, Schedule, Task};
+use burn_lowbit::{Lowbit, Parallel, StepReport};
 use lowbit_kernels::among_workers;
 use lowbit_ranks::World;
 use neox_config::{Parameter, Run, Update, WeightFormat};
@@ -55,7 +56,7 @@ impl Trainer {
         Self::build(run, vocab, Weights::Random, &ProcessGroups::of(&World::default()), device)
     }
 
-    /// This rank's shard of the model, and a new optimizer.
+    /// This rank's share of the model, and a new optimizer. All ranks must call this.
     pub(crate) fn build(
         run: &Run,
         vocab: usize,
@@ -64,7 +65,6 @@ impl Trainer {
         device: &Device,
     ) -> Result<Self, Error> {
         let (seed, device) = (RandomKey::new(run.seed.into()), &device.clone().autodiff());
-        let (int8, tensor_group) = (optimizer::int8(run), groups.tensor_group.clone());
         let parameters: Vec<_> = run.model.parameters(vocab).collect();
         let settings = optimizer::config(run, &parameters);
         let is_int8 = |it: &&Parameter| {
@@ -77,36 +77,38 @@ impl Trainer {
             dtype: optimizer::loading_type(run),
             frozen: run.frozen.as_ref(),
             trained_in_int8: parameters.iter().filter(is_int8).map(|it| it.path.clone()).collect(),
-            int8,
+            int8: optimizer::int8(run),
             int8_head: run.int8.as_ref().is_some_and(|int8| int8.head),
-            tensor_group,
+            parallel: groups.agree(parallel(run, &parameters, groups))?,
         };
-        let model = match weights {
+        let load = || match weights {
             Weights::Random if run.frozen.is_some() => {
-                return Err(refusal("quantization.lora.rank", NOTHING_TO_ADAPT));
+                Err(refusal("quantization.lora.rank", NOTHING_TO_ADAPT))
             }
-            Weights::Random => config.init(seed.child(INIT), device),
+            Weights::Random => Ok(config.init(seed.child(INIT), device)),
             Weights::Base(source) | Weights::Own(source) => {
                 let own = file_type(optimizer::precision(run).dtype());
                 let dtype = if source.dtype()? == own { own } else { file_type(config.dtype) };
                 let new_adapters = matches!(weights, Weights::Base(_)).then(|| seed.child(INIT));
-                source.load(&config, new_adapters, dtype, device)?
+                Ok(source.load(&config, new_adapters, dtype, device)?)
             }
         };
+        let model = groups.agree(load())?;
         let settings = settings.with_watched_int8(config.int8);
-        let parallel =
-            optimizer::parallel(run, &parameters, groups.replicas.clone(), config.tensor_group);
-        let (model, optimizer) = settings.init_parallel(model, parallel).map_err(|error| {
-            let burn_lowbit::Error::EmptyGroup { index, .. } = error else { return error.into() };
-            let mut patterns = run.optimizer.groups.iter().flat_map(|group| &group.patterns);
-            let text = patterns.nth_back(settings.groups.len() - 1 - index);
-            let problem = format!(
-                "no parameter's path contains {:?}; paths look like `embed_in.weight` and \
+        let (model, optimizer) =
+            settings.init_parallel(model, config.parallel).map_err(|error| {
+                let burn_lowbit::Error::EmptyGroup { index, .. } = error else {
+                    return error.into();
+                };
+                let mut patterns = run.optimizer.groups.iter().flat_map(|group| &group.patterns);
+                let text = patterns.nth_back(settings.groups.len() - 1 - index);
+                let problem = format!(
+                    "no parameter's path contains {:?}; paths look like `embed_in.weight` and \
                  `layers.0.mlp.dense_h_to_4h.weight`",
-                text.expect("the other groups list their parameters")
-            );
-            refusal("quantization.groups", &problem)
-        })?;
+                    text.expect("the other groups list their parameters")
+                );
+                refusal("quantization.groups", &problem)
+            })?;
         Ok(Self {
             model,
             optimizer,
@@ -159,16 +161,23 @@ impl Trainer {
     ) -> (GradientSums, Vec<Tensor<1>>) {
         let (mut sums, mut last) = (self.empty_sums(micro_batches), None);
         let schedule = Schedule { micro_batches: micro_batches.len(), ..self.schedule };
-        let announce = |task: &Task| {
-            let phase = neox_plan::phase_of(*task, schedule);
+        let announce = |task: Task| {
+            let phase = neox_plan::phase_of(task, schedule);
             if last.replace(phase) != Some(phase) {
                 enter(phase);
             }
         };
         let keyed = self.keyed(step, micro_batches);
-        let pass = || self.model.run_pass(schedule.tasks().inspect(announce), &keyed, &mut sums);
+        let tasks = schedule.tasks_in(&self.optimizer.parallel().pipeline);
+        let pass =
+            || self.model.run_pass(self.executor().announcing(announce), tasks, &keyed, &mut sums);
         let rewards = among_workers(&self.device, pass);
         (sums, rewards)
+    }
+
+    /// What runs its model, wherever the weights are.
+    pub fn executor(&self) -> Executor<'static> {
+        Executor::new(self.optimizer.parallel())
     }
 
     /// Sums in which every counted token or pair of the step weighs the same, on any replica.
@@ -196,6 +205,32 @@ impl Trainer {
             self.optimizer.step(lr, self.model, gradients).map_err(|failed| failed.error)?;
         Ok((self, report))
     }
+}
+
+/// This rank's place in the run, with any files that it offloads to.
+fn parallel(
+    run: &Run,
+    parameters: &[Parameter],
+    groups: &ProcessGroups,
+) -> Result<Parallel, Error> {
+    let open = |place: &neox_config::Place, block: &str| match place {
+        neox_config::Place::Device => Ok(Place::Device),
+        neox_config::Place::Host => Ok(Place::Host),
+        neox_config::Place::File(folder) => {
+            let made =
+                std::fs::create_dir_all(folder).map_err(|it| format!("{}: {it}", folder.display()));
+            let scratch = made.and_then(|()| Scratch::new(folder).map_err(|it| it.to_string()));
+            let key = format!("zero_optimization.{block}.nvme_path");
+            scratch.map(Place::File).map_err(|problem| refusal(&key, &problem))
+        }
+    };
+    let (mut parallel, groups) = (Parallel::default(), groups.clone());
+    (parallel.replicas, parallel.tensor_group) = (groups.replicas, groups.tensor_group);
+    parallel.pipeline = groups.pipeline;
+    parallel.offload.weights = open(&run.offload.weights, "offload_param")?;
+    parallel.offload.state = open(&run.offload.state, "offload_optimizer")?;
+    optimizer::divide(run, parameters, &mut parallel);
+    Ok(parallel)
 }
 
 fn refusal(key: &str, problem: &str) -> Error {

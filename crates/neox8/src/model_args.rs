@@ -112,7 +112,8 @@ impl Placement {
             note(format_args!("running on {choice} in {dtype}"));
             return Ok((model, device));
         };
-        let (matrices, codes): (Vec<_>, Vec<_>) = model.coded_weights().unzip();
+        let (matrices, codes): (Vec<_>, Vec<_>) =
+            model.coded_weights().filter_map(|(it, weight)| Some((it, weight.codes()?))).unzip();
         let bytes: usize = codes.iter().map(Coded::bytes).sum();
         let floats: usize = matrices.iter().map(|it| it.elements() * dtype.size()).sum();
         note(format_args!(

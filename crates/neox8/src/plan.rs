@@ -3,7 +3,7 @@
 use std::num::NonZeroU32;
 
 use indicatif::{HumanBytes, HumanCount};
-use neox_config::{Batch, Config, Parallel};
+use neox_config::{Batch, Config};
 use neox_device::{DeviceChoice, host_capacity};
 use neox_plan::{Advice, Plan};
 use neox_setup::{DryRun, Largest, MemoryLimit};
@@ -97,9 +97,13 @@ fn to_json(dry_run: &DryRun, others: &[Plan], limit: Option<u64>, advice: &[Advi
         "global_batch": dry_run.run().batch.global(),
         "replicas": dry_run.run().parallel.replicas,
         "parts": dry_run.run().parallel.shards,
+        "pipeline_stages": dry_run.run().parallel.pipeline,
         "seq_length": dry_run.run().batch.seq_length,
         "planned": plan.memory,
         "phase_peak_bytes": plan.phases,
+        "host_bytes": plan.on_host,
+        "file_bytes": plan.in_files,
+        "traffic_bytes": plan.traffic,
         "alternatives": others.iter().map(alternative).collect::<Vec<_>>(),
         "limit_bytes": limit,
         "fits": limit.map(|limit| plan.memory.total() <= limit),
@@ -116,25 +120,40 @@ fn describe(dry_run: &DryRun, alternatives: &[Plan]) -> String {
         (some, all) if some < all => format!("with recomputation of {some} of {all} layers"),
         _ => "with recomputation".to_owned(),
     };
-    let ranks = match run.parallel {
-        Parallel { replicas: 1, shards: 1, .. } => String::new(),
-        Parallel { replicas, shards, zero_stage, .. } => format!(
-            "\nSizes are for each rank of {replicas} data-parallel at ZeRO stage {zero_stage} x {shards} tensor-parallel"
-        ),
+    let ranks = match (run.parallel.ranks(), run.parallel.pipeline) {
+        (1, _) => String::new(),
+        (_, 1) => format!("\nSizes are for each rank of {}", run.parallel),
+        _ => format!("\nSizes are for the fullest rank of {}", run.parallel),
     };
+    let sent = [
+        (own.traffic.replicas, "to other replicas"),
+        (own.traffic.tensor_group, "to tensor-parallel ranks"),
+        (own.traffic.pipeline, "along the pipeline"),
+        (own.traffic.offload, "to and from offload"),
+    ];
     let micro = neox_data::counted(micro, "sample");
     let phases = own.phases.0.iter().map(|(name, &bytes)| format!("{name} {}", HumanBytes(bytes)));
     format!(
         "{} parameters, with a vocabulary of {}, on {}\n\
          A step is {accumulation} x {micro} of {seq_length} tokens, {recomputation}{ranks}\n\n\
          {}\n\n\
-         In use by phase: {}",
+         In use by phase: {}{}{}",
         HumanCount(own.parameters),
         HumanCount(dry_run.vocab() as u64),
         dry_run.device(),
         columns(own, alternatives),
         phases.collect::<Vec<_>>().join(", "),
+        listed("Offloaded", &[(own.on_host, "to the host"), (own.in_files, "to a file")]),
+        listed("Sent in a step", &sent),
     )
+}
+
+/// A line of those `sizes` that are not zero, if any.
+fn listed(title: &str, sizes: &[(u64, &str)]) -> String {
+    let sizes = sizes.iter().filter(|(bytes, _)| *bytes > 0);
+    let sizes: Vec<_> =
+        sizes.map(|&(bytes, words)| format!("{} {words}", HumanBytes(bytes))).collect();
+    if sizes.is_empty() { String::new() } else { format!("\n{title}: {}", sizes.join(", ")) }
 }
 
 fn columns(own: &Plan, alternatives: &[Plan]) -> String {

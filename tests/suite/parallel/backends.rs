@@ -104,8 +104,9 @@ fn a_model_trains_over_nccl_as_a_whole_one_on_cuda() {
         let device = &devices[replicas.rank() * grid[1] + shards.rank()];
         let [replicas, shards] =
             [replicas, shards].map(|host| lowbit_kernels::over_nccl(host, device, false).unwrap());
-        let (rank, mut figures) =
-            (setup(device).rank(replicas, shards, Sharding::Gradients), vec![]);
+        let mut parallel = burn_lowbit::Parallel::data(replicas, Sharding::Gradients);
+        (parallel.tensor_group, parallel.most_shards) = (shards, 2);
+        let (rank, mut figures) = (setup(device).rank(parallel), vec![]);
         (0..2).fold(rank, |rank, _| super::noted(rank.step(), &mut figures));
         assert_close(&figures, &expected, 2e-3, "losses and gradient norms");
     });

@@ -2,6 +2,7 @@
 
 #[cfg(any(feature = "mpi", feature = "cuda"))]
 mod backends;
+mod parked;
 pub mod threads;
 
 use std::collections::BTreeMap;
@@ -10,15 +11,16 @@ use std::sync::Arc;
 use burn::module::Param;
 use burn::tensor::{Device, Tensor, TensorData};
 use burn_lowbit::optim::Header;
-use burn_lowbit::parallel::{Alone, join_shards};
+use burn_lowbit::parallel::{Alone, Pipeline, Place, Scratch};
 use burn_lowbit::parameters::{ParameterVisitor, visit_parameters};
+use burn_lowbit::pass::Executor;
 use burn_lowbit::*;
 use neox_config::{Activation, Model, Positions};
 use neox_model::{GptNeox, GptNeoxConfig, RandomKey, TokenBatch};
 
-use crate::model::{accumulate, tiny_model};
+use crate::model::tiny_model;
 use crate::support::*;
-use threads::on_grid;
+use threads::{World, on_grid, on_ranks};
 
 on_every_backend!(a_sharded_and_split_model_trains_as_a_whole_one);
 
@@ -49,26 +51,63 @@ struct Setup<'a> {
     from: Option<&'a Saved>,
 }
 
+#[derive(Clone, Copy, Debug)]
+struct Layout {
+    /// Replicas and shards.
+    grid: [usize; 2],
+    sharding: Sharding,
+    /// The first stage of each rank of the pipeline after the first.
+    cuts: &'static [usize],
+    /// Whether weights wait in a file, and state on the host.
+    offloads: bool,
+}
+
+impl From<([usize; 2], Sharding)> for Layout {
+    fn from((grid, sharding): ([usize; 2], Sharding)) -> Self {
+        Self { grid, sharding, cuts: &[], offloads: false }
+    }
+}
+
+impl Layout {
+    fn on_each<T: Send>(self, body: impl Fn(Parallel) -> T + Sync) -> Vec<T> {
+        on_ranks(self.grid[0] * self.grid[1] * (self.cuts.len() + 1), |world| {
+            body(self.place(&world))
+        })
+    }
+
+    fn place(self, world: &World) -> Parallel {
+        let Self { grid: [replicas, shards], sharding, cuts, offloads } = self;
+        let (rank, in_stage) = (world.all.rank(), replicas * shards);
+        let (stage, place) = (rank / in_stage, rank % in_stage);
+        let mut parallel = Parallel::data(world.group(stage * shards + rank % shards), sharding);
+        (parallel.tensor_group, parallel.most_shards) = (world.group(rank / shards), 2);
+        let bounds = [&[0], cuts, &[usize::MAX]].concat();
+        let link = |label| world.group(label * in_stage + place);
+        parallel.pipeline =
+            Pipeline::new(world.group(place), bounds[stage]..bounds[stage + 1], link);
+        parallel.bucket_len = 1000;
+        if offloads {
+            parallel.offload.weights = Place::File(Scratch::new(std::env::temp_dir()).unwrap());
+            parallel.offload.state = Place::Host;
+        }
+        parallel
+    }
+}
+
 impl Setup<'_> {
-    fn rank(
-        &self,
-        replicas: Arc<dyn Ranks>,
-        tensor_group: Arc<dyn Ranks>,
-        sharding: Sharding,
-    ) -> Rank {
+    fn rank(&self, mut parallel: Parallel) -> Rank {
         let device = self.device.clone().autodiff();
-        let config = GptNeoxConfig { tensor_group, ..GptNeoxConfig::new(&self.model, VOCAB) };
+        parallel.splits =
+            self.model.parameters(VOCAB).filter_map(|it| Some((it.path, it.split?))).collect();
+        parallel.splits.retain(|_, _| self.config.weights != WeightFormat::Int8);
+        let config =
+            GptNeoxConfig { parallel: parallel.clone(), ..GptNeoxConfig::new(&self.model, VOCAB) };
         let model = match self.from {
             None => config.init(RandomKey::new(1), &device),
             Some(saved) => {
                 config.load(&device, |it| saved.weights.get(&it.path).cloned().ok_or(())).unwrap()
             }
         };
-        let mut parallel = Parallel::data(replicas, sharding);
-        (parallel.tensor_group, parallel.most_shards) = (config.tensor_group, 2);
-        parallel.bucket_len = 1000;
-        parallel.splits =
-            self.model.parameters(VOCAB).filter_map(|it| Some((it.path, it.split?))).collect();
         let (model, mut optimizer) = self.config.init_parallel(model, parallel).unwrap();
         if let Some(Saved { header, state, .. }) = self.from {
             optimizer = optimizer.restore(header, |name| state.get(name).cloned()).unwrap();
@@ -78,29 +117,28 @@ impl Setup<'_> {
 
     /// Each step's loss and gradient norm, and the end. Every rank must have the same bits.
     fn train(&self, grid: [usize; 2], sharding: Sharding, steps: u64) -> (Vec<f32>, Saved) {
-        self.train_by(Rank::step, grid, sharding, steps)
+        self.train_by(Rank::step, (grid, sharding).into(), steps)
     }
 
     fn train_by(
         &self,
         step: fn(Rank) -> (Rank, StepReport),
-        grid: [usize; 2],
-        sharding: Sharding,
+        layout: Layout,
         steps: u64,
     ) -> (Vec<f32>, Saved) {
-        let mut ends = on_grid(grid, |replicas, shards| {
-            let (mut rank, mut figures) = (self.rank(replicas, shards, sharding), Vec::new());
+        let mut ends = layout.on_each(|parallel| {
+            let (mut rank, mut figures) = (self.rank(parallel), Vec::new());
             for _ in 0..steps {
                 rank = noted(step(rank), &mut figures);
             }
             (figures, rank.saved())
         });
-        // Only the first of a tensor group gets the weights that are split.
+        // Only the first rank gets the weights that others have too few of.
         let (figures, first) = &ends[0];
         for (ours, Saved { weights, state, header }) in &ends {
             let has_same_weights = weights.iter().all(|(name, ours)| *ours == first.weights[name]);
             let is_same = (ours, state, header) == (figures, &first.state, &first.header);
-            assert!(is_same && has_same_weights, "the ranks of {grid:?} have drifted apart");
+            assert!(is_same && has_same_weights, "the ranks of {layout:?} have drifted apart");
         }
         ends.remove(0)
     }
@@ -126,12 +164,21 @@ impl Rank {
         (replicas.rank()..MICRO_BATCHES).step_by(replicas.size()).map(batch).collect()
     }
 
-    fn step(mut self) -> (Self, StepReport) {
-        let batches = self.micro_batches();
+    fn step(self) -> (Self, StepReport) {
+        self.step_of(MICRO_BATCHES)
+    }
+
+    /// With no more than so many micro batches on this replica.
+    fn step_of(mut self, most: usize) -> (Self, StepReport) {
+        let mut batches = self.micro_batches();
+        batches.truncate(most);
         let mut sums = self.optimizer.begin_step(batches.len());
-        for (index, (batch, key)) in batches.iter().enumerate() {
-            accumulate(&self.model, batch, *key, Some(1).filter(|_| index % 3 == 0), &mut sums);
-        }
+        let (stages, parallel) = (self.model.config().stages(), self.optimizer.parallel());
+        let recompute = Some(1).filter(|_| self.optimizer.updates() == 0);
+        let schedule =
+            pass::Schedule { stages, micro_batches: batches.len(), recompute, spared: 0 };
+        let tasks = schedule.tasks_in(&parallel.pipeline);
+        self.model.run_pass(Executor::new(parallel), tasks, &batches, &mut sums);
         let (model, report) = self.optimizer.step(0.05, self.model, sums).unwrap();
         (Self { model, ..self }, report)
     }
@@ -141,9 +188,10 @@ impl Rank {
         let schedule =
             pass::Schedule { stages, micro_batches: batches.len(), recompute: Some(2), spared: 0 };
         let sums = self.optimizer.begin_step(batches.len());
+        let executor = Executor::new(self.optimizer.parallel());
         let mut sink = self.optimizer.step_in_backward(0.05, &self.model, sums);
         let (model, _) =
-            self.model.run_updating_pass(schedule.tasks_by_stage(), &batches, &mut sink);
+            self.model.run_updating_pass(executor, schedule.tasks_by_stage(), &batches, &mut sink);
         let (model, report) = sink.finish(model).unwrap();
         (Self { model, ..self }, report)
     }
@@ -153,15 +201,23 @@ impl Rank {
 
         impl ParameterVisitor for Join<'_> {
             fn visit<const D: usize>(&mut self, path: &str, param: &Param<Tensor<D>>) {
-                let (own, split) = (param.val().to_data(), self.0.splits.get(path));
-                let whole = split
-                    .map_or(Some(own.clone()), |it| join_shards(&own, it, &*self.0.tensor_group));
+                let read = |it: Param<Tensor<D>>| it.val().to_data();
+                let whole = match self.0.splits.get(path) {
+                    None if self.0.pipeline.ranks.size() == 1 => Some(read(self.0.fetch(param))),
+                    split => self.0.collect(param, split, read),
+                };
                 self.1.extend(whole.map(|whole| (path.to_owned(), whole)));
             }
         }
 
         let mut join = Join(self.optimizer.parallel(), Tensors::new());
         visit_parameters(&self.model, &mut join);
+        for (matrix, weight) in self.model.coded_weights() {
+            let decode = |it: nn::Weight| it.operand().to_floats().to_data();
+            join.1.extend(
+                join.0.collect(weight, None, decode).map(|it| (matrix.path + ".decoded", it)),
+            );
+        }
         let state = self.optimizer.whole_state().map(|it| (it.name.clone(), it.gather())).collect();
         Saved { weights: join.1, state, header: self.optimizer.header() }
     }
@@ -180,15 +236,16 @@ fn four_heads() -> Model {
         kv_heads: 4,
         intermediate: 42,
         hidden_dropout: 0.1,
+        attention_dropout: 0.1,
         ..tiny_model()
     }
 }
 
-fn assert_follows(setup: &Setup, layouts: &[([usize; 2], Sharding)]) {
+fn assert_follows(setup: &Setup, layouts: &[impl Into<Layout> + Copy]) {
     let (figures, whole) = setup.train([1, 1], Sharding::None, 2);
-    for &(grid, sharding) in layouts {
-        let (ours, saved) = setup.train(grid, sharding, 2);
-        let what = format!("{grid:?} {sharding:?}");
+    for layout in layouts.iter().map(|&it| it.into()) {
+        let (ours, saved) = setup.train_by(Rank::step, layout, 2);
+        let what = format!("{layout:?}");
         assert_close(&ours, &figures, 1e-6, &what);
         assert_eq!(saved.header, whole.header);
         assert_same_tensors(&saved, &whole, &what);
@@ -211,7 +268,7 @@ fn a_sharded_and_split_model_trains_as_a_whole_one(target: &Target) {
 
 #[test]
 fn every_stage_follows_one_process_on_an_uneven_number_of_replicas() {
-    let model = Model { tied_head: true, attention_dropout: 0.1, ..four_heads() };
+    let model = Model { tied_head: true, ..four_heads() };
     let setup = Setup { model, config: sgd(), device: &Device::flex(), from: None };
     let stages = [Sharding::None, Sharding::State, Sharding::Gradients];
     assert_follows(&setup, &stages.map(|stage| ([3, 1], stage)));
@@ -222,7 +279,7 @@ fn every_layout_clips_late_and_updates_in_the_backward_pass_as_one_process_does(
     let (model, config) =
         (Model { tied_head: true, ..four_heads() }, sgd().with_clip_norm(Some(0.1)));
     let setup = Setup { model, config, device: &Device::flex(), from: None };
-    let train = |grid, sharding| setup.train_by(Rank::step_in_backward, grid, sharding, 2);
+    let train = |grid, sharding| setup.train_by(Rank::step_in_backward, (grid, sharding).into(), 2);
     let (figures, whole) = train([1, 1], Sharding::None);
     assert!(figures[1] > 0.1, "nothing is clipped");
     for (grid, sharding) in
@@ -258,6 +315,10 @@ fn every_kind_of_block_can_be_split() {
             logit_cap: Some(2.0),
             ..four_heads()
         },
+        Model { qk_norm: true, kv_heads: 2, ..four_heads() },
+        Model { qk_norm: true, norm: neox_config::Norm::Rms, ..four_heads() },
+        Model { qk_norm: true, norm: neox_config::Norm::Scale, ..four_heads() },
+        Model { kv_heads: 1, head_norms: true, ..four_heads() },
         Model { hidden: 48, heads: 6, kv_heads: 6, positions: Positions::Alibi, ..four_heads() },
     ] {
         let setup = Setup { model, config: sgd(), device: &Device::flex(), from: None };
@@ -270,7 +331,8 @@ fn a_split_model_gives_every_rank_all_the_logits() {
     let (device, tokens) = (Device::flex(), [3, 100, 64, 63]);
     let logits = |tensor_group| {
         let shape = four_heads();
-        let config = GptNeoxConfig { tensor_group, ..GptNeoxConfig::new(&shape, VOCAB) };
+        let mut config = GptNeoxConfig::new(&shape, VOCAB);
+        (config.parallel.tensor_group, config.parallel.most_shards) = (tensor_group, 2);
         let mut decoder = config.init(RandomKey::new(1), &device).decoder();
         let text = decoder.begin(tokens.len());
         values(&decoder.feed(&[(text, &tokens)]))
@@ -333,8 +395,8 @@ fn muons_matrices_stay_whole_under_zero_and_cannot_be_split() {
     let setup = Setup { model: four_heads(), config, device: &Device::flex(), from: None };
     let [whole, sharded] = [Sharding::None, Sharding::State].map(|it| setup.train([2, 1], it, 2).1);
     assert!(sharded == whole);
-    let held = on_grid([2, 1], |replicas, shards| {
-        let (rank, _) = setup.rank(replicas, shards, Sharding::Gradients).step();
+    let held = Layout::from(([2, 1], Sharding::Gradients)).on_each(|parallel| {
+        let (rank, _) = setup.rank(parallel).step();
         ["embed_in.weight", "layers.0.attention.dense.weight"]
             .map(|it| rank.optimizer.copies(it).gradient)
     });
@@ -356,8 +418,8 @@ fn each_of_two_replicas_holds_half_the_state() {
     let model = Model { hidden: 256, intermediate: 1024, ..four_heads() };
     let setup = Setup { model, config, device: &Device::flex(), from: None };
     let held = |sharding| {
-        on_grid([2, 1], |replicas, shards| {
-            let footprint = setup.rank(replicas, shards, sharding).optimizer.footprint();
+        Layout::from(([2, 1], sharding)).on_each(|parallel| {
+            let footprint = setup.rank(parallel).optimizer.footprint();
             (footprint.moments + footprint.remainders) as f64
         })
     };

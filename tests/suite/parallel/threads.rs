@@ -1,5 +1,6 @@
 //! Threads that stand in for processes, so that every backend's kernels meet the parallel code.
 
+use std::collections::HashMap;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex};
 use std::thread;
@@ -74,19 +75,43 @@ pub fn expected(operation: Collective, inputs: &[Vec<f32>], rank: usize) -> Vec<
     }
 }
 
-/// Runs `body(replicas, shards)` on each rank of such a grid, and returns the results by rank.
+/// All the threads of a run, as one of them sees them.
+pub struct World<'a> {
+    pub all: Arc<dyn Ranks>,
+    /// By their members, the groups that some of those have yet to join.
+    forming: &'a Mutex<HashMap<Vec<usize>, HashMap<usize, Arc<dyn Ranks>>>>,
+}
+
+impl World<'_> {
+    /// Those that give the same `label`.
+    pub fn group(&self, label: usize) -> Arc<dyn Ranks> {
+        let labels = self.all.exchange(vec![label as u8]);
+        let members: Vec<_> = (0..labels.len()).filter(|&it| labels[it] == [label as u8]).collect();
+        let mut forming = self.forming.lock().unwrap();
+        let places = forming.entry(members.clone()).or_default();
+        if places.is_empty() {
+            places.extend(members.iter().copied().zip(group(members.len())));
+        }
+        places.remove(&self.all.rank()).unwrap()
+    }
+}
+
+/// Runs `body` on so many ranks, and returns the results by rank.
+pub fn on_ranks<T: Send>(size: usize, body: impl Fn(World) -> T + Sync) -> Vec<T> {
+    let forming = &Mutex::default();
+    thread::scope(|scope| {
+        let start = |all| scope.spawn(|| body(World { all, forming }));
+        let threads: Vec<_> = group(size).into_iter().map(start).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+/// The same for `body(replicas, shards)` on such a grid.
 pub fn on_grid<T: Send>(
     [replicas, shards]: [usize; 2],
     body: impl Fn(Arc<dyn Ranks>, Arc<dyn Ranks>) -> T + Sync,
 ) -> Vec<T> {
-    let mut columns: Vec<_> = (0..shards).map(|_| group(replicas).into_iter()).collect();
-    let mut places = Vec::new();
-    for _ in 0..replicas {
-        places.extend(columns.iter_mut().map(|column| column.next().unwrap()).zip(group(shards)));
-    }
-    thread::scope(|scope| {
-        let start = |(replicas, shards)| scope.spawn(|| body(replicas, shards));
-        let threads: Vec<_> = places.into_iter().map(start).collect();
-        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    on_ranks(replicas * shards, |world| {
+        body(world.group(world.all.rank() % shards), world.group(world.all.rank() / shards))
     })
 }

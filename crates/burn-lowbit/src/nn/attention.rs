@@ -54,11 +54,11 @@ impl AttentionConfig {
         self.assemble(query_key_value, None, dense, &TensorGroup::default())
     }
 
-    /// From its layers, which have this rank's shard of the heads.
+    /// From its layers, which have this rank's shard of the heads. So has any norm, which must be
+    /// [`across`](Norm::across) the group unless it goes [by head](Norm::by_head).
     ///
     /// # Panics
-    /// As [`init`](Self::init) does, and if the heads do not divide among the ranks or several ranks
-    /// would share a norm.
+    /// As [`init`](Self::init) does, and if the heads do not divide among the ranks.
     pub fn assemble(
         &self,
         query_key_value: Linear,
@@ -68,17 +68,15 @@ impl AttentionConfig {
     ) -> Attention {
         let Self { window, alibi, dropout, .. } = *self;
         let (all, rank, ranks) = (self.heads(), group.rank(), group.size());
-        let splits = all.keys().is_multiple_of(ranks) && (ranks == 1 || qk_layernorm.is_none());
-        assert!(splits, "its heads cannot be split among {ranks} ranks");
+        assert!(all.keys().is_multiple_of(ranks), "its heads cannot be split among {ranks} ranks");
         let heads = Heads::new(all.queries() / ranks, all.keys() / ranks, all.size());
         let other_heads = [rank, ranks - 1 - rank].map(|others| others * heads.queries());
         Attention {
-            query_key_value,
+            query_key_value: query_key_value.column_parallel(group),
             qk_layernorm,
             q_norm: None,
             k_norm: None,
             dense: dense.row_parallel(group),
-            rank,
             dropout,
             heads,
             scoring: self.scoring(heads),
@@ -117,7 +115,6 @@ pub struct Attention {
     pub k_norm: Option<Norm>,
     /// The output projection.
     pub dense: Linear,
-    rank: usize,
     dropout: f64,
     #[module(skip)]
     heads: Heads,
@@ -155,8 +152,6 @@ impl Attention {
         sequences: &Sequences,
         noise: Option<RandomKey>,
     ) -> Tensor<D> {
-        // Other ranks have other heads, and so other masks.
-        let noise = noise.map(|key| if self.rank > 0 { key.child(self.rank as u64) } else { key });
         let dropout = noise.map_or(Dropout::NONE, |key| Dropout::new(self.dropout, key));
         let (placement, tiles) = (sequences.placement(), AttentionTiles::default());
         let (heads, scoring) = (self.mixed_heads(), self.scoring);

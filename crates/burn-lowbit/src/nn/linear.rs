@@ -49,8 +49,9 @@ pub struct Linear {
     pub split_lora: Option<SplitLora>,
     #[module(skip)]
     products: Products,
+    /// The ranks that each have a run of its outputs, and those that each have one of its inputs.
     #[module(skip)]
-    group: TensorGroup,
+    groups: [TensorGroup; 2],
 }
 
 #[derive(Clone, Debug, Default)]
@@ -65,8 +66,8 @@ enum Products {
 impl Linear {
     /// From its parameters. It multiplies in floats, however its weight is stored.
     pub fn new(weight: impl Into<Weight>, bias: Option<Param<Tensor<1>>>) -> Self {
-        let (lora, split_lora, products, group) = Default::default();
-        Self { weight: weight.into(), bias, lora, split_lora, products, group }
+        let (lora, split_lora, products, groups) = Default::default();
+        Self { weight: weight.into(), bias, lora, split_lora, products, groups }
     }
 
     /// Stores its weight in INT8 and multiplies as a [`FrozenWeight`](super::FrozenWeight) does. Neither
@@ -106,7 +107,14 @@ impl Linear {
     /// sum, which [`TensorGroup::leave`] takes.
     #[must_use]
     pub fn row_parallel(self, group: &TensorGroup) -> Self {
-        Self { group: group.clone(), ..self }
+        Self { groups: [TensorGroup::default(), group.clone()], ..self }
+    }
+
+    /// For a layer of whose outputs each rank of `group` has a shard. The norm that
+    /// [feeds](super::Norm::feeding) it sums the gradients of its input.
+    #[must_use]
+    pub fn column_parallel(self, group: &TensorGroup) -> Self {
+        Self { groups: [group.clone(), TensorGroup::default()], ..self }
     }
 
     /// Its matrix.
@@ -119,7 +127,7 @@ impl Linear {
     /// # Panics
     /// If `input` has another width or type than the weight.
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
-        over_rows(input, |x| self.apply(x, None, |bias| self.group.once(bias)))
+        over_rows(input, |x| self.apply(x, None, |bias| self.groups[1].once(bias)))
     }
 
     /// `stream + forward(input)`, with the sum taken by the product before it rounds.
@@ -127,7 +135,7 @@ impl Linear {
     /// # Panics
     /// As [`forward`](Self::forward) does, or if `stream` has another shape or type than the output.
     pub fn forward_onto<const D: usize>(&self, input: Tensor<D>, stream: Tensor<D>) -> Tensor<D> {
-        over_rows(input, |x| self.apply(x, Some(as_rows(stream)), |bias| self.group.once(bias)))
+        over_rows(input, |x| self.apply(x, Some(as_rows(stream)), |bias| self.groups[1].once(bias)))
     }
 
     pub(super) fn apply(
@@ -137,20 +145,20 @@ impl Linear {
         map_bias: impl FnOnce(Tensor<1>) -> Tensor<1>,
     ) -> Tensor<2> {
         let bias = self.bias.as_ref().map(Param::val).map(map_bias);
-        let (weight, addends) = (&self.weight, Addends { bias, matrix: stream });
+        let ([outputs, inputs], id) = (&self.groups, self.weight.param().id);
+        let weight = inputs.sharing(outputs.sharing(self.weight.operand(), 0), 1);
+        let addends = Addends { bias, matrix: stream };
         let base = |x| match &self.products {
-            Products::Float => linear(x, weight.operand(), addends),
-            Products::Int8(int8) => int8.forward(weight.param().id, x, weight.operand(), addends),
-            &Products::LlmInt8(threshold) => {
-                frozen_linear(x, &weight.int8().expect("it was frozen so"), addends, threshold)
-            }
+            Products::Float => linear(x, weight, addends),
+            Products::Int8(int8) => int8.forward(id, x, weight, addends),
+            &Products::LlmInt8(threshold) => frozen_linear(x, weight, addends, threshold),
         };
         let adapted = |x| match &self.lora {
-            Some(lora) => lora.forward(x, base),
+            Some(lora) => lora.factors().among(&self.groups).forward(x, base),
             None => base(x),
         };
         match &self.split_lora {
-            Some(lora) => lora.forward(x, adapted),
+            Some(lora) => lora.factors().among(&self.groups).forward(x, adapted),
             None => adapted(x),
         }
     }

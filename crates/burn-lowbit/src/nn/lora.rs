@@ -10,6 +10,7 @@ use lowbit_kernels::{Addends, convert, linear, linear_fork, linear_map, matmul_a
 use lowbit_spec::Bounds;
 
 use crate::Error;
+use crate::parallel::TensorGroup;
 
 /// The size and strength of a [`Lora`].
 #[derive(Config, Debug)]
@@ -65,7 +66,7 @@ impl Lora {
         self.factors().merged_into(weight)
     }
 
-    fn factors(&self) -> Factors {
+    pub(super) fn factors(&self) -> Factors {
         Factors { a: self.a.val(), b: self.b.val(), scaling: self.scaling }
     }
 }
@@ -129,7 +130,7 @@ impl SplitLora {
         self.factors().merged_into(weight)
     }
 
-    fn factors(&self) -> Factors {
+    pub(super) fn factors(&self) -> Factors {
         let stacked = |pick: fn(&Lora) -> &Param<Tensor<2>>| {
             Tensor::cat(self.parts.iter().map(|it| pick(it).val()).collect(), 0)
         };
@@ -145,14 +146,20 @@ impl SplitLora {
 }
 
 /// A change to a weight: `b · a · scaling`.
-struct Factors {
+pub(super) struct Factors {
     a: Tensor<2>,
     b: Tensor<2>,
     scaling: f64,
 }
 
 impl Factors {
-    fn forward(self, x: Tensor<2>, base: impl FnOnce(Tensor<2>) -> Tensor<2>) -> Tensor<2> {
+    /// For a layer whose outputs or inputs ranks divide. All have the matrix at its other end, and each finds
+    /// a term of that one's gradient.
+    pub fn among(self, [outputs, inputs]: &[TensorGroup; 2]) -> Self {
+        Self { a: outputs.enter(self.a), b: inputs.enter(self.b), ..self }
+    }
+
+    pub fn forward(self, x: Tensor<2>, base: impl FnOnce(Tensor<2>) -> Tensor<2>) -> Tensor<2> {
         let (narrow, x) = linear_fork(x, self.a);
         linear(narrow * self.scaling, self.b, Addends::matrix(Some(base(x))))
     }

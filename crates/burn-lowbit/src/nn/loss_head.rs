@@ -116,12 +116,11 @@ impl LossHead {
         targets: Tensor<E, Int>,
     ) -> Tensor<1> {
         let (x, weight, targets) = (as_rows(input), self.weight.operand(), targets.reshape([-1]));
-        let chunks = Self::chunks(
-            x.dims()[0],
-            weight.dims(),
-            is_gpu(&x.device()),
-            self.weight.param().is_require_grad().then(|| x.dtype()),
-        );
+        // INT8's scales go by chunks, which must then not depend on the ranks.
+        let sharers = if self.logits.in_int8 { self.group.size() } else { 1 };
+        let ([classes, d_model], trained) = (weight.dims(), weight.is_tracked().then(|| x.dtype()));
+        let chunks =
+            Self::chunks(x.dims()[0], [classes * sharers, d_model], is_gpu(&x.device()), trained);
         linear_cross_entropy(x, weight, targets, chunks, self.logits, self.group.0.as_deref())
     }
 

@@ -52,6 +52,9 @@ pub struct Norm {
     /// Those that each give it other rows.
     #[module(skip)]
     users: TensorGroup,
+    /// Those that each give it other columns of the same rows.
+    #[module(skip)]
+    columns: TensorGroup,
     /// Those that each take its output.
     #[module(skip)]
     group: TensorGroup,
@@ -66,8 +69,8 @@ impl Norm {
         bias: Option<Param<Tensor<1>>>,
     ) -> Self {
         let formula = lowbit_kernels::Norm { standard, epsilon: epsilon as f32, groups: 1 };
-        let (sources, users, group) = Default::default();
-        Self { weight, bias, formula, counts_from_one: false, sources, users, group }
+        let (sources, users, columns, group) = Default::default();
+        Self { weight, bias, formula, counts_from_one: false, sources, users, columns, group }
     }
 
     /// Multiplies by 1 plus the gain, as Gemma does. That sum is FP32: BF16 would round it to 1/128.
@@ -93,6 +96,13 @@ impl Norm {
         Self { users: group.clone(), ..self }
     }
 
+    /// For a norm inside such a branch, where each rank has an equal run of its columns and of its
+    /// parameters. [`forward`](Self::forward) then takes the statistics of whole rows.
+    #[must_use]
+    pub fn across(self, group: &TensorGroup) -> Self {
+        Self { columns: group.clone(), ..self }
+    }
+
     /// Gives each of a row's `heads` statistics of its own.
     #[must_use]
     pub fn by_head(mut self, heads: usize) -> Self {
@@ -111,7 +121,20 @@ impl Norm {
     pub fn forward<const D: usize>(&self, input: Tensor<D>) -> Tensor<D> {
         over_rows(input, |x| {
             let ((gain, bias), x) = (self.parameters(&x), self.sources.leave(x));
-            self.group.enter(normalize(x, gain, bias, self.formula))
+            let whole = |own: Tensor<1>| self.columns.spread_columns(own.unsqueeze()).reshape([-1]);
+            let normalized = match self.columns.size() {
+                1 => normalize(x, gain, bias, self.formula),
+                _ => {
+                    let x = self.columns.spread_columns(x);
+                    self.columns.own_columns(normalize(
+                        x,
+                        whole(gain),
+                        bias.map(whole),
+                        self.formula,
+                    ))
+                }
+            };
+            self.group.enter(normalized)
         })
     }
 

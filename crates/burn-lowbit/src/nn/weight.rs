@@ -1,5 +1,7 @@
 //! The matrix of a linear layer, an embedding or a loss head, however it is stored.
 
+use std::sync::Arc;
+
 use burn::module::{
     Content, Devices, Module, ModuleDisplay, ModuleDisplayDefault, ModuleMapper, ModuleVisitor,
     Param, ParamId,
@@ -7,7 +9,8 @@ use burn::module::{
 use burn::tensor::{DType, Device, Int, Tensor};
 use lowbit_kernels::{Coded, DynamicMap, Int8Matrix, Nf4Matrix, Operand, Quantized};
 
-use crate::parameters::{CODES, vacant_codes};
+use crate::parallel::Loan;
+use crate::parameters::{CODES, code_id, vacant_codes};
 
 /// A matrix in floats or in codes. In floats it is just a `Param`, under the same path.
 ///
@@ -44,9 +47,8 @@ struct Nf4Codes {
 }
 
 impl Codes {
-    /// Their ids follow from that of their `stand_in`, so that the clones of a tied weight have the same.
     fn new(codes: Coded, stand_in: ParamId) -> Box<Self> {
-        let id = |part| ParamId::from(stand_in.val().wrapping_add(part));
+        let id = |part| code_id(stand_in, part);
         let frozen = |part, it: Tensor<1>| Param::initialized(id(part), it).set_require_grad(false);
         Box::new(match codes {
             Coded::Int8(matrix) => Self::Int8(Int8Codes {
@@ -121,17 +123,28 @@ impl Weight {
         })
     }
 
-    /// Those codes, if they are INT8.
+    /// Whether it is stored as INT8 codes.
+    pub fn is_int8(&self) -> bool {
+        matches!(self.codes.as_deref(), Some(Codes::Int8(_)))
+    }
+
+    /// Whether it is stored as NF4 codes.
+    pub fn is_nf4(&self) -> bool {
+        matches!(self.codes.as_deref(), Some(Codes::Nf4(_)))
+    }
+
+    /// Its codes, if they are INT8.
     pub fn int8(&self) -> Option<Int8Matrix> {
         if let Some(Coded::Int8(matrix)) = self.codes() { Some(matrix) } else { None }
     }
 
     /// The matrix as the kernels take it.
     pub fn operand(&self) -> Operand {
-        match self.codes() {
+        let operand = match self.codes() {
             None => self.values.val().into(),
             Some(codes) => Operand::coded(codes, self.values.val()),
-        }
+        };
+        Loan::of(self).into_iter().fold(operand, |operand, loan| operand.lent_by(Arc::new(loan)))
     }
 }
 
@@ -171,11 +184,14 @@ impl Module for Weight {
     }
 
     fn map<M: ModuleMapper>(self, mapper: &mut M) -> Self {
-        let [rows, columns] = self.values.lazy_shape().dims();
+        let (id, before) = (self.values.id, self.values.lazy_shape().dims());
         let values = Module::map(self.values, mapper);
         // A mapper can only replace what is there. So where the optimizer has left a stand-in for floats, it
-        // finds a place for their codes.
-        let is_stand_in = rows > 1 && columns > 1 && values.lazy_shape().dims() == [1, columns];
+        // finds a place for their codes. Floats that were parked had left one element.
+        let [rows, columns] = values.lazy_shape().dims();
+        let was_matrix =
+            before[0] > 1 && before[1] == columns || before == [1, 1] && values.id == id;
+        let is_stand_in = was_matrix && rows == 1 && columns > 1;
         let codes = self
             .codes
             .or_else(|| is_stand_in.then(|| Codes::new(Coded::Int8(vacant_codes()), values.id)));

@@ -45,7 +45,7 @@ impl GradientSums {
         reduction: Option<Reduction>,
     ) -> Self {
         let (sums, losses, weights) = (GradientsParams::new(), Vec::new(), Vec::new());
-        let replicas = reduction.as_ref().map_or(1, |reduction| reduction.replicas);
+        let replicas = reduction.as_ref().map_or(1, |it| it.parallel.replicas.size());
         Self { sums, losses, loss_scale, micro_batches, weights, replicas, widen, reduction }
     }
 
@@ -125,7 +125,9 @@ impl GradientSums {
     /// Sends what is left, and waits for the sums over the replicas. A step begins with this.
     pub fn finish(&mut self, module: &impl Module) {
         self.reduce(module, &HashSet::new());
-        self.reduction = None;
+        if let Some(reduction) = self.reduction.take() {
+            reduction.join_stages(module, &mut self.sums);
+        }
     }
 
     fn reduce(&mut self, module: &impl Module, held: &HashSet<ParamId>) {
@@ -161,7 +163,8 @@ impl GradientSums {
     }
 
     /// A parameter's gradient so far, as an FP32 copy without the loss scale. Among replicas, call
-    /// [`finish`](Self::finish) first; a shard is then one row, with zeros past the tensor's end.
+    /// [`finish`](Self::finish) first; a shard is then one row, with zeros past the tensor's end, and
+    /// a parameter that was [left out](crate::Parallel::leave_out) has one zero.
     pub fn unscaled<const D: usize>(&self, param: &Param<Tensor<D>>) -> Option<Tensor<D>> {
         self.sums.get::<D>(param.id).map(|sum| convert(sum, DType::F32) / self.loss_scale)
     }
@@ -176,13 +179,15 @@ impl<S: Module> Sink<S> for GradientSums {
 
     fn take(
         &mut self,
-        _: Task,
+        task: Task,
         stage: S,
         gradients: &mut Gradients,
         shared: &HashSet<ParamId>,
     ) -> S {
         self.collect(&stage, gradients);
-        self.send_all_but(&stage, shared, self.has_all_losses());
+        // Only the last rank of a pipeline has losses to count.
+        let is_last = self.has_all_losses() || task.micro_batch + 1 == self.micro_batches;
+        self.send_all_but(&stage, shared, is_last);
         stage
     }
 }

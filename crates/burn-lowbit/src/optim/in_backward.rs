@@ -52,14 +52,15 @@ impl Lowbit {
         sums: GradientSums,
     ) -> InBackward<'_> {
         let least_norm = self.last_norm.unwrap_or(0.0);
+        let problem = "a pipeline has no stage's whole gradient before the end of its pass";
         InBackward {
+            error: (self.parallel.pipeline.ranks.size() > 1).then(|| Error::Misuse(problem.into())),
             progress: Progress::new(lr.into(), module, sums.loss_scale, least_norm),
             optimizer: self,
             sums,
             passes: HashMap::new(),
             ties: Ties::default(),
             visitor: (),
-            error: None,
         }
     }
 }
@@ -75,8 +76,8 @@ impl<'a, V> InBackward<'a, V> {
     /// together from them. Until then, only the first stage that has a shared parameter has its value.
     ///
     /// # Errors
-    /// As for [`Lowbit::step`], or if a stage has not had all micro batches. The stages that had been
-    /// updated by then stay so.
+    /// As for [`Lowbit::step`], in a pipeline, or if a stage has not had all micro batches. The stages that
+    /// had been updated by then stay so.
     pub fn finish<M: Module>(self, module: M) -> Result<(M, StepReport), Failed<M>> {
         let Self { optimizer, sums, progress, passes, ties, error, .. } = self;
         let (module, tied) = ties.restore(module);

@@ -1,21 +1,21 @@
-//! From a config and a module to each parameter's settings and first state.
+//! From a config and a module to each parameter's settings.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
-use burn::module::{Module, ModuleVisitor, Param, ParamId};
-use burn::tensor::{DType, Device, Tensor};
-use lowbit_kernels::{Layout, ParameterState, RandomKey, convert, has_kernels, supports_dtype};
+use burn::module::Module;
+use burn::tensor::DType;
+use lowbit_kernels::{Layout, RandomKey, has_kernels, supports_dtype};
 use lowbit_spec::{LossScalerConfig, SecondMoment, StateFormat, WeightFormat};
 
-use super::codes::{CodesById, put_codes};
+use super::adopt::adopt;
+use super::census::{Found, census};
 use super::config::Settled;
-use super::lowbit::Slot;
+use super::slot::Slot;
 use super::statistics::{layer, layers_with_statistics};
-use super::{Group, Lowbit, LowbitConfig, Precision};
+use super::{Lowbit, LowbitConfig, Precision};
 use crate::Error;
-use crate::nn::{FROZEN_CONTAINER, STABLE_CONTAINER};
+use crate::nn::FROZEN_CONTAINER;
 use crate::parallel::{Parallel, Shard, suit_shards};
-use crate::parameters::{CODES, ParameterMapper, map_once, replace_value};
 
 impl LowbitConfig {
     /// Converts `module` to the chosen precision, and makes the optimizer for it.
@@ -41,8 +41,11 @@ impl LowbitConfig {
     /// The same for one of several processes, which take every step together: one decision on
     /// overflow, one gradient norm and one loss scale hold for all.
     ///
+    /// If it [parks](Parallel::park) the weights, only an [`Executor`](crate::pass::Executor) can run the
+    /// module that comes back.
+    ///
     /// # Errors
-    /// As for [`init`](Self::init), or if a split does not fit its parameter.
+    /// As for [`init`](Self::init), if a split does not fit its parameter, or if a file to offload to fails.
     pub fn init_parallel<M: Module>(
         &self,
         module: M,
@@ -51,9 +54,7 @@ impl LowbitConfig {
         self.validate()?;
         // This settles any running statistics that a forward pass has left pending in the old type.
         drop(module.valid());
-        let mut census = Census::default();
-        module.visit(&mut census);
-        let found = census.conflict.map_or(Ok(census.found), Err)?;
+        let found = census(&module, &parallel)?;
         let Some(example) = found.iter().find(|found| found.trainable) else {
             return Err(Error::NoGradients);
         };
@@ -85,8 +86,8 @@ impl LowbitConfig {
             false => LossScalerConfig::fixed(1.0),
         };
         let scaler = self.loss_scale.unwrap_or(default_scale).init()?;
-        let mut adopt = Adopt { slots: &mut slots, codes: CodesById::new() };
-        let module = put_codes(map_once(module, &mut adopt), &adopt.codes);
+        let module = adopt(module, &mut slots, &parallel);
+        parallel.offload.check()?;
         let (config, monitor) = (self.clone(), Default::default());
         Ok((
             module,
@@ -131,13 +132,13 @@ impl LowbitConfig {
         };
         let settled @ Settled { rule, lr_scale, fused_rows, .. } = settle(self.precision)?;
         let needs_whole_matrix = settled.needs_whole_matrix();
-        if found.is_coded && settled.layout.weights != WeightFormat::Int8 {
+        if found.has_codes && found.trainable && settled.layout.weights != WeightFormat::Int8 {
             return Err(Error::parameter(
                 path,
                 "is stored as codes, which only `WeightFormat::Int8` trains",
             ));
         }
-        if needs_whole_matrix && split.is_some() && shards > 1 {
+        if needs_whole_matrix && found.trainable && split.is_some() && shards > 1 {
             let problem = "is split among ranks, and its update needs the whole matrix";
             return Err(Error::parameter(path, problem));
         }
@@ -146,12 +147,14 @@ impl LowbitConfig {
             let problem = format!("has {} rows, which are no whole turns of {runs:?}", whole[0]);
             return Err(Error::parameter(path, problem));
         }
-        let shard = parallel.shard(len, self.block_size).filter(|_| !needs_whole_matrix);
+        let shard = parallel.shard(len, self.block_size);
+        let shard = shard.filter(|_| !needs_whole_matrix || parallel.parks_weights());
         let own = |whole: Layout| {
             let suited = split
                 .filter(|_| !whole.is_by_rows())
                 .map(|it| suit_shards(whole, it, &found.shape, parallel.most_shards));
-            Layout { len: shard.map_or(len, Shard::len), ..suited.unwrap_or(whole) }
+            let len = shard.filter(|_| !needs_whole_matrix).map_or(len, Shard::len);
+            Layout { len, ..suited.unwrap_or(whole) }
         };
         let converted = own(settled.layout);
         // Statistics that were loaded in 16 bits have state to match, and a model that expects them.
@@ -169,12 +172,15 @@ impl LowbitConfig {
             return Err(Error::parameter(path, problem));
         }
         Ok(Some(Slot {
+            id: found.id,
             shape: found.shape.clone(),
             layout,
             narrowed: Some(converted).filter(|converted| converted.dtype != layout.dtype),
             split: split.filter(|_| shards > 1).cloned(),
             shard,
-            kept_whole: needs_whole_matrix.then_some(found.id),
+            unsuited: split.map(|_| settled.layout).filter(|it| !it.is_by_rows()),
+            needs_whole_matrix,
+            holders: found.holders,
             is_table,
             device: found.device.clone(),
             rule,
@@ -200,12 +206,14 @@ fn check_splits(parallel: &Parallel, found: &[Found]) -> Result<(), Error> {
         )));
     }
     for (path, split) in &parallel.splits {
-        let Some(Found { shape, .. }) = found.iter().find(|found| found.paths[0] == *path) else {
+        let Some(Found { shape, has_codes, .. }) =
+            found.iter().find(|found| found.paths[0] == *path)
+        else {
             return Err(Error::parameter(path, "has a split, and is not in the module"));
         };
         if split.axis >= shape.len()
             || !split.divides(most)
-            || split.shard_shape(shape, shards) != *shape
+            || !has_codes && split.shard_shape(shape, shards) != *shape
         {
             let problem = format!(
                 "is {shape:?}, which is not one of {shards} shards of {split:?}, or that has no {most}"
@@ -214,130 +222,4 @@ fn check_splits(parallel: &Parallel, found: &[Found]) -> Result<(), Error> {
         }
     }
     Ok(())
-}
-
-/// A float parameter, with every place where it stands.
-struct Found {
-    id: ParamId,
-    paths: Vec<String>,
-    shape: Vec<usize>,
-    dtype: DType,
-    device: Device,
-    trainable: bool,
-    is_stable_embedding: bool,
-    /// Whether it is a [`Weight`](crate::nn::Weight)'s.
-    is_weight: bool,
-    /// Whether it is trained, and stands in for codes. `shape` is then theirs.
-    is_coded: bool,
-    /// Burn's name for the struct that it first stands in.
-    container: String,
-}
-
-impl Found {
-    fn is_in(&self, group: &Group) -> bool {
-        self.paths.iter().any(|path| group.parameters.matches(&self.id, Some(path)))
-    }
-}
-
-#[derive(Default)]
-struct Census {
-    /// Each level's field, and Burn's name for what it is a field of.
-    levels: Vec<(String, String)>,
-    found: Vec<Found>,
-    indices: HashMap<ParamId, usize>,
-    /// The index of the one that was seen last.
-    last: usize,
-    conflict: Option<Error>,
-}
-
-impl ModuleVisitor for Census {
-    fn enter_module(&mut self, name: &str, container: &str) {
-        self.levels.push((name.to_owned(), container.to_owned()));
-        if container == CODES {
-            self.found[self.last].is_weight = true;
-        }
-    }
-
-    fn exit_module(&mut self, _name: &str, _container: &str) {
-        self.levels.pop();
-    }
-
-    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        if self.levels.iter().any(|(_, container)| container == CODES) {
-            // INT8 codes have a scale for each row.
-            let owner = &mut self.found[self.last];
-            if owner.trainable {
-                (owner.is_coded, owner.shape[0]) = (true, param.dims()[0]);
-            }
-            return;
-        }
-        let container = self.levels.last().map_or("", |(_, container)| container);
-        let index = *self.indices.entry(param.id).or_insert(self.found.len());
-        if index == self.found.len() {
-            self.found.push(Found {
-                id: param.id,
-                paths: Vec::new(),
-                shape: param.dims().to_vec(),
-                dtype: param.dtype(),
-                device: param.device().inner(),
-                trainable: param.is_require_grad(),
-                is_stable_embedding: false,
-                is_weight: false,
-                is_coded: false,
-                container: container.to_owned(),
-            });
-        }
-        let names: Vec<&str> = self.levels.iter().map(|(name, _)| name.as_str()).collect();
-        let (found, path) = (&mut self.found[index], names.join("."));
-        self.last = index;
-        let has_shape = found.is_coded || found.shape == param.dims();
-        if !has_shape || found.trainable != param.is_require_grad() {
-            let problem = format!(
-                "has the id of `{}`, but another shape, or only one of them is frozen",
-                found.paths[0]
-            );
-            self.conflict.get_or_insert(Error::parameter(&path, problem));
-        }
-        found.paths.push(path);
-        found.is_stable_embedding |= container == STABLE_CONTAINER;
-    }
-}
-
-/// Converts the parameters, and gives the trainable ones their state.
-struct Adopt<'a> {
-    slots: &'a mut BTreeMap<String, Slot>,
-    /// Of the weights that it has turned into INT8.
-    codes: CodesById,
-}
-
-impl ParameterMapper for Adopt<'_> {
-    fn map<const D: usize>(&mut self, path: &str, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
-        let Some(slot) = self.slots.get_mut(path) else {
-            return param;
-        };
-        let (id, trainable) = (param.id, param.is_require_grad());
-        replace_value(param, |value| {
-            if slot.layout.len == 0 {
-                return value.cast(slot.layout.dtype);
-            }
-            if slot.layout.weights == WeightFormat::Int8 {
-                let (device, mut row) = (value.device(), value.dims());
-                slot.state = Some(match std::mem::replace(&mut row[0], 1) {
-                    1 => ParameterState::of_int8(slot.layout, &device),
-                    _ => {
-                        let value = Tensor::from_dispatch(value.into_dispatch());
-                        let (codes, state) = ParameterState::quantizing(slot.layout, value);
-                        self.codes.insert(id, codes);
-                        state
-                    }
-                });
-                return Tensor::zeros(row, (&device, slot.layout.dtype));
-            }
-            slot.state = trainable.then(|| match slot.shard {
-                Some(shard) => ParameterState::new(slot.layout, &shard.cut(value.clone())),
-                None => ParameterState::new(slot.layout, &value),
-            });
-            convert(value, slot.layout.dtype)
-        })
-    }
 }

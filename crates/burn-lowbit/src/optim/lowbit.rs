@@ -2,16 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use burn::module::ParamId;
-use burn::tensor::Device;
-use lowbit_kernels::{Layout, ParameterState, RandomKey, Step};
-use lowbit_spec::rules::RuleConfig;
-use lowbit_spec::{LossScaler, WeightFormat};
+use lowbit_spec::LossScaler;
 
 use super::reduction::Reduction;
+use super::slot::Slot;
 use super::{GradientSums, LowbitConfig};
 use crate::monitor::MonitorState;
-use crate::parallel::{Parallel, Shard, Split};
+use crate::parallel::Parallel;
+use crate::parameters::int8_ids;
 
 /// An optimizer for a whole module that unscales, checks and clips its gradients together; made by
 /// [`LowbitConfig::init`].
@@ -32,72 +30,18 @@ pub struct Lowbit {
     pub(super) parallel: Parallel,
 }
 
-/// One parameter's settings and state.
-#[derive(Clone, Debug)]
-pub(super) struct Slot {
-    pub shape: Vec<usize>,
-    /// Of the elements that this process updates.
-    pub layout: Layout,
-    /// Set in a layer with running statistics, which is left in FP32. Weights and state that were
-    /// saved in the model's 16 bits come back in this layout.
-    pub narrowed: Option<Layout>,
-    /// Set if other ranks have other shards of the weight, and `shape` is that of one.
-    pub split: Option<Split>,
-    /// Set if other replicas update other elements.
-    pub shard: Option<Shard>,
-    /// Its id, if its update [needs the whole matrix](super::Settled::needs_whole_matrix). A part of the
-    /// module, whose paths are not the whole's, sends its gradient by that.
-    pub kept_whole: Option<ParamId>,
-    /// Whether it is an embedding, whose unused rows have a gradient of zero.
-    pub is_table: bool,
-    pub device: Device,
-    /// With its weight decay.
-    pub rule: RuleConfig,
-    pub lr_scale: f64,
-    pub fused_rows: Option<[usize; 3]>,
-    pub key: RandomKey,
-    pub updates: u64,
-    /// A frozen parameter has none, until it is unfrozen and gets a gradient.
-    pub state: Option<ParameterState>,
-}
-
-impl Slot {
-    /// Its weight's shape, with the shards of other ranks.
-    pub fn whole_shape(&self) -> Vec<usize> {
-        self.split.as_ref().map_or_else(|| self.shape.clone(), |it| it.shard_shape(&self.shape, 1))
-    }
-
-    pub fn whole_len(&self) -> usize {
-        self.whole_shape().iter().product()
-    }
-
-    pub fn is_int8(&self) -> bool {
-        self.layout.weights == WeightFormat::Int8
-    }
-
-    /// That of the parameter in the module, where one row stands in for codes.
-    pub fn shape_in_module(&self) -> Vec<usize> {
-        if self.is_int8() { vec![1, self.layout.columns] } else { self.shape.clone() }
-    }
-
-    pub fn next_step(&self, lr: f64, gradient_factor: f64) -> Step {
-        let Self { rule, lr_scale, key, updates, fused_rows, .. } = *self;
-        Step { rule, lr: lr * lr_scale, gradient_factor, count: updates + 1, key, fused_rows }
-    }
-}
-
 /// How many processes hold each element that this one has of a parameter. A figure that each takes
 /// of its own elements, divided by that, [sums](Parallel::sum_numbers) to the whole parameter's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Copies {
-    /// Of the weight.
+    /// Of the weight, once it is [fetched](Parallel::fetch).
     pub weight: usize,
     /// Of the gradient, once it is [finished](GradientSums::finish).
     pub gradient: usize,
 }
 
-/// What this process holds for the parameters that have state, in bytes.
+/// What this process holds on their devices for the parameters that have state, in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Footprint {
@@ -121,8 +65,9 @@ impl Lowbit {
         // A lone gradient gains nothing from being widened.
         let is_lone = micro_batches <= 1 && self.parallel.replicas.size() == 1;
         let widen = self.config.fp32_gradients && !is_lone;
-        let kept_whole = self.slots.values().filter_map(|slot| slot.kept_whole);
-        let reduction = Reduction::new(&self.parallel, self.config.block_size, kept_whole);
+        let reduction = Reduction::new(self, widen);
+        // The host then widens them, as they come.
+        let widen = widen && !self.parallel.offload.updates_on_host();
         GradientSums::new(self.scaler.scale(), micro_batches.max(1), widen, reduction)
     }
 
@@ -170,7 +115,8 @@ impl Lowbit {
     /// For the parameter at `path`.
     pub fn copies(&self, path: &str) -> Copies {
         let (slot, shards) = (self.slots.get(path), self.parallel.tensor_group.size());
-        let in_replica = if slot.is_some_and(|it| it.split.is_some()) { 1 } else { shards };
+        let in_stage = if slot.is_some_and(|it| it.split.is_some()) { 1 } else { shards };
+        let in_replica = in_stage * slot.map_or(1, |it| it.holders);
         let weight = in_replica * self.parallel.replicas.size();
         let gradient = if slot.is_some_and(|it| it.shard.is_some()) { in_replica } else { weight };
         Copies { weight, gradient }
@@ -183,15 +129,24 @@ impl Lowbit {
 
     /// The sizes of the weights and of their state.
     pub fn footprint(&self) -> Footprint {
-        let mut total = Footprint::default();
-        for Slot { layout, shape, rule, .. } in
-            self.slots.values().filter(|slot| slot.state.is_some())
-        {
+        let (mut total, parallel) = (Footprint::default(), &self.parallel);
+        for slot @ Slot { id, layout, shape, rule, device, .. } in self.slots.values() {
+            let Some(state) = slot.state.as_ref().filter(|_| !parallel.depot.is_absent(*id)) else {
+                continue;
+            };
             let len: usize = shape.iter().product();
+            let ids = if slot.is_int8() { Vec::from(int8_ids(*id)) } else { vec![*id] };
             total.parameters += len;
-            total.weights += layout.weight_bytes(len);
-            total.remainders += layout.remainder_bytes();
-            total.moments += layout.moment_bytes();
+            total.weights += match parallel.depot.has(ids[0]) {
+                true => parallel.parked_bytes(ids),
+                false => layout.weight_bytes(len),
+            };
+            for ((name, ..), tensor) in layout.tensors().zip(state) {
+                match layout.is_remainder(name) {
+                    true => total.remainders += tensor.bytes_on(device),
+                    false => total.moments += tensor.bytes_on(device),
+                }
+            }
             total.moments_at_32_bits += layout.len * rule.moments().count() * size_of::<f32>();
         }
         total

@@ -6,7 +6,7 @@ use burn::module::{Module, Param, ParamId};
 use burn::optim::GradientsParams;
 use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::tensor::{Device, Tensor};
-use lowbit_kernels::{Gate, SquareSums};
+use lowbit_kernels::{Gate, SquareSums, moved};
 use lowbit_spec::{Bounds, WeightFormat};
 
 use super::{GradientSums, Lowbit};
@@ -52,6 +52,10 @@ impl Verdict {
 
 impl Lowbit {
     fn ranks(&self) -> usize {
+        self.ranks_in_stage() * self.parallel.pipeline.ranks.size()
+    }
+
+    fn ranks_in_stage(&self) -> usize {
         self.parallel.replicas.size() * self.parallel.tensor_group.size()
     }
 
@@ -69,6 +73,7 @@ impl Lowbit {
             let problem = format!("a step of {micro_batches} micro batches was given {had}");
             return Err(Error::Misuse(problem));
         }
+        self.parallel.offload.check()?;
         let mut measure = Measure {
             optimizer: self,
             lr,
@@ -112,16 +117,18 @@ impl Lowbit {
         let squares = measurement.squares.as_ref().ok_or(Error::NoGradients)?;
         let (device, factor) = (squares.device(), gate.as_ref().and_then(Gate::factor));
         let values = [squares].into_iter().chain(factor).chain(&measurement.losses);
-        let values = Tensor::cat(values.map(|value| value.clone().to_device(&device)).collect(), 0);
+        let values = Tensor::cat(values.map(|value| moved(value.clone(), &device)).collect(), 0);
         let values: Vec<f64> = values.try_into_vec_as().map_err(Error::device)?;
         let (own, rest) = values.split_at(paths.len());
         let (gate_factor, losses) = rest.split_at(usize::from(gate.is_some()));
-        let loss = losses.iter().sum::<f64>() / losses.len() as f64;
+        let loss = match self.parallel.pipeline.is_last() {
+            true => losses.iter().sum::<f64>() / losses.len() as f64 / self.ranks_in_stage() as f64,
+            false => 0.0,
+        };
 
         let shares =
             paths.iter().zip(own).map(|(path, sum)| sum / self.copies(path).gradient as f64);
-        let mut sums =
-            self.parallel.sum_numbers(&Vec::from_iter(shares.chain([loss / self.ranks() as f64])));
+        let mut sums = self.parallel.sum_numbers(&Vec::from_iter(shares.chain([loss])));
         let loss = sums.pop().expect("it was sent last");
         let gradient_norm = sums.iter().sum::<f64>().sqrt() / loss_scale;
         let excess = |bound: f64| ((gradient_norm.max(least_norm) + 1e-6) / bound).max(1.0);
@@ -163,17 +170,20 @@ impl Measure<'_> {
             return refuse("was not in the module that this optimizer was made for".into());
         };
         let describe = |dtype, shape: &[usize]| format!("{dtype:?} {shape:?}");
-        let shape = slot.shape_in_module();
-        if (param.dtype(), &param.dims()[..]) != (slot.layout.dtype, &shape) {
-            let (now, then) =
-                (describe(param.dtype(), &param.dims()), describe(slot.layout.dtype, &shape));
+        let parallel = &self.optimizer.parallel;
+        if parallel.depot.is_absent(param.id) {
+            return Ok(());
+        }
+        let (dims, shape) = (parallel.shape_of(param), slot.shape_in_module());
+        if (param.dtype(), &dims) != (slot.layout.dtype, &shape) {
+            let (now, then) = (describe(param.dtype(), &dims), describe(slot.layout.dtype, &shape));
             return refuse(format!("is {now}, and `init` left it {then}"));
         }
         let fits = match slot.shard {
             Some(shard) => grad.shape().num_elements() == shard.each,
             None => slot.shape == grad.dims(),
         };
-        if !fits && slot.kept_whole.is_some_and(|id| id != param.id) {
+        if !fits && slot.needs_whole_matrix && slot.id != param.id {
             return refuse("has another id than at `init`; load its weights before that".into());
         }
         if !fits || !WeightFormat::Master.suits(grad.dtype()) {

@@ -5,6 +5,8 @@
 //! parameters. Loss scaling, skipped steps, gradient accumulation and clipping by global norm come
 //! with it.
 
+mod adopt;
+mod census;
 mod codes;
 mod config;
 mod file;
@@ -19,6 +21,7 @@ mod progress;
 mod reduction;
 mod report;
 mod saved;
+mod slot;
 mod statistics;
 mod step;
 mod ties;
@@ -31,7 +34,7 @@ pub use in_backward::InBackward;
 #[cfg(feature = "train")]
 pub use learner::{LossStep, LowbitModel};
 pub use lowbit::{Copies, Footprint, Lowbit};
-pub use lowbit_kernels::{Layout, StateTensor};
+pub use lowbit_kernels::{Flat as StateTensor, Layout};
 pub use lowbit_spec::rules::{RuleConfig, configs::*};
 pub use lowbit_spec::{
     LossScaler, LossScalerConfig, LossScalerState, SecondMoment, StateFormat, WeightFormat,

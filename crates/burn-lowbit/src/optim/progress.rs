@@ -20,7 +20,8 @@ impl Lowbit {
     ///
     /// # Errors
     /// If the module or the gradients are not this optimizer's, or training has diverged. No weight
-    /// or moment has changed then, and the module comes back with the error. Also if the device fails.
+    /// or moment has changed then, and the module comes back with the error. Also if the device fails,
+    /// or a file to offload to.
     pub fn step<M: Module>(
         &mut self,
         lr: impl Into<ModuleLearningRate>,
@@ -134,6 +135,7 @@ impl Progress {
     /// Waits for the verdict on all parts, counts the step, and moves the loss scale.
     pub fn finish(mut self, optimizer: &mut Lowbit) -> Result<StepReport, Error> {
         let verdict = self.verdict.take().map_or_else(|| optimizer.judge(&self.measurement), Ok)?;
+        optimizer.parallel.offload.check()?;
         let (loss, loss_scale) = (verdict.loss, self.measurement.loss_scale);
         let report = |outcome, updated_before_skip, reading, warnings| StepReport {
             loss,
@@ -157,15 +159,21 @@ impl Progress {
             if optimizer.config.max_skips.is_some_and(|most| skips > most) {
                 return Err(Error::Diverged { parameter, skips });
             }
-            let forward_was_sound = loss.is_finite() || self.measurement.losses.is_empty();
+            let has_no_loss =
+                self.measurement.losses.is_empty() && optimizer.parallel.pipeline.is_last();
+            let forward_was_sound = loss.is_finite() || has_no_loss;
             let warning = optimizer.watch_skip(&parameter, loss_scale, forward_was_sound);
             let outcome = StepOutcome::Skipped { parameter };
             return Ok(report(outcome, updated, None, warning.into_iter().collect()));
         }
 
-        self.sampled.sort_by_key(|(_, observed)| self.paths.place(&observed.path));
-        let (reading, warnings) =
-            optimizer.watch_update((self.sampled, self.sampling), &self.lr, loss, loss_scale)?;
+        let (reading, warnings) = optimizer.watch_update(
+            (self.sampled, self.sampling),
+            &self.paths,
+            &self.lr,
+            loss,
+            loss_scale,
+        )?;
         (optimizer.updates, optimizer.skips_in_a_row) = (optimizer.updates.saturating_add(1), 0);
         let outcome =
             StepOutcome::Applied { gradient_norm: verdict.gradient_norm, copied: self.copied };

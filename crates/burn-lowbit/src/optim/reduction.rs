@@ -1,21 +1,27 @@
-//! Sums a step's gradients over the replicas, while the backward pass goes on.
+//! Takes a step's gradients to where they are applied, while the backward pass goes on: summed over the
+//! replicas and the ends of a pipeline, cut into shards, and moved to the host.
 
 use std::collections::{HashMap, HashSet};
 
 use burn::module::{Module, ModuleVisitor, Param, ParamId};
 use burn::optim::GradientsParams;
-use burn::tensor::{Shape, Tensor};
-use lowbit_kernels::{Collective, accumulate, padded};
+use burn::tensor::{DType, Shape, Tensor};
+use lowbit_kernels::{Collective, accumulate, convert, moved, padded};
 
-use crate::parallel::{Buckets, Parallel, Sharding};
+use super::Lowbit;
+use super::slot::Slot;
+use crate::parallel::{Buckets, Parallel, Shard, Sharding};
 
 #[derive(Debug)]
 pub(super) struct Reduction {
-    sharding: Sharding,
-    pub replicas: usize,
+    pub parallel: Parallel,
     block_size: usize,
     /// The parameters that are not sharded, however long they are.
     kept_whole: HashSet<ParamId>,
+    /// Those that both ends of the pipeline have.
+    tied: HashSet<ParamId>,
+    /// Whether those that come back are summed in FP32.
+    widens: bool,
     whole: Buckets,
     sharded: Buckets,
     /// Each gradient that has come back: all of it, or this replica's shard.
@@ -25,28 +31,28 @@ pub(super) struct Reduction {
 }
 
 impl Reduction {
-    /// `None` for a replica that is the only one.
-    pub fn new(
-        parallel: &Parallel,
-        block_size: usize,
-        kept_whole: impl Iterator<Item = ParamId>,
-    ) -> Option<Self> {
-        let (sharding, replicas) = (parallel.sharding, parallel.replicas.size());
-        let [whole, sharded] = [Collective::Sum, Collective::SumPart]
-            .map(|operation| Buckets::new(parallel, operation));
-        (replicas > 1).then(|| Self {
-            sharding,
-            replicas,
-            block_size,
-            kept_whole: kept_whole.collect(),
-            whole,
-            sharded,
+    /// `None` if the gradients are to stay as the backward pass leaves them.
+    pub fn new(Lowbit { parallel, config, slots, .. }: &Lowbit, widens: bool) -> Option<Self> {
+        let those =
+            |is_in: fn(&&Slot) -> bool| slots.values().filter(is_in).map(|it| it.id).collect();
+        let ranks = parallel.replicas.size() * parallel.pipeline.ranks.size();
+        (ranks > 1 || parallel.offload.updates_on_host()).then(|| Self {
+            parallel: parallel.clone(),
+            block_size: config.block_size,
+            kept_whole: those(|slot| slot.needs_whole_matrix && slot.shard.is_none()),
+            tied: those(|slot| slot.holders > 1),
+            widens,
+            whole: Buckets::new(parallel, Collective::Sum),
+            sharded: Buckets::new(parallel, Collective::SumPart),
             done: HashMap::new(),
             shapes: HashMap::new(),
         })
     }
 
     /// Moves out of `sums` what is due and not `held`: everything if the micro batch `is_last`.
+    ///
+    /// Where the device has no room for a model, it has none for buckets of many stages either, or for a
+    /// tied table's gradient to wait through the whole pass.
     pub fn send(
         &mut self,
         module: &impl Module,
@@ -54,7 +60,13 @@ impl Reduction {
         is_last: bool,
         held: &HashSet<ParamId>,
     ) {
+        let on_host = self.parallel.offload.updates_on_host();
+        let (is_frugal, nothing) = (on_host || self.parallel.parks_weights(), HashSet::new());
+        let (is_last, held) = (is_last || on_host, if is_frugal { &nothing } else { held });
         module.visit(&mut Sender { reduction: self, sums, is_last, held });
+        if is_frugal {
+            self.drain_to(usize::from(!on_host));
+        }
     }
 
     /// Waits for all that was sent, and moves what is not `held` back to `sums`. A shard has one row there.
@@ -64,17 +76,30 @@ impl Reduction {
         sums: &mut GradientsParams,
         held: &HashSet<ParamId>,
     ) {
-        self.sharded.flush();
-        let results = [self.whole.finish(), self.sharded.finish()];
-        results.into_iter().for_each(|results| self.add(results));
+        self.drain_to(0);
         module.visit(&mut Receiver { done: &mut self.done, shapes: &self.shapes, sums, held });
+    }
+
+    /// Completes the `sums` of a rank of a pipeline, once they have been received.
+    pub fn join_stages(mut self, module: &impl Module, sums: &mut GradientsParams) {
+        if self.parallel.pipeline.ranks.size() > 1 {
+            module.visit(&mut Joiner { reduction: &mut self, sums });
+        }
+    }
+
+    fn drain_to(&mut self, left: usize) {
+        self.sharded.flush();
+        let results = [self.whole.drain_to(left), self.sharded.drain_to(left)];
+        results.into_iter().for_each(|results| self.add(results));
     }
 
     fn add(&mut self, results: Vec<(ParamId, Tensor<1>)>) {
         for (id, result) in results {
-            let sum = match self.done.remove(&id) {
-                Some(earlier) => accumulate(earlier, result),
-                None => result,
+            let site = self.parallel.offload.site(&result.device());
+            let sum = match (self.done.remove(&id), moved(result, &site)) {
+                (Some(earlier), result) => accumulate(earlier, result),
+                (None, result) if self.widens => convert(result, DType::F32),
+                (None, result) => result,
             };
             self.done.insert(id, sum);
         }
@@ -90,23 +115,21 @@ struct Sender<'a> {
 
 impl ModuleVisitor for Sender<'_> {
     fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
-        let Reduction {
-            sharding, replicas, block_size, kept_whole, whole, sharded, shapes, ..
-        } = self.reduction;
-        let len = param.shape().num_elements();
-        let each = sharding.shard_len(len, *replicas, *block_size);
-        let each = each.filter(|_| !kept_whole.contains(&param.id));
-        let is_due = self.is_last || each.is_some() && *sharding == Sharding::Gradients;
-        if is_due
-            && len > 0
-            && !self.held.contains(&param.id)
-            && let Some(grad) = self.sums.remove::<D>(param.id)
-        {
-            let results = match each {
-                Some(each) => sharded.push(param.id, padded(grad.reshape([len]), each * *replicas)),
+        let Reduction { parallel, block_size, kept_whole, whole, sharded, shapes, .. } =
+            self.reduction;
+        let Some(shape) = self.sums.get::<D>(param.id).map(|grad| grad.shape()) else { return };
+        let len = shape.num_elements();
+        let shard = parallel.shard(len, *block_size).filter(|_| !kept_whole.contains(&param.id));
+        let is_due = self.is_last || shard.is_some() && parallel.sharding() >= Sharding::Gradients;
+        if is_due && len > 0 && !self.held.contains(&param.id) {
+            let grad = self.sums.remove::<D>(param.id).expect("it has a shape").reshape([len]);
+            let results = match shard {
+                Some(shard) => {
+                    sharded.push(param.id, padded(grad, shard.each * parallel.replicas.size()))
+                }
                 None => {
-                    shapes.insert(param.id, grad.shape());
-                    whole.push(param.id, grad.reshape([-1]))
+                    shapes.insert(param.id, shape);
+                    whole.push(param.id, grad)
                 }
             };
             self.reduction.add(results);
@@ -126,12 +149,31 @@ impl ModuleVisitor for Receiver<'_> {
         if !self.held.contains(&param.id)
             && let Some(sum) = self.done.remove(&param.id)
         {
-            let (len, mut dims) =
-                (sum.dims()[0], self.shapes.get(&param.id).map_or(param.dims(), Shape::dims));
-            if len != dims.iter().product::<usize>() {
-                dims = std::array::from_fn(|axis| if axis + 1 == D { len } else { 1 });
-            }
+            let dims =
+                self.shapes.get(&param.id).map_or(Shard::row::<D>(sum.dims()[0]), Shape::dims);
             self.sums.register(param.id, sum.reshape(dims));
+        }
+    }
+}
+
+/// A parameter of another rank gets one zero, so that all ranks judge and count the same list.
+struct Joiner<'a> {
+    reduction: &'a mut Reduction,
+    sums: &'a mut GradientsParams,
+}
+
+impl ModuleVisitor for Joiner<'_> {
+    fn visit_float<const D: usize>(&mut self, param: &Param<Tensor<D>>) {
+        let Reduction { parallel, tied, .. } = self.reduction;
+        let device = param.lazy_device().inner();
+        let site = parallel.offload.site(&device);
+        if parallel.depot.is_absent(param.id) && param.is_require_grad() {
+            self.sums.register(param.id, Tensor::<D>::zeros([1; D], (&site, param.dtype())));
+        } else if tied.remove(&param.id)
+            && let Some(own) = self.sums.remove::<D>(param.id)
+        {
+            let sum = parallel.pipeline.ends().sum(moved(own, &device));
+            self.sums.register(param.id, moved(sum, &site));
         }
     }
 }

@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 use std::ops::Not;
 
 use burn::tensor::{DType, TensorData};
-use lowbit_kernels::{Layout, ParameterState, StateTensor};
-use lowbit_spec::{Bounds, LossScalerState, SecondMoment, StateFormat, WeightFormat};
+use lowbit_kernels::{BLOCK_SIZE, Layout};
+use lowbit_spec::{BLOCK_SIZES, Bounds, LossScalerState, SecondMoment, StateFormat, WeightFormat};
 use serde::{Deserialize, Serialize};
 
-use super::lowbit::{Lowbit, Slot};
+use super::slot::Slot;
+use super::{Lowbit, StateTensor};
 use crate::Error;
 use crate::monitor::MonitorState;
 
@@ -109,6 +110,19 @@ impl Slot {
         SavedParameter { shape, dtype, weights, state, block_size, factored, updates, rule }
     }
 
+    /// Its layout, with the blocks of `saved` if another [`most_shards`](crate::Parallel::most_shards)
+    /// would have chosen those.
+    fn as_saved(&self, &SavedParameter { state, block_size, .. }: &SavedParameter) -> Layout {
+        let is_block = block_size.is_power_of_two() && BLOCK_SIZES.contains(&block_size);
+        let explains = |usual: Layout| match state {
+            _ if usual.state == StateFormat::Float32 => false,
+            StateFormat::Float32 => block_size == BLOCK_SIZE,
+            _ => state == usual.state && is_block && block_size <= usual.block_size,
+        };
+        let saved = Layout { state, block_size, ..self.layout };
+        if self.unsuited.is_some_and(explains) { saved } else { self.layout }
+    }
+
     fn check(&self, path: &str, saved: &SavedParameter, usual_rule: &str) -> Result<(), Error> {
         let now = self.describe(usual_rule);
         differ(path, "the rule", saved.rule.as_deref().unwrap_or(usual_rule), self.rule.name())?;
@@ -117,8 +131,8 @@ impl Slot {
         differ(path, "weight format", saved.weights, now.weights)?;
         let form = |factored| if factored { SecondMoment::Factored } else { SecondMoment::Full };
         differ(path, "a second moment that is", form(saved.factored), form(now.factored))?;
-        differ(path, "state format", saved.state, now.state)?;
-        differ(path, "block size", saved.block_size, now.block_size)?;
+        differ(path, "state format", saved.state, self.as_saved(saved).state)?;
+        differ(path, "block size", saved.block_size, self.as_saved(saved).block_size)?;
         if self.layout.len == 0 || saved.updates >= u64::MAX / 2 {
             return Err(Error::state(path, "is not one that an optimizer could have saved"));
         }
@@ -148,8 +162,9 @@ impl Lowbit {
     /// copies: drop them before the next step, or it cannot work in place.
     pub fn state_tensors(&self) -> impl Iterator<Item = (String, StateTensor)> {
         self.slots.iter().flat_map(|(path, slot)| {
-            let tensors = slot.state.iter().flat_map(ParameterState::tensors);
-            tensors.map(move |(part, tensor)| (format!("{path}.{part}"), tensor.clone()))
+            let tensors = slot.layout.tensors().zip(slot.state.iter().flatten());
+            let own = tensors.filter(|(_, tensor)| !tensor.is_absent());
+            own.map(move |((part, ..), it)| (format!("{path}.{part}"), it.clone().into_own()))
         })
     }
 
@@ -190,11 +205,15 @@ impl Lowbit {
             // Dropped first, so that the two are never held at once.
             slot.state = None;
             if let Some(Some(saved)) = header.parameters.get(path) {
-                let state = slot.restored(path, &self.parallel, &mut fetch)?;
-                (slot.state, slot.updates) = (Some(state), saved.updates);
+                // Blocks can shrink with no loss, and cannot grow.
+                let (stored, own) = (slot.as_saved(saved), slot.layout);
+                let coarseness = |it: &Layout| (it.state != StateFormat::Float32, it.block_size);
+                slot.layout = std::cmp::min_by_key(own, stored, coarseness);
+                slot.updates = saved.updates;
+                slot.state = Some(slot.restored(path, stored, &self.parallel, &mut fetch)?);
             }
         }
-        Ok(())
+        self.parallel.offload.check()
     }
 
     fn check_header(&self, header: &Header) -> Result<(), Error> {

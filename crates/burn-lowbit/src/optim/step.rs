@@ -6,12 +6,12 @@ use burn::module::{Module, Param, ParamId};
 use burn::optim::GradientsParams;
 use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::tensor::Tensor;
-use lowbit_kernels::{Collective, Gate, ParameterState, VectorUpdate, padded};
+use lowbit_kernels::{Collective, Gate, ParameterState, VectorUpdate, moved, padded};
 
 use super::codes::{CodesById, put_codes, take_codes};
 use super::{GradientSums, Lowbit};
 use crate::parallel::Buckets;
-use crate::parameters::{ParameterMapper, Paths, map_once, replace_value};
+use crate::parameters::{ParameterMapper, Paths, int8_ids, map_once, replace_value};
 
 impl Lowbit {
     /// Also returns how many parameters had to be copied. `module` may be a part of the one that
@@ -26,7 +26,7 @@ impl Lowbit {
         gate: &Gate,
     ) -> (M, usize) {
         let (module, codes) = match self.slots.values().any(|slot| slot.is_int8()) {
-            true => take_codes(module, |id| gradients.sums.get::<2>(id).is_some()),
+            true => take_codes(module, |id| self.has_codes_to_update(id, gradients)),
             false => (module, CodesById::new()),
         };
         let mut update = Update {
@@ -47,11 +47,19 @@ impl Lowbit {
         shards.flush();
         let (owners, vectors): (Vec<_>, _) = vectors.into_iter().unzip();
         for ((id, path), (weight, state)) in owners.into_iter().zip(gate.steps(vectors)) {
-            self.slots.get_mut(&path).expect("its state came from there").state = Some(state);
+            self.slots
+                .get_mut(&path)
+                .expect("its state came from there")
+                .keep(state, &self.parallel);
             put_back.weights.insert(id, weight);
         }
-        put_back.weights.extend(shards.finish());
+        put_back.weights.extend(shards.drain_to(0));
         (put_codes(map_once(module, &mut put_back), &codes), copied)
+    }
+
+    /// Whether the parameter `id` has a gradient, and any codes that it stands in for are in its module.
+    pub(super) fn has_codes_to_update(&self, id: ParamId, gradients: &GradientSums) -> bool {
+        gradients.sums.get::<2>(id).is_some() && !self.parallel.depot.has(int8_ids(id)[0])
     }
 }
 
@@ -76,7 +84,8 @@ struct Update<'a> {
 impl ParameterMapper for Update<'_> {
     fn map<const D: usize>(&mut self, path: &str, param: Param<Tensor<D>>) -> Param<Tensor<D>> {
         let path = self.paths.get(param.id).unwrap_or(path);
-        let slot = self.optimizer.slots.get_mut(path).filter(|slot| slot.layout.len > 0);
+        let Lowbit { slots, parallel, .. } = &mut *self.optimizer;
+        let slot = slots.get_mut(path).filter(|slot| slot.layout.len > 0);
         let (Some(grad), Some(slot)) = (self.sums.remove::<D>(param.id), slot) else {
             return param;
         };
@@ -84,51 +93,67 @@ impl ParameterMapper for Update<'_> {
         let step = slot.next_step(lr, self.gradient_factor);
         slot.updates = step.count;
         let id = param.id;
-        if let Some(codes) = self.codes.remove(&id) {
-            let state = slot
-                .state
-                .take()
-                .unwrap_or_else(|| ParameterState::of_int8(slot.layout, &slot.device));
+        if parallel.depot.is_absent(id) {
+            return param;
+        }
+        slot.device = param.lazy_device().inner();
+        let (site, grad) = (slot.site(parallel), slot.ready_gradient(grad, parallel));
+        let state = slot.state.take().map(|state| slot.ready_state(state, parallel));
+        if slot.is_int8() {
+            let in_module = self.codes.remove(&id).map(|codes| codes.moved_to(&site));
+            let is_parked = in_module.is_none();
+            let codes = in_module.unwrap_or_else(|| {
+                let parts = int8_ids(id).map(|id| parallel.depot.take(id).expect("it has codes"));
+                slot.ready_codes(parts, parallel)
+            });
+            let state = state.unwrap_or_else(|| ParameterState::of_int8(slot.layout, &site));
             self.copied += usize::from(!(codes.is_unshared() && state.is_unshared()));
-            slot.device = codes.scales().device();
-            let grad = Tensor::from_dispatch(grad.into_dispatch()).to_device(&slot.device);
+            let grad = Tensor::from_dispatch(grad.into_dispatch());
             let (codes, state) = self.gate.step_in_int8(codes, grad, state, &step);
-            slot.state = Some(state);
-            self.codes.insert(id, codes);
+            slot.keep(state, parallel);
+            match is_parked {
+                true => slot.park_codes(codes, parallel),
+                false => drop(self.codes.insert(id, codes.moved_to(&slot.device))),
+            }
+            return param;
+        }
+        let layout = slot.layout;
+        let state_for = |weight: &Tensor<D>| {
+            let state = state.unwrap_or_else(|| ParameterState::new(layout, weight));
+            self.copied += usize::from(!(weight.can_mut() && state.is_unshared()));
+            state
+        };
+        if let Some(deposit) = parallel.depot.take(id) {
+            let weight = slot.ready_weight(deposit, parallel);
+            let state = state_for(&weight);
+            let (weight, state) = self.gate.step(weight, grad, state, &step);
+            slot.keep(state, parallel);
+            parallel.deposit(id, slot.shape.clone(), &slot.device, weight.into());
             return param;
         }
         replace_value(param, |weight| {
-            if let Some(shard) = slot.shard {
-                self.put_back.shapes.insert(id, slot.shape.clone());
-                // The old weight goes now, so that the gathered one can take its room.
-                let stand_in = Tensor::empty([1; D], (&weight.device(), weight.dtype()));
-                let own = shard.cut(weight);
-                let state =
-                    slot.state.take().unwrap_or_else(|| ParameterState::new(slot.layout, &own));
-                self.copied += usize::from(!state.is_unshared());
-                let (own, state) = self.gate.step(own, shard.trim(grad), state, &step);
-                slot.state = Some(state);
-                self.put_back.weights.extend(self.shards.push(id, padded(own, shard.each)));
-                return stand_in;
-            }
-            let fresh = || ParameterState::new(slot.layout, &weight);
-            let state = slot.state.take().unwrap_or_else(fresh);
-            self.copied += usize::from(!(weight.can_mut() && state.is_unshared()));
-            slot.device = weight.device();
-            let grad =
-                if grad.device() == slot.device { grad } else { grad.to_device(&slot.device) };
-            if D == 1 {
+            let (dtype, shard) = (weight.dtype(), slot.own_shard());
+            // A shard's old weight goes now, so that the gathered one can take its room.
+            let own = moved(shard.iter().fold(weight, |whole, shard| shard.cut(whole)), &site);
+            let state = state_for(&own);
+            if D == 1 && shard.is_none() && site == slot.device {
                 // The weight must leave the module to be overwritten, so this stands in for it.
                 let stand_in = grad.clone();
                 self.put_back.shapes.insert(id, slot.shape.clone());
-                let [weight, grad] = [weight, grad].map(|tensor| tensor.reshape([slot.layout.len]));
+                let [weight, grad] = [own, grad].map(|tensor| tensor.reshape([layout.len]));
                 self.vectors
                     .push(((id, path.to_owned()), VectorUpdate { weight, grad, state, step }));
                 return stand_in;
             }
-            let (weight, state) = self.gate.step(weight, grad, state, &step);
-            slot.state = Some(state);
-            weight
+            let (own, state) = self.gate.step(own, grad, state, &step);
+            slot.keep(state, parallel);
+            let own = moved(own, &slot.device);
+            let Some(shard) = shard else { return own };
+            self.put_back.shapes.insert(id, slot.shape.clone());
+            self.put_back
+                .weights
+                .extend(self.shards.push(id, padded(own.reshape([-1]), shard.each)));
+            Tensor::empty([1; D], (&slot.device, dtype))
         })
     }
 }

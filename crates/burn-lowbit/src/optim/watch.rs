@@ -6,15 +6,16 @@ use std::time::{Duration, Instant};
 use burn::module::{Module, Param, ParamId};
 use burn::optim::lr_scheduler::module_lr_scheduler::ModuleLearningRate;
 use burn::tensor::{DType, Tensor};
-use lowbit_kernels::{Coded, LinearProduct, Operand, Sampler, Step};
+use lowbit_kernels::{Coded, LinearProduct, Operand, Sample, Sampler, Step, moved};
 
 use super::GradientSums;
 use super::codes::{CodesById, take_codes};
-use super::lowbit::{Lowbit, Slot};
+use super::lowbit::Lowbit;
 use super::measure::Verdict;
+use super::slot::Slot;
 use crate::Error;
 use crate::monitor::{MonitorConfig, Observed, Reading, Scaling, Warning};
-use crate::parameters::{ParameterVisitor, Paths, visit_parameters};
+use crate::parameters::{ParameterVisitor, Paths, int8_ids, visit_parameters};
 
 /// What a reading has found of a parameter, but for its INT8 products, which go by its id.
 pub(super) type Sampled = (ParamId, Observed);
@@ -35,6 +36,7 @@ impl Lowbit {
     pub(super) fn watch_update(
         &mut self,
         (sampled, sampling): (Vec<Sampled>, Duration),
+        paths: &Paths,
         lr: &ModuleLearningRate,
         loss: f64,
         loss_scale: f64,
@@ -45,7 +47,9 @@ impl Lowbit {
         let (update, mut found) = (self.updates.saturating_add(1), (None, Vec::new()));
         if config.is_due(update) {
             let started = Instant::now();
-            let observed = self.with_int8_errors(sampled)?;
+            let mut observed = self.of_all_stages(self.with_int8_errors(sampled)?);
+            observed.sort_by_key(|it| paths.place(&it.path));
+            observed.dedup_by(|a, b| a.path == b.path);
             let tensors = Observed::readings(&observed, loss);
             let scaling = self.scaling(loss_scale);
             let warnings = self.monitor.review(&config, (&observed, &tensors), scaling, lr.base());
@@ -84,6 +88,20 @@ impl Lowbit {
         Ok(sampled.into_iter().map(complete).collect())
     }
 
+    fn of_all_stages(&self, own: Vec<Observed>) -> Vec<Observed> {
+        if self.parallel.pipeline.ranks.size() == 1 {
+            return own;
+        }
+        let figures = |it: Observed| (it.path, it.rms, it.range, it.rounding, it.int8_errors);
+        let all = self.parallel.pipeline.gather(&Vec::from_iter(own.into_iter().map(figures)));
+        let observed =
+            all.into_iter().flatten().map(|(path, rms, range, rounding, int8_errors)| {
+                let Slot { layout, is_table, .. } = self.slots[&path];
+                Observed { path, layout, is_table, rms, range, rounding, int8_errors }
+            });
+        observed.collect()
+    }
+
     /// If a reading is due, tries the update that `module` is about to get on a sample of each parameter.
     pub(super) fn sample(
         &self,
@@ -104,12 +122,15 @@ impl Lowbit {
             lr,
             gradient_factor: verdict.gradient_factor,
             squares: verdict.squares.iter().map(|(path, sum)| (path.as_str(), *sum)).collect(),
-            codes: take_codes(module.clone(), |id| gradients.sums.get::<2>(id).is_some()).1,
+            codes: take_codes(module.clone(), |id| self.has_codes_to_update(id, gradients)).1,
             sampler: Sampler::default(),
+            samples: Vec::new(),
             taken: Vec::new(),
         };
         visit_parameters(module, &mut take);
-        let samples = take.sampler.read().map_err(Error::Device)?;
+        take.samples.push(take.sampler.read());
+        let samples = take.samples.into_iter().collect::<Result<Vec<_>, _>>();
+        let samples = samples.map_err(Error::Device)?.into_iter().flatten();
         let observed =
             take.taken.into_iter().zip(samples).map(|((path, id, squares, step), sample)| {
                 let Slot { layout, is_table, .. } = self.slots[&path];
@@ -143,33 +164,49 @@ struct Take<'a> {
     squares: HashMap<&'a str, f64>,
     codes: CodesById,
     sampler: Sampler,
+    samples: Vec<Result<Vec<Sample>, String>>,
     taken: Vec<(String, ParamId, f64, Step)>,
 }
 
 impl ParameterVisitor for Take<'_> {
     fn visit<const D: usize>(&mut self, path: &str, param: &Param<Tensor<D>>) {
-        let (slots, path) = (&self.optimizer.slots, self.paths.get(param.id).unwrap_or(path));
+        let (Lowbit { slots, parallel, .. }, id) = (self.optimizer, param.id);
+        let path = self.paths.get(id).unwrap_or(path);
         if let Some(squares) = self.squares.remove(path)
             && let Some(grad) = self.gradients.sums.get::<D>(param.id)
-            && let Some(state) = &slots[path].state
+            && let Some(state) = slots[path].state.clone()
+            && !parallel.depot.is_absent(id)
         {
             let (slot, lr) = (&slots[path], self.lr.lr_from_param(param.id, Some(path)));
             // The rows of a large table differ most, so it takes more of them to speak for it.
             let (least, key) = (self.config.sample_len, slot.key.child(slot.updates));
             let len = (slot.layout.len / 1024).clamp(least, least.saturating_mul(16));
             let step = slot.next_step(lr, self.gradient_factor);
-            match slot.shard {
-                None if slot.layout.is_by_rows() => {
-                    let [values, grad] =
-                        [param.val(), grad].map(|it| Tensor::from_dispatch(it.into_dispatch()));
-                    let weight = match self.codes.remove(&param.id) {
-                        Some(codes) => Operand::coded(Coded::Int8(codes), values),
-                        None => values.into(),
-                    };
-                    self.sampler.push_matrix(&weight, grad, state, &step, len, key);
-                }
-                Some(it) => self.sampler.push(it.view(param.val()), it.trim(grad), state, len, key),
-                None => self.sampler.push(param.val(), grad, state, len, key),
+            let (grad, state) =
+                (slot.ready_gradient(grad, parallel), slot.ready_state(state, parallel));
+            let site = slot.site(parallel);
+            let weight = match parallel.depot.get(id) {
+                Some(deposit) => slot.ready_weight(deposit, parallel),
+                None => moved(slot.own_shard().iter().fold(param.val(), |x, it| it.view(x)), &site),
+            };
+            if slot.layout.is_by_rows() {
+                let [values, grad] =
+                    [weight, grad].map(|it| Tensor::from_dispatch(it.into_dispatch()));
+                let parked = || {
+                    let [words, scales] = int8_ids(id).map(|id| parallel.depot.get(id));
+                    Some(slot.ready_codes([words?, scales?], parallel))
+                };
+                let weight = match self.codes.remove(&id).or_else(parked) {
+                    Some(codes) => Operand::coded(Coded::Int8(codes.moved_to(&site)), values),
+                    None => values.into(),
+                };
+                self.sampler.push_matrix(&weight, grad, &state, &step, len, key);
+            } else {
+                self.sampler.push(weight, grad, &state, len, key);
+            }
+            // Until it is read, a sampler holds its tensors, and these may have been fetched for it.
+            if parallel.parks_weights() || parallel.offload.updates_on_host() {
+                self.samples.push(std::mem::take(&mut self.sampler).read());
             }
             self.taken.push((path.to_owned(), param.id, squares, step));
         }

@@ -3,20 +3,23 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use burn::tensor::{DType, TensorData};
-use lowbit_kernels::{Grain, Layout, ParameterState, Ranks, StateTensor};
+use burn::tensor::{DType, Device, TensorData};
+use lowbit_kernels::{Grain, Layout, Ranks};
 
-use super::lowbit::{Lowbit, Slot};
+use super::slot::Slot;
+use super::{Lowbit, StateTensor};
 use crate::Error;
-use crate::parallel::{Parallel, Shard, Split, assemble, extract};
+use crate::parallel::{Parallel, Parked, Shard, Split, assemble, extract};
 
 /// One flat tensor of state as it is saved, which may lie in pieces on several ranks.
 #[derive(Clone, Debug)]
 pub struct WholeState {
     /// `<parameter path>.<part>`.
     pub name: String,
-    own: StateTensor,
+    own: Parked,
     pieces: Pieces,
+    parallel: Arc<Parallel>,
+    device: Device,
 }
 
 impl WholeState {
@@ -32,26 +35,38 @@ impl WholeState {
 
     /// The tensor itself, if this process has all of it.
     pub fn at_hand(&self) -> Option<&StateTensor> {
-        (self.pieces.shard.is_none() && self.pieces.split.is_none()).then_some(&self.own)
+        let is_undivided = self.pieces.shard.is_none() && self.pieces.split.is_none();
+        self.own.at_hand().filter(|_| is_undivided && self.parallel.pipeline.ranks.size() == 1)
     }
 
     /// A copy on the host. Unless it is [at hand](Self::at_hand), every rank must ask for it.
     pub fn gather(&self) -> TensorData {
-        self.gather_on(|_| true).expect("it is wanted here")
+        self.gather_for(true).expect("it is wanted here")
     }
 
     /// The same for one rank to write: only the first of those that divide it holds the whole.
     pub fn gather_on_first(&self) -> Option<TensorData> {
-        self.gather_on(|ranks| ranks.rank() == 0)
+        self.gather_for(false)
     }
 
-    fn gather_on(&self, wants: impl Fn(&dyn Ranks) -> bool) -> Option<TensorData> {
+    fn gather_for(&self, all: bool) -> Option<TensorData> {
+        let Parallel { replicas, tensor_group, pipeline, .. } = &*self.parallel;
+        let joined = (!self.own.is_absent()).then(|| self.join(all)).flatten();
+        let relays =
+            all || pipeline.ranks.size() == 1 || replicas.rank() + tensor_group.rank() == 0;
+        relays.then(|| pipeline.relay(joined, all))?
+    }
+
+    /// Among the ranks that have the same stages.
+    fn join(&self, all: bool) -> Option<TensorData> {
         let Pieces { grain, bytes: [_, of_part, of_whole], shard, split, shape } = &self.pieces;
         let join = |ranks: &dyn Ranks, own: TensorData, runs: &dyn Fn(usize) -> Vec<_>, len| {
-            let shape = wants(ranks).then(|| vec![len / self.dtype().size()]);
+            let shape = (all || ranks.rank() == 0).then(|| vec![len / self.dtype().size()]);
             assemble(ranks, &own, runs, *grain, shape)
         };
-        let mut data = self.own.to_data();
+        let own =
+            self.own.clone().into_whole(&self.parallel.replicas, &self.device, &Device::flex());
+        let mut data = own.into_data();
         // The ranks that share a model have one place among the replicas, and so all go on or none.
         if let Some((shard, replicas)) = shard {
             let runs = |rank| Vec::from([Shard { rank, ..*shard }.range()]);
@@ -100,22 +115,27 @@ impl Slot {
         Pieces {
             grain: self.layout.grains().nth(index).expect("it has that"),
             bytes,
-            shard: self.shard.map(|shard| (shard, parallel.replicas.clone())),
+            shard: self.own_shard().map(|shard| (shard, parallel.replicas.clone())),
             split: self.split.clone().map(|split| (split, parallel.tensor_group.clone())),
             shape: self.shape.clone(),
         }
     }
 
     /// This process's state for the parameter at `path`, from the whole tensors that `fetch` is
-    /// asked for by name.
+    /// asked for by name. Those have the blocks of `stored`.
     pub(super) fn restored(
         &self,
         path: &str,
+        stored: Layout,
         parallel: &Parallel,
         mut fetch: impl FnMut(&str) -> Option<TensorData>,
-    ) -> Result<ParameterState, Error> {
-        let (whole, mut own) = (Layout { len: self.whole_len(), ..self.layout }, Vec::new());
-        for (index, (part, dtype, len)) in whole.tensors().enumerate() {
+    ) -> Result<Vec<Parked>, Error> {
+        if parallel.depot.is_absent(self.id) {
+            return Ok(self.absent_state());
+        }
+        let [stored, wanted] =
+            [stored, self.layout].map(|it| Layout { len: self.whole_len(), ..it });
+        let read = stored.tensors().map(|(part, dtype, len)| {
             let name = format!("{path}.{part}");
             let data = fetch(&name).ok_or_else(|| Error::state(&name, "is missing"))?;
             if data.dtype() != dtype || data.shape().as_slice() != [len] {
@@ -123,9 +143,18 @@ impl Slot {
                 let problem = format!("is {found}, and should be {dtype:?} [{len}]");
                 return Err(Error::state(name, problem));
             }
-            own.push(StateTensor::from_data(self.pieces(parallel, index).cut(data), &self.device));
+            Ok(data)
+        });
+        let park = |index, whole| {
+            let own = self.pieces(parallel, index).cut(whole);
+            self.park(StateTensor::from_data(own, &self.site(parallel)), parallel)
+        };
+        if stored == wanted {
+            return read.enumerate().map(|(index, data)| Ok(park(index, data?))).collect();
         }
-        Ok(ParameterState::from_tensors(self.layout, own))
+        let refined =
+            stored.refine(read.collect::<Result<_, _>>()?, &wanted, &self.next_step(0.0, 1.0));
+        Ok(refined.into_iter().enumerate().map(|(index, data)| park(index, data)).collect())
     }
 }
 
@@ -135,9 +164,13 @@ impl Lowbit {
     ///
     /// These are handles and not copies: drop them before the next step, or it cannot work in place.
     pub fn whole_state(&self) -> impl Iterator<Item = WholeState> {
+        let parallel = Arc::new(self.parallel.clone());
         self.slots.iter().flat_map(move |(path, slot)| {
-            let tensors = slot.state.iter().flat_map(ParameterState::tensors).enumerate();
-            tensors.map(move |(index, (part, own))| WholeState {
+            let (tensors, parallel) =
+                (slot.layout.tensors().zip(slot.state.iter().flatten()), parallel.clone());
+            tensors.enumerate().map(move |(index, ((part, ..), own))| WholeState {
+                parallel: parallel.clone(),
+                device: slot.device.clone(),
                 name: format!("{path}.{part}"),
                 own: own.clone(),
                 pieces: slot.pieces(&self.parallel, index),

@@ -62,10 +62,10 @@ impl Buckets {
         }
     }
 
-    /// All the results that have not been returned yet.
-    pub fn finish(&mut self) -> Vec<(ParamId, Tensor<1>)> {
+    /// The same, and returns all results but those of the last so many buckets.
+    pub fn drain_to(&mut self, left: usize) -> Vec<(ParamId, Tensor<1>)> {
         self.flush();
-        self.wait_until(0)
+        self.wait_until(left)
     }
 
     fn wait_until(&mut self, left: usize) -> Vec<(ParamId, Tensor<1>)> {

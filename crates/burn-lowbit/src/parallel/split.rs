@@ -37,7 +37,7 @@ pub fn suit_shards(layout: Layout, split: &Split, shape: &[usize], shards: usize
     }
 }
 
-fn plain(dtype: DType) -> Grain {
+pub(super) fn plain(dtype: DType) -> Grain {
     Grain { planes: 1, elements: 1, bytes: dtype.size() }
 }
 

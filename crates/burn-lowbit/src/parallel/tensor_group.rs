@@ -60,6 +60,28 @@ impl TensorGroup {
         self.leave(linear_map(found, own.clone(), own))
     }
 
+    /// `weight`, of which each rank has a run along `axis`.
+    pub(crate) fn sharing(&self, weight: Operand, axis: usize) -> Operand {
+        self.0.iter().fold(weight, |weight, ranks| weight.split_among(ranks.clone(), axis))
+    }
+
+    /// All columns, from this rank's run of them, for work that every rank then does alike.
+    pub(crate) fn spread_columns(&self, own: Tensor<2>) -> Tensor<2> {
+        let group = self.clone();
+        linear_map(own, |own| self.join_columns(own), move |grad| group.cut_columns(grad))
+    }
+
+    /// This rank's run of the columns that such work has made.
+    pub(crate) fn own_columns(&self, all: Tensor<2>) -> Tensor<2> {
+        let group = self.clone();
+        linear_map(all, |all| self.cut_columns(all), move |grad| group.join_columns(grad))
+    }
+
+    fn cut_columns(&self, all: Tensor<2>) -> Tensor<2> {
+        let columns = all.dims()[1] / self.size();
+        all.narrow(1, self.rank() * columns, columns)
+    }
+
     /// All columns, from this rank's run of them. Not differentiable.
     pub(crate) fn join_columns(&self, own: Tensor<2>) -> Tensor<2> {
         let Some(ranks) = &self.0 else { return own };

@@ -10,7 +10,7 @@ pub struct Reach {
     /// power of two take every other slope of the next.
     pub alibi: bool,
     /// Where the heads are split across ranks: how many come before those at hand, and how many
-    /// after them. Only the slopes depend on it.
+    /// after them. The slopes and the dropout masks go by a head's place among all.
     pub other_heads: [usize; 2],
 }
 
@@ -25,9 +25,19 @@ impl Reach {
         self.window.map_or(limit, |window| window.min(limit))
     }
 
-    /// The largest power of two within all heads, of which `heads` are at hand.
+    /// How many heads there are, of which `heads` are at hand.
+    fn all(self, heads: usize) -> usize {
+        heads + self.other_heads.iter().sum::<usize>()
+    }
+
+    /// The largest power of two within those.
     fn base(self, heads: usize) -> usize {
-        1 << (heads + self.other_heads.iter().sum::<usize>()).ilog2()
+        1 << self.all(heads).ilog2()
+    }
+
+    /// The place of a `head` among those of all ranks. Both count on through the samples.
+    pub(crate) fn place(self, head: usize, heads: usize) -> usize {
+        head / heads * self.all(heads) + self.other_heads[0] + head % heads
     }
 
     pub(crate) fn slope(self, head: usize, heads: usize) -> f32 {
@@ -54,6 +64,7 @@ pub(crate) mod cube {
         positions: usize,
         heads: usize,
         first_head: usize,
+        all_heads: usize,
         base: usize,
         /// Whether any earlier key is out of sight.
         #[cube(comptime)]
@@ -74,9 +85,9 @@ pub(crate) mod cube {
         };
         let window = reach.span(positions);
         let bounded = window < positions || extents.is_some();
-        let (first_head, base) = (reach.other_heads[0], reach.base(heads));
+        let (first, all, base) = (reach.other_heads[0], reach.all(heads), reach.base(heads));
         let (extents, alibi) = (extents.into(), reach.alibi);
-        SightLaunch::new(extents, window, positions, heads, first_head, base, bounded, alibi)
+        SightLaunch::new(extents, window, positions, heads, first, all, base, bounded, alibi)
     }
 
     #[cube]
@@ -107,6 +118,12 @@ pub(crate) mod cube {
                 last = min(last, extents[self.entry(head, key) + 1] as usize);
             }
             last
+        }
+
+        /// A query's row in the dropout mask.
+        pub fn mask_row(&self, head: usize, query: usize) -> usize {
+            let place = head / self.heads * self.all_heads + self.first_head + head % self.heads;
+            place * self.positions + query
         }
 
         pub fn slope(&self, head: usize) -> f32 {

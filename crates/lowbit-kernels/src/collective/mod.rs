@@ -3,8 +3,11 @@
 #[cfg(feature = "cuda")]
 mod nccl;
 mod ranks;
+#[cfg(feature = "cuda")]
+mod waiting;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use burn::tensor::{Device, Tensor};
 
@@ -30,6 +33,15 @@ pub fn over_nccl(
     {
         let _ = (ranks, device, in_fp32);
         Err("this build has no CUDA backend".to_owned())
+    }
+}
+
+/// For how long this process or its GPU has been waiting for other ranks in NCCL, if it is. NCCL itself
+/// would wait for ever.
+pub fn nccl_wait() -> Option<Duration> {
+    cfg_select! {
+        feature = "cuda" => waiting::longest(),
+        _ => None,
     }
 }
 

@@ -9,12 +9,14 @@ use std::convert::identity;
 use std::error::Error;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::mpsc::Sender;
 
 use burn::tensor::{DType, Device, Tensor};
 use cubecl::server::ServerError;
-use cudarc::driver::result::{event, stream};
+use cudarc::driver::result::{ctx, event, stream};
 use cudarc::driver::sys::{CUevent, CUevent_flags, CUevent_wait_flags, CUstream};
 
+use super::waiting::{Span, Wait, watcher};
 use super::{Collective, Pending, Ranks};
 use crate::autodiff::raw;
 use crate::convert;
@@ -25,10 +27,12 @@ use crate::cuda::queue::{Held, Turn, enqueue};
 use crate::fusion::{self, Fused};
 
 type Outcome<T = ()> = Result<T, Box<dyn Error>>;
+/// With its own stream, and the way to the thread that watches that.
+type Group = (Communicator, CUstream, Sender<Span>);
 
 thread_local! {
     /// Each device has a thread of its own. A group lives as long as its context: to the end.
-    static GROUPS: RefCell<HashMap<u64, (Communicator, CUstream)>> = RefCell::default();
+    static GROUPS: RefCell<HashMap<u64, Group>> = RefCell::default();
     /// The buckets under way: the event that follows each, and its memory.
     static FLIGHTS: RefCell<HashMap<u64, (CUevent, Held)>> = RefCell::default();
 }
@@ -66,12 +70,13 @@ impl Nccl {
 
         let (group, rank, size) = (new_key(), host.rank() as i32, host.size() as i32);
         let open = move || -> Outcome {
-            let mut communicator = std::ptr::null_mut();
+            let (mut communicator, watcher, _wait) =
+                (std::ptr::null_mut(), watcher()?, Wait::begin());
             // SAFETY: this writes one pointer. The device's context is current on its own thread.
             nccl.check(unsafe { (nccl.join)(&raw mut communicator, size, id, rank) })?;
             // Ahead of the kernels that fill the GPU, or a bucket would wait for all of them.
             let side = stream::create_with_priority(stream::StreamKind::NonBlocking, -1)?;
-            GROUPS.with_borrow_mut(|groups| groups.insert(group, (communicator, side)));
+            GROUPS.with_borrow_mut(|groups| groups.insert(group, (communicator, side, watcher)));
             Ok(())
         };
         let opened = client.exclusive(move || open().map_err(|error| error.to_string()));
@@ -201,7 +206,7 @@ fn launch(
     operation: Collective,
     pairs: &[(CubeTensor, CubeTensor)],
 ) -> Outcome {
-    let (communicator, side) = GROUPS.with_borrow(|groups| groups[&group]);
+    let (communicator, side, watcher) = GROUPS.with_borrow(|groups| groups[&group].clone());
     let mut address = |tensor: &CubeTensor| turn.address(tensor.handle.clone().binding());
     let mut calls = Vec::new();
     for (input, output) in pairs {
@@ -218,6 +223,8 @@ fn launch(
     // two dense buffers, as NCCL asks, and they are held until CubeCL's stream has waited for it.
     let done = unsafe {
         follow(side, mark(own)?)?;
+        // The calls themselves wait for the others, while NCCL connects them or its queue is full.
+        let (before, _wait) = (mark(side)?, Wait::begin());
         nccl.check((nccl.group_start)())?;
         let queued = calls.into_iter().try_for_each(|(from, to, count, dtype)| {
             nccl.check(match operation {
@@ -231,6 +238,8 @@ fn launch(
             })
         });
         nccl.check((nccl.group_end)()).and(queued)?;
+        let context = ctx::get_current()?.ok_or("the device has no context")?;
+        watcher.send(Span { context, ends: [before, mark(side)?] })?;
         mark(side)?
     };
     FLIGHTS.with_borrow_mut(|flights| flights.insert(key, (done, turn.keep())));

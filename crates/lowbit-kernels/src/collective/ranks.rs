@@ -2,7 +2,9 @@
 
 use std::fmt::Debug;
 
-use burn::tensor::Tensor;
+use burn::tensor::{DType, Device, Tensor};
+
+use crate::{Flat, padded};
 
 /// An operation on one flat tensor from each rank. All have the same length and type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -11,7 +13,7 @@ pub enum Collective {
     Sum,
     /// The sum is cut into equal shards, and each rank gets its own. The length must allow that.
     SumPart,
-    /// Each rank gets all the tensors, end to end.
+    /// Each rank gets all the tensors, end to end, with every bit as it was: codes travel as floats.
     Gather,
 }
 
@@ -64,6 +66,41 @@ impl dyn Ranks + '_ {
     /// Every rank's `x`, flat and end to end. Not differentiable.
     pub fn gather<const D: usize>(&self, x: Tensor<D>) -> Tensor<1> {
         self.run(Collective::Gather, x)
+    }
+
+    /// In a group of two, gives the other rank any tensor that is `sent`, and returns any of theirs on
+    /// `device`. Two that cross may differ in shape, but not in type. Not differentiable.
+    ///
+    /// It is a gather, since a link carries both ways at once, and so needs nothing more of a backend.
+    pub fn swap<const D: usize>(
+        &self,
+        sent: Option<Tensor<D>>,
+        device: &Device,
+    ) -> Option<Tensor<D>> {
+        const TYPES: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
+        assert_eq!(self.size(), 2, "a swap is between two ranks");
+        let describe = |x: &Tensor<D>| {
+            let kind =
+                TYPES.iter().position(|&it| it == x.dtype()).expect("it is FP32, FP16 or BF16");
+            x.dims().into_iter().chain([kind]).flat_map(|it| (it as u64).to_le_bytes()).collect()
+        };
+        let read = |bytes: Vec<u8>| {
+            let numbers = bytes.as_chunks().0.iter().map(|&it| u64::from_le_bytes(it) as usize);
+            let mut dims: Vec<_> = numbers.collect();
+            Some((TYPES[dims.pop()?], dims))
+        };
+        let forms = self.exchange(sent.as_ref().map(describe).unwrap_or_default());
+        let mut forms: Vec<_> = forms.into_iter().map(read).collect();
+        let lengths = forms.iter().flatten().map(|(dtype, dims)| (dims.iter().product(), *dtype));
+        let (len, dtype) = lengths.max_by_key(|&(len, _): &(usize, _)| len)?;
+        let own = match sent {
+            Some(x) => padded(x.inner().reshape([-1]), len),
+            None => Tensor::zeros([len], (&device.clone().inner(), dtype)),
+        };
+        let (both, other) = (Flat::from(self.gather(own)), 1 - self.rank());
+        let (_, dims) = forms.swap_remove(other)?;
+        let count = dims.iter().product();
+        Some(both.cut(other * len..other * len + count, count).into_values(dims))
     }
 
     /// The sums of numbers on the host.

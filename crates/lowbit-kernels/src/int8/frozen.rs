@@ -4,9 +4,9 @@ use burn::backend::Dispatch;
 use burn::tensor::{DType, Tensor};
 
 use super::host::picked;
-use super::{Int8Kernels, Int8Matrix};
+use super::{Int8Kernels, Int8Matrix, Term};
 use crate::autodiff::{is_tracked, raw, with_partial_backward};
-use crate::{Addends, Coded, accumulate, column_sums, convert, matmul};
+use crate::{Addends, Operand, accumulate, column_sums, convert, matmul};
 
 /// x · weightᵀ + addends, for `x` of `[rows, in]` and `weight` of `[out, in]`.
 ///
@@ -16,49 +16,45 @@ use crate::{Addends, Coded, accumulate, column_sums, convert, matmul};
 /// product of floats too, and nothing of `x` is kept for it.
 ///
 /// # Panics
-/// If `x` is empty, or has more than [`MAX_INT8_DEPTH`](super::MAX_INT8_DEPTH) columns.
+/// If `x` is empty or has more than [`MAX_INT8_DEPTH`](super::MAX_INT8_DEPTH) columns, or the weight is
+/// not stored in INT8.
 pub fn frozen_linear(
     x: Tensor<2>,
-    weight: &Int8Matrix,
+    weight: impl Into<Operand>,
     addends: impl Into<Addends>,
     outlier_threshold: Option<f32>,
 ) -> Tensor<2> {
-    let (values, dtype) = (x.clone().inner(), x.dtype());
+    let (values, dtype, operand) = (x.clone().inner(), x.dtype(), weight.into());
+    let weight = operand.int8().expect("it is stored in INT8");
     assert_eq!(x.dims()[1], weight.dims()[1], "a layer's input is as wide as its weight");
     let addends: Addends = addends.into();
     addends.check([x.dims()[0], weight.dims()[0]], dtype);
     let Addends { bias, matrix } = addends.clone();
     let outliers = outlier_threshold.map(|it| (it, outlier_columns(&values, it)));
-    let output = match outliers.filter(|(_, columns)| !columns.is_empty()) {
+    let outliers = outliers.filter(|(_, columns)| !columns.is_empty());
+    let term = outliers.as_ref().map_or(Term::Whole, |&(threshold, _)| Term::Below(threshold));
+    let rest = Int8Matrix::encode(values.clone(), None, term, operand.sharers(1));
+    let output = match (outliers, picked::suits(&values)) {
         // So that a row rounds alike whether or not its batch has outliers.
-        None if picked::suits(&values) => addends
+        (None, true) => addends.clone().after(|bias| rest.product(weight, bias, None, dtype)),
+        (None, false) => rest.product(weight, bias, matrix, dtype),
+        (Some((threshold, columns)), true) => addends
             .clone()
-            .after(|bias| Int8Matrix::quantize(values).product(weight, bias, None, dtype)),
-        None => Int8Matrix::quantize(values).product(weight, bias, matrix, dtype),
-        Some((threshold, columns)) => {
-            let rest = Int8Matrix::quantize_below(values.clone(), Some(threshold));
-            if picked::suits(&values) {
-                let product =
-                    |bias| picked::product(values, &rest, threshold, &columns, weight, bias);
-                addends.clone().after(product)
-            } else {
-                let in_floats = outlier_product(values, &columns, threshold, weight);
-                rest.product(
-                    weight,
-                    bias,
-                    Some(matrix.into_iter().fold(in_floats, accumulate)),
-                    dtype,
-                )
-            }
+            .after(|bias| picked::product(values, &rest, threshold, &columns, weight, bias)),
+        (Some((threshold, columns)), false) => {
+            let in_floats = outlier_product(values, &columns, threshold, weight);
+            rest.product(weight, bias, Some(matrix.into_iter().fold(in_floats, accumulate)), dtype)
         }
     };
 
     let (tracks_x, ([trains_bias, tracks_matrix], [bias, matrix])) =
         (is_tracked(&x), addends.into_inputs(&output));
-    let weight = Coded::Int8(weight.clone());
+    let weight = tracks_x.then(|| operand.kept());
     with_partial_backward(output, [x.into_dispatch(), bias, matrix], move |grad| {
         [
-            tracks_x.then(|| raw(weight.pull_back(None, grad.clone(), dtype))),
+            weight.map(|weight| {
+                raw(weight().pull_back_plus(grad.clone(), Addends::default(), dtype))
+            }),
             trains_bias.then(|| raw(column_sums(grad.clone(), dtype))),
             tracks_matrix.then(|| raw(grad)),
         ]

@@ -1,13 +1,13 @@
 //! A matrix in 8 bits, with a scale for each row, and products of two.
 
 use burn::backend::Dispatch;
-use burn::tensor::{DType, Int, Tensor, TensorData};
+use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 
 use super::{Int8Kernels, MAX_INT8_DEPTH, Term, pitch};
-use crate::Addends;
 use crate::autodiff::raw;
 use crate::host::ranges;
 use crate::optional::optional;
+use crate::{Addends, Flat, Ranks, moved};
 
 /// A matrix whose element `[i, j]` is `codes[i, j] * scales[i]`.
 ///
@@ -27,24 +27,30 @@ impl Int8Matrix {
     /// # Panics
     /// If `x` is empty.
     pub fn quantize(x: Tensor<2>) -> Self {
-        Self::quantize_below(x, None)
+        Self::encode(x, None, Term::Whole, None)
     }
 
     /// The same, rounded up or down at random.
     pub(crate) fn dither(x: Tensor<2>) -> Self {
-        Self::encode(x, None, Term::Dithered)
+        Self::encode(x, None, Term::Dithered, None)
     }
 
-    /// As [`quantize`](Self::quantize), less the values whose magnitude is not below `threshold`.
-    pub(super) fn quantize_below(x: Tensor<2>, threshold: Option<f32>) -> Self {
-        Self::encode(x, None, threshold.map_or(Term::Whole, Term::Below))
-    }
-
-    /// Each column of `x` is multiplied by its FP32 gain first.
-    pub(super) fn encode(x: Tensor<2>, gains: Option<Tensor<1>>, term: Term) -> Self {
+    /// Each column of `x` is multiplied by its FP32 gain first. Any `sharers` have the rest of its rows,
+    /// and all take the scales that whole rows would get.
+    pub(super) fn encode(
+        x: Tensor<2>,
+        gains: Option<Tensor<1>>,
+        term: Term,
+        sharers: Option<&dyn Ranks>,
+    ) -> Self {
         let [rows, columns] = x.dims();
         assert!(rows > 0 && columns > 0, "an empty matrix has no scales");
-        let (words, scales) = Dispatch::encode_rows(raw(x), optional(gains), term);
+        let peaks = sharers.map(|ranks| {
+            let own = Dispatch::row_peaks(raw(x.clone()), optional(gains.clone()), term);
+            let all = ranks.gather(Tensor::<1>::from_dispatch(own)).reshape([ranks.size(), rows]);
+            Tensor::<1>::from_dispatch(Dispatch::column_peaks(raw(all)))
+        });
+        let (words, scales) = Dispatch::encode_rows(raw(x), optional(gains), optional(peaks), term);
         Self { words: Tensor::from_dispatch(words), scales: Tensor::from_dispatch(scales), columns }
     }
 
@@ -73,6 +79,18 @@ impl Int8Matrix {
         assert_eq!((words.dtype(), scales.dtype()), (DType::I32, DType::F32), "words and scales");
         assert_eq!(words.dims(), [scales.dims()[0], pitch(columns)], "the shape of the words");
         Self { words: words.inner(), scales: scales.inner(), columns }
+    }
+
+    /// The same matrix on `device`.
+    #[must_use]
+    pub fn moved_to(self, device: &Device) -> Self {
+        let Self { words, scales, columns } = self;
+        if scales.device() == device.clone().inner() {
+            return Self { words, scales, columns };
+        }
+        let shape = words.shape();
+        let words = Flat::from(words).moved_to(device).into_codes(shape);
+        Self { words, scales: moved(scales, device), columns }
     }
 
     /// The bytes that a matrix of this shape takes.
@@ -186,14 +204,23 @@ pub fn int8_matmul(
     addends: impl Into<Addends>,
     dtype: DType,
 ) -> Tensor<2> {
-    let Addends { bias, matrix } = addends.into();
+    int8_term([lhs, rhs], addends.into(), dtype, None)
+}
+
+/// The same, or this rank's term of it if `sharers` have other runs of `k`.
+pub(crate) fn int8_term(
+    [lhs, rhs]: [Tensor<2>; 2],
+    Addends { bias, matrix }: Addends,
+    dtype: DType,
+    sharers: Option<&dyn Ranks>,
+) -> Tensor<2> {
     let (left, right) = (lhs.dims(), rhs.dims());
     assert!(left[1] == right[0], "cannot multiply {left:?} by {right:?}");
     let operands = [lhs, rhs.transpose()];
     let quantized = |part: std::ops::Range<usize>| {
-        operands.clone().map(|x| match part.len() == left[1] {
-            true => Int8Matrix::quantize(x),
-            false => Int8Matrix::quantize(x.narrow(1, part.start, part.len())),
+        operands.clone().map(|x| {
+            let x = if part.len() == left[1] { x } else { x.narrow(1, part.start, part.len()) };
+            Int8Matrix::encode(x, None, Term::Whole, sharers)
         })
     };
     // A longer sum goes in parts, which are added up in FP32.

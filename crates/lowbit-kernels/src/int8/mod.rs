@@ -15,6 +15,7 @@ use burn::tensor::DType;
 
 use crate::optional::Optional;
 pub use frozen::frozen_linear;
+pub(crate) use matrix::int8_term;
 pub use matrix::{Int8Matrix, int8_matmul};
 
 /// The code of a row's largest magnitude.
@@ -45,7 +46,7 @@ const PER_BIT: f32 = 1.0 / 4_294_967_296.0;
 
 /// What of its values a row's codes stand for.
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Term {
+pub(crate) enum Term {
     Whole,
     /// The same, rounded up or down at random, so that the many values below a step still add up to their sum.
     Dithered,
@@ -72,14 +73,24 @@ trait Int8Kernels: Backend {
     #[fusion(meta = |x| TensorSpec::new([x.shape[1]].into(), DType::F32))]
     fn column_peaks(x: FloatTensor<Self>) -> FloatTensor<Self>;
 
-    /// The words and scales of an [`Int8Matrix`], after each column of `x` is multiplied by any `gains`.
-    #[fusion(meta = |x, _, _| (
+    /// The largest magnitude in each row of that `term`, after each column is multiplied by any `gains`.
+    #[fusion(meta = |x, _, _| TensorSpec::new([x.shape[0]].into(), DType::F32))]
+    fn row_peaks(
+        x: FloatTensor<Self>,
+        #[extension_type] gains: Optional<Self>,
+        term: Term,
+    ) -> FloatTensor<Self>;
+
+    /// The words and scales of an [`Int8Matrix`] of the same. Any `peaks` take the place of the rows' own,
+    /// and are no smaller.
+    #[fusion(meta = |x, _, _, _| (
         TensorSpec::new([x.shape[0], pitch(x.shape[1])].into(), DType::I32),
         TensorSpec::new([x.shape[0]].into(), DType::F32),
     ))]
     fn encode_rows(
         x: FloatTensor<Self>,
         #[extension_type] gains: Optional<Self>,
+        #[extension_type] peaks: Optional<Self>,
         term: Term,
     ) -> (IntTensor<Self>, FloatTensor<Self>);
 

@@ -4,8 +4,8 @@ use burn::backend::Dispatch;
 use burn::tensor::{DType, Tensor};
 
 use super::{Int8Kernels, Int8Matrix, Term};
-use crate::Addends;
 use crate::autodiff::raw;
+use crate::{Addends, Ranks};
 
 impl Int8Matrix {
     /// `x · selfᵀ + addends`. A pretrained model has activations a hundred times their neighbours' size, beside
@@ -15,32 +15,23 @@ impl Int8Matrix {
         x: Tensor<2>,
         Addends { bias, matrix }: Addends,
         dtype: DType,
+        sharers: Option<&dyn Ranks>,
     ) -> Tensor<2> {
-        let term = |term| Self::encode(x.clone(), None, term);
+        let term = |term| Self::encode(x.clone(), None, term, sharers);
         let fine = term(Term::Remainder).product(self, None, matrix, DType::F32);
         term(Term::Whole).product(self, bias, Some(fine), dtype)
     }
 
-    /// `grad · self + addends`.
+    /// `sums + grad · self`, from that `term` of `grad`.
     pub(crate) fn pull_back_in_int8(
         &self,
-        grad: Tensor<2>,
-        addends: Addends,
-        dtype: DType,
-    ) -> Tensor<2> {
-        let Addends { bias, matrix } = addends;
-        let grad = Self::encode(grad, Some(self.scales()), Term::Whole);
-        grad.product(&self.transposed_codes(), bias, matrix, dtype)
-    }
-
-    /// `sums + grad · self` in FP32, with `grad` [dithered](Self::dither).
-    pub(crate) fn add_dithered_pull_back(
-        &self,
+        (grad, term): (Tensor<2>, Term),
         sums: Option<Tensor<2>>,
-        grad: Tensor<2>,
+        dtype: DType,
+        sharers: Option<&dyn Ranks>,
     ) -> Tensor<2> {
-        let grad = Self::encode(grad, Some(self.scales()), Term::Dithered);
-        grad.product(&self.transposed_codes(), None, sums, DType::F32)
+        let grad = Self::encode(grad, Some(self.scales()), term, sharers);
+        grad.product(&self.transposed_codes(), None, sums, dtype)
     }
 
     /// For the input's gradient. Those sums run across the rows, so the rows' scales go into the gradient.

@@ -209,7 +209,7 @@ impl Head {
             let grad = soft_cap_gradient(grad, logits, self.cap);
             losses.push(loss);
             if for_x {
-                grad_x.push(projection.add_pulled_back(None, grad.clone()));
+                grad_x.push(projection.add_pulled_back(None, grad.clone(), ranks));
             }
             match classes {
                 _ if !self.for_weight => {}
@@ -257,7 +257,7 @@ impl Head {
                     softmax.gradient(logits.clone(), self.first_class + run.start, &gains, dtype);
                 let grad = soft_cap_gradient(grad, logits, self.cap);
                 if self.for_x {
-                    grad_x = Some(weight.add_pulled_back(grad_x, grad.clone()));
+                    grad_x = Some(weight.add_pulled_back(grad_x, grad.clone(), None));
                 }
                 grad_weight = grad_weight.map(|whole| {
                     let sums = Share::new(grad, self.x.clone(), self.arithmetic).added_to(None);

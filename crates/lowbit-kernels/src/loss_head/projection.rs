@@ -4,8 +4,9 @@ use std::ops::Range;
 
 use burn::tensor::{DType, Tensor};
 
+use crate::int8::Term;
 use crate::matmul::add_product;
-use crate::{Arithmetic, Int8Matrix, MAX_INT8_DEPTH, Operand};
+use crate::{Arithmetic, Int8Matrix, MAX_INT8_DEPTH, Operand, Ranks};
 
 /// Rows of the head's weight. They are quantised once, for all chunks of tokens, but transposed for each:
 /// beside the logits, a second copy would raise the step's peak.
@@ -34,10 +35,18 @@ impl Projection {
         }
     }
 
-    pub fn add_pulled_back(&self, sums: Option<Tensor<2>>, grad: Tensor<2>) -> Tensor<2> {
+    /// Any `sharers` have the other classes of the same sums.
+    pub fn add_pulled_back(
+        &self,
+        sums: Option<Tensor<2>>,
+        grad: Tensor<2>,
+        sharers: Option<&dyn Ranks>,
+    ) -> Tensor<2> {
         match self {
             Self::Floats(weight) => weight.add_pulled_back(sums, grad),
-            Self::Codes(codes) => codes.add_dithered_pull_back(sums, grad),
+            Self::Codes(codes) => {
+                codes.pull_back_in_int8((grad, Term::Dithered), sums, DType::F32, sharers)
+            }
         }
     }
 }

@@ -7,7 +7,7 @@ use burn::backend::{DispatchTensor, Flex};
 use burn::tensor::{DType, Device, Tensor};
 use lowbit_spec::rules::{MuonConfig, RuleConfig};
 
-use super::{Layout, Member, ParameterState, StateTensor, Step, host, muon};
+use super::{Flat, Layout, Member, ParameterState, Step, host, muon};
 use crate::autodiff::{dispatched, primitive};
 
 /// Multiplies the gradients of the updates that go through it, or holds all of those back. The
@@ -155,6 +155,6 @@ fn updated<const D: usize>(
     written: &mut impl Iterator<Item = DispatchTensor>,
 ) -> (Tensor<D>, ParameterState) {
     let weight = Tensor::from_dispatch(written.next().expect("each weight comes back"));
-    let parts = written.take(layout.parts().count()).map(StateTensor::from_raw);
+    let parts = written.take(layout.parts().count()).map(Flat::from_raw);
     (weight, ParameterState::from_tensors(layout, parts))
 }

@@ -5,6 +5,7 @@ mod carry;
 mod codec;
 #[cfg(feature = "cubecl")]
 mod cube;
+mod decoded;
 mod factored;
 mod formats;
 mod gate;
@@ -12,6 +13,7 @@ mod host;
 mod layout;
 mod matrix;
 mod muon;
+mod reblock;
 mod sample;
 #[cfg(feature = "cubecl")]
 mod shared;
@@ -21,13 +23,13 @@ use burn::backend::DispatchTensor;
 use burn::tensor::Tensor;
 use lowbit_spec::rules::{Factors, Formula, RuleConfig};
 
-use crate::RandomKey;
 use crate::autodiff::raw;
+use crate::{Flat, RandomKey};
 pub use gate::Gate;
 use layout::Part;
 pub use layout::{Grain, Layout};
 pub use sample::{Fp16Range, Rounding, Sample, Sampler};
-pub use state::{ParameterState, StateTensor};
+pub use state::ParameterState;
 
 /// The settings of one update.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -12,7 +12,6 @@ struct Tile {
     cap: Cap,
     first_head: usize,
     first_key: usize,
-    positions: usize,
     queries: usize,
     keys: usize,
     sight: Sight,
@@ -46,7 +45,7 @@ impl Tile {
             start: index * self.keys,
             first_key: self.sight.first_key(head, place) - self.first_key,
             query,
-            mask_row: head * self.positions + place,
+            mask_row: self.sight.mask_row(head, place),
             slope: self.sight.slope(head) / self.scale,
         }
     }
@@ -169,9 +168,9 @@ fn layout(
     let [samples, heads, queries, keys] = scores.meta.shape().dims();
     let grid = Grid::warps(samples * heads * queries, &[scores]);
     let sight = sight(tile.reach, extents, heads, tile.positions);
-    let &ScoreTile { scoring, first_head, first_key, positions, .. } = tile;
+    let &ScoreTile { scoring, first_head, first_key, .. } = tile;
     let (scale, cap) = (scoring.scale, cap(scoring));
-    (grid, TileLaunch::new(scale, cap, first_head, first_key, positions, queries, keys, sight))
+    (grid, TileLaunch::new(scale, cap, first_head, first_key, queries, keys, sight))
 }
 
 impl SoftmaxKernels for CubeBackend {

@@ -1,22 +1,29 @@
 //! The calls to MPI, all on one thread.
 
+use std::cell::RefCell;
 use std::io::{self, Write};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use lowbit_kernels::nccl_wait;
 use mpi::Threading;
 use mpi::environment::Universe;
 use mpi::request::{LocalScope, Request, scope};
 use mpi::topology::{Color, SimpleCommunicator};
 use mpi::traits::{Communicator, CommunicatorCollectives};
 
+use super::roll_call::RollCall;
 use crate::{Error, Fault};
 
 /// MPI's own waits spin, on a core that the backward pass could use. Ours do so only for as long as
 /// a round takes when all are there, and then sleep between polls.
 const SPIN: Duration = Duration::from_millis(1);
 const NAP: Duration = Duration::from_micros(50);
+/// How soon a rank that is idle, or waiting, looks at the clock and answers a roll call.
+pub const HEARTBEAT: Duration = Duration::from_millis(100);
+/// How long before it gives up a rank calls the roll, unless that is more than half its patience.
+const ROLL_CALL: Duration = Duration::from_secs(5);
 
 /// How long a wait may take, and what to say if one takes longer.
 #[derive(Debug, Default)]
@@ -36,6 +43,7 @@ pub struct Place {
 /// The fields are dropped in this order, and the last finalises MPI.
 pub struct Engine {
     communicators: Vec<SimpleCommunicator>,
+    roll_call: RefCell<RollCall>,
     patience: Arc<Mutex<Patience>>,
     universe: Universe,
 }
@@ -47,7 +55,10 @@ impl Engine {
             Some((_, Threading::Single)) => {
                 Err(Error::Start("it allows no other thread".to_owned()))
             }
-            Some((universe, _)) => Ok(Self { communicators: Vec::new(), patience, universe }),
+            Some((universe, _)) => {
+                let roll_call = RollCall::new(universe.world().duplicate()).into();
+                Ok(Self { communicators: Vec::new(), roll_call, patience, universe })
+            }
         }
     }
 
@@ -83,21 +94,25 @@ impl Engine {
             if started.elapsed() < SPIN {
                 thread::yield_now();
             } else {
-                self.give_up_after(started.elapsed());
+                if started.elapsed() > HEARTBEAT {
+                    self.watch(Some(started.elapsed()));
+                }
                 thread::sleep(NAP);
             }
         }
     }
 
-    fn give_up_after(&self, waited: Duration) {
+    /// Ends the run if this rank has waited too long for the others: `in_mpi`, or in NCCL.
+    pub fn watch(&self, in_mpi: Option<Duration>) {
         let Patience { limit, fault } =
             &*self.patience.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(limit) = limit.filter(|&limit| waited > limit) {
+        let (waited, mut roll_call) = (in_mpi.max(nccl_wait()), self.roll_call.borrow_mut());
+        let is_near = |limit: Duration| waited > Some(limit - ROLL_CALL.min(limit / 2));
+        roll_call.attend(waited.is_some(), fault.is_none() && limit.is_some_and(is_near));
+        if let Some(limit) = limit.filter(|&limit| waited > Some(limit)) {
             let world = self.universe.world();
-            let Fault { code, message } = fault.clone().unwrap_or_else(|| Fault {
-                code: 1,
-                message: format!("another rank has not answered for {} s", limit.as_secs()),
-            });
+            let timeout = || Fault { code: 1, message: roll_call.verdict(limit.as_secs()) };
+            let Fault { code, message } = fault.clone().unwrap_or_else(timeout);
             let _ = writeln!(io::stderr(), "error: rank {}: {message}", world.rank());
             world.abort(code.into());
         }

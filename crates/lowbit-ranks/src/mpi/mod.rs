@@ -4,9 +4,10 @@
 //! the caller computes, and the library need not be safe for several threads.
 
 mod engine;
+mod roll_call;
 mod transfer;
 
-use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 use std::time::Duration;
@@ -15,7 +16,7 @@ use burn::tensor::Tensor;
 use lowbit_kernels::{Alone, Collective, Pending, Ranks};
 
 use crate::{Error, Fault};
-use engine::{Engine, Patience, Place};
+use engine::{Engine, HEARTBEAT, Patience, Place};
 
 /// How long a process that has failed waits for the others to notice.
 const GRACE: Duration = Duration::from_secs(10);
@@ -74,7 +75,13 @@ impl Joined {
         let (sender, jobs) = channel::<Job>();
         let serve = move || {
             let mut engine = None;
-            jobs.into_iter().for_each(|job| job(&mut engine));
+            loop {
+                match jobs.recv_timeout(HEARTBEAT) {
+                    Ok(job) => job(&mut engine),
+                    Err(RecvTimeoutError::Timeout) => engine.iter().for_each(|it| it.watch(None)),
+                    Err(RecvTimeoutError::Disconnected) => break,
+                }
+            }
             // Finalising would wait for processes that may be waiting for this one.
             std::mem::forget(engine);
         };

@@ -33,7 +33,7 @@ fn check_block(
         match status(&key) {
             None => return refuse(unknown(&key)),
             Some(_) if value.is_null() => {}
-            Some(Status::Honoured | Status::Counted | Status::Restates(_) | Status::NoEffect) => {
+            Some(Status::Honoured | Status::Restates(_) | Status::NoEffect) => {
                 pending.push(key);
             }
             Some(Status::Renamed(new)) => {

@@ -98,7 +98,6 @@ mod tests {
             let heading = match status {
                 Status::Block => None,
                 Status::Honoured => Some("Honoured"),
-                Status::Counted => Some("In the batch arithmetic alone"),
                 Status::Restates(_) => Some("Checked against another key"),
                 Status::Renamed(_) => Some("Older names"),
                 Status::NoEffect => Some("Without effect"),

@@ -1,14 +1,12 @@
 //! The ways in which neox8 can treat a key.
 
-use Status::{Counted, Honoured, Renamed, Restates, Retired, Shadows};
+use Status::{Honoured, Renamed, Restates, Retired, Shadows};
 
 /// What neox8 does with a key. Values in the table are written as in YAML, without quotes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Status {
     /// Read, and checked, in `resolve`.
     Honoured,
-    /// Read in `resolve` for the batch arithmetic. What it asks for beyond that is not done.
-    Counted,
     /// Sets nothing, and `resolve` sees that it agrees with the given key.
     Restates(&'static str),
     /// An older name of the given key, which is read under either.
@@ -41,6 +39,6 @@ impl Status {
 
     /// Whether `resolve` asks for the key by this name.
     pub(crate) fn is_read(self) -> bool {
-        matches!(self, Honoured | Counted | Restates(_))
+        matches!(self, Honoured | Restates(_))
     }
 }

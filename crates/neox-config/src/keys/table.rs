@@ -4,8 +4,7 @@
 //! docs/compatibility.md.
 
 use super::status::Status::{
-    self, Block, Counted, Disabled, Honoured, NoEffect, Only, Refused, Renamed, Restates, Retired,
-    Shadows,
+    self, Block, Disabled, Honoured, NoEffect, Only, Refused, Renamed, Restates, Retired, Shadows,
 };
 
 const ON: Status = Only(&["true"]);
@@ -339,9 +338,9 @@ pub(super) const KEYS: &[(&str, Status)] = &[
 
     // Parallelism
     ("global_num_gpus", Honoured),
-    ("pipe_parallel_size", Counted),
+    ("pipe_parallel_size", Honoured),
     ("model_parallel_size", Honoured),
-    ("pipe_partition_method", NoEffect),
+    ("pipe_partition_method", Honoured),
     ("sequence_parallel", NoEffect),
     ("output_layer_parallelism", NoEffect),
     ("distributed_backend", Honoured),
@@ -365,12 +364,27 @@ pub(super) const KEYS: &[(&str, Status)] = &[
     ("zero_optimization.ignore_unused_parameters", NoEffect),
     ("zero_optimization.load_from_fp32_weights", NoEffect),
     ("zero_optimization.elastic_checkpoint", NoEffect),
-    ("zero_optimization.cpu_offload", NoEffect),
-    ("zero_optimization.cpu_offload_param", NoEffect),
-    ("zero_optimization.cpu_offload_params", NoEffect),
+    ("zero_optimization.cpu_offload", Honoured),
+    ("zero_optimization.cpu_offload_param", Honoured),
+    ("zero_optimization.cpu_offload_params", Honoured),
     ("zero_optimization.cpu_offload_use_pin_memory", NoEffect),
-    ("zero_optimization.offload_param", NoEffect),
-    ("zero_optimization.offload_optimizer", NoEffect),
+    ("zero_optimization.offload_param", Block),
+    ("zero_optimization.offload_param.device", Honoured),
+    ("zero_optimization.offload_param.nvme_path", Honoured),
+    ("zero_optimization.offload_param.pin_memory", NoEffect),
+    ("zero_optimization.offload_param.buffer_count", NoEffect),
+    ("zero_optimization.offload_param.buffer_size", NoEffect),
+    ("zero_optimization.offload_param.max_in_cpu", NoEffect),
+    ("zero_optimization.offload_optimizer", Block),
+    ("zero_optimization.offload_optimizer.device", Honoured),
+    ("zero_optimization.offload_optimizer.nvme_path", Honoured),
+    ("zero_optimization.offload_optimizer.pin_memory", NoEffect),
+    ("zero_optimization.offload_optimizer.buffer_count", NoEffect),
+    ("zero_optimization.offload_optimizer.pipeline", NoEffect),
+    ("zero_optimization.offload_optimizer.pipeline_read", NoEffect),
+    ("zero_optimization.offload_optimizer.pipeline_write", NoEffect),
+    ("zero_optimization.offload_optimizer.fast_init", NoEffect),
+    ("zero_optimization.offload_optimizer.ratio", NoEffect),
     ("zero_optimization.sub_group_size", NoEffect),
     ("zero_optimization.memory_efficient_linear", NoEffect),
     ("zero_optimization.zero_hpz_partition_size", NoEffect),

@@ -9,6 +9,7 @@ mod groups;
 mod int8;
 mod model;
 mod observers;
+mod offload;
 mod optimizer;
 mod parallel;
 mod precision;
@@ -21,7 +22,7 @@ use std::path::PathBuf;
 use crate::keys::namesakes;
 use crate::reader::Reader;
 use crate::{
-    Config, Error, Model, Recomputation, RuleConfig, Run, Start, Steps, Storage, Tokenizer,
+    Config, Error, Model, Place, Recomputation, RuleConfig, Run, Start, Steps, Storage, Tokenizer,
 };
 use parallel::Parallelism;
 
@@ -73,8 +74,12 @@ impl Config {
         let cuda_graph = keys.flag("cuda_graph")?;
         batch::check_token_counts(keys, &batch, &steps)?;
 
-        let unsplit = parallel::why_unsplit(&optimizer, frozen.is_some());
-        let parallel = parallelism.lay_out(keys, (&model, unsplit), &mut batch, &mut notes)?;
+        let offload = offload::read(keys)?;
+        let trained = (&model, &optimizer, frozen.as_ref());
+        let mut parallel = parallelism.lay_out(keys, trained, &mut batch, &mut notes)?;
+        if offload.weights != Place::Device {
+            parallel.zero_stage = 3;
+        }
 
         // Last, so that a config can be checked whole before there is data for it.
         let data = data::read(keys)?;
@@ -92,6 +97,7 @@ impl Config {
             schedule,
             batch,
             parallel,
+            offload,
             data,
             steps,
             start,

@@ -70,6 +70,7 @@ pub(super) fn read(
         let key = if layers > hidden { "num_layers" } else { "hidden_size" };
         return Err(keys.error(key, problem));
     }
+    model.vocab_multiple = keys.config.vocab_multiple.unwrap_or(model.vocab_multiple);
     let notes = match &keys.config.inherited {
         Some(inherited) => inherited.impose(keys.config, &mut model)?,
         None => Vec::new(),

@@ -1,7 +1,12 @@
 //! From the cluster that a config was written for to the ranks that there are.
 
+use regex::bytes::RegexBuilder;
+
+use crate::keys::unsupported;
 use crate::reader::{MAX_SIZE, Reader};
-use crate::{Batch, Error, Model, Optimizer, Parallel, SecondMoment};
+use crate::{
+    Batch, Error, Frozen, Model, Optimizer, Parallel, Partition, SecondMoment, Storage, Update,
+};
 
 /// What a config asks for. Each width is at least 1.
 pub(super) struct Parallelism {
@@ -40,13 +45,15 @@ impl Parallelism {
     pub(super) fn lay_out(
         &self,
         keys: &mut Reader,
-        (model, unsplit): (&Model, Option<&str>),
+        (model, optimizer, frozen): (&Model, &Optimizer, Option<&Frozen>),
         batch: &mut Batch,
         notes: &mut Vec<String>,
     ) -> Result<Parallel, Error> {
-        let (most_shards, limit) = self.most_shards(model, unsplit);
+        let (most_shards, unsplit) = self.most_shards(model, why_unsplit(optimizer, frozen));
         let shards = gcd(most_shards, self.started as usize);
-        let replicas = self.started as usize / shards;
+        let (pipeline, unchained) = self.pipeline(self.started as usize / shards, model, optimizer);
+        let replicas = self.started as usize / shards / pipeline;
+        let partition = keys.effective_if(pipeline > 1, partition)?;
         let is_shared = self.started > 1;
         let backends = [("nccl", true), ("mpi", false), ("gloo", false)];
         let parallel = keys.effective_if(is_shared, |keys| -> Result<_, Error> {
@@ -55,53 +62,67 @@ impl Parallelism {
             let bucket = if is_shared { bucket? } else { None };
             Ok(Parallel {
                 replicas,
+                pipeline,
+                partition,
                 shards,
                 most_shards,
-                zero_stage: self.zero_stage.min(2) as u8,
+                zero_stage: self.zero_stage as u8,
                 batch_ranks: self.data,
                 bucket_len: bucket.map(|len| len.min(MAX_SIZE) as usize),
                 nccl: keys.choice("distributed_backend", &backends)?.unwrap_or(true),
                 fp32_sums: keys.flag("fp32_allreduce")?,
             })
         })?;
-        notes.extend(self.note(&parallel, limit));
+        notes.extend(self.note(&parallel, [unchained, unsplit]));
         notes.extend(self.share(keys, batch, replicas)?);
         Ok(parallel)
     }
 
     /// With what keeps it under `model_parallel_size`, if anything does.
     fn most_shards(&self, model: &Model, unsplit: Option<&str>) -> (usize, Option<String>) {
-        let extents = [
-            (model.heads, "heads"),
-            (model.kv_heads, "heads of keys"),
-            (model.intermediate, "MLP columns"),
-            (model.vocab_multiple, "embedding rows"),
-        ];
-        let asked = self.model as usize;
-        if let Some(why) = unsplit {
-            (1, Some(why.to_owned()))
-        } else if model.qk_norm {
-            (1, Some("`use_qk_layernorm` takes all heads together".to_owned()))
-        } else {
-            let uneven = extents.iter().find(|(extent, _)| !extent.is_multiple_of(asked));
-            let limit =
-                uneven.map(|(extent, name)| format!("{extent} {name} do not divide evenly"));
-            (extents.iter().fold(asked, |shards, &(extent, _)| gcd(shards, extent)), limit)
+        let (asked, mut extents) = (self.model as usize, vec![(model.intermediate, "MLP columns")]);
+        if model.splits_attention() {
+            extents.splice(..0, [(model.heads, "heads"), (model.kv_heads, "heads of keys")]);
         }
+        if let Some(why) = unsplit {
+            return (1, Some(why.to_owned()));
+        }
+        let uneven = extents.iter().find(|(extent, _)| !extent.is_multiple_of(asked));
+        let limit = uneven.map(|(extent, name)| format!("{extent} {name} do not divide evenly"));
+        (extents.iter().fold(asked, |shards, &(extent, _)| gcd(shards, extent)), limit)
     }
 
-    fn note(&self, parallel: &Parallel, limit: Option<String>) -> Option<String> {
+    /// How many of `ranks` follow one another, with what keeps that down besides their number.
+    fn pipeline(
+        &self,
+        ranks: usize,
+        model: &Model,
+        optimizer: &Optimizer,
+    ) -> (usize, Option<String>) {
+        let most = gcd(self.pipe as usize, ranks);
+        if optimizer.update == Update::InBackward {
+            return (
+                1,
+                Some("an update in the backward pass takes all micro batches at once".to_owned()),
+            );
+        }
+        let fitting = (1..=most.min(model.layers)).rfind(|&it| most.is_multiple_of(it));
+        (fitting.unwrap_or(1), (most > model.layers).then(|| "each needs a block".to_owned()))
+    }
+
+    fn note(&self, parallel: &Parallel, limits: [Option<String>; 2]) -> Option<String> {
         let Self { pipe, model, data, zero_stage, started, .. } = *self;
-        let limit = limit.filter(|_| started > 1).map_or(String::new(), |why| format!("; {why}"));
+        let [unchained, limit] = limits
+            .map(|it| it.filter(|_| started > 1).map_or(String::new(), |why| format!("; {why}")));
         let source = if self.is_data_given { "`global_num_gpus`" } else { "as the run began" };
-        let is_sharded = parallel.replicas > 1 && zero_stage <= 2;
         let asked: Vec<_> = [
-            (pipe > 1).then(|| format!("{pipe} pipeline stages (`pipe_parallel_size`)")),
+            (pipe > parallel.pipeline as u64)
+                .then(|| format!("{pipe} pipeline stages (`pipe_parallel_size`{unchained})")),
             (model > parallel.shards as u64)
                 .then(|| format!("{model} model-parallel ranks (`model_parallel_size`{limit})")),
             (data > parallel.replicas as u64)
                 .then(|| format!("{data} data-parallel ranks ({source}), taken in turn")),
-            (zero_stage > 0 && !is_sharded)
+            (zero_stage > 0 && parallel.replicas == 1)
                 .then(|| format!("ZeRO stage {zero_stage} (`zero_optimization.stage`)")),
         ]
         .into_iter()
@@ -145,14 +166,35 @@ impl Parallelism {
 }
 
 /// What keeps a model from being split, however its sizes divide.
-pub(super) fn why_unsplit(optimizer: &Optimizer, is_frozen: bool) -> Option<&'static str> {
-    if is_frozen {
-        return Some("a model under LoRA is not split");
+fn why_unsplit(optimizer: &Optimizer, frozen: Option<&Frozen>) -> Option<&'static str> {
+    if frozen.is_some_and(|frozen| frozen.base == Storage::Nf4) {
+        return Some("NF4's scales go by whole matrices");
     }
     if optimizer.has_int8_weights() || optimizer.second_moment == SecondMoment::Factored {
         return Some("INT8 weights and factored moments take whole matrices");
     }
     optimizer.rules().any(|rule| rule.needs_whole_matrix()).then_some("Muon takes whole matrices")
+}
+
+/// `type:` counts the layers whose classes in GPT-NeoX a pattern matches. Blocks count in any case.
+fn partition(keys: &mut Reader) -> Result<Partition, Error> {
+    let partition = keys.convert("pipe_partition_method", |value| {
+        let text = value.as_str().unwrap_or_default();
+        let pattern = match &*text.to_ascii_lowercase() {
+            "work" => return Ok(Partition::Work),
+            "parameters" => return Ok(Partition::Parameters),
+            "uniform" => return Ok(Partition::Layers([true; 2])),
+            lower if lower.starts_with("type:") => &text["type:".len()..],
+            _ => {
+                return Err(unsupported(value, &["work", "parameters", "uniform", "type:PATTERN"]));
+            }
+        };
+        let pattern = RegexBuilder::new(pattern).case_insensitive(true).unicode(false).build();
+        let pattern = pattern.map_err(|_| "what follows `type:` is no regular expression")?;
+        let ends = ["EmbeddingPipe", "ParallelLinearPipe"];
+        Ok(Partition::Layers(ends.map(|class| pattern.is_match(class.as_bytes()))))
+    });
+    Ok(partition?.unwrap_or_default())
 }
 
 fn gcd(a: usize, b: usize) -> usize {

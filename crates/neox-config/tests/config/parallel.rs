@@ -1,6 +1,6 @@
 //! How a config is laid out over the ranks that there are.
 
-use neox_config::{Config, Error, Run, Sources};
+use neox_config::{Config, Error, Place, Run, Sources};
 
 const YAML: &str = "{num_layers: 2, hidden_size: 96, num_attention_heads: 12, seq_length: 8,
     max_position_embeddings: 8, optimizer: {type: Adam, params: {lr: 1e-3}}, train_iters: 10,
@@ -28,9 +28,14 @@ fn ranks_go_to_the_model_first_and_count_in_the_batch_as_upstream() -> Result<()
         (2, "global_num_gpus=8", [2, 1, 4, 64], "8 data-parallel ranks (`global_num_gpus`)"),
         (2, "model_parallel_size=4", [1, 2, 4, 8], "4 model-parallel ranks"),
         (8, "model_parallel_size=8", [2, 4, 4, 8], "12 heads do not divide evenly"),
-        (2, "model_parallel_size=2 use_qk_layernorm=true", [2, 1, 4, 8], "`use_qk_layernorm`"),
-        (4, "pipe_parallel_size=4", [4, 1, 2, 8], "micro batches are cut to a size of 2"),
-        (2, "zero_optimization.stage=3", [2, 1, 4, 16], "ZeRO stage 3"),
+        (2, "model_parallel_size=2 use_qk_layernorm=true", [1, 2, 4, 8], ""),
+        (2, "model_parallel_size=2 num_kv_heads=1", [1, 2, 4, 8], ""),
+        (8, "pipe_parallel_size=2 model_parallel_size=2", [2, 2, 4, 16], ""),
+        (4, "pipe_parallel_size=4", [2, 1, 4, 8], "each needs a block"),
+        (4, "pipe_parallel_size=3", [4, 1, 2, 8], "micro batches are cut to a size of 2"),
+        (2, "pipe_parallel_size=2 quantization.update=in_backward", [2, 1, 4, 8], "backward pass"),
+        (2, "zero_optimization.stage=3", [2, 1, 4, 16], ""),
+        (1, "zero_optimization.stage=3", [1, 1, 4, 8], "ZeRO stage 3"),
     ] {
         let run = config(ranks, settings).run()?;
         assert_eq!(layout(&run), expected, "{settings}");
@@ -59,5 +64,54 @@ fn the_vocabulary_and_the_optimizers_blocks_do_not_follow_the_ranks() -> Result<
         let run = config(ranks, "model_parallel_size=4").run()?;
         assert_eq!((run.model.vocab_multiple, run.parallel.most_shards), (512, 4));
     }
+    Ok(())
+}
+
+#[test]
+fn a_pipeline_is_cut_by_work_unless_the_config_names_another_measure() -> Result<(), Error> {
+    // A block has 112,000 weights, and 3,500 rows of the token table have as many as three.
+    let cuts = |ranks, vocab, method: &str| -> Result<Vec<_>, Error> {
+        let settings =
+            format!("num_layers=9 pipe_parallel_size={ranks} pipe_partition_method={method}");
+        let stages = config(ranks, &settings).run()?.pipeline_stages(vocab);
+        assert!(stages.windows(2).all(|it| it[0].end == it[1].start) && stages[0].start == 0);
+        Ok(stages.into_iter().map(|it| it.end).collect())
+    };
+    assert_eq!(cuts(3, 3500, "null")?, [5, 9, 11]);
+    assert_eq!(cuts(3, 3500, "Parameters")?, [3, 8, 11]);
+    assert_eq!(cuts(3, 3500, "type:transformer|mlp")?, [4, 7, 11]);
+    assert_eq!(cuts(2, 3500, "type:Transformer|embed")?, [5, 11]);
+    assert_eq!(cuts(4, 100_000, "work")?, [4, 7, 10, 11]);
+    assert_eq!(cuts(9, 3500, "uniform")?, [2, 3, 4, 5, 6, 7, 8, 10, 11]);
+    for (method, words) in [("profile", "neox8 takes work"), ("type:(", "no regular expression")] {
+        let message = cuts(2, 3500, method).unwrap_err().to_string();
+        assert!(message.contains("pipe_partition_method") && message.contains(words), "{message}");
+    }
+    Ok(())
+}
+
+#[test]
+fn offload_goes_by_deepspeeds_keys_old_and_new() -> Result<(), Error> {
+    let run = |settings: &str| {
+        let keys: Vec<_> =
+            settings.split(' ').map(|it| format!("zero_optimization.{it}")).collect();
+        config(2, &keys.join(" ")).run()
+    };
+    for (settings, weights, state, stage) in [
+        ("cpu_offload=true stage=2", Place::Device, Place::Host, 2),
+        ("cpu_offload=true offload_optimizer.device=none", Place::Device, Place::Device, 0),
+        ("cpu_offload_params=true", Place::Host, Place::Device, 3),
+        (
+            "offload_param.device=NVMe offload_param.nvme_path=a",
+            Place::File("a".into()),
+            Place::Device,
+            3,
+        ),
+    ] {
+        let Run { offload, parallel, .. } = run(settings)?;
+        assert_eq!((offload.weights, offload.state, parallel.zero_stage), (weights, state, stage));
+    }
+    let message = run("offload_optimizer.device=nvme").unwrap_err().to_string();
+    assert!(message.contains("set `zero_optimization.offload_optimizer.nvme_path`"), "{message}");
     Ok(())
 }

@@ -15,6 +15,7 @@ fn defaults_are_upstreams() {
     assert_eq!((parallel.ranks(), parallel.most_shards, parallel.zero_stage), (1, 1, 0));
     let expected = Run {
         parallel,
+        offload: Default::default(),
         int8: None,
         frozen: None,
         dpo: None,

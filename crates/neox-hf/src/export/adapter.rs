@@ -92,8 +92,11 @@ impl AdapterExport<'_> {
 
     /// An adapter over a layer that the family divides gives each part its first matrix.
     fn targets(&self, names: &Names, exported: &Model) -> Vec<Target> {
-        let all_rows =
-            |layer, outputs| Projection { layer, rows: std::iter::once(0..outputs).collect() };
+        let all_rows = |layer, outputs| Projection {
+            layer,
+            rows: std::iter::once(0..outputs).collect(),
+            segments: vec![outputs],
+        };
         let [own, exported] = [self.model, exported]
             .map(|model| model.parameters(0).filter(|it| it.role == Role::Matrix));
         let mut targets = Vec::new();

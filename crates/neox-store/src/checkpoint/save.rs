@@ -120,23 +120,28 @@ impl Saver {
         retention: Retention,
     ) -> Result<PathBuf, WriteError> {
         let (step, draft) = (position.step, self.root.join(DRAFT));
-        let (mut files, mut saved) = (tensor_files(model, optimizer), Ok(()));
-        if self.leads() {
-            saved = fs::create_dir_all(&self.root)
-                .and_then(|()| {
-                    self.writer.write(&draft, &mut files, optimizer.header(), position, retention)
-                })
-                .and_then(|frozen| {
-                    publish(&self.root, step, self.ledger.take_overtaken(step))?;
-                    self.writer.frozen.source = frozen.map(|it| (self.folder(step), it));
-                    Ok(())
-                });
-        }
+        let mut files = tensor_files(model, optimizer, &self.ranks);
+        let written = self.leads().then(|| {
+            fs::create_dir_all(&self.root)?;
+            self.writer.write(&draft, &mut files, optimizer.header(), position, retention)
+        });
+        TensorFile::finish(files);
+        // What came from a file that has failed is not the run's.
+        let fault = optimizer.parallel().offload.check().err().map(|error| error.to_string());
+        let mut faults = self.ranks.exchange(fault.unwrap_or_default().into_bytes()).into_iter();
+        let saved = written.map_or(Ok(()), |frozen| {
+            if let Some(fault) = faults.find(|fault| !fault.is_empty()) {
+                return Err(io::Error::other(String::from_utf8_lossy(&fault)));
+            }
+            let frozen = frozen?;
+            publish(&self.root, step, self.ledger.take_overtaken(step))?;
+            self.writer.frozen.source = frozen.map(|it| (self.folder(step), it));
+            Ok(())
+        });
         if saved.is_err() {
             // On a full disk, the draft is what filled it. The first error is the one to report.
             let _ = remove_if_present(&draft);
         }
-        files.into_iter().for_each(TensorFile::finish);
         if self.leader_finds(|| saved.is_err()) {
             return saved.map(|()| self.folder(step)).map_err(WriteError::at(&self.folder(step)));
         }

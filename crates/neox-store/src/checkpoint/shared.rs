@@ -62,7 +62,11 @@ impl SharedFile {
 
 #[cfg(test)]
 mod tests {
+    use std::rc::Rc;
+
+    use burn::module::Param;
     use burn::tensor::{Device, Tensor};
+    use burn_lowbit::Parallel;
 
     use super::super::tensors::Deferred;
     use super::*;
@@ -70,14 +74,20 @@ mod tests {
     #[test]
     fn a_link_that_fails_gives_way_to_a_copy_and_is_noted_once() {
         let [first, second] = [(); 2].map(|()| tempfile::tempdir().unwrap());
-        let ones = || Deferred::floats("ones".to_owned(), Tensor::<1>::ones([4], &Device::flex()));
+        let (param, parallel) = (
+            Param::from_tensor(Tensor::<1>::ones([4], &Device::flex())),
+            Rc::<Parallel>::default(),
+        );
+        let ones = || {
+            TensorFile::new(vec![Deferred::floats("ones", &param, &parallel)], &parallel.replicas)
+        };
         let mut shared = SharedFile::default();
-        let checksum = shared.place(first.path(), &mut TensorFile::new(vec![ones()])).unwrap();
+        let checksum = shared.place(first.path(), &mut ones()).unwrap();
         shared.source = Some((first.path().to_owned(), checksum.clone()));
         // No file system links over a name that is taken.
         fs::write(second.path().join(FROZEN), "taken").unwrap();
         for _ in 0..2 {
-            let copied = shared.place(second.path(), &mut TensorFile::new(vec![ones()]));
+            let copied = shared.place(second.path(), &mut ones());
             assert_eq!(copied.unwrap(), checksum);
         }
         assert!(matches!(&shared.notes[..], [note] if note.ends_with("so it is copied")));

@@ -1,18 +1,19 @@
 //! Between the tensors of a file and Burn's.
 
 use std::cmp::Reverse;
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::path::Path;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use burn::backend::Flex;
 use burn::backend::tensor::FloatTensor;
+use burn::module::{Module, Param};
 use burn::tensor::{DType, TensorData};
-use burn_lowbit::nn::Coded;
+use burn_lowbit::nn::{Coded, Weight};
 use burn_lowbit::optim::{StateTensor, WholeState};
-use burn_lowbit::parallel::join_shards;
-use burn_lowbit::{Precision, Ranks, Split};
+use burn_lowbit::{Int8Matrix, Nf4Matrix, Parallel, Precision, Ranks, Split};
 use neox_config::Parameter;
 use neox_hf::{Dtype, Tensor, TensorInfo, write_safetensors};
 
@@ -49,107 +50,106 @@ pub(super) struct Deferred {
     info: TensorInfo,
     /// What is shared comes to the leader, and maybe to no other rank.
     fetch: Box<dyn Fn() -> Option<Bytes>>,
-    /// Whether fetching it takes other ranks.
+    /// Whether every rank must take part in fetching it.
     is_shared: bool,
 }
 
 impl Deferred {
-    pub fn floats<const D: usize>(name: String, tensor: burn::Tensor<D>) -> Self {
-        let info =
-            TensorInfo { name, dtype: file_type(tensor.dtype()), shape: tensor.dims().into() };
-        let tensor = tensor.inner();
-        let fetch = move || {
-            Some(Bytes::of(tensor.clone().try_into_primitive::<Flex>().ok(), || tensor.to_data()))
+    /// What `read` takes of `part` of a model. Where `view` finds that on the host, it is not copied.
+    fn new<M: Module + 'static>(
+        info: TensorInfo,
+        (part, split): (M, Option<Split>),
+        parallel: &Rc<Parallel>,
+        view: impl Fn(&M) -> Option<FloatTensor<Flex>> + 'static,
+        read: impl Fn(M) -> TensorData + 'static,
+    ) -> Self {
+        let (is_shared, parallel) = (!parallel.is_at_hand(&part, split.as_ref()), parallel.clone());
+        let fetch = move || match is_shared {
+            true => parallel.collect(&part, split.as_ref(), &read).map(Bytes::Copied),
+            false => Some(Bytes::of(view(&part), || read(part.clone()))),
         };
-        Self { info, fetch: Box::new(fetch), is_shared: false }
+        Self { info, fetch: Box::new(fetch), is_shared }
     }
 
-    /// A weight of which each of `ranks` has a shard.
-    pub fn joined<const D: usize>(
-        name: String,
-        shard: burn::Tensor<D>,
-        split: Split,
-        ranks: Arc<dyn Ranks>,
+    /// The parameter at `path`.
+    pub fn floats<const D: usize>(
+        path: &str,
+        param: &Param<burn::Tensor<D>>,
+        parallel: &Rc<Parallel>,
     ) -> Self {
-        let (dtype, shape) = (file_type(shard.dtype()), split.shard_shape(&shard.dims(), 1));
-        let fetch = move || join_shards(&shard.to_data(), &split, &*ranks).map(Bytes::Copied);
-        Self { info: TensorInfo { name, dtype, shape }, fetch: Box::new(fetch), is_shared: true }
+        let (own, split) = (parallel.shape_of(param), parallel.splits.get(path).cloned());
+        let shape = split.iter().fold(own, |own, split| split.shard_shape(&own, 1));
+        let info = TensorInfo { name: path.to_owned(), dtype: file_type(param.dtype()), shape };
+        let view = |it: &Param<burn::Tensor<D>>| it.val().try_into_primitive::<Flex>().ok();
+        Self::new(info, (param.valid(), split), parallel, view, |it| it.into_value().into_data())
     }
 
     /// The codes of `matrix`, and their scales.
-    pub fn coded(matrix: &Parameter, codes: Coded) -> Vec<Self> {
-        let (name, dims) = (matrix.path.clone(), codes.dims());
-        match codes {
-            Coded::Int8(codes) => {
-                let scales = Self::floats(matrix.scales().path, codes.scales());
-                let fetch = Box::new(move || {
-                    let is_padded = codes.words().dims()[1] * size_of::<i32>() > dims[1];
-                    let on_host = codes.words().try_into_primitive::<Flex>().ok();
-                    let copy = || TensorData::new(codes.codes(), dims);
-                    Some(Bytes::of(on_host.filter(|_| !is_padded), copy))
-                });
-                let info = TensorInfo { name, dtype: Dtype::I8, shape: dims.into() };
-                vec![scales, Self { info, fetch, is_shared: false }]
-            }
-            Coded::Nf4(codes) => {
-                let ([bytes, peaks, offset], scales) = (matrix.nf4_scales(), codes.scales());
-                let len = matrix.elements().div_ceil(2);
-                vec![
-                    Self::floats(peaks.path, scales.scales),
-                    Self::floats(offset.path, codes.offset()),
-                    Self::copied(bytes.path, Dtype::U8, bytes.shape, move || {
-                        scales.codes.to_data()
-                    }),
-                    Self::copied(name, Dtype::U8, vec![len], move || {
-                        TensorData::new(codes.packed(), [len])
-                    }),
-                ]
-            }
+    pub fn coded(matrix: &Parameter, weight: &Weight, parallel: &Rc<Parallel>) -> Vec<Self> {
+        let part = |of: &Parameter, dtype, view: fn(&Weight) -> _, read: fn(Weight) -> _| {
+            let info = TensorInfo { name: of.path.clone(), dtype, shape: of.shape.clone() };
+            let split = of.split_among(parallel.most_shards).cloned();
+            Self::new(info, (weight.valid(), split), parallel, view, read)
+        };
+        fn int8(weight: &Weight) -> Int8Matrix {
+            weight.int8().expect("it is in INT8")
         }
-    }
-
-    fn copied(
-        name: String,
-        dtype: Dtype,
-        shape: Vec<usize>,
-        copy: impl Fn() -> TensorData + 'static,
-    ) -> Self {
-        let fetch = Box::new(move || Some(Bytes::Copied(copy())));
-        Self { info: TensorInfo { name, dtype, shape }, fetch, is_shared: false }
+        fn nf4(weight: Weight) -> Nf4Matrix {
+            let Some(Coded::Nf4(codes)) = weight.codes() else { panic!("it is in NF4") };
+            codes
+        }
+        if weight.is_int8() {
+            let words = |it: &Weight| {
+                let (words, columns) = (int8(it).words(), int8(it).dims()[1]);
+                let is_padded = words.dims()[1] * size_of::<i32>() > columns;
+                words.try_into_primitive::<Flex>().ok().filter(|_| !is_padded)
+            };
+            return vec![
+                part(&matrix.scales(), Dtype::F32, |_| None, |it| int8(&it).scales().into_data()),
+                part(matrix, Dtype::I8, words, |it| {
+                    TensorData::new(int8(&it).codes(), int8(&it).dims())
+                }),
+            ];
+        }
+        let [bytes, peaks, offset] = matrix.nf4_scales();
+        let packed =
+            Parameter { shape: vec![matrix.elements().div_ceil(2)], split: None, ..matrix.clone() };
+        vec![
+            part(&peaks, Dtype::F32, |_| None, |it| nf4(it).scales().scales.into_data()),
+            part(&offset, Dtype::F32, |_| None, |it| nf4(it).offset().into_data()),
+            part(&bytes, Dtype::U8, |_| None, |it| nf4(it).scales().codes.into_data()),
+            part(&packed, Dtype::U8, |_| None, |it| TensorData::from(&nf4(it).packed()[..])),
+        ]
     }
 
     pub fn state(state: WholeState) -> Self {
         let (name, dtype) = (state.name.clone(), file_type(state.dtype()));
-        let tensor = match state.at_hand().cloned() {
-            Some(StateTensor::Values(values)) => return Self::floats(name, values),
-            Some(tensor) => tensor,
-            None => {
-                let info = TensorInfo { name, dtype, shape: vec![state.num_elements()] };
-                let fetch = move || state.gather_on_first().map(Bytes::Copied);
-                return Self { info, fetch: Box::new(fetch), is_shared: true };
-            }
-        };
-        let info = TensorInfo { name, dtype, shape: vec![tensor.num_elements()] };
+        let info = TensorInfo { name, dtype, shape: vec![state.num_elements()] };
+        let is_shared = state.at_hand().is_none();
         let fetch = move || {
-            let on_host = match &tensor {
-                StateTensor::Codes(codes) => codes.clone().try_into_primitive::<Flex>().ok(),
+            let Some(tensor) = state.at_hand() else {
+                return state.gather_on_first().map(Bytes::Copied);
+            };
+            let on_host = match tensor.clone() {
+                StateTensor::Values(values) => values.try_into_primitive::<Flex>().ok(),
+                StateTensor::Codes(codes) => codes.try_into_primitive::<Flex>().ok(),
                 _ => None,
             };
             Some(Bytes::of(on_host, || tensor.to_data()))
         };
-        Self { info, fetch: Box::new(fetch), is_shared: false }
+        Self { info, fetch: Box::new(fetch), is_shared }
     }
 }
 
-/// The tensors of one file. Every rank fetches the shared ones, in one order, whether or not it
-/// writes them, and even if writing fails.
-pub(super) struct TensorFile(std::vec::IntoIter<Deferred>);
+/// The tensors of one file. The leader writes it, and calls for each shared tensor by name, so the others
+/// need not know what it links to, or where it fails.
+pub(super) struct TensorFile(std::vec::IntoIter<Deferred>, Arc<dyn Ranks>);
 
 impl TensorFile {
-    pub fn new(mut tensors: Vec<Deferred>) -> Self {
+    pub fn new(mut tensors: Vec<Deferred>, ranks: &Arc<dyn Ranks>) -> Self {
         // The order in which the writer asks for them.
         tensors.sort_by_key(|tensor| Reverse(tensor.info.dtype.size()));
-        Self(tensors.into_iter())
+        Self(tensors.into_iter(), ranks.clone())
     }
 
     /// Those that are yet to be written.
@@ -162,20 +162,30 @@ impl TensorFile {
         let (own, others): (Vec<_>, _) =
             self.0.by_ref().partition(|it| kept.contains(&it.info.name));
         self.0 = own.into_iter();
-        Self(others.into_iter())
+        Self(others.into_iter(), self.1.clone())
     }
 
     pub fn write(&mut self, path: &Path) -> io::Result<()> {
         let infos: Vec<_> = self.infos().cloned().collect();
         write_safetensors(path, &infos, |index| {
             let next = self.0.next().filter(|next| next.info == infos[index]);
-            Ok((next.expect("they are written in order").fetch)().expect("the leader writes"))
+            let Deferred { info, fetch, is_shared } = next.expect("they are written in order");
+            if is_shared {
+                self.1.exchange(info.name.into_bytes());
+            }
+            Ok(fetch().expect("the leader writes"))
         })
     }
 
-    /// Takes part in fetching what has not been written here.
-    pub fn finish(self) {
-        self.0.filter(|tensor| tensor.is_shared).for_each(|tensor| drop((tensor.fetch)()));
+    /// Fetches what the leader calls for of these `files`, until that has come here too.
+    pub fn finish(files: [Self; 2]) {
+        let ranks = files[0].1.clone();
+        let tensors = files.into_iter().flat_map(|file| file.0);
+        let tensors: HashMap<_, _> =
+            tensors.map(|it| (it.info.name.into_bytes(), it.fetch)).collect();
+        while let Some(fetch) = tensors.get(&ranks.exchange(Vec::new())[0]) {
+            drop(fetch());
+        }
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::{fs, io};
 
@@ -9,7 +10,7 @@ use burn::module::Param;
 use burn::tensor::Tensor;
 use burn_lowbit::optim::Header;
 use burn_lowbit::parameters::{ParameterVisitor, visit_parameters};
-use burn_lowbit::{Lowbit, Parallel};
+use burn_lowbit::{Lowbit, Parallel, Ranks};
 use neox_data::{CONVENTION_FILES, Tokenizer};
 use neox_model::GptNeox;
 
@@ -117,30 +118,33 @@ pub(super) fn amend(folder: &Path, change: impl FnOnce(&mut Manifest) -> bool) -
 }
 
 /// The weights and the optimizer's state, as one process would hold them.
-pub(super) fn tensor_files(model: &GptNeox, optimizer: &Lowbit) -> [TensorFile; 2] {
-    let mut weights = Weights(Vec::new(), optimizer.parallel(), HashSet::new());
-    for (parameter, codes) in model.coded_weights() {
-        weights.0.extend(Deferred::coded(&parameter, codes));
-        weights.2.insert(parameter.path);
+pub(super) fn tensor_files(
+    model: &GptNeox,
+    optimizer: &Lowbit,
+    ranks: &Arc<dyn Ranks>,
+) -> [TensorFile; 2] {
+    let parallel = Rc::new(optimizer.parallel().clone());
+    let mut weights = Weights { tensors: Vec::new(), parallel, coded: HashSet::new() };
+    for (parameter, weight) in model.coded_weights() {
+        weights.tensors.extend(Deferred::coded(&parameter, weight, &weights.parallel));
+        weights.coded.insert(parameter.path);
     }
     visit_parameters(model, &mut weights);
-    [weights.0, optimizer.whole_state().map(Deferred::state).collect()].map(TensorFile::new)
+    let state = optimizer.whole_state().map(Deferred::state).collect();
+    [weights.tensors, state].map(|tensors| TensorFile::new(tensors, ranks))
 }
 
-/// The last has the paths of matrices that are stored as codes.
-struct Weights<'a>(Vec<Deferred>, &'a Parallel, HashSet<String>);
+struct Weights {
+    tensors: Vec<Deferred>,
+    parallel: Rc<Parallel>,
+    /// The paths of the matrices that are stored as codes.
+    coded: HashSet<String>,
+}
 
-impl ParameterVisitor for Weights<'_> {
+impl ParameterVisitor for Weights {
     fn visit<const D: usize>(&mut self, path: &str, param: &Param<Tensor<D>>) {
-        if self.2.contains(path) {
-            return;
+        if !self.coded.contains(path) {
+            self.tensors.push(Deferred::floats(path, param, &self.parallel));
         }
-        let (name, Parallel { splits, tensor_group, .. }) = (path.to_owned(), self.1);
-        self.0.push(match splits.get(path).filter(|_| tensor_group.size() > 1) {
-            Some(split) => {
-                Deferred::joined(name, param.val().inner(), split.clone(), tensor_group.clone())
-            }
-            None => Deferred::floats(name, param.val()),
-        });
     }
 }

@@ -61,7 +61,7 @@ impl Pretrained {
         let weight = self.decoded(parameter, stored, DType::F32)?;
         let fetch = |it: &Parameter| floats(it).map(|it| Param::from_data(it, &device));
         let (whole, split) =
-            frozen.map_or(Ok((None, None)), |it| adapters(it, parameter, fetch))?;
+            frozen.map_or(Ok((None, None)), |it| adapters(it, parameter, None, fetch))?;
         let weight = whole.iter().fold(weight, |weight, lora| lora.merged_into(weight));
         let weight = split.iter().fold(weight, |weight, lora| lora.merged_into(weight));
         let merged = from_burn(weight);

@@ -14,7 +14,7 @@ use burn_lowbit::StepReport;
 use burn_lowbit::optim::GradientSums;
 use neox_config::{Schedule, Update};
 use neox_metrics::{Phase, StepRow};
-use neox_model::Scored;
+use neox_model::{Scored, TokenBatch};
 
 use crate::figures::Figures;
 use crate::loader::Step;
@@ -131,7 +131,8 @@ impl Model {
 /// A step's row, for Burn's metrics.
 pub(crate) struct Stepped(pub StepRow);
 
-/// Each micro batch's mean loss, and how many targets or pairs that is over.
+/// Each micro batch's mean loss, and how many targets or pairs that is over. Only a rank that runs the
+/// head has any.
 pub(crate) struct Losses(pub Vec<(Scored, usize)>);
 
 impl TrainStep for Model {
@@ -182,8 +183,9 @@ impl InferenceStep for Model {
     type Output = Losses;
 
     fn step(&self, step: Step) -> Losses {
-        let model = self.trainer().model.valid();
-        Losses(step.micro_batches.iter().map(|it| (model.score(it, None), it.counted())).collect())
+        let (trainer, batches) = (self.trainer(), &step.micro_batches);
+        let scores = trainer.model.score_all(trainer.executor(), batches);
+        Losses(scores.into_iter().zip(batches.iter().map(TokenBatch::counted)).collect())
     }
 }
 

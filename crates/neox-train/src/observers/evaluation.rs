@@ -73,6 +73,7 @@ fn mean_loss(
         session.bar.set_prefix(format!("eval {done}/{} ", data.num_items()));
         let step = session.groups.agree(step.map_err(|error| Error::Sample(error.to_string())))?;
         let Losses(losses) = model.step(step);
+        model.trainer().optimizer.parallel().offload.check()?;
         for (Scored { loss, rewards }, counted) in losses {
             all_rewards.extend(rewards);
             targets += counted as f64;
@@ -80,6 +81,6 @@ fn mean_loss(
                 * loss.try_into_scalar::<f64>().map_err(burn_lowbit::Error::device)?;
         }
     }
-    let sums = session.groups.replicas.sum_numbers(&[total, targets]);
+    let sums = session.groups.sum_of_heads(&[total, targets]);
     Ok(Some((sums[0] / sums[1], session.mean_rewards(all_rewards)?)))
 }

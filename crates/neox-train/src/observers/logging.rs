@@ -13,7 +13,7 @@ pub(crate) struct Logging;
 impl Observer for Logging {
     fn before_step(&mut self, session: &mut Session, model: &Model, _: &Step) -> Outcome {
         let wanted = session.run.tensorboard.as_ref();
-        *model.figures() = wanted.map(|wanted| Figures::new(wanted, &model.trainer().model));
+        *model.figures() = wanted.map(|wanted| Figures::new(wanted, &model.trainer()));
         Ok(())
     }
 

@@ -1,18 +1,26 @@
 //! Reports what the profiler has measured: times in the log, the trace, and memory in `run.json`.
 
-use neox_metrics::{RunFile, WriteError};
+use neox_metrics::{MemoryUse, PhasePeaks, RunFile, WriteError};
 
 use super::{Observer, Outcome, Pause, Taken};
 use crate::learner::Model;
 use crate::session::Session;
 use crate::{Error, Event};
 
-pub(crate) struct Profiling(pub RunFile);
+pub(crate) struct Profiling {
+    pub file: RunFile,
+    /// What the other ranks of a pipeline have measured in the first steps.
+    pub of_others: Vec<(MemoryUse, PhasePeaks)>,
+}
 
 impl Observer for Profiling {
     fn after_step(&mut self, session: &mut Session, model: &Model, _: &Taken) -> Outcome {
-        let is_early = model.profiler().meter.is_early();
-        if is_early { session.groups.agree(self.write_memory(session, model)) } else { Ok(()) }
+        if !model.profiler().meter.is_early() {
+            return Ok(());
+        }
+        let all = session.groups.pipeline.gather(&measured(model));
+        self.of_others = all.into_iter().skip(1).flatten().collect();
+        session.groups.agree(self.write_memory(session, model))
     }
 
     fn after_pause(&mut self, session: &mut Session, model: &Model, pause: Pause) -> Outcome {
@@ -36,14 +44,23 @@ impl Observer for Profiling {
 }
 
 impl Profiling {
+    /// That of the fullest rank, as the plan is.
     fn write_memory(&mut self, session: &Session, model: &Model) -> Result<(), WriteError> {
-        let mut profiler = model.profiler();
-        let (held, folder) = (profiler.peak.update(), session.run.log_dir.as_ref());
-        let measured = profiler.meter.so_far(held).filter(|_| session.groups.leads());
-        let Some((folder, (memory, phases))) = folder.zip(measured) else { return Ok(()) };
-        (self.0.measured, self.0.phase_peak_bytes) = (Some(memory), Some(phases.clone()));
-        self.0.write(folder)
+        let all = measured(model).into_iter().chain(self.of_others.clone());
+        let fullest =
+            all.max_by_key(|(memory, _)| memory.tensors()).filter(|_| session.groups.leads());
+        let Some((folder, (memory, phases))) = session.run.log_dir.as_ref().zip(fullest) else {
+            return Ok(());
+        };
+        (self.file.measured, self.file.phase_peak_bytes) = (Some(memory), Some(phases));
+        self.file.write(folder)
     }
+}
+
+fn measured(model: &Model) -> Option<(MemoryUse, PhasePeaks)> {
+    let mut profiler = model.profiler();
+    let held = profiler.peak.update();
+    profiler.meter.so_far(held).map(|(memory, phases)| (memory, phases.clone()))
 }
 
 fn write_trace(session: &mut Session, model: &Model) -> Result<(), WriteError> {

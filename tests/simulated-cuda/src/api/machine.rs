@@ -118,6 +118,11 @@ extern "C" fn cuDevicePrimaryCtxRetain(context: Out<usize>, device: i32) -> Stat
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn cuCtxGetCurrent(context: Out<usize>) -> Status {
+    call("cuCtxGetCurrent", || Ok(context.write(CURRENT.get().map_or(0, |ordinal| ordinal + 1))))
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn cuCtxSetCurrent(context: usize) -> Status {
     call("cuCtxSetCurrent", || {
         require!(context <= CARDS.len(), "that is no context");

@@ -12,6 +12,7 @@ use super::{Out, Status, call};
 use crate::Outcome;
 use crate::device::{Device, Handle};
 use crate::number::Float;
+use crate::plant::{COLLECTIVES_BEFORE_HANG, HANG, PLANT, Plant};
 
 /// The other ranks may have many kernels to compile first.
 const PATIENCE: Duration = Duration::from_secs(600);
@@ -108,6 +109,10 @@ impl Collective {
 
         let (mut device, name) = (communicator.context.owner()?, format!("{kind:?}"));
         device.counts.collectives += 1;
+        if *PLANT == Some(Plant::HungCard) && device.counts.collectives > COLLECTIVES_BEFORE_HANG {
+            HANG.get_or_init(|| device.events_made + usize::from(rank + 1 < *size));
+            return device.run(stream, &name, |it| it.memory.write(receive, &vec![0; received]));
+        }
         device.run(stream, &name, |Device { memory, .. }| {
             let purpose = format!("{name} of {count} {float:?}");
             let all = communicator.exchange(&purpose, memory.read(send, sent)?)?;

@@ -4,9 +4,10 @@ use super::{Out, Status, call};
 use crate::Outcome;
 use crate::device::{Device, Handle};
 use crate::order::Clock;
-use crate::plant::{PLANT, Plant};
+use crate::plant::{HANG, PLANT, Plant, wait_out_any_hang};
 
 const NON_BLOCKING: u32 = 1;
+const NOT_READY: Status = 600;
 
 /// `None` before it is first recorded.
 fn mark(device: &mut Device, event: Handle) -> Outcome<&mut Option<(Clock, u64)>> {
@@ -41,6 +42,7 @@ extern "C" fn cuStreamDestroy_v2(stream: Handle) -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamSynchronize(stream: Handle) -> Status {
+    wait_out_any_hang();
     call("cuStreamSynchronize", || {
         let mut device = stream.owner()?;
         let end = device.order.end_of(stream.index());
@@ -91,11 +93,21 @@ extern "C" fn cuEventRecord(event: Handle, stream: Handle) -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuEventSynchronize(event: Handle) -> Status {
+    wait_out_any_hang();
     call("cuEventSynchronize", || {
         let mut device = event.owner()?;
         let (point, _) = recorded(&mut device, event)?;
         device.host_waits(&point)
     })
+}
+
+/// Work is done as it is queued. That the host has seen it done is not taken to order anything.
+#[unsafe(no_mangle)]
+extern "C" fn cuEventQuery(event: Handle) -> Status {
+    if HANG.get().is_some_and(|&first| event.index() >= first) {
+        return NOT_READY;
+    }
+    call("cuEventQuery", || recorded(&mut *event.owner()?, event))
 }
 
 /// An instruction counts as a microsecond, so that a tuner always makes the same choice. There is no

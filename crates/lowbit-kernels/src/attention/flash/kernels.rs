@@ -65,7 +65,7 @@ impl Work {
         head / comptime![self.heads.queries()]
     }
 
-    /// A query's row in the statistics and in the dropout mask.
+    /// A query's row in the statistics.
     fn row(&self, head: usize, query: usize) -> usize {
         head * self.positions + query
     }
@@ -217,7 +217,7 @@ pub fn attend_kernel<X: Float, N: Size>(
                 let index = column / 2 * 4 + 2 * half + column % 2;
                 let weight = exp2(work.octaves(scores[index] - top));
                 sum += weight;
-                let row = work.row(head, first + row_of(index));
+                let row = work.sight.mask_row(head, first + row_of(index));
                 scores[index] = mask.apply(row, key + column_of(index), weight);
             }
             #[unroll]
@@ -320,8 +320,10 @@ pub fn query_gradient_kernel<X: Float, N: Size>(
         values.finish(&mut grad_weights, tile, 0usize);
         #[unroll]
         for index in 0..comptime![tile / 2] {
-            let (row, dot) =
-                (work.row(head, first + row_of(index)), summary[index / 2 % 2].extract(2usize));
+            let (row, dot) = (
+                work.sight.mask_row(head, first + row_of(index)),
+                summary[index / 2 % 2].extract(2usize),
+            );
             let kept = mask.apply(row, key + column_of(index), grad_weights[index]);
             scores[index] = work.score_gradient(scores[index], kept, dot);
         }
@@ -423,7 +425,7 @@ pub fn key_gradient_kernel<X: Float, N: Size>(
         for index in 0..comptime![tile / 2] {
             let (position, key) = (query + column_of(index), first + row_of(index));
             let weight = work.weight(scores[index], statistics[turn + column_of(index)]);
-            kept[index] = mask.apply(work.row(head, position), key, weight);
+            kept[index] = mask.apply(work.sight.mask_row(head, position), key, weight);
             scores[index] = work.through_cap(weight, scores[index], head, position, key);
         }
         if for_values {
@@ -433,7 +435,8 @@ pub fn key_gradient_kernel<X: Float, N: Size>(
             grads.finish(&mut grad_scores, tile, comptime![usize::from(for_values)]);
             #[unroll]
             for index in 0..comptime![tile / 2] {
-                let (row, key) = (work.row(head, query + column_of(index)), first + row_of(index));
+                let (row, key) =
+                    (work.sight.mask_row(head, query + column_of(index)), first + row_of(index));
                 let grad_weight = mask.apply(row, key, grad_scores[index]);
                 scores[index] =
                     work.score_gradient(scores[index], grad_weight, dots[turn + column_of(index)]);

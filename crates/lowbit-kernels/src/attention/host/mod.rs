@@ -170,7 +170,7 @@ fn heads<'a>(
             extents: boundaries.map(|it| it.of_sample(sample)),
             slope: reach.slope(head, count),
             dropout,
-            first_mask_row: index * positions,
+            first_mask_row: reach.place(index, count) * positions,
         }
     })
 }

@@ -72,11 +72,56 @@ fn kept<X: Float, N: Size>(
     values
 }
 
-/// One warp per row, which it reads twice.
+/// The largest magnitude that a `row` keeps, for each unit of its warp.
+#[cube]
+fn row_peak<X: Float, N: Size>(
+    x: &LinearView<'_, Vector<X, N>>,
+    gains: &ComptimeOption<Box<[Floats<N>]>>,
+    row: usize,
+    vectors: usize,
+    threshold: f32,
+    #[comptime] has_threshold: bool,
+    #[comptime] warp: usize,
+) -> f32 {
+    let mut largest = 0u32;
+    for vector in range_stepped(ABSOLUTE_POS % warp, vectors, warp) {
+        let values = kept(x, gains, row * vectors, vector, threshold, has_threshold);
+        #[unroll]
+        for element in 0..N::value() {
+            largest = max(largest, magnitude(values.extract(element)));
+        }
+    }
+    f32::reinterpret(warp_max::<u32>(largest, warp))
+}
+
+/// One warp per row.
+#[cube(launch, address_type = "dynamic")]
+fn row_peaks_kernel<X: Float, N: Size>(
+    x: LinearView<'_, Vector<X, N>>,
+    gains: ComptimeOption<Box<[Floats<N>]>>,
+    mut peaks: LinearViewMut<'_, f32>,
+    vectors: usize,
+    threshold: f32,
+    #[comptime] has_threshold: bool,
+    #[comptime] warp: usize,
+    #[define(X)] _type: ElemType,
+) {
+    let row = ABSOLUTE_POS / warp;
+    if !peaks.is_in_bounds(row) {
+        terminate!();
+    }
+    let peak = row_peak(&x, &gains, row, vectors, threshold, has_threshold, warp);
+    if ABSOLUTE_POS.is_multiple_of(warp) {
+        peaks.write(row, peak);
+    }
+}
+
+/// One warp per row, which it reads twice unless it is given the `peaks`.
 #[cube(launch, address_type = "dynamic")]
 fn encode_rows_kernel<X: Float, N: Size>(
     x: LinearView<'_, Vector<X, N>>,
     gains: ComptimeOption<Box<[Floats<N>]>>,
+    peaks: ComptimeOption<Box<[f32]>>,
     words: &mut [i32],
     mut scales: LinearViewMut<'_, f32>,
     vectors: usize,
@@ -93,15 +138,11 @@ fn encode_rows_kernel<X: Float, N: Size>(
     if !scales.is_in_bounds(row) {
         terminate!();
     }
-    let mut largest = 0u32;
-    for vector in range_stepped(unit, vectors, warp) {
-        let values = kept(&x, &gains, row * vectors, vector, threshold, has_threshold);
-        #[unroll]
-        for element in 0..N::value() {
-            largest = max(largest, magnitude(values.extract(element)));
-        }
-    }
-    let peak = f32::reinterpret(warp_max::<u32>(largest, warp));
+    #[comptime]
+    let peak = match &peaks {
+        ComptimeOption::Some(peaks) => peaks[row],
+        ComptimeOption::None => row_peak(&x, &gains, row, vectors, threshold, has_threshold, warp),
+    };
     let inverse = inverse(peak);
     for index in range_stepped(unit, pitch, warp) {
         let mut word = 0i32;
@@ -215,7 +256,28 @@ fn words_and_scales(x: &CubeTensor) -> (CubeTensor, CubeTensor) {
     (empty(x, [rows, pitch(row_length(x))], DType::I32), empty(x, [rows], DType::F32))
 }
 
-pub fn by_rows(x: CubeTensor, gains: Option<CubeTensor>, term: Term) -> (CubeTensor, CubeTensor) {
+pub fn row_peaks(x: CubeTensor, gains: Option<CubeTensor>, term: Term) -> CubeTensor {
+    let (peaks, width) = (empty(&x, [x.meta.shape()[0]], DType::F32), vector_width(&[&x]).min(4));
+    let grid = Grid::warps(len(&peaks), &[&x]);
+    launch!(row_peaks_kernel[grid](
+        width,
+        view(&x),
+        gains.map(|gains| buffer(&dense(gains))).into(),
+        view(&peaks),
+        row_length(&x) / width,
+        term.threshold().unwrap_or_default(),
+        term.threshold().is_some(),
+        grid.warp,
+        element(&x),
+    ));
+    peaks
+}
+
+pub fn by_rows(
+    x: CubeTensor,
+    [gains, peaks]: [Option<CubeTensor>; 2],
+    term: Term,
+) -> (CubeTensor, CubeTensor) {
     // Dithering leaves no registers for strides.
     let x = if term == Term::Dithered { dense(x) } else { x };
     let ((words, scales), width) = (words_and_scales(&x), vector_width(&[&x]).min(4));
@@ -224,6 +286,7 @@ pub fn by_rows(x: CubeTensor, gains: Option<CubeTensor>, term: Term) -> (CubeTen
         width,
         view(&x),
         gains.map(|gains| buffer(&dense(gains))).into(),
+        peaks.map(|peaks| buffer(&dense(peaks))).into(),
         buffer(&words),
         view(&scales),
         row_length(&x) / width,
@@ -256,10 +319,14 @@ pub fn column_peaks(mut x: CubeTensor) -> CubeTensor {
 }
 
 /// For a matrix that is stored by columns.
-pub fn by_columns(x: CubeTensor, term: Term) -> (CubeTensor, CubeTensor) {
+pub fn by_columns(
+    x: CubeTensor,
+    peaks: Option<CubeTensor>,
+    term: Term,
+) -> (CubeTensor, CubeTensor) {
     let ((words, scales), depth) = (words_and_scales(&x), row_length(&x));
     let (stored, runs) = (CubeBackend::float_swap_dims(x, 0, 1), 4 * pitch(depth) / RUN);
-    let peaks = column_peaks(stored.clone());
+    let peaks = peaks.map_or_else(|| column_peaks(stored.clone()), dense);
     let grid = Grid::units(runs * len(&scales), &[&stored, &words]);
     launch!(encode_columns_kernel[grid](
         view(&stored),
@@ -297,10 +364,11 @@ pub fn decode(
 #[cfg(all(test, feature = "cuda"))]
 crate::ptx::check!(|gpu| {
     let x = gpu.floats([8192, 768]);
-    by_rows(x.clone(), None, Term::Whole);
-    by_rows(x.clone(), None, Term::Remainder);
-    by_rows(x.clone(), Some(gpu.tensor([768], DType::F32)), Term::Dithered);
-    by_columns(x.clone(), Term::Dithered);
-    let (words, scales) = by_rows(x, None, Term::Below(6.0));
+    by_rows(x.clone(), [None, None], Term::Whole);
+    by_rows(x.clone(), [None, Some(row_peaks(x.clone(), None, Term::Whole))], Term::Whole);
+    by_rows(x.clone(), [None, None], Term::Remainder);
+    by_rows(x.clone(), [Some(gpu.tensor([768], DType::F32)), None], Term::Dithered);
+    by_columns(x.clone(), None, Term::Dithered);
+    let (words, scales) = by_rows(x, [None, None], Term::Below(6.0));
     decode(words, scales, gpu.tensor([12], DType::I32), gpu.dtype);
 });

@@ -6,6 +6,7 @@ mod product;
 mod tiles;
 mod transpose;
 
+use burn::backend::ops::FloatTensorOps;
 use burn::tensor::DType;
 
 use super::{Int8Kernels, Optional, Term};
@@ -21,12 +22,24 @@ impl Int8Kernels for CubeBackend {
         encode::column_peaks(x)
     }
 
-    fn encode_rows(x: CubeTensor, gains: Optional<Self>, term: Term) -> (CubeTensor, CubeTensor) {
-        match (gains.get(), term, &x.meta.strides()[..]) {
-            (None, term, &[1, across]) if across > 1 && term.suits_columns() => {
-                encode::by_columns(x, term)
+    fn row_peaks(x: CubeTensor, gains: Optional<Self>, term: Term) -> CubeTensor {
+        match gains.get() {
+            None if goes_by_columns(&x, term) => {
+                encode::column_peaks(Self::float_swap_dims(x, 0, 1))
             }
-            (gains, ..) => encode::by_rows(x, gains, term),
+            gains => encode::row_peaks(x, gains, term),
+        }
+    }
+
+    fn encode_rows(
+        x: CubeTensor,
+        gains: Optional<Self>,
+        peaks: Optional<Self>,
+        term: Term,
+    ) -> (CubeTensor, CubeTensor) {
+        match gains.get() {
+            None if goes_by_columns(&x, term) => encode::by_columns(x, peaks.get(), term),
+            gains => encode::by_rows(x, [gains, peaks.get()], term),
         }
     }
 
@@ -60,6 +73,10 @@ impl Int8Kernels for CubeBackend {
         let terms = Terms { scales, bias: bias.get(), addend: addend.get() };
         multiply(Cores::of(&lhs.client), Task::new([lhs, rhs], Some(terms), dtype))
     }
+}
+
+fn goes_by_columns(x: &CubeTensor, term: Term) -> bool {
+    matches!(x.meta.strides()[..], [1, across] if across > 1) && term.suits_columns()
 }
 
 fn multiply(cores: Option<Cores>, task: Task) -> CubeTensor {

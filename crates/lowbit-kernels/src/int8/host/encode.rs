@@ -39,7 +39,45 @@ fn dithered_code(value: f32, inverse: f32, peak: f32, place: u32) -> u8 {
     ((value * inverse + dither).clamp(-TOP, TOP) + ROUNDER).to_bits() as u8
 }
 
-pub fn rows(x: Matrix, gains: Option<&[f32]>, term: Term, words: &mut [i32], scales: &mut [f32]) {
+/// Fills `values` with that `term` of a row, times any `gains`, and returns its largest magnitude.
+#[inline(always)]
+fn read_row(x: Matrix, row: usize, gains: Option<&[f32]>, term: Term, values: &mut [f32]) -> f32 {
+    let [_, depth] = x.shape();
+    if depth <= SHORT_ROW {
+        x.prefetch_row(row + 2);
+    }
+    x.row(row).widen_inline(0, &mut values[..depth]);
+    for (value, gain) in values.iter_mut().zip(gains.unwrap_or_default()) {
+        *value *= gain;
+    }
+    if let Some(threshold) = term.threshold() {
+        for value in values.iter_mut() {
+            *value = if value.abs() < threshold { *value } else { 0.0 };
+        }
+    }
+    f32::from_bits(values.iter().map(|value| value.to_bits() & MAGNITUDE).fold(0, u32::max))
+}
+
+pub fn row_peaks(x: Matrix, gains: Option<&[f32]>, term: Term, peaks: &mut [f32]) {
+    let [_, depth] = x.shape();
+    peaks.par_iter_mut().enumerate().with_min_len(TASK.div_ceil(depth)).for_each_init(
+        || vec![0.0; depth],
+        |values, (row, peak)| {
+            vectorized(
+                #[inline(always)]
+                || *peak = read_row(x, row, gains, term, values),
+            );
+        },
+    );
+}
+
+pub fn rows(
+    x: Matrix,
+    [gains, peaks]: [Option<&[f32]>; 2],
+    term: Term,
+    words: &mut [i32],
+    scales: &mut [f32],
+) {
     let [_, depth] = x.shape();
     let rows = words.par_chunks_mut(pitch(depth)).zip(scales).enumerate();
     rows.with_min_len(TASK.div_ceil(depth)).for_each_init(
@@ -48,20 +86,8 @@ pub fn rows(x: Matrix, gains: Option<&[f32]>, term: Term, words: &mut [i32], sca
             vectorized(
                 #[inline(always)]
                 || {
-                    if depth <= SHORT_ROW {
-                        x.prefetch_row(row + 2);
-                    }
-                    x.row(row).widen_inline(0, &mut values[..depth]);
-                    for (value, gain) in values.iter_mut().zip(gains.unwrap_or_default()) {
-                        *value *= gain;
-                    }
-                    if let Some(threshold) = term.threshold() {
-                        for value in values.iter_mut() {
-                            *value = if value.abs() < threshold { *value } else { 0.0 };
-                        }
-                    }
-                    let magnitudes = values.iter().map(|value| value.to_bits() & MAGNITUDE);
-                    let peak = f32::from_bits(magnitudes.fold(0, u32::max));
+                    let own = read_row(x, row, gains, term, values);
+                    let peak = peaks.map_or(own, |peaks| peaks[row]);
                     let (codes, inverse) =
                         (bytemuck::cast_slice_mut::<_, u8>(words), inverse(peak));
                     if term == Term::Remainder {
@@ -124,11 +150,19 @@ fn panel_peaks(panel: Matrix) -> [f32; PANEL] {
 
 /// Makes each column of `x` a row of codes. Four rows are joined into words before anything is
 /// transposed, which leaves a quarter as many values to move.
-pub fn columns<const DITHERED: bool>(x: Matrix, words: &mut [i32], scales: &mut [f32]) {
+pub fn columns<const DITHERED: bool>(
+    x: Matrix,
+    given: Option<&[f32]>,
+    words: &mut [i32],
+    scales: &mut [f32],
+) {
     let [depth, _] = x.shape();
     let outputs = words.par_chunks_mut(PANEL * pitch(depth)).zip(scales.par_chunks_mut(PANEL));
-    panels(x).zip(outputs).for_each(|(panel, (words, scales))| {
-        let OnLines(peaks) = &OnLines(panel_peaks(panel));
+    panels(x).zip(outputs).enumerate().for_each(|(index, (panel, (words, scales)))| {
+        let OnLines(peaks) = &OnLines(match given {
+            Some(all) => std::array::from_fn(|i| all.get(index * PANEL + i).map_or(0.0, |&it| it)),
+            None => panel_peaks(panel),
+        });
         let OnLines(inverses) = &OnLines(peaks.map(inverse));
         let OnLines(joined) = &mut OnLines([[0; PANEL]; PADDING / 4]);
         let OnLines(values) = &mut OnLines([[0.0; PANEL]; 4]);

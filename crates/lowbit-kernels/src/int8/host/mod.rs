@@ -21,6 +21,13 @@ use crate::host::{
 /// An output's row is asked for so many rows before it is finished: a panel of sums.
 const AHEAD: usize = 6;
 
+/// `x` with dense rows, or as it is if it has dense columns and `may_go_by_columns`; and which of the two.
+fn arranged(x: FlexTensor, may_go_by_columns: bool) -> (FlexTensor, bool) {
+    let x = with_dense_runs(if may_go_by_columns { x } else { dense(x) });
+    let by_columns = may_go_by_columns && !Matrix::in_batch(&x, 0).has_dense_rows();
+    (x, by_columns)
+}
+
 impl Int8Kernels for Flex {
     fn column_peaks(x: FlexTensor) -> FlexTensor {
         let (mut peaks, x) = (empty([row_length(&x)].into(), DType::F32), dense(x));
@@ -28,23 +35,40 @@ impl Int8Kernels for Flex {
         peaks
     }
 
-    fn encode_rows(x: FlexTensor, gains: Optional<Self>, term: Term) -> (FlexTensor, FlexTensor) {
+    fn row_peaks(x: FlexTensor, gains: Optional<Self>, term: Term) -> FlexTensor {
         let gains = gains.get().map(to_vec);
-        let is_plain = term.suits_columns() && gains.is_none();
-        let x = with_dense_runs(if is_plain { x } else { dense(x) });
+        let (x, by_columns) = arranged(x, term.suits_columns() && gains.is_none());
         let x = Matrix::in_batch(&x, 0);
+        let mut peaks = empty([x.shape()[0]].into(), DType::F32);
+        match by_columns {
+            true => encode::column_peaks(x.transposed(), slice_mut(&mut peaks)),
+            false => encode::row_peaks(x, gains.as_deref(), term, slice_mut(&mut peaks)),
+        }
+        peaks
+    }
+
+    fn encode_rows(
+        x: FlexTensor,
+        gains: Optional<Self>,
+        peaks: Optional<Self>,
+        term: Term,
+    ) -> (FlexTensor, FlexTensor) {
+        let [gains, peaks] = [gains, peaks].map(|it| it.get().map(to_vec));
+        let (x, by_columns) = arranged(x, term.suits_columns() && gains.is_none());
+        let (x, peaks) = (Matrix::in_batch(&x, 0), peaks.as_deref());
         let [rows, depth] = x.shape();
         let mut words = empty([rows, pitch(depth)].into(), DType::I32);
         let mut scales = empty([rows].into(), DType::F32);
-        if x.has_dense_rows() || !is_plain {
-            encode::rows(x, gains.as_deref(), term, slice_mut(&mut words), slice_mut(&mut scales));
-        } else {
+        if by_columns {
             let encode = if term == Term::Dithered {
                 encode::columns::<true>
             } else {
                 encode::columns::<false>
             };
-            encode(x.transposed(), slice_mut(&mut words), slice_mut(&mut scales));
+            encode(x.transposed(), peaks, slice_mut(&mut words), slice_mut(&mut scales));
+        } else {
+            let given = [gains.as_deref(), peaks];
+            encode::rows(x, given, term, slice_mut(&mut words), slice_mut(&mut scales));
         }
         (words, scales)
     }

@@ -1,6 +1,7 @@
 //! Where a sample's gradients lie in FP16's range.
 
 use half::f16;
+use serde::{Deserialize, Serialize};
 
 use super::Sample;
 
@@ -13,7 +14,7 @@ const EDGE: f32 = 2.0 * f16::MIN_POSITIVE_SUBNORMAL.to_f32_const();
 const HIGH: f32 = 16_384.0;
 
 /// Counts of gradients, as they are with their loss scale.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Fp16Range {
     /// Those that are not zero.

@@ -3,12 +3,13 @@
 use burn::tensor::DType;
 use lowbit_spec::rules::{Factors, RuleConfig, descend};
 use lowbit_spec::{StateFormat, WeightFormat};
+use serde::{Deserialize, Serialize};
 
 use super::Sample;
-use super::moments::Decoded;
 use crate::host::vectorized;
 use crate::optimizer::Step;
 use crate::optimizer::codec::weight::{Resolution, current, join, noise, split};
+use crate::optimizer::decoded::Decoded;
 use crate::optimizer::layout::Part;
 
 /// A norm below which updates have died away, and the codecs may drop them.
@@ -16,7 +17,7 @@ const NEGLIGIBLE: f64 = 1e-20;
 
 /// The cost of one update's rounding. The errors are relative, in the L2 norm, and `None` for state
 /// that is 32-bit, absent or all zero.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Rounding {
     /// Of the stored first moment, against the one before rounding; or of the slow one, if worse.

@@ -37,8 +37,11 @@ fn dpo_is_the_same_on_replicas_that_share_the_model() {
          --set train_batch_size=4 --set gradient_accumulation_steps=null --set train_iters=5"
     );
     project.run(&format!("{train} --out one"));
-    project.run_on(4, &format!("{train} --out four {}", stage(2)));
-    project.assert_follows("four", "one", [2e-5, 2e-5]);
-    let [ours, theirs] = ["four", "one"].map(|run| project.column(run, "reward_margin"));
-    assert_near(&ours, &theirs, 2e-5);
+    for (run, ranks, stages) in [("four", 4, 1), ("eight", 8, 2)] {
+        let layout = format!("--set pipe_parallel_size={stages} {}", stage(1 + stages));
+        project.run_on(ranks, &format!("{train} --out {run} {layout}"));
+        project.assert_follows(run, "one", [2e-5, 2e-5]);
+        let [ours, theirs] = [run, "one"].map(|run| project.column(run, "reward_margin"));
+        assert_near(&ours, &theirs, 2e-5);
+    }
 }

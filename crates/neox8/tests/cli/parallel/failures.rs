@@ -5,6 +5,7 @@ use std::process::{Child, Command};
 use std::thread::sleep;
 use std::time::Duration;
 
+use super::layouts::{ZERO_3, flags};
 use super::{FP16_BOUNDS, TRAIN, WHOLE, stage};
 use crate::survival::divergence::{FINE_TUNE, RARE, poisoned};
 use crate::{Project, assert_names, finish};
@@ -22,20 +23,24 @@ pub(super) fn signal(name: &str, process: impl ToString) {
 }
 
 impl Project {
-    /// Starts two ranks that save every step. Returns `mpirun` and the second rank's process once
-    /// there is a checkpoint.
-    fn start_two(&self, line: &str, run: &str) -> (Child, String) {
-        let log = File::create(self.path("log")).unwrap();
-        let mut command = self.mpirun(2, &format!("{line} --out {run}"));
+    /// Starts ranks that save every step. Returns `mpirun` and each rank's process once there is a new
+    /// checkpoint.
+    fn start(&self, ranks: usize, line: &str, run: &str) -> (Child, Vec<String>) {
+        let (log, before) = (File::create(self.path("log")).unwrap(), self.latest(run));
+        let mut command = self.mpirun(ranks, &format!("{line} --out {run}"));
         let mut mpirun = command.stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap();
-        while self.latest(run).is_none() {
+        while self.latest(run) == before {
             assert!(mpirun.try_wait().unwrap().is_none(), "{}", self.log());
             sleep(Duration::from_millis(5));
         }
-        let leader = String::from_utf8(self.read(&format!("{run}/.lock"))).unwrap();
-        let ranks = finish(Command::new("pgrep").args(["-P", &mpirun.id().to_string()]), 0).stdout;
-        let second = ranks.lines().find(|&process| process != leader).unwrap().to_owned();
-        (mpirun, second)
+        let children =
+            finish(Command::new("pgrep").args(["-P", &mpirun.id().to_string()]), 0).stdout;
+        let is_rank = |process: &&str, rank| {
+            let variables = fs::read(format!("/proc/{process}/environ")).unwrap();
+            String::from_utf8_lossy(&variables).contains(&format!("OMPI_COMM_WORLD_RANK={rank}\0"))
+        };
+        let process = |rank| children.lines().find(|it| is_rank(it, rank)).unwrap().to_owned();
+        (mpirun, (0..ranks).map(process).collect())
     }
 
     fn log(&self) -> String {
@@ -58,7 +63,7 @@ fn an_overflow_on_one_rank_skips_the_step_on_all() {
     };
     project.run(&format!("{patient} --out one"));
     assert!((1..5).contains(&skips("one").iter().filter(|&&skipped| skipped).count()));
-    for number in 0..3 {
+    for number in 0..4 {
         project.run_on(2, &format!("{patient} {} --out two{number}", stage(number)));
         assert_eq!(skips(&format!("two{number}")), skips("one"));
         assert!(project.gaps(&format!("two{number}"), "one")[0] < FP16_BOUNDS[0]);
@@ -68,6 +73,10 @@ fn an_overflow_on_one_rank_skips_the_step_on_all() {
     assert_names(&error(project.mpirun(2, &train), 1), &[&alone]);
     let split = format!("{train} --set model_parallel_size=2 --set global_num_gpus=4");
     assert_names(&error(project.mpirun(4, &split), 1), &[&alone]);
+    let chained =
+        format!("{train} --set pipe_parallel_size=2 --set global_num_gpus=4 {}", stage(3));
+    assert_names(&error(project.mpirun(4, &chained), 1), &[&alone]);
+    project.run_on(4, &format!("{chained} --out again --set quantization.divergence.rollbacks=4"));
     let printed =
         project.run_on(4, &format!("{split} --out back --set quantization.divergence.rollbacks=4"));
     assert_names(&printed.stderr, &["rollback 1 of 4"]);
@@ -144,11 +153,11 @@ fn a_rank_that_is_killed_or_hangs_or_is_told_to_stop_costs_no_step() {
     project.run_on(2, &format!("{train} --out whole"));
     for (name, code, words) in [
         ("KILL", 137, "rank 1 with PID"),
-        ("STOP", 1, "error: rank 0: another rank has not answered for 5 s"),
+        ("STOP", 1, "error: rank 0: rank 1 has not answered for 5 s"),
         ("USR1", 0, "stopped at step"),
     ] {
-        let (mut mpirun, second) = project.start_two(&format!("{train} --rank-timeout 5"), name);
-        signal(name, second);
+        let (mut mpirun, ranks) = project.start(2, &format!("{train} --rank-timeout 5"), name);
+        signal(name, &ranks[1]);
         assert_eq!(mpirun.wait().unwrap().code(), Some(code), "{}", project.log());
         assert_names(&project.log(), &[words]);
         assert_names(
@@ -158,6 +167,49 @@ fn a_rank_that_is_killed_or_hangs_or_is_told_to_stop_costs_no_step() {
         assert!(project.tensors(name) == project.tensors("whole"), "{name}");
         assert_eq!(project.metrics(name), project.metrics("whole"), "{name}");
     }
+}
+
+/// The first rank waits for the second, which waits for the third.
+#[test]
+fn a_rank_that_hangs_is_named_by_those_that_never_talk_to_it() {
+    let (project, (ranks, layout)) = (Project::new(), flags(([4, 1, 1], "num_layers=4")));
+    let train = format!(
+        "{TRAIN} {layout} --set train_iters=999 --set checkpoint_factor=1 --rank-timeout 4"
+    );
+    let (mut mpirun, processes) = project.start(ranks, &train, "run");
+    signal("STOP", &processes[2]);
+    assert_eq!(mpirun.wait().unwrap().code(), Some(1), "{}", project.log());
+    let log = project.log();
+    let mut errors = log.lines().filter(|line| line.starts_with("error:")).peekable();
+    assert!(
+        errors.peek().is_some()
+            && errors.all(|it| it.ends_with(": rank 2 has not answered for 4 s")),
+        "{log}"
+    );
+}
+
+#[test]
+#[ignore = "takes a minute"]
+fn thirty_kills_of_random_ranks_lose_only_the_steps_since_the_last_save() {
+    let (project, (ranks, layout)) = (Project::new(), flags(([2, 1, 2], ZERO_3)));
+    let train = format!(
+        "{TRAIN} {layout} --set train_iters=150 --set gradient_accumulation_steps=1 --set checkpoint_factor=1 \
+         --set keep_last_n_checkpoints=2"
+    );
+    project.run_on(ranks, &format!("{train} --out whole"));
+    for kill in 0..30 {
+        let (mut mpirun, processes) = project.start(ranks, &train, "run");
+        let (saved, bits) = (project.saved_steps("run"), neox_model::RandomKey::new(7).bits(kill));
+        sleep(Duration::from_millis(bits % 40));
+        let victim = (bits >> 32) as usize % ranks;
+        signal("KILL", &processes[victim]);
+        assert_eq!(mpirun.wait().unwrap().code(), Some(137), "{}", project.log());
+        assert_names(&project.log(), &[&format!("rank {victim} with PID")]);
+        assert!(project.saved_steps("run").last() >= saved.last());
+    }
+    project.run_on(ranks, &format!("{train} --out run"));
+    assert!(project.tensors("run") == project.tensors("whole"));
+    assert_eq!(project.metrics("run"), project.metrics("whole"));
 }
 
 #[test]

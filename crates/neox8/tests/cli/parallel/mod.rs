@@ -3,15 +3,14 @@
 mod examples;
 mod failures;
 mod launchers;
+pub(crate) mod layouts;
+mod memory;
 
 use std::process::Command;
 
-use serde_json::Value;
-
 use crate::{Printed, Project, assert_names, finish};
 
-/// With attention dropout, a rank that has other heads would draw other masks.
-const TRAIN: &str = "train tiny.yml --device cpu --set attention_dropout=0 --set model_parallel_size=2 \
+const TRAIN: &str = "train tiny.yml --device cpu --set model_parallel_size=2 \
     --set intermediate_size=128 --set train_iters=12 --set zero_optimization.reduce_bucket_size=10000";
 const FP32: &str = "--set fp16=null --set use_bnb_optimizer=false";
 const WHOLE: &str = "--set model_parallel_size=1 --set make_vocab_size_divisible_by=256";
@@ -123,40 +122,23 @@ fn a_run_of_four_ranks_resumes_on_any_number_with_its_global_batch() {
 #[test]
 fn what_is_not_there_is_said_and_changes_no_loss() {
     let project = Project::new();
-    let asked = "--set pipe_parallel_size=2 --set model_parallel_size=4 --set global_num_gpus=8 \
+    let asked = "--set pipe_parallel_size=4 --set model_parallel_size=4 --set global_num_gpus=16 --set num_layers=1 \
                  --set gradient_accumulation_steps=1 --set train_iters=3";
     let train = format!("{TRAIN} {FP32} {asked} {}", stage(3));
     project.run(&format!("{train} --out one"));
     let printed = project.run_on(4, &format!("{train} --out four"));
     let words = [
-        "4 ranks run the same maths as 2 pipeline stages",
+        "4 ranks run the same maths as 4 pipeline stages (`pipe_parallel_size`; each needs a block)",
         "4 model-parallel ranks (`model_parallel_size`; 2 heads do not divide evenly)",
-        "ZeRO stage 3",
-        "2 data-parallel at ZeRO stage 2 x 2 tensor-parallel",
+        "2 data-parallel at ZeRO stage 3 x 2 tensor-parallel,",
         "micro batches are cut to a size of 1",
     ];
     assert_names(&printed.stderr, &words);
     // Dropout's masks go by the micro batch, and evaluation has none.
-    project.run(&format!("{train} --set hidden_dropout=0 --out plain"));
-    project.run_on(4, &format!("{train} --set hidden_dropout=0 --out cut"));
+    let train = format!("{train} --set hidden_dropout=0 --set attention_dropout=0");
+    project.run(&format!("{train} --out plain"));
+    project.run_on(4, &format!("{train} --out cut"));
     project.assert_follows("cut", "plain", [5e-6, 1e-4]);
-}
-
-#[test]
-fn ranks_with_other_loss_masks_follow_one_process() {
-    let project = Project::new();
-    let pair = |n: usize| {
-        format!("{{\"prompt\": \"{}{n}?\", \"completion\": \"{}\"}}\n", "so ".repeat(n % 9), n * n)
-    };
-    project.write("pairs.jsonl", (0..200).map(pair).collect::<String>());
-    let train = format!(
-        "{TRAIN} {FP32} {} --data pairs.jsonl --set global_num_gpus=4 \
-         --set max_position_embeddings=40 --set seq_length=40",
-        stage(2)
-    );
-    project.run(&format!("{train} --out one"));
-    project.run_on(4, &format!("{train} --out four"));
-    project.assert_follows("four", "one", FP32_BOUNDS);
 }
 
 #[test]
@@ -168,42 +150,11 @@ fn lora_and_int8_products_train_on_several_ranks() {
     for (name, settings) in [
         ("lora", "--from base --set quantization.lora.rank=64".to_owned()),
         ("int8", format!("{int8} {WHOLE} --set global_num_gpus=2")),
-        // A shard has scales of its own, and so other rounding errors, which training would magnify.
-        ("parts", format!("{int8} --set train_iters=1")),
+        ("parts", int8.to_owned()),
     ] {
         project.run(&format!("{train} {settings} --out {name}1"));
         project.run_on(2, &format!("{train} {settings} --out {name}2"));
         project.assert_follows(&format!("{name}2"), &format!("{name}1"), FP16_BOUNDS);
-    }
-}
-
-#[test]
-fn the_plan_is_what_each_rank_holds() {
-    let project = Project::new();
-    let shape = "--set num_layers=4 --set hidden_size=128 --set intermediate_size=null --set train_iters=2 \
-                 --set eval_iters=0 --set quantization.monitor.interval=0";
-    for (index, settings) in
-        [format!("{WHOLE} {}", stage(1)), format!("{WHOLE} {}", stage(2)), String::new()]
-            .iter()
-            .enumerate()
-    {
-        let train = format!("{TRAIN} {shape} {settings} --set log_dir=run{index}");
-        project.run_on(2, &train);
-        let plan = project.run(&train.replacen("train", "plan --json --ranks 2", 1)).stdout;
-        let plan: Value = serde_json::from_str(&plan).unwrap();
-        let file: Value =
-            serde_json::from_slice(&project.read(&format!("run{index}/run.json"))).unwrap();
-        for name in ["weights", "master", "optimizer"] {
-            assert_eq!(plan["planned"][name], file["measured"][name], "{name} with {settings}");
-        }
-        // How much is under way at once depends on the other rank, so the plan is for the most.
-        let [planned, measured] = [&plan["planned"], &file["measured"]]
-            .map(|of| of["gradients"].as_f64().unwrap() + of["activations"].as_f64().unwrap());
-        let share = measured / planned;
-        assert!(
-            (0.85..1.05).contains(&share),
-            "{settings}: {planned} planned, {measured} measured"
-        );
     }
 }
 

@@ -1,5 +1,8 @@
 //! The CUDA path on the simulated device, which `SIMULATED_CUDA` names.
 
+#[cfg(feature = "mpi")]
+mod ranks;
+
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::process::Command;
 use std::{env, fs};
@@ -28,10 +31,10 @@ impl Machine {
     fn with_driver_alone(cards: &'static str) -> Self {
         let machine = Self { project: Project::new(), cards };
         machine.install("lib", &DRIVER);
-        let paragraphs = include_str!("../../../../docs/training.md").split("\n\n");
+        let paragraphs = include_str!("../../../../../docs/training.md").split("\n\n");
         let lines = paragraphs.map(|text| format!("{}\n", json!({"text": text})));
         machine.project.write("text.jsonl", lines.collect::<String>());
-        machine.project.write("bnb_125M.yml", include_str!("../../../../configs/bnb_125M.yml"));
+        machine.project.write("bnb_125M.yml", include_str!("../../../../../configs/bnb_125M.yml"));
         machine
     }
 
@@ -355,37 +358,26 @@ fn a_t4_refuses_bf16_only_where_it_is_asked_for() {
     finish(&mut machine.command(&format!("{eval} --precision bf16")), 2);
 }
 
-#[cfg(feature = "mpi")]
-mod ranks {
-    use super::*;
-
-    const STEPS: &str =
-        "--set train_iters=3 --set train_batch_size=4 --set zero_optimization.stage=2";
-
-    fn train_on_two(cards: &'static str, carrier: &str) -> (Machine, u64) {
-        let machine = Machine::new(cards);
-        machine.project.run(&format!("{TRAIN} {STEPS} --out one"));
-        let mpirun = machine.project.mpirun(2, &format!("{TRAIN} {STEPS} --device cuda --out two"));
-        assert_names(&finish(&mut machine.prepare(mpirun), 0).stderr, &[carrier]);
-        machine.assert_follows("two", "one");
-        let collectives =
-            machine.take_counts().iter().map(|it| it["collectives"].as_u64().unwrap()).sum();
-        (machine, collectives)
-    }
-
-    #[test]
-    #[ignore = "needs the simulated device"]
-    fn two_ranks_train_over_nccl() {
-        assert!(train_on_two("a100,a100", "over NCCL").1 >= 2 * 3);
-    }
-
-    #[test]
-    #[ignore = "needs the simulated device"]
-    fn two_ranks_on_one_card_divide_its_memory_and_leave_nccl_alone() {
-        let (machine, collectives) = train_on_two("t4", "it needs a card for each rank");
-        assert_eq!(collectives, 0);
-        let large = format!("{TRAIN} --device cuda --set hidden_size=4096 --set num_layers=12");
-        let refusal = finish(&mut machine.prepare(machine.project.mpirun(2, &large)), 2).stderr;
-        assert_names(&refusal, &["each of the 2 ranks on cuda:0 has 7.50 GiB"]);
-    }
+#[test]
+#[ignore = "needs the simulated device"]
+fn with_both_offloads_the_card_holds_three_stages_and_the_activations() {
+    let machine = Machine::new("a100");
+    let train = format!(
+        "{TRAIN} --set num_layers=8 --set hidden_size=256 --set seq_length=16 --set train_iters=2 \
+         --set train_micro_batch_size_per_gpu=1 --set gradient_accumulation_steps=2"
+    );
+    machine.project.run(&format!("{train} --out cpu"));
+    let offloads = "--set zero_optimization.offload_optimizer.device=cpu \
+                    --set zero_optimization.offload_param.device=cpu";
+    let [resident, offloaded] = [("resident", ""), ("offloaded", offloads)].map(|(run, flags)| {
+        finish(&mut machine.command(&format!("{train} --device cuda {flags} --out {run}")), 0);
+        machine.assert_follows(run, "cpu");
+        machine.project.json(&format!("{run}/run.json"))
+    });
+    let peaks = offloaded["phase_peak_bytes"].as_object().unwrap().values();
+    let peak = peaks.map(|it| it.as_f64().unwrap()).fold(0.0, f64::max);
+    let (stage, activations) =
+        (2.0 * 12.0 * 256.0 * 256.0, resident["measured"]["activations"].as_f64().unwrap());
+    println!("{}, {}", offloaded, resident);
+    assert!(peak <= 3.0 * stage + activations, "{peak} with stages of {stage}, and {activations}");
 }

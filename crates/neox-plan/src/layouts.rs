@@ -1,0 +1,117 @@
+//! Ways to lay a run out over its ranks, its host and a disk. None changes its maths.
+
+use neox_config::{Error, Place, Recomputation, Run};
+
+use crate::advice::Changes;
+use crate::state::State;
+use crate::{Advice, Advisor, Plan};
+
+/// The arithmetic that a device is taken to do while it sends a byte: 100 TFLOP/s, and 100 Gbit/s.
+const OPERATIONS_PER_BYTE: f64 = 8000.0;
+/// Ranks that share a stage talk in every layer, and so must share a machine.
+const MOST_SHARDS: usize = 8;
+const MOST_STAGES: usize = 64;
+
+/// Each with its words. The first that any layout fits with is taken.
+const OFFLOADS: [(&[&str], &str); 4] = [
+    (&[], ""),
+    (&["offload_optimizer.device=cpu"], "the optimizer on the host"),
+    (
+        &["offload_optimizer.device=cpu", "offload_param.device=cpu"],
+        "the optimizer and the weights on the host",
+    ),
+    (
+        &[
+            "offload_optimizer.device=nvme",
+            "offload_optimizer.nvme_path=offload",
+            "offload_param.device=nvme",
+            "offload_param.nvme_path=offload",
+        ],
+        "the optimizer's state and the weights in a file",
+    ),
+];
+
+impl Advisor<'_> {
+    /// The layout that should be fastest of those that stay within `limit` bytes, and offload least.
+    pub(crate) fn by_layout(&self, limit: u64) -> Result<Option<Advice>, Error> {
+        for (settings, words) in OFFLOADS {
+            let words = [words].into_iter().chain(std::iter::repeat(""));
+            let offload = settings.iter().zip(words);
+            let offload: Changes = offload
+                .map(|(it, words)| (format!("zero_optimization.{it}"), words.into()))
+                .collect();
+            let mut fitting = Vec::new();
+            for division in self.divisions() {
+                fitting.extend(self.try_layout([division, offload.clone()].concat(), limit)?);
+            }
+            if let Some((_, advice)) = fitting.into_iter().min_by(|a, b| a.0.total_cmp(&b.0)) {
+                return Ok(Some(advice));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The ways to divide the model among its ranks.
+    fn divisions(&self) -> Vec<Changes> {
+        let (ranks, own) = (self.run.parallel.ranks(), self.run.parallel);
+        let factors =
+            |of: usize, most: usize| (1..=most.min(of)).filter(move |&it| of.is_multiple_of(it));
+        let mut all = vec![Changes::new()];
+        for shards in factors(ranks, MOST_SHARDS).filter(|_| ranks > 1) {
+            for pipeline in factors(ranks / shards, MOST_STAGES) {
+                // The batch arithmetic keeps its data-parallel ranks, and so the global batch.
+                let gpus = own.batch_ranks * (pipeline * shards) as u64;
+                let sizes = [
+                    ("pipe_parallel_size", pipeline as u64),
+                    ("model_parallel_size", shards as u64),
+                    ("global_num_gpus", gpus),
+                ];
+                let sizes =
+                    sizes.into_iter().filter(|_| (pipeline, shards) != (own.pipeline, own.shards));
+                let sizes: Changes =
+                    sizes.map(|(key, size)| (format!("{key}={size}"), String::new())).collect();
+                all.extend((1..=3).take(if pipeline * shards < ranks { 3 } else { 1 }).map(
+                    |stage| {
+                        let stage = (format!("zero_optimization.stage={stage}"), String::new());
+                        sizes.iter().cloned().chain([stage]).collect()
+                    },
+                ));
+            }
+        }
+        all
+    }
+
+    /// The advice for these `changes` if they can fit, after the time that a step should then take.
+    fn try_layout(&self, mut changes: Changes, limit: u64) -> Result<Option<(f64, Advice)>, Error> {
+        let settings: Vec<_> = changes.iter().map(|(setting, _)| setting).collect();
+        // Its replicas may not be able to share a step.
+        let Ok(run) = self.config.with_settings(&settings)?.run() else { return Ok(None) };
+        let vocab = run.model.padded_vocab(self.vocab);
+        let is_new = (run.parallel.to_string(), &run.offload)
+            != (self.run.parallel.to_string(), &self.run.offload);
+        let is_idle = self.device.uses_host_memory() && run.offload.state == Place::Host;
+        let Some(state) = State::new(&run, vocab).ok().filter(|_| is_new && !is_idle) else {
+            return Ok(None);
+        };
+        if run.parallel.ranks() > 1 {
+            changes.insert(0, (String::new(), run.parallel.to_string()));
+        }
+        let all = Recomputation { layers: run.model.layers, group: 1 };
+        let fitting = [run.recomputation, all].into_iter().filter_map(|recomputation| {
+            let mut run = Run { recomputation, ..run.clone() };
+            let (micro, peak_bytes) = Advisor { vocab, ..*self }.best_batch(&run, &state, limit)?;
+            let advice = self.advice(&run, micro, peak_bytes, &changes);
+            (run.batch.accumulation, run.batch.micro) = (run.batch.global() / micro, micro);
+            Some((time(&run, &Plan::with_state(&run, &state, vocab, self.device)), advice))
+        });
+        Ok(fitting.min_by(|a, b| a.0.total_cmp(&b.0)))
+    }
+}
+
+/// In operations, with the turns in which a pipeline fills and drains, and nothing overlapped.
+fn time(run: &Run, plan: &Plan) -> f64 {
+    let tokens = run.batch.global() as f64 * run.batch.seq_length as f64;
+    let work = 2.0 * run.passes() * plan.parameters as f64 * tokens / run.parallel.ranks() as f64;
+    let idle = (run.parallel.pipeline - 1) as f64 / run.own_micro_batches() as f64;
+    work * (1.0 + idle) + OPERATIONS_PER_BYTE * plan.traffic.total() as f64
+}
