@@ -1,9 +1,10 @@
-"""Times two one-thread ranks against one on the 125M shape, and compares what each holds. Prints a
-Markdown table, and fails if a target is missed. It needs `mpirun`, and a build with MPI.
+"""Times two one-thread ranks against one on the 125M shape, and compares what each of two and of four
+holds. Prints a Markdown table, and fails if a target is missed. It needs `mpirun`, and a build with MPI.
 """
 
 import argparse
 import json
+import math
 import os
 import random
 import shlex
@@ -15,36 +16,61 @@ from pathlib import Path
 
 from command import ROOT, Neox8
 
-LEAST_SPEEDUP, MOST_STATE = 1.7, 0.51
 # Each replica takes one sample a step.
 SHAPE = (
     "seq_length=1024 train_micro_batch_size_per_gpu=1 checkpoint_activations=false eval_iters=0"
     " make_vocab_size_divisible_by=50304 fp16.initial_scale_power=10"
 )
+EIGHT = "seq_length=256 gradient_accumulation_steps=8"
+# A vocabulary that outweighs a quarter of the model cannot be spread over four stages.
+DEEP = "seq_length=64 num_layers=24 make_vocab_size_divisible_by=8192 global_num_gpus=4"
+ONE, ONE_OF_EIGHT, ONE_DEEP = "One rank", "One rank, 8 micro batches", "One rank, 24 layers"
+
+
+@dataclass(frozen=True)
+class Layout:
+    ranks: int
+    settings: str = ""
+    against: str = ONE
+    # Its targets, as ratios to that layout.
+    least_speed: float = 0.0
+    most_state: float = math.inf
+    most_held: float = math.inf
+
+
 LAYOUTS = {
-    "One rank": (1, ""),
-    "Two replicas": (2, ""),
-    "Two replicas, stage 1": (2, "zero_optimization.stage=1"),
-    "Two replicas, stage 2": (2, "zero_optimization.stage=2"),
-    "Two parts": (2, "model_parallel_size=2 make_vocab_size_divisible_by=25152"),
+    ONE: Layout(1),
+    "Two replicas": Layout(2, least_speed=1.7),
+    "Two replicas, stage 1": Layout(2, "zero_optimization.stage=1", ONE, 1.7, 0.51),
+    "Two replicas, stage 2": Layout(2, "zero_optimization.stage=2", ONE, 1.7, 0.51),
+    "Two replicas, stage 3": Layout(2, "zero_optimization.stage=3", ONE, 1.6, 0.51),
+    "Two parts": Layout(2, "model_parallel_size=2 make_vocab_size_divisible_by=25152"),
+    ONE_OF_EIGHT: Layout(1, EIGHT, ONE_OF_EIGHT),
+    "Two stages": Layout(2, f"{EIGHT} pipe_parallel_size=2", ONE_OF_EIGHT, 1.6),
+    ONE_DEEP: Layout(1, DEEP, ONE_DEEP),
+    "Four replicas, stage 3": Layout(4, f"{DEEP} zero_optimization.stage=3", ONE_DEEP, most_held=0.3),
+    "Four stages": Layout(4, f"{DEEP} pipe_parallel_size=4 global_num_gpus=16", ONE_DEEP, most_held=0.35),
 }
 
 
 @dataclass(frozen=True)
 class Result:
     rates: list[float]
-    # Of the first rank.
+    # Of the fullest rank: its state, that with its weights and gradients, its peak, and the plan's.
     state: int
+    held: int
     peak: int
     planned: int
 
 
-def train(neox8: Neox8, folder: Path, ranks: int, settings: str, steps: int) -> Result:
+def train(neox8: Neox8, folder: Path, layout: Layout, steps: int) -> Result:
     run = Path(tempfile.mkdtemp(dir=folder))
-    command = ["mpirun", "--allow-run-as-root", "--bind-to", "core", "-n", str(ranks), neox8.binary]
+    binding = "core" if layout.ranks <= (os.cpu_count() or 1) else "none"
+    command = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", binding]
+    command += ["-n", str(layout.ranks), neox8.binary]
     command += ["train", str(ROOT / "configs/bnb_125M.yml"), "--device=cpu", "--tokenizer=bytes"]
     command += [f"--data={folder / 'text.txt'}", f"--set=log_dir={json.dumps(str(run))}"]
-    command += [f"--set={it}" for it in f"{SHAPE} train_iters={steps + 1} {settings}".split()]
+    command += [f"--set={it}" for it in f"{SHAPE} train_iters={steps + 1} {layout.settings}".split()]
     env = os.environ | {"RAYON_NUM_THREADS": "1", "NEOX8_CACHE": str(folder)}
     done = subprocess.run(command, env=env, capture_output=True, encoding="utf-8")
     if done.returncode != 0:
@@ -53,10 +79,12 @@ def train(neox8: Neox8, folder: Path, ranks: int, settings: str, steps: int) -> 
     if any(row["skipped"] for row in rows):
         raise SystemExit("a step was skipped, and so took less time")
     file = json.loads((run / "run.json").read_text())
-    state = file["measured"]["master"] + file["measured"]["optimizer"]
+    measured = file["measured"]
+    state = measured["master"] + measured["optimizer"]
+    held = state + measured["weights"] + measured["gradients"]
     # The first step faults its memory in.
     rates = [row["tokens_per_s"] for row in rows[1:]]
-    return Result(rates, state, rows[-1]["peak_bytes"], sum(file["planned"].values()))
+    return Result(rates, state, held, sum(measured.values()), sum(file["planned"].values()))
 
 
 def main() -> None:
@@ -64,29 +92,33 @@ def main() -> None:
     Neox8.add_option(parser)
     parser.add_argument("--rounds", type=int, default=2, help="turns that each layout gets")
     parser.add_argument("--steps", type=int, default=2, help="timed in each turn")
+    parser.add_argument("--only", nargs="+", choices=LAYOUTS, default=LAYOUTS, metavar="LAYOUT")
     args = parser.parse_args()
-    results: dict[str, list[Result]] = {name: [] for name in LAYOUTS}
+    wanted = {it for name in args.only for it in [name, LAYOUTS[name].against]}
+    results: dict[str, list[Result]] = {name: [] for name in LAYOUTS if name in wanted}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "text.txt").write_text(random.Random(0).randbytes(100_000).hex())
-        for name in [*LAYOUTS] * args.rounds:
-            results[name].append(train(args.neox8, Path(folder), *LAYOUTS[name], args.steps))
+        for name in [*results] * args.rounds:
+            results[name].append(train(args.neox8, Path(folder), LAYOUTS[name], args.steps))
 
     def rate(name: str) -> float:
         return statistics.median(rate for result in results[name] for rate in result.rates)
 
-    print("| Layout | Tokens/s | Against one | State, MiB | Against one | Peak, MiB | Plan, MiB |")
+    print("| Layout | Tokens/s | Speed | State | Weights, gradients and state | Peak, MiB | Plan |")
     print("|---|---|---|---|---|---|---|")
     missed = []
-    for name, (last, *_) in results.items():
-        speed, share = rate(name) / rate("One rank"), last.state / results["One rank"][0].state
-        state, peak, plan = (f"{it / 2**20:,.0f}" for it in [last.state, last.peak, last.planned])
+    for name, (first, *_) in results.items():
+        layout = LAYOUTS[name]
+        one = results[layout.against][0]
+        speed, state, held = rate(name) / rate(layout.against), first.state / one.state, first.held / one.held
         print(
-            f"| {name} | {rate(name):.0f} | {speed:.2f} | {state} | {share:.3f} | {peak} | {plan} |"
+            f"| {name} | {rate(name):.0f} | {speed:.2f} | {state:.3f} | {held:.3f}"
+            f" | {first.peak / 2**20:,.0f} | {first.planned / first.peak - 1:+.1%} |"
         )
-        if "replicas" in name and not speed >= LEAST_SPEEDUP:
-            missed.append(f"{name}: under {LEAST_SPEEDUP} times one rank's speed")
-        if "stage" in name and not share <= MOST_STATE:
-            missed.append(f"{name}: over {MOST_STATE} of one rank's state")
+        if not speed >= layout.least_speed:
+            missed.append(f"{name}: under {layout.least_speed} times one rank's speed")
+        if not (state <= layout.most_state and held <= layout.most_held):
+            missed.append(f"{name}: it holds too much of what one rank does")
     if missed:
         raise SystemExit("\n".join(missed))
 

@@ -75,11 +75,13 @@ pub fn expected(operation: Collective, inputs: &[Vec<f32>], rank: usize) -> Vec<
     }
 }
 
+type Places = HashMap<usize, Arc<dyn Ranks>>;
+
 /// All the threads of a run, as one of them sees them.
 pub struct World<'a> {
     pub all: Arc<dyn Ranks>,
     /// By their members, the groups that some of those have yet to join.
-    forming: &'a Mutex<HashMap<Vec<usize>, HashMap<usize, Arc<dyn Ranks>>>>,
+    forming: &'a Mutex<HashMap<Vec<usize>, Places>>,
 }
 
 impl World<'_> {

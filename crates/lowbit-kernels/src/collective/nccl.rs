@@ -23,7 +23,7 @@ use crate::convert;
 use crate::cube::{CubeTensor, client_of, dense, empty, len};
 use crate::cuda::card_of;
 use crate::cuda::nccl::{Communicator, DataType, Reduction, UniqueId, library};
-use crate::cuda::queue::{Held, Turn, enqueue};
+use crate::cuda::queue::{Held, Turn, enqueue, hand_over};
 use crate::fusion::{self, Fused};
 
 type Outcome<T = ()> = Result<T, Box<dyn Error>>;
@@ -117,6 +117,8 @@ impl Ranks for Nccl {
             enqueue(&outputs[0], move |turn| {
                 launch(turn, group, key, operation, &pairs).map_err(failure)
             });
+            // A rank that only sends may next wait on the host for the very rank that waits for this.
+            hand_over(&outputs[0]);
             outputs
         });
         let mut flight = Flight { key, outputs };

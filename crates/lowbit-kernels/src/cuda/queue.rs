@@ -69,6 +69,12 @@ pub fn enqueue(
     });
 }
 
+/// Hands the thread of the device that holds `neighbour` what is queued, which would wait for a full batch.
+pub fn hand_over(neighbour: &CubeTensor) {
+    DeviceHandle::<CudaServer>::new(neighbour.handle.clone().binding().service.device)
+        .flush_queue();
+}
+
 /// Waits for the thread of the device that holds `neighbour` to answer. It does not wait for the device.
 pub fn ask<T: Send>(
     neighbour: &CubeTensor,

@@ -1,6 +1,6 @@
 //! The calls to MPI, all on one thread.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::io::{self, Write};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
@@ -22,6 +22,7 @@ const SPIN: Duration = Duration::from_millis(1);
 const NAP: Duration = Duration::from_micros(50);
 /// How soon a rank that is idle, or waiting, looks at the clock and answers a roll call.
 pub const HEARTBEAT: Duration = Duration::from_millis(100);
+const SUSPENSION: Duration = Duration::from_secs(2);
 /// How long before it gives up a rank calls the roll, unless that is more than half its patience.
 const ROLL_CALL: Duration = Duration::from_secs(5);
 
@@ -44,6 +45,8 @@ pub struct Place {
 pub struct Engine {
     communicators: Vec<SimpleCommunicator>,
     roll_call: RefCell<RollCall>,
+    /// The first and the last of the heartbeats that have followed one another with no long gap.
+    awake: Cell<[Instant; 2]>,
     patience: Arc<Mutex<Patience>>,
     universe: Universe,
 }
@@ -57,7 +60,8 @@ impl Engine {
             }
             Some((universe, _)) => {
                 let roll_call = RollCall::new(universe.world().duplicate()).into();
-                Ok(Self { communicators: Vec::new(), roll_call, patience, universe })
+                let awake = Cell::new([Instant::now(); 2]);
+                Ok(Self { communicators: Vec::new(), roll_call, awake, patience, universe })
             }
         }
     }
@@ -106,7 +110,12 @@ impl Engine {
     pub fn watch(&self, in_mpi: Option<Duration>) {
         let Patience { limit, fault } =
             &*self.patience.lock().unwrap_or_else(PoisonError::into_inner);
-        let (waited, mut roll_call) = (in_mpi.max(nccl_wait()), self.roll_call.borrow_mut());
+        // A process that was suspended must not blame the others for that time.
+        let ([first, last], now) = (self.awake.get(), Instant::now());
+        let first = if now - last > SUSPENSION { now } else { first };
+        self.awake.set([first, now]);
+        let waited = in_mpi.max(nccl_wait()).map(|waited| waited.min(now - first + HEARTBEAT));
+        let mut roll_call = self.roll_call.borrow_mut();
         let is_near = |limit: Duration| waited > Some(limit - ROLL_CALL.min(limit / 2));
         roll_call.attend(waited.is_some(), fault.is_none() && limit.is_some_and(is_near));
         if let Some(limit) = limit.filter(|&limit| waited > Some(limit)) {

@@ -82,7 +82,8 @@ fn a_pipeline_is_cut_by_work_unless_the_config_names_another_measure() -> Result
     assert_eq!(cuts(3, 3500, "type:transformer|mlp")?, [4, 7, 11]);
     assert_eq!(cuts(2, 3500, "type:Transformer|embed")?, [5, 11]);
     assert_eq!(cuts(4, 100_000, "work")?, [4, 7, 10, 11]);
-    assert_eq!(cuts(9, 3500, "uniform")?, [2, 3, 4, 5, 6, 7, 8, 10, 11]);
+    assert_eq!(cuts(4, 3500, "uniform")?, [2, 5, 8, 11]);
+    assert_eq!(cuts(9, 100_000, "parameters")?.len(), 9);
     for (method, words) in [("profile", "neox8 takes work"), ("type:(", "no regular expression")] {
         let message = cuts(2, 3500, method).unwrap_err().to_string();
         assert!(message.contains("pipe_partition_method") && message.contains(words), "{message}");

@@ -56,7 +56,7 @@ impl Project {
             )
         };
         project.write("pairs.jsonl", (0..200).map(pair).collect::<String>());
-        let settings = "num_layers=4 max_position_embeddings=40 seq_length=40 train_iters=6 \
+        let settings = "num_layers=4 attention_dropout=0.1 max_position_embeddings=40 seq_length=40 train_iters=6 \
             train_micro_batch_size_per_gpu=1 make_vocab_size_divisible_by=256 optimizer.params.lr=1e-3";
         (project, format!("{TRAIN} --data pairs.jsonl {}", set(settings)))
     }
@@ -105,12 +105,14 @@ fn a_run_goes_on_through_every_layout_in_turn() {
 
 #[test]
 fn a_run_keeps_its_vocabulary_under_another_model_parallel_size() {
-    let (project, train) =
-        (Project::new(), format!("{TRAIN} --set make_vocab_size_divisible_by=100"));
+    let (project, train) = (
+        Project::new(),
+        format!("{TRAIN} --set make_vocab_size_divisible_by=175 --set optimizer.params.lr=1e-3"),
+    );
     project.run_as(ALONE, &format!("{train} --out whole"));
     project.run_as(ALONE, &format!("{train} --out run --set exit_interval=6"));
     project.run_as(([1, 2, 1], ""), &format!("{train} --out run"));
-    assert_eq!(project.json("run/global_step12/manifest.json")["vocab"], 300);
+    assert_eq!(project.json("run/global_step12/manifest.json")["vocab"], 525);
     project.assert_follows("run", "whole", FP16_BOUNDS);
 }
 

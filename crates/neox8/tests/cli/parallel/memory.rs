@@ -6,8 +6,8 @@ use super::TRAIN;
 use super::layouts::{IN_FILES, Layout, ZERO_3, flags, set};
 use crate::Project;
 
-const SHAPE: &str = "num_layers=8 hidden_size=128 intermediate_size=null train_iters=2 eval_iters=0 \
-    quantization.monitor.interval=0";
+const SHAPE: &str = "num_layers=12 hidden_size=128 intermediate_size=null train_iters=2 eval_iters=0 \
+    quantization.monitor.interval=0 train_micro_batch_size_per_gpu=8";
 
 impl Project {
     /// Trains in `layout`, holds the fullest rank against its plan, and returns that one's weights,

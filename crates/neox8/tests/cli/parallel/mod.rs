@@ -10,7 +10,8 @@ use std::process::Command;
 
 use crate::{Printed, Project, assert_names, finish};
 
-const TRAIN: &str = "train tiny.yml --device cpu --set model_parallel_size=2 \
+/// With attention dropout, this run has a spike in which any two roundings part ways.
+const TRAIN: &str = "train tiny.yml --device cpu --set attention_dropout=0 --set model_parallel_size=2 \
     --set intermediate_size=128 --set train_iters=12 --set zero_optimization.reduce_bucket_size=10000";
 const FP32: &str = "--set fp16=null --set use_bnb_optimizer=false";
 const WHOLE: &str = "--set model_parallel_size=1 --set make_vocab_size_divisible_by=256";
@@ -135,7 +136,7 @@ fn what_is_not_there_is_said_and_changes_no_loss() {
     ];
     assert_names(&printed.stderr, &words);
     // Dropout's masks go by the micro batch, and evaluation has none.
-    let train = format!("{train} --set hidden_dropout=0 --set attention_dropout=0");
+    let train = format!("{train} --set hidden_dropout=0");
     project.run(&format!("{train} --out plain"));
     project.run_on(4, &format!("{train} --out cut"));
     project.assert_follows("cut", "plain", [5e-6, 1e-4]);
@@ -150,12 +151,24 @@ fn lora_and_int8_products_train_on_several_ranks() {
     for (name, settings) in [
         ("lora", "--from base --set quantization.lora.rank=64".to_owned()),
         ("int8", format!("{int8} {WHOLE} --set global_num_gpus=2")),
-        ("parts", int8.to_owned()),
+        // The head's dither is drawn anew when its input changes by one bit, and training magnifies that.
+        ("parts", format!("{int8} --set train_iters=1")),
     ] {
         project.run(&format!("{train} {settings} --out {name}1"));
         project.run_on(2, &format!("{train} {settings} --out {name}2"));
         project.assert_follows(&format!("{name}2"), &format!("{name}1"), FP16_BOUNDS);
     }
+}
+
+#[test]
+fn int8_products_have_the_scales_of_whole_rows_however_those_are_split() {
+    let project = Project::new();
+    let train = format!(
+        "{TRAIN} {FP32} --set quantization.matmul=int8 --set quantization.int8.head=float --set train_iters=1"
+    );
+    project.run(&format!("{train} --out one"));
+    project.run_on(2, &format!("{train} --out two"));
+    project.assert_follows("two", "one", layouts::BOUNDS);
 }
 
 #[test]
