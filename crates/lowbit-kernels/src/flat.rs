@@ -106,9 +106,15 @@ impl Flat {
     /// The same elements on `device`. They go through the host, where Burn's own move would change their type.
     #[must_use]
     pub fn moved_to(self, device: &Device) -> Self {
-        match self.device() == device.clone().inner() {
-            true => self,
-            false => Self::from_data(self.into_data(), device),
+        let (device, len, dtype) = (device.clone().inner(), self.num_elements(), self.dtype());
+        if self.device() == device {
+            return self;
+        }
+        // What a GPU hands over is only read when it is looked at, and keeps the GPU's memory even then.
+        let data = self.into_data();
+        match device == Device::flex() {
+            true => Self::filled(len, dtype, |bytes| bytes.copy_from_slice(data.as_bytes())),
+            false => Self::from_data(data, &device),
         }
     }
 

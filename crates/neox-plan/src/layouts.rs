@@ -12,34 +12,26 @@ const OPERATIONS_PER_BYTE: f64 = 8000.0;
 const MOST_SHARDS: usize = 8;
 const MOST_STAGES: usize = 64;
 
-/// Each with its words. The first that any layout fits with is taken.
+/// The devices of `offload_optimizer` and `offload_param`, with their words. The first that any layout fits
+/// with is taken.
 const OFFLOADS: [(&[&str], &str); 4] = [
     (&[], ""),
-    (&["offload_optimizer.device=cpu"], "the optimizer on the host"),
-    (
-        &["offload_optimizer.device=cpu", "offload_param.device=cpu"],
-        "the optimizer and the weights on the host",
-    ),
-    (
-        &[
-            "offload_optimizer.device=nvme",
-            "offload_optimizer.nvme_path=offload",
-            "offload_param.device=nvme",
-            "offload_param.nvme_path=offload",
-        ],
-        "the optimizer's state and the weights in a file",
-    ),
+    (&["cpu"], "the optimizer offloaded"),
+    (&["cpu", "cpu"], "the optimizer and the weights offloaded"),
+    (&["nvme", "nvme"], "the optimizer and the weights offloaded"),
 ];
 
 impl Advisor<'_> {
     /// The layout that should be fastest of those that stay within `limit` bytes, and offload least.
     pub(crate) fn by_layout(&self, limit: u64) -> Result<Option<Advice>, Error> {
-        for (settings, words) in OFFLOADS {
-            let words = [words].into_iter().chain(std::iter::repeat(""));
-            let offload = settings.iter().zip(words);
-            let offload: Changes = offload
-                .map(|(it, words)| (format!("zero_optimization.{it}"), words.into()))
-                .collect();
+        for (devices, words) in OFFLOADS {
+            let mut offload = vec![(String::new(), words.to_owned())];
+            for (block, &device) in ["offload_optimizer", "offload_param"].iter().zip(devices) {
+                let set =
+                    |setting: &str| (format!("zero_optimization.{block}.{setting}"), String::new());
+                offload.push(set(&format!("device={device}")));
+                offload.extend((device == "nvme").then(|| set("nvme_path=offload")));
+            }
             let mut fitting = Vec::new();
             for division in self.divisions() {
                 fitting.extend(self.try_layout([division, offload.clone()].concat(), limit)?);
@@ -83,7 +75,8 @@ impl Advisor<'_> {
 
     /// The advice for these `changes` if they can fit, after the time that a step should then take.
     fn try_layout(&self, mut changes: Changes, limit: u64) -> Result<Option<(f64, Advice)>, Error> {
-        let settings: Vec<_> = changes.iter().map(|(setting, _)| setting).collect();
+        let settings: Vec<_> =
+            changes.iter().map(|(setting, _)| setting).filter(|it| !it.is_empty()).collect();
         // Its replicas may not be able to share a step.
         let Ok(run) = self.config.with_settings(&settings)?.run() else { return Ok(None) };
         let vocab = run.model.padded_vocab(self.vocab);
@@ -100,9 +93,11 @@ impl Advisor<'_> {
         let fitting = [run.recomputation, all].into_iter().filter_map(|recomputation| {
             let mut run = Run { recomputation, ..run.clone() };
             let (micro, peak_bytes) = Advisor { vocab, ..*self }.best_batch(&run, &state, limit)?;
-            let advice = self.advice(&run, micro, peak_bytes, &changes);
+            let mut advice = self.advice(&run, micro, peak_bytes, &changes);
             (run.batch.accumulation, run.batch.micro) = (run.batch.global() / micro, micro);
-            Some((time(&run, &Plan::with_state(&run, &state, vocab, self.device)), advice))
+            let plan = Plan::with_state(&run, &state, vocab, self.device);
+            advice.changes.extend(plan.offloaded().map(|it| format!(": {it}")));
+            Some((time(&run, &plan), advice))
         });
         Ok(fitting.min_by(|a, b| a.0.total_cmp(&b.0)))
     }

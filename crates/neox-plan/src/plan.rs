@@ -1,6 +1,7 @@
 //! A run's peak, from its phases and what its allocator adds to them.
 
 use burn_lowbit::Error;
+use indicatif::HumanBytes;
 use neox_config::{
     LossScalerConfig, Place, Precision, Run, SecondMoment, StateFormat, Update, WeightFormat,
 };
@@ -83,6 +84,14 @@ impl Plan {
             plans.push(plan);
         }
         plans
+    }
+
+    /// What a rank keeps away from its device, in words.
+    pub fn offloaded(&self) -> Option<String> {
+        let places = [(self.on_host, "on the host"), (self.in_files, "in a file")];
+        let sizes = places.iter().filter(|(bytes, _)| *bytes > 0);
+        let words = sizes.map(|&(bytes, place)| format!("{} {place}", HumanBytes(bytes)));
+        words.reduce(|first, second| format!("{first} and {second}"))
     }
 
     pub(crate) fn with_state(run: &Run, state: &State, vocab: usize, device: DeviceChoice) -> Self {

@@ -50,9 +50,7 @@ pub(crate) fn check_fits(
     let (peak, on_host) = (plan.memory.total(), choice.uses_host_memory());
     let each = if run.parallel.ranks() > 1 { " in each rank" } else { "" };
     let mut note = format!("memory should peak at about {}{each}", HumanBytes(peak));
-    for (bytes, place) in [(plan.on_host, "on the host"), (plan.in_files, "in a file")] {
-        note.extend((bytes > 0).then(|| format!(", with {} {place}", HumanBytes(bytes))));
-    }
+    note.extend(plan.offloaded().map(|it| format!(", with {it}")));
     let (bytes, holder) = match limit {
         MemoryLimit::Unlimited => return Ok(note),
         MemoryLimit::Bytes(bytes) => (Some(bytes), "--memory allows".to_owned()),

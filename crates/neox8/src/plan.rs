@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 use indicatif::{HumanBytes, HumanCount};
 use neox_config::{Batch, Config};
 use neox_device::{DeviceChoice, host_capacity};
-use neox_plan::{Advice, Plan};
+use neox_plan::{Advice, Plan, Traffic};
 use neox_setup::{DryRun, Largest, MemoryLimit};
 use serde_json::{Value, json};
 
@@ -125,12 +125,6 @@ fn describe(dry_run: &DryRun, alternatives: &[Plan]) -> String {
         (_, 1) => format!("\nSizes are for each rank of {}", run.parallel),
         _ => format!("\nSizes are for the fullest rank of {}", run.parallel),
     };
-    let sent = [
-        (own.traffic.replicas, "to other replicas"),
-        (own.traffic.tensor_group, "to tensor-parallel ranks"),
-        (own.traffic.pipeline, "along the pipeline"),
-        (own.traffic.offload, "to and from offload"),
-    ];
     let micro = neox_data::counted(micro, "sample");
     let phases = own.phases.0.iter().map(|(name, &bytes)| format!("{name} {}", HumanBytes(bytes)));
     format!(
@@ -143,17 +137,22 @@ fn describe(dry_run: &DryRun, alternatives: &[Plan]) -> String {
         dry_run.device(),
         columns(own, alternatives),
         phases.collect::<Vec<_>>().join(", "),
-        listed("Offloaded", &[(own.on_host, "to the host"), (own.in_files, "to a file")]),
-        listed("Sent in a step", &sent),
+        own.offloaded().map_or(String::new(), |it| format!("\nOffloaded: {it}")),
+        sent(own.traffic),
     )
 }
 
-/// A line of those `sizes` that are not zero, if any.
-fn listed(title: &str, sizes: &[(u64, &str)]) -> String {
-    let sizes = sizes.iter().filter(|(bytes, _)| *bytes > 0);
-    let sizes: Vec<_> =
-        sizes.map(|&(bytes, words)| format!("{} {words}", HumanBytes(bytes))).collect();
-    if sizes.is_empty() { String::new() } else { format!("\n{title}: {}", sizes.join(", ")) }
+/// A line, unless nothing is sent.
+fn sent(Traffic { replicas, tensor_group, pipeline, offload, .. }: Traffic) -> String {
+    let ways = [
+        (replicas, "to other replicas"),
+        (tensor_group, "to tensor-parallel ranks"),
+        (pipeline, "along the pipeline"),
+        (offload, "to and from offload"),
+    ];
+    let used = ways.iter().filter(|(bytes, _)| *bytes > 0);
+    let used: Vec<_> = used.map(|&(bytes, way)| format!("{} {way}", HumanBytes(bytes))).collect();
+    if used.is_empty() { String::new() } else { format!("\nSent in a step: {}", used.join(", ")) }
 }
 
 fn columns(own: &Plan, alternatives: &[Plan]) -> String {

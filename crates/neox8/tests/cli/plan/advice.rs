@@ -203,3 +203,33 @@ fn a_refusal_blames_the_size_that_is_out_of_proportion() {
         assert!(refusal.starts_with(&start), "{refusal}");
     }
 }
+
+#[test]
+fn a_model_that_no_card_holds_is_offered_a_layout_that_fits_and_keeps_its_batch() {
+    let project = Project::new();
+    let shape = set(
+        "num_layers=32 hidden_size=4096 num_attention_heads=32 intermediate_size=null gradient_accumulation_steps=16",
+    );
+    for (ranks, memory, words) in [
+        (8, "8GiB", "pipeline stages"),
+        (2, "16GiB", "the optimizer offloaded: "),
+        (1, "4GiB", "the optimizer and the weights offloaded: "),
+    ] {
+        let plan = |settings: &str| -> Value {
+            let flags = format!("--json --device cuda --ranks {ranks} --memory {memory}");
+            serde_json::from_str(
+                &project.run(&format!("plan tiny.yml {flags} {shape} {settings}")).stdout,
+            )
+            .unwrap()
+        };
+        let before = plan("");
+        let advice = &before["advice"][0];
+        assert_names(advice["changes"].as_str().unwrap(), &[words]);
+        let after = plan(&set(&settings(advice)));
+        assert_eq!((&before["fits"], &after["fits"]), (&Value::Bool(false), &Value::Bool(true)));
+        assert_eq!(
+            (&after["peak_bytes"], &after["global_batch"]),
+            (&advice["peak_bytes"], &before["global_batch"])
+        );
+    }
+}
