@@ -1,8 +1,8 @@
-"""Trains LoRA on the CPU with the frozen model in a file, in half the memory that this model takes, and
-times that against the usual run. It is for Linux, and fails if a target is missed.
+"""Trains LoRA on the CPU with the frozen model in a file, in half the memory that this model takes,
+and times that against the usual run. It is for Linux, and fails if a target is missed.
 
-The kernel holds the process to the cap. The file's pages are dropped from the system's cache all the
-while, so that every pass reads the disk.
+The kernel holds the process to the cap. The file's pages are dropped from the system's cache all
+the while, so that every pass reads the disk.
 """
 
 import argparse
@@ -48,7 +48,11 @@ def tune(neox8: Neox8, folder: Path, steps: int, cap: int | None) -> tuple[list[
     """Each step's tokens a second, the peak of resident memory, and the frozen model's size."""
     run, nvme = Path(tempfile.mkdtemp(dir=folder)), folder / "nvme"
     command = [neox8.binary, "train", "--recipe=lora", f"--from={folder / 'base'}", "--device=cpu"]
-    command += [f"--data={folder / 'text.txt'}", f"--out={run}", *flags(f"{TUNE} train_iters={steps + 1}")]
+    command += [
+        f"--data={folder / 'text.txt'}",
+        f"--out={run}",
+        *flags(f"{TUNE} train_iters={steps + 1}"),
+    ]
     limit = resource.RLIM_INFINITY if cap is None else cap
     if cap is not None:
         key = "zero_optimization.offload_param"

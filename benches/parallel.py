@@ -1,5 +1,6 @@
-"""Times two one-thread ranks against one on the 125M shape, and compares what each of two and of four
-holds. Prints a Markdown table, and fails if a target is missed. It needs `mpirun`, and a build with MPI.
+"""Times two one-thread ranks against one on the 125M shape, and compares what each of two and of
+four holds. Prints a Markdown table, and fails if a target is missed. It needs `mpirun`, and a build
+with MPI.
 """
 
 import argparse
@@ -48,8 +49,12 @@ LAYOUTS = {
     ONE_OF_EIGHT: Layout(1, EIGHT, ONE_OF_EIGHT),
     "Two stages": Layout(2, f"{EIGHT} pipe_parallel_size=2", ONE_OF_EIGHT, 1.6),
     ONE_DEEP: Layout(1, DEEP, ONE_DEEP),
-    "Four replicas, stage 3": Layout(4, f"{DEEP} zero_optimization.stage=3", ONE_DEEP, most_held=0.3),
-    "Four stages": Layout(4, f"{DEEP} pipe_parallel_size=4 global_num_gpus=16", ONE_DEEP, most_held=0.35),
+    "Four replicas, stage 3": Layout(
+        4, f"{DEEP} zero_optimization.stage=3", ONE_DEEP, most_held=0.3
+    ),
+    "Four stages": Layout(
+        4, f"{DEEP} pipe_parallel_size=4 global_num_gpus=16", ONE_DEEP, most_held=0.35
+    ),
 }
 
 
@@ -70,7 +75,9 @@ def train(neox8: Neox8, folder: Path, layout: Layout, steps: int) -> Result:
     command += ["-n", str(layout.ranks), neox8.binary]
     command += ["train", str(ROOT / "configs/bnb_125M.yml"), "--device=cpu", "--tokenizer=bytes"]
     command += [f"--data={folder / 'text.txt'}", f"--set=log_dir={json.dumps(str(run))}"]
-    command += [f"--set={it}" for it in f"{SHAPE} train_iters={steps + 1} {layout.settings}".split()]
+    command += [
+        f"--set={it}" for it in f"{SHAPE} train_iters={steps + 1} {layout.settings}".split()
+    ]
     env = os.environ | {"RAYON_NUM_THREADS": "1", "NEOX8_CACHE": str(folder)}
     done = subprocess.run(command, env=env, capture_output=True, encoding="utf-8")
     if done.returncode != 0:
@@ -110,7 +117,11 @@ def main() -> None:
     for name, (first, *_) in results.items():
         layout = LAYOUTS[name]
         one = results[layout.against][0]
-        speed, state, held = rate(name) / rate(layout.against), first.state / one.state, first.held / one.held
+        speed, state, held = (
+            rate(name) / rate(layout.against),
+            first.state / one.state,
+            first.held / one.held,
+        )
         print(
             f"| {name} | {rate(name):.0f} | {speed:.2f} | {state:.3f} | {held:.3f}"
             f" | {first.peak / 2**20:,.0f} | {first.planned / first.peak - 1:+.1%} |"

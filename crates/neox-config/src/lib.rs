@@ -39,6 +39,7 @@ mod model;
 mod optimizer;
 mod parallel;
 mod parameters;
+mod partition;
 mod paths;
 mod reader;
 mod recipe;

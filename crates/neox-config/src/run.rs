@@ -8,7 +8,8 @@ use lowbit_spec::{LossScalerConfig, MonitorConfig, StateFormat};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Data, Frozen, Int8Matmul, Model, Optimizer, Parallel, SecondMoment, Start, Update, WeightFormat,
+    Data, Frozen, Int8Matmul, Model, Offload, Optimizer, Parallel, SecondMoment, Start, Update,
+    WeightFormat,
 };
 
 /// Everything that a training run needs to know.
@@ -33,7 +34,7 @@ pub struct Run {
     /// Its processes.
     pub parallel: Parallel,
     /// What each of them keeps away from its device.
-    pub offload: crate::Offload,
+    pub offload: Offload,
     /// Where tokens come from.
     pub data: Data,
     /// How long to train, and how often to evaluate and log.

@@ -7,7 +7,7 @@ use burn::module::{
     Param, ParamId,
 };
 use burn::tensor::{DType, Device, Int, Tensor};
-use lowbit_kernels::{Coded, DynamicMap, Int8Matrix, Nf4Matrix, Operand, Quantized};
+use lowbit_kernels::{Coded, DynamicMap, Int8Matrix, Lender, Nf4Matrix, Operand, Quantized};
 
 use crate::parallel::Loan;
 use crate::parameters::{CODES, code_id, vacant_codes};
@@ -145,6 +145,12 @@ impl Weight {
             Some(codes) => Operand::coded(codes, self.values.val()),
         };
         Loan::of(self).into_iter().fold(operand, |operand, loan| operand.lent_by(Arc::new(loan)))
+    }
+}
+
+impl Lender for Loan<Weight> {
+    fn weight(&self) -> Operand {
+        self.whole().operand()
     }
 }
 

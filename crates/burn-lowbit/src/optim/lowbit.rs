@@ -65,7 +65,7 @@ impl Lowbit {
         // A lone gradient gains nothing from being widened.
         let is_lone = micro_batches <= 1 && self.parallel.replicas.size() == 1;
         let widen = self.config.fp32_gradients && !is_lone;
-        let reduction = Reduction::new(self, widen);
+        let reduction = Reduction::new(&self.parallel, &self.slots, self.config.block_size, widen);
         // The host then widens them, as they come.
         let widen = widen && !self.parallel.offload.updates_on_host();
         GradientSums::new(self.scaler.scale(), micro_batches.max(1), widen, reduction)

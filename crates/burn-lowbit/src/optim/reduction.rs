@@ -1,14 +1,13 @@
 //! Takes a step's gradients to where they are applied, while the backward pass goes on: summed over the
 //! replicas and the ends of a pipeline, cut into shards, and moved to the host.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use burn::module::{Module, ModuleVisitor, Param, ParamId};
 use burn::optim::GradientsParams;
 use burn::tensor::{DType, Shape, Tensor};
 use lowbit_kernels::{Collective, accumulate, convert, moved, padded};
 
-use super::Lowbit;
 use super::slot::Slot;
 use crate::parallel::{Buckets, Parallel, Shard, Sharding};
 
@@ -32,13 +31,18 @@ pub(super) struct Reduction {
 
 impl Reduction {
     /// `None` if the gradients are to stay as the backward pass leaves them.
-    pub fn new(Lowbit { parallel, config, slots, .. }: &Lowbit, widens: bool) -> Option<Self> {
+    pub fn new(
+        parallel: &Parallel,
+        slots: &BTreeMap<String, Slot>,
+        block_size: usize,
+        widens: bool,
+    ) -> Option<Self> {
         let those =
             |is_in: fn(&&Slot) -> bool| slots.values().filter(is_in).map(|it| it.id).collect();
         let ranks = parallel.replicas.size() * parallel.pipeline.ranks.size();
         (ranks > 1 || parallel.offload.updates_on_host()).then(|| Self {
             parallel: parallel.clone(),
-            block_size: config.block_size,
+            block_size,
             kept_whole: those(|slot| slot.needs_whole_matrix && slot.shard.is_none()),
             tied: those(|slot| slot.holders > 1),
             widens,

@@ -6,10 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use burn::module::{Module, ModuleMapper, Param, ParamId, list_param_ids};
 use burn::tensor::{Device, Int, Tensor};
-use lowbit_kernels::{Flat, Lender, Operand, linear_map};
-
-use super::{Deposit, Parallel, Parked};
-use crate::nn::Weight;
+use lowbit_kernels::{Flat, linear_map};
 
 /// Whole tensors on their devices, with their shapes.
 type Fetched = HashMap<ParamId, (Flat, Vec<usize>)>;
@@ -19,20 +16,6 @@ pub(crate) type Arriving = Box<dyn FnOnce() -> Fetched>;
 thread_local! {
     /// The shelf of the stage that is going forward. A layer is given nothing else of the executor's.
     static LENDING: RefCell<Option<Arc<Shelf>>> = const { RefCell::new(None) };
-}
-
-impl Parallel {
-    pub(crate) fn start_fetching(&self, ids: &[ParamId]) -> Arriving {
-        let parts = |&id: &ParamId| {
-            let Deposit { shape, device, parked } = self.depot.get(id).expect("it is parked");
-            ((id, shape), (parked, device))
-        };
-        let (labels, tensors): (Vec<_>, _) = ids.iter().map(parts).unzip();
-        let tensors = Parked::start(tensors, &self.replicas);
-        Box::new(|| {
-            labels.into_iter().zip(tensors()).map(|((id, shape), it)| (id, (it, shape))).collect()
-        })
-    }
 }
 
 /// Holds the weights of one stage at a time. Clones are handles to it.
@@ -72,14 +55,14 @@ impl Shelf {
 
 /// What a graph keeps in place of a weight from a shelf.
 #[derive(Debug)]
-pub(crate) struct Loan {
+pub(crate) struct Loan<M> {
     shelf: Arc<Shelf>,
     /// With nothing of what is on the shelf.
-    hollow: Weight,
+    hollow: M,
 }
 
-impl Loan {
-    pub fn of(weight: &Weight) -> Option<Self> {
+impl<M: Module> Loan<M> {
+    pub fn of(weight: &M) -> Option<Self> {
         let shelf = LENDING.with_borrow(Clone::clone)?;
         let fetched = shelf.lock();
         let is_lent = list_param_ids(weight).iter().any(|id| fetched.contains_key(id));
@@ -87,12 +70,10 @@ impl Loan {
         drop(fetched);
         Some(Self { shelf, hollow })
     }
-}
 
-impl Lender for Loan {
-    fn weight(&self) -> Operand {
-        let weight = filled(self.hollow.clone(), &self.shelf.lock());
-        weight.operand()
+    /// The weight again, once its stage is back on the shelf.
+    pub fn whole(&self) -> M {
+        filled(self.hollow.clone(), &self.shelf.lock())
     }
 }
 

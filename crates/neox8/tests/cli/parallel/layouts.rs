@@ -5,6 +5,7 @@ use serde_json::json;
 
 use super::{FP16_BOUNDS, FP32, TRAIN};
 use crate::models::random_weight;
+use crate::tensorboard::curves;
 use crate::{Project, assert_names};
 
 pub const ZERO_3: &str = "zero_optimization.stage=3";
@@ -100,6 +101,34 @@ fn a_run_goes_on_through_every_layout_in_turn() {
         }
         project.assert_follows(&run, &whole, bounds);
         project.run(&format!("export {run} --to {run}-hf"));
+    }
+}
+
+#[test]
+fn each_parameters_figures_are_those_of_one_process() {
+    let (project, train) = Project::with_examples();
+    let logs = "log_grad_norm=true log_param_norm=true log_grad_pct_zeros=true train_iters=1";
+    let figures = |layout, run: &str| {
+        project.run_as(layout, &format!("{train} {FP32} {} --out {run}", set(logs)));
+        let mut curves = curves(&project, run);
+        // A gradient that is zero but for rounding, as a key's bias has, may be exactly so in one layout.
+        curves.retain(|tag, _| {
+            tag.contains("_norms/") || tag.starts_with("pct_") && tag.ends_with("weight")
+        });
+        curves
+    };
+    let expected = figures(ALONE, "one");
+    assert!(expected.len() > 100);
+    for (layout, run) in [(([2, 2, 2], ZERO_3), "sharded"), (([2, 1, 2], IN_FILES), "offloaded")] {
+        let found = figures(layout, run);
+        assert!(found.keys().eq(expected.keys()), "{run}: {:?}", found.keys());
+        for (tag, points) in found {
+            let (found, expected) = (points[0].1, expected[&tag][0].1);
+            assert!(
+                (found - expected).abs() <= 1e-5 * expected,
+                "{run}, {tag}: {found}, {expected}"
+            );
+        }
     }
 }
 

@@ -378,9 +378,6 @@ fn with_both_offloads_the_card_holds_three_stages_and_the_activations() {
     let peak = peaks.map(|it| it.as_f64().unwrap()).fold(0.0, f64::max);
     let (stage, activations) =
         (2.0 * 12.0 * 256.0 * 256.0, resident["measured"]["activations"].as_f64().unwrap());
-    println!(
-        "a100: loss as above, with a peak of {:.2} stages and the activations",
-        (peak - activations) / stage
-    );
+    println!("a100: peak {:.2} stages and the activations", (peak - activations) / stage);
     assert!(peak <= 3.0 * stage + activations, "{peak} with stages of {stage}, and {activations}");
 }
