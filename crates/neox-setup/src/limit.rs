@@ -6,8 +6,8 @@ use neox_device::{DeviceChoice, check_model_fits, host_capacity, host_free_bytes
 use neox_plan::Advice;
 use neox_store::Error;
 
-use crate::Setup;
 use crate::setup::blame;
+use crate::{Placement, Setup};
 
 /// The memory that a run's plan is held against.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -36,14 +36,13 @@ impl MemoryLimit {
     }
 }
 
-/// Refuses a run whose plan is over the limit, with settings that fit. The device has `sharers` of
-/// its ranks. Returns a note for the user.
+/// Refuses a run whose plan is over the limit, with settings that fit. Returns a note for the user.
 pub(crate) fn check_fits(
     setup: &Setup,
     vocab: usize,
     (choice, device): (DeviceChoice, &Device),
     limit: MemoryLimit,
-    sharers: usize,
+    Placement { sharers, neighbours, .. }: Placement,
 ) -> Result<String, Error> {
     let Setup { config, run, .. } = setup;
     let plan = setup.plan(run, vocab, choice)?;
@@ -51,16 +50,12 @@ pub(crate) fn check_fits(
     let each = if run.parallel.ranks() > 1 { " in each rank" } else { "" };
     let mut note = format!("memory should peak at about {}{each}", HumanBytes(peak));
     note.extend(plan.offloaded().map(|it| format!(", with {it}")));
-    let (bytes, holder) = match limit {
+    let (bytes, owner) = match limit {
         MemoryLimit::Unlimited => return Ok(note),
         MemoryLimit::Bytes(bytes) => (Some(bytes), "--memory allows".to_owned()),
         MemoryLimit::Device => {
             let place = if on_host { "this machine".to_owned() } else { choice.to_string() };
-            let holder = match sharers {
-                ..=1 => format!("{place} has"),
-                _ => format!("each of the {sharers} ranks on {place} has"),
-            };
-            (choice.capacity(device).map(|bytes| bytes / sharers as u64), holder)
+            (choice.capacity(device).map(|bytes| bytes / sharers as u64), holder(&place, sharers))
         }
     };
     match bytes {
@@ -76,7 +71,7 @@ pub(crate) fn check_fits(
             };
             let problem = format!(
                 "this run needs at least {tensors} for its tensors{order} and about {peak} in all, and \
-                 {holder} {bytes}.\n{}\nTo start it anyway, give `train` --memory unlimited.",
+                 {owner} {bytes}.\n{}\nTo start it anyway, give `train` --memory unlimited.",
                 Advice::describe(&advice),
             );
             return Err(Error::input(config.origin(plan.heaviest_key), problem));
@@ -84,11 +79,13 @@ pub(crate) fn check_fits(
         Some(_) => {}
         None => note += &format!("; {choice} does not say how much it has"),
     }
-    if let Some(capacity) = host_capacity().filter(|&capacity| plan.on_host > capacity) {
-        let [offloaded, capacity] = [plan.on_host, capacity].map(HumanBytes);
+    let share = host_capacity().map(|bytes| bytes / neighbours as u64);
+    if let Some(share) = share.filter(|&share| plan.on_host > share) {
+        let [offloaded, share] = [plan.on_host, share].map(HumanBytes);
         let problem = format!(
-            "this run offloads {offloaded} to the host, and this machine has {capacity}; give \
-             `offload_optimizer` or `offload_param` the device `nvme`"
+            "this run offloads {offloaded}{each} to the host, and {} {share}; give \
+             `offload_optimizer` or `offload_param` the device `nvme`",
+            holder("this machine", neighbours)
         );
         return Err(Error::input(config.origin("zero_optimization"), problem));
     }
@@ -100,4 +97,11 @@ pub(crate) fn check_fits(
         note += &format!(", and only {} is free now", HumanBytes(free));
     }
     Ok(note)
+}
+
+fn holder(place: &str, ranks: usize) -> String {
+    match ranks {
+        ..=1 => format!("{place} has"),
+        _ => format!("each of the {ranks} ranks on {place} has"),
+    }
 }

@@ -28,6 +28,8 @@ pub struct Placement {
     pub device: DeviceChoice,
     /// Its number among the ranks of its machine.
     pub place: usize,
+    /// How many ranks have its machine, itself included.
+    pub neighbours: usize,
     /// How many ranks have its device, itself included.
     pub sharers: usize,
     /// Whether it is the rank that writes the run's folders.
@@ -60,7 +62,7 @@ impl Prepared {
     /// Checks the config, the device, the memory, the folders, the data, and the model or checkpoint
     /// to start from.
     pub fn new(config: &Config, placement: Placement, limit: MemoryLimit) -> Result<Self, Error> {
-        let Placement { device, place, sharers, leads, hosts_favor_bf16 } = placement;
+        let Placement { device, place, sharers, leads, hosts_favor_bf16, .. } = placement;
         let mut locks = if leads { lock_early(config)? } else { Locks::default() };
         let mut setup = Setup::new(config, Needs::All)?;
         let (choice, device) = device.open(place)?;
@@ -78,7 +80,7 @@ impl Prepared {
         // Before the data, so as not to tokenise a corpus for a hopeless run.
         let tokenizer = tokenizer_of(&setup.config, &setup.run)?;
         let vocab = setup.run.model.padded_vocab(tokenizer.vocab_size());
-        let fits = |setup: &Setup| check_fits(setup, vocab, (choice, &device), limit, sharers);
+        let fits = |setup: &Setup| check_fits(setup, vocab, (choice, &device), limit, placement);
         let bytes = limit.room(choice, choice.capacity(&device), sharers);
         let budget = config.fit().is_none().then_some(Budget { vocab, device: choice, bytes });
         // Without either, the length is the model's longest until the data makes it less.

@@ -62,8 +62,8 @@ impl Job {
         let devices = neighbours.exchange(device.identity(place));
         let sharers = devices.iter().filter(|&other| *other == devices[place]).count();
         let hosts_favor_bf16 = !groups.gather(&DeviceChoice::Cpu.favors_bf16()).contains(&false);
-        let placement =
-            Placement { device, place, sharers, leads: groups.leads(), hosts_favor_bf16 };
+        let (neighbours, leads) = (neighbours.size(), groups.leads());
+        let placement = Placement { device, place, neighbours, sharers, leads, hosts_favor_bf16 };
         if ranks > 1 {
             groups.agree(refuse_pipes(&config, "ranks"))?;
         }

@@ -1,7 +1,7 @@
 //! Several ranks, each with a simulated card.
 
 use super::*;
-use crate::parallel::layouts::{BOUNDS, Layout, ON_HOST, ZERO_3, flags};
+use crate::parallel::layouts::{BOUNDS, Layout, ON_HOST, ZERO_3, flags, set};
 
 const STEPS: &str = "--set train_iters=3 --set train_batch_size=4 --set zero_optimization.stage=2";
 
@@ -30,6 +30,20 @@ fn two_ranks_on_one_card_divide_its_memory_and_leave_nccl_alone() {
     let large = format!("{TRAIN} --device cuda --set hidden_size=4096 --set num_layers=12");
     let refusal = finish(&mut machine.prepare(machine.project.mpirun(2, &large)), 2).stderr;
     assert_names(&refusal, &["each of the 2 ranks on cuda:0 has 7.50 GiB"]);
+}
+
+#[test]
+#[ignore = "needs the simulated device"]
+fn two_ranks_with_a_card_each_divide_the_hosts_memory() {
+    let machine = Machine::new("h100,h100");
+    let size =
+        set("hidden_size=8192 num_attention_heads=64 num_layers=2000 checkpoint_activations=true");
+    let line = format!("{TRAIN} --device cuda {size} {}", set(ON_HOST));
+    let refusal = finish(&mut machine.prepare(machine.project.mpirun(2, &line)), 2).stderr;
+    assert_names(
+        &refusal,
+        &["TiB in each rank to the host", "each of the 2 ranks on this machine has"],
+    );
 }
 
 fn follows_over_nccl(layout: Layout) {
