@@ -17,7 +17,6 @@ from pathlib import Path
 
 from command import ROOT, Neox8
 
-# Each replica takes one sample a step.
 SHAPE = (
     "seq_length=1024 train_micro_batch_size_per_gpu=1 checkpoint_activations=false eval_iters=0"
     " make_vocab_size_divisible_by=50304 fp16.initial_scale_power=10"

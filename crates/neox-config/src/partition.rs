@@ -21,6 +21,11 @@ impl Run {
         all.into_iter().chain(std::iter::once(0..end)).rev().collect()
     }
 
+    /// A step's time over that of its work, since a pipeline's ranks wait while it fills and drains.
+    pub fn pipeline_stretch(&self) -> f64 {
+        1.0 + (self.parallel.pipeline - 1) as f64 / self.own_micro_batches() as f64
+    }
+
     /// Those of the embeddings, of a block and of the head.
     fn stage_costs(&self, vocab: usize) -> [f64; 3] {
         let model = &self.model;

@@ -6,7 +6,7 @@ use neox_device::DeviceChoice;
 use serde::Serialize;
 
 use crate::Plan;
-use crate::fit::{COMFORT, micro_batches};
+use crate::fit::{COMFORT, micro_batches, step_time};
 use crate::state::State;
 
 const MICRO: &str = "train_micro_batch_size_per_gpu";
@@ -204,7 +204,7 @@ impl Advisor<'_> {
         Ok(ladder)
     }
 
-    /// The largest micro batch that fits with room to spare, or else the one that needs least if
+    /// The fastest micro batch that fits with room to spare, or else the one that needs least if
     /// that fits, with its peak. A smaller one may need more, by making the step accumulate.
     pub(crate) fn best_batch(&self, run: &Run, state: &State, limit: u64) -> Option<(usize, u64)> {
         let (own, sizes, mut run) = (run.batch, micro_batches(run), run.clone());
@@ -212,12 +212,15 @@ impl Advisor<'_> {
             .filter(|&micro| micro <= own.micro || self.config.has_auto_micro_batch())
             .map(|micro| {
                 run.batch = Batch { micro, accumulation: own.global() / micro, ..own };
-                (micro, Plan::with_state(&run, state, self.vocab, self.device).memory.total())
+                let peak = Plan::with_state(&run, state, self.vocab, self.device).memory.total();
+                (micro, peak, step_time(&run, self.device, &[]))
             })
-            .filter(|&(_, peak)| peak <= limit)
+            .filter(|&(_, peak, _)| peak <= limit)
             .collect();
-        let roomy = fitting.iter().filter(|&&(_, peak)| peak as f64 <= COMFORT * limit as f64);
-        roomy.max().or(fitting.iter().min_by_key(|(_, peak)| peak)).copied()
+        let roomy = fitting.iter().filter(|&&(_, peak, _)| peak as f64 <= COMFORT * limit as f64);
+        let fastest = roomy.min_by(|a, b| a.2.total_cmp(&b.2));
+        let &(micro, peak, _) = fastest.or(fitting.iter().min_by_key(|(_, peak, _)| peak))?;
+        Some((micro, peak))
     }
 
     fn batch_changes(&self, micro: usize) -> Changes {

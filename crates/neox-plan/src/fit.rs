@@ -79,20 +79,21 @@ impl Fitter<'_> {
     }
 
     fn time(&self, fit: Fit) -> f64 {
-        self.tokens(fit.micro) as f64 * self.run_with(fit).passes()
+        step_time(&self.run_with(fit), self.device, self.lengths)
     }
+}
 
-    /// What a step's passes cost. A larger micro batch has fewer passes, but pads more samples to its longest.
-    fn tokens(&self, micro: usize) -> usize {
-        let pass = if self.device.uses_host_memory() { PASS_ON_HOST } else { PASS_ON_GPU };
-        let Batch { seq_length, .. } = self.run.batch;
-        let sequences = micro * self.run.sequences_per_sample();
-        let of_batch = |batch: &[usize]| pass + batch.len() * batch.iter().max().unwrap_or(&0);
-        match self.lengths {
-            [] => self.run.batch.global() / micro * (pass + sequences * seq_length),
-            lengths => lengths.chunks(sequences).map(of_batch).sum(),
-        }
-    }
+/// In forward passes of a token, for sequences of these `lengths`, or full ones. A larger micro batch has
+/// fewer passes, but pads more samples to its longest, and leaves a pipeline idle for longer.
+pub(crate) fn step_time(run: &Run, device: DeviceChoice, lengths: &[usize]) -> f64 {
+    let pass = if device.uses_host_memory() { PASS_ON_HOST } else { PASS_ON_GPU };
+    let sequences = run.batch.micro * run.sequences_per_sample();
+    let of_batch = |batch: &[usize]| pass + batch.len() * batch.iter().max().unwrap_or(&0);
+    let tokens: usize = match lengths {
+        [] => run.batch.accumulation * (pass + sequences * run.batch.seq_length),
+        lengths => lengths.chunks(sequences).map(of_batch).sum(),
+    };
+    tokens as f64 * run.passes() * run.pipeline_stretch()
 }
 
 /// Every micro batch that keeps the global batch of `run`, and that its replicas can share.

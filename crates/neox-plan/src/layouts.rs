@@ -3,6 +3,7 @@
 use neox_config::{Error, Place, Recomputation, Run};
 
 use crate::advice::Changes;
+use crate::fit::COMFORT;
 use crate::state::State;
 use crate::{Advice, Advisor, Plan};
 
@@ -22,7 +23,8 @@ const OFFLOADS: [(&[&str], &str); 4] = [
 ];
 
 impl Advisor<'_> {
-    /// The layout that should be fastest of those that stay within `limit` bytes, and offload least.
+    /// Of the layouts that stay within `limit` bytes and offload least, the one that should be fastest,
+    /// with room to spare if any has that.
     pub(crate) fn by_layout(&self, limit: u64) -> Result<Option<Advice>, Error> {
         for (devices, words) in OFFLOADS {
             let mut offload = vec![(String::new(), words.to_owned())];
@@ -36,7 +38,11 @@ impl Advisor<'_> {
             for division in self.divisions() {
                 fitting.extend(self.try_layout([division, offload.clone()].concat(), limit)?);
             }
-            if let Some((_, advice)) = fitting.into_iter().min_by(|a, b| a.0.total_cmp(&b.0)) {
+            let is_tight = |advice: &Advice| advice.peak_bytes as f64 > COMFORT * limit as f64;
+            let best = fitting
+                .into_iter()
+                .min_by(|a, b| is_tight(&a.1).cmp(&is_tight(&b.1)).then(a.0.total_cmp(&b.0)));
+            if let Some((_, advice)) = best {
                 return Ok(Some(advice));
             }
         }
@@ -73,18 +79,18 @@ impl Advisor<'_> {
         all
     }
 
-    /// The advice for these `changes` if they can fit, after the time that a step should then take.
-    fn try_layout(&self, mut changes: Changes, limit: u64) -> Result<Option<(f64, Advice)>, Error> {
+    /// The ways in which these `changes` fit, each after the time that a step should then take.
+    fn try_layout(&self, mut changes: Changes, limit: u64) -> Result<Vec<(f64, Advice)>, Error> {
         let settings: Vec<_> =
             changes.iter().map(|(setting, _)| setting).filter(|it| !it.is_empty()).collect();
         // Its replicas may not be able to share a step.
-        let Ok(run) = self.config.with_settings(&settings)?.run() else { return Ok(None) };
+        let Ok(run) = self.config.with_settings(&settings)?.run() else { return Ok(Vec::new()) };
         let vocab = run.model.padded_vocab(self.vocab);
         let is_new = (run.parallel.to_string(), &run.offload)
             != (self.run.parallel.to_string(), &self.run.offload);
         let is_idle = self.device.uses_host_memory() && run.offload.state == Place::Host;
         let Some(state) = State::new(&run, vocab).ok().filter(|_| is_new && !is_idle) else {
-            return Ok(None);
+            return Ok(Vec::new());
         };
         if run.parallel.ranks() > 1 {
             changes.insert(0, (String::new(), run.parallel.to_string()));
@@ -99,7 +105,7 @@ impl Advisor<'_> {
             advice.changes.extend(plan.offloaded().map(|it| format!(": {it}")));
             Some((time(&run, &plan), advice))
         });
-        Ok(fitting.min_by(|a, b| a.0.total_cmp(&b.0)))
+        Ok(fitting.collect())
     }
 }
 
@@ -107,6 +113,5 @@ impl Advisor<'_> {
 fn time(run: &Run, plan: &Plan) -> f64 {
     let tokens = run.batch.global() as f64 * run.batch.seq_length as f64;
     let work = 2.0 * run.passes() * plan.parameters as f64 * tokens / run.parallel.ranks() as f64;
-    let idle = (run.parallel.pipeline - 1) as f64 / run.own_micro_batches() as f64;
-    work * (1.0 + idle) + OPERATIONS_PER_BYTE * plan.traffic.total() as f64
+    work * run.pipeline_stretch() + OPERATIONS_PER_BYTE * plan.traffic.total() as f64
 }

@@ -233,3 +233,26 @@ fn a_model_that_no_card_holds_is_offered_a_layout_that_fits_and_keeps_its_batch(
         );
     }
 }
+
+#[test]
+fn a_layout_with_room_to_spare_comes_before_a_faster_one_without() {
+    let project = project();
+    let shape = set("num_layers=40 hidden_size=5120 num_attention_heads=40");
+    let peak = |limit: u64| {
+        let arguments = format!("big.yml --device cuda --ranks 8 --memory {limit} {shape}");
+        bytes(&choices(&plan(&project, &arguments))[0]["peak_bytes"])
+    };
+    let fastest = peak(23 << 30);
+    assert!(peak(fastest) as f64 <= 0.9 * fastest as f64);
+}
+
+#[test]
+fn an_automatic_micro_batch_keeps_a_pipeline_busy() {
+    let project = project();
+    let own = set("train_batch_size=16 train_micro_batch_size_per_gpu=auto seq_length=128");
+    let micro = |flags: &str| {
+        bytes(&plan(&project, &format!("big.yml --memory 64GiB {own} {flags}"))["micro_batch"])
+    };
+    // A pass counts 64 tokens more, so 8 + 3 turns of 320 beat 16 + 3 of 192, and 4 + 3 of 576.
+    assert_eq!([micro(""), micro("--ranks 4 --set pipe_parallel_size=4")], [16, 2]);
+}
