@@ -9,6 +9,7 @@ import math
 import os
 import random
 import shlex
+import shutil
 import statistics
 import subprocess
 import tempfile
@@ -17,9 +18,10 @@ from pathlib import Path
 
 from command import ROOT, Neox8
 
+# A save slows the step after it, so the only one is at the end.
 SHAPE = (
     "seq_length=1024 train_micro_batch_size_per_gpu=1 checkpoint_activations=false eval_iters=0"
-    " make_vocab_size_divisible_by=50304 fp16.initial_scale_power=10"
+    " make_vocab_size_divisible_by=50304 fp16.initial_scale_power=10 checkpoint_seconds=0"
 )
 EIGHT = "seq_length=256 gradient_accumulation_steps=8"
 # A vocabulary that outweighs a quarter of the model cannot be spread over four stages.
@@ -59,7 +61,7 @@ LAYOUTS = {
 
 @dataclass(frozen=True)
 class Result:
-    rates: list[float]
+    rate: float
     # Of the fullest rank: its state, that with its weights and gradients, its peak, and the plan's.
     state: int
     held: int
@@ -73,7 +75,7 @@ def train(neox8: Neox8, folder: Path, layout: Layout, steps: int) -> Result:
     command = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", binding]
     command += ["-n", str(layout.ranks), neox8.binary]
     command += ["train", str(ROOT / "configs/bnb_125M.yml"), "--device=cpu", "--tokenizer=bytes"]
-    command += [f"--data={folder / 'text.txt'}", f"--set=log_dir={json.dumps(str(run))}"]
+    command += [f"--data={folder / 'text.txt'}", f"--out={run}"]
     command += [
         f"--set={it}" for it in f"{SHAPE} train_iters={steps + 1} {layout.settings}".split()
     ]
@@ -85,18 +87,19 @@ def train(neox8: Neox8, folder: Path, layout: Layout, steps: int) -> Result:
     if any(row["skipped"] for row in rows):
         raise SystemExit("a step was skipped, and so took less time")
     file = json.loads((run / "run.json").read_text())
+    shutil.rmtree(run)
     measured = file["measured"]
     state = measured["master"] + measured["optimizer"]
     held = state + measured["weights"] + measured["gradients"]
     # The first step faults its memory in.
-    rates = [row["tokens_per_s"] for row in rows[1:]]
-    return Result(rates, state, held, sum(measured.values()), sum(file["planned"].values()))
+    rate = statistics.median(row["tokens_per_s"] for row in rows[1:])
+    return Result(rate, state, held, sum(measured.values()), sum(file["planned"].values()))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     Neox8.add_option(parser)
-    parser.add_argument("--rounds", type=int, default=2, help="turns that each layout gets")
+    parser.add_argument("--rounds", type=int, default=3, help="turns that each layout gets")
     parser.add_argument("--steps", type=int, default=2, help="timed in each turn")
     parser.add_argument("--only", nargs="+", choices=LAYOUTS, default=LAYOUTS, metavar="LAYOUT")
     args = parser.parse_args()
@@ -107,22 +110,19 @@ def main() -> None:
         for name in [*results] * args.rounds:
             results[name].append(train(args.neox8, Path(folder), LAYOUTS[name], args.steps))
 
-    def rate(name: str) -> float:
-        return statistics.median(rate for result in results[name] for rate in result.rates)
-
     print("| Layout | Tokens/s | Speed | State | Weights, gradients and state | Peak, MiB | Plan |")
     print("|---|---|---|---|---|---|---|")
     missed = []
-    for name, (first, *_) in results.items():
-        layout = LAYOUTS[name]
-        one = results[layout.against][0]
-        speed, state, held = (
-            rate(name) / rate(layout.against),
-            first.state / one.state,
-            first.held / one.held,
-        )
+    for name, turns in results.items():
+        layout, first = LAYOUTS[name], turns[0]
+        alone = results[layout.against]
+        # The machine's speed drifts, so a ratio is within a round.
+        speeds = [it.rate / one.rate for it, one in zip(turns, alone, strict=True)]
+        speed, rate = statistics.median(speeds), statistics.median(it.rate for it in turns)
+        state, held = first.state / alone[0].state, first.held / alone[0].held
         print(
-            f"| {name} | {rate(name):.0f} | {speed:.2f} | {state:.3f} | {held:.3f}"
+            f"| {name} | {rate:.0f} | {speed:.2f} ({min(speeds):.2f}-{max(speeds):.2f})"
+            f" | {state:.3f} | {held:.3f}"
             f" | {first.peak / 2**20:,.0f} | {first.planned / first.peak - 1:+.1%} |"
         )
         if not speed >= layout.least_speed:
