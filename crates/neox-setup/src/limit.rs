@@ -6,8 +6,8 @@ use neox_device::{DeviceChoice, check_model_fits, host_capacity, host_free_bytes
 use neox_plan::Advice;
 use neox_store::Error;
 
+use crate::Setup;
 use crate::setup::blame;
-use crate::{Placement, Setup};
 
 /// The memory that a run's plan is held against.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -36,13 +36,14 @@ impl MemoryLimit {
     }
 }
 
-/// Refuses a run whose plan is over the limit, with settings that fit. Returns a note for the user.
+/// Refuses a run whose plan is over the limit, with settings that fit. The device has `sharers` of
+/// its ranks, and the machine `neighbours`. Returns a note for the user.
 pub(crate) fn check_fits(
     setup: &Setup,
     vocab: usize,
     (choice, device): (DeviceChoice, &Device),
     limit: MemoryLimit,
-    Placement { sharers, neighbours, .. }: Placement,
+    [sharers, neighbours]: [usize; 2],
 ) -> Result<String, Error> {
     let Setup { config, run, .. } = setup;
     let plan = setup.plan(run, vocab, choice)?;

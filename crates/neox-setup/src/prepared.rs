@@ -62,7 +62,7 @@ impl Prepared {
     /// Checks the config, the device, the memory, the folders, the data, and the model or checkpoint
     /// to start from.
     pub fn new(config: &Config, placement: Placement, limit: MemoryLimit) -> Result<Self, Error> {
-        let Placement { device, place, sharers, leads, hosts_favor_bf16, .. } = placement;
+        let Placement { device, place, neighbours, sharers, leads, hosts_favor_bf16 } = placement;
         let mut locks = if leads { lock_early(config)? } else { Locks::default() };
         let mut setup = Setup::new(config, Needs::All)?;
         let (choice, device) = device.open(place)?;
@@ -80,7 +80,9 @@ impl Prepared {
         // Before the data, so as not to tokenise a corpus for a hopeless run.
         let tokenizer = tokenizer_of(&setup.config, &setup.run)?;
         let vocab = setup.run.model.padded_vocab(tokenizer.vocab_size());
-        let fits = |setup: &Setup| check_fits(setup, vocab, (choice, &device), limit, placement);
+        let fits = |setup: &Setup| {
+            check_fits(setup, vocab, (choice, &device), limit, [sharers, neighbours])
+        };
         let bytes = limit.room(choice, choice.capacity(&device), sharers);
         let budget = config.fit().is_none().then_some(Budget { vocab, device: choice, bytes });
         // Without either, the length is the model's longest until the data makes it less.
