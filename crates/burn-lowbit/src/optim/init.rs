@@ -24,11 +24,11 @@ impl LowbitConfig {
     /// are converted too, and get no state. All other state is allocated here. Parameters that share
     /// an id must be clones of one another.
     ///
-    /// A layer with running statistics, such as `BatchNorm`, stays in FP32 unless a [`Group`] gives it
+    /// A layer with running statistics, such as `BatchNorm`, stays in FP32 unless a [`Group`](super::Group) gives it
     /// a precision. Cast its input to the type of its parameters, and its output back.
     ///
     /// Only parameters are converted. Burn's `PositionalEncoding` and `RotaryEncoding` hold plain FP32
-    /// tensors, and its recurrent layers make FP32 states: keep those layers in FP32 with a [`Group`],
+    /// tensors, and its recurrent layers make FP32 states: keep those layers in FP32 with a [`Group`](super::Group),
     /// and cast around them.
     ///
     /// # Errors
