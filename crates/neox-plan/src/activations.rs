@@ -143,7 +143,8 @@ impl<'a> Activations<'a> {
             .map(|rows| matrix(rows, hidden, self.element).when(!self.is_frozen()));
         let is_coded = self.run.frozen.as_ref().is_some_and(|it| it.base != Storage::Float);
         let widened = self.banded(self.tokens, [hidden, intermediate]).when(is_coded);
-        let in_mlp = graph + self.rows(widest) + second + widened + self.codes();
+        let masked = stream.when(self.model.hidden_dropout > 0.0);
+        let in_mlp = graph + masked + self.rows(widest) + second + widened + self.codes();
         // Tiles' gradients are joined into a copy.
         let of_qkv = qkv + qkv.when(self.attention() == Attention::Tiled);
         // The host finds each head's share in the gradients of a key and a value, and then adds them.

@@ -6,8 +6,9 @@ use super::TRAIN;
 use super::layouts::{IN_FILES, Layout, ZERO_3, flags, set};
 use crate::Project;
 
+/// The allocator also counts 0.1 MB of graph nodes, so a rank's tensors must far outweigh those.
 const SHAPE: &str = "num_layers=12 hidden_size=128 intermediate_size=null train_iters=2 eval_iters=0 \
-    quantization.monitor.interval=0 train_micro_batch_size_per_gpu=8";
+    quantization.monitor.interval=0 train_micro_batch_size_per_gpu=16";
 
 impl Project {
     /// Trains in `layout`, holds the fullest rank against its plan, and returns that one's weights,

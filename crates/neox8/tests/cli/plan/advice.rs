@@ -97,7 +97,12 @@ fn a_run_that_resumes_is_not_advised_to_change_its_formats() {
     let advice = |out| plan(&project, &format!("{arguments} --memory {limit} --out {out}"));
     assert_eq!(settings(&choices(&advice("new"))[0]), "quantization.state=8bit");
     let resumed: Vec<_> = choices(&advice("run")).iter().map(settings).collect();
-    assert_eq!(resumed, ["quantization.update=in_backward"]);
+    let [offloaded, in_backward] = &resumed[..] else { panic!("{resumed:?}") };
+    assert!(
+        offloaded.split(' ').all(|it| it.starts_with("zero_optimization.offload_")),
+        "{offloaded}"
+    );
+    assert_eq!(in_backward, "quantization.update=in_backward");
 }
 
 #[test]
