@@ -278,8 +278,8 @@ pub fn by_rows(
     [gains, peaks]: [Option<CubeTensor>; 2],
     term: Term,
 ) -> (CubeTensor, CubeTensor) {
-    // Dithering leaves no registers for strides.
-    let x = if term == Term::Dithered { dense(x) } else { x };
+    // With strides, these variants spill registers.
+    let x = if term == Term::Dithered || peaks.is_some() { dense(x) } else { x };
     let ((words, scales), width) = (words_and_scales(&x), vector_width(&[&x]).min(4));
     let grid = Grid::warps(len(&scales), &[&x, &words]);
     launch!(encode_rows_kernel[grid](
