@@ -6,7 +6,7 @@ use neox_device::DeviceChoice;
 use serde::Serialize;
 
 use crate::Plan;
-use crate::fit::{COMFORT, micro_batches, step_time};
+use crate::fit::{leaves_room, micro_batches, step_time};
 use crate::state::State;
 
 const MICRO: &str = "train_micro_batch_size_per_gpu";
@@ -217,7 +217,7 @@ impl Advisor<'_> {
             })
             .filter(|&(_, peak, _)| peak <= limit)
             .collect();
-        let roomy = fitting.iter().filter(|&&(_, peak, _)| peak as f64 <= COMFORT * limit as f64);
+        let roomy = fitting.iter().filter(|&&(_, peak, _)| leaves_room(peak, limit));
         let fastest = roomy.min_by(|a, b| a.2.total_cmp(&b.2));
         let &(micro, peak, _) = fastest.or(fitting.iter().min_by_key(|(_, peak, _)| peak))?;
         Some((micro, peak))

@@ -9,7 +9,7 @@ use crate::Plan;
 use crate::state::State;
 
 /// A plan may be a tenth short, so a micro batch is chosen to leave that much where one can.
-pub(crate) const COMFORT: f64 = 0.9;
+const COMFORT: f64 = 0.9;
 /// What a pass costs whatever it holds, in tokens. On a CPU that is reading the weights and adding
 /// to their gradients, as measured with SmolLM2-135M. A GPU is taken to need far more to be busy.
 const PASS_ON_HOST: usize = 64;
@@ -44,7 +44,7 @@ impl Fitter<'_> {
         let peak = |fit| {
             Plan::with_state(&self.run_with(fit), &state, self.vocab, self.device).memory.total()
         };
-        let is_roomy = |fit| peak(fit) as f64 <= COMFORT * limit as f64;
+        let is_roomy = |fit| leaves_room(peak(fit), limit);
         let with =
             |recomputed| self.micro_batches.iter().map(move |&micro| Fit { micro, recomputed });
 
@@ -81,6 +81,10 @@ impl Fitter<'_> {
     fn time(&self, fit: Fit) -> f64 {
         step_time(&self.run_with(fit), self.device, self.lengths)
     }
+}
+
+pub(crate) fn leaves_room(peak: u64, limit: u64) -> bool {
+    peak as f64 <= COMFORT * limit as f64
 }
 
 /// In forward passes of a token, for sequences of these `lengths`, or full ones. A larger micro batch has

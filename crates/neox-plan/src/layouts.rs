@@ -3,7 +3,7 @@
 use neox_config::{Error, Place, Recomputation, Run};
 
 use crate::advice::Changes;
-use crate::fit::COMFORT;
+use crate::fit::leaves_room;
 use crate::state::State;
 use crate::{Advice, Advisor, Plan};
 
@@ -38,7 +38,7 @@ impl Advisor<'_> {
             for division in self.divisions() {
                 fitting.extend(self.try_layout([division, offload.clone()].concat(), limit)?);
             }
-            let is_tight = |advice: &Advice| advice.peak_bytes as f64 > COMFORT * limit as f64;
+            let is_tight = |advice: &Advice| !leaves_room(advice.peak_bytes, limit);
             let best = fitting
                 .into_iter()
                 .min_by(|a, b| is_tight(&a.1).cmp(&is_tight(&b.1)).then(a.0.total_cmp(&b.0)));

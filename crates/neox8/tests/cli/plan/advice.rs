@@ -97,12 +97,9 @@ fn a_run_that_resumes_is_not_advised_to_change_its_formats() {
     let advice = |out| plan(&project, &format!("{arguments} --memory {limit} --out {out}"));
     assert_eq!(settings(&choices(&advice("new"))[0]), "quantization.state=8bit");
     let resumed: Vec<_> = choices(&advice("run")).iter().map(settings).collect();
-    let [offloaded, in_backward] = &resumed[..] else { panic!("{resumed:?}") };
-    assert!(
-        offloaded.split(' ').all(|it| it.starts_with("zero_optimization.offload_")),
-        "{offloaded}"
-    );
-    assert_eq!(in_backward, "quantization.update=in_backward");
+    let offloaded = "zero_optimization.offload_optimizer.device=nvme zero_optimization.offload_optimizer.nvme_path=offload \
+        zero_optimization.offload_param.device=nvme zero_optimization.offload_param.nvme_path=offload";
+    assert_eq!(resumed, [offloaded, "quantization.update=in_backward"]);
 }
 
 #[test]
